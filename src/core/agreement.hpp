@@ -1,0 +1,73 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "core/board.hpp"
+#include "core/environment.hpp"
+
+namespace checked_nccl {
+
+/// Merges the votes of a lane's members, call by call, and gives every member the result.
+///
+/// On one host, each member reads all the votes from the board. With several, the first member on
+/// each host is its leader: leaders merge their host's votes, pass them up a tree, and post the
+/// result that comes back down.
+class Agreement {
+ public:
+  static constexpr std::size_t kFanOut = 8;
+
+  Agreement(Environment& environment, Id lane, const Ranks& members, Rank self, Seq first);
+
+  std::size_t boardBytes() const { return Board::bytesFor(local_.size()); }
+  void attach(std::shared_ptr<void> memory);
+
+  /// Adds this rank's vote for the next call.
+  void post(const Vote& vote);
+
+  void receive(Rank from, const Tally& tally);
+
+  /// The result for the next undecided call, once every member has voted on it.
+  std::optional<Vote> next();
+
+  /// Asks to be rung when `next` will have a result. Call `next` afterwards, as it may have one
+  /// already.
+  void listen();
+
+  /// Whether the protocol itself needs this rank to be rung, whatever its program wants.
+  bool mustListen() const { return relays() || !backlog_.empty(); }
+
+  /// This rank's vote `own` for `seq`, merged with those that its host has posted so far.
+  Vote visible(Seq seq, Vote own) const;
+
+  void noteFinished(Seq count);
+  Ranks finishedBy(Seq seq) const;
+
+  /// The ranks that this one hears from directly.
+  Ranks neighbours() const;
+
+ private:
+  bool relays() const { return hosts_ > 1 && index_ == 0; }
+  std::optional<Vote> hostVote(Seq seq) const;
+  void flush();
+  void relay();
+  void announce(Seq first, std::vector<Vote> results);
+  void ringIfDue(std::size_t member, Seq available);
+
+  Environment& environment_;
+  Id lane_;
+  Ranks local_;            ///< The members on this host, in group order.
+  std::size_t index_ = 0;  ///< This rank's place in `local_`.
+  std::size_t hosts_ = 0;
+  std::optional<Rank> parent_;
+  std::map<Rank, std::deque<Vote>> children_;  ///< What each child has sent, from `relayed_` on.
+  std::optional<Board> board_;
+  std::deque<Vote> backlog_;  ///< Own votes from `written_` on, waiting for room on the board.
+  Seq written_;
+  Seq relayed_;
+  Seq decided_;
+};
+
+}  // namespace checked_nccl

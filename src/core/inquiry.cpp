@@ -1,0 +1,415 @@
+#include "core/inquiry.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "core/node.hpp"
+#include "core/text.hpp"
+
+namespace checked_nccl {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Time kFirstRound = 100ms;
+constexpr Time kShortestPause = 50ms;
+constexpr Time kLongestPause = 400ms;
+constexpr Time kPausePerRank = 1ms;   ///< Keeps the asker's load flat in a large group.
+constexpr Time kSilence = 500ms;      ///< A rank that takes longer to answer counts as silent.
+constexpr Time kFarewellLag = 100ms;  ///< A farewell can trail the news that its sender is gone.
+constexpr Time kSampleLead = 1s;      ///< Stacks are asked for this long before they are needed.
+constexpr Time kBrokenHold = 1s;      ///< The longest that an inner error waits for its cause.
+
+/// The first members of a group ask at once. The others stand by, in case those are the problem.
+constexpr std::size_t kEagerMembers = 8;
+constexpr Time kStandBy = 300ms;
+
+Time standBy(const LaneSpec& lane, Rank self) {
+  const auto index =
+      static_cast<std::size_t>(std::ranges::find(lane.members, self) - lane.members.begin());
+  return kStandBy * static_cast<int>(std::bit_width(index / kEagerMembers));
+}
+
+Ranks neededRanks(const LaneSpec& lane, const Need& need) {
+  return need.ticket.transfer && need.peer != kAnyRank ? Ranks{need.peer} : lane.members;
+}
+
+std::string needName(const LaneSpec& lane, const Need& need) {
+  return callName(lane.name,
+                  need.ticket.transfer ? std::nullopt : std::optional(need.ticket.number));
+}
+
+/// A report that another member has already accepted for this lane.
+std::optional<Diagnosis> existingReport(const Evidence& evidence) {
+  // A running call may be one that the report lets finish.
+  if (evidence.need.matched && !evidence.need.broken) {
+    return std::nullopt;
+  }
+  for (const Rank member : evidence.lane.members) {
+    const LaneStatus* lane = evidence.census.lane(member, evidence.lane.id);
+    if (lane != nullptr && lane->failure) {
+      return Diagnosis{.known = lane->failure};
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Diagnosis> diagnoseFault(const Evidence& evidence) {
+  const Need& need = evidence.need;
+  std::optional<Diagnosis> found = existingReport(evidence);
+  if (!found && !need.ticket.transfer) {
+    if (need.matched) {
+      found = diagnoseRejection(evidence);
+    } else {
+      found = evidence.seq() == 0 ? diagnoseCreation(evidence) : diagnoseMismatch(evidence);
+    }
+  }
+  return found ? found : diagnoseDeparture(evidence);
+}
+
+/// Whether every rank that answered has also said where its threads are.
+bool sampled(const Census& census) {
+  return std::ranges::all_of(census.ranks, [](const auto& entry) {
+    return entry.second.presence != Presence::Answered || entry.second.status->sample;
+  });
+}
+
+std::string outcomeOf(const Evidence& evidence, const Finding& finding) {
+  if (finding.warning) {
+    return "The call ran, and the job goes on.";
+  }
+  if (evidence.need.call->op == Op::NewGroup) {
+    return "The group was not made.";
+  }
+  const bool launched = evidence.need.matched || std::ranges::any_of(finding.rows, [](auto& row) {
+                          return row.call && row.call->mayRunAhead;
+                        });
+  return launched ? "The operation may have started, so do not trust its tensors."
+                  : "Nothing was sent, and your tensors are unchanged.";
+}
+
+}  // namespace
+
+void Inquiry::tick(Time now) {
+  std::vector<Need> needs = node_.needs();
+  closeCases(needs, now);
+  advance(now);
+  std::erase_if(needs, [&](const Need& need) { return !due(need, now); });
+  if (needs.empty()) {
+    implicated_.clear();
+  } else if (!round_ && now >= nextRound_) {
+    begin(needs, now);
+  }
+}
+
+void Inquiry::closeCases(const std::vector<Need>& needs, Time now) {
+  std::set<Ticket> open;
+  for (const Need& need : needs) {
+    open.insert(need.ticket);
+  }
+  std::erase_if(cases_, [&](const auto& entry) {
+    const auto& [ticket, record] = entry;
+    if (open.contains(ticket)) {
+      return false;
+    }
+    const Lane* lane = node_.find(ticket.lane);
+    if ((record.stallNoticed || record.cycleNoticed) && (lane == nullptr || !lane->failure())) {
+      environment_.notice(printable(cat("checked_nccl: notice withdrawn: ", record.name,
+                                        " went ahead after ", seconds(now - record.since))));
+    }
+    return true;
+  });
+}
+
+bool Inquiry::due(const Need& need, Time now) {
+  const Lane* lane = node_.find(need.ticket.lane);
+  if (lane == nullptr) {
+    return false;
+  }
+  const Time waited = now - need.since;
+  const bool urgent = need.halted || need.broken || need.warning || waited >= need.timeout;
+  const Time delay =
+      need.ticket.transfer || need.broken ? Time{} : standBy(lane->spec(), node_.self());
+  if (waited < delay + (urgent ? Time{} : kFirstRound)) {
+    return false;
+  }
+  const auto [found, fresh] = cases_.try_emplace(need.ticket);
+  Case& record = found->second;
+  if (fresh || (urgent && !record.urgent)) {
+    hurry();
+  }
+  record.urgent = urgent;
+  const bool deferred = now < record.deferredUntil && !need.broken && waited < need.timeout + delay;
+  return !record.concluded && !deferred;
+}
+
+void Inquiry::noteQuery(Rank from, const Query& query, Time now) {
+  for (const Ticket& ticket : query.about) {
+    const Lane* lane = node_.find(ticket.lane);
+    if (lane == nullptr || ticket.transfer) {
+      continue;
+    }
+    const Time own = standBy(lane->spec(), node_.self());
+    if (own > Time{} &&
+        std::pair(standBy(lane->spec(), from), from) < std::pair(own, node_.self())) {
+      const auto size = static_cast<long>(lane->spec().members.size());
+      cases_[ticket].deferredUntil = now + kLongestPause + kSilence + kPausePerRank * size + own;
+    }
+  }
+}
+
+void Inquiry::begin(const std::vector<Need>& needs, Time now) {
+  Round round{.query = {.round = ++rounds_}, .started = now, .scope = implicated_};
+  Query& query = round.query;
+  Time pause = kLongestPause;
+  for (const Need& need : needs) {
+    const LaneSpec& lane = node_.find(need.ticket.lane)->spec();
+    const Case& record = cases_[need.ticket];
+    const Time waited = now - need.since;
+    const bool creating = need.call->op == Op::NewGroup;
+    const Ranks ranks = creating && need.halted ? node_.acquaintances() : neededRanks(lane, need);
+    round.scope.insert(ranks.begin(), ranks.end());
+    query.about.push_back(need.ticket);
+    query.creation = creating ? lane.creation : query.creation;
+    const bool ending = waited + kSampleLead >= need.timeout;
+    const bool stalling = !record.stallNoticed && waited + kSampleLead >= node_.options().stall;
+    query.threads = query.threads || ending || stalling || record.wantsThreads;
+    query.history = query.history || ending || record.urgent || record.evidenceSince;
+    pause = std::min({pause, waited / 2, need.timeout - waited});
+  }
+  round.scope.erase(node_.self());
+  nextRound_ =
+      now + std::max(pause, kShortestPause) + kPausePerRank * static_cast<long>(round.scope.size());
+  for (const Rank rank : round.scope) {
+    if (const Departure* gone = node_.departure(rank); gone != nullptr && !gone->farewell) {
+      query.vanished.push_back(rank);
+    }
+  }
+  for (const Rank rank : round.scope) {
+    if (node_.departure(rank) == nullptr && unanswered_.emplace(rank, now).second) {
+      environment_.send(rank, query);
+    }
+  }
+  round_ = std::move(round);
+  advance(now);
+}
+
+void Inquiry::receive(Rank from, const Reply& reply, Time now) {
+  unanswered_.erase(from);
+  if (!round_ || !round_->scope.contains(from)) {
+    return;
+  }
+  if (reply.round == round_->query.round) {
+    round_->answers[from] = reply.status;
+    if (round_->answers.size() + round_->query.vanished.size() >= round_->scope.size()) {
+      advance(now);
+    }
+  } else {  // It has woken up, and was not sent this round's questions.
+    unanswered_[from] = now;
+    environment_.send(from, round_->query);
+  }
+}
+
+std::optional<Census> Inquiry::census(const Round& round, Time now) const {
+  Census census{.self = node_.self()};
+  for (const Rank rank : round.scope) {
+    const Departure* gone = node_.departure(rank);
+    const auto answer = round.answers.find(rank);
+    const auto asked = unanswered_.find(rank);
+    if (gone != nullptr && gone->farewell) {
+      census.ranks[rank] = {Presence::Left, gone->farewell};
+    } else if (gone != nullptr) {
+      if (now < gone->at + kFarewellLag) {
+        return std::nullopt;
+      }
+      census.ranks[rank] = {Presence::Vanished};
+    } else if (answer != round.answers.end()) {
+      census.ranks[rank] = {Presence::Answered, answer->second};
+    } else if (asked != unanswered_.end() && now < asked->second + kSilence &&
+               now < round.started + 2 * kSilence) {
+      return std::nullopt;
+    } else {
+      census.ranks[rank] = {environment_.reachable(rank) ? Presence::Frozen
+                                                         : Presence::Unreachable};
+    }
+  }
+  census.ranks[node_.self()] = {Presence::Answered, node_.status(round.query)};
+  return census;
+}
+
+void Inquiry::advance(Time now) {
+  if (!round_) {
+    return;
+  }
+  std::optional<Census> found = census(*round_, now);
+  if (!found) {
+    return;
+  }
+  const Query query = std::move(round_->query);
+  round_.reset();
+
+  std::map<Rank, std::uint64_t> activities;
+  bool complete = true;
+  for (auto& [rank, entry] : found->ranks) {
+    // Another rank may hold the farewell of one that was found gone during this round.
+    complete = complete && (entry.presence != Presence::Vanished || contains(query.vanished, rank));
+    if (entry.presence != Presence::Answered) {
+      continue;
+    }
+    const auto before = activities_.find(rank);
+    entry.steady = before != activities_.end() && before->second == entry.status->activity;
+    activities[rank] = entry.status->activity;
+    for (const Wait& wait : entry.status->waits) {
+      for (const Rank member : wait.members) {
+        if (!found->ranks.contains(member) && node_.acquainted(member)) {
+          implicated_.insert(member);
+        }
+      }
+    }
+  }
+  activities_ = std::move(activities);
+  if (!complete) {
+    hurry();
+    return;
+  }
+  for (const Need& need : node_.needs()) {
+    const Lane* lane = node_.find(need.ticket.lane);
+    if (std::ranges::count(query.about, need.ticket) != 0 && (need.warning || !lane->failure())) {
+      weigh({*found, lane->spec(), need, node_.options().sites}, query, now);
+    }
+  }
+}
+
+void Inquiry::weigh(const Evidence& evidence, const Query& query, Time now) {
+  const Need& need = evidence.need;
+  Case& record = cases_[need.ticket];
+  record.name = needName(evidence.lane, need);
+  record.since = need.since;
+  if (need.warning) {
+    if (!query.history) {
+      return;
+    }
+    if (auto diagnosis = diagnoseSites(evidence, true)) {
+      conclude(evidence, std::move(*diagnosis), now);
+    }
+    node_.find(need.ticket.lane)->dropWarning(need.ticket.number);
+  } else if (auto diagnosis = diagnoseFault(evidence)) {
+    weighFault(evidence, std::move(*diagnosis), query, now);
+  } else {
+    record.evidenceSince.reset();
+    weighWait(evidence, query, now);
+  }
+}
+
+void Inquiry::weighFault(const Evidence& evidence, Diagnosis diagnosis, const Query& query,
+                         Time now) {
+  Case& record = cases_[evidence.need.ticket];
+  const Time since = record.evidenceSince.value_or(now);
+  record.evidenceSince = since;
+  if (evidence.need.droppable) {
+    node_.release(evidence.need.ticket, now);
+  } else if (diagnosis.known || (query.history && now >= since + diagnosis.patience)) {
+    conclude(evidence, std::move(diagnosis), now);
+  } else {
+    nextRound_ = std::min(nextRound_, now + diagnosis.patience / 8);
+  }
+}
+
+void Inquiry::weighWait(const Evidence& evidence, const Query& query, Time now) {
+  const Need& need = evidence.need;
+  const Time waited = now - need.since;
+  const bool expired = waited >= need.timeout;
+  Case& record = cases_[need.ticket];
+  if (need.broken && !expired) {
+    const Time since = record.brokenSince.value_or(now);
+    record.brokenSince = since;
+    const bool allHeard = std::ranges::all_of(neededRanks(evidence.lane, need), [&](Rank rank) {
+      return evidence.census.status(rank) != nullptr;
+    });
+    if (allHeard || now >= since + kBrokenHold) {
+      node_.release(need.ticket, now);
+    }
+    return;
+  }
+
+  const auto ready = [&](Time deadline) {
+    return query.threads && waited >= deadline &&
+           (sampled(evidence.census) || waited >= deadline + kSampleLead);
+  };
+  const bool timedOut = query.history && ready(need.timeout);
+  std::optional<Cycle> cycle = diagnoseCycle(evidence);
+  if (!cycle) {
+    record.cycleSince.reset();
+    record.wantsThreads = false;
+    if (timedOut) {
+      conclude(evidence, diagnoseLateness(evidence, need.timeout), now);
+    } else if (!record.stallNoticed && !expired && ready(node_.options().stall)) {
+      record.stallNoticed = true;
+      Finding finding = diagnoseLateness(evidence, waited).finding;
+      finding.helps.clear();
+      finding.outcome =
+          cat("Still waiting; this becomes an error after ", seconds(need.timeout), ".");
+      environment_.notice(
+          renderNotice(finding, cat("notice: stall at ", record.name, ": ", finding.summary)));
+    }
+    return;
+  }
+
+  const Time since = record.cycleSince.value_or(now);
+  record.cycleSince = since;
+  record.wantsThreads = true;
+  Finding& finding = cycle->diagnosis.finding;
+  const bool patient = cycle->proof == Proof::IdleThreads;
+  if (cycle->proof == Proof::Certain || timedOut || (patient && waited >= node_.options().stall)) {
+    if (cycle->proof != Proof::Certain) {
+      finding.notes.push_back(
+          cat("these ranks have other threads, but none broke the cycle in ", seconds(waited)));
+    }
+    conclude(evidence, std::move(cycle->diagnosis), now);
+  } else if (!record.cycleNoticed && sampled(evidence.census) && now >= since + kSampleLead) {
+    record.cycleNoticed = record.stallNoticed = true;
+    finding.outcome =
+        cat("Other threads of these ranks may still break the cycle, so this becomes "
+            "an error only after ",
+            seconds(std::min(need.timeout, patient ? node_.options().stall : kForever)), ".");
+    environment_.notice(renderNotice(finding, "notice: possible deadlock: " + finding.summary));
+  }
+}
+
+void Inquiry::conclude(const Evidence& evidence, Diagnosis diagnosis, Time now) {
+  cases_[evidence.need.ticket].concluded = true;
+  ReportPtr report = diagnosis.known;
+  if (!report) {
+    Finding& finding = diagnosis.finding;
+    if (finding.group == evidence.lane.name && finding.seq == evidence.seq()) {
+      addHistory(evidence, finding);
+    }
+    addTraining(evidence, finding);
+    if (finding.group == evidence.lane.name && evidence.seq() != 0 &&
+        evidence.lane.members.size() < node_.acquaintances().size()) {
+      finding.notes.push_back(cat("group \"", finding.group, "\" is ",
+                                  rankList(evidence.lane.members), "; all ranks here are global"));
+    }
+    finding.outcome = outcomeOf(evidence, finding);
+    report = render(finding, environment_.random());
+    if (finding.warning) {
+      environment_.publish(report, true);
+      return;
+    }
+  }
+  Verdict verdict{report, std::move(diagnosis.groups), evidence.need.ticket, evidence.lane.members};
+  verdict.groups.push_back(evidence.lane.group);
+  verdict.audience.insert(verdict.audience.end(), diagnosis.audience.begin(),
+                          diagnosis.audience.end());
+  verdict.audience = sorted(std::move(verdict.audience));
+  // Ranks that conclude at the same time pick the same arbiter, and so end with the same report.
+  const auto arbiter = std::ranges::find_if(verdict.audience, [&](Rank rank) {
+    return evidence.census.presence(rank) == Presence::Answered &&
+           !evidence.census.departed(rank, evidence.lane.id);
+  });
+  const Rank chosen = arbiter == verdict.audience.end() ? node_.self() : *arbiter;
+  node_.propose(std::move(verdict), chosen, now);
+}
+
+}  // namespace checked_nccl

@@ -1,0 +1,281 @@
+#include "core/lane.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace checked_nccl {
+namespace {
+
+constexpr Seq kHistory = 8;
+
+}  // namespace
+
+Lane::Lane(Environment& environment, LaneSpec spec, Rank self, SitePolicy policy)
+    : environment_(environment),
+      spec_(std::move(spec)),
+      index_(
+          static_cast<std::size_t>(std::ranges::find(spec_.members, self) - spec_.members.begin())),
+      policy_(policy),
+      first_(spec_.creation.empty() ? 1 : 0),
+      finished_(first_),
+      agreed_(first_),
+      agreement_(environment, spec_.id, spec_.members, self, first_),
+      mailbox_(environment, spec_.id, self, spec_.tagsMatter) {}
+
+void Lane::extendTimeout(Time extra) {
+  extension_ = std::min(kForever, extra + (finished_ <= extendedCall_ ? extension_ : Time{}));
+  extendedCall_ = nextSeq();
+}
+
+void Lane::post(CallPtr call, Time now, std::optional<Time> timeout) {
+  if (extension_ != Time{} && finished_ <= extendedCall_) {
+    timeout = timeout.value_or(spec_.timeout) + extension_;
+  }
+  const Vote vote = voteFor(*call, index_);
+  entries_.push_back({std::move(call), vote, now, timeout});
+  agreement_.post(vote);
+}
+
+void Lane::poll(Time now, bool listen) {
+  bool listening = false;
+  while (!halted_ && agreed_ < nextSeq()) {
+    if (const std::optional<Vote> result = agreement_.next()) {
+      decide(*result, now);
+      listening = false;
+    } else if (!listening && (listen || agreement_.mustListen())) {
+      agreement_.listen();
+      listening = true;
+    } else {
+      return;
+    }
+  }
+}
+
+void Lane::decide(const Vote& result, Time now) {
+  lastProgress_ = now;
+  if (!result.approves(policy_)) {
+    halted_ = true;
+    return;
+  }
+  const Seq seq = agreed_++;
+  const Entry& approved = entry(seq);
+  const Ticket ticket{spec_.id, seq};
+  if (seq != 0 && siteLog_.record({seq, approved.call}, result) && policy_ == SitePolicy::Warn &&
+      index_ == 0) {
+    warnings_.push_back({.ticket = ticket, .call = approved.call, .since = now, .warning = true});
+  }
+  if (approved.finished) {
+    retire();
+  }
+  environment_.matched(ticket, kAnyRank);
+}
+
+bool Lane::doomed(Seq seq) const {
+  if (halted_ || seq < agreed_) {
+    return seq >= agreed_;
+  }
+  // Whatever follows a doomed call would be paired with the wrong partner.
+  for (Seq open = agreed_; open <= std::min(seq, agreed_ + Board::kWindow); ++open) {
+    if (agreement_.visible(open, entry(open).vote).conflicts(policy_)) {
+      return true;
+    }
+  }
+  return entry(seq).vote.has(Vote::Invalid);
+}
+
+void Lane::finish(const Ticket& ticket, Time now) {
+  broken_.erase(ticket);
+  if (ticket.transfer) {
+    waitedTransfers_.erase(ticket.number);
+    mailbox_.finish(ticket.number);
+    return;
+  }
+  if (ticket.number < finished_ || ticket.number >= nextSeq()) {
+    return;
+  }
+  entries_[ticket.number - first_].finished = true;
+  if (ticket.number < agreed_) {
+    lastProgress_ = now;
+    retire();
+  }
+}
+
+void Lane::retire() {
+  while (finished_ < agreed_ && entry(finished_).finished) {
+    ++finished_;
+  }
+  agreement_.noteFinished(finished_);
+  for (; first_ + kHistory < finished_; ++first_) {
+    entries_.pop_front();
+  }
+}
+
+void Lane::markBroken(const Ticket& ticket, Time now, const std::string& rejection) {
+  broken_.emplace(ticket, now);
+  if (!ticket.transfer && !rejection.empty()) {
+    rejected_ = ticket.number;
+    rejection_ = rejection;
+  }
+}
+
+void Lane::markWaited(Seq number, std::optional<Time> since) {
+  if (since) {
+    waitedTransfers_.emplace(number, *since);
+  } else {
+    waitedTransfers_.erase(number);
+  }
+}
+
+void Lane::fail(const ReportPtr& report, Seq keep, Time now) {
+  if (!failure_) {
+    failure_ = report;
+    failedAt_ = now;
+    environment_.failed(spec_.id, report);
+  }
+  // `finished_` stays where it is, since peers read it as "ran to its end".
+  for (Seq seq = finished_; seq < nextSeq(); ++seq) {
+    Entry& open = entries_[seq - first_];
+    if (!open.finished && (seq >= keep || broken_.contains({spec_.id, seq}))) {
+      open.finished = true;
+      environment_.ended({spec_.id, seq}, failure_);
+    }
+  }
+  while (!mailbox_.transfers().empty()) {
+    const Ticket ticket{spec_.id, mailbox_.transfers().begin()->first, true};
+    finish(ticket, now);
+    environment_.ended(ticket, failure_);
+  }
+}
+
+void Lane::beginClose(Stack at, Time now) {
+  if (!closingSince_) {
+    closingSince_ = now;
+    closedAt_ = std::move(at);
+  }
+}
+
+std::optional<Ticket> Lane::firstUnfinished(bool startedOnly) const {
+  for (Seq seq = finished_; seq < (startedOnly ? agreed_ : nextSeq()); ++seq) {
+    if (!entry(seq).finished || (seq >= agreed_ && !failure_)) {
+      return Ticket{spec_.id, seq};
+    }
+  }
+  for (const auto& [number, transfer] : mailbox_.transfers()) {
+    if (transfer.matched || (transfer.call->op == Op::Send && !startedOnly)) {
+      return Ticket{spec_.id, number, true};
+    }
+  }
+  return std::nullopt;
+}
+
+void Lane::dropWarning(Seq seq) {
+  std::erase_if(warnings_, [&](const Need& need) { return need.ticket.number == seq; });
+}
+
+Need Lane::need(Seq seq) const {
+  const Entry& open = entry(seq);
+  return {.ticket = {spec_.id, seq},
+          .call = open.call,
+          .since = std::max(open.posted, lastProgress_),
+          .timeout = open.timeout.value_or(spec_.timeout),
+          .matched = seq < agreed_,
+          .halted = seq == agreed_ && doomed(seq),
+          .broken = broken_.contains({spec_.id, seq})};
+}
+
+std::vector<Need> Lane::needs() const {
+  std::vector<Need> needs = warnings_;
+  if (failure_) {
+    return needs;
+  }
+  if (finished_ < agreed_) {
+    needs.push_back(need(finished_));
+  }
+  for (const auto& [ticket, since] : broken_) {
+    if (!ticket.transfer && ticket.number > finished_ && ticket.number < agreed_) {
+      needs.push_back(need(ticket.number));
+    }
+  }
+  if (agreed_ < nextSeq()) {
+    needs.push_back(need(agreed_));
+  }
+  for (const auto& [number, transfer] : mailbox_.transfers()) {
+    const Ticket ticket{spec_.id, number, true};
+    const auto waited = waitedTransfers_.find(number);
+    const auto broken = broken_.find(ticket);
+    Need need{.ticket = ticket,
+              .call = transfer.call,
+              .peer = transfer.peer,
+              .timeout = spec_.timeout,
+              .matched = transfer.matched,
+              .broken = broken != broken_.end()};
+    if (waited != waitedTransfers_.end()) {
+      need.since = waited->second;
+    } else if (need.broken) {
+      need.since = broken->second;
+    } else if (closingSince_ && (transfer.matched || transfer.call->op == Op::Send)) {
+      need.since = *closingSince_;
+      need.droppable = true;
+    } else {
+      continue;
+    }
+    needs.push_back(std::move(need));
+  }
+  return needs;
+}
+
+bool Lane::running() const {
+  return !failure_ &&
+         (finished_ < agreed_ ||
+          std::ranges::any_of(mailbox_.transfers(), [](auto& t) { return t.second.matched; }));
+}
+
+CallPtr Lane::call(const Ticket& ticket) const {
+  if (ticket.transfer) {
+    const auto found = mailbox_.transfers().find(ticket.number);
+    return found == mailbox_.transfers().end() ? nullptr : found->second.call;
+  }
+  const bool held = ticket.number >= first_ && ticket.number < nextSeq();
+  return held ? entry(ticket.number).call : nullptr;
+}
+
+bool Lane::isMatched(const Ticket& ticket) const {
+  if (ticket.transfer) {
+    const auto found = mailbox_.transfers().find(ticket.number);
+    return found == mailbox_.transfers().end() || found->second.matched;
+  }
+  return ticket.number < agreed_;
+}
+
+LaneStatus Lane::status(std::optional<Ticket> about, bool history) const {
+  LaneStatus status{.id = spec_.id,
+                    .group = spec_.group,
+                    .name = spec_.name,
+                    .posted = nextSeq(),
+                    .finished = finished_,
+                    .closing = closing(),
+                    .closedAt = closedAt_,
+                    .failure = failure_};
+  mailbox_.describe(status);
+  // The oldest open call is always given: it may be what the asker's own call should have met.
+  const Seq subject = about && !about->transfer ? std::min(about->number, nextSeq()) : nextSeq();
+  const Seq from = history ? subject - std::min(subject, kHistory) : subject;
+  for (Seq seq = std::max(from, first_); about && seq <= subject && seq < nextSeq(); ++seq) {
+    status.calls.push_back({seq, entry(seq).call});
+  }
+  if (agreed_ < nextSeq() && !status.call(agreed_)) {
+    status.calls.push_back({agreed_, entry(agreed_).call});
+  }
+  if (about) {
+    status.rejected = rejected_;
+    status.rejection = rejection_;
+    status.finishedBy = agreement_.finishedBy(subject);
+  }
+  if (about && history) {
+    status.partings = siteLog_.partings();
+    status.warned = siteLog_.warned();
+  }
+  return status;
+}
+
+}  // namespace checked_nccl

@@ -1,0 +1,135 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "core/agreement.hpp"
+#include "core/mailbox.hpp"
+#include "core/site_log.hpp"
+
+namespace checked_nccl {
+
+/// A lane is one sequence of calls: the share of a group that one inner backend serves.
+struct LaneSpec {
+  Id id = 0;
+  Id group = 0;
+  std::string name;  ///< The group's name, as reports show it.
+  Ranks members;     ///< In group order.
+  Time timeout = kForever;
+  bool tagsMatter = true;  ///< NCCL pairs sends and recvs without regard to their tags.
+  /// torch's name for the group, if call 0 is to be the `new_group` that makes it.
+  std::string creation;
+};
+
+/// A call that cannot end until other ranks do something.
+struct Need {
+  Ticket ticket;
+  CallPtr call;
+  Rank peer = kAnyRank;  ///< For a transfer: the other end, where known.
+  Time since{};
+  Time timeout = kForever;
+  bool matched = false;    ///< The peers have made their calls, so it is running.
+  bool halted = false;     ///< The votes show that it must not run.
+  bool broken = false;     ///< The inner backend failed it.
+  bool droppable = false;  ///< A send that nobody waited for, so no fault if never received.
+  bool warning = false;    ///< A finished call whose sites deserve a warning.
+};
+
+/// One rank's state for one lane: its calls, from the moment that they are made until they end.
+class Lane {
+ public:
+  Lane(Environment& environment, LaneSpec spec, Rank self, SitePolicy policy);
+
+  const LaneSpec& spec() const { return spec_; }
+  Agreement& agreement() { return agreement_; }
+  Mailbox& mailbox() { return mailbox_; }
+  void setTimeout(Time timeout) { spec_.timeout = timeout; }
+
+  /// Adds to the timeout of the calls that are made from now until the next one has ended.
+  void extendTimeout(Time extra);
+
+  Seq nextSeq() const { return first_ + entries_.size(); }
+
+  /// Numbers a collective and votes on it. A `timeout` replaces the lane's for this call.
+  void post(CallPtr call, Time now, std::optional<Time> timeout);
+
+  /// Takes in the results that are ready. With `listen`, arranges to be rung for the next one.
+  void poll(Time now, bool listen);
+
+  /// Whether a peer's vote, or the call itself, is already known to rule it out.
+  bool doomed(Seq seq) const;
+
+  /// The inner backend has ended the call, or there is no more reason to follow it.
+  void finish(const Ticket& ticket, Time now);
+
+  /// The inner backend failed the call. Its error is held back while the cause is looked for.
+  void markBroken(const Ticket& ticket, Time now, const std::string& rejection);
+
+  /// A transfer is needed only while a thread waits for it.
+  void markWaited(Seq number, std::optional<Time> since);
+
+  /// Ends every call with `report`, except for collectives numbered below `keep`.
+  void fail(const ReportPtr& report, Seq keep, Time now);
+  const ReportPtr& failure() const { return failure_; }
+  Time failedAt() const { return failedAt_; }
+
+  void beginClose(Stack at, Time now);
+  bool closing() const { return closingSince_.has_value(); }
+
+  /// A call that should end before the lane closes; with `startedOnly`, one that is running.
+  std::optional<Ticket> firstUnfinished(bool startedOnly) const;
+  bool owesWarnings() const { return !warnings_.empty(); }
+  void dropWarning(Seq seq);
+
+  std::vector<Need> needs() const;
+  bool running() const;
+  CallPtr call(const Ticket& ticket) const;
+  bool isMatched(const Ticket& ticket) const;
+
+  /// With `about`, adds the details of that call; with `history`, also those of the calls before.
+  LaneStatus status(std::optional<Ticket> about, bool history) const;
+
+ private:
+  struct Entry {
+    CallPtr call;
+    Vote vote;
+    Time posted;
+    std::optional<Time> timeout;
+    bool finished = false;
+  };
+
+  const Entry& entry(Seq seq) const { return entries_[seq - first_]; }
+  void decide(const Vote& result, Time now);
+  void retire();
+  Need need(Seq seq) const;
+
+  Environment& environment_;
+  LaneSpec spec_;
+  std::size_t index_;
+  SitePolicy policy_;
+  // first_ <= finished_, agreed_ <= nextSeq(). Entries before both are recent history.
+  Seq first_;
+  Seq finished_;
+  Seq agreed_;
+  std::deque<Entry> entries_;
+  bool halted_ = false;  ///< Call `agreed_` was voted down.
+  Time lastProgress_{};
+  Time extension_{};
+  Seq extendedCall_ = 0;
+  Agreement agreement_;
+  Mailbox mailbox_;
+  SiteLog siteLog_;
+  std::vector<Need> warnings_;
+  std::map<Ticket, Time> broken_;
+  std::map<Seq, Time> waitedTransfers_;
+  std::optional<Seq> rejected_;
+  std::string rejection_;
+  ReportPtr failure_;
+  Time failedAt_{};
+  std::optional<Time> closingSince_;
+  Stack closedAt_;
+};
+
+}  // namespace checked_nccl

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <optional>
+
+#include "core/environment.hpp"
+
+namespace checked_nccl {
+
+/// Pairs the sends and recvs of one lane, by peer and tag and in the order that they were made.
+///
+/// The receiver does the pairing: a sender offers a description of its message, and is told once a
+/// fitting recv exists.
+class Mailbox {
+ public:
+  struct Transfer {
+    CallPtr call;
+    Rank peer = kAnyRank;  ///< For an any-source recv, known once it is matched.
+    bool matched = false;
+  };
+
+  /// A message and the buffer that was paired with it, which do not fit.
+  struct Misfit {
+    Rank sender;
+    CallPtr send;
+    Seq recvNumber;
+    CallPtr recv;
+  };
+
+  Mailbox(Environment& environment, Id lane, Rank self, bool tagsMatter)
+      : environment_(environment), lane_(lane), self_(self), tagsMatter_(tagsMatter) {}
+
+  Seq nextNumber() const { return next_; }
+  std::optional<Misfit> post(CallPtr call);
+  std::optional<Misfit> receive(Rank from, const Offer& offer);
+  void receive(Rank from, const Accept& accept);
+  void finish(Seq number);
+
+  /// The transfers that have not finished.
+  const std::map<Seq, Transfer>& transfers() const { return transfers_; }
+
+  void describe(LaneStatus& status) const;
+
+ private:
+  bool pairs(const OpenTransfer& offer, const Call& recv) const;
+  std::optional<Misfit> match(const OpenTransfer& offer, Seq recvNumber);
+
+  Environment& environment_;
+  Id lane_;
+  Rank self_;
+  bool tagsMatter_;
+  Seq next_ = 0;
+  std::map<Seq, Transfer> transfers_;
+  std::list<OpenTransfer> offers_;  ///< Sends for which there is no recv yet,
+  std::list<Seq> recvs_;            ///< and recvs for which there is no send.
+};
+
+}  // namespace checked_nccl

@@ -1,0 +1,147 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "core/inquiry.hpp"
+#include "core/lane.hpp"
+
+namespace checked_nccl {
+
+struct NodeOptions {
+  SitePolicy sites = SitePolicy::Warn;
+  Time stall = std::chrono::seconds(30);
+};
+
+struct Departure {
+  Time at{};
+  StatusPtr farewell;
+};
+
+/// One rank's whole part in the protocol, as a state machine with no threads, sockets or clock.
+///
+/// Not thread-safe: its owner serialises all calls.
+class Node {
+ public:
+  /// How often the owner should call `tick`.
+  static constexpr Time kTick = std::chrono::milliseconds(50);
+
+  Node(Environment& environment, Rank self, NodeOptions options)
+      : environment_(environment), self_(self), options_(options), inquiry_(*this, environment) {}
+
+  Rank self() const { return self_; }
+  const NodeOptions& options() const { return options_; }
+
+  // The program's side.
+
+  /// Makes a rank known as one that can be sent messages, also after it has left and come back.
+  void meet(Rank rank);
+  void noteCreation(const std::string& name, CallPtr call);
+  Lane& open(LaneSpec spec, Time now);
+  Lane* find(Id lane);
+
+  /// The number that `post` will give this call.
+  static Ticket nextTicket(Lane& lane, const Call& call);
+  void post(Lane& lane, CallPtr call, Time now, std::optional<Time> timeout = std::nullopt);
+  void finish(const Ticket& ticket, Time now);
+
+  /// Returns a handle for `endWait`.
+  std::uint64_t beginWait(std::int64_t thread, const Ticket& ticket, bool bounded, Time now);
+  void endWait(std::uint64_t handle);
+  std::optional<Wait> describeWait(std::int64_t thread, const Ticket& ticket);
+
+  /// The program has been given this error. If it now leaves, that is why.
+  void noteDelivered(const ReportPtr& report) { cause_ = report; }
+  void noteRaised(std::optional<Raised> raised) { raised_ = std::move(raised); }
+  void noteExiting() { exiting_ = true; }
+  void close(Id lane);
+
+  /// Tells the other ranks that this one is going, and waits for `farewellHeard`.
+  void sayFarewell();
+  bool farewellHeard() const { return unheard_.empty(); }
+
+  // The world's side.
+
+  void receive(Rank from, const Message& message, Time now);
+  void attachBoard(Id lane, std::shared_ptr<void> memory, std::size_t bytes, Time now);
+  void peerGone(Rank rank, Time now);
+
+  /// Takes in whatever has been posted on the boards.
+  void poll(Time now);
+  void tick(Time now);
+
+  // The inquiry's side.
+
+  std::uint64_t activity() const { return activity_; }
+  std::vector<Need> needs() const;
+  StatusPtr status(const Query& query);
+  const Departure* departure(Rank rank) const;
+  bool acquainted(Rank rank) const { return acquaintances_.contains(rank); }
+  Ranks acquaintances() const { return {acquaintances_.begin(), acquaintances_.end()}; }
+  void propose(Verdict verdict, Rank arbiter, Time now);
+
+  /// Ends a call without a report.
+  void release(const Ticket& ticket, Time now);
+
+ private:
+  struct EarlyBoard {
+    std::shared_ptr<void> memory;
+    std::size_t bytes = 0;
+  };
+  struct Proposal {
+    Verdict verdict;
+    Time deadline;
+  };
+  struct Waiter {
+    std::int64_t thread;
+    Ticket ticket;
+    bool bounded;
+  };
+
+  /// The lane that a message is for. One that comes before its lane is kept until that opens.
+  Lane* addressee(Id lane, Rank from, const Message& message);
+  void handle(Rank from, const Tally& tally, Time now);
+  void handle(Rank from, const Offer& offer, Time now);
+  void handle(Rank from, const Accept& accept, Time now);
+  void handle(Rank from, const Query& query, Time now);
+  void handle(Rank from, const Reply& reply, Time now);
+  void handle(Rank from, const Verdict& verdict, Time now);
+  void handle(Rank from, const Farewell& farewell, Time now);
+  void handle(Rank from, const FarewellHeard& heard, Time now);
+  void reportMisfit(Lane& lane, const Mailbox::Misfit& misfit, Time now);
+  void arbitrate(Verdict verdict, Time now);
+  void apply(const Verdict& verdict, Time now);
+  void abandonStuckCalls(Lane& lane, Time now);
+
+  Environment& environment_;
+  Rank self_;
+  NodeOptions options_;
+  Inquiry inquiry_;
+  std::set<Rank> acquaintances_;
+  std::set<Rank> correspondents_;  ///< Ranks that have asked or offered us something.
+  std::map<Id, Lane> lanes_;
+  std::deque<LaneStatus> recentlyClosed_;
+  std::unordered_set<Id> closed_;
+  std::unordered_map<Id, std::vector<std::pair<Rank, Message>>> earlyMessages_;
+  std::unordered_map<Id, EarlyBoard> earlyBoards_;
+  std::deque<std::pair<std::string, CallPtr>> creations_;
+  std::map<std::uint64_t, Waiter> waiters_;
+  std::map<Rank, Departure> departures_;
+  std::map<Id, ReportPtr> failedGroups_;
+  std::set<std::uint64_t> authored_;
+  std::vector<Proposal> proposals_;
+  std::set<Rank> unheard_;
+  std::uint64_t activity_ = 0;
+  ReportPtr cause_;
+  std::optional<Raised> raised_;
+  bool exiting_ = false;
+};
+
+}  // namespace checked_nccl
