@@ -1,0 +1,96 @@
+#pragma once
+
+// What the runtime needs from the process that it lives in.
+
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "core/messages.hpp"
+
+namespace checked_nccl {
+
+/// What a thread's calls are marked with.
+struct Context {
+  std::string label;
+  bool anyLabel = false;
+  bool unchecked = false;
+  std::vector<Parameter> parameters;  ///< Of the model that DDP is being built around.
+};
+using ContextPtr = std::shared_ptr<const Context>;
+
+/// The calling thread's context; null for the default one.
+ContextPtr& threadContext();
+
+/// Who is making a call.
+struct Caller {
+  SitePtr site = unknownSite();
+  ContextPtr context;
+  Purpose purpose;
+};
+
+/// The error that a report is raised as, unless an interpreter supplies its own.
+class ReportError : public std::runtime_error {
+ public:
+  explicit ReportError(ReportPtr report)
+      : std::runtime_error(report->text), report_(std::move(report)) {}
+  const ReportPtr& report() const { return report_; }
+
+ private:
+  ReportPtr report_;
+};
+
+/// The language runtime that the program is written in. The defaults suit plain C++.
+class Interpreter {
+ public:
+  virtual ~Interpreter() = default;
+
+  virtual Caller caller(Id /*group*/, const Call& /*call*/) { return {.context = threadContext()}; }
+
+  /// The exception that the calling thread is unwinding or handling.
+  virtual std::optional<Raised> raised() { return std::nullopt; }
+
+  /// Throws if the user has pressed Ctrl-C.
+  virtual void checkInterrupt() {}
+
+  /// Runs `work`, which may block, without the interpreter's lock.
+  virtual void unlocked(const std::function<void()>& work) { work(); }
+
+  /// May take a while. Returns nothing if the threads cannot be listed.
+  virtual std::optional<ThreadSample> sampleThreads() { return std::nullopt; }
+
+  virtual std::exception_ptr error(const ReportPtr& report) {
+    return std::make_exception_ptr(ReportError(report));
+  }
+};
+
+Interpreter& interpreter();
+
+/// `replacement` must live as long as the process.
+void setInterpreter(Interpreter& replacement);
+
+Time monotonicNow();
+std::int64_t threadId();
+
+/// Whether a thread of this process is asleep on a lock or condition inside the given object.
+bool sleepsOn(std::int64_t thread, const void* object, std::size_t size);
+
+/// Writes a line to stderr in one piece, so that ranks that share a terminal do not interleave.
+void printLine(const std::string& text);
+
+/// Launchers answer one rank's death with SIGTERM to the rest, which would end them before they can
+/// say why. This holds the signal back, unless the program has a handler of its own.
+namespace termination {
+
+void hold();
+bool requested();
+
+/// Stops holding, and dies of the signal if one has come.
+void release();
+
+}  // namespace termination
+
+}  // namespace checked_nccl

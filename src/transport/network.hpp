@@ -1,0 +1,70 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "core/types.hpp"
+#include "transport/frames.hpp"
+
+namespace checked_nccl {
+
+/// How to reach a rank.
+struct Contact {
+  std::uint64_t host = 0;
+  std::uint64_t name = 0;  ///< Of its Unix sockets, for ranks on the same host.
+  Token token{};
+  std::string address;  ///< For the others. Empty while it does not listen on TCP.
+  std::uint16_t port = 0;
+};
+
+/// This rank's connections, and the monitor thread that serves them.
+///
+/// Each direction between two ranks has a connection of its own, made on first use. The end of
+/// either is the news that the other rank is gone. All methods are thread-safe.
+class Network {
+ public:
+  /// Called on the monitor thread, with no lock of the Network's held.
+  struct Handlers {
+    std::function<void(Rank, std::string_view)> message;
+    std::function<void(Id, std::shared_ptr<void>, std::size_t)> board;
+    std::function<void(Rank)> gone;
+    std::function<void()> bell;
+    std::function<void()> tick;
+  };
+
+  Network(Rank self, std::uint64_t host, Time tickEvery, Handlers handlers);
+  Network(const Network&) = delete;
+  Network& operator=(const Network&) = delete;
+  ~Network();
+
+  Contact contact() const;
+  void listenOnTcp(const std::string& address);
+
+  /// Returns false if the rank was known under the same contact.
+  bool add(Rank rank, const Contact& contact);
+  std::uint64_t hostOf(Rank rank) const;
+
+  /// Connects ahead of any message, so that the rank's death is noticed at once.
+  void watch(Rank rank);
+
+  /// Never blocks.
+  void send(Rank to, std::string_view payload);
+  void ring(Rank rank);
+  std::shared_ptr<void> shareBoard(Id lane, std::size_t bytes, const Ranks& others);
+
+  bool reachable(Rank rank) const;
+
+  /// Whether the kernel has taken all that was sent.
+  bool flushed() const;
+
+  /// Ends the monitor thread and closes every socket. Not to be called by a handler.
+  void stop();
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace checked_nccl
