@@ -1,0 +1,210 @@
+"""Follows DistributedDataParallel models, so that reports can speak of steps and parameters.
+
+It reads private parts of DDP. Where one is missing, the report is plainer and the job unharmed.
+"""
+
+import collections
+import contextlib
+import functools
+import re
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.nn.parallel import distributed as parallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from checked_nccl import _C, _groups, _leaving
+from checked_nccl._errors import CollectiveError
+from checked_nccl._stacks import Frames
+
+_UNUSED = re.compile(r"Parameter indices which did not receive grad for rank \d+: ([\d ]+)")
+_TWICE = re.compile(r"Parameter at index (\d+).* has been marked as ready twice")
+
+_models: "weakref.WeakKeyDictionary[Any, Model]" = weakref.WeakKeyDictionary()
+_models_of_class: collections.Counter[str] = collections.Counter()
+
+
+class Model:
+    def __init__(self, ddp: Any, channel: _C.Channel) -> None:
+        kind = type(ddp.module).__name__
+        _models_of_class[kind] += 1
+        self.name = kind if _models_of_class[kind] == 1 else f"{kind}#{_models_of_class[kind]}"
+        self.ddp = weakref.proxy(ddp)
+        self.channel = channel
+        self.forwards = self.unsynced = self.steps = self.dropped = 0
+        self.in_no_sync = self.evaluating = self.joins = False
+        self.armed = False
+        """A forward pass has prepared a reduction that no backward pass has begun."""
+        self.backward: int | None = None
+        """The id of the backward pass that is under way."""
+        self.unfinished = False
+        self.unused: list[str] = []
+        self.twice: list[str] = []
+        weakref.finalize(ddp, channel.drop_model, self.name).atexit = False
+
+    def publish(self) -> None:
+        counts = (self.forwards, self.unsynced, self.steps, self.dropped + self.armed)
+        self.channel.set_model(
+            self.name,
+            *((0, 0, 0, 0) if self.joins else counts),  # Under Join they differ by design.
+            self.in_no_sync,
+            self.evaluating,
+            self.unused,
+            self.twice,
+        )
+
+    def communicate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run a part of DDP's forward pass, with its calls marked as this model's."""
+        text = f"DDP model {self.name}, forward pass before step {self.steps + 1}"
+        self.channel.set_purpose(text, self.name, "forward")
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self.channel.set_purpose("", "", "")
+
+    def begin_forward(self) -> None:
+        self.evaluating = not torch.is_grad_enabled()
+        if not self.evaluating:
+            self.stop_if_unfinished("the next forward pass")
+            self.forwards += 1
+            self.joins = self.joins or self.ddp._join_config.enable
+            self.in_no_sync = not self.ddp.require_backward_grad_sync
+            self.unsynced += self.in_no_sync
+            self.dropped += self.armed and not self.in_no_sync
+            self.armed = self.armed or not self.in_no_sync
+        self.publish()
+
+    def begin_backward(self, _gradients: object) -> None:
+        if torch.compiler.is_compiling() or self.backward == torch._C._current_graph_task_id():
+            return
+        self.backward = torch._C._current_graph_task_id()
+        self.steps += self.armed
+        self.armed = False
+        self.publish()
+        self.channel.set_purpose(f"DDP model {self.name}, step {self.steps}", self.name, "backward")
+        # Queued twice over, so as to run after DDP's own callback, which is not queued yet.
+        queue = torch.autograd.Variable._execution_engine.queue_callback
+        queue(lambda: queue(self.end_backward))
+
+    def end_backward(self) -> None:
+        self.backward = None
+        self.channel.set_purpose("", "", "")
+        self.look_for_unused()
+
+    def look_for_unused(self) -> None:
+        before, self.unfinished, self.unused = self.unfinished, False, []
+        try:
+            self.ddp.reducer._check_reducer_finalized()
+        except RuntimeError as error:
+            self.unfinished = True
+            self.unused = self.names(_UNUSED, str(error))
+        except (AttributeError, ReferenceError):
+            pass
+        if before or self.unfinished:
+            self.publish()
+
+    def names(self, pattern: re.Pattern[str], message: str) -> list[str]:
+        """The parameters whose indices one of the reducer's errors gives."""
+        found = pattern.search(message)
+        with contextlib.suppress(AttributeError, IndexError, KeyError, ReferenceError):
+            by_id = {id(tensor): name for name, tensor in self.ddp.module.named_parameters()}
+            ordered = self.ddp._build_params_for_reducer()[0]
+            indices = sorted(map(int, found[1].split())) if found else []
+            return [by_id[id(ordered[index])] for index in indices]
+        return []
+
+    def stop_if_unfinished(self, before: str) -> None:
+        # A backward pass may be made in parts, so this is no fault until the gradients are needed.
+        if self.unfinished:
+            self.look_for_unused()
+        if self.unfinished:
+            self.report(f"that was found before {before}", None)
+
+    def report(self, detail: str, frames: Frames | None) -> None:
+        why = f"step {self.steps} of DDP model {self.name} left gradients unreduced; {detail}"
+        self.channel.report_unreduced(why, frames)
+
+
+def _model_for(ddp: Any) -> Model | None:
+    if torch.compiler.is_compiling():
+        return None
+    channel = None
+    with contextlib.suppress(AttributeError, RuntimeError):
+        model = _models.get(ddp)
+        channel = _groups.checked_backend(ddp.process_group, ddp.device).channel
+        if model is not None and model.channel is channel:
+            return model
+    if channel is None or not hasattr(ddp, "_join_config"):
+        return None
+    _watch_steps()
+    model = _models[ddp] = Model(ddp, channel)
+    return model
+
+
+@functools.cache
+def _watch_steps() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    _leaving.observers.append(_explain)
+
+
+def _before_step(optimizer: torch.optim.Optimizer, _args: object, _kwargs: object) -> None:
+    if torch.compiler.is_compiling():
+        return
+    for model in list(_models.values()):
+        # An optimizer can be made to step inside backward(), as each bucket is reduced.
+        if model.unfinished and model.backward is None:
+            stepped = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+            if any(id(tensor) in stepped for tensor in model.ddp.parameters()):
+                model.stop_if_unfinished("the optimizer could apply them")
+
+
+def _explain(raised: _leaving.Raised) -> None:
+    """DDP raises "marked ready twice" in the middle of backward(), where it cannot be caught."""
+    message, frames = raised
+    for model in list(_models.values()):
+        if model.backward is not None and _TWICE.search(message):
+            model.backward, model.twice = None, model.names(_TWICE, message)
+            model.publish()
+            try:
+                model.report('DDP raised "Expected to mark a variable ready only once"', frames)
+            except CollectiveError as error:
+                print(error, file=sys.stderr)
+            except RuntimeError:  # The group has been destroyed.
+                pass
+
+
+def pre_forward(original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+    model = _model_for(ddp)
+    if model is None:
+        return original(ddp, *args, **kwargs)
+    model.begin_forward()
+    return model.communicate(original, ddp, *args, **kwargs)
+
+
+def post_forward(original: Callable[..., Any], ddp: Any, output: Any) -> Any:
+    model = _model_for(ddp)
+    if model is None:
+        return original(ddp, output)
+    output = model.communicate(original, ddp, output)
+    for tensor in getattr(parallel, "_find_tensors", lambda _: ())(output):
+        if tensor.grad_fn is not None:
+            tensor.grad_fn.register_prehook(model.begin_backward)
+    return output
+
+
+def verify_parameters(
+    original: Callable[..., Any], group: Any, tensors: Sequence[torch.Tensor], *args: Any, **kw: Any
+) -> Any:
+    """Add the model's parameters to the fingerprint of the first calls that DDP makes."""
+    module = getattr(sys._getframe(2).f_locals.get("self"), "module", None)
+    named = module.named_parameters() if isinstance(module, torch.nn.Module) else ()
+    by_id = {id(tensor): name for name, tensor in named}
+    parameters = [(by_id.get(id(tensor), f"#{i}"), tensor) for i, tensor in enumerate(tensors)]
+    before = _C.swap_context(_C.extended_context(None, False, parameters))
+    try:
+        return original(group, tensors, *args, **kw)
+    finally:
+        _C.swap_context(before)

@@ -1,0 +1,130 @@
+"""Puts the checker into a process group while torch makes it."""
+
+import sys
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from checked_nccl import _C, _leaving
+
+BackendType = dist.ProcessGroup.BackendType
+
+
+@dataclass
+class _World:
+    job: _C.Job | None = None
+    whole: bool = False
+    """The default group is checked, so the job knows every rank."""
+
+
+_world = _World()
+
+
+def _running_job() -> _C.Job | None:
+    return _world.job if _world.job and not _world.job.over else None
+
+
+def note_creation(name: str, members: list[int]) -> None:
+    if job := _running_job():
+        job.note_creation(name, members)
+
+
+def checked_backend(group: dist.ProcessGroup, device: torch.device) -> Any:
+    """The group's checker for this device, or None."""
+    if all(served.type != device.type for served in group._device_types):
+        return None
+    backend = group._get_backend(device)
+    return backend if isinstance(backend, _C.ProcessGroupChecked) else None
+
+
+def register_gloo(group: dist.ProcessGroup, device: torch.device, checked: Any) -> None:
+    """DDP casts a group's GLOO backend to ProcessGroupGloo, so that one must be the real thing."""
+    group._register_backend(device, BackendType.GLOO, checked.inner)
+    group._register_backend(device, BackendType.CUSTOM, checked)
+
+
+@dataclass
+class NewGroup:
+    """One group in the making: `open` comes before its inner backends exist, `attach` after."""
+
+    name: str
+    description: str
+    members: list[int]
+    """Global ranks; empty for the default group, as torch has it."""
+    index: int
+    size: int
+    store: dist.Store
+    timeout: timedelta
+    inner: dict[str, str]
+    """The inner backend's name for each device type."""
+    _channels: dict[str, _C.Channel] = field(default_factory=dict)
+    _checkers: dict[str, Any] = field(default_factory=dict)
+
+    def open(self) -> None:
+        settings = _C.Settings()
+        default = not self.members
+        members = self.members or list(range(self.size))
+        rank = members[self.index]
+        job = None if default else _running_job()
+        if job is None:
+            self._greet(settings, first=self.index == 0)
+        if settings.enabled is False:
+            if default:
+                settings.compare(self.store, members, rank, self.timeout)
+            return
+        if job is None:
+            job = _world.job = _C.Job(rank, settings)
+            _world.whole = default
+            _leaving.watch_exit()
+        if default or not _world.whole:
+            job.meet(self.store, members, self.timeout)
+        # Making a Gloo group waits for all its members anyway. Making an NCCL group does not.
+        blocking = None if default else "gloo"
+        for device, backend in self.inner.items():
+            if backend not in self._channels:
+                self._channels[backend] = job.open(
+                    self.name,
+                    self.description,
+                    device,
+                    backend,
+                    members,
+                    self.timeout,
+                    backend == blocking,
+                )
+        if blocking in self._channels:
+            self._channels[blocking].agree_on_creation(self.store, self.name)
+
+    def _greet(self, settings: _C.Settings, *, first: bool) -> None:
+        lines = [f"warning: {warning}" for warning in settings.warnings]
+        if first:
+            over = ", ".join(f"{device} over {backend}" for device, backend in self.inner.items())
+            state = "off (CHECKED_NCCL=0)" if settings.enabled is False else "on"
+            lines.append(f"checking is {state}: {over}")
+        if sys.stderr is not None:
+            sys.stderr.write("".join(f"checked_nccl: {line}\n" for line in lines))
+            sys.stderr.flush()
+
+    def wrap(self, device: str, inner: Any) -> Any:
+        """The checker for `inner`; or `inner` itself where checking is off."""
+        backend = self.inner.get(device)
+        if backend is None or backend not in self._channels:
+            return inner
+        if backend not in self._checkers:
+            channel = self._channels[backend]
+            self._checkers[backend] = _C.ProcessGroupChecked(inner, channel, backend, device)
+        return self._checkers[backend]
+
+    def attach(self, group: dist.ProcessGroup, device: torch.device, kind: Any, inner: Any) -> None:
+        backend = self.wrap(device.type, inner)
+        if backend is not inner and kind == BackendType.GLOO:
+            register_gloo(group, device, backend)
+        else:
+            group._register_backend(device, kind, backend)
+
+    def abandon(self) -> None:
+        """Close what `open` opened, because making the group has failed."""
+        for channel in self._channels.values():
+            channel.abandon()

@@ -1,0 +1,46 @@
+"""Loads the compiled module, once it is known to fit the torch that is running."""
+
+import functools
+import os
+import sysconfig
+import threading
+from pathlib import Path
+
+_REBUILD = (
+    "Build it again for this torch: run `pip install --force-reinstall --no-deps --no-cache-dir .` "
+    "in a checkout of checked_nccl."
+)
+
+
+@functools.cache
+def load() -> None:
+    """Call this before importing `_C`."""
+    import torch
+
+    here = Path(__file__).parent
+    try:
+        built_for = (here / "built_for.txt").read_text().strip()
+    except OSError as error:
+        raise ImportError(f"checked_nccl in {here} has not been built. {_REBUILD}") from error
+    # The part after "+" names the accelerator, which the module does not link against.
+    if built_for.partition("+")[0] != torch.__version__.partition("+")[0]:
+        raise ImportError(
+            f"checked_nccl was built for torch {built_for}, but torch {torch.__version__} is "
+            f"installed. {_REBUILD}"
+        )
+    try:
+        from checked_nccl import _C
+    except ImportError as error:
+        raise ImportError(f"checked_nccl cannot be loaded: {error}. {_REBUILD}") from error
+
+    from checked_nccl import _errors, _leaving, _stacks
+
+    _C.configure(
+        [f"{Path(torch.__file__).parent}{os.sep}", f"{here}{os.sep}"],
+        sysconfig.get_path("stdlib") + os.sep,
+        threading.main_thread().ident or 0,
+        _errors.CollectiveError,
+        _leaving.current_exception,
+        _stacks.threads,
+        _stacks.fsdp_purpose,
+    )

@@ -1,0 +1,105 @@
+"""Gives checked backends their names. `import torch` runs this, so it loads nothing heavy."""
+
+import functools
+import re
+import sys
+from collections.abc import KeysView
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from checked_nccl import _native
+
+registered: dict[str, dict[str, str]] = {}
+"""For each name, the inner backend's name for each device type."""
+
+
+class _Plugins(dict[str, Any]):
+    """Up to 2.13, torch treats a "cpu:gloo" group differently if `keys()` lists any plugin."""
+
+    def keys(self) -> KeysView[str]:  # type: ignore[override]
+        return {name: None for name in self if name.lower() not in registered}.keys()
+
+
+def register(name: str, *, cpu: str | None, cuda: str | None) -> None:
+    given = {"cpu": cpu, "cuda": cuda}
+    for value in (name, *(backend for backend in given.values() if backend is not None)):
+        if not isinstance(value, str) or not re.fullmatch(r"[\w-]+", value):
+            raise ValueError(f"checked_nccl.register: {value!r} is not a backend's name")
+    name = name.lower()
+    inner = {device: backend.lower() for device, backend in given.items() if backend}
+    if not inner:
+        raise ValueError("checked_nccl.register: name an inner backend with cpu= or cuda=")
+    if checked := [backend for backend in inner.values() if backend in (name, *registered)]:
+        raise ValueError(f"checked_nccl.register: {checked[0]!r} is a checked backend itself")
+    if registered.get(name) == inner:
+        return
+    if name in dist.Backend.backend_list:
+        raise ValueError(f"checked_nccl.register: there is already a backend named {name!r}")
+    registered[name] = inner
+    if not hasattr(dist.Backend, "_ensure_backend_registered"):
+        dist.Backend._plugins = _Plugins(dist.Backend._plugins)
+    creator = functools.partial(_create, name)
+    dist.Backend.register_backend(name, creator, extended_api=True, devices=list(inner))
+
+
+def _create(name: str, common: Any, options: Any) -> Any:
+    _native.load()
+    from checked_nccl import _groups, _inner, _patches
+
+    # torch tells a creator neither the device nor, before 2.14, the group that it has begun.
+    making = sys._getframe(1).f_locals
+    group: dist.ProcessGroup = getattr(common, "process_group", None) or making["pg"]
+    config = making["backend_config"].get_device_backend_map()
+    alone = set(config.values()) == {name}
+    inner = {
+        device: backend
+        for device, backend in registered[name].items()
+        if (device in config if alone else device == making["device"])
+        and _inner.usable(device, backend)
+    }
+    if not inner:
+        raise RuntimeError(f"checked_nccl: backend {name!r} has no device to serve on this machine")
+    for backend in inner.values():
+        _inner.require(backend)
+    _patches.support_checked_groups(name, inner)
+
+    new = _groups.NewGroup(
+        name=common.group_id,
+        description=making.get("group_desc") or "",
+        members=list(common.global_ranks_in_group),
+        index=common.group_rank,
+        size=common.group_size,
+        store=common.store,
+        timeout=common.timeout,
+        inner=inner,
+    )
+    made: dict[str, Any] = {}
+    try:
+        new.open()
+        for device, backend in inner.items():
+            if backend not in made:
+                # pg_options and splitting are for the accelerator's backend, where there is one.
+                main = backend == list(inner.values())[-1]
+                common.store = dist.PrefixStore(f"{backend}/", new.store)
+                split_from = making.get("split_from") if main else None
+                made[backend] = _inner.make(backend, common, options if main else None, split_from)
+            if not alone:
+                return new.wrap(device, made[backend])
+            kind = _backend_type(backend, device, inner)
+            new.attach(group, torch.device(device), kind, made[backend])
+            group._set_default_backend(kind)
+    except BaseException:
+        new.abandon()
+        raise
+    return group
+
+
+def _backend_type(backend: str, device: str, inner: dict[str, str]) -> Any:
+    """A group holds one backend of each type, and the checker of Gloo takes CUSTOM."""
+    types = dist.ProcessGroup.BackendType
+    kind = dist.Backend.backend_type_map.get(backend, types.CUSTOM)
+    if kind == types.CUSTOM and len(set(inner.values())) > 1:
+        return types.MPI if device == "cpu" else types.XCCL
+    return kind

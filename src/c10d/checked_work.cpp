@@ -1,0 +1,166 @@
+#include "c10d/checked_work.hpp"
+
+#include <c10/util/ScopeExit.h>
+
+#include <utility>
+
+namespace checked_nccl {
+
+using c10::ivalue::Future;
+
+void InnerOperation::launch(Rank sender, Done done) {
+  WorkPtr work;
+  {
+    const at::ThreadLocalStateGuard guard(threadState_);
+    work = std::exchange(launcher_, nullptr)(sender);
+  }
+  if (!work) {
+    done(nullptr);
+    return;
+  }
+  {
+    const std::scoped_lock lock(mutex_);
+    work_ = work;
+  }
+  c10::intrusive_ptr<Future> future;
+  try {
+    future = completion_->hasFuture ? work->getFuture() : nullptr;
+  } catch (const c10::Error&) {
+    completion_->hasFuture = false;
+  }
+  if (future) {
+    future->addCallback([self = shared_from_this(), done = std::move(done)](Future& inner) {
+      if (!inner.hasError()) {
+        self->value_ = inner.constValue();
+      }
+      done(inner.exception_ptr());
+    });
+    return;
+  }
+  completion_->waiter->run([self = shared_from_this(), work, done = std::move(done)] {
+    std::exception_ptr error;
+    try {
+      const at::ThreadLocalStateGuard guard(self->threadState_);  // Gloo copies inside `wait`.
+      work->wait();
+    } catch (const std::exception&) {
+      error = std::current_exception();
+    }
+    // Not on the strand: a callback may wait for the next operation on it.
+    if (self->future().empty()) {
+      done(error);
+    } else {
+      Workers::instance().run([done, error] { done(error); });
+    }
+  });
+}
+
+bool InnerOperation::settle(const std::exception_ptr& error, bool mayBlock) {
+  c10::intrusive_ptr<Future> future;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (future_ && !mayBlock) {
+      return false;
+    }
+    outcome_ = error;
+    future = future_;
+  }
+  if (future) {
+    const Context context{.anyLabel = true, .unchecked = unchecked_};
+    ContextPtr before = std::exchange(threadContext(), std::make_shared<Context>(context));
+    const auto restore = c10::make_scope_exit([&] { threadContext() = std::move(before); });
+    complete(*future, error);
+  }
+  return true;
+}
+
+void InnerOperation::complete(Future& future, const std::exception_ptr& error) const {
+  if (error) {
+    future.setError(error);
+  } else {
+    future.markCompleted(value());
+  }
+}
+
+c10::IValue InnerOperation::value() const { return value_ ? *value_ : c10::IValue(outputs_); }
+
+std::span<const std::byte> InnerOperation::future() const {
+  const Future* address = futureAddress_.load();
+  return std::as_bytes(std::span(address, address != nullptr ? 1 : 0));
+}
+
+c10::intrusive_ptr<Future> InnerOperation::takeFuture() {
+  std::unique_lock lock(mutex_);
+  if (future_) {
+    return future_;
+  }
+  const auto future = c10::make_intrusive<Future>(c10::ListType::ofTensors());
+  future_ = future;
+  futureAddress_ = future.get();
+  const std::optional<std::exception_ptr> outcome = outcome_;
+  lock.unlock();
+  if (outcome) {
+    complete(*future, *outcome);
+  }
+  return future;
+}
+
+WorkPtr InnerOperation::launched() const {
+  const std::scoped_lock lock(mutex_);
+  return work_;
+}
+
+bool CheckedWork::isCompleted() {
+  // A program that only polls would take a failed call for a finished one, and use its tensors.
+  if (operation_->ended() && operation_->error()) {
+    channel_->raiseIfReported(*operation_);
+  }
+  return operation_->ended();
+}
+
+bool CheckedWork::isSuccess() const { return exception() == nullptr; }
+
+std::exception_ptr CheckedWork::exception() const {
+  return operation_->ended() ? operation_->error() : nullptr;
+}
+
+bool CheckedWork::wait(std::chrono::milliseconds timeout) {
+  bool ended = operation_->ended() && !operation_->error();
+  if (!ended) {
+    const auto limit = timeout > kNoTimeout ? std::optional(clampedTime(timeout)) : std::nullopt;
+    interpreter().unlocked([&] { ended = channel_->wait(*operation_, limit); });
+  }
+  TORCH_CHECK(ended, "Operation timed out!");
+  synchronize();  // Takes this Work out of the registry of functional collectives.
+  return true;
+}
+
+int CheckedWork::sourceRank() const {
+  const WorkPtr work = launched();
+  return work ? work->sourceRank() : -1;
+}
+
+std::vector<at::Tensor> CheckedWork::result() {
+  TORCH_CHECK(operation_->ended(),
+              "Work needs to be completed before calling result(). Call wait() first.");
+  wait(kNoTimeout);
+  const c10::IValue value = operation_->value();
+  return value.isTensorList() ? value.toTensorVector() : Tensors{};
+}
+
+void CheckedWork::abort() {
+  if (const WorkPtr work = launched()) {
+    work->abort();
+  }
+}
+
+float CheckedWork::getDuration() const {
+  const WorkPtr work = launched();
+  return work ? work->getDuration() : Work::getDuration();
+}
+
+uint64_t CheckedWork::getSequencenumber() const {
+  const WorkPtr work = launched();
+  return work ? work->getSequencenumber() : operation_->ticket().number;
+}
+
+}  // namespace checked_nccl

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <ATen/ThreadLocalState.h>
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+
+#include "c10d/compat.hpp"
+#include "runtime/channel.hpp"
+#include "runtime/workers.hpp"
+
+namespace checked_nccl {
+
+/// How the end of one kind of inner Work is learnt. Some have no future, and must be waited for.
+struct Completion {
+  std::atomic<bool> hasFuture = true;
+  std::shared_ptr<Strand> waiter = std::make_shared<Strand>();
+};
+
+/// A call on the inner backend that may be launched later, and on another thread.
+class InnerOperation final : public Operation, public std::enable_shared_from_this<InnerOperation> {
+ public:
+  using Launcher = std::function<WorkPtr(Rank)>;
+
+  InnerOperation(Launcher launcher, std::shared_ptr<Completion> completion, Tensors outputs,
+                 bool unchecked)
+      : launcher_(std::move(launcher)),
+        completion_(std::move(completion)),
+        outputs_(std::move(outputs)),
+        unchecked_(unchecked) {}
+
+  void launch(Rank sender, Done done) override;
+  bool settle(const std::exception_ptr& error, bool mayBlock) override;
+  std::span<const std::byte> future() const override;
+
+  c10::intrusive_ptr<c10::ivalue::Future> takeFuture();
+  WorkPtr launched() const;
+
+  /// Valid once it has ended without an error.
+  c10::IValue value() const;
+
+ private:
+  void complete(c10::ivalue::Future& future, const std::exception_ptr& error) const;
+
+  Launcher launcher_;
+  const at::ThreadLocalState threadState_;  ///< no_grad, inference_mode and the profiler.
+  const std::shared_ptr<Completion> completion_;
+  const Tensors outputs_;
+  const bool unchecked_;
+  std::optional<c10::IValue> value_;  ///< Written before `done` is called.
+  std::atomic<const c10::ivalue::Future*> futureAddress_ = nullptr;
+
+  mutable std::mutex mutex_;  ///< Guards the rest.
+  WorkPtr work_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
+  std::optional<std::exception_ptr> outcome_;
+};
+
+/// The Work that the program gets for a CPU call.
+class CheckedWork final : public ForwardingWork {
+ public:
+  CheckedWork(int rank, c10d::OpType type, std::shared_ptr<Channel> channel,
+              std::shared_ptr<InnerOperation> operation)
+      : ForwardingWork(rank, type),
+        channel_(std::move(channel)),
+        operation_(std::move(operation)) {}
+
+  bool isCompleted() override;
+  bool isSuccess() const override;
+  std::exception_ptr exception() const override;
+  bool wait(std::chrono::milliseconds timeout) override;
+  int sourceRank() const override;
+  std::vector<at::Tensor> result() override;
+  void abort() override;
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return operation_->takeFuture(); }
+  float getDuration() const override;
+  uint64_t getSequencenumber() const override;
+
+ private:
+  WorkPtr launched() const override { return operation_->launched(); }
+
+  const std::shared_ptr<Channel> channel_;
+  const std::shared_ptr<InnerOperation> operation_;
+};
+
+}  // namespace checked_nccl

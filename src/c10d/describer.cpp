@@ -1,0 +1,445 @@
+#include "c10d/describer.hpp"
+
+#include <ATen/ExpandUtils.h>
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "core/text.hpp"
+
+namespace checked_nccl {
+namespace {
+
+const std::string& dtypeName(at::ScalarType type) {
+  static const auto* const names = [] {
+    auto* all = new std::array<std::string, static_cast<std::size_t>(at::ScalarType::NumOptions)>;
+    for (std::size_t i = 0; i < static_cast<std::size_t>(at::ScalarType::Undefined); ++i) {
+      (*all)[i] = c10::getDtypeNames(static_cast<at::ScalarType>(i)).first;
+    }
+    return all;
+  }();
+  return names->at(static_cast<std::size_t>(type));
+}
+
+std::string reductionName(const c10d::ReduceOp& op) {
+  constexpr std::array<const char*, 8> kNames = {"SUM", "AVG",  "PRODUCT", "MIN",
+                                                 "MAX", "BAND", "BOR",     "BXOR"};
+  if (op.op_ == c10d::ReduceOp::PREMUL_SUM) {
+    return "PREMUL_SUM(" + premultiplier(op) + ")";
+  }
+  return op.op_ < kNames.size() ? kNames.at(op.op_) : cat("ReduceOp(", int{op.op_}, ")");
+}
+
+std::vector<int> memoryOrder(at::IntArrayRef sizes, at::IntArrayRef strides) {
+  std::vector<std::int64_t> telling;
+  for (std::size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] != 1) {
+      telling.push_back(strides[dim]);
+    }
+  }
+  std::vector<int> order(telling.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater{},
+                           [&](int dim) { return telling[static_cast<std::size_t>(dim)]; });
+  return std::ranges::is_sorted(order) ? std::vector<int>{} : order;
+}
+
+/// Without regard to layout.
+TensorSpec specOf(const at::Tensor& tensor) {
+  return {.dtype = dtypeName(tensor.scalar_type()),
+          .shape = tensor.sizes().vec(),
+          .sparseDims = tensor.is_sparse() ? static_cast<int>(tensor.sparse_dim()) : -1};
+}
+
+/// With the layout that the tensor has if it is dense, and that its clone has in any case.
+TensorSpec clonedSpec(const at::Tensor& tensor) {
+  TensorSpec spec = specOf(tensor);
+  if (!tensor.is_sparse() && !tensor.is_contiguous()) {
+    spec.order =
+        memoryOrder(tensor.sizes(), at::infer_dense_strides(tensor.sizes(), tensor.strides()));
+  }
+  return spec;
+}
+
+template <typename... Parts>
+void require(bool condition, const Call& call, const Parts&... message) {
+  if (!condition) {
+    throw Malformed(cat(info(call.op).name, ": ", message...));
+  }
+}
+
+void requireDense(const Call& call, at::TensorList tensors) {
+  require(!tensors.empty(), call, "requires a non-empty tensor list");
+  for (const at::Tensor& tensor : tensors) {
+    require(tensor.layout() == at::kStrided, call, "only works with dense tensors");
+  }
+}
+
+void requireType(const Call& call, const at::Tensor& tensor, const at::Tensor& model) {
+  if (!tensor.options().type_equal(model.options())) {
+    require(false, call, "invalid tensor type: ", spell(tensor), " on ", tensor.device(),
+            " does not match ", spell(model), " on ", model.device());
+  }
+}
+
+void requireAlike(const Call& call, at::TensorList tensors, const at::Tensor& model) {
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    requireType(call, tensors[i], model);
+    require(tensors[i].sizes() == model.sizes(), call, "invalid tensor size at index ", i,
+            " (expected ", model.sizes(), ", got ", tensors[i].sizes(), ")");
+  }
+}
+
+/// `whole` must be `count` of `part`. Gloo wants them joined along the first dimension.
+void requireMultiple(const Call& call, const at::Tensor& whole, const at::Tensor& part,
+                     std::size_t count, bool alongFirst) {
+  requireDense(call, {whole, part});
+  requireType(call, whole, part);
+  const auto times = static_cast<std::int64_t>(count);
+  const bool fits = alongFirst ? part.dim() > 0 && whole.dim() == part.dim() &&
+                                     whole.size(0) == part.size(0) * times &&
+                                     whole.sizes().slice(1) == part.sizes().slice(1)
+                               : whole.numel() == part.numel() * times;
+  require(fits, call, "invalid tensor size: ", whole.sizes(), " is not ", count, " tensors of ",
+          part.sizes(), alongFirst ? " joined along dimension 0" : "");
+}
+
+void requireSameLayout(Call& call, const TensorSpec& input, const TensorSpec& output) {
+  if (input.order != output.order && input.numel() != 0 && output.numel() != 0 &&
+      call.invalid.empty()) {
+    call.invalid = cat("the input is ", spell(input), " and the output is ", spell(output),
+                       ", but the backend copies bytes from one to the other as they lie");
+  }
+}
+
+bool uneven(const Tensors& tensors) {
+  return std::ranges::any_of(tensors,
+                             [&](auto& t) { return t.sizes() != tensors.front().sizes(); });
+}
+
+}  // namespace
+
+std::string spell(const at::Tensor& tensor) { return spell(specOf(tensor)); }
+
+Rank Describer::rootOf(const Call& call, std::int64_t root) const {
+  require(root >= 0 && std::cmp_less(root, members_.size()), call, "invalid root rank: ", root,
+          "; the group has ", members_.size(), " ranks");
+  return members_[static_cast<std::size_t>(root)];
+}
+
+void Describer::requirePerMember(const Call& call, std::size_t count, const char* list) const {
+  require(count == members_.size(), call, "invalid ", list, " tensor list: expected length ",
+          members_.size(), ", the size of the group, but got ", count);
+}
+
+TensorSpec Describer::inPlace(Call& call, const at::Tensor& tensor) const {
+  if (!tensor.is_sparse() && !tensor.is_contiguous()) {
+    require(dialect_ != Dialect::Nccl || tensor.is_non_overlapping_and_dense(), call,
+            "tensors must be contiguous");
+    if (gloo() && !tensor.is_non_overlapping_and_dense()) {
+      call.invalid = cat(spell(tensor), " has strides ", bracketed(tensor.strides()),
+                         ", but Gloo ignores strides, and would use the ", tensor.numel(),
+                         " adjacent elements that start at the first");
+    }
+  }
+  return clonedSpec(tensor);
+}
+
+TensorSpec Describer::copiedByGloo(Call& call, const at::Tensor& tensor) const {
+  return gloo() ? specOf(tensor) : inPlace(call, tensor);
+}
+
+Call Describer::inPlaceCall(Op op, const Tensors& tensors) const {
+  Call call{.op = op};
+  require(!tensors.empty(), call, "requires a non-empty tensor list");
+  require(tensors.size() == 1 || (dialect_ != Dialect::Nccl && op != Op::Reduce), call,
+          "requires a single-element tensor list");
+  requireAlike(call, tensors, tensors.front());
+  for (const at::Tensor& tensor : tensors) {
+    call.tensors.push_back(inPlace(call, tensor));
+  }
+  if (members_.size() == 1 && tensors.size() == 1) {
+    call.invalid.clear();  // Nothing is moved.
+  }
+  return call;
+}
+
+Call Describer::allReduce(const Tensors& tensors, const c10d::ReduceOp& op) const {
+  Call call = inPlaceCall(Op::AllReduce, tensors);
+  require(!gloo() || !tensors.front().is_sparse() || op.op_ == c10d::ReduceOp::SUM, call,
+          "unsupported reduction operation: sparse tensors only work with ReduceOp.SUM");
+  call.reduction = reductionName(op);
+  call.perRank = tensors.size() > 1;  // These are summed with each other, unlike coalesced ones.
+  return call;
+}
+
+Call Describer::allReduceCoalesced(const Tensors& tensors, const c10d::ReduceOp& op) const {
+  Call call{.op = Op::AllReduceCoalesced, .reduction = reductionName(op)};
+  requireDense(call, tensors);
+  for (const at::Tensor& tensor : tensors) {
+    requireType(call, tensor, dialect_ == Dialect::Other ? tensor : tensors.front());
+    call.tensors.push_back(copiedByGloo(call, tensor));
+  }
+  return call;
+}
+
+Call Describer::broadcast(const Tensors& tensors, const c10d::BroadcastOptions& options) const {
+  Call call = inPlaceCall(Op::Broadcast, tensors);
+  requireDense(call, tensors);
+  require(options.rootTensor >= 0 && std::cmp_less(options.rootTensor, tensors.size()), call,
+          "invalid root tensor: ", options.rootTensor);
+  call.peer = rootOf(call, options.rootRank);
+  return call;
+}
+
+Call Describer::reduce(const Tensors& tensors, const c10d::ReduceOptions& options) const {
+  Call call = inPlaceCall(Op::Reduce, tensors);
+  requireDense(call, tensors);
+  require(options.rootTensor == 0, call, "invalid root tensor: ", options.rootTensor);
+  call.peer = rootOf(call, options.rootRank);
+  call.reduction = reductionName(options.reduceOp);
+  return call;
+}
+
+Call Describer::allGather(const TensorLists& outputs, const Tensors& inputs) const {
+  Call call{.op = Op::AllGather};
+  requireDense(call, inputs);
+  require(outputs.size() == inputs.size(), call,
+          "requires input and output tensor lists of the same length");
+  requireAlike(call, inputs, inputs.front());
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    require(outputs[i].size() == members_.size() * inputs.size(), call,
+            "invalid output tensor list: expected length ", members_.size() * inputs.size(),
+            ", one for each rank, but got ", outputs[i].size());
+    if (gloo()) {
+      requireAlike(call, outputs[i], inputs.front());
+    }
+    call.tensors.push_back(copiedByGloo(call, inputs[i]));
+  }
+  if (uneven(outputs.front())) {
+    call.perRank = true;
+    call.tensors.clear();
+    for (const at::Tensor& output : outputs.front()) {
+      call.tensors.push_back(inPlace(call, output));
+    }
+    if (!partsFit(clonedSpec(inputs.front()), call.tensors[index_])) {
+      call.invalid =
+          cat("the input is ", spell(clonedSpec(inputs.front())),
+              ", but this rank's place in the output list is ", spell(call.tensors[index_]));
+    }
+  }
+  return call;
+}
+
+Call Describer::allGatherCoalesced(const TensorLists& outputs, const Tensors& inputs) const {
+  Call call{.op = Op::AllGatherCoalesced};
+  requireDense(call, inputs);
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    call.tensors.push_back(copiedByGloo(call, inputs[i]));
+    if (gloo()) {
+      requirePerMember(call, outputs.size(), "output");
+      for (const Tensors& list : outputs) {
+        require(list.size() == inputs.size(), call, "invalid output size: expected length ",
+                inputs.size(), ", got ", list.size());
+        requireAlike(call, list[i], inputs[i]);
+      }
+    }
+  }
+  return call;
+}
+
+Call Describer::allGatherIntoTensor(Op op, at::TensorList outputs, at::TensorList inputs) const {
+  Call call{.op = op};
+  require(outputs.size() == inputs.size(), call, "requires as many outputs as inputs");
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (dialect_ != Dialect::Other) {
+      requireMultiple(call, outputs[i], inputs[i], members_.size(), gloo());
+    }
+    call.tensors.push_back(copiedByGloo(call, inputs[i]));
+    call.whole.push_back(copiedByGloo(call, outputs[i]));
+  }
+  return call;
+}
+
+void Describer::requireRootList(Call& call, const TensorLists& lists, const at::Tensor& own) const {
+  const char* side = call.op == Op::Gather ? "output" : "input";
+  if (call.peer != members_[index_]) {
+    require(lists.empty() || dialect_ == Dialect::Other, call, "requires an empty ", side,
+            " list on ranks other than the root");
+    return;
+  }
+  require(lists.size() == 1, call, "requires a single ", side, " list on the root");
+  requirePerMember(call, lists.front().size(), side);
+  requireAlike(call, lists.front(), own);
+  for (const at::Tensor& tensor : lists.front()) {
+    if (call.op == Op::Scatter) {
+      requireSameLayout(call, inPlace(call, tensor), call.tensors.front());
+    } else {
+      requireSameLayout(call, call.tensors.front(), copiedByGloo(call, tensor));
+    }
+  }
+}
+
+Call Describer::gather(const TensorLists& outputs, const Tensors& inputs, std::int64_t root) const {
+  Call call{.op = Op::Gather};
+  requireDense(call, inputs);
+  require(inputs.size() == 1, call, "requires a single-element input tensor list");
+  call.peer = rootOf(call, root);
+  call.tensors = {copiedByGloo(call, inputs.front())};
+  requireRootList(call, outputs, inputs.front());
+  return call;
+}
+
+Call Describer::gatherIntoTensor(const at::Tensor& output, const at::Tensor& input,
+                                 std::int64_t root) const {
+  Call call{.op = Op::GatherIntoTensor};
+  call.peer = rootOf(call, root);
+  call.tensors = {copiedByGloo(call, input)};
+  if (call.peer == members_[index_]) {
+    requireMultiple(call, output, input, members_.size(), false);
+  }
+  return call;
+}
+
+Call Describer::scatter(const Tensors& outputs, const TensorLists& inputs,
+                        std::int64_t root) const {
+  Call call{.op = Op::Scatter};
+  requireDense(call, outputs);
+  require(outputs.size() == 1, call, "requires a single-element output tensor list");
+  call.peer = rootOf(call, root);
+  call.tensors = {inPlace(call, outputs.front())};
+  requireRootList(call, inputs, outputs.front());
+  return call;
+}
+
+Call Describer::reduceScatter(const Tensors& outputs, const TensorLists& inputs,
+                              const c10d::ReduceOp& op) const {
+  Call call{.op = Op::ReduceScatter, .reduction = reductionName(op)};
+  requireDense(call, outputs);
+  require(outputs.size() == 1 && inputs.size() == 1, call,
+          "requires one output and one input list");
+  const Tensors& list = inputs.front();
+  requirePerMember(call, list.size(), "input");
+  const TensorSpec output = inPlace(call, outputs.front());
+  // Gloo runs one all_reduce for each member: on the output for its own, on a clone for the others.
+  call.perRank = gloo() || uneven(list);
+  if (!call.perRank) {
+    call.tensors = {output};
+    return call;
+  }
+  for (const at::Tensor& tensor : list) {
+    call.tensors.push_back(gloo() ? clonedSpec(tensor) : inPlace(call, tensor));
+  }
+  if (gloo()) {
+    requireAlike(call, outputs, list[index_]);
+  }
+  call.tensors[index_] = output;
+  if (members_.size() == 1) {
+    call.invalid.clear();
+  }
+  return call;
+}
+
+Call Describer::reduceScatterTensor(Op op, at::TensorList outputs, at::TensorList inputs,
+                                    const c10d::ReduceOp& reduction) const {
+  Call call{.op = op, .reduction = reductionName(reduction)};
+  require(outputs.size() == inputs.size(), call, "requires as many outputs as inputs");
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (dialect_ != Dialect::Other) {
+      requireMultiple(call, inputs[i], outputs[i], members_.size(), gloo());
+    }
+    // What is summed is the input, or on Gloo its clone, so that is whose layout must agree.
+    call.whole.push_back(gloo() ? clonedSpec(inputs[i]) : inPlace(call, inputs[i]));
+    call.tensors.push_back(copiedByGloo(call, outputs[i]));
+    call.tensors.back().order = std::exchange(call.whole.back().order, {});
+  }
+  return call;
+}
+
+Call Describer::allToAll(const Tensors& outputs, const Tensors& inputs) const {
+  Call call{.op = Op::AllToAll};
+  requirePerMember(call, inputs.size(), "input");
+  requirePerMember(call, outputs.size(), "output");
+  requireDense(call, inputs);
+  requireDense(call, outputs);
+  if (gloo()) {
+    requireAlike(call, inputs, inputs.front());
+    requireAlike(call, outputs, inputs.front());
+    call.tensors = {specOf(inputs.front())};
+    return call;
+  }
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    call.sends.push_back(inPlace(call, inputs[i]));
+    call.recvs.push_back(inPlace(call, outputs[i]));
+  }
+  return call;
+}
+
+TensorSpecs Describer::parts(Call& call, const at::Tensor& tensor,
+                             const std::vector<std::int64_t>& splits) const {
+  requireDense(call, tensor);
+  require(tensor.dim() > 0, call, "cannot split a tensor with no dimensions");
+  const auto count = static_cast<std::int64_t>(members_.size());
+  const std::int64_t rows = tensor.size(0);
+  if (splits.empty()) {
+    require(rows % count == 0, call,
+            "the tensor's dim 0 does not divide equally across group size: ", rows, " rows for ",
+            count, " ranks");
+  } else {
+    require(splits.size() == members_.size(), call, "the number of tensor splits, ", splits.size(),
+            ", is not equal to group size, ", count);
+    require(std::ranges::min(splits) >= 0 && std::reduce(splits.begin(), splits.end()) == rows,
+            call, "the split sizes ", at::IntArrayRef(splits), " do not add up to dim 0 size, ",
+            rows);
+  }
+  const TensorSpec whole = inPlace(call, tensor);
+  if (rows > 1 && !whole.order.empty() && whole.order.front() != 0 && count > 1 &&
+      dialect_ != Dialect::Other) {
+    call.invalid = cat("the rows of ", spell(whole), " do not lie one after another in memory");
+  }
+  TensorSpecs list(members_.size(), whole);
+  for (std::size_t i = 0; i < list.size(); ++i) {
+    list[i].shape.front() = splits.empty() ? rows / count : splits[i];
+    list[i].order =
+        whole.order.empty() ? whole.order : memoryOrder(list[i].shape, tensor.strides());
+  }
+  return list;
+}
+
+Call Describer::allToAllSingle(const at::Tensor& output, const at::Tensor& input,
+                               const std::vector<std::int64_t>& outputSplits,
+                               const std::vector<std::int64_t>& inputSplits) const {
+  Call call{.op = Op::AllToAllSingle};
+  call.sends = parts(call, input, inputSplits);
+  call.recvs = parts(call, output, outputSplits);
+  call.whole = {specOf(input)};
+  if (gloo()) {
+    TORCH_CHECK_VALUE(input.is_contiguous(input.suggest_memory_format()),
+                      "all_to_all_single: Tensors must be contiguous");
+    require(!inputSplits.empty() || !outputSplits.empty() || input.nbytes() == output.nbytes(),
+            call, "with no split sizes, the input ", input.sizes(), " and the output ",
+            output.sizes(), " must have the same size");
+  }
+  return call;
+}
+
+Call Describer::transfer(Op op, const Tensors& tensors, std::optional<int> peer, int tag) const {
+  Call call{.op = op, .tag = tag};
+  requireDense(call, tensors);
+  require(tensors.size() == 1, call, "takes a single tensor");
+  if (gloo()) {
+    require(tensors.front().is_contiguous(), call, "the input tensor has to be contiguous");
+    require(tag >= 0, call, "the tag must be nonnegative");
+    require(peer != static_cast<int>(index_), call, "Gloo cannot pass a message to the same rank");
+  }
+  if (peer) {
+    require(*peer >= 0 && std::cmp_less(*peer, members_.size()), call, "invalid rank: ", *peer,
+            "; the group has ", members_.size(), " ranks");
+    call.peer = members_[static_cast<std::size_t>(*peer)];
+  }
+  call.tensors = {clonedSpec(tensors.front())};
+  return call;
+}
+
+}  // namespace checked_nccl

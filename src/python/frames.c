@@ -1,0 +1,94 @@
+#include "python/frames.h"
+
+#include <frameobject.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#if PY_VERSION_HEX >= 0x030B0000 && PY_VERSION_HEX < 0x030E0000 && !defined(Py_GIL_DISABLED)
+
+#define Py_BUILD_CORE
+#undef _PyGC_FINALIZED
+#include <internal/pycore_frame.h>
+
+int checked_walk_needs_gil(void) { return 0; }
+
+// Returns `address`, or with `careful` a copy of what is there; null if that cannot be read.
+static inline void* look(void* address, void* copy, size_t size, int careful) {
+  if (!careful || address == NULL) {
+    return address;
+  }
+  const struct iovec to = {copy, size};
+  const struct iovec from = {address, size};
+  return process_vm_readv(getpid(), &to, 1, &from, 1, 0) == (ssize_t)size ? copy : NULL;
+}
+
+static inline int walk(PyThreadState* thread, struct CheckedFrame* frames, int most, int careful) {
+#if PY_VERSION_HEX >= 0x030D0000
+  _PyInterpreterFrame* next = thread->current_frame;
+#else
+  _PyCFrame c_copy;
+  const _PyCFrame* c_frame = look(thread->cframe, &c_copy, sizeof c_copy, careful);
+  _PyInterpreterFrame* next = c_frame != NULL ? c_frame->current_frame : NULL;
+#endif
+  int count = 0;
+  for (int steps = 0; count < most && steps < 2 * most; ++steps) {
+    _PyInterpreterFrame copy;
+    const _PyInterpreterFrame* frame = look(next, &copy, sizeof copy, careful);
+    if (frame == NULL) {
+      break;
+    }
+    next = frame->previous;
+#if PY_VERSION_HEX >= 0x030C0000
+    if (frame->owner == FRAME_OWNED_BY_CSTACK) {
+      continue;
+    }
+#endif
+#if PY_VERSION_HEX >= 0x030D0000
+    PyCodeObject* code = (PyCodeObject*)frame->f_executable;
+    const char* instruction = (const char*)frame->instr_ptr;
+#else
+    PyCodeObject* code = frame->f_code;
+    const char* instruction = (const char*)frame->prev_instr;
+#endif
+    frames[count++] = (struct CheckedFrame){code, instruction - code->co_code_adaptive};
+  }
+  return count;
+}
+
+int checked_walk_frames(PyThreadState* thread, struct CheckedFrame* frames, int most) {
+  return walk(thread, frames, most, 0);
+}
+
+int checked_peek_frames(PyThreadState* thread, struct CheckedFrame* frames, int most) {
+  return walk(thread, frames, most, 1);
+}
+
+int checked_frame_line(const struct CheckedFrame* frame) {
+  const int begun = frame->offset >= 2 * (Py_ssize_t)frame->code->_co_firsttraceable;
+  return begun ? PyCode_Addr2Line(frame->code, (int)frame->offset) : -1;
+}
+
+#else  // Through the public interface. `offset` then holds the line.
+
+int checked_walk_needs_gil(void) { return 1; }
+
+int checked_walk_frames(PyThreadState* thread, struct CheckedFrame* frames, int most) {
+  int count = 0;
+  PyFrameObject* frame = PyThreadState_GetFrame(thread);
+  for (; frame != NULL && count < most; ++count) {
+    frames[count] = (struct CheckedFrame){PyFrame_GetCode(frame), PyFrame_GetLineNumber(frame)};
+    Py_DECREF(frames[count].code);  // The running frame keeps it alive.
+    Py_SETREF(frame, PyFrame_GetBack(frame));
+  }
+  Py_XDECREF(frame);
+  return count;
+}
+
+int checked_peek_frames(PyThreadState* Py_UNUSED(thread), struct CheckedFrame* Py_UNUSED(frames),
+                        int Py_UNUSED(most)) {
+  return 0;
+}
+
+int checked_frame_line(const struct CheckedFrame* frame) { return (int)frame->offset; }
+
+#endif

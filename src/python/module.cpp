@@ -1,0 +1,205 @@
+// checked_nccl._C. python/checked_nccl/_C.pyi describes it from Python's side.
+
+#include <pybind11/chrono.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "c10d/process_group_checked.hpp"
+#include "python/python_interpreter.hpp"
+#include "python/sites.hpp"
+
+namespace checked_nccl {
+namespace {
+
+using StorePtr = c10::intrusive_ptr<c10d::Store>;
+using Milliseconds = std::chrono::milliseconds;
+using Unlocked = py::call_guard<py::gil_scoped_release>;
+
+std::string text(const py::handle& value) { return utf8(py::str(value).ptr()); }
+
+std::vector<std::string> texts(const py::handle& values) {
+  std::vector<std::string> all;
+  for (const py::handle value : values) {
+    all.push_back(text(value));
+  }
+  return all;
+}
+
+Dialect dialectOf(const std::string& backend) {
+  if (backend == "gloo") {
+    return Dialect::Gloo;
+  }
+  return backend.starts_with("nccl") ? Dialect::Nccl : Dialect::Other;
+}
+
+void configure(const py::object& hidden, const py::str& stdlib, unsigned long mainThread,
+               py::object errorType, py::object currentException, py::object threads,
+               py::object fsdpPurpose) {
+  PyThreadState* main = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
+  while (main != nullptr && main->thread_id != mainThread) {
+    main = PyThreadState_Next(main);
+  }
+  configureSites(texts(hidden), text(stdlib), main);
+  PythonInterpreter::instance().configure({std::move(errorType), std::move(currentException),
+                                           std::move(threads), std::move(fsdpPurpose)});
+}
+
+/// Closes every job. Returns whether a call failed without the program ever asking about it.
+bool leave(const py::object& description) {
+  const std::optional<Raised> raised = toRaised(description);
+  const py::gil_scoped_release released;
+  return Job::exitAll(raised);
+}
+
+void failExitStatus() {
+  ::on_exit(
+      [](int status, void* /*unused*/) {
+        if (status == 0) {
+          std::fflush(nullptr);
+          ::_exit(Job::kExitStatus);
+        }
+      },
+      nullptr);
+}
+
+std::shared_ptr<Context> extendedContext(const py::object& label, bool unchecked,
+                                         const py::object& parameters) {
+  const ContextPtr outer = PythonInterpreter::context();
+  auto context = std::make_shared<Context>(outer ? *outer : Context{});
+  if (!label.is_none()) {
+    context->label += (context->label.empty() ? "" : "/") + text(label);
+  }
+  context->unchecked = context->unchecked || unchecked;
+  for (const py::handle item : parameters) {
+    const auto pair = item.cast<py::tuple>();
+    context->parameters.push_back({text(pair[0]), spell(pair[1].cast<at::Tensor>())});
+  }
+  return context;
+}
+
+void bindContext(py::module_& module) {
+  // NOLINTNEXTLINE(bugprone-unused-raii)
+  py::class_<Context, std::shared_ptr<Context>>(module, "Context");
+  module.def("extended_context", &extendedContext);
+  module.def("swap_context", [](const std::optional<std::shared_ptr<Context>>& context) {
+    const ContextPtr before = PythonInterpreter::context();
+    PythonInterpreter::setContext(context.value_or(nullptr));
+    return std::const_pointer_cast<Context>(before);
+  });
+}
+
+void bindJob(py::module_& module) {
+  py::class_<Settings>(module, "Settings")
+      .def(py::init(&Settings::fromEnvironment))
+      .def_readonly("enabled", &Settings::enabled)
+      .def_readonly("warnings", &Settings::warnings)
+      .def(
+          "compare",
+          [](const Settings& settings, StorePtr store, const Ranks& members, Rank rank,
+             Milliseconds timeout) {
+            StoreAdapter adapter(std::move(store));
+            meet(adapter, members, rank, settings, clampedTime(timeout), nullptr);
+          },
+          Unlocked());
+
+  py::class_<Job, std::shared_ptr<Job>>(module, "Job")
+      .def(py::init(&Job::start))
+      .def_property_readonly("over", &Job::over)
+      .def("note_creation", [](Job& job, const std::string& name,
+                               Ranks members) { job.noteCreation(name, std::move(members)); })
+      .def(
+          "meet",
+          [](Job& job, StorePtr store, const Ranks& members, Milliseconds timeout) {
+            StoreAdapter adapter(std::move(store));
+            job.meet(adapter, members, clampedTime(timeout));
+          },
+          Unlocked())
+      .def("open", [](Job& job, const std::string& name, const py::str& description,
+                      const std::string& device, const std::string& backend, const Ranks& members,
+                      Milliseconds timeout, bool checkCreation) {
+        return job.open({name, text(description), device, members, clampedTime(timeout),
+                         dialectOf(backend) != Dialect::Nccl, checkCreation});
+      });
+}
+
+void bindChannel(py::module_& module) {
+  py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel")
+      .def(
+          "agree_on_creation",
+          [](Channel& channel, StorePtr store, const std::string& name) {
+            StoreAdapter adapter(std::move(store));
+            channel.pass(channel.job()->claim(adapter, name, channel.members()), [] {}, kForever);
+          },
+          Unlocked())
+      .def("abandon",
+           [](Channel& channel) {
+             const std::optional<Raised> raised = interpreter().raised();
+             const py::gil_scoped_release released;
+             channel.close(raised);
+           })
+      .def(
+          "set_purpose",
+          [](const Channel& channel, const py::str& what, const py::str& model, std::string phase) {
+            PythonInterpreter::setPurpose(channel.group(),
+                                          {text(what), text(model), std::move(phase)});
+          })
+      .def("set_model",
+           [](const Channel& channel, const py::str& name, std::uint64_t forwards,
+              std::uint64_t unsynced, std::uint64_t steps, std::uint64_t dropped, bool inNoSync,
+              bool evaluating, const py::list& unused, const py::list& twice) {
+             channel.job()->setModel({text(name), channel.group(), forwards, unsynced, steps,
+                                      dropped, inNoSync, evaluating, texts(unused), texts(twice)});
+           })
+      .def("drop_model", [](const Channel& channel,
+                            const py::str& name) { channel.job()->dropModel(text(name)); })
+      .def("report_unreduced", [](Channel& channel, const py::str& why, const py::object& frames) {
+        Call call{.op = Op::Unreduced, .invalid = text(why)};
+        call.site =
+            frames.is_none() ? interpreter().caller(0, call).site : makeSite(toStack(frames));
+        const py::gil_scoped_release released;
+        channel.pass(std::make_shared<const Call>(std::move(call)), [] {}, kForever);
+      });
+}
+
+void bindBackend(py::module_& module) {
+  py::class_<ProcessGroupChecked, c10::intrusive_ptr<ProcessGroupChecked>, c10d::Backend>(
+      module, "ProcessGroupChecked")
+      .def(py::init([](BackendPtr inner, std::shared_ptr<Channel> channel,
+                       const std::string& backend, const std::string& device) {
+        return c10::make_intrusive<ProcessGroupChecked>(
+            std::move(inner), std::move(channel), dialectOf(backend), c10::Device(device).type());
+      }))
+      .def_property_readonly("inner", &ProcessGroupChecked::inner)
+      .def_property_readonly("channel", &ProcessGroupChecked::channel)
+      .def("_set_default_timeout", &ProcessGroupChecked::setTimeout, Unlocked())
+      .def("__getattr__", [](const ProcessGroupChecked& self, const py::str& name) {
+        return py::object(py::cast(self.inner()).attr(name));
+      });
+}
+
+}  // namespace
+}  // namespace checked_nccl
+
+PYBIND11_MODULE(_C, module) {
+  using namespace checked_nccl;
+  module.def("configure", &configure);
+  module.def("leave", &leave);
+  module.def("retire", [] { PythonInterpreter::instance().retire(); });
+  module.def("fail_exit_status", &failExitStatus);
+  module.def("announce", [](const py::object& description) {
+    if (const std::optional<Raised> raised = toRaised(description)) {
+      Job::announceAll(*raised);
+    }
+  });
+  module.def("report_for",
+             [](const py::str& message) { return PythonInterpreter::reportFor(text(message)); });
+  bindContext(module);
+  bindJob(module);
+  bindChannel(module);
+  bindBackend(module);
+}

@@ -1,0 +1,245 @@
+#include "python/python_interpreter.hpp"
+
+#include <ATen/ThreadLocalPythonObjects.h>
+#include <c10/core/SafePyObject.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/PyInterpreter.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <deque>
+#include <future>
+#include <map>
+#include <mutex>
+
+#include "core/text.hpp"
+#include "python/sites.hpp"
+#include "runtime/workers.hpp"
+#include "transport/fork_guard.hpp"
+
+namespace checked_nccl {
+namespace {
+
+constexpr const char* kContextKey = "checked_nccl";
+
+/// Autograd copies the objects under `ThreadLocalPythonObjects` to its worker threads.
+struct CarriedContext : c10::SafePyObject {
+  explicit CarriedContext(ContextPtr carried)
+      : SafePyObject(py::none().release().ptr(), getPyInterpreter()), context(std::move(carried)) {}
+  ContextPtr context;
+};
+
+/// torch raises this as our Python class wherever it passes through, `backward()` included.
+struct PythonReportError final : torch::PyTorchError {
+  PythonReportError(const std::string& text, PyObject* errorType)
+      : PyTorchError(text), type(errorType) {}
+  PyObject* python_type() override { return type; }
+  PyObject* type;
+};
+
+struct RaisedReports {
+  std::mutex mutex;
+  std::deque<ReportPtr> reports;
+};
+
+struct DdpPass {
+  Purpose purpose;
+  int buckets = 0;
+};
+
+std::map<Id, DdpPass>& ddpPasses() {
+  thread_local std::map<Id, DdpPass> passes;
+  return passes;
+}
+
+Purpose ddpPurpose(Id group, const Call& call, const PythonSite& site) {
+  const auto found = ddpPasses().find(group);
+  if (found == ddpPasses().end()) {
+    return {};
+  }
+  Purpose purpose = found->second.purpose;
+  if (purpose.phase != "backward") {
+    return purpose;
+  }
+  if (!site.inBackward) {
+    return {};
+  }
+  if (!site.fromReducer || call.op != Op::AllReduce) {
+    purpose.text = "during the backward pass of " + purpose.text;
+  } else if (call.tensors.front().dtype == "int32") {
+    purpose.text += ", map of used parameters";
+  } else {
+    purpose.text += cat(", bucket ", found->second.buckets++);
+  }
+  return purpose;
+}
+
+std::string_view headline(std::string_view text) { return text.substr(0, text.find('\n')); }
+
+}  // namespace
+
+Stack toStack(const py::handle& frames) {
+  Stack all;
+  for (const py::handle item : frames) {
+    const auto frame = item.cast<py::tuple>();
+    all.push_back(
+        {utf8(py::str(frame[0]).ptr()), frame[1].cast<int>(), utf8(py::str(frame[2]).ptr())});
+  }
+  return userFrames(all);
+}
+
+std::optional<Raised> toRaised(const py::handle& description) {
+  if (description.is_none()) {
+    return std::nullopt;
+  }
+  const auto pair = description.cast<py::tuple>();
+  return Raised{utf8(py::str(pair[0]).ptr()), toStack(pair[1])};
+}
+
+PythonInterpreter& PythonInterpreter::instance() {
+  static auto* const interpreter = new PythonInterpreter;
+  return *interpreter;
+}
+
+void PythonInterpreter::configure(Hooks hooks) {
+  hooks_ = std::move(hooks);
+  setInterpreter(*this);
+}
+
+void PythonInterpreter::setContext(ContextPtr context) {
+  if (context) {
+    at::impl::ThreadLocalPythonObjects::set(kContextKey, std::make_shared<CarriedContext>(context));
+  } else {
+    at::impl::ThreadLocalPythonObjects::erase(kContextKey);
+  }
+  threadContext() = std::move(context);
+}
+
+ContextPtr PythonInterpreter::context() {
+  using at::impl::ThreadLocalPythonObjects;
+  if (threadContext() || torch::autograd::get_current_graph_task_id() == -1 ||
+      !ThreadLocalPythonObjects::contains(kContextKey)) {
+    return threadContext();
+  }
+  return static_cast<const CarriedContext&>(*ThreadLocalPythonObjects::get(kContextKey)).context;
+}
+
+void PythonInterpreter::setPurpose(Id group, Purpose purpose) {
+  if (purpose.phase.empty()) {
+    ddpPasses().erase(group);
+  } else {
+    ddpPasses()[group] = {std::move(purpose)};
+  }
+}
+
+Caller PythonInterpreter::caller(Id group, const Call& call) {
+  if (retired_) {
+    return {};
+  }
+  const PythonSite site = currentSite(torch::autograd::get_current_graph_task_id());
+  Caller caller{site.site, context(), ddpPurpose(group, call, site)};
+  if (site.inFsdp) {
+    const py::gil_scoped_acquire gil;
+    caller.purpose = {.text = utf8(py::str(hooks_.fsdpPurpose()).ptr())};
+  }
+  return caller;
+}
+
+std::optional<Raised> PythonInterpreter::raised() {
+  if (retired_) {
+    return std::nullopt;
+  }
+  const py::gil_scoped_acquire gil;
+  return toRaised(hooks_.currentException());
+}
+
+void PythonInterpreter::checkInterrupt() {
+  // Python handles signals on the thread that the process began with.
+  if (retired_ || threadId() != ::getpid()) {
+    return;
+  }
+  // Only Ctrl-C. A handler for any other signal does not expect to run in the middle of a call.
+  const py::gil_scoped_acquire gil;
+  if (PyOS_InterruptOccurred() != 0) {
+    PyErr_SetInterrupt();
+    if (PyErr_CheckSignals() != 0) {
+      throw py::error_already_set();
+    }
+  }
+}
+
+void PythonInterpreter::unlocked(const std::function<void()>& work) {
+  std::optional<py::gil_scoped_release> released;
+  if (!retired_ && PyGILState_Check() != 0) {
+    released.emplace();
+  }
+  work();
+}
+
+std::optional<ThreadSample> PythonInterpreter::sampleThreads() {
+  // A thread that runs Python yields the GIL within milliseconds. One that does not is in C.
+  constexpr auto kGilLimit = std::chrono::milliseconds(200);
+  auto& pending = perProcess<std::atomic<bool>>();
+  const auto promise = std::make_shared<std::promise<std::optional<ThreadSample>>>();
+  if (!pending.exchange(true)) {
+    Workers::instance().run([this, promise, &pending] {
+      std::optional<ThreadSample> sample = listThreads();
+      pending = false;
+      promise->set_value(std::move(sample));
+    });
+    auto future = promise->get_future();
+    if (future.wait_for(kGilLimit) == std::future_status::ready) {
+      return future.get();
+    }
+  }
+  std::optional<Stack> stack = retired_ ? std::nullopt : peekMainThread();
+  if (!stack) {
+    return std::nullopt;
+  }
+  return ThreadSample{{{.id = ::getpid(), .main = true, .stack = std::move(*stack)}}, true};
+}
+
+std::optional<ThreadSample> PythonInterpreter::listThreads() {
+  if (retired_) {
+    return std::nullopt;
+  }
+  const py::gil_scoped_acquire gil;
+  try {
+    ThreadSample sample;
+    for (const py::handle item : hooks_.threads()) {
+      const auto thread = item.cast<py::tuple>();
+      sample.threads.push_back({.id = thread[0].cast<std::int64_t>(),
+                                .main = thread[1].cast<bool>(),
+                                .daemon = thread[2].cast<bool>(),
+                                .stack = toStack(thread[3])});
+    }
+    return sample;
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+}
+
+std::exception_ptr PythonInterpreter::error(const ReportPtr& report) {
+  constexpr std::size_t kMostKept = 64;
+  auto& raised = perProcess<RaisedReports>();
+  const std::scoped_lock lock(raised.mutex);
+  if (raised.reports.empty() || raised.reports.front() != report) {
+    raised.reports.push_front(report);
+    raised.reports.resize(std::min(raised.reports.size(), kMostKept));
+  }
+  return std::make_exception_ptr(PythonReportError(report->text, hooks_.errorType.ptr()));
+}
+
+std::optional<std::string> PythonInterpreter::reportFor(const std::string& text) {
+  auto& raised = perProcess<RaisedReports>();
+  const std::scoped_lock lock(raised.mutex);
+  auto found = std::ranges::find_if(raised.reports, [&](auto& r) { return r->text == text; });
+  if (found == raised.reports.end()) {  // torch rewrites a few type names in what it raises.
+    found = std::ranges::find_if(raised.reports,
+                                 [&](auto& r) { return headline(r->text) == headline(text); });
+  }
+  return found == raised.reports.end() ? std::nullopt : std::optional((*found)->json);
+}
+
+}  // namespace checked_nccl

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <atomic>
+#include <string>
+
+#include "runtime/process.hpp"
+
+namespace checked_nccl {
+
+namespace py = pybind11;
+
+/// From a list of (file, line, function), innermost first.
+Stack toStack(const py::handle& frames);
+
+/// From None, or (text, frames).
+std::optional<Raised> toRaised(const py::handle& description);
+
+/// Gives the runtime its view of a Python program.
+class PythonInterpreter final : public Interpreter {
+ public:
+  /// The Python side's functions. They are kept for the life of the process.
+  struct Hooks {
+    py::object errorType;
+    py::object currentException;
+    py::object threads;
+    py::object fsdpPurpose;
+  };
+
+  static PythonInterpreter& instance();
+  void configure(Hooks hooks);
+
+  /// Python is about to shut down, and must not be called again.
+  void retire() { retired_ = true; }
+
+  /// Replaces the calling thread's context, also for the backward passes that it starts.
+  static void setContext(ContextPtr context);
+  static ContextPtr context();
+
+  /// Marks the calling thread's calls in `group`: those of one forward pass, or those that it makes
+  /// inside backward passes from now on.
+  static void setPurpose(Id group, Purpose purpose);
+
+  /// The JSON of the latest report that was raised with this headline.
+  static std::optional<std::string> reportFor(const std::string& text);
+
+  Caller caller(Id group, const Call& call) override;
+  std::optional<Raised> raised() override;
+  void checkInterrupt() override;
+  void unlocked(const std::function<void()>& work) override;
+  std::optional<ThreadSample> sampleThreads() override;
+  std::exception_ptr error(const ReportPtr& report) override;
+
+ private:
+  std::optional<ThreadSample> listThreads();
+
+  Hooks hooks_;
+  std::atomic<bool> retired_ = false;
+};
+
+}  // namespace checked_nccl

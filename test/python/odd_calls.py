@@ -1,0 +1,224 @@
+"""Calls with awkward views or malformed arguments, the same on both of two ranks.
+
+Each returns whether the program got the right values, so that what plain Gloo does with it (right,
+wrong or an error) can be observed and set against what the checker does.
+"""
+
+import itertools
+
+import torch
+import torch.distributed as dist
+
+WORLD = 2
+SHAPE = (4, 6)
+
+
+def owned(rank, part=0, shape=SHAPE):
+    return torch.arange(float(shape[0] * shape[1])).view(shape) + 100 * rank + 1000 * part
+
+
+def plain(values):
+    return values.clone()
+
+
+def transposed(values):
+    return values.t().contiguous().t()
+
+
+def gapped(values):
+    rows, columns = values.shape
+    return torch.zeros(rows, 2 * columns)[:, ::2].copy_(values)
+
+
+def blank(view, rows=SHAPE[0]):
+    return view(torch.zeros(rows, SHAPE[1]))
+
+
+def stacked(rank):
+    return torch.cat([owned(rank, part) for part in range(WORLD)])
+
+
+def all_reduce(rank, source, _):
+    value = source(owned(rank))
+    dist.all_reduce(value)
+    return value.equal(owned(0) + owned(1))
+
+
+def all_reduce_coalesced(rank, source, target):
+    values = [source(owned(rank)), target(owned(rank))]
+    dist.all_reduce_coalesced(values)
+    return all(value.equal(owned(0) + owned(1)) for value in values)
+
+
+def broadcast(rank, source, target):
+    value = (target if rank else source)(owned(rank))
+    dist.broadcast(value, 0)
+    return value.equal(owned(0))
+
+
+def reduce(rank, source, target):
+    value = (source if rank else target)(owned(rank))
+    dist.reduce(value, 0)
+    return rank != 0 or value.equal(owned(0) + owned(1))
+
+
+def all_gather(rank, source, target):
+    parts = [blank(target) for _ in range(WORLD)]
+    dist.all_gather(parts, source(owned(rank)))
+    return all(part.equal(owned(peer)) for peer, part in enumerate(parts))
+
+
+def all_gather_into_tensor(rank, source, target):
+    whole = blank(target, WORLD * SHAPE[0])
+    dist.all_gather_into_tensor(whole, source(owned(rank)))
+    return whole.equal(torch.cat([owned(0), owned(1)]))
+
+
+def all_gather_batched(rank, source, target):
+    whole = blank(target, WORLD * SHAPE[0])
+    with dist._coalescing_manager():
+        dist.all_gather_into_tensor(whole, source(owned(rank)))
+    return whole.equal(torch.cat([owned(0), owned(1)]))
+
+
+def gather(rank, source, target):
+    parts = None if rank else [blank(target) for _ in range(WORLD)]
+    dist.gather(source(owned(rank)), parts, 0)
+    return all(part.equal(owned(peer)) for peer, part in enumerate(parts or []))
+
+
+def scatter(rank, source, target):
+    mine = blank(target)
+    dist.scatter(mine, None if rank else [source(owned(peer)) for peer in range(WORLD)], 0)
+    return mine.equal(owned(rank))
+
+
+def reduce_scatter(rank, source, target):
+    mine = blank(target)
+    dist.reduce_scatter(mine, [source(owned(rank, part)) for part in range(WORLD)])
+    return mine.equal(owned(0, rank) + owned(1, rank))
+
+
+def reduce_scatter_tensor(rank, source, target):
+    mine = blank(target)
+    dist.reduce_scatter_tensor(mine, source(stacked(rank)))
+    return mine.equal(owned(0, rank) + owned(1, rank))
+
+
+def reduce_scatter_tensor_per_rank(rank, source, target):
+    return reduce_scatter_tensor(rank, target if rank else source, plain)
+
+
+def all_to_all(rank, source, target):
+    parts = [blank(target) for _ in range(WORLD)]
+    dist.all_to_all(parts, [source(owned(rank, part)) for part in range(WORLD)])
+    return all(part.equal(owned(peer, rank)) for peer, part in enumerate(parts))
+
+
+def all_to_all_single(rank, source, target):
+    whole = blank(target, WORLD * SHAPE[0])
+    dist.all_to_all_single(whole, source(stacked(rank)))
+    return whole.equal(torch.cat([owned(0, rank), owned(1, rank)]))
+
+
+VIEWS = {
+    f"{call.__name__}-{source.__name__}-{target.__name__}": (
+        lambda rank, call=call, source=source, target=target: call(rank, source, target)
+    )
+    for call in (
+        all_reduce,
+        all_reduce_coalesced,
+        broadcast,
+        reduce,
+        all_gather,
+        all_gather_into_tensor,
+        all_gather_batched,
+        gather,
+        scatter,
+        reduce_scatter,
+        reduce_scatter_tensor,
+        reduce_scatter_tensor_per_rank,
+        all_to_all,
+        all_to_all_single,
+    )
+    for source, target in itertools.product((plain, transposed, gapped), repeat=2)
+    if (source, target) != (plain, plain) and (call is not all_reduce or source is target)
+}
+
+
+def ones(*shape, dtype=torch.float32):
+    return torch.ones(shape, dtype=dtype)
+
+
+def rooted(call, root):
+    """Reach the backend with a root that torch's Python layer would stop."""
+    return call(dist.group.WORLD, ones(2), root).wait()
+
+
+def batched(call, output, source):
+    with dist._coalescing_manager():
+        call(output, source)
+
+
+Group = dist.ProcessGroup
+ARGUMENTS = {
+    "broadcast-root": lambda _: rooted(Group.broadcast, 2),
+    "reduce-root": lambda _: rooted(Group.reduce, -1),
+    "broadcast-sparse": lambda _: dist.broadcast(ones(2).to_sparse(), 0),
+    "reduce-sparse": lambda _: dist.reduce(ones(2).to_sparse(), 0),
+    "all_reduce-sparse-max": lambda _: dist.all_reduce(ones(2).to_sparse(), dist.ReduceOp.MAX),
+    "all_reduce-csr": lambda _: dist.all_reduce(ones(2, 2).to_sparse_csr()),
+    "all_reduce-two": lambda _: dist.group.WORLD.allreduce([ones(2), ones(2)]).wait(),
+    "all_reduce-two-sizes": lambda _: dist.group.WORLD.allreduce([ones(2), ones(3)]).wait(),
+    "all_reduce-int16": lambda _: dist.all_reduce(ones(2, dtype=torch.int16)),
+    "all_reduce-float-band": lambda _: dist.all_reduce(ones(2), dist.ReduceOp.BAND),
+    "all_reduce-int-avg": lambda _: dist.all_reduce(ones(2).int(), dist.ReduceOp.AVG),
+    "coalesced-dtypes": lambda _: dist.group.WORLD.allreduce_coalesced(
+        [ones(2), ones(2).int()]
+    ).wait(),
+    "coalesced-sparse": lambda _: dist.all_reduce_coalesced([ones(2).to_sparse()]),
+    "all_gather-short-list": lambda _: dist.all_gather([ones(2)], ones(2)),
+    "all_gather-long-list": lambda _: dist.all_gather([ones(2) for _ in range(3)], ones(2)),
+    "all_gather-uneven": lambda rank: dist.all_gather([ones(2), ones(3)], ones(2 + rank)),
+    "all_gather-reshaped": lambda _: dist.all_gather([ones(4), ones(4)], ones(2, 2)),
+    "all_gather-scalar": lambda _: dist.all_gather([ones(1), ones(1)], ones()),
+    "all_gather-sparse": lambda _: dist.all_gather([ones(2), ones(2)], ones(2).to_sparse()),
+    "into_tensor-size": lambda _: dist.all_gather_into_tensor(ones(6), ones(2)),
+    "into_tensor-dtype": lambda _: dist.all_gather_into_tensor(ones(4).int(), ones(2)),
+    "into_tensor-stack": lambda _: dist.all_gather_into_tensor(ones(2, 3), ones(3)),
+    "into_tensor-flat": lambda _: dist.all_gather_into_tensor(ones(12), ones(2, 3)),
+    "into_tensor-columns": lambda _: dist.all_gather_into_tensor(ones(2, 6), ones(2, 3)),
+    "into_tensor-scalar": lambda _: dist.all_gather_into_tensor(ones(2), ones()),
+    "into_tensor-empty": lambda _: dist.all_gather_into_tensor(ones(0), ones(0)),
+    "batched-size": lambda _: batched(dist.all_gather_into_tensor, ones(6), ones(2)),
+    "batched-stack": lambda _: batched(dist.all_gather_into_tensor, ones(2, 3), ones(3)),
+    "batched-flat": lambda _: batched(dist.all_gather_into_tensor, ones(12), ones(2, 3)),
+    "gather-short-list": lambda rank: dist.gather(ones(2), [ones(2)], rank),
+    "gather-size": lambda rank: dist.gather(ones(2), [ones(2), ones(3)], rank),
+    "scatter-short-list": lambda rank: dist.scatter(ones(2), [ones(2)], rank),
+    "scatter-size": lambda rank: dist.scatter(ones(2), [ones(2), ones(3)], rank),
+    "reduce_scatter-short-list": lambda _: dist.reduce_scatter(ones(2), [ones(2)]),
+    "reduce_scatter-size": lambda _: dist.reduce_scatter(ones(3), [ones(2), ones(2)]),
+    "reduce_scatter-uneven": lambda rank: dist.reduce_scatter(ones(2 + rank), [ones(2), ones(3)]),
+    "scatter_tensor-size": lambda _: dist.reduce_scatter_tensor(ones(2), ones(6)),
+    "scatter_tensor-dtype": lambda _: dist.reduce_scatter_tensor(ones(2).int(), ones(4)),
+    "scatter_tensor-stack": lambda _: dist.reduce_scatter_tensor(ones(3), ones(2, 3)),
+    "scatter_tensor-flat": lambda _: dist.reduce_scatter_tensor(ones(2, 3), ones(12)),
+    "scatter_tensor-flat-output": lambda _: dist.reduce_scatter_tensor(ones(6), ones(4, 3)),
+    "all_to_all-short-list": lambda _: dist.all_to_all([ones(2)], [ones(2)]),
+    "all_to_all-uneven": lambda rank: dist.all_to_all(
+        [ones(2 + rank), ones(2 + rank)], [ones(2), ones(3)]
+    ),
+    "single-indivisible": lambda _: dist.all_to_all_single(ones(3), ones(3)),
+    "single-rows": lambda _: dist.all_to_all_single(ones(3, 2), ones(3, 2)),
+    "single-flat": lambda _: dist.all_to_all_single(ones(8), ones(4, 2)),
+    "single-size": lambda _: dist.all_to_all_single(ones(6), ones(4)),
+    "single-dtype": lambda _: dist.all_to_all_single(ones(4).int(), ones(4)),
+    "single-split-sum": lambda _: dist.all_to_all_single(ones(4), ones(4), [2, 2], [2, 3]),
+    "single-split-count": lambda _: dist.all_to_all_single(ones(4), ones(4), [4], [4]),
+    "send-gapped": lambda rank: dist.isend(ones(4)[::2], 1 - rank),
+    "recv-transposed": lambda rank: dist.irecv(ones(2, 3).t(), 1 - rank),
+    "send-negative-tag": lambda rank: dist.isend(ones(2), 1 - rank, tag=-1),
+    "send-no-such-rank": lambda _: dist.group.WORLD.send([ones(2)], 2, 0),
+    "send-to-self": lambda rank: dist.group.WORLD.send([ones(2)], rank, 0),
+}
