@@ -48,7 +48,7 @@ def register_gloo(group: dist.ProcessGroup, device: torch.device, checked: Any) 
 
 @dataclass
 class NewGroup:
-    """One group in the making: `open` comes before its inner backends exist, `attach` after."""
+    """One group in the making: `open`, then make and `attach` its backends, then `finish`."""
 
     name: str
     description: str
@@ -81,21 +81,29 @@ class NewGroup:
             _leaving.watch_exit()
         if default or not _world.whole:
             job.meet(self.store, members, self.timeout)
-        # Making a Gloo group waits for all its members anyway. Making an NCCL group does not.
-        blocking = None if default else "gloo"
+
+        def open_channel(device: str, backend: str) -> _C.Channel:
+            # Making a Gloo group waits for all its members anyway. Making an NCCL group does not.
+            blocks = backend == "gloo"
+            return job.open(
+                self.name, self.description, device, backend, members, self.timeout, blocks
+            )
+
         for device, backend in self.inner.items():
             if backend not in self._channels:
-                self._channels[backend] = job.open(
-                    self.name,
-                    self.description,
-                    device,
-                    backend,
-                    members,
-                    self.timeout,
-                    backend == blocking,
-                )
-        if blocking in self._channels:
-            self._channels[blocking].agree_on_creation(self.store, self.name)
+                self._channels[backend] = open_channel(device, backend)
+        # Gloo cannot be woken while it connects, so the members first agree in a lane of its own.
+        if "gloo" in self._channels and not default:
+            beforehand = open_channel("new_group", "gloo")
+            try:
+                beforehand.agree_on_creation(self.store, self.name)
+            finally:
+                beforehand.abandon()
+
+    def finish(self) -> None:
+        """Wait for all members to connect, as one that left now would break Gloo for the rest."""
+        if "gloo" in self._channels:
+            self._channels["gloo"].agree_on_creation(None, self.name)
 
     def _greet(self, settings: _C.Settings, *, first: bool) -> None:
         lines = [f"warning: {warning}" for warning in settings.warnings]

@@ -60,7 +60,7 @@ def support_checked_groups(name: str, inner: dict[str, str]) -> None:
     if inner.get("cpu") == "gloo":
         _over_gloo.add(name)
     # Newer versions add a flight recorder to any backend that is not listed as having its own.
-    recording = getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set())
+    recording: set[str] = getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set())
     if recording.issuperset(inner.values()):
         recording.add(name)
     _watch_creation()
@@ -100,7 +100,9 @@ def _new_process_group(original: _Around, *args: Any, **kwargs: Any) -> Any:
     try:
         new.open()
         _making.group = new
-        return original(*args, **kwargs)
+        made = original(*args, **kwargs)
+        new.finish()
+        return made
     except BaseException:
         new.abandon()
         raise

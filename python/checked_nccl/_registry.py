@@ -86,10 +86,12 @@ def _create(name: str, common: Any, options: Any) -> Any:
                 split_from = making.get("split_from") if main else None
                 made[backend] = _inner.make(backend, common, options if main else None, split_from)
             if not alone:
+                new.finish()
                 return new.wrap(device, made[backend])
             kind = _backend_type(backend, device, inner)
             new.attach(group, torch.device(device), kind, made[backend])
             group._set_default_backend(kind)
+        new.finish()
     except BaseException:
         new.abandon()
         raise

@@ -1,5 +1,6 @@
 """Answers questions about Python's frames for the compiled module."""
 
+import os
 import sys
 import threading
 import traceback
@@ -26,7 +27,9 @@ def threads() -> list[tuple[int, bool, bool, Frames]]:
         if frame is not None or not foreign:
             main = thread is threading.main_thread()
             daemon = thread.daemon and not foreign
-            listed.append((thread.native_id or 0, main, daemon, frames_of(frame)))
+            # After a fork, `native_id` can still be that of the parent's thread.
+            native_id = os.getpid() if main else thread.native_id or 0
+            listed.append((native_id, main, daemon, frames_of(frame)))
     return listed + [(0, False, False, frames_of(frame)) for frame in frames.values()]
 
 

@@ -61,8 +61,8 @@ bool InnerOperation::settle(const std::exception_ptr& error, bool mayBlock) {
     if (future_ && !mayBlock) {
       return false;
     }
+    future = outcome_ ? nullptr : future_;  // An interrupt may have ended it.
     outcome_ = error;
-    future = future_;
   }
   if (future) {
     const Context context{.anyLabel = true, .unchecked = unchecked_};
@@ -71,6 +71,16 @@ bool InnerOperation::settle(const std::exception_ptr& error, bool mayBlock) {
     complete(*future, error);
   }
   return true;
+}
+
+void InnerOperation::interrupt() {
+  std::unique_lock lock(mutex_);
+  if (future_ && !outcome_) {
+    const auto error = std::make_exception_ptr(std::runtime_error("interrupted by Ctrl-C"));
+    outcome_ = error;
+    lock.unlock();
+    complete(*future_, error);
+  }
 }
 
 void InnerOperation::complete(Future& future, const std::exception_ptr& error) const {

@@ -33,6 +33,7 @@ class InnerOperation final : public Operation, public std::enable_shared_from_th
   void launch(Rank sender, Done done) override;
   bool settle(const std::exception_ptr& error, bool mayBlock) override;
   std::span<const std::byte> future() const override;
+  void interrupt() override;
 
   c10::intrusive_ptr<c10::ivalue::Future> takeFuture();
   WorkPtr launched() const;

@@ -79,13 +79,15 @@ CallPtr attribute(Call call, const Channel& channel) {
 }
 
 ProcessGroupChecked::ProcessGroupChecked(BackendPtr inner, std::shared_ptr<Channel> channel,
-                                         Dialect dialect, c10::DeviceType device)
+                                         Dialect dialect, c10::DeviceType device,
+                                         std::shared_ptr<void> owner)
     : ForwardingBackend(std::move(inner)),
       channel_(std::move(channel)),
       dialect_(dialect),
       device_(device),
-      describer_(dialect, channel_->members(), static_cast<std::size_t>(getRank())) {
-  channel_->onAbort([backend = inner_] { backend->abort(); });
+      describer_(dialect, channel_->members(), static_cast<std::size_t>(getRank())),
+      owner_(std::move(owner)) {
+  channel_->onAbort([owner = owner_, backend = inner_] { backend->abort(); });
 }
 
 ProcessGroupChecked::~ProcessGroupChecked() {
@@ -374,7 +376,7 @@ void ProcessGroupChecked::shutdown() {
     if (!closed.failed && !closed.stranded) {
       inner_->shutdown();
     } else if (!channel_->job()->inherited()) {  // A clean shutdown would wait for the peers.
-      Workers::instance().run([backend = inner_] { backend->abort(); });
+      Workers::instance().run([owner = owner_, backend = inner_] { backend->abort(); });
     }
   });
   if (closed.unseen) {

@@ -35,8 +35,9 @@ CallPtr attribute(Call call, const Channel& channel);
 class ProcessGroupChecked final : public ForwardingBackend {
  public:
   /// `device` is the type of device that the inner backend serves; Gloo serves all at once.
+  /// `owner` is kept for as long as the inner backend is: one written in Python needs its object.
   ProcessGroupChecked(BackendPtr inner, std::shared_ptr<Channel> channel, Dialect dialect,
-                      c10::DeviceType device);
+                      c10::DeviceType device, std::shared_ptr<void> owner = nullptr);
   ProcessGroupChecked(const ProcessGroupChecked&) = delete;
   ProcessGroupChecked& operator=(const ProcessGroupChecked&) = delete;
   ~ProcessGroupChecked() override;
@@ -101,6 +102,7 @@ class ProcessGroupChecked final : public ForwardingBackend {
   const Dialect dialect_;
   const c10::DeviceType device_;
   const Describer describer_;
+  const std::shared_ptr<void> owner_;
   std::mutex mutex_;  ///< Guards the next.
   std::map<std::pair<Op, Rank>, std::shared_ptr<Completion>> completions_;
 };

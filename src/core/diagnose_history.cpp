@@ -129,17 +129,19 @@ void noteLoop(const Evidence& evidence, const LaneStatus& own, Finding& finding)
 
 void addHistory(const Evidence& evidence, Finding& finding) {
   const LaneStatus* own = evidence.census.lane(evidence.census.self, evidence.lane.id);
-  const Seq seq = evidence.seq();
-  if (own == nullptr || evidence.need.ticket.transfer || seq == 0) {
+  if (own == nullptr || evidence.need.call->op == Op::NewGroup) {
     return;
   }
+  // Messages have no place in the sequence, so theirs is the history of the group's collectives.
+  const bool transfer = evidence.need.ticket.transfer;
+  const Seq seq = transfer ? own->posted : evidence.seq();
   for (Seq past = seq - std::min(seq - 1, kMostPastCalls); past < seq; ++past) {
     auto rows = evidence.census.rows(evidence.lane.members, evidence.lane.id, past);
     if (!rows.empty()) {
       finding.history.push_back({past, std::move(rows)});
     }
   }
-  if (finding.kind != Kind::Deadlock) {
+  if (finding.kind != Kind::Deadlock && !transfer) {
     notePartings(evidence, *own, finding);
     noteLoop(evidence, *own, finding);
   }

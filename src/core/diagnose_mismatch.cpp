@@ -258,7 +258,19 @@ std::optional<Diagnosis> diagnoseMismatch(const Evidence& evidence) {
   if (finding) {
     return withAbsent(evidence, std::move(*finding), true);
   }
-  return evidence.policy == SitePolicy::Error ? diagnoseSites(evidence, false) : std::nullopt;
+  if (auto diagnosis =
+          evidence.policy == SitePolicy::Error ? diagnoseSites(evidence, false) : std::nullopt) {
+    return diagnosis;
+  }
+  if (!evidence.need.votedDown) {
+    return std::nullopt;
+  }
+  // The call will never run, so it must end even if the ranks that could say why are silent.
+  Finding unexplained = evidence.finding(Kind::Mismatch);
+  unexplained.rows = rows;
+  unexplained.summary = "the calls differ, but it is not known how";
+  unexplained.helps.emplace_back(kSameOrder);
+  return withAbsent(evidence, std::move(unexplained), true);
 }
 
 std::optional<Diagnosis> diagnoseSites(const Evidence& evidence, bool warning) {

@@ -59,6 +59,19 @@ Blockers blockersOf(const Census& census, Rank rank, const Wait& wait) {
                               : collectiveBlockers(census, wait);
 }
 
+/// Like `blockersOf`, but an operation that is running is held up by ranks that have gone silent.
+Ranks delayersOf(const Census& census, Rank rank, const Wait& wait) {
+  if (!wait.matched) {
+    return blockersOf(census, rank, wait).ranks;
+  }
+  const bool onePeer = wait.ticket.transfer && wait.call->peer != kAnyRank;
+  Ranks ranks = onePeer ? Ranks{wait.call->peer} : wait.members;
+  std::erase_if(ranks, [&](Rank other) {
+    return census.status(other) != nullptr || census.presence(other) == Presence::Unasked;
+  });
+  return ranks;
+}
+
 Wait ownWait(const Evidence& evidence) {
   return {.ticket = evidence.need.ticket,
           .call = evidence.need.call,
@@ -160,8 +173,9 @@ void blameDevices(const Census& census, const Wait& a, const Wait& b, Finding& f
   finding.helps = {"Move the tensor to the same type of device on every rank."};
 }
 
-Diagnosis describeCycle(const Census& census, const Ranks& cycle) {
-  Diagnosis diagnosis{.finding = {.kind = Kind::Deadlock}};
+Diagnosis describeCycle(const Evidence& evidence, const Ranks& cycle) {
+  const Census& census = evidence.census;
+  Diagnosis diagnosis{.finding = evidence.finding(Kind::Deadlock)};
   Finding& finding = diagnosis.finding;
   std::vector<const Wait*> waits;
   for (std::size_t i = 0; i < cycle.size(); ++i) {
@@ -171,11 +185,7 @@ Diagnosis describeCycle(const Census& census, const Ranks& cycle) {
     diagnosis.audience.insert(diagnosis.audience.end(), wait.members.begin(), wait.members.end());
     if (const LaneStatus* lane = census.lane(cycle[i], wait.ticket.lane)) {
       diagnosis.groups.push_back(lane->group);
-      finding.group = i == 0 ? lane->name : finding.group;
     }
-  }
-  if (!waits.front()->ticket.transfer) {
-    finding.seq = waits.front()->ticket.number;
   }
   finding.summary = rankList(cycle) + agree(cycle, " waits for itself", " wait for each other");
   const auto transfers = std::ranges::count_if(waits, [](auto* w) { return w->ticket.transfer; });
@@ -222,7 +232,7 @@ std::optional<Cycle> diagnoseCycle(const Evidence& evidence) {
   for (const Proof proof : {Proof::Certain, Proof::IdleThreads, Proof::OtherThreads}) {
     const std::set<Rank> stuck = stuckRanks(census, proof);
     if (const auto start = stuckOn(census, census.self, ownWait(evidence), stuck)) {
-      return Cycle{describeCycle(census, cycleFrom(census, *start, stuck)), proof};
+      return Cycle{describeCycle(evidence, cycleFrom(census, *start, stuck)), proof};
     }
   }
   return std::nullopt;
@@ -236,11 +246,7 @@ Diagnosis diagnoseLateness(const Evidence& evidence, Time waited) {
   finding.rows = need.ticket.transfer
                      ? std::vector<Row>{{.ranks = {census.self}, .call = need.call}}
                      : census.rows(evidence.lane.members, evidence.lane.id, evidence.seq());
-  Ranks first = blockersOf(census, census.self, ownWait(evidence)).ranks;
-  if (need.matched) {
-    first = need.ticket.transfer ? Ranks{need.peer} : evidence.lane.members;
-    std::erase_if(first, [&](Rank rank) { return census.status(rank) != nullptr; });
-  }
+  const Ranks first = delayersOf(census, census.self, ownWait(evidence));
 
   // A rank that is itself waiting is only passing the delay on.
   std::set<Rank> seen(first.begin(), first.end());
@@ -248,7 +254,7 @@ Diagnosis diagnoseLateness(const Evidence& evidence, Time waited) {
     const Rank rank = queue.front();
     const Status* status = census.status(rank);
     const Wait* wait = status != nullptr && !status->waits.empty() ? status->waits.data() : nullptr;
-    const Ranks awaited = wait != nullptr ? blockersOf(census, rank, *wait).ranks : Ranks{};
+    const Ranks awaited = wait != nullptr ? delayersOf(census, rank, *wait) : Ranks{};
     if (awaited.empty()) {
       finding.suspects.push_back(rank);
       continue;
@@ -263,6 +269,13 @@ Diagnosis diagnoseLateness(const Evidence& evidence, Time waited) {
   }
   for (const Rank rank : finding.suspects) {
     noteOpenCalls(evidence, rank, finding);
+  }
+  // A rank that has just been given an error of its own is a victim, and has only timed out first.
+  const auto victim = [&](Rank rank) {
+    return census.status(rank) != nullptr && census.status(rank)->cause;
+  };
+  if (!std::ranges::all_of(finding.suspects, victim)) {
+    std::erase_if(finding.suspects, victim);
   }
   finding.notes.resize(std::min(finding.notes.size(), kMostNotes));
 

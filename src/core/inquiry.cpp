@@ -82,6 +82,10 @@ std::string outcomeOf(const Evidence& evidence, const Finding& finding) {
   if (evidence.need.call->op == Op::NewGroup) {
     return "The group was not made.";
   }
+  if (std::ranges::any_of(finding.rows,
+                          [](auto& row) { return row.call && row.call->op == Op::Unreduced; })) {
+    return "The gradients of this step have not been averaged over the ranks.";
+  }
   const bool launched = evidence.need.matched || std::ranges::any_of(finding.rows, [](auto& row) {
                           return row.call && row.call->mayRunAhead;
                         });
@@ -175,7 +179,8 @@ void Inquiry::begin(const std::vector<Need>& needs, Time now) {
     const bool ending = waited + kSampleLead >= need.timeout;
     const bool stalling = !record.stallNoticed && waited + kSampleLead >= node_.options().stall;
     query.threads = query.threads || ending || stalling || record.wantsThreads;
-    query.history = query.history || ending || record.urgent || record.evidenceSince;
+    query.history =
+        query.history || ending || record.urgent || record.evidenceSince || record.wantsThreads;
     pause = std::min({pause, waited / 2, need.timeout - waited});
   }
   round.scope.erase(node_.self());
@@ -382,11 +387,9 @@ void Inquiry::conclude(const Evidence& evidence, Diagnosis diagnosis, Time now) 
   ReportPtr report = diagnosis.known;
   if (!report) {
     Finding& finding = diagnosis.finding;
-    if (finding.group == evidence.lane.name && finding.seq == evidence.seq()) {
-      addHistory(evidence, finding);
-    }
+    addHistory(evidence, finding);
     addTraining(evidence, finding);
-    if (finding.group == evidence.lane.name && evidence.seq() != 0 &&
+    if (evidence.need.call->op != Op::NewGroup &&
         evidence.lane.members.size() < node_.acquaintances().size()) {
       finding.notes.push_back(cat("group \"", finding.group, "\" is ",
                                   rankList(evidence.lane.members), "; all ranks here are global"));

@@ -180,6 +180,7 @@ Need Lane::need(Seq seq) const {
           .timeout = open.timeout.value_or(spec_.timeout),
           .matched = seq < agreed_,
           .halted = seq == agreed_ && doomed(seq),
+          .votedDown = seq == agreed_ && halted_,
           .broken = broken_.contains({spec_.id, seq})};
 }
 

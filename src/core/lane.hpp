@@ -31,7 +31,8 @@ struct Need {
   Time since{};
   Time timeout = kForever;
   bool matched = false;    ///< The peers have made their calls, so it is running.
-  bool halted = false;     ///< The votes show that it must not run.
+  bool halted = false;     ///< The votes so far show that it must not run.
+  bool votedDown = false;  ///< So do the votes of all members together, which is final.
   bool broken = false;     ///< The inner backend failed it.
   bool droppable = false;  ///< A send that nobody waited for, so no fault if never received.
   bool warning = false;    ///< A finished call whose sites deserve a warning.

@@ -352,11 +352,13 @@ void Node::reportMisfit(Lane& lane, const Mailbox::Misfit& misfit, Time now) {
   const LaneSpec& spec = lane.spec();
   const Ranks audience = sorted(spec.members);
   const auto arbiter = std::ranges::find_if(audience, [&](Rank r) { return !departure(r); });
-  propose({render(describeMisfit(spec, self_, misfit), environment_.random()),
-           {spec.group},
-           {spec.id, misfit.recvNumber, true},
-           audience},
-          *arbiter, now);
+  const Need need{.ticket = {spec.id, misfit.recvNumber, true}, .call = misfit.recv};
+  const StatusPtr own = status({.about = {need.ticket}, .history = true});
+  const Census census{self_, {{self_, {Presence::Answered, own}}}};
+  Finding finding = describeMisfit(spec, self_, misfit);
+  addHistory({census, spec, need, options_.sites}, finding);
+  propose({render(finding, environment_.random()), {spec.group}, need.ticket, audience}, *arbiter,
+          now);
 }
 
 void Node::propose(Verdict verdict, Rank arbiter, Time now) {

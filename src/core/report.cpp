@@ -170,7 +170,7 @@ std::string callName(const std::string& group, std::optional<Seq> seq) {
   if (!seq) {
     return cat("a message in group \"", group, "\"");
   }
-  return cat(*seq == 0 ? "new_group" : cat("call ", *seq), " of group \"", group, "\"");
+  return cat(*seq == 0 ? "the making" : cat("call ", *seq), " of group \"", group, "\"");
 }
 
 ReportPtr render(const Finding& finding, std::uint64_t id) {

@@ -64,7 +64,7 @@ ReportPtr render(const Finding& finding, std::uint64_t id);
 /// The table, notes and helps of a finding under another headline, for a notice.
 std::string renderNotice(const Finding& finding, const std::string& headline);
 
-/// "call 3 of group "default"", or "new_group" for call 0.
+/// Such as `call 3 of group "default"`.
 std::string callName(const std::string& group, std::optional<Seq> seq);
 
 }  // namespace checked_nccl

@@ -131,9 +131,13 @@ void bindChannel(py::module_& module) {
   py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel")
       .def(
           "agree_on_creation",
-          [](Channel& channel, StorePtr store, const std::string& name) {
-            StoreAdapter adapter(std::move(store));
-            channel.pass(channel.job()->claim(adapter, name, channel.members()), [] {}, kForever);
+          [](Channel& channel, const std::optional<StorePtr>& store, const std::string& name) {
+            Job& job = *channel.job();
+            StoreAdapter adapter(store.value_or(StorePtr()));
+            channel.pass(
+                store ? job.claim(adapter, name, channel.members())
+                      : job.noteCreation(name, channel.members()),
+                [] {}, kForever);
           },
           Unlocked())
       .def("abandon",
@@ -169,10 +173,11 @@ void bindChannel(py::module_& module) {
 void bindBackend(py::module_& module) {
   py::class_<ProcessGroupChecked, c10::intrusive_ptr<ProcessGroupChecked>, c10d::Backend>(
       module, "ProcessGroupChecked")
-      .def(py::init([](BackendPtr inner, std::shared_ptr<Channel> channel,
+      .def(py::init([](const py::object& inner, std::shared_ptr<Channel> channel,
                        const std::string& backend, const std::string& device) {
         return c10::make_intrusive<ProcessGroupChecked>(
-            std::move(inner), std::move(channel), dialectOf(backend), c10::Device(device).type());
+            inner.cast<BackendPtr>(), std::move(channel), dialectOf(backend),
+            c10::Device(device).type(), PythonInterpreter::instance().keep(inner));
       }))
       .def_property_readonly("inner", &ProcessGroupChecked::inner)
       .def_property_readonly("channel", &ProcessGroupChecked::channel)

@@ -107,6 +107,16 @@ void PythonInterpreter::configure(Hooks hooks) {
   setInterpreter(*this);
 }
 
+std::shared_ptr<void> PythonInterpreter::keep(const py::object& object) {
+  return {
+      object.inc_ref().ptr(), [this](PyObject* kept) {
+        if (!retired_ || (PyGILState_GetThisThreadState() != nullptr && PyGILState_Check() != 0)) {
+          const py::gil_scoped_acquire gil;
+          Py_DECREF(kept);
+        }
+      }};
+}
+
 void PythonInterpreter::setContext(ContextPtr context) {
   if (context) {
     at::impl::ThreadLocalPythonObjects::set(kContextKey, std::make_shared<CarriedContext>(context));
@@ -167,6 +177,15 @@ void PythonInterpreter::checkInterrupt() {
       throw py::error_already_set();
     }
   }
+}
+
+bool PythonInterpreter::interruptRaises() {
+  if (retired_) {
+    return false;
+  }
+  const py::gil_scoped_acquire gil;
+  const py::module_ signal = py::module_::import("signal");
+  return signal.attr("getsignal")(signal.attr("SIGINT")).is(signal.attr("default_int_handler"));
 }
 
 void PythonInterpreter::unlocked(const std::function<void()>& work) {

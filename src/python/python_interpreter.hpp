@@ -34,6 +34,9 @@ class PythonInterpreter final : public Interpreter {
   /// Python is about to shut down, and must not be called again.
   void retire() { retired_ = true; }
 
+  /// A reference that any thread may drop, with or without the GIL.
+  std::shared_ptr<void> keep(const py::object& object);
+
   /// Replaces the calling thread's context, also for the backward passes that it starts.
   static void setContext(ContextPtr context);
   static ContextPtr context();
@@ -48,6 +51,7 @@ class PythonInterpreter final : public Interpreter {
   Caller caller(Id group, const Call& call) override;
   std::optional<Raised> raised() override;
   void checkInterrupt() override;
+  bool interruptRaises() override;
   void unlocked(const std::function<void()>& work) override;
   std::optional<ThreadSample> sampleThreads() override;
   std::exception_ptr error(const ReportPtr& report) override;

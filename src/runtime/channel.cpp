@@ -15,11 +15,9 @@ using namespace std::chrono_literals;
 
 constexpr Time kSpin = 30us;
 constexpr Time kInterruptCheck = 50ms;
-constexpr Time kHurriedDrain = 700ms;  ///< With the farewell, keeps leaving after an error in 2 s.
 
 /// Callbacks must not run inside a launch: one that waited for a later call would block its launch.
 thread_local bool insideLaunch = false;
-thread_local bool insideCallback = false;
 
 class FlagScope {
  public:
@@ -61,6 +59,11 @@ std::exception_ptr destroyedError() {
 }
 
 }  // namespace
+
+bool& Channel::insideCallback() {
+  thread_local bool inside = false;
+  return inside;
+}
 
 Channel::Channel(std::shared_ptr<Job> job, Lane& lane)
     : job_(std::move(job)),
@@ -112,6 +115,7 @@ Ticket Channel::post(Lock& lock, CallPtr call, std::optional<Time> timeout,
   }
   const Ticket ticket = Node::nextTicket(*lane_, *call);
   job_->callers_.insert(threadId());
+  job_->hurriedUntil_.reset();
   if (operation) {
     operation->ticket_ = ticket;
     operation->thread_ = threadId();
@@ -226,7 +230,7 @@ bool Channel::await(Lock& lock, const Ticket& ticket, Time limit, bool interrupt
     }
   }
   const std::uint64_t handle = job_->node_.beginWait(threadId(), ticket, limit != kForever, start);
-  job_->waitingCallbacks_ += insideCallback ? 1 : 0;
+  job_->waitingCallbacks_ += insideCallback() ? 1 : 0;
   std::exception_ptr interrupt;
   Time nextCheck = start + kInterruptCheck;
   for (Time now = start; !interrupt && !step(true) && now < start + limit; now = monotonicNow()) {
@@ -239,7 +243,7 @@ bool Channel::await(Lock& lock, const Ticket& ticket, Time limit, bool interrupt
       interrupt = attemptUnlocked(lock, [] { interpreter().checkInterrupt(); });
     }
   }
-  job_->waitingCallbacks_ -= insideCallback ? 1 : 0;
+  job_->waitingCallbacks_ -= insideCallback() ? 1 : 0;
   job_->node_.endWait(handle);
   if (interrupt) {
     std::rethrow_exception(interrupt);
@@ -330,6 +334,7 @@ void Channel::launchReady(Lock& lock) {
 
 void Channel::returned(const OperationPtr& operation, const std::exception_ptr& error,
                        bool refused) {
+  const std::string rejection = refused ? firstLine(error) : "";  // This can take the GIL.
   Lock lock(job_->mutex_);
   const Ticket ticket = operation->ticket_;
   operation->returned_ = true;
@@ -341,7 +346,7 @@ void Channel::returned(const OperationPtr& operation, const std::exception_ptr& 
   if (error) {
     // The inner backend's error is often the echo of a peer's death, which has a better report.
     operation->error_ = error;
-    lane_->markBroken(ticket, monotonicNow(), refused ? firstLine(error) : "");
+    lane_->markBroken(ticket, monotonicNow(), rejection);
     if (failure_) {
       job_->node_.finish(ticket, monotonicNow());
       ended(ticket, failure_);
@@ -385,24 +390,6 @@ void Channel::failed(const ReportPtr& report, Time now) {
   changed_.notify_all();
 }
 
-/// Work that was launched ahead of a fault can block the program where no error reaches it.
-void Channel::watch(Time now) {
-  if (!unsettled_.empty()) {
-    settleBacklog();
-  }
-  if (!passedAhead_ || !exitAt_) {
-    return;
-  }
-  if (job_->reporter_.delivered(failure_)) {
-    exitAt_.reset();
-    return;
-  }
-  job_->reporter_.print(failure_);
-  if (job_->settings().exitAfter != Time{} && now >= *exitAt_) {
-    job_->abandonProcess(failure_);
-  }
-}
-
 void Channel::settleLater(OperationPtr operation) {
   ++settling_;
   unsettled_.push_back(std::move(operation));
@@ -437,7 +424,7 @@ bool Channel::settle(Lock& lock, Operation& operation, bool mayBlock) {
   }
   bool settled = true;
   attemptUnlocked(lock, [&, error = operation.error_] {
-    const FlagScope scope(insideCallback);
+    const FlagScope scope(insideCallback());
     settled = operation.settle(error, mayBlock);
   });
   operation.ended_ = settled;
@@ -458,96 +445,6 @@ void Channel::deliver(Lock& lock, const ReportPtr& report) {
 void Channel::raise(Lock& lock, ReportPtr report) {
   deliver(lock, report);
   std::rethrow_exception(interpreter().error(report));
-}
-
-void Channel::describe(Status& status) {
-  // A wait on a future never enters this library. The kernel knows what a thread sleeps on.
-  constexpr std::size_t kMostProbed = 32;
-  std::size_t probed = 0;
-  for (const auto& [ticket, operation] : open_) {
-    const std::span<const std::byte> future = operation->future();
-    if (future.empty() || ++probed > kMostProbed ||
-        !sleepsOn(operation->thread_, future.data(), future.size())) {
-      continue;
-    }
-    if (std::optional<Wait> wait = job_->node_.describeWait(operation->thread_, ticket)) {
-      status.waits.push_back(std::move(*wait));
-    }
-  }
-}
-
-/// A callback can make further calls, so the lane cannot be declared closed before those have run.
-void Channel::awaitCallbacks(Lock& lock) {
-  while (!failure_ && !insideCallback && lane_ != nullptr) {
-    const auto found = std::ranges::find_if(open_, [](const auto& entry) {
-      return !entry.first.transfer && !entry.second->future().empty();
-    });
-    if (found != open_.end()) {
-      const Ticket ticket = found->first;
-      await(lock, ticket, kForever, true, [&] { return failure_ || !open_.contains(ticket); });
-    } else if (settling_ == 0 || !changed_.wait_for(lock, lane_->spec().timeout,
-                                                    [&] { return settling_ == 0 || failure_; })) {
-      return;
-    }
-  }
-}
-
-void Channel::drain(Lock& lock, bool hurried) {
-  std::optional<Time> deadline;
-  while (lane_ != nullptr) {
-    const Time now = monotonicNow();
-    if ((hurried || failure_) && !deadline) {
-      deadline = now + kHurriedDrain;
-    }
-    const std::optional<Ticket> ticket = lane_->firstUnfinished(hurried);
-    if ((!ticket && !lane_->owesWarnings()) || (deadline && now >= *deadline)) {
-      return;
-    }
-    if (!ticket) {
-      changed_.wait_for(lock, kInterruptCheck);
-      continue;
-    }
-    const bool hadFailed = failure_ != nullptr;
-    await(lock, *ticket, deadline ? *deadline - now : kForever, true, [&] {
-      return lane_ == nullptr || lane_->firstUnfinished(hurried) != ticket ||
-             (failure_ && !hadFailed);
-    });
-  }
-}
-
-Channel::Closed Channel::close(const std::optional<Raised>& raised, Stack at) {
-  if (job_->inherited()) {
-    return {.stranded = true};
-  }
-  Lock lock(job_->mutex_);
-  if (!raised) {
-    awaitCallbacks(lock);
-  }
-  if (lane_ != nullptr) {
-    if (raised) {
-      job_->node_.noteRaised(raised);
-    }
-    lane_->beginClose(std::move(at), monotonicNow());
-    drain(lock, raised.has_value());
-  }
-  Closed closed{.failed = failure_ != nullptr, .stranded = inFlight_ != 0};
-  if (lane_ == nullptr) {
-    return closed;
-  }
-  const Id id = std::exchange(lane_, nullptr)->spec().id;
-  while (!open_.empty()) {
-    ended(Ticket(open_.begin()->first), failure_);
-  }
-  collectives_.clear();
-  job_->node_.close(id);
-  if (failure_ && !job_->reporter_.delivered(failure_)) {
-    closed.unseen = ownCallFailed_ && !raised ? failure_ : nullptr;
-    deliver(lock, failure_);
-    attemptUnlocked(lock, [&] { job_->reporter_.print(failure_); });
-  }
-  const std::function<void()> unused = std::exchange(abort_, nullptr);
-  job_->forget(lock, id);
-  return closed;
 }
 
 }  // namespace checked_nccl

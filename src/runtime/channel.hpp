@@ -76,8 +76,11 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void failed(const ReportPtr& report, Time now);
   void launchSoon();
   void watch(Time now);
+  void watchInterrupt();
   void describe(Status& status);
 
+  std::vector<Ticket> awaitedFutures() const;
+  static bool& insideCallback();
   Lock enter();
   Ticket post(Lock& lock, CallPtr call, std::optional<Time> timeout, const OperationPtr& operation);
   void poll(Lock& lock, bool listen);
@@ -111,6 +114,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
   std::size_t settlers_ = 0;
   std::size_t settling_ = 0;  ///< Operations that are over, but whose callbacks are not.
   std::size_t inFlight_ = 0;  ///< Operations that the inner backend has not returned.
+  std::optional<Ticket> oldestAtLastTick_;
+  bool watchingInterrupt_ = false;
   Seq passedUpTo_ = 0;
   bool passedAhead_ = false;  ///< Work that is not followed was launched, and will never be met.
   bool ownCallFailed_ = false;

@@ -10,6 +10,7 @@
 #include "core/text.hpp"
 #include "core/wire.hpp"
 #include "runtime/process.hpp"
+#include "runtime/signals.hpp"
 #include "runtime/workers.hpp"
 #include "transport/fork_guard.hpp"
 #include "transport/host.hpp"
@@ -125,6 +126,7 @@ void Job::tick(Time now) {
   node_.tick(now);
   for (const auto& [id, channel] : channels_) {
     channel->watch(now);
+    channel->watchInterrupt();
   }
   if (termination::requested() && !dieAt_) {
     dieAt_ = now + kTerminationHold;

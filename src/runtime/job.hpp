@@ -125,6 +125,7 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   std::uint64_t sampledActivity_ = 0;
   Time sampledAt_{};
   bool sampling_ = false;
+  std::optional<Time> hurriedUntil_;  ///< One deadline for all the groups that an error closes.
   std::optional<Time> dieAt_;
   bool abandoned_ = false;
   bool over_ = false;

@@ -34,6 +34,9 @@ class Operation {
   /// The memory of the future that the program has taken, if it has. Must not block.
   virtual std::span<const std::byte> future() const = 0;
 
+  /// Ends that future with an error, so that its waiter sees Ctrl-C. The call itself goes on.
+  virtual void interrupt() {}
+
   const Ticket& ticket() const { return ticket_; }
   bool ended() const { return ended_.load(); }
 

@@ -5,7 +5,6 @@
 
 #include <atomic>
 #include <cerrno>
-#include <csignal>
 #include <fstream>
 
 #include "core/text.hpp"
@@ -17,27 +16,6 @@ namespace {
 std::atomic<Interpreter*>& currentInterpreter() {
   static std::atomic<Interpreter*> current = new Interpreter;
   return current;
-}
-
-std::atomic<pid_t> holder = 0;
-std::atomic<bool> terminationRequested = false;
-
-void dieOfTermination() {
-  std::signal(SIGTERM, SIG_DFL);
-  ::kill(::getpid(), SIGTERM);
-}
-
-void onTermination(int /*signal*/) {
-  if (holder.load() == ::getpid()) {
-    terminationRequested = true;
-  } else {  // A forked child has inherited the handler.
-    dieOfTermination();
-  }
-}
-
-bool terminationHandlerIs(void (*handler)(int)) {
-  struct sigaction current{};
-  return ::sigaction(SIGTERM, nullptr, &current) == 0 && current.sa_handler == handler;
 }
 
 }  // namespace
@@ -63,13 +41,13 @@ std::int64_t threadId() {
   return id;
 }
 
-bool sleepsOn(std::int64_t thread, const void* object, std::size_t size) {
+std::uintptr_t sleepAddress(std::int64_t thread) {
   std::ifstream file(cat("/proc/self/task/", thread, "/syscall"));
   file.imbue(std::locale::classic());
   long call = -1;
   std::uintptr_t address = 0;
   file >> call >> std::hex >> address;
-  return file && call == SYS_futex && address - reinterpret_cast<std::uintptr_t>(object) < size;
+  return file && call == SYS_futex ? address : 0;
 }
 
 void printLine(const std::string& text) {
@@ -80,27 +58,6 @@ void printLine(const std::string& text) {
       return;
     }
     done += static_cast<std::size_t>(std::max(count, 0L));
-  }
-}
-
-void termination::hold() {
-  if (terminationHandlerIs(SIG_DFL)) {
-    holder = ::getpid();
-    struct sigaction action{};
-    action.sa_handler = onTermination;
-    action.sa_flags = SA_RESTART;
-    ::sigaction(SIGTERM, &action, nullptr);
-  }
-}
-
-bool termination::requested() { return terminationRequested && holder.load() == ::getpid(); }
-
-void termination::release() {
-  if (terminationHandlerIs(onTermination)) {
-    std::signal(SIGTERM, SIG_DFL);
-  }
-  if (requested()) {
-    dieOfTermination();
   }
 }
 

@@ -56,6 +56,9 @@ class Interpreter {
   /// Throws if the user has pressed Ctrl-C.
   virtual void checkInterrupt() {}
 
+  /// Whether Ctrl-C is meant to end the program, which has no handler of its own for it.
+  virtual bool interruptRaises() { return false; }
+
   /// Runs `work`, which may block, without the interpreter's lock.
   virtual void unlocked(const std::function<void()>& work) { work(); }
 
@@ -75,22 +78,10 @@ void setInterpreter(Interpreter& replacement);
 Time monotonicNow();
 std::int64_t threadId();
 
-/// Whether a thread of this process is asleep on a lock or condition inside the given object.
-bool sleepsOn(std::int64_t thread, const void* object, std::size_t size);
+/// The address of the lock or condition on which a thread of this process is asleep, or 0.
+std::uintptr_t sleepAddress(std::int64_t thread);
 
 /// Writes a line to stderr in one piece, so that ranks that share a terminal do not interleave.
 void printLine(const std::string& text);
-
-/// Launchers answer one rank's death with SIGTERM to the rest, which would end them before they can
-/// say why. This holds the signal back, unless the program has a handler of its own.
-namespace termination {
-
-void hold();
-bool requested();
-
-/// Stops holding, and dies of the signal if one has come.
-void release();
-
-}  // namespace termination
 
 }  // namespace checked_nccl

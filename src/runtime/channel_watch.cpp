@@ -1,0 +1,80 @@
+// What the monitor thread does for threads that are blocked outside this library.
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/channel.hpp"
+#include "runtime/job.hpp"
+#include "runtime/process.hpp"
+#include "runtime/signals.hpp"
+#include "runtime/workers.hpp"
+
+namespace checked_nccl {
+
+/// Work that was launched ahead of a fault can block the program where no error reaches it.
+void Channel::watch(Time now) {
+  if (!unsettled_.empty()) {
+    settleBacklog();
+  }
+  if (!passedAhead_ || !exitAt_) {
+    return;
+  }
+  if (job_->reporter_.delivered(failure_)) {
+    exitAt_.reset();
+    return;
+  }
+  job_->reporter_.print(failure_);
+  if (job_->settings().exitAfter != Time{} && now >= *exitAt_) {
+    job_->abandonProcess(failure_);
+  }
+}
+
+void Channel::watchInterrupt() {
+  const auto oldest = open_.empty() ? std::nullopt : std::optional(open_.begin()->first);
+  const bool stalled = std::exchange(oldestAtLastTick_, oldest) == oldest && oldest;
+  const std::vector<Ticket> awaited = stalled ? awaitedFutures() : std::vector<Ticket>{};
+  const auto main = std::ranges::find(awaited, std::int64_t{::getpid()},
+                                      [&](const Ticket& t) { return open_.at(t)->thread_; });
+  const bool wanted = main != awaited.end();
+  if ((std::exchange(watchingInterrupt_, wanted) || wanted) && interruption::watch(wanted) &&
+      wanted) {
+    Workers::instance().run([operation = open_.at(*main)] {
+      if (interpreter().interruptRaises()) {
+        operation->interrupt();
+      }
+    });
+  }
+}
+
+/// A wait on a future never enters this library, but the kernel knows what a thread sleeps on.
+std::vector<Ticket> Channel::awaitedFutures() const {
+  constexpr std::size_t kMostProbed = 64;
+  std::vector<Ticket> awaited;
+  std::map<std::int64_t, std::uintptr_t> sleepers;
+  std::size_t probed = 0;
+  for (auto entry = open_.begin(); entry != open_.end() && ++probed <= kMostProbed; ++entry) {
+    const Operation& operation = *entry->second;
+    const std::span<const std::byte> future = operation.future();
+    if (future.empty()) {
+      continue;
+    }
+    const auto [sleeper, fresh] = sleepers.try_emplace(operation.thread_);
+    sleeper->second = fresh ? sleepAddress(operation.thread_) : sleeper->second;
+    if (sleeper->second - reinterpret_cast<std::uintptr_t>(future.data()) < future.size()) {
+      awaited.push_back(entry->first);
+    }
+  }
+  return awaited;
+}
+
+void Channel::describe(Status& status) {
+  for (const Ticket& ticket : awaitedFutures()) {
+    if (std::optional<Wait> wait = job_->node_.describeWait(open_.at(ticket)->thread_, ticket)) {
+      status.waits.push_back(std::move(*wait));
+    }
+  }
+}
+
+}  // namespace checked_nccl
