@@ -1,0 +1,248 @@
+// Whole jobs with a thread for each rank, over real sockets and shared memory.
+
+#include <gmock/gmock.h>
+
+#include <atomic>
+#include <future>
+#include <latch>
+#include <numeric>
+#include <thread>
+
+#include "calls.hpp"
+#include "core/text.hpp"
+#include "runtime/job.hpp"
+#include "runtime/process.hpp"
+#include "runtime/workers.hpp"
+
+namespace checked_nccl::test {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::HasSubstr;
+
+class MemoryStore final : public Store {
+ public:
+  void set(const std::string& key, const std::string& value) override {
+    const std::scoped_lock lock(mutex_);
+    values_[key] = value;
+  }
+  std::optional<std::vector<std::string>> tryGet(const std::vector<std::string>& keys) override {
+    const std::scoped_lock lock(mutex_);
+    std::vector<std::string> found;
+    for (const std::string& key : keys) {
+      if (!values_.contains(key)) {
+        return std::nullopt;
+      }
+      found.push_back(values_[key]);
+    }
+    return found;
+  }
+  std::string claim(const std::string& key, const std::string& value) override {
+    const std::scoped_lock lock(mutex_);
+    return values_.emplace(key, value).first->second;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, std::string> values_;
+};
+
+/// An inner operation that ends on another thread as soon as it is launched.
+class FakeOperation final : public Operation {
+ public:
+  explicit FakeOperation(std::function<void()> onLaunch) : onLaunch_(std::move(onLaunch)) {}
+  void launch(Rank /*sender*/, Done done) override {
+    onLaunch_();
+    Workers::instance().run([done = std::move(done)] { done(nullptr); });
+  }
+  bool settle(const std::exception_ptr& /*error*/, bool /*mayBlock*/) override { return true; }
+  std::span<const std::byte> future() const override { return {}; }
+
+ private:
+  std::function<void()> onLaunch_;
+};
+
+struct Member {
+  Rank rank;
+  std::shared_ptr<Job> job;
+  std::shared_ptr<Channel> channel;
+
+  OperationPtr start(
+      Call call, Launch policy = Launch::Defer, std::function<void()> onLaunch = [] {}) const {
+    auto operation = std::make_shared<FakeOperation>(std::move(onLaunch));
+    channel->submit(shared(std::move(call)), operation, policy);
+    return operation;
+  }
+  void run(Call call) const { channel->wait(*start(std::move(call))); }
+};
+
+std::string errorOf(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+  return "no error";
+}
+
+void runJob(int size, int hosts, const std::function<void(const Member&)>& program,
+            const Settings& settings = {}) {
+  MemoryStore store;
+  Ranks members(static_cast<std::size_t>(size));
+  std::iota(members.begin(), members.end(), 0);
+  std::vector<std::jthread> threads;
+  for (const Rank rank : members) {
+    threads.emplace_back([&, rank] {
+      Settings own = settings;
+      own.hostLabel = cat(rank % hosts);
+      const auto job = Job::start(rank, own);
+      job->meet(store, members, 30s);
+      const Member member{rank, job, job->open({"0", "default_pg", "cpu", members, 30s})};
+      EXPECT_NO_THROW(program(member));
+      member.channel->close(std::nullopt);
+    });
+  }
+}
+
+class Runtime : public testing::TestWithParam<int> {
+ protected:
+  void TearDown() override { Workers::instance().awaitIdle(30s); }
+};
+INSTANTIATE_TEST_SUITE_P(Hosts, Runtime, testing::Values(1, 2, 4));
+
+TEST_P(Runtime, LaunchesInCallOrderUnderAMixOfPolicies) {
+  runJob(4, GetParam(), [](const Member& member) {
+    constexpr int kCalls = 600;
+    std::atomic<int> launched = 0;
+    std::vector<OperationPtr> operations;
+    for (int i = 0; i < kCalls; ++i) {
+      const auto policy = static_cast<Launch>((i / 100 + member.rank) % 3);
+      operations.push_back(member.start(makeCall(Op::AllReduce, {i}), policy,
+                                        [&launched, i] { EXPECT_EQ(launched++, i); }));
+    }
+    for (const OperationPtr& operation : operations) {
+      member.channel->wait(*operation);
+    }
+    EXPECT_EQ(launched, kCalls);
+  });
+}
+
+TEST_P(Runtime, EveryRankGetsOneReportAndNoneLaunches) {
+  std::mutex mutex;
+  std::set<std::string> errors;
+  runJob(4, GetParam(), [&](const Member& member) {
+    const OperationPtr sound = member.start(makeCall(Op::AllReduce, {1}));
+    const std::string error = errorOf([&] {
+      member.channel->wait(*member.start(makeCall(Op::AllReduce, {member.rank == 2 ? 3 : 4}),
+                                         Launch::Defer, [] { ADD_FAILURE() << "launched"; }));
+    });
+    EXPECT_TRUE(member.channel->wait(*sound));
+    EXPECT_EQ(errorOf([&] { member.run(makeCall(Op::Barrier, {})); }), error);
+    const std::scoped_lock lock(mutex);
+    errors.insert(error);
+  });
+  EXPECT_THAT(errors,
+              testing::ElementsAre(HasSubstr("call 2 of group \"default\": rank 2 differs")));
+}
+
+TEST_P(Runtime, AGateGivesWayAndThenTheLastRankHoldsBack) {
+  std::promise<void> launchedAhead;
+  std::promise<void> aborted;
+  std::latch judged(2);
+  runJob(2, GetParam(), [&](const Member& member) {
+    const auto pass = [&](std::int64_t size, const std::function<void()>& launch) {
+      member.channel->pass(shared(makeCall(Op::AllReduce, {size})), launch, Channel::kGatePatience);
+    };
+    if (member.rank == 0) {
+      member.channel->onAbort([&] { aborted.set_value(); });
+      pass(1, [] {});
+      pass(2, [&] { launchedAhead.set_value(); });
+    } else {
+      EXPECT_EQ(launchedAhead.get_future().wait_for(30s), std::future_status::ready);
+      pass(1, [] {});
+      EXPECT_THAT(errorOf([&] { pass(3, [] { ADD_FAILURE() << "launched"; }); }),
+                  HasSubstr("mismatch at call 2"));
+    }
+    judged.arrive_and_wait();
+    EXPECT_THAT(errorOf([&] { pass(1, [] { ADD_FAILURE() << "launched"; }); }),
+                HasSubstr("mismatch at call 2"));
+  });
+  EXPECT_EQ(aborted.get_future().wait_for(30s), std::future_status::ready);
+}
+
+TEST_P(Runtime, ThreadsExchangeMessagesBesideCollectives) {
+  runJob(2, GetParam(), [](const Member& member) {
+    std::atomic<int> launched = 0;
+    const auto repeat = [&](const Call& call) {
+      for (int i = 0; i < 200; ++i) {
+        member.channel->wait(*member.start(call, Launch::Defer, [&] { ++launched; }));
+      }
+    };
+    {
+      const std::jthread sender(repeat, makeCall(Op::Send, {2}, 1, 1 - member.rank));
+      const std::jthread receiver(repeat, makeCall(Op::Recv, {2}));
+      repeat(makeCall(Op::AllReduce, {2}));
+    }
+    EXPECT_EQ(launched, 600);
+  });
+}
+
+TEST_P(Runtime, ARankThatLeavesFinishesItsCallsAndSkipsTheRest) {
+  runJob(3, GetParam(), [](const Member& member) {
+    if (member.rank == 0) {
+      member.start(makeCall(Op::AllReduce, {1}));
+      return;
+    }
+    std::this_thread::sleep_for(300ms);
+    member.run(makeCall(Op::AllReduce, {1}));
+    EXPECT_THAT(errorOf([&] { member.run(makeCall(Op::AllReduce, {1})); }),
+                HasSubstr("skipped at call 2 of group \"default\": rank 0 left"));
+  });
+}
+
+TEST_P(Runtime, ACallThatOnlyOneRanksBackendRefusesFailsTheOthers) {
+  class Endless final : public Operation {
+    void launch(Rank /*sender*/, Done /*done*/) override {}
+    bool settle(const std::exception_ptr& /*error*/, bool /*mayBlock*/) override { return true; }
+    std::span<const std::byte> future() const override { return {}; }
+  };
+  runJob(2, GetParam(), [](const Member& member) {
+    const Call call = makeCall(Op::AllReduce, {1});
+    OperationPtr operation = std::make_shared<Endless>();
+    if (member.rank == 1) {
+      operation = member.start(call, Launch::Defer, [] { throw std::runtime_error("no memory"); });
+    } else {
+      member.channel->submit(shared(call), operation, Launch::Defer);
+    }
+    EXPECT_THAT(errorOf([&] { member.channel->wait(*operation); }), HasSubstr("no memory"));
+  });
+}
+
+TEST_P(Runtime, RanksThatChooseDifferentDevicesGetAMismatch) {
+  runJob(3, GetParam(), [](const Member& member) {
+    const auto gpu = member.job->open({"0", "default_pg", "cuda", {0, 1, 2}, 2s});
+    member.channel->setTimeout(2s);
+    Call call = makeCall(Op::AllReduce, {1});
+    call.device = member.rank == 1 ? "cpu" : "cuda";
+    EXPECT_THAT(errorOf([&] {
+                  member.rank == 1 ? member.run(call) : gpu->pass(shared(call), [] {}, kForever);
+                }),
+                HasSubstr("rank 1 differs in device"));
+    gpu->close(std::nullopt);
+  });
+}
+
+TEST(RuntimeDeathTest, AProgramThatIsBlockedBehindItsLaunchIsEnded) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto program = [](const Member& member) {
+    errorOf([&] {
+      const auto blockOnTheGpu = [] { std::this_thread::sleep_for(60s); };
+      member.channel->pass(shared(makeCall(Op::AllReduce, {member.rank})), blockOnTheGpu, Time{});
+    });
+  };
+  EXPECT_EXIT(runJob(2, 2, program, {.exitAfter = 200ms}), testing::ExitedWithCode(70),
+              "differ in shape.*Ending it with status 70");
+}
+
+}  // namespace
+}  // namespace checked_nccl::test

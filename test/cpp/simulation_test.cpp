@@ -1,0 +1,259 @@
+// Generated programs, correct and with one fault each, on the simulator.
+//
+// SIMULATION_SEEDS sets how many are run, and SIMULATION_FIRST where they start. SIMULATION_CORPUS
+// names a folder in which to leave sample messages for the fuzzer.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+#include "calls.hpp"
+#include "core/text.hpp"
+#include "core/wire.hpp"
+#include "simulator.hpp"
+#include "transport/frames.hpp"
+
+namespace checked_nccl::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+enum class Fault : std::uint8_t { None, Shape, Misfit, Exit, Raise, Die, Freeze, Partition, Cycle };
+constexpr std::uint64_t kFaultCount = 9;
+
+/// Writes one global order of calls and gives each rank its part, which makes a correct program.
+class Author {
+ public:
+  Author(std::uint64_t seed, Fault fault) : random_(seed), fault_(fault) {
+    const std::size_t size = 3 + below(below(50) == 0 ? 22 : 4);
+    const std::size_t hosts = fault == Fault::Partition ? 2 + below(size - 1) : 1 + below(size);
+    Ranks all(size);
+    std::iota(all.begin(), all.end(), 0);
+    for (std::size_t rank = 0; rank < size; ++rank) {
+      scenario.hosts.push_back(rank % hosts);
+    }
+    scenario.groups = {all, all};
+    for (std::size_t count = below(3); count > 0; --count) {
+      std::ranges::shuffle(all, random_);
+      scenario.groups.emplace_back(all.begin(), all.begin() + static_cast<long>(1 + below(size)));
+    }
+    scenario.programs.resize(size);
+    scenario.timeout = 6s;
+    scenario.longestDelay = std::array<Time, 3>{100us, 5ms, 60ms}.at(below(3));
+    scenario.throughWire = below(20) == 0;
+    culprit = all[0];
+    partner = all[1];
+
+    writeSteps();
+    plant();
+    writeSteps();
+    for (const Rank rank : all) {
+      add(rank, {Step::Type::WaitAll});
+    }
+    collective(0, true);
+    if (fault == Fault::None) {  // Some calls are left for the exit to finish.
+      writeSteps();
+    }
+  }
+
+  Scenario scenario;
+  Rank culprit = 0;
+  Rank partner = 0;
+
+ private:
+  std::size_t below(std::size_t bound) { return random_() % bound; }
+  Rank anyOf(const Ranks& ranks) { return ranks[below(ranks.size())]; }
+  void add(Rank rank, Step step) {
+    scenario.programs[static_cast<std::size_t>(rank)].push_back(std::move(step));
+  }
+  void add(Rank rank, std::size_t group, Call call, bool blocking) {
+    add(rank, {Step::Type::Call, group, shared(std::move(call)), blocking});
+  }
+
+  void collective(std::size_t group, bool mayBlock, Rank odd = kAnyRank) {
+    const auto size = static_cast<std::int64_t>(1 + below(3));
+    const int line = ++line_;
+    for (const Rank rank : scenario.groups[group]) {
+      add(rank, group, makeCall(Op::AllReduce, {rank == odd ? 9 : size}, line),
+          mayBlock && (fault_ != Fault::None || below(2) == 0));
+    }
+  }
+
+  void message(std::size_t group, Rank from, Rank to, std::int64_t room) {
+    const int tag = ++line_;
+    add(from, group, makeCall(Op::Send, {4}, tag, to, tag), below(2) == 0);
+    const bool anySource = fault_ == Fault::None && below(3) == 0;
+    add(to, group, makeCall(Op::Recv, {room}, tag, anySource ? kAnyRank : from, tag), true);
+  }
+
+  void writeSteps() {
+    for (std::size_t count = below(8); count > 0; --count) {
+      const std::size_t group = below(scenario.groups.size());
+      const Rank one = anyOf(scenario.groups[group]);
+      const Rank other = anyOf(scenario.groups[group]);
+      const std::size_t choice = below(40);
+      if (choice == 0) {  // More than a board holds.
+        for (std::size_t burst = 3 * Board::kWindow; burst > 0; --burst) {
+          collective(group, false);
+        }
+      } else if (choice < 6) {  // A slow rank is not a faulty one.
+        const std::size_t most = fault_ == Fault::None ? 700 : 100;
+        add(one, {.type = Step::Type::Sleep, .duration = std::chrono::milliseconds(below(most))});
+      } else if (choice < 10) {
+        add(one, {Step::Type::WaitAll});
+      } else if (choice < 20 && one != other) {
+        message(group, one, other, 4);
+      } else {
+        collective(group, below(3) != 0);
+      }
+    }
+  }
+
+  void plant() {
+    switch (fault_) {
+      case Fault::None:
+        return;
+      case Fault::Shape:
+        return collective(1, true, culprit);
+      case Fault::Misfit:
+        return message(0, culprit, partner, 5);
+      case Fault::Exit:
+        return add(culprit, {Step::Type::Exit});
+      case Fault::Raise:
+        return add(culprit, {Step::Type::Raise});
+      case Fault::Die:
+        return add(culprit, {Step::Type::Die});
+      case Fault::Freeze:
+        return add(culprit, {Step::Type::Freeze});
+      case Fault::Partition:
+        return add(culprit, {Step::Type::CutOffHost});
+      case Fault::Cycle:
+        break;
+    }
+    const bool collectives = below(2) == 0;
+    for (const Rank rank : scenario.groups[0]) {
+      if (collectives) {
+        for (const std::size_t group : {rank == culprit ? 1U : 0U, rank == culprit ? 0U : 1U}) {
+          add(rank, group, makeCall(Op::AllReduce, {1}), true);
+        }
+      } else if (rank == culprit || rank == partner) {
+        add(rank, 0, makeCall(Op::Recv, {1}, 1, culprit + partner - rank), true);
+      }
+    }
+  }
+
+  std::mt19937_64 random_;
+  Fault fault_;
+  int line_ = 1;
+};
+
+bool rightVerdict(Fault fault, const Author& author, const Report& report) {
+  const auto json = nlohmann::json::parse(report.json);
+  const auto is = [&](const char* kind, const Ranks& suspects) {
+    return json["kind"] == kind && json["suspects"] == suspects;
+  };
+  switch (fault) {
+    case Fault::None:
+      return false;
+    case Fault::Shape:
+      return is("mismatch", {author.culprit});
+    case Fault::Misfit:
+      return is("mismatch", {});
+    case Fault::Exit:
+      return is("skipped", {author.culprit});
+    case Fault::Raise:
+    case Fault::Die:
+      return is("rank_lost", {author.culprit});
+    case Fault::Freeze:
+      return is("timeout", {author.culprit});
+    case Fault::Cycle:
+      return is("deadlock", {});
+    case Fault::Partition:
+      break;
+  }
+  // Each side blames ranks of the other, and none of its own.
+  std::set<bool> sides;
+  for (const std::size_t suspect : json["suspects"]) {
+    const auto& hosts = author.scenario.hosts;
+    sides.insert(hosts[suspect] == hosts[static_cast<std::size_t>(author.culprit)]);
+  }
+  return json["kind"] == "timeout" && sides.size() == 1;
+}
+
+std::uint64_t setting(const char* name, std::uint64_t fallback) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? std::stoull(value) : fallback;
+}
+
+TEST(Simulation, EveryProgramEndsWithTheRightVerdictOrNone) {
+  const std::uint64_t first = setting("SIMULATION_FIRST", 0);
+  const std::uint64_t end = first + setting("SIMULATION_SEEDS", 3000);
+  int failures = 0;
+  for (std::uint64_t seed = first; seed < end && failures < 5; ++seed) {
+    // Half of the programs are correct.
+    const auto fault = static_cast<Fault>(seed % 2 == 0 ? 0 : 1 + seed / 2 % (kFaultCount - 1));
+    const Author author(seed, fault);
+    Outcome outcome = simulate(author.scenario, seed);
+    if (fault != Fault::None && outcome.reports.empty()) {
+      outcome.violations.emplace_back("the fault was not reported");
+    }
+    for (const auto& [id, report] : outcome.reports) {
+      if (!rightVerdict(fault, author, *report)) {
+        outcome.violations.push_back("a wrong report:\n" + report->text);
+      }
+    }
+    if (!outcome.violations.empty()) {
+      ++failures;
+      ADD_FAILURE() << "seed " << seed << ", fault " << static_cast<int>(fault) << " on rank "
+                    << author.culprit << ": " << outcome.violations.front();
+    }
+  }
+}
+
+TEST(Simulation, AFaultAmongHundredsOfRanksFitsOneScreenAndFewRanksAsk) {
+  constexpr Rank kSize = 600;
+  Scenario scenario{.groups = {{}}, .timeout = 60s, .longestDelay = 1ms};
+  for (Rank rank = 0; rank < kSize; ++rank) {
+    scenario.hosts.push_back(static_cast<std::uint64_t>(rank) / 8);
+    scenario.groups[0].push_back(rank);
+    scenario.programs.push_back(
+        {{.call = shared(makeCall(Op::AllReduce, {4}))},
+         {.call = shared(makeCall(Op::AllReduce, {rank == 417 ? 3 : 4}, 2))}});
+  }
+  std::size_t queries = 0;
+  const Outcome outcome = simulate(scenario, 1, [&](const Message& message) {
+    queries += std::holds_alternative<Query>(message) ? 1 : 0;
+  });
+  EXPECT_TRUE(outcome.violations.empty());
+  EXPECT_EQ(outcome.raisers, kSize);
+  EXPECT_LE(queries, 16 * kSize);
+  ASSERT_EQ(outcome.reports.size(), 1);
+  const std::string& text = outcome.reports.begin()->second->text;
+  EXPECT_NE(text.find("rank 417 differs in shape"), std::string::npos) << text;
+  EXPECT_LE(std::ranges::count(text, '\n'), 24);
+}
+
+TEST(Simulation, EveryKindOfMessageSurvivesTheWire) {
+  const char* corpus = std::getenv("SIMULATION_CORPUS");
+  std::map<std::size_t, int> seen;
+  for (std::uint64_t seed = 0; seed < 2 * kFaultCount; ++seed) {
+    const Author author(seed, static_cast<Fault>(seed % kFaultCount));
+    simulate(author.scenario, seed, [&](const Message& message) {
+      const std::string bytes = encode(message);
+      const std::optional<Message> decoded = decode(bytes);
+      ASSERT_TRUE(decoded);
+      EXPECT_EQ(encode(*decoded), bytes);
+      if (const int count = ++seen[message.index()]; corpus != nullptr && count % 50 == 1) {
+        std::ofstream(cat(corpus, "/", message.index(), "-", count)) << frame(bytes);
+      }
+    });
+  }
+  EXPECT_EQ(seen.size(), std::variant_size_v<Message>);
+}
+
+}  // namespace
+}  // namespace checked_nccl::test

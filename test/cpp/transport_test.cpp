@@ -1,0 +1,115 @@
+#include <gmock/gmock.h>
+
+#include <condition_variable>
+#include <mutex>
+
+#include "transport/host.hpp"
+#include "transport/network.hpp"
+
+namespace checked_nccl::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// A Network that keeps what it hears.
+class Listener {
+ public:
+  Listener(Rank rank, std::uint64_t host)
+      : network(rank, host, 10ms,
+                {.message = [this](Rank, std::string_view bytes) { note(std::string(bytes)); },
+                 .board =
+                     [this](Id, const std::shared_ptr<void>& memory, std::size_t) {
+                       note("board");
+                       *static_cast<char*>(memory.get()) = 'x';
+                       note("written");
+                     },
+                 .gone = [this](Rank) { note("gone"); },
+                 .bell = [this] { note("bell"); },
+                 .tick = [] {}}) {
+    network.listenOnTcp("127.0.0.1");
+  }
+
+  std::vector<std::string> await(std::size_t count) {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, 30s, [&] { return heard_.size() >= count; });
+    return heard_;
+  }
+
+ private:
+  void note(std::string what) {
+    const std::scoped_lock lock(mutex_);
+    heard_.push_back(std::move(what));
+    changed_.notify_all();
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<std::string> heard_;
+
+ public:
+  Network network;
+};
+
+class Link : public testing::TestWithParam<std::uint64_t> {
+ protected:
+  Listener a{0, 0};
+  Listener b{1, GetParam()};
+};
+INSTANTIATE_TEST_SUITE_P(UnixAndTcp, Link, testing::Values(0, 1));
+
+TEST_P(Link, CarriesMessagesInOrderAndThenTheNewsOfItsEnd) {
+  a.network.add(1, b.network.contact());
+  std::vector<std::string> sent = {"first", std::string(5'000'000, 'x'), "", "last"};
+  for (const std::string& message : sent) {
+    a.network.send(1, message);
+  }
+  EXPECT_TRUE(b.await(4) == sent);
+  a.network.stop();
+  EXPECT_EQ(b.await(5).back(), "gone");
+}
+
+TEST_P(Link, HearsNothingFromAPeerWithTheWrongToken) {
+  Contact contact = b.network.contact();
+  ++contact.token[1];
+  a.network.add(1, contact);
+  a.network.send(1, "forged");
+  EXPECT_THAT(a.await(1), testing::ElementsAre("gone"));
+  EXPECT_THAT(b.await(0), testing::IsEmpty());
+}
+
+TEST(Network, SharesABoardAndRingsOnOneHost) {
+  Listener a(0, 0);
+  Listener b(1, 0);
+  a.network.add(1, b.network.contact());
+  const std::shared_ptr<void> board = a.network.shareBoard(7, 4096, {1});
+  ASSERT_EQ(b.await(2).size(), 2);
+  EXPECT_EQ(*static_cast<char*>(board.get()), 'x');
+  a.network.ring(1);
+  EXPECT_EQ(b.await(3).back(), "bell");
+}
+
+TEST(Frames, AnOversizedOneEndsTheStream) {
+  FrameReader reader;
+  reader.feed(frame("ok") + "\xff\xff\xff\x7f" + frame("after"));
+  EXPECT_EQ(reader.next(), "ok");
+  EXPECT_EQ(reader.next(), std::nullopt);
+  EXPECT_TRUE(reader.broken());
+}
+
+TEST(Host, ListensWhereGlooOrNcclWould) {
+  const std::vector<Interface> interfaces = {
+      {"lo", "L", true}, {"docker0", "D"}, {"eth0", "E0"}, {"eth1", "E1"}, {"ib0", "I"}};
+  EXPECT_EQ(chooseAddress(interfaces, "eth1,eth0", "ib", {}, true), "E1");
+  EXPECT_EQ(chooseAddress(interfaces, "", "ib", {}, false), "I");
+  EXPECT_EQ(chooseAddress(interfaces, "", "=eth1", {}, false), "E1");
+  EXPECT_EQ(chooseAddress(interfaces, "", "^docker,eth", {}, false), "I");
+  EXPECT_EQ(chooseAddress(interfaces, "", "lo", {}, false), "L");
+  EXPECT_EQ(chooseAddress(interfaces, "", "", {"E1"}, false), "E1");
+  EXPECT_EQ(chooseAddress(interfaces, "", "", {"L"}, false), "E0");
+  EXPECT_EQ(chooseAddress(interfaces, "", "", {}, true), "L");
+  EXPECT_THAT([&] { chooseAddress(interfaces, "eth", "", {}, false); },
+              testing::ThrowsMessage<std::runtime_error>(testing::HasSubstr("IFNAME=eth")));
+}
+
+}  // namespace
+}  // namespace checked_nccl::test
