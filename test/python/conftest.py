@@ -1,0 +1,43 @@
+import itertools
+
+import pytest
+from jobs import Job, Zygote
+
+
+@pytest.fixture(scope="session")
+def zygotes():
+    started = {}
+    yield started
+    for zygote in started.values():
+        zygote.close()
+
+
+@pytest.fixture
+def launch(zygotes, tmp_path):
+    """Start a job from a path or from source. `builtin` runs it as "gloo" with CHECKED_NCCL=1."""
+    jobs = []
+    numbers = itertools.count()
+
+    def start(script, ranks=2, *, hosts=1, builtin=False, **env):
+        if builtin not in zygotes:
+            zygotes[builtin] = Zygote(**({"CHECKED_NCCL": "1"} if builtin else {}))
+        folder = tmp_path / f"job{next(numbers)}"
+        folder.mkdir()
+        env = {"BACKEND": "gloo" if builtin else "checked_nccl", **env}
+        jobs.append(Job(zygotes[builtin], script, ranks, folder, env, hosts))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.kill()
+
+
+@pytest.fixture
+def run(launch):
+    """The same, and wait for all the ranks but those that the program makes `stuck`."""
+    return lambda *args, stuck=(), **kwargs: launch(*args, **kwargs).wait(stuck)
+
+
+@pytest.fixture(params=[1, 2], ids=["one-host", "two-hosts"])
+def hosts(request):
+    return request.param

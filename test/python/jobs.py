@@ -1,0 +1,178 @@
+"""Runs real multi-process jobs. No launcher kills survivors, so each rank has to end by itself."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+HERE = Path(__file__).parent
+ROOT = HERE.parent.parent
+CASES = HERE.parent / "cases"
+LIMIT_S = float(os.getenv("JOB_LIMIT_S", "90"))
+
+PRELUDE = """\
+import os, signal, sys, threading, time
+from datetime import timedelta
+import pytest, torch, torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+import checked_nccl
+from job import finish, start, wrong_result_used
+"""
+
+
+def clean_environment(**extra):
+    kept = {k: v for k, v in os.environ.items() if not k.startswith("CHECKED_NCCL")}
+    return kept | {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join([str(CASES), str(HERE)]),
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONDONTWRITEBYTECODE": "1",
+        **extra,
+    }
+
+
+def python(*arguments, cwd=None, limit_s=120, **env):
+    """Run a new interpreter, and end whatever it started if it overruns."""
+    with subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=clean_environment(**env),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            output = process.communicate(timeout=limit_s)[0]
+        except subprocess.TimeoutExpired:
+            process.terminate()  # Lets torchrun end its ranks, which are in sessions of their own.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+    return subprocess.CompletedProcess(arguments, process.returncode, output)
+
+
+def reports_in(folder):
+    return [json.loads(path.read_text()) for path in sorted(Path(folder).glob("report*.json"))]
+
+
+@contextlib.contextmanager
+def reserved_port():
+    """A port that is bound but not listening, so only a server that asks for it can get it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+class Zygote:
+    def __init__(self, **env):
+        self.process = subprocess.Popen(
+            [sys.executable, str(HERE / "zygote.py")],
+            env=clean_environment(**env),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def ask(self, **request):
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
+    def close(self):
+        self.process.communicate(timeout=LIMIT_S)
+
+
+class Job:
+    def __init__(self, zygote, script, ranks, folder, env, hosts=1):
+        if not isinstance(script, Path):
+            source, script = script, folder / "program.py"
+            script.write_text(PRELUDE + textwrap.dedent(source))
+        self.zygote, self.script, self.folder = zygote, script, folder
+        self.cleanup = contextlib.ExitStack()
+        self.codes = [None] * ranks
+        common = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(self.cleanup.enter_context(reserved_port())),
+            "WORLD_SIZE": str(ranks),
+            "CHECKED_NCCL_REPORT_DIR": str(folder / "reports"),
+        }
+        self.pids = []
+        for rank in range(ranks):
+            own = {"RANK": str(rank), "CHECKED_NCCL_HOST_ID": f"host{rank * hosts // ranks}"}
+            log = folder / f"rank{rank}.log"
+            log.touch()
+            request = {"script": str(script), "cwd": str(folder), "log": str(log)}
+            self.pids.append(zygote.ask(env=common | own | env, **request))
+
+    def running(self, rank):
+        if self.codes[rank] is None:
+            self.codes[rank] = self.zygote.ask(poll=self.pids[rank])
+        return self.codes[rank] is None
+
+    def until(self, condition, limit_s=LIMIT_S):
+        deadline = time.monotonic() + limit_s
+        while not condition():
+            assert time.monotonic() < deadline, f"the job hangs\n{self}"
+            time.sleep(0.02)
+        return self
+
+    def until_printed(self, text, rank=0):
+        return self.until(lambda: text in self.output(rank))
+
+    def wait(self, stuck=(), limit_s=LIMIT_S):
+        awaited = [rank for rank in range(len(self.pids)) if rank not in stuck]
+        return self.until(lambda: not any(self.running(rank) for rank in awaited), limit_s)
+
+    def kill(self):
+        for rank, pid in enumerate(self.pids):
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
+            self.until(lambda rank=rank: not self.running(rank))
+        self.cleanup.close()
+
+    def output(self, rank):
+        return (self.folder / f"rank{rank}.log").read_text(errors="replace")
+
+    @property
+    def outputs(self):
+        return [self.output(rank) for rank in range(len(self.pids))]
+
+    @property
+    def reports(self):
+        return reports_in(self.folder / "reports")
+
+    def assert_clean(self):
+        assert set(self.codes) == {0}, str(self)
+        assert self.reports == [], str(self)
+        return self
+
+    def report(self, kind, suspects=None, mentions=(), told=()):
+        """The job's one report, which must also name each line that ends in `# blame`."""
+        assert not any("WRONG-RESULT-USED" in text for text in self.outputs), str(self)
+        assert len(self.reports) == 1, str(self)
+        (report,) = self.reports
+        assert report["kind"] in kind.split("|"), str(self)
+        assert suspects is None or report["suspects"] == suspects, str(self)
+        lines = enumerate(self.script.read_text().splitlines(), 1)
+        blamed = [f"{self.script.name}:{n}" for n, line in lines if line.endswith("# blame")]
+        for word in [*blamed, *mentions]:
+            start = r"(?<![A-Za-z0-9])" if word[0].isalnum() else ""
+            assert re.search(start + re.escape(word) + r"(?!\d)", report["text"]), (word, str(self))
+        for rank in told:
+            assert report["text"].splitlines()[0] in self.output(rank), str(self)
+        return report
+
+    def __str__(self):
+        parts = zip(self.codes, self.outputs, strict=True)
+        return "\n".join(f"--- rank {n}, exit {c}\n{text}" for n, (c, text) in enumerate(parts))

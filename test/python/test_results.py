@@ -1,0 +1,213 @@
+"""A correct program gets the same bits, and the same local errors, as on plain Gloo."""
+
+import json
+
+import odd_calls
+import pytest
+
+RANDOM_PROGRAM = """
+    import random
+
+    rank, world = start()
+    plain = dist.new_group(backend="gloo")
+    Op = dist.ReduceOp
+    FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+    INTEGERS = [torch.int8, torch.uint8, torch.int32, torch.int64]
+
+    def draw(seed, group):
+        common = random.Random(seed)
+        dtype = common.choice(FLOATS + INTEGERS)
+        shape = [common.choice([0, 1, 2, 3, 5, 17, 40]) for _ in range(common.randint(1, 3))]
+        extra = [Op.AVG] if dtype in FLOATS else [Op.BAND, Op.BOR, Op.BXOR]
+        op = common.choice([Op.SUM, Op.PRODUCT, Op.MIN, Op.MAX, *extra])
+        root = common.randrange(world)
+        splits = [[common.randint(0, 3) for _ in range(world)] for _ in range(world)]
+        own = torch.Generator().manual_seed(seed * world + rank)
+
+        def make(rows=shape[0]):
+            return (50 * torch.randn(rows, *shape[1:], generator=own)).to(dtype)
+
+        one, many, whole = make(), [make() for _ in range(world)], make(world * shape[0])
+        sends, recvs = splits[rank], [row[rank] for row in splits]
+        routed = make(sum(recvs))
+        mine = many if rank == root else None
+        function, arguments = common.choice([
+            (dist.all_reduce, (one, op)),
+            (dist.all_reduce_coalesced, (many, op)),
+            (dist.broadcast, (one, root)),
+            (dist.reduce, (one, root, op)),
+            (dist.all_gather, (many, one)),
+            (dist.all_gather_into_tensor, (whole, one)),
+            (dist.gather, (one, mine, root)),
+            (dist.scatter, (one, mine, root)),
+            (dist.reduce_scatter, (one, many, op)),
+            (dist.reduce_scatter_tensor, (one, whole, op)),
+            (dist.all_to_all_single, (routed, make(sum(sends)), recvs, sends)),
+        ])
+        work = function(*arguments, group=group, async_op=common.random() < 0.5)
+        return function.__name__, work, [one, *many, whole, routed]
+
+    seen = set()
+    for batch in range(0, 400, 8):
+        drawn = [(draw(seed, None), draw(seed, plain)) for seed in range(batch, batch + 8)]
+        for (name, work, got), (_, plain_work, expected) in drawn:
+            for pending in (work, plain_work):
+                if pending is not None:
+                    pending.wait()
+            for a, b in zip(got, expected):
+                assert a.flatten().view(torch.uint8).equal(b.flatten().view(torch.uint8)), name
+            seen.add(name)
+    assert len(seen) == 11
+    finish()
+"""
+
+
+@pytest.mark.parametrize("policy", ["defer", "gate", "watch"])
+def test_random_collectives_give_the_bits_of_plain_gloo(run, hosts, policy):
+    run(RANDOM_PROGRAM, 3, hosts=hosts, CHECKED_NCCL_LAUNCH=policy).assert_clean()
+
+
+def test_views_are_stopped_exactly_where_gloo_misreads_them(run):
+    job = run("""
+        import json, odd_calls
+        rank, world = start()
+        judge = dist.new_group(backend="gloo")
+        default = dist.group.WORLD
+
+        def outcome(call, backend):
+            dist.group.WORLD = group = dist.new_group(backend=backend)
+            try:
+                own = "right" if call(rank) else "wrong"
+            except checked_nccl.CollectiveError:
+                own = "stopped"
+            except (RuntimeError, ValueError):
+                own = "refused"
+            dist.group.WORLD = default
+            both = [None] * world
+            dist.all_gather_object(both, own, group=judge)
+            dist.destroy_process_group(group)
+            return max(both)
+
+        seen = {
+            name: [outcome(call, backend) for backend in ("gloo", "checked_nccl")]
+            for name, call in odd_calls.VIEWS.items()
+        }
+        json.dump(seen, open(f"seen{rank}.json", "w"))
+        finish()
+    """)
+    assert job.codes == [0, 0], str(job)
+    seen = json.loads((job.folder / "seen0.json").read_text())
+    assert set(seen) == set(odd_calls.VIEWS)
+    assert {tuple(pair) for pair in seen.values()} == {
+        ("right", "right"),
+        ("wrong", "stopped"),
+        ("refused", "refused"),
+    }, seen
+
+
+def test_malformed_arguments_raise_locally_and_take_no_number(run):
+    run("""
+        import odd_calls
+        rank, world = start()
+        accepted = {"all_reduce-two", "into_tensor-empty", "reduce_scatter-uneven", "single-flat"}
+        # Gloo finds these out only while it runs the operation, on every rank alike.
+        late = {"all_reduce-int16", "all_reduce-float-band", "all_reduce-int-avg"}
+        for name, call in odd_calls.ARGUMENTS.items():
+            if name in accepted:
+                call(rank)
+            elif rank == 0 or name in late:
+                with pytest.raises((RuntimeError, ValueError)) as caught:
+                    call(rank)
+                assert not isinstance(caught.value, checked_nccl.CollectiveError), name
+            total = torch.ones(1)
+            dist.all_reduce(total)
+            assert total.item() == world, name
+        finish()
+    """).assert_clean()
+
+
+def test_differences_that_cannot_change_the_result_are_accepted(run):
+    run("""
+        rank, world = start()
+        for shapes in [([], [1]), ([4], [4, 1]), ([1, 4], [4, 1]), ([6], [2, 3]), ([0], [0, 3])]:
+            value = torch.ones(shapes[rank])
+            dist.all_reduce(value)
+            assert value.eq(2).all()
+
+        value = torch.ones(3)
+        dist.all_reduce_coalesced([value]) if rank else dist.all_reduce(value)
+        assert value.eq(2).all()
+
+        whole, mine = torch.zeros(4), torch.full((2,), rank + 1.0)
+        if rank:
+            dist.all_gather_into_tensor(whole, mine)
+        else:
+            dist.all_gather(list(whole.chunk(2)), mine)
+        assert whole.tolist() == [1, 1, 2, 2]
+        finish()
+    """).assert_clean()
+
+
+def test_one_rank_runs_thousands_of_calls_ahead(run, hosts):
+    run(
+        """
+        rank, world = start()
+        side = dist.new_group(backend="gloo")
+        if rank != 1:
+            dist.barrier(side)
+        values = [torch.full((2,), float(i)) for i in range(3000)]
+        works = [dist.all_reduce(value, async_op=True) for value in values]
+        if rank == 1:
+            dist.barrier(side)
+        for i, (work, value) in enumerate(zip(works, values)):
+            work.wait()
+            assert value.eq(world * i).all()
+        finish()
+        """,
+        3,
+        hosts=hosts,
+    ).assert_clean()
+
+
+def test_work_behaves_as_gloos_does(run):
+    run("""
+        rank, world = start()
+        side = dist.new_group(backend="gloo")
+        value = torch.ones(2)
+        if rank == 1:
+            dist.barrier(side)
+        work = dist.all_reduce(value, async_op=True)
+        if rank == 0:
+            assert not work.is_completed()
+            with pytest.raises(RuntimeError, match="timed out"):
+                work.wait(timedelta(seconds=0.2))
+            dist.barrier(side)
+        assert work.wait()
+        assert work.is_completed()
+        assert work.result()[0].tolist() == work.get_future().value()[0].tolist() == [2, 2]
+
+        from torch.distributed import _functional_collectives as functional
+        assert functional.all_reduce(value, "sum", dist.group.WORLD).tolist() == [4, 4]
+        assert torch._C._distributed_c10d._get_work_registry_size() == 0
+
+        with torch.profiler.profile() as profile:
+            dist.all_reduce(value)
+        assert "gloo:all_reduce" in [event.name for event in profile.events()]
+        assert dist.group.WORLD._get_sequence_number_for_group() == 3
+        finish()
+    """).assert_clean()
+
+
+def test_an_op_that_gloo_lacks_raises_its_error_and_is_still_compared(run):
+    import torch.distributed as dist
+
+    if not hasattr(dist, "gather_single"):
+        pytest.skip("this torch has no gather_single")
+    run("""
+        rank, world = start()
+        whole = torch.zeros(4) if rank == 0 else None
+        with pytest.raises(RuntimeError, match="gloo does not support gather_single"):
+            dist.gather_single(torch.ones(2), whole, dst=0)
+        dist.gather_single(torch.ones(2 + rank), whole, dst=0)  # blame
+        wrong_result_used()
+    """).report("mismatch", [], ["[2]", "[3]"], told=[0, 1])

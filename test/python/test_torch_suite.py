@@ -1,0 +1,6 @@
+from jobs import ROOT, python
+
+
+def test_a_sample_of_torchs_own_tests():
+    done = python(ROOT / "scripts/torch_suite.py", "--every=8", limit_s=900)
+    assert done.returncode == 0, done.stdout
