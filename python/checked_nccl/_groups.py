@@ -60,6 +60,7 @@ class NewGroup:
     timeout: timedelta
     inner: dict[str, str]
     """The inner backend's name for each device type."""
+    meeting_id: int = 0
     _channels: dict[str, _C.Channel] = field(default_factory=dict)
     _checkers: dict[str, Any] = field(default_factory=dict)
 
@@ -81,6 +82,7 @@ class NewGroup:
             _leaving.watch_exit()
         if default or not _world.whole:
             job.meet(self.store, members, self.timeout)
+        self.meeting_id = job.meeting_id
 
         def open_channel(device: str, backend: str) -> _C.Channel:
             # Making a Gloo group waits for all its members anyway. Making an NCCL group does not.

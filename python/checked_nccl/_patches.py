@@ -82,6 +82,7 @@ def _support() -> None:
         _wrap(c10d, "_set_pg_timeout", _set_timeout)
     if "get_backend" in inspect.unwrap(c10d.monitored_barrier).__code__.co_names:
         _wrap(c10d, "get_backend", _get_backend)
+        _wrap(dist, "get_backend", _get_backend)
     parallel = torch.nn.parallel.distributed
     _wrap(parallel, "_verify_param_shape_across_processes", _ddp.verify_parameters)
     _wrap(parallel.DistributedDataParallel, "_pre_forward", _ddp.pre_forward)
@@ -181,7 +182,10 @@ def _set_timeout(original: _Around, timeout: Any, group: Any = None) -> None:
 
 
 def _get_backend(original: _Around, *args: Any, **kwargs: Any) -> Any:
-    """Up to 2.13, monitored_barrier refuses any name but "gloo"."""
+    """Up to 2.13, monitored_barrier and the autograd all_to_all work only if told "gloo"."""
     name = original(*args, **kwargs)
-    asker = sys._getframe(2).f_code.co_name
-    return dist.Backend.GLOO if asker == "monitored_barrier" and name in _over_gloo else name
+    asker = sys._getframe(2).f_code
+    needs_gloo = asker.co_name == "monitored_barrier" or asker.co_filename.endswith(
+        "torch/distributed/nn/functional.py"
+    )
+    return dist.Backend.GLOO if needs_gloo and name in _over_gloo else name

@@ -82,7 +82,8 @@ def _create(name: str, common: Any, options: Any) -> Any:
             if backend not in made:
                 # pg_options and splitting are for the accelerator's backend, where there is one.
                 main = backend == list(inner.values())[-1]
-                common.store = dist.PrefixStore(f"{backend}/", new.store)
+                # torchrun's store outlives a job, and Gloo would dial the last one's addresses.
+                common.store = dist.PrefixStore(f"{new.meeting_id}/{backend}/", new.store)
                 split_from = making.get("split_from") if main else None
                 made[backend] = _inner.make(backend, common, options if main else None, split_from)
             if not alone:

@@ -1,7 +1,8 @@
 #include "c10d/process_group_checked.hpp"
 
+#include <ATen/record_function.h>
+
 #include <algorithm>
-#include <thread>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "c10d/checked_work.hpp"
@@ -321,11 +322,21 @@ WorkPtr ProcessGroupChecked::recvAnysource(Tensors& tensors, int tag) {
   return run([&] { return describer_.transfer(Op::Recv, tensors, std::nullopt, tag); }, tensors,
              tensors, c10d::kUnsetTimeout,
              [tensors, tag, channel = channel_](Backend& to, Rank sender) mutable {
-               // It must take the very message that was checked.
+               if (sender == kAnyRank) {
+                 return to.recvAnysource(tensors, tag);
+               }
+               // It must take the very message that was checked, but profiles as what the user
+               // asked for.
+               at::RecordFunction event(at::RecordScope::USER_SCOPE);
+               if (event.isActive()) {
+                 const std::vector<c10::IValue> inputs(tensors.begin(), tensors.end());
+                 event._setAsync();
+                 event.before(to.getBackendName() + ":recvAnySource",
+                              c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
+               }
                const Ranks& members = channel->members();
                const auto index = std::ranges::find(members, sender) - members.begin();
-               return sender == kAnyRank ? to.recvAnysource(tensors, tag)
-                                         : to.recv(tensors, static_cast<int>(index), tag);
+               return to.recv(tensors, static_cast<int>(index), tag);
              });
 }
 

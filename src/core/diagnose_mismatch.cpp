@@ -328,7 +328,7 @@ std::optional<Diagnosis> diagnoseCreation(const Evidence& evidence) {
     diagnosis.finding = std::move(*finding);
   } else {
     diagnosis.finding = evidence.finding(Kind::Mismatch);
-    diagnosis.finding.rows = rows;
+    diagnosis.finding.rows = std::move(rows);
     diagnosis.finding.summary = "the ranks differ in members";
     diagnosis.finding.notes.push_back(own.invalid);
     diagnosis.finding.helps.push_back(helpFor(Field::Members));

@@ -149,7 +149,7 @@ Ranks cycleFrom(const Census& census, Rank start, const std::set<Rank>& stuck) {
     rank = stuckOn(census, rank, census.status(rank)->waits.front(), stuck).value_or(rank);
   }
   path.erase(path.begin(), std::ranges::find(path, rank));
-  std::ranges::rotate(path, std::ranges::min_element(path));
+  std::rotate(path.begin(), std::ranges::min_element(path), path.end());
   return path;
 }
 
@@ -236,6 +236,21 @@ std::optional<Cycle> diagnoseCycle(const Evidence& evidence) {
     }
   }
   return std::nullopt;
+}
+
+bool waitsForAsker(const Census& census, Rank rank) {
+  std::set<Rank> seen = {rank};
+  for (std::deque<Rank> queue = {rank}; !queue.empty(); queue.pop_front()) {
+    const auto entry = census.ranks.find(queue.front());
+    if (entry == census.ranks.end() || !entry->second.steady) {
+      continue;
+    }
+    for (const Wait& wait : entry->second.status->waits) {
+      std::ranges::copy_if(blockersOf(census, entry->first, wait).ranks, std::back_inserter(queue),
+                           [&](Rank next) { return seen.insert(next).second; });
+    }
+  }
+  return seen.contains(census.self);
 }
 
 Diagnosis diagnoseLateness(const Evidence& evidence, Time waited) {

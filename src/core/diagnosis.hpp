@@ -38,6 +38,9 @@ struct Cycle {
 /// The need is held up by ranks that wait for each other.
 std::optional<Cycle> diagnoseCycle(const Evidence& evidence);
 
+/// Whether `rank` is blocked until the asker does something, directly or through other ranks.
+bool waitsForAsker(const Census& census, Rank rank);
+
 /// Says who is late and where they are. This always has an answer.
 Diagnosis diagnoseLateness(const Evidence& evidence, Time waited);
 

@@ -338,6 +338,14 @@ void Inquiry::weighWait(const Evidence& evidence, const Query& query, Time now) 
     return;
   }
 
+  // Waiting to deliver a message that nobody has asked for must not become a fault itself.
+  if (need.droppable && !need.matched) {
+    if (expired || waitsForAsker(evidence.census, need.peer)) {
+      node_.release(need.ticket, now);
+    }
+    return;
+  }
+
   const auto ready = [&](Time deadline) {
     return query.threads && waited >= deadline &&
            (sampled(evidence.census) || waited >= deadline + kSampleLead);
@@ -348,7 +356,12 @@ void Inquiry::weighWait(const Evidence& evidence, const Query& query, Time now) 
     record.cycleSince.reset();
     record.wantsThreads = false;
     if (timedOut) {
-      conclude(evidence, diagnoseLateness(evidence, need.timeout), now);
+      Diagnosis late = diagnoseLateness(evidence, need.timeout);
+      // A running operation that nobody holds up may just be long. Its backend is the judge of
+      // that.
+      if (!need.matched || need.broken || !late.finding.suspects.empty()) {
+        conclude(evidence, std::move(late), now);
+      }
     } else if (!record.stallNoticed && !expired && ready(node_.options().stall)) {
       record.stallNoticed = true;
       Finding finding = diagnoseLateness(evidence, waited).finding;

@@ -31,10 +31,9 @@ void Node::noteCreation(const std::string& name, CallPtr call) {
   creations_.emplace_front(name, std::move(call));
 }
 
-Lane& Node::open(LaneSpec spec, Time now) {
+Lane& Node::open(const LaneSpec& spec, Time now) {
   const Id id = spec.id;
-  Lane& lane =
-      lanes_.try_emplace(id, environment_, std::move(spec), self_, options_.sites).first->second;
+  Lane& lane = lanes_.try_emplace(id, environment_, spec, self_, options_.sites).first->second;
   if (auto board = earlyBoards_.extract(id)) {
     attachBoard(id, std::move(board.mapped().memory), board.mapped().bytes, now);
   }
@@ -86,7 +85,9 @@ void Node::release(const Ticket& ticket, Time now) {
 
 std::uint64_t Node::beginWait(std::int64_t thread, const Ticket& ticket, bool bounded, Time now) {
   Lane* lane = find(ticket.lane);
-  if (lane != nullptr && ticket.transfer && lane->call(ticket) && !lane->closing()) {
+  if (lane != nullptr && ticket.transfer && lane->closing()) {
+    bounded = true;  // A closing lane gives up a send that would deadlock it.
+  } else if (lane != nullptr && ticket.transfer && lane->call(ticket)) {
     lane->markWaited(ticket.number, now);
   }
   waiters_[++activity_] = {thread, ticket, bounded};
@@ -134,7 +135,7 @@ void Node::close(Id id) {
 void Node::sayFarewell() {
   // The nearest ranks keep the farewell, and pass it to any other that misses this one later.
   Ranks ranks = acquaintances();
-  std::ranges::rotate(ranks, std::ranges::upper_bound(ranks, self_));
+  std::rotate(ranks.begin(), std::ranges::upper_bound(ranks, self_), ranks.end());
   ranks.resize(std::min(ranks.size(), kMostFarewells));
   ranks.insert(ranks.end(), correspondents_.begin(), correspondents_.end());
   Query everything{.history = true};

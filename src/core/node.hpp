@@ -44,7 +44,7 @@ class Node {
   /// Makes a rank known as one that can be sent messages, also after it has left and come back.
   void meet(Rank rank);
   void noteCreation(const std::string& name, CallPtr call);
-  Lane& open(LaneSpec spec, Time now);
+  Lane& open(const LaneSpec& spec, Time now);
   Lane* find(Id lane);
 
   /// The number that `post` will give this call.

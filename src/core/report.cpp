@@ -93,7 +93,7 @@ std::string table(const Finding& finding) {
     for (std::size_t line = 0; line < what.size(); ++line) {
       text += "  " + padded(line == 0 ? rankList(finding.rows[i].ranks) : "", rankWidth);
       text += line < where.size() ? padded(what[line], whatWidth) + where[line] : what[line];
-      text += "\n";
+      text += '\n';
     }
   }
   if (shown < finding.rows.size()) {

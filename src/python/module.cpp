@@ -110,6 +110,7 @@ void bindJob(py::module_& module) {
   py::class_<Job, std::shared_ptr<Job>>(module, "Job")
       .def(py::init(&Job::start))
       .def_property_readonly("over", &Job::over)
+      .def_property_readonly("meeting_id", &Job::meetingId)
       .def("note_creation", [](Job& job, const std::string& name,
                                Ranks members) { job.noteCreation(name, std::move(members)); })
       .def(

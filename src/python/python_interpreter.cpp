@@ -118,11 +118,8 @@ std::shared_ptr<void> PythonInterpreter::keep(const py::object& object) {
 }
 
 void PythonInterpreter::setContext(ContextPtr context) {
-  if (context) {
-    at::impl::ThreadLocalPythonObjects::set(kContextKey, std::make_shared<CarriedContext>(context));
-  } else {
-    at::impl::ThreadLocalPythonObjects::erase(kContextKey);
-  }
+  at::impl::ThreadLocalPythonObjects::set(
+      kContextKey, context ? std::make_shared<CarriedContext>(context) : nullptr);
   threadContext() = std::move(context);
 }
 
@@ -132,7 +129,8 @@ ContextPtr PythonInterpreter::context() {
       !ThreadLocalPythonObjects::contains(kContextKey)) {
     return threadContext();
   }
-  return static_cast<const CarriedContext&>(*ThreadLocalPythonObjects::get(kContextKey)).context;
+  const c10::SafePyObject* carried = ThreadLocalPythonObjects::get(kContextKey).get();
+  return carried != nullptr ? static_cast<const CarriedContext*>(carried)->context : nullptr;
 }
 
 void PythonInterpreter::setPurpose(Id group, Purpose purpose) {
@@ -149,6 +147,9 @@ Caller PythonInterpreter::caller(Id group, const Call& call) {
   }
   const PythonSite site = currentSite(torch::autograd::get_current_graph_task_id());
   Caller caller{site.site, context(), ddpPurpose(group, call, site)};
+  if (site.warmsUp && call.device != "cpu" && (call.op == Op::Send || call.op == Op::Recv)) {
+    caller.context = std::make_shared<const Context>(Context{.unchecked = true});
+  }
   if (site.inFsdp) {
     const py::gil_scoped_acquire gil;
     caller.purpose = {.text = utf8(py::str(hooks_.fsdpPurpose()).ptr())};

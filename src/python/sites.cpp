@@ -99,6 +99,9 @@ PythonSite classify(const Stack& all) {
       via = frame.function;
     }
     result.inFsdp = result.inFsdp || (beforeUser && frame.file.ends_with("/_fsdp_param_group.py"));
+    result.warmsUp =
+        result.warmsUp || (beforeUser && frame.function.starts_with("_initialize_stage") &&
+                           frame.file.ends_with("/pipelining/schedules.py"));
     // A compiled graph has one site for all its calls, and only some ranks may be running it.
     exempt = exempt || frame.file.ends_with("/distributed/algorithms/join.py") ||
              (beforeUser && isCompiled(frame));

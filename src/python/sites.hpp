@@ -17,6 +17,8 @@ struct PythonSite {
   bool inBackward = false;
   bool fromReducer = false;  ///< Straight from the autograd engine, or a built-in DDP hook.
   bool inFsdp = false;
+  /// A pipeline's first messages, which only connect NCCL. In torch 2.9 they differ in dtype.
+  bool warmsUp = false;
 };
 
 /// Needs the GIL. Frames under `hidden` are never the user's; nor are those under `stdlib`, unless

@@ -33,7 +33,7 @@ class FlagScope {
 
 /// Runs `work` without the lock, and returns what it threw.
 template <typename Work>
-std::exception_ptr attemptUnlocked(std::unique_lock<std::mutex>& lock, Work work) {
+std::exception_ptr attemptUnlocked(std::unique_lock<std::mutex>& lock, const Work& work) {
   std::exception_ptr error;
   lock.unlock();
   try {
@@ -319,7 +319,7 @@ void Channel::launchReady(Lock& lock) {
     attemptUnlocked(lock, [&, sender = operation->sender_] {
       const FlagScope scope(insideLaunch);
       try {
-        operation->launch(sender, [self = shared_from_this(), operation](auto error) {
+        operation->launch(sender, [self = shared_from_this(), operation](const auto& error) {
           self->returned(operation, error, false);
         });
       } catch (const std::exception&) {
@@ -442,7 +442,7 @@ void Channel::deliver(Lock& lock, const ReportPtr& report) {
   attemptUnlocked(lock, [&] { job_->reporter_.markDelivered(report); });
 }
 
-void Channel::raise(Lock& lock, ReportPtr report) {
+void Channel::raise(Lock& lock, const ReportPtr& report) {
   deliver(lock, report);
   std::rethrow_exception(interpreter().error(report));
 }

@@ -94,7 +94,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void settleBacklog();
   bool settle(Lock& lock, Operation& operation, bool mayBlock);
   void deliver(Lock& lock, const ReportPtr& report);
-  [[noreturn]] void raise(Lock& lock, ReportPtr report);
+  [[noreturn]] void raise(Lock& lock, const ReportPtr& report);
   void awaitCallbacks(Lock& lock);
   void drain(Lock& lock, bool hurried);
 

@@ -87,6 +87,11 @@ bool Job::over() {
   return over_;
 }
 
+std::uint64_t Job::meetingId() {
+  const Lock lock(mutex_);
+  return meeting_;
+}
+
 template <typename Step>
 void Job::monitor(Step step) {
   Lock lock(mutex_);

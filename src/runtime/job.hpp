@@ -49,6 +49,9 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   bool inherited() const;
   bool over();
 
+  /// The same on every rank, and new each time that the ranks meet.
+  std::uint64_t meetingId();
+
   /// Learns how to reach `members`, who must all do the same.
   void meet(Store& store, const Ranks& members, Time timeout);
 

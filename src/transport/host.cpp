@@ -99,8 +99,9 @@ std::vector<Interface> networkInterfaces() {
   }
   ::freeifaddrs(list);
   // A link-local address, which carries a "%scope", means something else on each machine.
-  std::ranges::stable_partition(
-      interfaces, [](const Interface& i) { return i.address.find('%') == std::string::npos; });
+  std::stable_partition(interfaces.begin(), interfaces.end(), [](const Interface& i) {
+    return i.address.find('%') == std::string::npos;
+  });
   return interfaces;
 }
 

@@ -47,19 +47,26 @@ class MemoryStore final : public Store {
   std::map<std::string, std::string> values_;
 };
 
-/// An inner operation that ends on another thread as soon as it is launched.
+/// An inner operation that ends on another thread, some time after its launch.
 class FakeOperation final : public Operation {
  public:
-  explicit FakeOperation(std::function<void()> onLaunch) : onLaunch_(std::move(onLaunch)) {}
+  explicit FakeOperation(std::function<void()> onLaunch, Time duration = {})
+      : onLaunch_(std::move(onLaunch)), duration_(duration) {}
   void launch(Rank /*sender*/, Done done) override {
     onLaunch_();
-    Workers::instance().run([done = std::move(done)] { done(nullptr); });
+    if (duration_ != kForever) {
+      Workers::instance().run([done = std::move(done), duration = duration_] {
+        std::this_thread::sleep_for(duration);
+        done(nullptr);
+      });
+    }
   }
   bool settle(const std::exception_ptr& /*error*/, bool /*mayBlock*/) override { return true; }
   std::span<const std::byte> future() const override { return {}; }
 
  private:
   std::function<void()> onLaunch_;
+  Time duration_;
 };
 
 struct Member {
@@ -201,20 +208,23 @@ TEST_P(Runtime, ARankThatLeavesFinishesItsCallsAndSkipsTheRest) {
 }
 
 TEST_P(Runtime, ACallThatOnlyOneRanksBackendRefusesFailsTheOthers) {
-  class Endless final : public Operation {
-    void launch(Rank /*sender*/, Done /*done*/) override {}
-    bool settle(const std::exception_ptr& /*error*/, bool /*mayBlock*/) override { return true; }
-    std::span<const std::byte> future() const override { return {}; }
-  };
   runJob(2, GetParam(), [](const Member& member) {
     const Call call = makeCall(Op::AllReduce, {1});
-    OperationPtr operation = std::make_shared<Endless>();
+    OperationPtr operation = std::make_shared<FakeOperation>([] {}, kForever);
     if (member.rank == 1) {
       operation = member.start(call, Launch::Defer, [] { throw std::runtime_error("no memory"); });
     } else {
       member.channel->submit(shared(call), operation, Launch::Defer);
     }
     EXPECT_THAT(errorOf([&] { member.channel->wait(*operation); }), HasSubstr("no memory"));
+  });
+}
+
+TEST(LongOperation, IsNoTimeoutWhileEveryRankIsInIt) {
+  runJob(2, 1, [](const Member& member) {
+    const auto operation = std::make_shared<FakeOperation>([] {}, 3s);
+    member.channel->submit(shared(makeCall(Op::AllReduce, {1})), operation, Launch::Defer, 1s);
+    EXPECT_TRUE(member.channel->wait(*operation));
   });
 }
 

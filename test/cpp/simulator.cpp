@@ -87,12 +87,12 @@ class World {
 
   /// Runs `action` on a rank later, unless it is frozen or gone by then.
   void post(Rank rank, Time when, std::function<void(Process&)> action) {
-    events.emplace(when, std::pair(rank, std::move(action)));
+    events_.emplace(when, std::pair(rank, std::move(action)));
   }
 
   /// The same, in order with all else on the connection, and unless the link has been cut.
   void deliver(Rank from, Rank to, std::function<void(Process&)> action) {
-    Time& last = lastDelivery[{from, to}];
+    Time& last = lastDelivery_[{from, to}];
     last = std::max(last, now + delay());
     post(to, last, [this, from, to, action = std::move(action)](Process& process) {
       if (linked(from, to)) {
@@ -111,7 +111,7 @@ class World {
     if (calls.size() != members.size() || !alike) {
       outcome.violations.push_back(cat("rank ", rank, " launched a call that was not agreed"));
     }
-    std::vector<std::pair<Rank, Ticket>>& parties = running[{ticket.lane, ticket.number, 0, 0}];
+    std::vector<std::pair<Rank, Ticket>>& parties = running_[{ticket.lane, ticket.number, 0, 0}];
     parties.emplace_back(rank, ticket);
     finishIfAll(parties, members.size());
   }
@@ -119,9 +119,9 @@ class World {
   void launchTransfer(Rank rank, const Ticket& ticket, const CallPtr& call, Rank sender) {
     const Rank receiver = call->op == Op::Send ? call->peer : rank;
     // Every message of a generated program has a tag of its own.
-    auto& parties = running[{ticket.lane, static_cast<Seq>(call->tag), sender + 1, receiver + 1}];
+    auto& parties = running_[{ticket.lane, static_cast<Seq>(call->tag), sender + 1, receiver + 1}];
     parties.emplace_back(rank, ticket);
-    if (sizes.emplace(call->tag, call->tensors).first->second != call->tensors) {
+    if (sizes_.emplace(call->tag, call->tensors).first->second != call->tensors) {
       outcome.violations.push_back(cat("rank ", rank, " launched a message that does not fit"));
     }
     finishIfAll(parties, 2);
@@ -131,8 +131,8 @@ class World {
     for (std::size_t rank = 0; rank < processes.size(); ++rank) {
       post(static_cast<Rank>(rank), delay(), &Process::start);
     }
-    while (!events.empty() && now < 20 * scenario.timeout) {
-      auto event = events.extract(events.begin());
+    while (!events_.empty() && now < 20 * scenario.timeout) {
+      auto event = events_.extract(events_.begin());
       now = event.key();
       if (Process& process = at(event.mapped().first); process.awake()) {
         event.mapped().second(process);
@@ -166,10 +166,10 @@ class World {
     }
   }
 
-  std::multimap<Time, std::pair<Rank, std::function<void(Process&)>>> events;
-  std::map<std::pair<Rank, Rank>, Time> lastDelivery;
-  std::map<std::tuple<Id, Seq, Rank, Rank>, std::vector<std::pair<Rank, Ticket>>> running;
-  std::map<int, TensorSpecs> sizes;
+  std::multimap<Time, std::pair<Rank, std::function<void(Process&)>>> events_;
+  std::map<std::pair<Rank, Rank>, Time> lastDelivery_;
+  std::map<std::tuple<Id, Seq, Rank, Rank>, std::vector<std::pair<Rank, Ticket>>> running_;
+  std::map<int, TensorSpecs> sizes_;
 };
 
 void Process::start() {
