@@ -4,6 +4,16 @@ import pytest
 from jobs import Job, Zygote
 
 
+def pytest_collection_modifyitems(items):
+    """The brief run has what depends on torch's version, each in one configuration."""
+    slow = ("test_frameworks", "test_torch_suite", "test_control_plane", "test_liveness")
+    variants = ("two-hosts", "-gate", "-watch", "-builtin")
+    for item in items:
+        left_out = item.path.stem in slow or any(word in item.name for word in variants)
+        if not left_out or "longer_timeout" in item.name:
+            item.add_marker(pytest.mark.brief)
+
+
 @pytest.fixture(scope="session")
 def zygotes():
     started = {}

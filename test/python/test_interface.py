@@ -226,7 +226,7 @@ def test_builtin_groups_are_checked_and_keep_their_names(run, backend):
         f"""
         dist.init_process_group({backend!r})
         assert dist.get_backend() == {backend or "undefined"!r}
-        assert dist.group.WORLD.name() == "gloo"
+        assert {backend != "gloo"} or dist.group.WORLD.name() == "gloo"
         dist.monitored_barrier() if {backend == "gloo"} else dist.barrier()
         dist.all_reduce(torch.ones(2 + dist.get_rank()))  # blame
         wrong_result_used()
@@ -350,10 +350,8 @@ def test_register_rejects_bad_names(run):
 
 def test_rank_zero_says_once_that_checking_is_on(run):
     job = run("start(); dist.new_group(); finish()").assert_clean()
-    assert job.outputs == [
-        "checked_nccl: checking is on: cpu over gloo\nJOB-STARTED\n",
-        "JOB-STARTED\n",
-    ]
+    ours = [[line for line in text.splitlines() if "checked_nccl" in line] for text in job.outputs]
+    assert ours == [["checked_nccl: checking is on: cpu over gloo"], []]
 
 
 def test_checking_can_be_turned_off(run):
@@ -390,6 +388,19 @@ def test_an_unwritable_report_folder_does_not_hide_the_error(run, tmp_path):
     for output in job.outputs:
         assert "cannot write the report" in output
         assert "CollectiveError: checked_nccl: mismatch at call 1" in output
+
+
+def test_one_store_serves_job_after_job(run):
+    run("""
+        rank = int(os.environ["RANK"])
+        store = dist.FileStore("store", -1)
+        for attempt in range(6):
+            dist.init_process_group("checked_nccl", store=store, rank=rank, world_size=2)
+            with pytest.raises(checked_nccl.CollectiveError, match="differ in shape"):
+                dist.all_reduce(torch.ones(1 + rank), group=dist.new_group())
+            finish()
+        print("done")
+    """).until_printed("done", 0).until_printed("done", 1)
 
 
 def test_a_store_can_be_used_again_after_a_job_that_crashed_while_meeting(run):

@@ -216,6 +216,18 @@ def test_open_messages_that_nobody_waits_for_are_no_fault(run, hosts):
     ).assert_clean()
 
 
+def test_an_unread_message_does_not_deadlock_the_destruction_of_its_group(run):
+    run("""
+        rank, world = start()
+        group = dist.new_group()
+        if rank == 0:
+            unread = dist.isend(torch.ones(1), 1, group)
+            dist.destroy_process_group(group)
+        dist.barrier()
+        finish()
+    """).assert_clean()
+
+
 def test_a_stall_is_a_notice_that_is_withdrawn(launch, hosts):
     job = launch(
         """

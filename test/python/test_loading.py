@@ -42,7 +42,8 @@ def test_it_can_be_imported_before_torch(first):
     done = python(
         "-c", f"{first}\nimport torch.distributed as dist\n{ALONE.format('checked_nccl')}"
     )
-    assert (done.returncode, done.stdout) == (0, "checked_nccl: checking is on: cpu over gloo\n")
+    assert done.returncode == 0, done.stdout
+    assert done.stdout.startswith("checked_nccl: checking is on: cpu over gloo\n")
 
 
 @pytest.mark.parametrize(

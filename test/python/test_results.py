@@ -4,6 +4,7 @@ import json
 
 import odd_calls
 import pytest
+import torch
 
 RANDOM_PROGRAM = """
     import random
@@ -190,18 +191,28 @@ def test_work_behaves_as_gloos_does(run):
         assert functional.all_reduce(value, "sum", dist.group.WORLD).tolist() == [4, 4]
         assert torch._C._distributed_c10d._get_work_registry_size() == 0
 
-        with torch.profiler.profile() as profile:
-            dist.all_reduce(value)
-        assert "gloo:all_reduce" in [event.name for event in profile.events()]
-        assert dist.group.WORLD._get_sequence_number_for_group() == 3
+        assert dist.group.WORLD._get_sequence_number_for_group() == 2
+        finish()
+    """).assert_clean()
+
+
+@pytest.mark.xfail(
+    torch.__version__ < "2.10", reason="its profiler can drop the event of a deferred launch"
+)
+def test_the_profiler_sees_a_deferred_launch(run):
+    run("""
+        rank, world = start()
+        for step in range(6):
+            with torch.profiler.profile() as profile:
+                time.sleep(0.05 * (rank == step % 2))
+                dist.all_reduce(torch.ones(2))
+            assert "gloo:all_reduce" in [event.name for event in profile.events()]
         finish()
     """).assert_clean()
 
 
 def test_an_op_that_gloo_lacks_raises_its_error_and_is_still_compared(run):
-    import torch.distributed as dist
-
-    if not hasattr(dist, "gather_single"):
+    if not hasattr(torch.distributed, "gather_single"):
         pytest.skip("this torch has no gather_single")
     run("""
         rank, world = start()

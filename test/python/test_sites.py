@@ -1,5 +1,7 @@
 """The call-site policy, and what a report says of where the ranks parted."""
 
+from jobs import CASES
+
 SWAPPED = """
     def loss():
         dist.all_reduce(torch.ones(1))  # blame
@@ -40,8 +42,6 @@ def test_strict_sees_through_a_shared_helper(run):
 
 
 def test_strict_leaves_alone_what_is_exempt(run):
-    from jobs import CASES
-
     for name, ranks in [
         ("different_lines_same_collective", 3),
         ("collectives_from_callbacks", 2),

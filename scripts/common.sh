@@ -1,0 +1,70 @@
+# shellcheck shell=bash
+# Set-up that the scripts share. Everything goes into .venv and build/, except missing system packages.
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+venv=${VENV:-$PWD/.venv}
+python=$venv/bin/python
+
+install_system_packages() {
+  local missing=() package sudo=()
+  command -v dpkg >/dev/null || return 0 # Elsewhere, the step that needs one says what is missing.
+  for package in "$@"; do
+    dpkg -s "$package" >/dev/null 2>&1 || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || sudo=(sudo)
+  echo "Installing ${missing[*]}"
+  "${sudo[@]}" apt-get update -qq
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+    "${missing[@]}" >/dev/null
+}
+
+install_python_packages() {
+  "$python" -m uv pip install --quiet --compile-bytecode --python "$python" "$@"
+}
+
+# Makes the environment, with torch $TORCH or else the newest.
+make_environment() {
+  command -v c++ >/dev/null || install_system_packages g++
+  if ! python3 -c 'import ensurepip, os, sysconfig
+assert os.path.exists(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null; then
+    install_system_packages python3-dev python3-venv
+  fi
+  if ! "$python" -m uv --version >/dev/null 2>&1; then
+    echo "Making $venv"
+    python3 -m venv "$venv"
+    "$python" -m pip install --quiet uv
+  fi
+  install_python_packages "torch${TORCH:+==$TORCH}" numpy
+}
+
+# Builds and installs the package as a user would, unless that has been done for these sources.
+install_package() {
+  local stamp
+  stamp=$({
+    find CMakeLists.txt pyproject.toml python src third_party -type f ! -name '*.pyc' -print0 |
+      sort -z | xargs -0 cat
+    "$python" -c 'import importlib.metadata as m; print(m.version("torch"))'
+  } | sha256sum)
+  if [[ $stamp != "$(cat "$venv/checked_nccl.stamp" 2>/dev/null)" ]]; then
+    echo "Building checked_nccl, which takes a few minutes"
+    "$python" -m pip install --quiet --force-reinstall --no-deps .
+    echo "$stamp" >"$venv/checked_nccl.stamp"
+  fi
+}
+
+# Configures and builds the torch-free layers: build_cpp FOLDER [CMAKE OPTION]...
+build_cpp() {
+  local folder=$1
+  shift
+  PATH=$venv/bin:$PATH cmake -S . -B "$folder" -G Ninja --log-level=WARNING \
+    -DPython_EXECUTABLE="$python" -DCHECKED_NCCL_TORCH=OFF -DCHECKED_NCCL_TESTS=ON \
+    -DCHECKED_NCCL_WERROR=ON "$@"
+  "$venv/bin/ninja" -C "$folder" --quiet -j "$(nproc)"
+}
+
+install_test_tools() {
+  install_system_packages libgtest-dev libgmock-dev iproute2
+  install_python_packages -r test/requirements.txt
+}
