@@ -157,9 +157,12 @@ void spellTensors(const Call& call, Speller& out) {
     return;
   }
   const bool scatters = info(call.op).family == Op::ReduceScatter;
-  out.tensors(scatters ? call.whole : call.tensors);
-  out.write(" -> ");
-  out.tensors(scatters ? call.tensors : call.whole);
+  Speller whole(Field::None);
+  whole.tensors(call.whole);
+  const std::string shown = whole.take().text;
+  out.write(scatters ? shown + " -> " : "");
+  out.tensors(call.tensors);
+  out.write(scatters ? "" : " -> " + shown);
 }
 
 }  // namespace

@@ -246,8 +246,11 @@ bool waitsForAsker(const Census& census, Rank rank) {
       continue;
     }
     for (const Wait& wait : entry->second.status->waits) {
-      std::ranges::copy_if(blockersOf(census, entry->first, wait).ranks, std::back_inserter(queue),
-                           [&](Rank next) { return seen.insert(next).second; });
+      const Blockers blockers = blockersOf(census, entry->first, wait);
+      if (!blockers.anyOne || blockers.ranks.size() == 1) {
+        std::ranges::copy_if(blockers.ranks, std::back_inserter(queue),
+                             [&](Rank next) { return seen.insert(next).second; });
+      }
     }
   }
   return seen.contains(census.self);
