@@ -30,6 +30,9 @@ if(CHECKED_NCCL_WERROR)
 endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   add_compile_options(-Wno-restrict -Wno-maybe-uninitialized) # False in GCC 12's own headers.
+  if(CHECKED_NCCL_SANITIZE STREQUAL "thread")
+    add_compile_options(-Wno-tsan) # Asio has fences, which nothing of ours relies on.
+  endif()
 endif()
 if(CHECKED_NCCL_SANITIZE)
   add_compile_options(-fsanitize=${CHECKED_NCCL_SANITIZE} -fno-sanitize-recover=all)

@@ -42,7 +42,7 @@ def one_rank(fault: Callable[[], object]) -> Callable[[int], object]:
 
 FAULTS: dict[str, tuple[str, Callable[[int], object]]] = {
     "another shape": ("mismatch", one_rank(lambda: reduce(3))),
-    "another line": ("callsite", one_rank(reduce)),
+    "another line": ("callsite", one_rank(lambda: reduce(4))),
     "a view with gaps": ("invalid_call", lambda _: dist.all_reduce(torch.ones(4)[::2])),
     "destroys the group": ("skipped", one_rank(lambda: None)),
     "raises": ("rank_lost", one_rank(raises)),

@@ -19,3 +19,5 @@ class CollectiveError(DistBackendError):
         native = sys.modules.get("checked_nccl._C")
         found = native.report_for(text) if native else None
         self.report = json.loads(found) if found else {"text": text}
+        if found and (groups := sys.modules.get("checked_nccl._groups")):
+            groups.keep_store()

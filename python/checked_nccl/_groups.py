@@ -18,9 +18,22 @@ class _World:
     job: _C.Job | None = None
     whole: bool = False
     """The default group is checked, so the job knows every rank."""
+    fresh_keys: bool = False
+    """The inner backends' keys in the store are new for each job."""
+    kept_store: dist.Store | None = None
 
 
 _world = _World()
+
+
+def keep_store() -> None:
+    """Keep the store of a failed job up, until the program has made its next one.
+
+    All ranks get an error at the same moment. If they start again on the same port, the quick ones
+    would connect to rank 0's old server just before it closes; kept, it is shared instead.
+    """
+    if _world.whole and _world.fresh_keys and dist.is_initialized():
+        _world.kept_store = dist.distributed_c10d._get_default_store()
 
 
 def _running_job() -> _C.Job | None:
@@ -60,6 +73,8 @@ class NewGroup:
     timeout: timedelta
     inner: dict[str, str]
     """The inner backend's name for each device type."""
+    fresh_keys: bool = False
+    """The caller will put `meeting_id` into the inner backends' keys."""
     meeting_id: int = 0
     _channels: dict[str, _C.Channel] = field(default_factory=dict)
     _checkers: dict[str, Any] = field(default_factory=dict)
@@ -78,7 +93,7 @@ class NewGroup:
             return
         if job is None:
             job = _world.job = _C.Job(rank, settings)
-            _world.whole = default
+            _world.whole, _world.fresh_keys, _world.kept_store = default, self.fresh_keys, None
             _leaving.watch_exit()
         if default or not _world.whole:
             job.meet(self.store, members, self.timeout)
@@ -123,6 +138,8 @@ class NewGroup:
         if backend is None or backend not in self._channels:
             return inner
         if backend not in self._checkers:
+            # The checker takes the place of the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL adds.
+            inner = getattr(inner, "wrapped_pg", inner)
             channel = self._channels[backend]
             self._checkers[backend] = _C.ProcessGroupChecked(inner, channel, backend, device)
         return self._checkers[backend]

@@ -74,6 +74,7 @@ def _create(name: str, common: Any, options: Any) -> Any:
         store=common.store,
         timeout=common.timeout,
         inner=inner,
+        fresh_keys=True,
     )
     made: dict[str, Any] = {}
     try:

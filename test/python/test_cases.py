@@ -21,8 +21,14 @@ def read_case(path):
     raise ValueError(f"{path} has no CASE")
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("path", sorted(CASES.glob("*/*.py")), ids=lambda path: path.stem)
+def combinations():
+    """The training cases are slow, and add nothing about transports or launch policies."""
+    for path in sorted(CASES.glob("*/*.py")):
+        for mode in ("named", "builtin") if read_case(path)["stage"] == "training" else MODES:
+            yield pytest.param(path, mode, id=f"{path.stem}-{mode}")
+
+
+@pytest.mark.parametrize(("path", "mode"), list(combinations()))
 def test_case(launch, path, mode):
     case = read_case(path)
     if torch.__version__ < case.get("torch", "2.9"):

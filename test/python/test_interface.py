@@ -390,6 +390,37 @@ def test_an_unwritable_report_folder_does_not_hide_the_error(run, tmp_path):
         assert "CollectiveError: checked_nccl: mismatch at call 1" in output
 
 
+def test_a_job_can_start_again_on_the_same_port(run):
+    job = run(
+        """
+        for attempt in range(6):
+            rank, world = start()
+            try:
+                dist.all_reduce(torch.ones(1 + rank))
+            except checked_nccl.CollectiveError:
+                time.sleep(0.2 * (rank == 0))  # It saves a checkpoint.
+            finish()
+        """,
+        3,
+    )
+    assert (job.codes, len(job.reports)) == ([0, 0, 0], 6), str(job)
+
+
+@pytest.mark.parametrize("builtin", [False, True])
+def test_it_works_under_torchs_own_debug_level(run, builtin):
+    run(
+        """
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        rank, world = start()
+        model = DDP(nn.Linear(2, 2))
+        for step in range(3):
+            model(torch.ones(2)).sum().backward()
+        dist.all_reduce(torch.ones(1 + rank))  # blame
+        """,
+        builtin=builtin,
+    ).report("mismatch", [], told=[0, 1])
+
+
 def test_one_store_serves_job_after_job(run):
     run("""
         rank = int(os.environ["RANK"])
