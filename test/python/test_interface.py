@@ -421,6 +421,23 @@ def test_it_works_under_torchs_own_debug_level(run, builtin):
     ).report("mismatch", [], told=[0, 1])
 
 
+def test_a_store_that_has_only_the_basic_methods(run):
+    run("""
+        class Basic(dist.Store):
+            real = dist.FileStore("store", -1)
+            def set(self, key, value): self.real.set(key, value)
+            def get(self, key): return self.real.get(key)
+            def check(self, keys): return self.real.check(keys)
+            def wait(self, *arguments): self.real.wait(*arguments)
+
+        store = Basic()
+        dist.init_process_group("checked_nccl", store=store, rank=int(os.environ["RANK"]),
+                                world_size=2)
+        dist.barrier(dist.new_group())
+        finish()
+    """).assert_clean()
+
+
 def test_one_store_serves_job_after_job(run):
     run("""
         rank = int(os.environ["RANK"])
