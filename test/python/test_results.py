@@ -197,7 +197,7 @@ def test_work_behaves_as_gloos_does(run):
 
 
 @pytest.mark.xfail(
-    torch.__version__ < "2.10", reason="its profiler can drop the event of a deferred launch"
+    torch.__version__ < "2.14", reason="its profiler can drop the event of a deferred launch"
 )
 def test_the_profiler_sees_a_deferred_launch(run):
     run("""
