@@ -67,4 +67,8 @@ build_cpp() {
 install_test_tools() {
   install_system_packages libgtest-dev libgmock-dev iproute2
   install_python_packages -r test/requirements.txt
+  # Ubuntu's Chromium is a snap. Where there is none, the tests of the HTML page are skipped.
+  if grep -qsx ID=debian /etc/os-release; then
+    install_system_packages chromium chromium-driver
+  fi
 }

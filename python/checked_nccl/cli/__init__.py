@@ -1,0 +1,1 @@
+"""The `checked-nccl` command. Only `doctor` imports torch."""

@@ -1,0 +1,159 @@
+"""Show saved reports again, with the ranks' last calls side by side."""
+
+import argparse
+import itertools
+import os
+import shutil
+import sys
+import textwrap
+from pathlib import Path
+
+from checked_nccl.cli import page, perfetto
+from checked_nccl.cli.saved import Saved, load, own_frame
+from checked_nccl.cli.sources import Sources
+from checked_nccl.cli.text import (
+    BOLD,
+    RED,
+    YELLOW,
+    UsageError,
+    counted,
+    paint,
+    positive,
+    printable,
+    rank_list,
+    say,
+    show,
+    show_report,
+    write_file,
+)
+from checked_nccl.cli.timeline import Cell, Lane, Timeline, timelines
+
+_MOST_LANES = 6
+_MOST_TIMELINES = 4
+_NARROWEST_LANE = 26
+_STEPS_ON_SCREEN, _STEPS_ON_PAGE = 6, 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="+", type=Path, metavar="DIR", help="report folders, or single files")
+    add("--html", type=Path, metavar="FILE", help="write the timeline as one self-contained page")
+    add("--perfetto", type=Path, metavar="FILE", help="write the traces for ui.perfetto.dev")
+    add("--source", type=Path, metavar="DIR", help="where the job's code is, if it has moved")
+    add("--last", type=positive, metavar="N", help="how many calls to show of each group")
+    add("--all", action="store_true", help="show every group and every lane")
+
+
+def _read(paths: list[Path]) -> Saved:
+    files, problems = [], []
+    for path in paths:
+        try:
+            files += [path / name for name in os.listdir(path) if name.endswith(".json")]
+        except NotADirectoryError:
+            files.append(path)
+        except OSError as error:
+            problems.append(f"{path} cannot be read: {error.strerror}")
+    saved = load(files)
+    saved.problems[:0] = problems
+    present = {report.id for report in saved.reports}
+    for job, traces in saved.jobs.items():
+        world = range(max(trace.world_size for trace in traces.values()))
+        if absent := [rank for rank in world if rank not in traces]:
+            saved.problems.append(
+                f"there is no trace of {rank_list(absent)}, such as "
+                f"trace-{job}-rank{absent[0]}.json: a rank that is killed saves none"
+            )
+        for id in sorted({id for trace in traces.values() for id in trace.reports} - present):
+            saved.problems.append(f"the traces refer to report-{id}.json, which was not read")
+    return saved
+
+
+def _cell_lines(cell: Cell, width: int) -> list[str]:
+    if cell.call is None:
+        return [cell.blank]
+    frame = own_frame(cell.call.stack)
+    texts = [
+        cell.call.call,
+        cell.call.purpose,
+        f"{frame.place} in {frame.function}" if frame else "",
+    ]
+    return [line for text in texts for line in textwrap.wrap(printable(text), width)]
+
+
+def _print_row(label: str, cells: list[tuple[list[str], str]], width: int) -> None:
+    """Each cell is its lines and its colour."""
+    for parts in itertools.zip_longest(*(lines for lines, _ in cells), fillvalue=""):
+        line = label
+        for part, (_, colour) in zip(parts, cells, strict=True):
+            line += paint(part, colour, sys.stdout) if colour and part else part
+            line += " " * (width + 3 - len(part))
+        show(line.rstrip(), sys.stdout)
+        label = " " * len(label)
+
+
+def _print_lanes(timeline: Timeline, lanes: list[Lane], margin: int, room: int) -> None:
+    cells = [cell for lane in lanes for cell in lane.cells]
+    widest = max(len(line) for cell in cells for line in _cell_lines(cell, room) or [""])
+    width = max(min(widest, room // len(lanes) - 3), _NARROWEST_LANE)
+    heads = [(textwrap.wrap(rank_list(lane.ranks), width), BOLD) for lane in lanes]
+    _print_row(" " * margin, heads, width)
+    for index, step in enumerate(timeline.steps):
+        first = index == timeline.divergence
+        mark = ">" if first else "!" if step.trouble else " "
+        row = [lane.cells[index] for lane in lanes]
+        texts = [(_cell_lines(cell, width), RED if cell.odd else "") for cell in row]
+        _print_row(f"{mark} {step.name}".ljust(margin), texts, width)
+        if step.trouble:
+            note = printable(f"^ {'first divergence: ' * first}{step.trouble}")
+            show(" " * margin + paint(note, RED if first else YELLOW, sys.stdout), sys.stdout)
+
+
+def _print_timeline(timeline: Timeline, *, whole: bool) -> None:
+    earlier = f"; {timeline.left_out} earlier are left out (--last)" if timeline.left_out else ""
+    show(f"\n{paint(printable(timeline.title), BOLD, sys.stdout)}{earlier}", sys.stdout)
+    margin = max(len(step.name) for step in timeline.steps) + 5
+    room = max(shutil.get_terminal_size((120, 0)).columns - margin, _NARROWEST_LANE + 3)
+    lanes = timeline.lanes if whole else timeline.lanes[:_MOST_LANES]
+    across = room // (_NARROWEST_LANE + 3)
+    for start in range(0, len(lanes), across):
+        print()
+        _print_lanes(timeline, lanes[start : start + across], margin, room)
+    if rest := [rank for lane in timeline.lanes[len(lanes) :] for rank in lane.ranks]:
+        print(f"\n  not shown: {rank_list(rest)} (--all)")
+
+
+def _print(saved: Saved, last: int, *, whole: bool) -> None:
+    for index, report in enumerate(saved.reports):
+        print(end="\n" if index else "")
+        show_report(report.text, warning=report.warning, stream=sys.stdout)
+    if not saved.reports:
+        print("There are no reports, only traces.")
+    every = timelines(saved, last)
+    shown = every if whole else every[:_MOST_TIMELINES]
+    for timeline in shown:
+        _print_timeline(timeline, whole=whole)
+    if rest := every[len(shown) :]:
+        troubled = sum(timeline.troubled for timeline in rest)
+        print(f"\nnot shown: {counted(len(rest), 'table')}, {troubled} with a divergence (--all)")
+
+
+def main(options: argparse.Namespace) -> int:
+    if options.source and not options.source.is_dir():
+        raise UsageError(f"--source {options.source} is not a folder")
+    saved = _read(options.paths)
+    for problem in saved.problems:
+        say(f"warning: {problem}")
+    if not saved.reports and not saved.jobs:
+        raise UsageError(f"no reports or traces in {', '.join(map(str, options.paths))}")
+    # The files come first, as the reader of the text may stop early.
+    if options.html:
+        shown = timelines(saved, options.last or _STEPS_ON_PAGE)
+        write_file(options.html, page.render(saved, shown, Sources(options.source), options.all))
+        say(f"wrote {options.html}")
+    if options.perfetto and saved.jobs:
+        write_file(options.perfetto, perfetto.render(saved))
+        say(f"wrote {options.perfetto}")
+    _print(saved, options.last or _STEPS_ON_SCREEN, whole=options.all)
+    if options.perfetto and not saved.jobs:
+        raise UsageError(f"{options.perfetto} was not written: it needs traces, and there are none")
+    return 0

@@ -1,0 +1,48 @@
+"""Reads the command line."""
+
+import argparse
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from checked_nccl.cli import doctor, explain, run
+from checked_nccl.cli.text import UsageError, say
+
+USAGE_STATUS = 2
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="checked-nccl",
+        description="Find mismatched and skipped collectives in PyTorch jobs.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("checked_nccl"))
+    commands = parser.add_subparsers(required=True, metavar="{run,explain,doctor}")
+    for name, module in {"run": run, "explain": explain, "doctor": doctor}.items():
+        summary = module.__doc__
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(main=module.main)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    options = _parser().parse_args(argv)
+    try:
+        status: int = options.main(options)
+        sys.stdout.flush()
+    except UsageError as error:
+        say(f"error: {error}")
+        return USAGE_STATUS
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # As in `explain DIR | head`. Python flushes once more as it ends.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status

@@ -1,0 +1,181 @@
+"""Writes reports and timelines as one HTML page that loads nothing."""
+
+import base64
+import hashlib
+import html
+from importlib import resources
+
+from checked_nccl.cli.saved import Call, Frame, Saved, Stack, own_frame
+from checked_nccl.cli.sources import Sources
+from checked_nccl.cli.text import counted, printable, printable_lines, rank_list
+from checked_nccl.cli.timeline import Cell, Lane, Timeline
+
+_MOST_LANES = 24
+_MOST_TIMELINES = 24
+_MOST_OPEN = 3
+_VOTES = {
+    "agreed": "the ranks agreed",
+    "apart": "the ranks agreed, from different lines",
+    "refused": "stopped",
+    "open": "still waiting when the trace was saved",
+}
+
+
+class _Markup(str):
+    """HTML. Any other string is text, and is escaped on its way into an element."""
+
+    __slots__ = ()
+
+
+def _element(tag: str, *children: str, **attributes: str) -> _Markup:
+    """A trailing "_" in an attribute's name is dropped, and any other stands for "-"."""
+    listed = "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{html.escape(printable(value))}"'
+        for key, value in attributes.items()
+        if value
+    )
+    inner = "".join(
+        child if isinstance(child, _Markup) else html.escape(printable(child)) for child in children
+    )
+    return _Markup(f"<{tag}{listed}>{inner}</{tag}>")
+
+
+def _classes(**flags: object) -> str:
+    return " ".join(name for name, wanted in flags.items() if wanted)
+
+
+def _facts(call: Call, rank: int) -> str:
+    facts = [f"On rank {rank}: {_VOTES.get(call.vote, call.vote)}"]
+    if call.bytes is not None:
+        facts.append(counted(call.bytes, "byte"))
+    if call.made_ns is not None:
+        for verb, time in (("agreed", call.agreed_ns), ("ended", call.ended_ns)):
+            if time is not None:
+                facts.append(f"{verb} after {(time - call.made_ns) / 1e6:,.3f} ms")
+    return "; ".join(facts) + "."
+
+
+class _Page:
+    def __init__(self, sources: Sources, saved_ns: int | None, *, whole: bool) -> None:
+        self.sources, self.saved_ns, self.whole = sources, saved_ns, whole
+        self.sites: dict[Stack, str] = {}
+
+    def frame(self, frame: Frame) -> _Markup:
+        lines = [
+            _element("mark" if number == frame.line else "span", f"{number:>5}  {text}")
+            for number, text in self.sources.around(frame.file, frame.line).items()
+        ]
+        note = "" if lines else "The source was not found. Name its folder with --source."
+        if lines and self.saved_ns and self.sources.changed_after(frame.file, self.saved_ns):
+            note = "This file has changed since the job ran."
+        return _element(
+            "div",
+            _element("h4", f"{frame.file}:{frame.line} in {frame.function}"),
+            _element("p", note, class_="faint") if note else "",
+            _element("pre", *lines) if lines else "",
+            class_=_classes(library=frame.library),
+        )
+
+    def templates(self) -> list[_Markup]:
+        nothing = [_element("p", "No frame of the program's own.")]
+        return [
+            _element("template", *([self.frame(frame) for frame in stack] or nothing), id=id)
+            for stack, id in self.sites.items()
+        ]
+
+    def cell(self, cell: Cell, *, first: bool) -> _Markup:
+        classes = _classes(odd=cell.odd, divergence=first, blank=not cell.call)
+        if cell.call is None:
+            return _element("td", cell.blank, class_=classes)
+        frame = own_frame(cell.call.stack)
+        button = _element(
+            "button",
+            _element("code", cell.call.call),
+            _element("small", cell.call.purpose) if cell.call.purpose else "",
+            _element("small", f"{frame.place} in {frame.function}") if frame else "",
+            data_site=self.sites.setdefault(cell.call.stack, f"site{len(self.sites)}"),
+            data_facts=_facts(cell.call, cell.rank),
+        )
+        return _element("td", button, class_=classes)
+
+    def lane(self, lane: Lane, divergence: int | None) -> _Markup:
+        remarks = [counted(len(lane.ranks), "rank")] if len(lane.ranks) > 1 else []
+        head = _element(
+            "th",
+            rank_list(lane.ranks),
+            _element("small", ", ".join(remarks + ["suspect"] * lane.suspect)),
+            scope="row",
+            title=rank_list(lane.ranks, len(lane.ranks)),
+        )
+        cells = [self.cell(cell, first=i == divergence) for i, cell in enumerate(lane.cells)]
+        return _element("tr", head, *cells, class_=_classes(suspect=lane.suspect))
+
+    def timeline(self, timeline: Timeline, *, unfolded: bool) -> _Markup:
+        heads = [_element("td", f"{timeline.left_out} earlier" if timeline.left_out else "")]
+        for index, step in enumerate(timeline.steps):
+            first = index == timeline.divergence
+            note = _element("small", "first divergence: " * first + step.trouble)
+            classes = _classes(divergence=first, trouble=step.trouble)
+            heads.append(_element("th", step.name, note, scope="col", class_=classes))
+        lanes = timeline.lanes if self.whole else timeline.lanes[:_MOST_LANES]
+        rest = [rank for lane in timeline.lanes[len(lanes) :] for rank in lane.ranks]
+        table = _element(
+            "table",
+            _element("thead", _element("tr", *heads)),
+            _element("tbody", *(self.lane(lane, timeline.divergence) for lane in lanes)),
+        )
+        return _element(
+            "details",
+            _element("summary", timeline.title),
+            _element("div", table, class_="lanes"),
+            _element("p", f"Not shown: {rank_list(rest)} (--all).", class_="faint") if rest else "",
+            open="open" if unfolded else "",
+            class_="timeline",
+        )
+
+
+def _asset(name: str) -> tuple[_Markup, str]:
+    """Its text, and the entry of a Content-Security-Policy that allows just that."""
+    text = resources.files("checked_nccl.cli").joinpath(name).read_text(encoding="utf-8")
+    digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+    return _Markup(text), f"'sha256-{digest}'"
+
+
+def render(saved: Saved, timelines: list[Timeline], sources: Sources, whole: bool) -> str:
+    times = [trace.saved_ns for job in saved.jobs.values() for trace in job.values()]
+    page = _Page(sources, max(times, default=None), whole=whole)
+    by_weight = sorted(saved.reports, key=lambda report: report.warning)
+    title = by_weight[0].headline if by_weight else "checked_nccl: traces, and no reports"
+    shown = timelines if whole else timelines[:_MOST_TIMELINES]
+    tables = [
+        page.timeline(timeline, unfolded=index == 0 or (timeline.troubled and index < _MOST_OPEN))
+        for index, timeline in enumerate(shown)
+    ]
+    if len(shown) < len(timelines):
+        more = f"Not shown: {counted(len(timelines) - len(shown), 'table')} (--all)."
+        tables.append(_element("p", more, class_="faint"))
+    reports = [
+        _element("pre", _Markup(html.escape(printable_lines(report.text))), class_="report")
+        for report in by_weight
+    ]
+    problems = [_element("p", problem, class_="problem") for problem in saved.problems]
+    hint = _element("p", "Click a call to see its source.", class_="faint")
+    (style, style_hash), (script, script_hash) = _asset("page.css"), _asset("page.js")
+    policy = f"default-src 'none'; style-src {style_hash}; script-src {script_hash}"
+    head = _element(
+        "head",
+        _Markup(
+            '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+            f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
+        ),
+        _element("title", title),
+        _element("style", style),
+    )
+    body = _element(
+        "body",
+        _element("main", _element("h1", title), *tables, *problems, *reports),
+        _element("aside", hint, id="source", aria_live="polite"),
+        *page.templates(),
+        _element("script", script),
+    )
+    return f"<!doctype html>\n{_element('html', head, body, lang='en')}\n"

@@ -1,0 +1,147 @@
+"""Runs the installed `checked-nccl` command, and writes the files that it reads."""
+
+import contextlib
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+import sysconfig
+import time
+from pathlib import Path
+
+from jobs import LIMIT_S, clean_environment
+
+COMMAND = Path(sysconfig.get_path("scripts"), "checked-nccl")
+HOSTILE = "\x1b[2J</td><script>document.title='forged'</script>]]>&%0A\n::error::forged\u202e\x00"
+
+
+def environment(**extra):
+    env = clean_environment(COLUMNS="120", TERM="xterm")
+    return {k: v for k, v in env.items() if not k.startswith(("GITHUB_", "NO_COLOR"))} | extra
+
+
+@contextlib.contextmanager
+def started(*arguments, cwd, env=None, **streams):
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | streams
+    command = [COMMAND, *map(str, arguments)]
+    env = environment(TMPDIR=str(cwd), **env or {})
+    with subprocess.Popen(command, cwd=cwd, env=env, start_new_session=True, **streams) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                process.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(15)
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+
+def checked(*arguments, cwd, **env):
+    """`stdout` has both streams, in the order of a screen."""
+    with started(*arguments, cwd=cwd, env=env) as process:
+        output = process.communicate(timeout=LIMIT_S)[0]
+    return subprocess.CompletedProcess(arguments, process.returncode, output)
+
+
+def on_terminal(*arguments, cwd, **env):
+    ours, theirs = pty.openpty()
+    output, deadline = b"", time.monotonic() + LIMIT_S
+    with started(*arguments, cwd=cwd, env=env, stdout=theirs, stderr=theirs) as process:
+        while process.poll() is None or select.select([ours], [], [], 0)[0]:
+            assert time.monotonic() < deadline, output
+            if select.select([ours], [], [], 0.05)[0]:
+                output += os.read(ours, 1 << 16)
+    os.close(ours)
+    os.close(theirs)
+    return output.decode()
+
+
+def has_ended(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    except OSError:
+        return True
+
+
+def until(condition):
+    deadline = time.monotonic() + LIMIT_S
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+def frame(file, line, function="main", library=False):
+    return {"file": str(file), "line": line, "function": function, "library": library}
+
+
+def report(**changes):
+    return {
+        "format": 1,
+        "kind": "mismatch",
+        "severity": "error",
+        "suspects": [],
+        "group": "default",
+        "seq": 1,
+        "calls": [],
+        "absent": [],
+        "history": [],
+        "text": "checked_nccl: the headline\n\n  help: the help",
+    } | changes
+
+
+def call(seq, line=1, text="all_reduce(float32[4], SUM, cpu)", vote="agreed", **changes):
+    made = 10**18 + (seq or 0) * 10**6
+    passed = vote in ("agreed", "apart")
+    return {
+        "seq": seq,
+        "op": text.partition("(")[0],
+        "call": text,
+        "site": line - 1,
+        "site_key": f"{line:x}",
+        "fingerprint": text,
+        "bytes": 16,
+        "vote": vote,
+        "made_ns": made,
+        "agreed_ns": made + 10**5 if passed else None,
+        "ended_ns": made + 3 * 10**5 if passed else None,
+    } | changes
+
+
+def save_job(folder, calls, finding=None, *, job="a1", name="default", file="/gone/train.py"):
+    """Write a job that no test could run: `calls` has each rank's list, or None for no trace."""
+    folder.mkdir(exist_ok=True)
+    if finding:
+        (folder / f"report-{job}.json").write_text(json.dumps(finding))
+    ranks = list(range(len(calls)))
+    failed = bool(finding) and finding["severity"] == "error"
+    for rank, own in enumerate(calls):
+        group = {"id": "1", "name": name, "device": "cpu", "ranks": ranks, "failed": failed}
+        trace = {
+            "format": 1,
+            "job": job,
+            "rank": rank,
+            "world_size": len(calls),
+            "host": "node",
+            "reports": [job] if finding else [],
+            "saved_ns": 2 * 10**18,
+            "sites": [[frame(file, line)] for line in range(1, 10)],
+            "groups": [group | {"calls": own}],
+        }
+        if own is not None:
+            (folder / f"trace-{job}-rank{rank}.json").write_text(json.dumps(trace))
+    return folder
+
+
+def save_large_job(folder, file="/gone/train.py"):
+    """1,024 ranks whose windows differ. Rank 700 strays at call 199, and is stopped at 200."""
+    calls = []
+    for rank in range(1024):
+        odd = rank == 700
+        own = [call(seq) for seq in range(137 + rank % 5, 199)]
+        own.append(call(199, 2 + odd, vote="apart"))
+        own.append(call(200, 4 + odd, f"all_reduce(float32[{4 + odd}], SUM, cpu)", "refused"))
+        calls.append(own)
+    return save_job(folder, calls, report(suspects=[700], seq=200), file=file)
