@@ -62,6 +62,8 @@ add_layer(runtime checked_nccl_transport)
 
 if(CHECKED_NCCL_TORCH)
   add_layer(c10d checked_nccl_runtime third_party_torch)
+  # Parsing torch's headers takes most of the time, so this does it twice and not once a file.
+  set_target_properties(checked_nccl_c10d PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 4)
 
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   file(GLOB sources CONFIGURE_DEPENDS src/python/*.cpp src/python/*.c)

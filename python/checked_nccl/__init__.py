@@ -5,16 +5,27 @@
 
 # `import torch` imports this package, so nothing here may import torch at the top.
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from checked_nccl import _native
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from checked_nccl._errors import CollectiveError
 
-__all__ = ["CollectiveError", "label", "register", "unchecked"]
+__all__ = [
+    "CollectiveError",
+    "check_values",
+    "label",
+    "register",
+    "save_trace",
+    "stats",
+    "unchecked",
+]
 
 
 def register(name: str, *, cpu: str | None = None, cuda: str | None = None) -> None:
@@ -30,20 +41,58 @@ def label(text: str) -> AbstractContextManager[None]:
     """Add ``text`` to the fingerprint of this thread's collectives. Labels nest."""
     if not isinstance(text, str):
         raise TypeError(f"checked_nccl.label takes a str, not {type(text).__name__}")
-    return _marked(text, skip_checks=False)
+    return _marked(lambda native: native.extended_context(text, False, []))
 
 
 def unchecked() -> AbstractContextManager[None]:
     """Count this thread's calls, but compare nothing except their op."""
-    return _marked(None, skip_checks=True)
+    return _marked(lambda native: native.extended_context(None, True, []))
+
+
+def check_values(
+    *, finite: bool = True, result: bool = True, untouched: bool = True, every: int = 1
+) -> AbstractContextManager[None]:
+    """Check the values in this thread's calls, or in one of `every`. All ranks must do the same.
+
+    This replaces ``CHECKED_NCCL_VALUES`` for the block, so it can also turn checks off.
+    """
+    if isinstance(every, bool) or not isinstance(every, int) or not 0 < every < 2**63:
+        raise ValueError(f"checked_nccl.check_values: every={every!r} is not a number above 0")
+    chosen = (bool(finite), bool(result), bool(untouched), every)
+    return _marked(lambda native: native.context_with_values(*chosen))
+
+
+def stats() -> dict[str, Any]:
+    """This rank's calls and bytes, and how long it waited for whom: in all, and for each group."""
+    import json
+
+    totals: dict[str, Any] = json.loads(_latest_job().stats())
+    for part in (totals, *totals["groups"]):
+        part["waited_for"] = {int(rank): time for rank, time in part["waited_for"].items()}
+    return totals
+
+
+def save_trace(folder: str | os.PathLike[str] | None = None) -> "Path":
+    """Write this rank's recent calls to `folder`, else the report folder, else the current one."""
+    from pathlib import Path
+
+    saved = _latest_job().save_trace(None if folder is None else os.fsencode(folder))
+    return Path(os.fsdecode(saved))
+
+
+def _latest_job() -> Any:
+    _native.load()
+    from checked_nccl import _groups
+
+    return _groups.latest_job()
 
 
 @contextmanager
-def _marked(text: str | None, *, skip_checks: bool) -> Iterator[None]:
+def _marked(extend: Callable[[Any], Any]) -> Iterator[None]:
     _native.load()
     from checked_nccl import _C
 
-    before = _C.swap_context(_C.extended_context(text, skip_checks, []))
+    before = _C.swap_context(extend(_C))
     try:
         yield
     finally:

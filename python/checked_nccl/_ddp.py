@@ -176,6 +176,19 @@ def _explain(raised: _leaving.Raised) -> None:
                 pass
 
 
+def non_finite_gradients(model_name: bytes) -> list[str]:
+    """The reducer is locked while it makes a call, so the gradients themselves are looked at."""
+    return [
+        name
+        for ddp, model in list(_models.items())
+        if model.name.encode(errors="backslashreplace") == model_name
+        for name, tensor in ddp.module.named_parameters()
+        if tensor.grad is not None
+        and not tensor.grad.is_sparse
+        and not tensor.grad.isfinite().all()
+    ]
+
+
 def pre_forward(original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
     model = _model_for(ddp)
     if model is None:

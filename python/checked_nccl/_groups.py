@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from checked_nccl import _C, _leaving
+from checked_nccl import _C, _inner, _leaving
 
 BackendType = dist.ProcessGroup.BackendType
 
@@ -34,6 +34,13 @@ def keep_store() -> None:
     """
     if _world.whole and _world.fresh_keys and dist.is_initialized():
         _world.kept_store = dist.distributed_c10d._get_default_store()
+
+
+def latest_job() -> _C.Job:
+    """The running job, or else the one that has ended."""
+    if _world.job is None:
+        raise RuntimeError("checked_nccl: this process has made no checked group")
+    return _world.job
 
 
 def _running_job() -> _C.Job | None:
@@ -73,11 +80,20 @@ class NewGroup:
     timeout: timedelta
     inner: dict[str, str]
     """The inner backend's name for each device type."""
+    device_id: torch.device | None = None
+    like_nccl: bool = False
+    """It stands in for a group made as "nccl", although torch runs its barriers on the CPU."""
+    default_timeout: bool = False
+    """The program gave none, and torch knows NCCL's default only by that name."""
     fresh_keys: bool = False
     """The caller will put `meeting_id` into the inner backends' keys."""
     meeting_id: int = 0
     _channels: dict[str, _C.Channel] = field(default_factory=dict)
     _checkers: dict[str, Any] = field(default_factory=dict)
+
+    def timeout_for(self, backend: str) -> timedelta:
+        nccl = dist.constants.default_pg_nccl_timeout if backend.startswith("nccl") else None
+        return nccl if nccl and self.default_timeout else self.timeout
 
     def open(self) -> None:
         settings = _C.Settings()
@@ -102,25 +118,25 @@ class NewGroup:
         def open_channel(device: str, backend: str) -> _C.Channel:
             # Making a Gloo group waits for all its members anyway. Making an NCCL group does not.
             blocks = backend == "gloo"
-            return job.open(
-                self.name, self.description, device, backend, members, self.timeout, blocks
-            )
+            timeout = self.timeout_for(backend)
+            return job.open(self.name, self.description, device, members, timeout, blocks)
 
         for device, backend in self.inner.items():
             if backend not in self._channels:
                 self._channels[backend] = open_channel(device, backend)
-        # Gloo cannot be woken while it connects, so the members first agree in a lane of its own.
-        if "gloo" in self._channels and not default:
-            beforehand = open_channel("new_group", "gloo")
+        # A backend cannot be woken while it connects, so the members first agree in another lane.
+        gpu = _inner.eager_gpu(self.inner.get("cuda", ""), self.device_id, rank)
+        if gpu or ("gloo" in self._channels and not default):
+            beforehand = open_channel("", "gloo")
             try:
-                beforehand.agree_on_creation(self.store, self.name)
+                beforehand.agree_on_creation(self.store, self.name, gpu)
             finally:
                 beforehand.abandon()
 
     def finish(self) -> None:
         """Wait for all members to connect, as one that left now would break Gloo for the rest."""
         if "gloo" in self._channels:
-            self._channels["gloo"].agree_on_creation(None, self.name)
+            self._channels["gloo"].agree_on_creation(None, self.name, None)
 
     def _greet(self, settings: _C.Settings, *, first: bool) -> None:
         lines = [f"warning: {warning}" for warning in settings.warnings]
@@ -141,7 +157,9 @@ class NewGroup:
             # The checker takes the place of the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL adds.
             inner = getattr(inner, "wrapped_pg", inner)
             channel = self._channels[backend]
-            self._checkers[backend] = _C.ProcessGroupChecked(inner, channel, backend, device)
+            self._checkers[backend] = _C.ProcessGroupChecked(
+                inner, channel, backend, device, self.store, self.like_nccl and device == "cpu"
+            )
         return self._checkers[backend]
 
     def attach(self, group: dist.ProcessGroup, device: torch.device, kind: Any, inner: Any) -> None:

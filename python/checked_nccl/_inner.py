@@ -1,5 +1,6 @@
 """Makes inner backends as torch itself would."""
 
+import os
 from typing import Any
 
 import torch
@@ -29,6 +30,19 @@ def require(name: str) -> None:
         raise RuntimeError(f"checked_nccl: this build of torch has no {name} backend")
     if name not in _BUILT_IN and _plugin(name) is None:
         raise ValueError(f"checked_nccl: there is no backend named {name!r} to check")
+
+
+def eager_gpu(name: str, device_id: torch.device | None, rank: int) -> torch.device | None:
+    """The GPU on which this backend will connect as it is made, if it will."""
+    if not name.startswith("nccl") or not usable("cuda", "nccl"):
+        return None
+    if device_id is not None:
+        return device_id
+    # The ProcessGroupNCCL of newer versions always does, and picks the GPU by this rule.
+    creator = getattr(_plugin(name), "creator_fn", None)
+    if getattr(creator, "__name__", "") != "_create_nccl2_process_group":
+        return None
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", rank)) % torch.cuda.device_count())
 
 
 def make(name: str, common: Any, options: Any, split_from: Any) -> Any:

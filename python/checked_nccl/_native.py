@@ -33,7 +33,7 @@ def load() -> None:
     except ImportError as error:
         raise ImportError(f"checked_nccl cannot be loaded: {error}. {_REBUILD}") from error
 
-    from checked_nccl import _errors, _leaving, _stacks
+    from checked_nccl import _ddp, _errors, _leaving, _stacks
 
     _C.configure(
         [f"{Path(torch.__file__).parent}{os.sep}", f"{here}{os.sep}"],
@@ -43,4 +43,5 @@ def load() -> None:
         _leaving.current_exception,
         _stacks.threads,
         _stacks.fsdp_purpose,
+        _ddp.non_finite_gradients,
     )

@@ -26,6 +26,7 @@ class _Making(threading.local):
 _making = _Making()
 _builtin_groups_checked = False
 _over_gloo: set[str] = set()
+_signature = functools.cache(inspect.signature)
 
 
 def _wrap(owner: object, name: str, around: _Around) -> None:
@@ -87,11 +88,25 @@ def _support() -> None:
     _wrap(parallel, "_verify_param_shape_across_processes", _ddp.verify_parameters)
     _wrap(parallel.DistributedDataParallel, "_pre_forward", _ddp.pre_forward)
     _wrap(parallel.DistributedDataParallel, "_post_forward", _ddp.post_forward)
+    scaler: Any = torch.amp.GradScaler
+    _watch_scaler(scaler)
+    scaler.__init_subclass__ = classmethod(_watch_scaler)
+
+
+def _watch_scaler(kind: type) -> None:
+    """FSDP's and Megatron's scalers replace these methods without calling the base class's."""
+    from checked_nccl import _scaler
+
+    for name, around in (("scale", _scaler.scale), ("update", _scaler.update)):
+        if name in vars(kind):
+            _wrap(kind, name, around)
+    for subclass in kind.__subclasses__():
+        _watch_scaler(subclass)
 
 
 def _new_process_group(original: _Around, *args: Any, **kwargs: Any) -> Any:
     """Every rank comes here for every group, including those that it is not in."""
-    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    given = _signature(original).bind(*args, **kwargs).arguments
     name, members = given["group_name"], list(given["global_ranks_in_group"])
     if members and "checked_nccl._groups" in sys.modules:
         sys.modules["checked_nccl._groups"].note_creation(name, members)
@@ -135,6 +150,7 @@ def _builtin_group(given: dict[str, Any]) -> "NewGroup | None":
         store=dist.PrefixStore(f"{given['group_name']}/", given["store"]),
         timeout=given["timeout"],
         inner=inner,
+        device_id=given.get("device_id"),
     )
 
 

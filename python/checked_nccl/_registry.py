@@ -74,7 +74,10 @@ def _create(name: str, common: Any, options: Any) -> Any:
         store=common.store,
         timeout=common.timeout,
         inner=inner,
+        device_id=making.get("device_id"),
         fresh_keys=True,
+        like_nccl=alone and inner.get("cuda", "").startswith("nccl"),
+        default_timeout=making["timeout"] is dist.default_pg_timeout,
     )
     made: dict[str, Any] = {}
     try:
@@ -85,6 +88,7 @@ def _create(name: str, common: Any, options: Any) -> Any:
                 main = backend == list(inner.values())[-1]
                 # torchrun's store outlives a job, and Gloo would dial the last one's addresses.
                 common.store = dist.PrefixStore(f"{new.meeting_id}/{backend}/", new.store)
+                common.timeout = new.timeout_for(backend)
                 split_from = making.get("split_from") if main else None
                 made[backend] = _inner.make(backend, common, options if main else None, split_from)
             if not alone:

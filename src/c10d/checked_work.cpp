@@ -10,7 +10,8 @@ using c10::ivalue::Future;
 
 void InnerOperation::launch(Rank sender, Done done) {
   WorkPtr work;
-  {
+  // The other members of a collective have started, and would be stuck without this one.
+  if (!probe_ || probe_->beforeLaunch() || probe_->call()->op != Op::Send) {
     const at::ThreadLocalStateGuard guard(threadState_);
     work = std::exchange(launcher_, nullptr)(sender);
   }
@@ -53,6 +54,8 @@ void InnerOperation::launch(Rank sender, Done done) {
     }
   });
 }
+
+SummaryPtr InnerOperation::summarise() { return probe_ ? probe_->finish() : nullptr; }
 
 bool InnerOperation::settle(const std::exception_ptr& error, bool mayBlock) {
   c10::intrusive_ptr<Future> future;

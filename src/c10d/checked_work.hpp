@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "c10d/compat.hpp"
+#include "c10d/value_probe.hpp"
 #include "runtime/channel.hpp"
 #include "runtime/workers.hpp"
 
@@ -24,16 +25,18 @@ class InnerOperation final : public Operation, public std::enable_shared_from_th
   using Launcher = std::function<WorkPtr(Rank)>;
 
   InnerOperation(Launcher launcher, std::shared_ptr<Completion> completion, Tensors outputs,
-                 bool unchecked)
+                 bool unchecked, std::unique_ptr<ValueProbe> probe)
       : launcher_(std::move(launcher)),
         completion_(std::move(completion)),
         outputs_(std::move(outputs)),
-        unchecked_(unchecked) {}
+        unchecked_(unchecked),
+        probe_(std::move(probe)) {}
 
   void launch(Rank sender, Done done) override;
   bool settle(const std::exception_ptr& error, bool mayBlock) override;
   std::span<const std::byte> future() const override;
   void interrupt() override;
+  SummaryPtr summarise() override;
 
   c10::intrusive_ptr<c10::ivalue::Future> takeFuture();
   WorkPtr launched() const;
@@ -49,6 +52,7 @@ class InnerOperation final : public Operation, public std::enable_shared_from_th
   const std::shared_ptr<Completion> completion_;
   const Tensors outputs_;
   const bool unchecked_;
+  const std::unique_ptr<ValueProbe> probe_;
   std::optional<c10::IValue> value_;  ///< Written before `done` is called.
   std::atomic<const c10::ivalue::Future*> futureAddress_ = nullptr;
 

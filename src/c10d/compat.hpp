@@ -2,8 +2,6 @@
 
 // Everything that depends on the version of torch. The HAS_ macros come from its headers.
 
-#include <array>
-#include <charconv>
 #include <mutex>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch_features.hpp>
@@ -38,8 +36,6 @@ class ForwardingBackend : public c10d::Backend {
   bool supportsSplitting() const override { return inner_->supportsSplitting(); }
   bool supportsCoalescing() const override { return inner_->supportsCoalescing(); }
   bool supportsTimeEstimation() const override { return inner_->supportsTimeEstimation(); }
-  void startCoalescing() override { inner_->startCoalescing(); }
-  WorkPtr endCoalescing() override { return inner_->endCoalescing(); }
   void setSequenceNumberForGroup() override { inner_->setSequenceNumberForGroup(); }
   uint64_t getSequenceNumberForGroup() override { return inner_->getSequenceNumberForGroup(); }
   void waitForPendingWorks() override { inner_->waitForPendingWorks(); }
@@ -134,18 +130,15 @@ class ForwardingBackend : public c10d::Backend {
 #ifdef HAS_Backend_gather_single
   WorkPtr gather_single(at::Tensor& output, at::Tensor& input,
                         const c10d::GatherOptions& options) override {
-    return checkedGatherSingle(output, input, options, [=](Backend& to, Rank) mutable {
-      return to.gather_single(output, input, options);
-    });
+    return checkedGatherSingle(&Backend::gather_single, output, input, options);
   }
 #endif
 
  protected:
-  /// Makes a call on the inner backend. For a recv, it is told whose message it was matched with.
-  using Start = std::function<WorkPtr(Backend&, Rank)>;
+  using GatherSingle = WorkPtr (Backend::*)(at::Tensor&, at::Tensor&, const c10d::GatherOptions&);
 
-  virtual WorkPtr checkedGatherSingle(const at::Tensor& output, const at::Tensor& input,
-                                      const c10d::GatherOptions& options, Start start) = 0;
+  virtual WorkPtr checkedGatherSingle(GatherSingle method, at::Tensor& output, at::Tensor& input,
+                                      const c10d::GatherOptions& options) = 0;
   virtual void extendTimeout(std::chrono::milliseconds extra) = 0;
 
   /// Copies what torch sets through methods that are not virtual, and so only on the wrapper.
@@ -153,7 +146,9 @@ class ForwardingBackend : public c10d::Backend {
     std::call_once(settingsPassed_, [&] {
       inner_->setGroupUid(getGroupUid());
       inner_->setGroupDesc(getGroupDesc());
-      inner_->setBoundDeviceId(getBoundDeviceId());
+      if (getBoundDeviceId() != inner_->getBoundDeviceId() && getBoundDeviceId()) {
+        inner_->setBoundDeviceId(getBoundDeviceId());
+      }
     });
   }
 
@@ -190,15 +185,12 @@ std::string descriptionOf(const Options& options) {
   }
 }
 
-/// The factor of a PREMUL_SUM, as text. A tensor's value would have to be fetched from the GPU.
-inline std::string premultiplier(const c10d::ReduceOp& op) {
+/// The factor of a PREMUL_SUM, unless it is a tensor, whose value would have to come from the GPU.
+inline std::optional<double> scalarPremultiplier(const c10d::ReduceOp& op) {
   const auto* factor = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
-  if (factor == nullptr || factor->tensor_factor.defined()) {
-    return "a tensor";
-  }
-  std::array<char, 32> text{};
-  return {text.data(),
-          std::to_chars(text.data(), text.data() + text.size(), factor->double_factor).ptr};
+  const bool known =
+      op.op_ == c10d::ReduceOp::PREMUL_SUM && factor != nullptr && !factor->tensor_factor.defined();
+  return known ? std::optional(factor->double_factor) : std::nullopt;
 }
 
 }  // namespace checked_nccl

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <numeric>
 
 #include "core/text.hpp"
@@ -11,22 +12,14 @@
 namespace checked_nccl {
 namespace {
 
-const std::string& dtypeName(at::ScalarType type) {
-  static const auto* const names = [] {
-    auto* all = new std::array<std::string, static_cast<std::size_t>(at::ScalarType::NumOptions)>;
-    for (std::size_t i = 0; i < static_cast<std::size_t>(at::ScalarType::Undefined); ++i) {
-      (*all)[i] = c10::getDtypeNames(static_cast<at::ScalarType>(i)).first;
-    }
-    return all;
-  }();
-  return names->at(static_cast<std::size_t>(type));
-}
-
 std::string reductionName(const c10d::ReduceOp& op) {
   constexpr std::array<const char*, 8> kNames = {"SUM", "AVG",  "PRODUCT", "MIN",
                                                  "MAX", "BAND", "BOR",     "BXOR"};
   if (op.op_ == c10d::ReduceOp::PREMUL_SUM) {
-    return "PREMUL_SUM(" + premultiplier(op) + ")";
+    const std::optional<double> factor = scalarPremultiplier(op);
+    std::array<char, 32> text{};
+    std::to_chars(text.data(), text.data() + text.size() - 1, factor.value_or(0));
+    return cat("PREMUL_SUM(", factor ? text.data() : "a tensor", ")");
   }
   return op.op_ < kNames.size() ? kNames.at(op.op_) : cat("ReduceOp(", int{op.op_}, ")");
 }
@@ -113,12 +106,30 @@ void requireSameLayout(Call& call, const TensorSpec& input, const TensorSpec& ou
   }
 }
 
-bool uneven(const Tensors& tensors) {
+bool uneven(at::TensorList tensors) {
   return std::ranges::any_of(tensors,
                              [&](auto& t) { return t.sizes() != tensors.front().sizes(); });
 }
 
 }  // namespace
+
+const std::string& dtypeName(at::ScalarType type) {
+  static const auto* const names = [] {
+    auto* all = new std::array<std::string, static_cast<std::size_t>(at::ScalarType::NumOptions)>;
+    for (std::size_t i = 0; i < static_cast<std::size_t>(at::ScalarType::Undefined); ++i) {
+      (*all)[i] = c10::getDtypeNames(static_cast<at::ScalarType>(i)).first;
+    }
+    return all;
+  }();
+  return names->at(static_cast<std::size_t>(type));
+}
+
+Dialect dialectOf(std::string_view backendName) {
+  if (backendName == "gloo") {
+    return Dialect::Gloo;
+  }
+  return backendName.starts_with("nccl") ? Dialect::Nccl : Dialect::Other;
+}
 
 std::string spell(const at::Tensor& tensor) { return spell(specOf(tensor)); }
 
@@ -133,15 +144,16 @@ void Describer::requirePerMember(const Call& call, std::size_t count, const char
           members_.size(), ", the size of the group, but got ", count);
 }
 
+void Describer::requireContiguous(const Call& call, const at::Tensor& tensor) const {
+  require(!nccl() || tensor.is_sparse() || tensor.is_contiguous(tensor.suggest_memory_format()),
+          call, "tensors must be contiguous");
+}
+
 TensorSpec Describer::inPlace(Call& call, const at::Tensor& tensor) const {
-  if (!tensor.is_sparse() && !tensor.is_contiguous()) {
-    require(dialect_ != Dialect::Nccl || tensor.is_non_overlapping_and_dense(), call,
-            "tensors must be contiguous");
-    if (gloo() && !tensor.is_non_overlapping_and_dense()) {
-      call.invalid = cat(spell(tensor), " has strides ", bracketed(tensor.strides()),
-                         ", but Gloo ignores strides, and would use the ", tensor.numel(),
-                         " adjacent elements that start at the first");
-    }
+  if (dialect_ != Dialect::Other && !tensor.is_sparse() && !tensor.is_non_overlapping_and_dense()) {
+    call.invalid = cat(spell(tensor), " has strides ", bracketed(tensor.strides()), ", but ",
+                       gloo() ? "Gloo" : "NCCL", " ignores strides, and would use the ",
+                       tensor.numel(), " adjacent elements that start at the first");
   }
   return clonedSpec(tensor);
 }
@@ -150,13 +162,14 @@ TensorSpec Describer::copiedByGloo(Call& call, const at::Tensor& tensor) const {
   return gloo() ? specOf(tensor) : inPlace(call, tensor);
 }
 
-Call Describer::inPlaceCall(Op op, const Tensors& tensors) const {
+Call Describer::inPlaceCall(Op op, List tensors) const {
   Call call{.op = op};
   require(!tensors.empty(), call, "requires a non-empty tensor list");
-  require(tensors.size() == 1 || (dialect_ != Dialect::Nccl && op != Op::Reduce), call,
+  require(tensors.size() == 1 || (!nccl() && op != Op::Reduce), call,
           "requires a single-element tensor list");
   requireAlike(call, tensors, tensors.front());
   for (const at::Tensor& tensor : tensors) {
+    requireContiguous(call, tensor);
     call.tensors.push_back(inPlace(call, tensor));
   }
   if (members_.size() == 1 && tensors.size() == 1) {
@@ -165,7 +178,7 @@ Call Describer::inPlaceCall(Op op, const Tensors& tensors) const {
   return call;
 }
 
-Call Describer::allReduce(const Tensors& tensors, const c10d::ReduceOp& op) const {
+Call Describer::allReduce(List tensors, const c10d::ReduceOp& op) const {
   Call call = inPlaceCall(Op::AllReduce, tensors);
   require(!gloo() || !tensors.front().is_sparse() || op.op_ == c10d::ReduceOp::SUM, call,
           "unsupported reduction operation: sparse tensors only work with ReduceOp.SUM");
@@ -174,35 +187,28 @@ Call Describer::allReduce(const Tensors& tensors, const c10d::ReduceOp& op) cons
   return call;
 }
 
-Call Describer::allReduceCoalesced(const Tensors& tensors, const c10d::ReduceOp& op) const {
+Call Describer::allReduceCoalesced(List tensors, const c10d::ReduceOp& op) const {
   Call call{.op = Op::AllReduceCoalesced, .reduction = reductionName(op)};
   requireDense(call, tensors);
   for (const at::Tensor& tensor : tensors) {
     requireType(call, tensor, dialect_ == Dialect::Other ? tensor : tensors.front());
+    require(!nccl() || tensor.is_non_overlapping_and_dense(), call, "tensors must have no gaps");
     call.tensors.push_back(copiedByGloo(call, tensor));
   }
   return call;
 }
 
-Call Describer::broadcast(const Tensors& tensors, const c10d::BroadcastOptions& options) const {
-  Call call = inPlaceCall(Op::Broadcast, tensors);
-  requireDense(call, tensors);
-  require(options.rootTensor >= 0 && std::cmp_less(options.rootTensor, tensors.size()), call,
-          "invalid root tensor: ", options.rootTensor);
-  call.peer = rootOf(call, options.rootRank);
+Call Describer::rooted(const Operands& operands) const {
+  Call call = inPlaceCall(operands.op, operands.inputs);
+  requireDense(call, operands.inputs);
+  require(operands.rootTensor >= 0 && std::cmp_less(operands.rootTensor, operands.inputs.size()),
+          call, "invalid root tensor: ", operands.rootTensor);
+  call.peer = rootOf(call, *operands.peer);
+  call.reduction = operands.reduction != nullptr ? reductionName(*operands.reduction) : "";
   return call;
 }
 
-Call Describer::reduce(const Tensors& tensors, const c10d::ReduceOptions& options) const {
-  Call call = inPlaceCall(Op::Reduce, tensors);
-  requireDense(call, tensors);
-  require(options.rootTensor == 0, call, "invalid root tensor: ", options.rootTensor);
-  call.peer = rootOf(call, options.rootRank);
-  call.reduction = reductionName(options.reduceOp);
-  return call;
-}
-
-Call Describer::allGather(const TensorLists& outputs, const Tensors& inputs) const {
+Call Describer::allGather(Lists outputs, List inputs) const {
   Call call{.op = Op::AllGather};
   requireDense(call, inputs);
   require(outputs.size() == inputs.size(), call,
@@ -215,7 +221,8 @@ Call Describer::allGather(const TensorLists& outputs, const Tensors& inputs) con
     if (gloo()) {
       requireAlike(call, outputs[i], inputs.front());
     }
-    call.tensors.push_back(copiedByGloo(call, inputs[i]));
+    // Both Gloo and NCCL gather into a buffer of their own, and copy from there.
+    call.tensors.push_back(nccl() ? specOf(inputs[i]) : copiedByGloo(call, inputs[i]));
   }
   if (uneven(outputs.front())) {
     call.perRank = true;
@@ -232,7 +239,7 @@ Call Describer::allGather(const TensorLists& outputs, const Tensors& inputs) con
   return call;
 }
 
-Call Describer::allGatherCoalesced(const TensorLists& outputs, const Tensors& inputs) const {
+Call Describer::allGatherCoalesced(Lists outputs, List inputs) const {
   Call call{.op = Op::AllGatherCoalesced};
   requireDense(call, inputs);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -249,12 +256,16 @@ Call Describer::allGatherCoalesced(const TensorLists& outputs, const Tensors& in
   return call;
 }
 
-Call Describer::allGatherIntoTensor(Op op, at::TensorList outputs, at::TensorList inputs) const {
+Call Describer::allGatherIntoTensor(Op op, List outputs, List inputs) const {
   Call call{.op = op};
   require(outputs.size() == inputs.size(), call, "requires as many outputs as inputs");
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (dialect_ != Dialect::Other) {
       requireMultiple(call, outputs[i], inputs[i], members_.size(), gloo());
+    }
+    if (op == Op::AllGatherIntoTensor) {
+      requireContiguous(call, inputs[i]);
+      requireContiguous(call, outputs[i]);
     }
     call.tensors.push_back(copiedByGloo(call, inputs[i]));
     call.whole.push_back(copiedByGloo(call, outputs[i]));
@@ -262,7 +273,7 @@ Call Describer::allGatherIntoTensor(Op op, at::TensorList outputs, at::TensorLis
   return call;
 }
 
-void Describer::requireRootList(Call& call, const TensorLists& lists, const at::Tensor& own) const {
+void Describer::requireRootList(Call& call, Lists lists, const at::Tensor& own) const {
   const char* side = call.op == Op::Gather ? "output" : "input";
   if (call.peer != members_[index_]) {
     require(lists.empty() || dialect_ == Dialect::Other, call, "requires an empty ", side,
@@ -281,7 +292,7 @@ void Describer::requireRootList(Call& call, const TensorLists& lists, const at::
   }
 }
 
-Call Describer::gather(const TensorLists& outputs, const Tensors& inputs, std::int64_t root) const {
+Call Describer::gather(Lists outputs, List inputs, std::int64_t root) const {
   Call call{.op = Op::Gather};
   requireDense(call, inputs);
   require(inputs.size() == 1, call, "requires a single-element input tensor list");
@@ -302,8 +313,7 @@ Call Describer::gatherIntoTensor(const at::Tensor& output, const at::Tensor& inp
   return call;
 }
 
-Call Describer::scatter(const Tensors& outputs, const TensorLists& inputs,
-                        std::int64_t root) const {
+Call Describer::scatter(List outputs, Lists inputs, std::int64_t root) const {
   Call call{.op = Op::Scatter};
   requireDense(call, outputs);
   require(outputs.size() == 1, call, "requires a single-element output tensor list");
@@ -313,8 +323,7 @@ Call Describer::scatter(const Tensors& outputs, const TensorLists& inputs,
   return call;
 }
 
-Call Describer::reduceScatter(const Tensors& outputs, const TensorLists& inputs,
-                              const c10d::ReduceOp& op) const {
+Call Describer::reduceScatter(List outputs, Lists inputs, const c10d::ReduceOp& op) const {
   Call call{.op = Op::ReduceScatter, .reduction = reductionName(op)};
   requireDense(call, outputs);
   require(outputs.size() == 1 && inputs.size() == 1, call,
@@ -326,6 +335,10 @@ Call Describer::reduceScatter(const Tensors& outputs, const TensorLists& inputs,
   call.perRank = gloo() || uneven(list);
   if (!call.perRank) {
     call.tensors = {output};
+    if (nccl() && !outputs.front().is_contiguous()) {
+      call.invalid = cat("the output, ", spell(output),
+                         ", is not contiguous, so NCCL would write the result to a copy of it");
+    }
     return call;
   }
   for (const at::Tensor& tensor : list) {
@@ -341,7 +354,7 @@ Call Describer::reduceScatter(const Tensors& outputs, const TensorLists& inputs,
   return call;
 }
 
-Call Describer::reduceScatterTensor(Op op, at::TensorList outputs, at::TensorList inputs,
+Call Describer::reduceScatterTensor(Op op, List outputs, List inputs,
                                     const c10d::ReduceOp& reduction) const {
   Call call{.op = op, .reduction = reductionName(reduction)};
   require(outputs.size() == inputs.size(), call, "requires as many outputs as inputs");
@@ -357,7 +370,7 @@ Call Describer::reduceScatterTensor(Op op, at::TensorList outputs, at::TensorLis
   return call;
 }
 
-Call Describer::allToAll(const Tensors& outputs, const Tensors& inputs) const {
+Call Describer::allToAll(List outputs, List inputs) const {
   Call call{.op = Op::AllToAll};
   requirePerMember(call, inputs.size(), "input");
   requirePerMember(call, outputs.size(), "output");
@@ -376,8 +389,7 @@ Call Describer::allToAll(const Tensors& outputs, const Tensors& inputs) const {
   return call;
 }
 
-TensorSpecs Describer::parts(Call& call, const at::Tensor& tensor,
-                             const std::vector<std::int64_t>& splits) const {
+TensorSpecs Describer::parts(Call& call, const at::Tensor& tensor, at::IntArrayRef splits) const {
   requireDense(call, tensor);
   require(tensor.dim() > 0, call, "cannot split a tensor with no dimensions");
   const auto count = static_cast<std::int64_t>(members_.size());
@@ -390,9 +402,9 @@ TensorSpecs Describer::parts(Call& call, const at::Tensor& tensor,
     require(splits.size() == members_.size(), call, "the number of tensor splits, ", splits.size(),
             ", is not equal to group size, ", count);
     require(std::ranges::min(splits) >= 0 && std::reduce(splits.begin(), splits.end()) == rows,
-            call, "the split sizes ", at::IntArrayRef(splits), " do not add up to dim 0 size, ",
-            rows);
+            call, "the split sizes ", splits, " do not add up to dim 0 size, ", rows);
   }
+  requireContiguous(call, tensor);
   const TensorSpec whole = inPlace(call, tensor);
   if (rows > 1 && !whole.order.empty() && whole.order.front() != 0 && count > 1 &&
       dialect_ != Dialect::Other) {
@@ -407,31 +419,38 @@ TensorSpecs Describer::parts(Call& call, const at::Tensor& tensor,
   return list;
 }
 
-Call Describer::allToAllSingle(const at::Tensor& output, const at::Tensor& input,
-                               const std::vector<std::int64_t>& outputSplits,
-                               const std::vector<std::int64_t>& inputSplits) const {
+Call Describer::allToAllSingle(const Operands& operands) const {
+  const at::Tensor& input = operands.inputs.front();
+  const at::Tensor& output = operands.outputs.front();
   Call call{.op = Op::AllToAllSingle};
-  call.sends = parts(call, input, inputSplits);
-  call.recvs = parts(call, output, outputSplits);
+  call.sends = parts(call, input, operands.inputSplits);
+  call.recvs = parts(call, output, operands.outputSplits);
   call.whole = {specOf(input)};
   if (gloo()) {
     TORCH_CHECK_VALUE(input.is_contiguous(input.suggest_memory_format()),
                       "all_to_all_single: Tensors must be contiguous");
-    require(!inputSplits.empty() || !outputSplits.empty() || input.nbytes() == output.nbytes(),
+    require(!operands.inputSplits.empty() || !operands.outputSplits.empty() ||
+                input.nbytes() == output.nbytes(),
             call, "with no split sizes, the input ", input.sizes(), " and the output ",
             output.sizes(), " must have the same size");
   }
   return call;
 }
 
-Call Describer::transfer(Op op, const Tensors& tensors, std::optional<int> peer, int tag) const {
-  Call call{.op = op, .tag = tag};
+Call Describer::transfer(const Operands& operands) const {
+  Call call{.op = operands.op, .tag = nccl() ? 0 : operands.tag};
+  const List tensors = operands.op == Op::Send ? operands.inputs : operands.outputs;
+  const std::optional<std::int64_t> peer = operands.peer;
   requireDense(call, tensors);
   require(tensors.size() == 1, call, "takes a single tensor");
   if (gloo()) {
     require(tensors.front().is_contiguous(), call, "the input tensor has to be contiguous");
-    require(tag >= 0, call, "the tag must be nonnegative");
-    require(peer != static_cast<int>(index_), call, "Gloo cannot pass a message to the same rank");
+    require(call.tag >= 0, call, "the tag must be nonnegative");
+    require(peer != static_cast<std::int64_t>(index_), call,
+            "Gloo cannot pass a message to the same rank");
+  } else if (nccl()) {
+    require(tensors.front().is_non_overlapping_and_dense(), call, "the tensor must have no gaps");
+    require(peer.has_value(), call, "NCCL cannot receive from any source");
   }
   if (peer) {
     require(*peer >= 0 && std::cmp_less(*peer, members_.size()), call, "invalid rank: ", *peer,
@@ -439,6 +458,57 @@ Call Describer::transfer(Op op, const Tensors& tensors, std::optional<int> peer,
     call.peer = members_[static_cast<std::size_t>(*peer)];
   }
   call.tensors = {clonedSpec(tensors.front())};
+  return call;
+}
+
+Call Describer::dispatch(const Operands& given) const {
+  switch (given.op) {
+    case Op::AllReduce:
+      return allReduce(given.inputs, *given.reduction);
+    case Op::AllReduceCoalesced:
+      return allReduceCoalesced(given.inputs, *given.reduction);
+    case Op::Broadcast:
+    case Op::Reduce:
+      return rooted(given);
+    case Op::AllGather:
+      return allGather(given.outputLists, given.inputs);
+    case Op::AllGatherCoalesced:
+      return allGatherCoalesced(given.outputLists, given.inputs);
+    case Op::AllGatherIntoTensor:
+    case Op::AllGatherIntoTensorCoalesced:
+      return allGatherIntoTensor(given.op, given.outputs, given.inputs);
+    case Op::Gather:
+      return gather(given.outputLists, given.inputs, *given.peer);
+    case Op::GatherIntoTensor:
+      return gatherIntoTensor(given.outputs.front(), given.inputs.front(), *given.peer);
+    case Op::Scatter:
+      return scatter(given.outputs, given.inputLists, *given.peer);
+    case Op::ReduceScatter:
+      return reduceScatter(given.outputs, given.inputLists, *given.reduction);
+    case Op::ReduceScatterTensor:
+    case Op::ReduceScatterTensorCoalesced:
+      return reduceScatterTensor(given.op, given.outputs, given.inputs, *given.reduction);
+    case Op::AllToAll:
+      return allToAll(given.outputs, given.inputs);
+    case Op::AllToAllSingle:
+      return allToAllSingle(given);
+    case Op::Send:
+    case Op::Recv:
+      return transfer(given);
+    default:
+      return {.op = given.op};
+  }
+}
+
+Call Describer::describe(const Operands& operands) const {
+  Call call = dispatch(operands);
+  const auto count = [&](List tensors) {
+    for (const at::Tensor& tensor : tensors) {
+      call.bytes += tensor.is_sparse() ? tensor._values().nbytes() : tensor.nbytes();
+    }
+  };
+  count(operands.op == Op::Recv ? operands.outputs : operands.inputs);
+  std::ranges::for_each(operands.inputLists, count);
   return call;
 }
 

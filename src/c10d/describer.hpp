@@ -4,12 +4,14 @@
 #include <string>
 
 #include "c10d/compat.hpp"
-#include "core/call.hpp"
+#include "c10d/operands.hpp"
 
 namespace checked_nccl {
 
 /// Which inner backend's rules apply: what it rejects, and how it reads a view.
 enum class Dialect : std::uint8_t { Gloo, Nccl, Other };
+
+Dialect dialectOf(std::string_view backendName);
 
 /// Arguments that the inner backend would reject on this rank alone.
 class Malformed : public std::runtime_error {
@@ -17,38 +19,42 @@ class Malformed : public std::runtime_error {
   using runtime_error::runtime_error;
 };
 
-/// Turns the arguments of a collective into a Call. Each method throws Malformed as the inner
-/// backend would, so that a rejected call takes no sequence number.
+/// Turns the arguments of a collective into a Call. It throws Malformed where the inner
+/// backend would refuse them, so that a rejected call takes no sequence number.
 class Describer {
  public:
   Describer(Dialect dialect, Ranks members, std::size_t index)
       : dialect_(dialect), members_(std::move(members)), index_(index) {}
 
-  Call allReduce(const Tensors& tensors, const c10d::ReduceOp& op) const;
-  Call allReduceCoalesced(const Tensors& tensors, const c10d::ReduceOp& op) const;
-  Call broadcast(const Tensors& tensors, const c10d::BroadcastOptions& options) const;
-  Call reduce(const Tensors& tensors, const c10d::ReduceOptions& options) const;
-  Call allGather(const TensorLists& outputs, const Tensors& inputs) const;
-  Call allGatherCoalesced(const TensorLists& outputs, const Tensors& inputs) const;
-  Call allGatherIntoTensor(Op op, at::TensorList outputs, at::TensorList inputs) const;
-  Call gather(const TensorLists& outputs, const Tensors& inputs, std::int64_t root) const;
-  Call gatherIntoTensor(const at::Tensor& output, const at::Tensor& input, std::int64_t root) const;
-  Call scatter(const Tensors& outputs, const TensorLists& inputs, std::int64_t root) const;
-  Call reduceScatter(const Tensors& outputs, const TensorLists& inputs,
-                     const c10d::ReduceOp& op) const;
-  Call reduceScatterTensor(Op op, at::TensorList outputs, at::TensorList inputs,
-                           const c10d::ReduceOp& reduction) const;
-  Call allToAll(const Tensors& outputs, const Tensors& inputs) const;
-  Call allToAllSingle(const at::Tensor& output, const at::Tensor& input,
-                      const std::vector<std::int64_t>& outputSplits,
-                      const std::vector<std::int64_t>& inputSplits) const;
-  /// `peer` is absent for a recv from any source.
-  Call transfer(Op op, const Tensors& tensors, std::optional<int> peer, int tag) const;
+  Call describe(const Operands& operands) const;
 
  private:
+  using List = at::TensorList;
+  using Lists = c10::ArrayRef<Tensors>;
+
+  Call dispatch(const Operands& operands) const;
+  Call allReduce(List tensors, const c10d::ReduceOp& op) const;
+  Call allReduceCoalesced(List tensors, const c10d::ReduceOp& op) const;
+  Call rooted(const Operands& operands) const;
+  Call allGather(Lists outputs, List inputs) const;
+  Call allGatherCoalesced(Lists outputs, List inputs) const;
+  Call allGatherIntoTensor(Op op, List outputs, List inputs) const;
+  Call gather(Lists outputs, List inputs, std::int64_t root) const;
+  Call gatherIntoTensor(const at::Tensor& output, const at::Tensor& input, std::int64_t root) const;
+  Call scatter(List outputs, Lists inputs, std::int64_t root) const;
+  Call reduceScatter(List outputs, Lists inputs, const c10d::ReduceOp& op) const;
+  Call reduceScatterTensor(Op op, List outputs, List inputs, const c10d::ReduceOp& reduction) const;
+  Call allToAll(List outputs, List inputs) const;
+  Call allToAllSingle(const Operands& operands) const;
+  Call transfer(const Operands& operands) const;
+
+  bool nccl() const { return dialect_ == Dialect::Nccl; }
   bool gloo() const { return dialect_ == Dialect::Gloo; }
   Rank rootOf(const Call& call, std::int64_t root) const;
   void requirePerMember(const Call& call, std::size_t count, const char* list) const;
+
+  /// For a tensor that NCCL refuses unless it is contiguous, in the usual order or channels last.
+  void requireContiguous(const Call& call, const at::Tensor& tensor) const;
 
   /// For a tensor whose memory the backend reads or writes directly.
   TensorSpec inPlace(Call& call, const at::Tensor& tensor) const;
@@ -56,15 +62,17 @@ class Describer {
   /// For a tensor that Gloo copies element by element, and that other backends use in place.
   TensorSpec copiedByGloo(Call& call, const at::Tensor& tensor) const;
 
-  Call inPlaceCall(Op op, const Tensors& tensors) const;
-  void requireRootList(Call& call, const TensorLists& lists, const at::Tensor& own) const;
-  TensorSpecs parts(Call& call, const at::Tensor& tensor,
-                    const std::vector<std::int64_t>& splits) const;
+  Call inPlaceCall(Op op, List tensors) const;
+  void requireRootList(Call& call, Lists lists, const at::Tensor& own) const;
+  TensorSpecs parts(Call& call, const at::Tensor& tensor, at::IntArrayRef splits) const;
 
   Dialect dialect_;
   Ranks members_;
   std::size_t index_;
 };
+
+/// "float32"
+const std::string& dtypeName(at::ScalarType type);
 
 /// "float32[3, 4]"
 std::string spell(const at::Tensor& tensor);

@@ -1,48 +1,23 @@
 #pragma once
 
-#include <array>
-#include <map>
 #include <memory>
-#include <mutex>
 
+#include "c10d/checker.hpp"
 #include "c10d/compat.hpp"
-#include "c10d/describer.hpp"
-#include "runtime/job.hpp"
 
 namespace checked_nccl {
-
-struct Completion;
-
-/// Lets the rendezvous use a c10d Store.
-class StoreAdapter final : public Store {
- public:
-  explicit StoreAdapter(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {}
-
-  void set(const std::string& key, const std::string& value) override;
-  std::optional<std::vector<std::string>> tryGet(const std::vector<std::string>& keys) override;
-  std::string claim(const std::string& key, const std::string& value) override;
-
- private:
-  c10::intrusive_ptr<c10d::Store> store_;
-};
-
-/// Adds the caller's site, label and purpose to a call.
-CallPtr attribute(Call call, const Channel& channel);
 
 /// Checks every call of one inner backend against the other ranks' before it runs.
 ///
 /// As thread-safe as the inner backend: calls from several threads are taken in some order.
 class ProcessGroupChecked final : public ForwardingBackend {
  public:
-  /// `device` is the type of device that the inner backend serves; Gloo serves all at once.
-  /// `owner` is kept for as long as the inner backend is: one written in Python needs its object.
-  ProcessGroupChecked(BackendPtr inner, std::shared_ptr<Channel> channel, Dialect dialect,
-                      c10::DeviceType device, std::shared_ptr<void> owner = nullptr);
+  ProcessGroupChecked(BackendPtr backend, std::shared_ptr<Channel> channel, Inner inner);
   ProcessGroupChecked(const ProcessGroupChecked&) = delete;
   ProcessGroupChecked& operator=(const ProcessGroupChecked&) = delete;
   ~ProcessGroupChecked() override;
 
-  const std::shared_ptr<Channel>& channel() const { return channel_; }
+  const std::shared_ptr<Channel>& channel() const { return checker_.channel(); }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
@@ -79,6 +54,9 @@ class ProcessGroupChecked final : public ForwardingBackend {
   WorkPtr recv(Tensors& tensors, int source, int tag) override;
   WorkPtr recvAnysource(Tensors& tensors, int tag) override;
 
+  void startCoalescing() override;
+  WorkPtr endCoalescing() override;
+
   BackendPtr split(const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
                    const c10::intrusive_ptr<Options>& options) override;
   void setTimeout(std::chrono::milliseconds timeout) override;
@@ -86,25 +64,16 @@ class ProcessGroupChecked final : public ForwardingBackend {
   void abort() override;
 
  private:
-  WorkPtr checkedGatherSingle(const at::Tensor& output, const at::Tensor& input,
-                              const c10d::GatherOptions& options, Start start) override;
+  WorkPtr checkedGatherSingle(GatherSingle method, at::Tensor& output, at::Tensor& input,
+                              const c10d::GatherOptions& options) override;
   void extendTimeout(std::chrono::milliseconds extra) override;
 
-  /// The path of every call. `outputs` are its results, and `sample` is any of its tensors.
-  template <typename Describe>
-  WorkPtr run(Describe describe, at::TensorList outputs, at::TensorList sample,
-              std::chrono::milliseconds timeout, Start start);
-  WorkPtr follow(Call call, at::TensorList outputs, std::optional<Time> timeout, Start start);
-  WorkPtr pass(Call call, std::optional<Time> timeout, const Start& start);
+  /// Checks a call, and makes it as `method` of the inner backend with these arguments.
+  template <typename Method, typename... Arguments>
+  WorkPtr run(Operands operands, Method method, Arguments&... arguments);
   Channel::Closed leave(const std::optional<Raised>& raised, Stack at);
 
-  const std::shared_ptr<Channel> channel_;
-  const Dialect dialect_;
-  const c10::DeviceType device_;
-  const Describer describer_;
-  const std::shared_ptr<void> owner_;
-  std::mutex mutex_;  ///< Guards the next.
-  std::map<std::pair<Op, Rank>, std::shared_ptr<Completion>> completions_;
+  Checker checker_;
 };
 
 }  // namespace checked_nccl

@@ -1,6 +1,7 @@
 #include "core/agreement.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <unordered_set>
 #include <utility>
 
@@ -22,6 +23,10 @@ Agreement::Agreement(Environment& environment, Id lane, const Ranks& members, Ra
     }
   }
   hosts_ = leaders.size();
+  const auto position = std::ranges::find(members, self) - members.begin();
+  if (position < std::numeric_limits<std::uint16_t>::max()) {
+    mark_ = static_cast<std::uint16_t>(position + 1);
+  }
   if (index_ != 0) {
     return;
   }
@@ -42,8 +47,9 @@ void Agreement::attach(std::shared_ptr<void> memory) {
   }
 }
 
-void Agreement::post(const Vote& vote) {
-  backlog_.push_back(vote);
+void Agreement::post(Vote vote) {
+  vote.last = board_ && othersHave(written_ + backlog_.size()) ? mark_ : 0;
+  backlog_.push(vote);
   flush();
 }
 
@@ -83,14 +89,18 @@ void Agreement::listen() {
   }
 }
 
-std::optional<Vote> Agreement::hostVote(Seq seq) const {
-  if (!board_ || seq >= written_) {
-    return std::nullopt;
-  }
+bool Agreement::othersHave(Seq seq) const {
   for (std::size_t member = 0; member < local_.size(); ++member) {
-    if (!board_->row(member).has(seq)) {
-      return std::nullopt;
+    if (member != index_ && !board_->row(member).has(seq)) {
+      return false;
     }
+  }
+  return true;
+}
+
+std::optional<Vote> Agreement::hostVote(Seq seq) const {
+  if (!board_ || seq >= written_ || !othersHave(seq)) {
+    return std::nullopt;
   }
   Vote vote = board_->row(0).at(seq);
   for (std::size_t member = 1; member < local_.size(); ++member) {
@@ -100,37 +110,42 @@ std::optional<Vote> Agreement::hostVote(Seq seq) const {
 }
 
 void Agreement::relay() {
-  const Seq first = relayed_;
-  std::vector<Vote> merged;
+  auto& tally = std::get<Tally>(outgoing_);
+  tally.lane = lane_;
+  tally.first = relayed_;
+  tally.down = !parent_;
+  tally.votes.clear();
   while (std::ranges::none_of(children_, [](auto& child) { return child.second.empty(); })) {
     std::optional<Vote> vote = hostVote(relayed_);
     if (!vote) {
       break;
     }
     for (auto& [child, votes] : children_) {
+      vote->last = votes.front().last != 0 ? 0 : vote->last;
       vote->merge(votes.front());
       votes.pop_front();
     }
-    merged.push_back(*vote);
+    tally.votes.push_back(*vote);
     ++relayed_;
   }
-  if (merged.empty()) {
+  if (tally.votes.empty()) {
     return;
   }
   if (parent_) {
-    environment_.send(*parent_, Tally{lane_, first, false, std::move(merged)});
+    environment_.send(*parent_, outgoing_);
   } else {
-    announce(first, std::move(merged));
+    announce(outgoing_);
   }
 }
 
-void Agreement::announce(Seq first, std::vector<Vote> results) {
+void Agreement::announce(const Message& results) {
   if (!board_) {
     return;
   }
-  const Tally tally{lane_, first, true, std::move(results)};
+  const auto& tally = std::get<Tally>(results);
+  Seq first = tally.first;
   for (const auto& [child, votes] : children_) {
-    environment_.send(child, tally);
+    environment_.send(child, results);
   }
   for (const Vote& result : tally.votes) {
     board_->results().post(first++, result);
@@ -145,11 +160,21 @@ void Agreement::receive(Rank from, const Tally& tally) {
   // where taking it would pair the wrong calls.
   if (tally.down && from == parent_ && board_) {
     if (tally.first == std::max(board_->results().posted.load(), decided_)) {
-      announce(tally.first, tally.votes);
+      std::get<Tally>(outgoing_) = tally;
+      announce(outgoing_);
     }
   } else if (const auto child = children_.find(from); !tally.down && child != children_.end()) {
-    if (tally.first == relayed_ + child->second.size()) {
-      child->second.insert(child->second.end(), tally.votes.begin(), tally.votes.end());
+    if (tally.first != relayed_ + child->second.size()) {
+      return;
+    }
+    for (Vote vote : tally.votes) {
+      // The child's last member is the last of all only if the rest were in before it.
+      const std::size_t queued = child->second.size();
+      const bool late = hostVote(relayed_ + queued) && std::ranges::all_of(children_, [&](auto& c) {
+                          return c.first == from || c.second.size() > queued;
+                        });
+      vote.last = late ? vote.last : 0;
+      child->second.push(vote);
     }
   }
 }

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <deque>
 #include <map>
 #include <optional>
 #include <vector>
 
 #include "core/board.hpp"
 #include "core/environment.hpp"
+#include "core/ring.hpp"
 
 namespace checked_nccl {
 
@@ -25,12 +25,21 @@ class Agreement {
   void attach(std::shared_ptr<void> memory);
 
   /// Adds this rank's vote for the next call.
-  void post(const Vote& vote);
+  void post(Vote vote);
 
   void receive(Rank from, const Tally& tally);
 
   /// The result for the next undecided call, once every member has voted on it.
   std::optional<Vote> next();
+
+  /// Whether `next` has a result from the board alone. Cheap enough to spin on.
+  bool ready() const {
+    return board_ && (hosts_ == 1 ? decided_ < written_ && othersHave(decided_)
+                                  : board_->results().has(decided_));
+  }
+
+  /// Whether all the votes come by shared memory, and so need no thread of ours to run.
+  bool oneHost() const { return hosts_ == 1; }
 
   /// Asks to be rung when `next` will have a result. Call `next` afterwards, as it may have one
   /// already.
@@ -50,21 +59,24 @@ class Agreement {
 
  private:
   bool relays() const { return hosts_ > 1 && index_ == 0; }
+  bool othersHave(Seq seq) const;
   std::optional<Vote> hostVote(Seq seq) const;
   void flush();
   void relay();
-  void announce(Seq first, std::vector<Vote> results);
+  void announce(const Message& results);
   void ringIfDue(std::size_t member, Seq available);
 
   Environment& environment_;
   Id lane_;
-  Ranks local_;            ///< The members on this host, in group order.
-  std::size_t index_ = 0;  ///< This rank's place in `local_`.
+  Ranks local_;             ///< The members on this host, in group order.
+  std::size_t index_ = 0;   ///< This rank's place in `local_`.
+  std::uint16_t mark_ = 0;  ///< What stands for it in `Vote::last`.
   std::size_t hosts_ = 0;
   std::optional<Rank> parent_;
-  std::map<Rank, std::deque<Vote>> children_;  ///< What each child has sent, from `relayed_` on.
+  std::map<Rank, Ring<Vote>> children_;  ///< What each child has sent, from `relayed_` on.
   std::optional<Board> board_;
-  std::deque<Vote> backlog_;  ///< Own votes from `written_` on, waiting for room on the board.
+  Message outgoing_ = Tally{};  ///< Kept for its memory.
+  Ring<Vote> backlog_;          ///< Own votes from `written_` on, waiting for room on the board.
   Seq written_;
   Seq relayed_;
   Seq decided_;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -81,17 +82,22 @@ struct Call {
   TensorSpecs recvs;     ///< and what is expected from each.
   std::string reduction;
   Rank peer = kAnyRank;  ///< The root, or the other end of a send or recv.
-  int tag = 0;
-  Ranks members;                      ///< new_group only.
+  int tag = 0;           ///< 0 on NCCL, which pairs sends and recvs without regard to their tags.
+  Ranks members;         ///< new_group only.
   std::vector<Parameter> parameters;  ///< The first call of DDP's constructor only.
   std::string label;
   /// Made in a future's callback. Whether that runs on the thread that set a label is up to timing.
   bool anyLabel = false;
   bool unchecked = false;
   bool mayRunAhead = false;  ///< Its launch policy can start it before the ranks have agreed.
+  bool queued = false;       ///< It returns before a GPU has run it, and its end is learnt late.
   std::string invalid;       ///< Why the call is wrong whatever the other ranks do, if it is.
+  std::string remedy;        ///< What to do about that, where `invalid` is a headline of its own.
   SitePtr site = unknownSite();
   Purpose purpose;
+  std::uint64_t bytes = 0;  ///< Of the tensors that this rank passes in; for a recv, of its buffer.
+  bool audited = false;     ///< This rank has value checks on for it.
+  std::optional<std::uint64_t> checksum;  ///< Of the message, for a send that is audited.
 };
 using CallPtr = std::shared_ptr<const Call>;
 

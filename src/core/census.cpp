@@ -47,7 +47,7 @@ Row livingRow(const Status& status) {
             .stack = wait.call->site->stack};
   }
   const ThreadState* thread = status.sample ? leadThread(*status.sample) : nullptr;
-  if (thread == nullptr) {
+  if (thread == nullptr || thread->stack.empty()) {
     return {.state = "has not reached this call"};
   }
   return {.state = status.sample->holdsGil ? "is busy, and holds the GIL, at" : "is busy at",
@@ -83,6 +83,12 @@ Row absenceRow(const Census& census, Rank rank, Id laneId) {
 }
 
 }  // namespace
+
+const Ranks& Census::members(Id lane) const {
+  static const Ranks kNone;
+  const auto found = lanes.find(lane);
+  return found == lanes.end() ? kNone : *found->second;
+}
 
 Presence Census::presence(Rank rank) const {
   const auto found = ranks.find(rank);

@@ -28,6 +28,9 @@ struct Census {
 
   Rank self = 0;
   std::map<Rank, Entry> ranks;
+  std::map<Id, const Ranks*> lanes;  ///< The members of every lane in which one of them waits.
+
+  const Ranks& members(Id lane) const;
 
   Presence presence(Rank rank) const;
   const Status* status(Rank rank) const;

@@ -15,6 +15,9 @@ using namespace std::chrono_literals;
 /// lets an operation end that a rank outlived by only a moment.
 constexpr Time kPatience = 500ms;
 
+/// NCCL's watchdog, from which the end of a GPU operation is learnt, can look only once a second.
+constexpr Time kGpuPatience = 1200ms;
+
 /// Whether a departed rank had done its share of a collective.
 bool didItsShare(const Evidence& evidence, Rank rank) {
   const Census& census = evidence.census;
@@ -52,7 +55,7 @@ bool mayYetTransfer(const Evidence& evidence, Rank rank) {
   const auto listens = [&](const OpenTransfer& open) {
     return open.from == rank && open.call->op == Op::Recv &&
            (open.call->peer == census.self || open.call->peer == kAnyRank) &&
-           (open.call->tag == need.call->tag || !evidence.lane.tagsMatter);
+           open.call->tag == need.call->tag;
   };
   return need.call->op == Op::Send && (lane->openCut || std::ranges::any_of(lane->open, listens));
 }
@@ -158,7 +161,7 @@ std::optional<Diagnosis> diagnoseDeparture(const Evidence& evidence) {
     describeLoss(evidence, lost, finding);
   }
   if (absent.size() > missed.size() || (need.matched && !need.broken)) {
-    diagnosis.patience = kPatience;
+    diagnosis.patience = need.matched && need.call->queued ? kGpuPatience : kPatience;
   }
   return diagnosis;
 }

@@ -141,7 +141,7 @@ void addHistory(const Evidence& evidence, Finding& finding) {
       finding.history.push_back({past, std::move(rows)});
     }
   }
-  if (finding.kind != Kind::Deadlock && !transfer) {
+  if (finding.kind != Kind::Deadlock && finding.kind != Kind::BadValue && !transfer) {
     notePartings(evidence, *own, finding);
     noteLoop(evidence, *own, finding);
   }

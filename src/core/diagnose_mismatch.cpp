@@ -236,6 +236,11 @@ std::optional<Finding> invalidCalls(const Evidence& evidence, const std::vector<
     finding.notes.push_back(first->invalid);
     return finding;
   }
+  if (!first->remedy.empty()) {
+    finding.summary = first->invalid;
+    finding.helps.push_back(first->remedy);
+    return finding;
+  }
   finding.summary = cat(rankList(finding.suspects), " passed ", info(first->op).name,
                         " a tensor that the backend would misread");
   finding.notes.push_back(first->invalid);
@@ -299,6 +304,10 @@ std::optional<Diagnosis> diagnoseSites(const Evidence& evidence, bool warning) {
 }
 
 std::optional<Diagnosis> diagnoseCreation(const Evidence& evidence) {
+  const auto made = evidence.census.rows(evidence.lane.members, evidence.lane.id, 0);
+  if (std::ranges::any_of(made, [](const Row& row) { return !row.call->remedy.empty(); })) {
+    return withAbsent(evidence, *invalidCalls(evidence, made), false);
+  }
   const Call& own = *evidence.need.call;
   std::vector<Row> rows;
   // Ranks outside the group may have any idea of it, unless they have made it for themselves.
@@ -368,7 +377,9 @@ Finding describeMisfit(const LaneSpec& lane, Rank receiver, const Mailbox::Misfi
   finding.helps.emplace_back(
       "The buffer must have the size, dtype and layout of the message. If the size varies, send "
       "it first.");
-  finding.outcome = "The buffer was not written.";
+  finding.outcome = misfit.recv->queued
+                        ? "The transfer may have started, so do not trust the buffer."
+                        : "The buffer was not written.";
   return finding;
 }
 

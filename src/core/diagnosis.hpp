@@ -28,6 +28,7 @@ enum class Proof : std::uint8_t {
   Certain,       ///< Its ranks have no other threads.
   IdleThreads,   ///< They have only daemon threads that never made a call.
   OtherThreads,  ///< They have threads that may yet make the missing calls.
+  Gpu,  ///< It runs through GPUs' queues, and the ranks' threads may not be blocked at all.
 };
 
 struct Cycle {
@@ -37,6 +38,12 @@ struct Cycle {
 
 /// The need is held up by ranks that wait for each other.
 std::optional<Cycle> diagnoseCycle(const Evidence& evidence);
+
+/// The need is held up by a cycle that runs through the queues of GPUs.
+std::optional<Cycle> diagnoseQueues(const Evidence& evidence);
+
+/// The values of a call, given every member's summary, are wrong or not what the program meant.
+std::optional<Finding> diagnoseValues(const Summaries& summaries);
 
 /// Whether `rank` is blocked until the asker does something, directly or through other ranks.
 bool waitsForAsker(const Census& census, Rank rank);

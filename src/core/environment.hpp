@@ -33,6 +33,9 @@ class Environment {
   /// Every rank that the call needs has made a fitting one. For a recv, `sender` says who.
   virtual void matched(const Ticket& ticket, Rank sender) = 0;
 
+  /// The values of a call that was given to `Node::audit` may be used.
+  virtual void cleared(const Ticket& ticket) = 0;
+
   /// The call is over: by a report, or, where that is null, by the inner backend's own error.
   virtual void ended(const Ticket& ticket, const ReportPtr& report) = 0;
 
@@ -47,7 +50,7 @@ class Environment {
   /// A recent look at this process's threads, or nothing while one is being taken.
   virtual std::optional<ThreadSample> sampleThreads() = 0;
 
-  /// Adds what only the process knows: `busy`, `waits` that bypass the Node, and `models`.
+  /// Adds what only the process knows: `busy`, `waits` that bypass the Node, `queue`, `models`.
   virtual void complete(Status& status) = 0;
 
   virtual std::uint64_t random() = 0;

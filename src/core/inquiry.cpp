@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/node.hpp"
+#include "core/spread.hpp"
 #include "core/text.hpp"
 
 namespace checked_nccl {
@@ -13,10 +14,12 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Time kFirstRound = 100ms;
+constexpr Time kFirstGpuRound = 2s;  ///< A GPU is often this far behind its host, or seems to be.
 constexpr Time kShortestPause = 50ms;
 constexpr Time kLongestPause = 400ms;
-constexpr Time kPausePerRank = 1ms;   ///< Keeps the asker's load flat in a large group.
+constexpr Time kPausePerRank = 50us;  ///< Keeps the asker's load flat in a large group.
 constexpr Time kSilence = 500ms;      ///< A rank that takes longer to answer counts as silent.
+constexpr Time kRelayLag = 100ms;     ///< With no answers for this long, a relay is taken as lost.
 constexpr Time kFarewellLag = 100ms;  ///< A farewell can trail the news that its sender is gone.
 constexpr Time kSampleLead = 1s;      ///< Stacks are asked for this long before they are needed.
 constexpr Time kBrokenHold = 1s;      ///< The longest that an inner error waits for its cause.
@@ -25,9 +28,7 @@ constexpr Time kBrokenHold = 1s;      ///< The longest that an inner error waits
 constexpr std::size_t kEagerMembers = 8;
 constexpr Time kStandBy = 300ms;
 
-Time standBy(const LaneSpec& lane, Rank self) {
-  const auto index =
-      static_cast<std::size_t>(std::ranges::find(lane.members, self) - lane.members.begin());
+Time standBy(std::size_t index) {
   return kStandBy * static_cast<int>(std::bit_width(index / kEagerMembers));
 }
 
@@ -118,7 +119,7 @@ void Inquiry::closeCases(const std::vector<Need>& needs, Time now) {
       return false;
     }
     const Lane* lane = node_.find(ticket.lane);
-    if ((record.stallNoticed || record.cycleNoticed) && (lane == nullptr || !lane->failure())) {
+    if ((record.stallNoticed || record.lossNoticed) && (lane == nullptr || !lane->failure())) {
       environment_.notice(printable(cat("checked_nccl: notice withdrawn: ", record.name,
                                         " went ahead after ", seconds(now - record.since))));
     }
@@ -133,9 +134,9 @@ bool Inquiry::due(const Need& need, Time now) {
   }
   const Time waited = now - need.since;
   const bool urgent = need.halted || need.broken || need.warning || waited >= need.timeout;
-  const Time delay =
-      need.ticket.transfer || need.broken ? Time{} : standBy(lane->spec(), node_.self());
-  if (waited < delay + (urgent ? Time{} : kFirstRound)) {
+  const Time delay = need.ticket.transfer || need.broken ? Time{} : standBy(lane->index());
+  const bool onGpu = need.matched && need.call->queued && !node_.anyDeparture();
+  if (waited < delay + (urgent ? Time{} : onGpu ? kFirstGpuRound : kFirstRound)) {
     return false;
   }
   const auto [found, fresh] = cases_.try_emplace(need.ticket);
@@ -154,17 +155,19 @@ void Inquiry::noteQuery(Rank from, const Query& query, Time now) {
     if (lane == nullptr || ticket.transfer) {
       continue;
     }
-    const Time own = standBy(lane->spec(), node_.self());
-    if (own > Time{} &&
-        std::pair(standBy(lane->spec(), from), from) < std::pair(own, node_.self())) {
-      const auto size = static_cast<long>(lane->spec().members.size());
+    const Ranks& members = lane->spec().members;
+    const Time own = standBy(lane->index());
+    const auto asker = static_cast<std::size_t>(std::ranges::find(members, from) - members.begin());
+    if (own > Time{} && std::pair(standBy(asker), from) < std::pair(own, node_.self())) {
+      const auto size = static_cast<long>(members.size());
       cases_[ticket].deferredUntil = now + kLongestPause + kSilence + kPausePerRank * size + own;
     }
   }
 }
 
 void Inquiry::begin(const std::vector<Need>& needs, Time now) {
-  Round round{.query = {.round = ++rounds_}, .started = now, .scope = implicated_};
+  Round round{.query = {.round = ++rounds_}, .scope = implicated_};
+  std::set<Rank> direct;
   Query& query = round.query;
   Time pause = kLongestPause;
   for (const Need& need : needs) {
@@ -174,6 +177,9 @@ void Inquiry::begin(const std::vector<Need>& needs, Time now) {
     const bool creating = need.call->op == Op::NewGroup;
     const Ranks ranks = creating && need.halted ? node_.acquaintances() : neededRanks(lane, need);
     round.scope.insert(ranks.begin(), ranks.end());
+    if (need.ticket.transfer) {  // Their answers must follow their offers, on the same connection.
+      direct.insert(ranks.begin(), ranks.end());
+    }
     query.about.push_back(need.ticket);
     query.creation = creating ? lane.creation : query.creation;
     const bool ending = waited + kSampleLead >= need.timeout;
@@ -192,12 +198,34 @@ void Inquiry::begin(const std::vector<Need>& needs, Time now) {
     }
   }
   for (const Rank rank : round.scope) {
-    if (node_.departure(rank) == nullptr && unanswered_.emplace(rank, now).second) {
+    if (node_.departure(rank) != nullptr || unanswered_.contains(rank)) {
+      continue;
+    }
+    if (direct.contains(rank)) {
+      unanswered_.emplace(rank, now);
       environment_.send(rank, query);
+    } else {
+      round.relayed.push_back(rank);
     }
   }
   round_ = std::move(round);
+  askThroughOthers(now);
   advance(now);
+}
+
+/// A dead or frozen relay loses the answers of all behind it. Each try asks more ranks directly.
+void Inquiry::askThroughOthers(Time now) {
+  Round& round = *round_;
+  std::erase_if(round.relayed, [&](Rank rank) {
+    return round.answers.contains(rank) || node_.departure(rank) != nullptr;
+  });
+  round.width = std::max(kSpreadWidth, 2 * round.width);
+  round.heard = now;
+  const Ranks heads = spread(environment_, round.query, round.relayed, round.width);
+  for (const Rank head : heads) {
+    unanswered_.emplace(head, now);
+  }
+  round.relayed = without(round.relayed, heads);
 }
 
 void Inquiry::receive(Rank from, const Reply& reply, Time now) {
@@ -207,10 +235,11 @@ void Inquiry::receive(Rank from, const Reply& reply, Time now) {
   }
   if (reply.round == round_->query.round) {
     round_->answers[from] = reply.status;
+    round_->heard = now;
     if (round_->answers.size() + round_->query.vanished.size() >= round_->scope.size()) {
       advance(now);
     }
-  } else {  // It has woken up, and was not sent this round's questions.
+  } else if (!round_->answers.contains(from)) {  // It has woken up, and has missed this round.
     unanswered_[from] = now;
     environment_.send(from, round_->query);
   }
@@ -231,8 +260,7 @@ std::optional<Census> Inquiry::census(const Round& round, Time now) const {
       census.ranks[rank] = {Presence::Vanished};
     } else if (answer != round.answers.end()) {
       census.ranks[rank] = {Presence::Answered, answer->second};
-    } else if (asked != unanswered_.end() && now < asked->second + kSilence &&
-               now < round.started + 2 * kSilence) {
+    } else if (now < (asked != unanswered_.end() ? asked->second : round.heard) + kSilence) {
       return std::nullopt;
     } else {
       census.ranks[rank] = {environment_.reachable(rank) ? Presence::Frozen
@@ -246,6 +274,9 @@ std::optional<Census> Inquiry::census(const Round& round, Time now) const {
 void Inquiry::advance(Time now) {
   if (!round_) {
     return;
+  }
+  if (!round_->relayed.empty() && now >= round_->heard + kRelayLag) {
+    askThroughOthers(now);
   }
   std::optional<Census> found = census(*round_, now);
   if (!found) {
@@ -265,14 +296,8 @@ void Inquiry::advance(Time now) {
     const auto before = activities_.find(rank);
     entry.steady = before != activities_.end() && before->second == entry.status->activity;
     activities[rank] = entry.status->activity;
-    for (const Wait& wait : entry.status->waits) {
-      for (const Rank member : wait.members) {
-        if (!found->ranks.contains(member) && node_.acquainted(member)) {
-          implicated_.insert(member);
-        }
-      }
-    }
   }
+  noteLanes(*found);
   activities_ = std::move(activities);
   if (!complete) {
     hurry();
@@ -283,6 +308,36 @@ void Inquiry::advance(Time now) {
     if (std::ranges::count(query.about, need.ticket) != 0 && (need.warning || !lane->failure())) {
       weigh({*found, lane->spec(), need, node_.options().sites}, query, now);
     }
+  }
+}
+
+void Inquiry::noteLanes(Census& census) {
+  const auto note = [&](const Status& status, const Wait& wait) {
+    const Id id = wait.ticket.lane;
+    const Lane* own = node_.find(id);
+    const LaneStatus* theirs = status.lane(id);
+    if (census.lanes.contains(id) || (own == nullptr && theirs == nullptr)) {
+      return;
+    }
+    census.lanes[id] = own != nullptr ? &own->spec().members : &theirs->members;
+    for (const Rank member : census.members(id)) {
+      if (!census.ranks.contains(member) && node_.acquainted(member)) {
+        implicated_.insert(member);
+      }
+    }
+  };
+  for (const auto& [rank, entry] : census.ranks) {
+    if (entry.presence == Presence::Answered) {
+      for (const Wait& wait : entry.status->waits) {
+        note(*entry.status, wait);
+      }
+      if (!entry.status->queue.empty()) {
+        note(*entry.status, entry.status->queue.front());
+      }
+    }
+  }
+  for (const Need& need : node_.needs()) {
+    census.lanes[need.ticket.lane] = &node_.find(need.ticket.lane)->spec().members;
   }
 }
 
@@ -318,6 +373,13 @@ void Inquiry::weighFault(const Evidence& evidence, Diagnosis diagnosis, const Qu
     conclude(evidence, std::move(diagnosis), now);
   } else {
     nextRound_ = std::min(nextRound_, now + diagnosis.patience / 8);
+    // NCCL may notice the loss too, and torch then ends the process before the report is due.
+    if (evidence.need.call->queued && evidence.need.matched &&
+        diagnosis.finding.kind == Kind::RankLost && !std::exchange(record.lossNoticed, true)) {
+      environment_.notice(renderNotice(
+          diagnosis.finding,
+          cat("notice: ", diagnosis.finding.summary, " while ", record.name, " was on the GPU")));
+    }
   }
 }
 
@@ -353,13 +415,20 @@ void Inquiry::weighWait(const Evidence& evidence, const Query& query, Time now) 
   const bool timedOut = query.history && ready(need.timeout);
   std::optional<Cycle> cycle = diagnoseCycle(evidence);
   if (!cycle) {
+    cycle = diagnoseQueues(evidence);
+    // Until a stall, one that is not proven is most likely a host that has other work to do first.
+    if (cycle && cycle->proof == Proof::Gpu && !expired && waited < node_.options().stall) {
+      cycle.reset();
+    }
+  }
+  if (!cycle) {
     record.cycleSince.reset();
     record.wantsThreads = false;
     if (timedOut) {
       Diagnosis late = diagnoseLateness(evidence, need.timeout);
-      // A running operation that nobody holds up may just be long. Its backend is the judge of
-      // that.
-      if (!need.matched || need.broken || !late.finding.suspects.empty()) {
+      // A running operation that nobody holds up may just be long. Gloo is the judge of that, but
+      // NCCL's watchdog would end the process with no word of where the call is from.
+      if (!need.matched || need.broken || need.call->queued || !late.finding.suspects.empty()) {
         conclude(evidence, std::move(late), now);
       }
     } else if (!record.stallNoticed && !expired && ready(node_.options().stall)) {
@@ -373,23 +442,31 @@ void Inquiry::weighWait(const Evidence& evidence, const Query& query, Time now) 
     }
     return;
   }
+  weighCycle(evidence, std::move(*cycle), timedOut, now);
+}
 
+void Inquiry::weighCycle(const Evidence& evidence, Cycle cycle, bool timedOut, Time now) {
+  const Need& need = evidence.need;
+  const Time waited = now - need.since;
+  Case& record = cases_[need.ticket];
   const Time since = record.cycleSince.value_or(now);
   record.cycleSince = since;
   record.wantsThreads = true;
-  Finding& finding = cycle->diagnosis.finding;
-  const bool patient = cycle->proof == Proof::IdleThreads;
-  if (cycle->proof == Proof::Certain || timedOut || (patient && waited >= node_.options().stall)) {
-    if (cycle->proof != Proof::Certain) {
-      finding.notes.push_back(
-          cat("these ranks have other threads, but none broke the cycle in ", seconds(waited)));
+  Finding& finding = cycle.diagnosis.finding;
+  const bool patient = cycle.proof == Proof::IdleThreads;
+  const bool gpu = cycle.proof == Proof::Gpu;
+  if (cycle.proof == Proof::Certain || timedOut || (patient && waited >= node_.options().stall)) {
+    if (cycle.proof != Proof::Certain) {
+      finding.notes.push_back(cat(gpu ? "nothing" : "these ranks have other threads, but none",
+                                  " broke the cycle in ", seconds(waited)));
     }
-    conclude(evidence, std::move(cycle->diagnosis), now);
-  } else if (!record.cycleNoticed && sampled(evidence.census) && now >= since + kSampleLead) {
+    conclude(evidence, std::move(cycle.diagnosis), now);
+  } else if (!record.cycleNoticed && (gpu || sampled(evidence.census)) &&
+             now >= since + kSampleLead) {
     record.cycleNoticed = record.stallNoticed = true;
     finding.outcome =
-        cat("Other threads of these ranks may still break the cycle, so this becomes "
-            "an error only after ",
+        cat(gpu ? "These ranks" : "Other threads of these ranks",
+            " may still break the cycle, so this becomes an error only after ",
             seconds(std::min(need.timeout, patient ? node_.options().stall : kForever)), ".");
     environment_.notice(renderNotice(finding, "notice: possible deadlock: " + finding.summary));
   }
@@ -414,15 +491,20 @@ void Inquiry::conclude(const Evidence& evidence, Diagnosis diagnosis, Time now) 
       return;
     }
   }
+  const Census& census = evidence.census;
   Verdict verdict{report, std::move(diagnosis.groups), evidence.need.ticket, evidence.lane.members};
   verdict.groups.push_back(evidence.lane.group);
   verdict.audience.insert(verdict.audience.end(), diagnosis.audience.begin(),
                           diagnosis.audience.end());
   verdict.audience = sorted(std::move(verdict.audience));
+  std::erase_if(verdict.audience, [&](Rank rank) { return node_.departure(rank) != nullptr; });
+  std::ranges::copy_if(verdict.audience, std::back_inserter(verdict.silent), [&](Rank rank) {
+    return census.presence(rank) == Presence::Frozen ||
+           census.presence(rank) == Presence::Unreachable;
+  });
   // Ranks that conclude at the same time pick the same arbiter, and so end with the same report.
   const auto arbiter = std::ranges::find_if(verdict.audience, [&](Rank rank) {
-    return evidence.census.presence(rank) == Presence::Answered &&
-           !evidence.census.departed(rank, evidence.lane.id);
+    return census.presence(rank) == Presence::Answered && !census.departed(rank, evidence.lane.id);
   });
   const Rank chosen = arbiter == verdict.audience.end() ? node_.self() : *arbiter;
   node_.propose(std::move(verdict), chosen, now);

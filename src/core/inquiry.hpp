@@ -38,6 +38,7 @@ class Inquiry {
     bool wantsThreads = false;
     bool cycleNoticed = false;
     bool stallNoticed = false;
+    bool lossNoticed = false;
     bool concluded = false;
     bool urgent = false;
     Time deferredUntil{};
@@ -47,19 +48,24 @@ class Inquiry {
 
   struct Round {
     Query query;
-    Time started{};
     std::set<Rank> scope;
     std::map<Rank, StatusPtr> answers;
+    Ranks relayed;          ///< Ranks that have only been asked through others.
+    std::size_t width = 0;  ///< How many of them were last asked directly.
+    Time heard{};           ///< When that was, or when the last answer came.
   };
 
   void closeCases(const std::vector<Need>& needs, Time now);
   bool due(const Need& need, Time now);
   void begin(const std::vector<Need>& needs, Time now);
+  void askThroughOthers(Time now);
   void advance(Time now);
+  void noteLanes(Census& census);
   std::optional<Census> census(const Round& round, Time now) const;
   void weigh(const Evidence& evidence, const Query& query, Time now);
   void weighFault(const Evidence& evidence, Diagnosis diagnosis, const Query& query, Time now);
   void weighWait(const Evidence& evidence, const Query& query, Time now);
+  void weighCycle(const Evidence& evidence, Cycle cycle, bool timedOut, Time now);
   void conclude(const Evidence& evidence, Diagnosis diagnosis, Time now);
 
   Node& node_;

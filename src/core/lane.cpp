@@ -3,10 +3,29 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/text.hpp"
+
 namespace checked_nccl {
 namespace {
 
 constexpr Seq kHistory = 8;
+constexpr std::size_t kMostPartsKept = 256;
+
+/// NCCL's watchdog ends the process at the timeout, and a report takes a moment to make.
+constexpr Time kWatchdogLead = std::chrono::seconds(3);
+
+/// The time that is left from `since` for a GPU call whose own clock began at `posted`.
+Time aheadOfWatchdog(Time timeout, Time posted, Time since) {
+  return std::max(timeout - std::min(kWatchdogLead, timeout / 2) - (since - posted), Time{});
+}
+
+TracedCall traced(const Mailbox::Transfer& transfer) {
+  return {.call = transfer.call,
+          .peer = transfer.peer,
+          .outcome = transfer.matched ? TracedCall::Outcome::Agreed : TracedCall::Outcome::Open,
+          .made = transfer.posted,
+          .agreed = transfer.matched ? std::optional(transfer.matchedAt) : std::nullopt};
+}
 
 }  // namespace
 
@@ -20,7 +39,18 @@ Lane::Lane(Environment& environment, LaneSpec spec, Rank self, SitePolicy policy
       finished_(first_),
       agreed_(first_),
       agreement_(environment, spec_.id, spec_.members, self, first_),
-      mailbox_(environment, spec_.id, self, spec_.tagsMatter) {}
+      mailbox_(environment, spec_.id, self),
+      auditor_(environment, spec_.id, spec_.members, self) {}
+
+Ranks Lane::watched() const {
+  constexpr std::size_t kSmallGroup = 16;
+  if (spec_.members.size() > kSmallGroup) {
+    return agreement_.neighbours();
+  }
+  Ranks others = spec_.members;
+  others.erase(others.begin() + static_cast<long>(index_));
+  return others;
+}
 
 void Lane::extendTimeout(Time extra) {
   extension_ = std::min(kForever, extra + (finished_ <= extendedCall_ ? extension_ : Time{}));
@@ -32,8 +62,17 @@ void Lane::post(CallPtr call, Time now, std::optional<Time> timeout) {
     timeout = timeout.value_or(spec_.timeout) + extension_;
   }
   const Vote vote = voteFor(*call, index_);
-  entries_.push_back({std::move(call), vote, now, timeout});
   agreement_.post(vote);
+  if (nextSeq() != 0) {
+    traffic_.count(*call);
+  }
+  parts_ += call->sends.size();
+  entries_.push({std::move(call), vote, now, timeout});
+}
+
+std::optional<Mailbox::Misfit> Lane::postTransfer(CallPtr call, Time now) {
+  traffic_.count(*call);
+  return mailbox_.post(std::move(call), now);
 }
 
 void Lane::poll(Time now, bool listen) {
@@ -58,9 +97,17 @@ void Lane::decide(const Vote& result, Time now) {
     return;
   }
   const Seq seq = agreed_++;
-  const Entry& approved = entry(seq);
+  Entry& approved = entries_[seq - first_];
+  approved.agreed = now;
+  approved.apart = result.has(Vote::SitesDiffer);
+  if (seq != 0) {
+    noteWait(approved, result, now);
+  }
+  if (result.has(Vote::Audited)) {
+    noteAudit(seq, result);
+  }
   const Ticket ticket{spec_.id, seq};
-  if (seq != 0 && siteLog_.record({seq, approved.call}, result) && policy_ == SitePolicy::Warn &&
+  if (seq != 0 && siteLog_.record(seq, approved.call, result) && policy_ == SitePolicy::Warn &&
       index_ == 0) {
     warnings_.push_back({.ticket = ticket, .call = approved.call, .since = now, .warning = true});
   }
@@ -68,6 +115,29 @@ void Lane::decide(const Vote& result, Time now) {
     retire();
   }
   environment_.matched(ticket, kAnyRank);
+}
+
+void Lane::noteWait(const Entry& entry, const Vote& result, Time now) {
+  // Calls that were open together have waited together, so that time counts once.
+  const Time waited = now - std::max(entry.posted, std::exchange(lastAgreed_, now));
+  if (result.last == index_ + 1) {
+    ++traffic_.arrivedLast;
+  } else if (result.last != 0 && result.last <= spec_.members.size()) {
+    traffic_.waitedFor[spec_.members[result.last - 1U]] += waited;
+  }
+}
+
+void Lane::noteAudit(Seq seq, const Vote& result) {
+  if (!result.has(Vote::Unaudited)) {
+    auditor_.expect(seq);
+    if (entry(seq).finished) {
+      auditor_.submit(seq, nullptr);
+    }
+  } else if (index_ == 0 && !result.has(Vote::Unchecked) && !std::exchange(auditsDiffered_, true)) {
+    environment_.notice(
+        printable(cat("checked_nccl: notice: only some ranks have value checks on at ",
+                      callName(spec_.name, seq), ", so none are made")));
+  }
 }
 
 bool Lane::doomed(Seq seq) const {
@@ -87,6 +157,19 @@ void Lane::finish(const Ticket& ticket, Time now) {
   broken_.erase(ticket);
   if (ticket.transfer) {
     waitedTransfers_.erase(ticket.number);
+    const auto found = mailbox_.transfers().find(ticket.number);
+    if (found == mailbox_.transfers().end()) {
+      return;
+    }
+    const Mailbox::Transfer& transfer = found->second;
+    if (transfer.matched && transfer.matchedAt > transfer.posted) {
+      traffic_.waitedFor[transfer.peer] += transfer.matchedAt - transfer.posted;
+    }
+    if (pastTransfers_.size() == kTraceLength) {
+      pastTransfers_.pop_front();
+    }
+    pastTransfers_.push(traced(transfer));
+    pastTransfers_.back().ended = failure_ ? std::nullopt : std::optional(now);
     mailbox_.finish(ticket.number);
     return;
   }
@@ -94,6 +177,10 @@ void Lane::finish(const Ticket& ticket, Time now) {
     return;
   }
   entries_[ticket.number - first_].finished = true;
+  entries_[ticket.number - first_].ended = now;
+  if (auditor_.owes(ticket.number)) {
+    auditor_.submit(ticket.number, nullptr);
+  }
   if (ticket.number < agreed_) {
     lastProgress_ = now;
     retire();
@@ -105,7 +192,8 @@ void Lane::retire() {
     ++finished_;
   }
   agreement_.noteFinished(finished_);
-  for (; first_ + kHistory < finished_; ++first_) {
+  for (; first_ + (parts_ > kMostPartsKept ? kHistory : kTraceLength) < finished_; ++first_) {
+    parts_ -= entries_.front().call->sends.size();
     entries_.pop_front();
   }
 }
@@ -174,10 +262,12 @@ void Lane::dropWarning(Seq seq) {
 
 Need Lane::need(Seq seq) const {
   const Entry& open = entry(seq);
+  const Time since = std::max(open.posted, lastProgress_);
+  const Time timeout = open.timeout.value_or(spec_.timeout);
   return {.ticket = {spec_.id, seq},
           .call = open.call,
-          .since = std::max(open.posted, lastProgress_),
-          .timeout = open.timeout.value_or(spec_.timeout),
+          .since = since,
+          .timeout = open.call->queued ? aheadOfWatchdog(timeout, open.posted, since) : timeout,
           .matched = seq < agreed_,
           .halted = seq == agreed_ && doomed(seq),
           .votedDown = seq == agreed_ && halted_,
@@ -204,12 +294,13 @@ std::vector<Need> Lane::needs() const {
     const Ticket ticket{spec_.id, number, true};
     const auto waited = waitedTransfers_.find(number);
     const auto broken = broken_.find(ticket);
-    Need need{.ticket = ticket,
-              .call = transfer.call,
-              .peer = transfer.peer,
-              .timeout = spec_.timeout,
-              .matched = transfer.matched,
-              .broken = broken != broken_.end()};
+    Need need{
+        .ticket = ticket,
+        .call = transfer.call,
+        .peer = transfer.peer,
+        .timeout = transfer.call->queued ? aheadOfWatchdog(spec_.timeout, {}, {}) : spec_.timeout,
+        .matched = transfer.matched,
+        .broken = broken != broken_.end()};
     if (waited != waitedTransfers_.end()) {
       need.since = waited->second;
     } else if (need.broken) {
@@ -226,9 +317,11 @@ std::vector<Need> Lane::needs() const {
 }
 
 bool Lane::running() const {
-  return !failure_ &&
-         (finished_ < agreed_ ||
-          std::ranges::any_of(mailbox_.transfers(), [](auto& t) { return t.second.matched; }));
+  // The end of a GPU operation runs none of the program's code, so it cannot break a deadlock.
+  return !failure_ && ((finished_ < agreed_ && !entry(agreed_ - 1).call->queued) ||
+                       std::ranges::any_of(mailbox_.transfers(), [](auto& t) {
+                         return t.second.matched && !t.second.call->queued;
+                       }));
 }
 
 CallPtr Lane::call(const Ticket& ticket) const {
@@ -246,6 +339,40 @@ bool Lane::isMatched(const Ticket& ticket) const {
     return found == mailbox_.transfers().end() || found->second.matched;
   }
   return ticket.number < agreed_;
+}
+
+bool Lane::isOver(const Ticket& ticket) const {
+  return ticket.transfer ? !mailbox_.transfers().contains(ticket.number)
+                         : ticket.number < finished_ || entry(ticket.number).finished;
+}
+
+LaneTrace Lane::trace() const {
+  using Outcome = TracedCall::Outcome;
+  LaneTrace trace{spec_.id, spec_.name, spec_.device, spec_.members, failure_ != nullptr,
+                  {},       traffic_};
+  // A rank that has run far ahead keeps the calls around the first open one, where any fault is.
+  const Seq end = std::min(nextSeq(), agreed_ + kTraceLength / 2);
+  for (Seq seq = std::max({first_, Seq{1}, end - std::min(end, Seq{kTraceLength})}); seq < end;
+       ++seq) {
+    const Entry& made = entry(seq);
+    TracedCall& call = trace.calls.emplace_back(
+        TracedCall{.call = made.call, .seq = seq, .peer = made.call->peer, .made = made.posted});
+    if (seq < agreed_) {
+      call.outcome = made.apart ? Outcome::Apart : Outcome::Agreed;
+      call.agreed = made.agreed;
+    } else if (seq == agreed_ && doomed(seq)) {
+      call.outcome = Outcome::Refused;
+    }
+    call.ended = made.ended != Time{} ? std::optional(made.ended) : std::nullopt;
+  }
+  trace.calls.insert(trace.calls.end(), pastTransfers_.begin(), pastTransfers_.end());
+  std::size_t listed = 0;
+  for (auto open = mailbox_.transfers().begin();
+       open != mailbox_.transfers().end() && ++listed <= kTraceLength; ++open) {
+    trace.calls.push_back(traced(open->second));
+  }
+  std::ranges::stable_sort(trace.calls, {}, &TracedCall::made);
+  return trace;
 }
 
 LaneStatus Lane::status(std::optional<Ticket> about, bool history) const {

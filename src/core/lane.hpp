@@ -1,13 +1,14 @@
 #pragma once
 
-#include <deque>
 #include <map>
 #include <optional>
 #include <string>
 
 #include "core/agreement.hpp"
+#include "core/auditor.hpp"
 #include "core/mailbox.hpp"
 #include "core/site_log.hpp"
+#include "core/trace.hpp"
 
 namespace checked_nccl {
 
@@ -18,9 +19,9 @@ struct LaneSpec {
   std::string name;  ///< The group's name, as reports show it.
   Ranks members;     ///< In group order.
   Time timeout = kForever;
-  bool tagsMatter = true;  ///< NCCL pairs sends and recvs without regard to their tags.
   /// torch's name for the group, if call 0 is to be the `new_group` that makes it.
   std::string creation;
+  std::string device;  ///< Empty for a lane that carries none of the program's calls.
 };
 
 /// A call that cannot end until other ranks do something.
@@ -42,10 +43,18 @@ struct Need {
 class Lane {
  public:
   Lane(Environment& environment, LaneSpec spec, Rank self, SitePolicy policy);
+  Lane(const Lane&) = delete;
+  Lane& operator=(const Lane&) = delete;
 
   const LaneSpec& spec() const { return spec_; }
   Agreement& agreement() { return agreement_; }
   Mailbox& mailbox() { return mailbox_; }
+  Auditor& auditor() { return auditor_; }
+  std::size_t index() const { return index_; }
+
+  /// The ranks to connect to ahead of any message, so that their deaths are noticed at once.
+  Ranks watched() const;
+
   void setTimeout(Time timeout) { spec_.timeout = timeout; }
 
   /// Adds to the timeout of the calls that are made from now until the next one has ended.
@@ -55,6 +64,8 @@ class Lane {
 
   /// Numbers a collective and votes on it. A `timeout` replaces the lane's for this call.
   void post(CallPtr call, Time now, std::optional<Time> timeout);
+
+  std::optional<Mailbox::Misfit> postTransfer(CallPtr call, Time now);
 
   /// Takes in the results that are ready. With `listen`, arranges to be rung for the next one.
   void poll(Time now, bool listen);
@@ -89,8 +100,12 @@ class Lane {
   CallPtr call(const Ticket& ticket) const;
   bool isMatched(const Ticket& ticket) const;
 
+  /// Whether the call has been finished, or ended by a failure.
+  bool isOver(const Ticket& ticket) const;
+
   /// With `about`, adds the details of that call; with `history`, also those of the calls before.
   LaneStatus status(std::optional<Ticket> about, bool history) const;
+  LaneTrace trace() const;
 
  private:
   struct Entry {
@@ -99,10 +114,15 @@ class Lane {
     Time posted;
     std::optional<Time> timeout;
     bool finished = false;
+    bool apart = false;
+    Time agreed{};
+    Time ended{};
   };
 
   const Entry& entry(Seq seq) const { return entries_[seq - first_]; }
   void decide(const Vote& result, Time now);
+  void noteWait(const Entry& entry, const Vote& result, Time now);
+  void noteAudit(Seq seq, const Vote& result);
   void retire();
   Need need(Seq seq) const;
 
@@ -114,14 +134,20 @@ class Lane {
   Seq first_;
   Seq finished_;
   Seq agreed_;
-  std::deque<Entry> entries_;
-  bool halted_ = false;  ///< Call `agreed_` was voted down.
+  Ring<Entry> entries_;
+  std::size_t parts_ = 0;  ///< The all_to_all parts that they describe, which grow with the group.
+  bool halted_ = false;    ///< Call `agreed_` was voted down.
   Time lastProgress_{};
+  Time lastAgreed_{};
   Time extension_{};
   Seq extendedCall_ = 0;
   Agreement agreement_;
   Mailbox mailbox_;
+  Auditor auditor_;
+  bool auditsDiffered_ = false;
   SiteLog siteLog_;
+  Traffic traffic_;
+  Ring<TracedCall> pastTransfers_;
   std::vector<Need> warnings_;
   std::map<Ticket, Time> broken_;
   std::map<Seq, Time> waitedTransfers_;

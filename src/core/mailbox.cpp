@@ -7,14 +7,13 @@
 
 namespace checked_nccl {
 
-bool Mailbox::pairs(const OpenTransfer& offer, const Call& recv) const {
-  return (recv.peer == kAnyRank || recv.peer == offer.from) &&
-         (!tagsMatter_ || recv.tag == offer.call->tag);
+bool Mailbox::pairs(const OpenTransfer& offer, const Call& recv) {
+  return (recv.peer == kAnyRank || recv.peer == offer.from) && recv.tag == offer.call->tag;
 }
 
-std::optional<Mailbox::Misfit> Mailbox::post(CallPtr call) {
+std::optional<Mailbox::Misfit> Mailbox::post(CallPtr call, Time now) {
   const Seq number = next_++;
-  transfers_[number] = {.call = call, .peer = call->peer};
+  transfers_[number] = {.call = call, .peer = call->peer, .posted = now};
   if (call->op == Op::Send) {
     const Rank receiver = call->peer;
     environment_.send(receiver, Offer{lane_, number, std::move(call)});
@@ -27,10 +26,10 @@ std::optional<Mailbox::Misfit> Mailbox::post(CallPtr call) {
   }
   const OpenTransfer taken = std::move(*offer);
   offers_.erase(offer);
-  return match(taken, number);
+  return match(taken, number, now);
 }
 
-std::optional<Mailbox::Misfit> Mailbox::receive(Rank from, const Offer& offer) {
+std::optional<Mailbox::Misfit> Mailbox::receive(Rank from, const Offer& offer, Time now) {
   OpenTransfer open{offer.number, from, offer.call};
   const auto recv =
       std::ranges::find_if(recvs_, [&](Seq n) { return pairs(open, *transfers_.at(n).call); });
@@ -40,25 +39,28 @@ std::optional<Mailbox::Misfit> Mailbox::receive(Rank from, const Offer& offer) {
   }
   const Seq number = *recv;
   recvs_.erase(recv);
-  return match(open, number);
+  return match(open, number, now);
 }
 
-std::optional<Mailbox::Misfit> Mailbox::match(const OpenTransfer& offer, Seq recvNumber) {
+std::optional<Mailbox::Misfit> Mailbox::match(const OpenTransfer& offer, Seq recvNumber, Time now) {
   Transfer& recv = transfers_.at(recvNumber);
   if (transferDifference(*offer.call, *recv.call) != Field::None) {
     return Misfit{offer.from, offer.call, recvNumber, recv.call};
   }
   recv.peer = offer.from;
   recv.matched = true;
+  recv.matchedAt = now;
+  recv.sent = offer.call;
   environment_.send(offer.from, Accept{lane_, offer.number});
   environment_.matched({lane_, recvNumber, true}, offer.from);
   return std::nullopt;
 }
 
-void Mailbox::receive(Rank from, const Accept& accept) {
+void Mailbox::receive(Rank from, const Accept& accept, Time now) {
   const auto found = transfers_.find(accept.number);
   if (found != transfers_.end() && found->second.peer == from && !found->second.matched) {
     found->second.matched = true;
+    found->second.matchedAt = now;
     environment_.matched({lane_, accept.number, true}, self_);
   }
 }

@@ -18,6 +18,9 @@ class Mailbox {
     CallPtr call;
     Rank peer = kAnyRank;  ///< For an any-source recv, known once it is matched.
     bool matched = false;
+    Time posted{};
+    Time matchedAt{};
+    CallPtr sent;  ///< For a recv that is matched: the send.
   };
 
   /// A message and the buffer that was paired with it, which do not fit.
@@ -28,13 +31,13 @@ class Mailbox {
     CallPtr recv;
   };
 
-  Mailbox(Environment& environment, Id lane, Rank self, bool tagsMatter)
-      : environment_(environment), lane_(lane), self_(self), tagsMatter_(tagsMatter) {}
+  Mailbox(Environment& environment, Id lane, Rank self)
+      : environment_(environment), lane_(lane), self_(self) {}
 
   Seq nextNumber() const { return next_; }
-  std::optional<Misfit> post(CallPtr call);
-  std::optional<Misfit> receive(Rank from, const Offer& offer);
-  void receive(Rank from, const Accept& accept);
+  std::optional<Misfit> post(CallPtr call, Time now);
+  std::optional<Misfit> receive(Rank from, const Offer& offer, Time now);
+  void receive(Rank from, const Accept& accept, Time now);
   void finish(Seq number);
 
   /// The transfers that have not finished.
@@ -43,13 +46,12 @@ class Mailbox {
   void describe(LaneStatus& status) const;
 
  private:
-  bool pairs(const OpenTransfer& offer, const Call& recv) const;
-  std::optional<Misfit> match(const OpenTransfer& offer, Seq recvNumber);
+  static bool pairs(const OpenTransfer& offer, const Call& recv);
+  std::optional<Misfit> match(const OpenTransfer& offer, Seq recvNumber, Time now);
 
   Environment& environment_;
   Id lane_;
   Rank self_;
-  bool tagsMatter_;
   Seq next_ = 0;
   std::map<Seq, Transfer> transfers_;
   std::list<OpenTransfer> offers_;  ///< Sends for which there is no recv yet,

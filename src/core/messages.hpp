@@ -9,6 +9,7 @@
 
 #include "core/call.hpp"
 #include "core/report.hpp"
+#include "core/summary.hpp"
 #include "core/vote.hpp"
 
 namespace checked_nccl {
@@ -50,6 +51,7 @@ struct LaneStatus {
   bool closing = false;  ///< The rank will make no further call here.
   Stack closedAt;
   ReportPtr failure;
+  Ranks members;  ///< Given where the rank waits in a lane that the asker may not know.
   // Most of the rest is filled in only where a query asks about this lane, and in a farewell.
   std::vector<Numbered> calls;
   std::vector<Parting> partings;
@@ -63,14 +65,15 @@ struct LaneStatus {
   CallPtr call(Seq seq) const;
 };
 
-/// A thread that is blocked until a call ends.
+/// A thread, or a stream of a GPU, that is blocked until a call ends.
 struct Wait {
   std::int64_t thread = 0;
   Ticket ticket;
   CallPtr call;
-  Ranks members;
-  bool bounded = false;  ///< It has a time limit of its own, so it ends whatever the peers do.
-  bool matched = false;  ///< Every rank that it needs has made its call.
+  bool bounded = false;      ///< It has a time limit of its own, so it ends whatever the peers do.
+  bool matched = false;      ///< Every rank that it needs has made its call.
+  std::uint64_t launch = 0;  ///< On a GPU: counts the rank's launches. A batch is one launch.
+  std::uint64_t stream = 0;  ///< On a GPU: launches with the same one run in turn. 0 if not known.
 };
 
 struct ThreadState {
@@ -117,7 +120,8 @@ struct Status {
   std::vector<LaneStatus> lanes;
   std::vector<Id> forgotten;  ///< Lanes asked about that it closed too long ago to describe.
   std::vector<Wait> waits;
-  CallPtr creation;  ///< Its new_group call for the name asked about.
+  std::vector<Wait> queue;  ///< The oldest calls that its GPU has not finished, in launch order.
+  CallPtr creation;         ///< Its new_group call for the name asked about.
   std::optional<ThreadSample> sample;
   std::vector<ModelState> models;
 
@@ -153,12 +157,15 @@ struct Query {
   bool threads = false;
   std::string creation;  ///< The name of a group that is being made.
   Ranks vanished;        ///< Ranks whose farewell the asker lacks.
+  Ranks onward;          ///< Ranks to pass it on to,
+  Ranks route;           ///< and those that it came through before the sender, the asker first.
 };
 
 struct Reply {
   std::uint64_t round = 0;
   StatusPtr status;
   std::vector<StatusPtr> farewells;
+  Ranks route;  ///< Whom it has still to pass through, the asker first.
 };
 
 /// Fails groups. It goes first to an arbiter, which passes on only the first that it gets.
@@ -167,6 +174,21 @@ struct Verdict {
   std::vector<Id> groups;
   Ticket subject;  ///< Earlier collectives of this lane are sound, and may finish.
   Ranks audience;  ///< Whom the arbiter is to tell; empty once it has.
+  Ranks silent;    ///< Those of them that cannot be relied on to pass it on.
+  Ranks onward;    ///< Ranks to pass it on to, once the arbiter has.
+};
+
+/// A member's summary of a collective's values, for the judge. Without one, it abstains.
+struct Audit {
+  Id lane = 0;
+  Seq seq = 0;
+  SummaryPtr summary;
+};
+
+/// The judge has found no fault in the calls that are numbered below `end`.
+struct Cleared {
+  Id lane = 0;
+  Seq end = 0;
 };
 
 struct Farewell {
@@ -175,6 +197,7 @@ struct Farewell {
 
 struct FarewellHeard {};
 
-using Message = std::variant<Tally, Offer, Accept, Query, Reply, Verdict, Farewell, FarewellHeard>;
+using Message = std::variant<Tally, Offer, Accept, Query, Reply, Verdict, Farewell, FarewellHeard,
+                             Audit, Cleared>;
 
 }  // namespace checked_nccl

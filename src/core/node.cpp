@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/spread.hpp"
+
 namespace checked_nccl {
 namespace {
 
@@ -13,15 +15,34 @@ constexpr std::size_t kMostCreationsKept = 256;
 constexpr std::size_t kMostFarewells = 64;
 constexpr Time kArbiterDeadline = 500ms;
 constexpr Time kLastCallsGrace = 1s;
+constexpr Time kJudgeLag = 1s;  ///< A ruling can trail the news that its judge is gone.
 
 bool isTransfer(const Call& call) { return call.op == Op::Send || call.op == Op::Recv; }
 
 }  // namespace
 
 void Node::meet(Rank rank) {
-  if (!acquaintances_.insert(rank).second) {
+  const auto place = static_cast<std::size_t>(rank);
+  if (acquainted(rank)) {
     departures_.erase(rank);
   }
+  acquaintances_.resize(std::max(acquaintances_.size(), place + 1));
+  acquaintances_[place] = true;
+}
+
+bool Node::acquainted(Rank rank) const {
+  const auto place = static_cast<std::size_t>(rank);
+  return place < acquaintances_.size() && acquaintances_[place];
+}
+
+Ranks Node::acquaintances() const {
+  Ranks ranks;
+  for (Rank rank = 0; std::cmp_less(rank, acquaintances_.size()); ++rank) {
+    if (acquainted(rank)) {
+      ranks.push_back(rank);
+    }
+  }
+  return ranks;
 }
 
 void Node::noteCreation(const std::string& name, CallPtr call) {
@@ -58,7 +79,7 @@ Ticket Node::nextTicket(Lane& lane, const Call& call) {
   return {lane.spec().id, transfer ? lane.mailbox().nextNumber() : lane.nextSeq(), transfer};
 }
 
-void Node::post(Lane& lane, CallPtr call, Time now, std::optional<Time> timeout) {
+bool Node::post(Lane& lane, CallPtr call, Time now, std::optional<Time> timeout) {
   ++activity_;
   if (!exiting_) {  // The program has got over whatever went wrong before.
     cause_.reset();
@@ -66,15 +87,55 @@ void Node::post(Lane& lane, CallPtr call, Time now, std::optional<Time> timeout)
   }
   if (!isTransfer(*call)) {
     lane.post(std::move(call), now, timeout);
-  } else if (const auto misfit = lane.mailbox().post(std::move(call))) {
+  } else if (const auto misfit = lane.postTransfer(std::move(call), now)) {
     reportMisfit(lane, *misfit, now);
+    return false;
   }
+  return true;
 }
 
 void Node::finish(const Ticket& ticket, Time now) {
   ++activity_;
   if (Lane* lane = find(ticket.lane)) {
     lane->finish(ticket, now);
+    judge(*lane, now);
+  }
+}
+
+void Node::audit(const Ticket& ticket, SummaryPtr summary, Time now) {
+  Lane* lane = find(ticket.lane);
+  if (lane == nullptr || lane->isOver(ticket)) {
+    return;
+  }
+  if (!ticket.transfer) {
+    lane->auditor().submit(ticket.number, std::move(summary));
+    judge(*lane, now);
+    return;
+  }
+  // A message concerns two ranks, and its receiver has heard from both.
+  const Mailbox::Transfer& transfer = lane->mailbox().transfers().at(ticket.number);
+  Summaries ends;
+  if (transfer.sent && transfer.sent->checksum && transfer.peer != self_) {
+    Summary received = *summary;
+    std::ranges::for_each(received.received, [&](Piece& piece) { piece.peer = transfer.peer; });
+    summary = std::make_shared<const Summary>(std::move(received));
+    ends[transfer.peer] =
+        std::make_shared<const Summary>(Summary{.call = transfer.sent,
+                                                .checks = summary->checks,
+                                                .sent = {{self_, *transfer.sent->checksum}}});
+  }
+  ends[self_] = std::move(summary);
+  if (std::optional<Finding> finding = diagnoseValues(ends)) {
+    reportAlone(*lane, ticket, std::move(*finding), now);
+  } else {
+    environment_.cleared(ticket);
+  }
+}
+
+void Node::judge(Lane& lane, Time now) {
+  if (std::optional<Auditor::Fault> fault = lane.auditor().rule()) {
+    fault->finding.seq = fault->seq;
+    reportAlone(lane, {lane.spec().id, fault->seq}, std::move(fault->finding), now);
   }
 }
 
@@ -90,13 +151,15 @@ std::uint64_t Node::beginWait(std::int64_t thread, const Ticket& ticket, bool bo
   } else if (lane != nullptr && ticket.transfer && lane->call(ticket)) {
     lane->markWaited(ticket.number, now);
   }
-  waiters_[++activity_] = {thread, ticket, bounded};
+  waiters_.push_back({++activity_, thread, ticket, bounded});
   return activity_;
 }
 
 void Node::endWait(std::uint64_t handle) {
   ++activity_;
-  const Ticket ticket = waiters_.extract(handle).mapped().ticket;
+  const auto waiter = std::ranges::find(waiters_, handle, &Waiter::handle);
+  const Ticket ticket = waiter->ticket;
+  waiters_.erase(waiter);
   if (Lane* lane = find(ticket.lane); lane != nullptr && ticket.transfer) {
     lane->markWaited(ticket.number, std::nullopt);
   }
@@ -111,7 +174,6 @@ std::optional<Wait> Node::describeWait(std::int64_t thread, const Ticket& ticket
   return Wait{.thread = thread,
               .ticket = ticket,
               .call = std::move(call),
-              .members = lane->spec().members,
               .matched = lane->isMatched(ticket)};
 }
 
@@ -130,6 +192,25 @@ void Node::close(Id id) {
   status.open.clear();
   status.finishedBy.clear();
   closed_.insert(id);
+  if (!lane.spec().device.empty()) {
+    if (closedTraces_.size() == kMostClosedKept) {
+      closedTraces_.pop_front();
+    }
+    closedTraces_.push_back(lane.trace());
+  }
+}
+
+std::vector<LaneTrace> Node::traces() const {
+  std::vector<LaneTrace> traces(closedTraces_.begin(), closedTraces_.end());
+  for (const auto& [id, lane] : lanes_) {
+    if (!lane.spec().device.empty()) {
+      traces.push_back(lane.trace());
+    }
+  }
+  std::ranges::stable_sort(traces, std::greater{}, [](const LaneTrace& trace) {
+    return std::pair(trace.name == "default", trace.members.size());
+  });
+  return traces;
 }
 
 void Node::sayFarewell() {
@@ -179,22 +260,29 @@ void Node::handle(Rank from, const Offer& offer, Time now) {
     return;
   }
   ++activity_;
-  if (const auto misfit = lane->mailbox().receive(from, offer)) {
+  if (const auto misfit = lane->mailbox().receive(from, offer, now)) {
     reportMisfit(*lane, *misfit, now);
   }
 }
 
-void Node::handle(Rank from, const Accept& accept, Time /*now*/) {
+void Node::handle(Rank from, const Accept& accept, Time now) {
   if (Lane* lane = find(accept.lane)) {
     ++activity_;
-    lane->mailbox().receive(from, accept);
+    lane->mailbox().receive(from, accept, now);
   }
 }
 
 void Node::handle(Rank from, const Query& query, Time now) {
   poll(now);
-  inquiry_.noteQuery(from, query, now);
-  Reply reply{query.round, status(query), {}};
+  if (!query.onward.empty()) {
+    Query passed = query;
+    passed.route.push_back(from);
+    Ranks onward = std::exchange(passed.onward, {});
+    std::erase_if(onward, [&](Rank rank) { return departures_.contains(rank); });
+    spread(environment_, std::move(passed), onward);
+  }
+  inquiry_.noteQuery(query.route.empty() ? from : query.route.front(), query, now);
+  Reply reply{query.round, status(query), {}, query.route};
   for (const Rank rank : query.vanished) {
     if (const Departure* gone = departure(rank); gone != nullptr && gone->farewell) {
       reply.farewells.push_back(gone->farewell);
@@ -206,16 +294,23 @@ void Node::handle(Rank from, const Query& query, Time now) {
   environment_.send(from, reply);
 }
 
-void Node::handle(Rank from, const Reply& reply, Time now) {
+void Node::handle(Rank /*from*/, const Reply& reply, Time now) {
+  if (!reply.route.empty()) {
+    Reply passed = reply;
+    passed.route.pop_back();
+    environment_.send(reply.route.back(), passed);
+    return;
+  }
   for (const StatusPtr& farewell : reply.farewells) {
     departures_.try_emplace(farewell->rank, Departure{now, {}}).first->second.farewell = farewell;
   }
   poll(now);
-  inquiry_.receive(from, reply, now);
+  inquiry_.receive(reply.status->rank, reply, now);
 }
 
 void Node::handle(Rank /*from*/, const Verdict& verdict, Time now) {
   if (verdict.audience.empty()) {
+    spread(environment_, verdict, verdict.onward);
     apply(verdict, now);
   } else {
     arbitrate(verdict, now);
@@ -229,6 +324,20 @@ void Node::handle(Rank from, const Farewell& farewell, Time now) {
 }
 
 void Node::handle(Rank from, const FarewellHeard& /*heard*/, Time /*now*/) { unheard_.erase(from); }
+
+void Node::handle(Rank from, const Audit& audit, Time now) {
+  if (Lane* lane = find(audit.lane)) {
+    lane->poll(now, true);
+    lane->auditor().receive(from, audit);
+    judge(*lane, now);
+  }
+}
+
+void Node::handle(Rank /*from*/, const Cleared& cleared, Time /*now*/) {
+  if (Lane* lane = find(cleared.lane)) {
+    lane->auditor().clear(cleared.end);
+  }
+}
 
 void Node::attachBoard(Id id, std::shared_ptr<void> memory, std::size_t bytes, Time now) {
   if (Lane* lane = find(id)) {
@@ -267,6 +376,11 @@ void Node::tick(Time now) {
   }
   for (auto& [id, lane] : lanes_) {
     abandonStuckCalls(lane, now);
+    judge(lane, now);
+    const Departure* gone = departure(lane.auditor().judge());
+    if (gone != nullptr && now >= gone->at + kJudgeLag && !lane.failure()) {
+      lane.auditor().clear(lane.nextSeq());
+    }
   }
   inquiry_.tick(now);
 }
@@ -324,7 +438,7 @@ StatusPtr Node::status(const Query& query) {
       status.forgotten.push_back(ticket.lane);
     }
   }
-  for (const auto& [handle, waiter] : waiters_) {
+  for (const Waiter& waiter : waiters_) {
     if (std::optional<Wait> wait = describeWait(waiter.thread, waiter.ticket)) {
       wait->bounded = waiter.bounded;
       status.waits.push_back(std::move(*wait));
@@ -341,6 +455,13 @@ StatusPtr Node::status(const Query& query) {
     status.sample = environment_.sampleThreads();
   }
   environment_.complete(status);
+  for (LaneStatus& lane : status.lanes) {
+    const auto here = [&](const Wait& wait) { return wait.ticket.lane == lane.id; };
+    if (!asked(lane.id) &&
+        (std::ranges::any_of(status.waits, here) || std::ranges::any_of(status.queue, here))) {
+      lane.members = find(lane.id)->spec().members;
+    }
+  }
   return std::make_shared<const Status>(std::move(status));
 }
 
@@ -350,16 +471,20 @@ const Departure* Node::departure(Rank rank) const {
 }
 
 void Node::reportMisfit(Lane& lane, const Mailbox::Misfit& misfit, Time now) {
+  reportAlone(lane, {lane.spec().id, misfit.recvNumber, true},
+              describeMisfit(lane.spec(), self_, misfit), now);
+}
+
+void Node::reportAlone(Lane& lane, const Ticket& ticket, Finding finding, Time now) {
   const LaneSpec& spec = lane.spec();
   const Ranks audience = sorted(spec.members);
   const auto arbiter = std::ranges::find_if(audience, [&](Rank r) { return !departure(r); });
-  const Need need{.ticket = {spec.id, misfit.recvNumber, true}, .call = misfit.recv};
-  const StatusPtr own = status({.about = {need.ticket}, .history = true});
-  const Census census{self_, {{self_, {Presence::Answered, own}}}};
-  Finding finding = describeMisfit(spec, self_, misfit);
+  const Need need{.ticket = ticket, .call = lane.call(ticket)};
+  const Census census{
+      self_, {{self_, {Presence::Answered, status({.about = {ticket}, .history = true})}}}};
+  finding.group = spec.name;
   addHistory({census, spec, need, options_.sites}, finding);
-  propose({render(finding, environment_.random()), {spec.group}, need.ticket, audience}, *arbiter,
-          now);
+  propose({render(finding, environment_.random()), {spec.group}, ticket, audience}, *arbiter, now);
 }
 
 void Node::propose(Verdict verdict, Rank arbiter, Time now) {
@@ -383,10 +508,14 @@ void Node::arbitrate(Verdict verdict, Time now) {
       verdict.report = failed->second;
     }
   }
-  for (const Rank rank : std::exchange(verdict.audience, {})) {
-    if (rank != self_ && acquainted(rank) && !departures_.contains(rank)) {
-      environment_.send(rank, verdict);
-    }
+  Ranks audience = std::exchange(verdict.audience, {});
+  std::erase_if(audience, [&](Rank rank) {
+    return rank == self_ || !acquainted(rank) || departures_.contains(rank);
+  });
+  const Ranks reliable = without(audience, std::exchange(verdict.silent, {}));
+  spread(environment_, verdict, reliable);
+  for (const Rank rank : without(audience, reliable)) {
+    environment_.send(rank, verdict);
   }
   apply(verdict, now);
 }
@@ -400,6 +529,11 @@ void Node::apply(const Verdict& verdict, Time now) {
     }
   }
   if (fresh.empty()) {
+    // An earlier report let this call finish, but its values have been found wrong since.
+    if (Lane* lane = find(verdict.subject.lane);
+        lane != nullptr && lane->failure() && !verdict.subject.transfer) {
+      lane->fail(lane->failure(), verdict.subject.number, now);
+    }
     return;
   }
   ++activity_;

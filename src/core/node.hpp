@@ -49,8 +49,13 @@ class Node {
 
   /// The number that `post` will give this call.
   static Ticket nextTicket(Lane& lane, const Call& call);
-  void post(Lane& lane, CallPtr call, Time now, std::optional<Time> timeout = std::nullopt);
+
+  /// Returns false for a recv that does not fit its message. A report follows.
+  bool post(Lane& lane, CallPtr call, Time now, std::optional<Time> timeout = std::nullopt);
   void finish(const Ticket& ticket, Time now);
+
+  /// The inner backend has ended an audited call. `Environment::cleared` or a report follows.
+  void audit(const Ticket& ticket, SummaryPtr summary, Time now);
 
   /// Returns a handle for `endWait`.
   std::uint64_t beginWait(std::int64_t thread, const Ticket& ticket, bool bounded, Time now);
@@ -62,6 +67,9 @@ class Node {
   void noteRaised(std::optional<Raised> raised) { raised_ = std::move(raised); }
   void noteExiting() { exiting_ = true; }
   void close(Id lane);
+
+  /// Of the open lanes, and of the last few that were closed.
+  std::vector<LaneTrace> traces() const;
 
   /// Tells the other ranks that this one is going, and waits for `farewellHeard`.
   void sayFarewell();
@@ -83,8 +91,9 @@ class Node {
   std::vector<Need> needs() const;
   StatusPtr status(const Query& query);
   const Departure* departure(Rank rank) const;
-  bool acquainted(Rank rank) const { return acquaintances_.contains(rank); }
-  Ranks acquaintances() const { return {acquaintances_.begin(), acquaintances_.end()}; }
+  bool anyDeparture() const { return !departures_.empty(); }
+  bool acquainted(Rank rank) const;
+  Ranks acquaintances() const;
   void propose(Verdict verdict, Rank arbiter, Time now);
 
   /// Ends a call without a report.
@@ -100,6 +109,7 @@ class Node {
     Time deadline;
   };
   struct Waiter {
+    std::uint64_t handle;
     std::int64_t thread;
     Ticket ticket;
     bool bounded;
@@ -115,6 +125,12 @@ class Node {
   void handle(Rank from, const Verdict& verdict, Time now);
   void handle(Rank from, const Farewell& farewell, Time now);
   void handle(Rank from, const FarewellHeard& heard, Time now);
+  void handle(Rank from, const Audit& audit, Time now);
+  void handle(Rank from, const Cleared& cleared, Time now);
+  void judge(Lane& lane, Time now);
+
+  /// Reports a fault that this rank has found with no inquiry.
+  void reportAlone(Lane& lane, const Ticket& ticket, Finding finding, Time now);
   void reportMisfit(Lane& lane, const Mailbox::Misfit& misfit, Time now);
   void arbitrate(Verdict verdict, Time now);
   void apply(const Verdict& verdict, Time now);
@@ -124,15 +140,16 @@ class Node {
   Rank self_;
   NodeOptions options_;
   Inquiry inquiry_;
-  std::set<Rank> acquaintances_;
-  std::set<Rank> correspondents_;  ///< Ranks that have asked or offered us something.
+  std::vector<bool> acquaintances_;  ///< By rank.
+  std::set<Rank> correspondents_;    ///< Ranks that have asked or offered us something.
   std::map<Id, Lane> lanes_;
   std::deque<LaneStatus> recentlyClosed_;
+  std::deque<LaneTrace> closedTraces_;
   std::unordered_set<Id> closed_;
   std::unordered_map<Id, std::vector<std::pair<Rank, Message>>> earlyMessages_;
   std::unordered_map<Id, EarlyBoard> earlyBoards_;
   std::deque<std::pair<std::string, CallPtr>> creations_;
-  std::map<std::uint64_t, Waiter> waiters_;
+  std::vector<Waiter> waiters_;
   std::map<Rank, Departure> departures_;
   std::map<Id, ReportPtr> failedGroups_;
   std::set<std::uint64_t> authored_;

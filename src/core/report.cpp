@@ -2,14 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <nlohmann/json.hpp>
 
+#include "core/json.hpp"
 #include "core/text.hpp"
 
 namespace checked_nccl {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 constexpr int kFormat = 1;
 constexpr std::size_t kMostRows = 8;
@@ -131,16 +129,8 @@ std::string layOut(const Finding& finding, const std::string& headline, bool wit
   return text;
 }
 
-Json toJson(const Stack& stack) {
-  Json frames = Json::array();
-  for (const Frame& frame : stack) {
-    frames.push_back({{"file", frame.file}, {"line", frame.line}, {"function", frame.function}});
-  }
-  return frames;
-}
-
 /// The rows that hold a call, or those that hold none.
-Json toJson(const std::vector<Row>& rows, bool withCall) {
+Json rowsToJson(const std::vector<Row>& rows, bool withCall) {
   Json list = Json::array();
   for (const Row& row : rows) {
     if (row.call && withCall) {
@@ -161,8 +151,9 @@ Json toJson(const std::vector<Row>& rows, bool withCall) {
 }  // namespace
 
 std::string_view name(Kind kind) {
-  constexpr std::array<std::string_view, 7> kNames = {
-      "mismatch", "skipped", "callsite", "invalid_call", "rank_lost", "deadlock", "timeout"};
+  constexpr std::array<std::string_view, 8> kNames = {"mismatch",     "skipped",   "callsite",
+                                                      "invalid_call", "rank_lost", "deadlock",
+                                                      "timeout",      "bad_value"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 
@@ -183,7 +174,7 @@ ReportPtr render(const Finding& finding, std::uint64_t id) {
 
   Json history = Json::array();
   for (const PastCall& past : finding.history) {
-    history.push_back({{"seq", past.seq}, {"calls", toJson(past.rows, true)}});
+    history.push_back({{"seq", past.seq}, {"calls", rowsToJson(past.rows, true)}});
   }
   const Json json = {{"format", kFormat},
                      {"kind", name(finding.kind)},
@@ -191,13 +182,13 @@ ReportPtr render(const Finding& finding, std::uint64_t id) {
                      {"suspects", finding.suspects},
                      {"group", finding.group},
                      {"seq", finding.seq ? Json(*finding.seq) : Json()},
-                     {"calls", toJson(finding.rows, true)},
-                     {"absent", toJson(finding.rows, false)},
+                     {"calls", rowsToJson(finding.rows, true)},
+                     {"absent", rowsToJson(finding.rows, false)},
                      {"history", history},
                      {"notes", finding.notes},
                      {"helps", finding.helps},
                      {"text", report.text}};
-  report.json = json.dump(1, ' ', true, Json::error_handler_t::replace);
+  report.json = dump(json, 1);
   return std::make_shared<const Report>(std::move(report));
 }
 

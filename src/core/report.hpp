@@ -18,6 +18,7 @@ enum class Kind : std::uint8_t {
   RankLost,
   Deadlock,
   Timeout,
+  BadValue,
 };
 std::string_view name(Kind kind);
 

@@ -10,8 +10,9 @@ constexpr std::size_t kMostPlaces = 4096;
 
 }  // namespace
 
-bool SiteLog::record(const Numbered& entry, const Vote& result) {
+bool SiteLog::record(Seq seq, const CallPtr& call, const Vote& result) {
   if (result.has(Vote::SitesDiffer)) {
+    const Numbered entry{seq, call};
     part(entry, result);
     const bool warn = result.sitesMatter() && meetingPlaces_.contains(result.lowSite) &&
                       meetingPlaces_.contains(result.highSite) &&
@@ -25,12 +26,14 @@ bool SiteLog::record(const Numbered& entry, const Vote& result) {
     return warn;
   }
   for (auto parting = partings_.rbegin(); apart_ && parting != partings_.rend(); ++parting) {
-    parting->end = parting->end == 0 ? entry.seq : parting->end;
+    parting->end = parting->end == 0 ? seq : parting->end;
   }
   apart_ = apartWhereItMatters_ = false;
-  lastMet_ = entry;
+  lastMet_.seq = seq;
+  lastMet_.call = call;
   if (meetingPlaces_.size() < kMostPlaces) {
-    meetingPlaces_.insert({result.lowSite, result.highSite});
+    meetingPlaces_.insert(result.lowSite);
+    meetingPlaces_.insert(result.highSite);
   }
   return false;
 }

@@ -16,7 +16,7 @@ namespace checked_nccl {
 class SiteLog {
  public:
   /// Records an approved call. Returns whether the evidence deserves a warning.
-  bool record(const Numbered& entry, const Vote& result);
+  bool record(Seq seq, const CallPtr& call, const Vote& result);
 
   const std::vector<Parting>& partings() const { return partings_; }
   const std::vector<Numbered>& warned() const { return warned_; }

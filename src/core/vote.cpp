@@ -61,7 +61,7 @@ Vote voteFor(const Call& call, std::size_t index) {
             .lowSite = call.site->hash,
             .highSite = call.site->hash,
             .label = call.anyLabel ? 0 : static_cast<std::uint32_t>(hashOf(call.label)),
-            .family = static_cast<std::uint16_t>(op.family)};
+            .family = static_cast<std::uint8_t>(op.family)};
   for (std::size_t peer = 0; peer < call.sends.size(); ++peer) {
     vote.balance += partDigest(index, peer, call.sends[peer]);
   }
@@ -71,6 +71,7 @@ Vote voteFor(const Call& call, std::size_t index) {
   vote.raise(Vote::Unchecked, call.unchecked);
   vote.raise(Vote::AnySite, op.anySite || call.site->exempt);
   vote.raise(Vote::Invalid, !call.invalid.empty() && !call.unchecked);
+  vote.raise(call.audited ? Vote::Audited : Vote::Unaudited, true);
   return vote;
 }
 
@@ -83,6 +84,7 @@ void Vote::merge(const Vote& other) {
   raise(SitesDiffer, !sameSite(site, other.site));
   shapes = std::max(shapes, other.shapes);
   label = std::max(label, other.label);
+  last = std::max(last, other.last);
   balance += other.balance;
   site = std::max(site, other.site);
   if (lowSite == 0 || (other.lowSite != 0 && other.lowSite < lowSite)) {

@@ -21,6 +21,8 @@ struct Vote {
     Unchecked = 8,
     AnySite = 16,
     Invalid = 32,
+    Audited = 64,
+    Unaudited = 128,
   };
 
   std::uint64_t fields = 0;  ///< Of all that must be equal, with shapes reduced to their size.
@@ -32,11 +34,13 @@ struct Vote {
   std::uint32_t lowSite = 0;   ///< The least and the greatest `Site::hash` among them, which
   std::uint32_t highSite = 0;  ///< name a pair of sites in the same way on every rank.
   std::uint32_t label = 0;     ///< 0 fits any label.
-  std::uint16_t family = 0;
-  std::uint16_t flags = 0;
+  /// The place in the group, plus 1, of the member that all others were waiting for; 0 if none was.
+  std::uint16_t last = 0;
+  std::uint8_t family = 0;
+  std::uint8_t flags = 0;
 
   bool has(Flag flag) const { return (flags & flag) != 0; }
-  void raise(Flag flag, bool condition) { flags |= condition ? int{flag} : 0; }
+  void raise(Flag flag, bool condition) { flags |= condition ? flag : Flag{}; }
   void merge(const Vote& other);
 
   /// Whether the merged votes, which may be only some of the group's, rule the call out.

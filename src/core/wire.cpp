@@ -3,6 +3,7 @@
 
 #include "core/wire.hpp"
 
+#include <bit>
 #include <boost/pfr/core.hpp>
 #include <cstring>
 #include <nlohmann/json.hpp>
@@ -14,7 +15,7 @@ namespace {
 using Json = nlohmann::json;
 
 template <typename T>
-concept Scalar = std::is_arithmetic_v<T> || std::is_same_v<T, std::string>;
+concept Scalar = std::is_integral_v<T> || std::is_same_v<T, std::string>;
 
 void require(bool condition) {
   if (!condition) {
@@ -30,6 +31,15 @@ void validate(const OpenTransfer& open) { require(open.call != nullptr); }
 void validate(const Wait& wait) { require(wait.call != nullptr); }
 void validate(const Parting& parting) { require(parting.at.call != nullptr); }
 void validate(const Call& call) { require(call.site != nullptr); }
+void validate(const Summary& summary) {
+  require(summary.call != nullptr && (!summary.arithmetic || !summary.call->tensors.empty()));
+}
+void validate(const Arithmetic& arithmetic) {
+  require(arithmetic.integerBits >= 0 && arithmetic.integerBits <= 64);
+}
+void validate(const Sketch& sketch) {
+  require(std::max({sketch.sums.size(), sketch.squares.size(), sketch.words.size()}) <= kColumns);
+}
 void validate(const Verdict& verdict) { require(verdict.report != nullptr); }
 void validate(const Farewell& farewell) { require(farewell.status != nullptr); }
 void validate(const Reply& reply) {
@@ -49,6 +59,14 @@ struct Codec {
   static void get(const Json& json, T& value) {
     require(!json.is_number_float());
     json.get_to(value);
+  }
+
+  /// As its bits, since JSON has no NaN or infinity.
+  static Json put(double value) { return std::bit_cast<std::uint64_t>(value); }
+  static void get(const Json& json, double& value) {
+    std::uint64_t bits = 0;
+    get(json, bits);
+    value = std::bit_cast<double>(bits);
   }
 
   static Json put(Op op) { return static_cast<std::size_t>(op); }

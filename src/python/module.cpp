@@ -7,9 +7,9 @@
 
 #include <cstdio>
 #include <cstdlib>
-#include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "c10d/process_group_checked.hpp"
+#include "c10d/store_adapter.hpp"
 #include "python/python_interpreter.hpp"
 #include "python/sites.hpp"
 
@@ -30,23 +30,17 @@ std::vector<std::string> texts(const py::handle& values) {
   return all;
 }
 
-Dialect dialectOf(const std::string& backend) {
-  if (backend == "gloo") {
-    return Dialect::Gloo;
-  }
-  return backend.starts_with("nccl") ? Dialect::Nccl : Dialect::Other;
-}
-
 void configure(const py::object& hidden, const py::str& stdlib, unsigned long mainThread,
                py::object errorType, py::object currentException, py::object threads,
-               py::object fsdpPurpose) {
+               py::object fsdpPurpose, py::object nonFiniteGradients) {
   PyThreadState* main = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
   while (main != nullptr && main->thread_id != mainThread) {
     main = PyThreadState_Next(main);
   }
   configureSites(texts(hidden), text(stdlib), main);
   PythonInterpreter::instance().configure({std::move(errorType), std::move(currentException),
-                                           std::move(threads), std::move(fsdpPurpose)});
+                                           std::move(threads), std::move(fsdpPurpose),
+                                           std::move(nonFiniteGradients)});
 }
 
 /// Closes every job. Returns whether a call failed without the program ever asking about it.
@@ -86,6 +80,13 @@ void bindContext(py::module_& module) {
   // NOLINTNEXTLINE(bugprone-unused-raii)
   py::class_<Context, std::shared_ptr<Context>>(module, "Context");
   module.def("extended_context", &extendedContext);
+  module.def("context_with_values",
+             [](bool finite, bool result, bool untouched, std::uint64_t every) {
+               std::shared_ptr<Context> context = extendedContext(py::none(), false, py::list());
+               context->values = {finite, result, untouched, every};
+               return context;
+             });
+  module.def("set_loss_is_scaled", [](bool scaled) { lossIsScaled() = scaled; });
   module.def("swap_context", [](const std::optional<std::shared_ptr<Context>>& context) {
     const ContextPtr before = PythonInterpreter::context();
     PythonInterpreter::setContext(context.value_or(nullptr));
@@ -111,6 +112,13 @@ void bindJob(py::module_& module) {
       .def(py::init(&Job::start))
       .def_property_readonly("over", &Job::over)
       .def_property_readonly("meeting_id", &Job::meetingId)
+      .def("stats", &Job::stats, Unlocked())
+      .def("save_trace",
+           [](Job& job, const std::optional<std::string>& folder) {
+             const std::string& where = folder ? *folder : job.settings().reportDir;
+             const std::string path = saveTraceFile(where.empty() ? "." : where, job.trace());
+             return py::bytes(path);
+           })
       .def("note_creation", [](Job& job, const std::string& name,
                                Ranks members) { job.noteCreation(name, std::move(members)); })
       .def(
@@ -121,10 +129,10 @@ void bindJob(py::module_& module) {
           },
           Unlocked())
       .def("open", [](Job& job, const std::string& name, const py::str& description,
-                      const std::string& device, const std::string& backend, const Ranks& members,
-                      Milliseconds timeout, bool checkCreation) {
-        return job.open({name, text(description), device, members, clampedTime(timeout),
-                         dialectOf(backend) != Dialect::Nccl, checkCreation});
+                      const std::string& device, const Ranks& members, Milliseconds timeout,
+                      bool checkCreation) {
+        return job.open(
+            {name, text(description), device, members, clampedTime(timeout), checkCreation});
       });
 }
 
@@ -132,13 +140,12 @@ void bindChannel(py::module_& module) {
   py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel")
       .def(
           "agree_on_creation",
-          [](Channel& channel, const std::optional<StorePtr>& store, const std::string& name) {
-            Job& job = *channel.job();
+          [](Channel& channel, const std::optional<StorePtr>& store, const std::string& name,
+             const std::optional<c10::Device>& gpu) {
             StoreAdapter adapter(store.value_or(StorePtr()));
-            channel.pass(
-                store ? job.claim(adapter, name, channel.members())
-                      : job.noteCreation(name, channel.members()),
-                [] {}, kForever);
+            channel.agreeOnCreation(
+                store ? &adapter : nullptr, name,
+                gpu ? GpuClaim{Gpu::cuda().identity(*gpu), gpu->str()} : GpuClaim{});
           },
           Unlocked())
       .def("abandon",
@@ -164,10 +171,9 @@ void bindChannel(py::module_& module) {
                             const py::str& name) { channel.job()->dropModel(text(name)); })
       .def("report_unreduced", [](Channel& channel, const py::str& why, const py::object& frames) {
         Call call{.op = Op::Unreduced, .invalid = text(why)};
-        call.site =
-            frames.is_none() ? interpreter().caller(0, call).site : makeSite(toStack(frames));
+        call.site = frames.is_none() ? interpreter().site() : makeSite(toStack(frames));
         const py::gil_scoped_release released;
-        channel.pass(std::make_shared<const Call>(std::move(call)), [] {}, kForever);
+        channel.pass(std::make_shared<const Call>(std::move(call)), [] {});
       });
 }
 
@@ -175,10 +181,17 @@ void bindBackend(py::module_& module) {
   py::class_<ProcessGroupChecked, c10::intrusive_ptr<ProcessGroupChecked>, c10d::Backend>(
       module, "ProcessGroupChecked")
       .def(py::init([](const py::object& inner, std::shared_ptr<Channel> channel,
-                       const std::string& backend, const std::string& device) {
+                       const std::string& backend, const std::string& device, const StorePtr& store,
+                       bool barrierWaitsForGpu) {
+        const Dialect dialect = dialectOf(backend);
         return c10::make_intrusive<ProcessGroupChecked>(
-            inner.cast<BackendPtr>(), std::move(channel), dialectOf(backend),
-            c10::Device(device).type(), PythonInterpreter::instance().keep(inner));
+            inner.cast<BackendPtr>(), std::move(channel),
+            Inner{
+                .dialect = dialect,
+                .device = c10::Device(device).type(),
+                .owner = PythonInterpreter::instance().keep(inner),
+                .store = dialect == Dialect::Nccl ? std::make_shared<StoreAdapter>(store) : nullptr,
+                .barrierWaitsForGpu = barrierWaitsForGpu});
       }))
       .def_property_readonly("inner", &ProcessGroupChecked::inner)
       .def_property_readonly("channel", &ProcessGroupChecked::channel)
@@ -195,6 +208,7 @@ PYBIND11_MODULE(_C, module) {
   using namespace checked_nccl;
   module.def("configure", &configure);
   module.def("leave", &leave);
+  module.def("cuda_functions_found", &cudaFunctionsFound);
   module.def("retire", [] { PythonInterpreter::instance().retire(); });
   module.def("fail_exit_status", &failExitStatus);
   module.def("announce", [](const py::object& description) {

@@ -53,7 +53,7 @@ std::map<Id, DdpPass>& ddpPasses() {
   return passes;
 }
 
-Purpose ddpPurpose(Id group, const Call& call, const PythonSite& site) {
+Purpose ddpPurpose(Id group, Op op, std::string_view dtype, const PythonSite& site) {
   const auto found = ddpPasses().find(group);
   if (found == ddpPasses().end()) {
     return {};
@@ -65,9 +65,9 @@ Purpose ddpPurpose(Id group, const Call& call, const PythonSite& site) {
   if (!site.inBackward) {
     return {};
   }
-  if (!site.fromReducer || call.op != Op::AllReduce) {
+  if (!site.fromReducer || op != Op::AllReduce) {
     purpose.text = "during the backward pass of " + purpose.text;
-  } else if (call.tensors.front().dtype == "int32") {
+  } else if (dtype == "int32") {
     purpose.text += ", map of used parameters";
   } else {
     purpose.text += cat(", bucket ", found->second.buckets++);
@@ -141,13 +141,13 @@ void PythonInterpreter::setPurpose(Id group, Purpose purpose) {
   }
 }
 
-Caller PythonInterpreter::caller(Id group, const Call& call) {
+Caller PythonInterpreter::caller(Id group, Op op, std::string_view dtype, bool onCpu) {
   if (retired_) {
     return {};
   }
-  const PythonSite site = currentSite(torch::autograd::get_current_graph_task_id());
-  Caller caller{site.site, context(), ddpPurpose(group, call, site)};
-  if (site.warmsUp && call.device != "cpu" && (call.op == Op::Send || call.op == Op::Recv)) {
+  PythonSite site = currentSite(torch::autograd::get_current_graph_task_id());
+  Caller caller{std::move(site.site), context(), ddpPurpose(group, op, dtype, site)};
+  if (site.warmsUp && !onCpu && (op == Op::Send || op == Op::Recv)) {
     caller.context = std::make_shared<const Context>(Context{.unchecked = true});
   }
   if (site.inFsdp) {
@@ -155,6 +155,17 @@ Caller PythonInterpreter::caller(Id group, const Call& call) {
     caller.purpose = {.text = utf8(py::str(hooks_.fsdpPurpose()).ptr())};
   }
   return caller;
+}
+
+std::vector<std::string> PythonInterpreter::nonFiniteGradients(const std::string& model) {
+  std::vector<std::string> names;
+  if (!retired_) {
+    const py::gil_scoped_acquire gil;
+    for (const py::handle name : hooks_.nonFiniteGradients(py::bytes(model))) {
+      names.push_back(utf8(py::str(name).ptr()));
+    }
+  }
+  return names;
 }
 
 std::optional<Raised> PythonInterpreter::raised() {
@@ -189,7 +200,7 @@ bool PythonInterpreter::interruptRaises() {
   return signal.attr("getsignal")(signal.attr("SIGINT")).is(signal.attr("default_int_handler"));
 }
 
-void PythonInterpreter::unlocked(const std::function<void()>& work) {
+void PythonInterpreter::unlocked(FunctionRef<void()> work) {
   std::optional<py::gil_scoped_release> released;
   if (!retired_ && PyGILState_Check() != 0) {
     released.emplace();

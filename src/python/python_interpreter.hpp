@@ -26,6 +26,7 @@ class PythonInterpreter final : public Interpreter {
     py::object currentException;
     py::object threads;
     py::object fsdpPurpose;
+    py::object nonFiniteGradients;
   };
 
   static PythonInterpreter& instance();
@@ -48,11 +49,12 @@ class PythonInterpreter final : public Interpreter {
   /// The JSON of the latest report that was raised with this headline.
   static std::optional<std::string> reportFor(const std::string& text);
 
-  Caller caller(Id group, const Call& call) override;
+  Caller caller(Id group, Op op, std::string_view dtype, bool onCpu) override;
+  std::vector<std::string> nonFiniteGradients(const std::string& model) override;
   std::optional<Raised> raised() override;
   void checkInterrupt() override;
   bool interruptRaises() override;
-  void unlocked(const std::function<void()>& work) override;
+  void unlocked(FunctionRef<void()> work) override;
   std::optional<ThreadSample> sampleThreads() override;
   std::exception_ptr error(const ReportPtr& report) override;
 

@@ -6,6 +6,7 @@
 
 #include "runtime/job.hpp"
 #include "runtime/process.hpp"
+#include "runtime/unlocked.hpp"
 #include "runtime/workers.hpp"
 
 namespace checked_nccl {
@@ -14,6 +15,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Time kSpin = 30us;
+constexpr int kBusyTurns = 100;  ///< A few microseconds.
 constexpr Time kInterruptCheck = 50ms;
 
 /// Callbacks must not run inside a launch: one that waited for a later call would block its launch.
@@ -31,27 +33,12 @@ class FlagScope {
   bool before_;
 };
 
-/// Runs `work` without the lock, and returns what it threw.
-template <typename Work>
-std::exception_ptr attemptUnlocked(std::unique_lock<std::mutex>& lock, const Work& work) {
-  std::exception_ptr error;
-  lock.unlock();
-  try {
-    work();
-  } catch (const std::exception&) {
-    error = std::current_exception();
-  }
-  lock.lock();
-  return error;
-}
-
-std::string firstLine(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const std::exception& caught) {
-    const std::string text = caught.what();
-    return text.empty() ? "(no message)" : text.substr(0, text.find('\n'));
-  }
+void pause() {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
 }
 
 std::exception_ptr destroyedError() {
@@ -82,7 +69,7 @@ Channel::Lock Channel::enter() {
 void Channel::setTimeout(Time timeout) {
   const Lock lock = enter();
   if (lane_ != nullptr) {
-    lane_->setTimeout(timeout);
+    lane_->setTimeout(std::min(timeout, job_->settings().longestTimeout));
   }
 }
 
@@ -105,12 +92,19 @@ void Channel::raiseIfReported(const Operation& operation) {
   }
 }
 
-Ticket Channel::post(Lock& lock, CallPtr call, std::optional<Time> timeout,
-                     const OperationPtr& operation) {
+void Channel::raiseIfOver(Lock& lock) {
   if (failure_) {
     raise(lock, failure_);
   }
-  if (lane_ == nullptr || lane_->closing()) {
+  if (lane_ == nullptr) {
+    std::rethrow_exception(destroyedError());
+  }
+}
+
+Ticket Channel::post(Lock& lock, CallPtr call, std::optional<Time> timeout,
+                     const OperationPtr& operation) {
+  raiseIfOver(lock);
+  if (lane_->closing()) {
     std::rethrow_exception(destroyedError());
   }
   const Ticket ticket = Node::nextTicket(*lane_, *call);
@@ -122,9 +116,14 @@ Ticket Channel::post(Lock& lock, CallPtr call, std::optional<Time> timeout,
     open_.emplace(ticket, operation);
   }
   if (!ticket.transfer) {
-    collectives_.push_back({ticket.number, operation});
+    collectives_.push({ticket.number, operation});
   }
-  job_->node_.post(*lane_, std::move(call), monotonicNow(), timeout);
+  if (timeout) {
+    timeout = std::min(*timeout, job_->settings().longestTimeout);
+  }
+  if (!job_->node_.post(*lane_, std::move(call), monotonicNow(), timeout)) {
+    misfit_ = true;
+  }
   return ticket;
 }
 
@@ -146,47 +145,58 @@ void Channel::submit(CallPtr call, const OperationPtr& operation, Launch policy,
   poll(lock, true);
 }
 
-void Channel::pass(CallPtr call, const std::function<void()>& launch, Time patience,
-                   std::optional<Time> timeout) {
+OperationPtr Channel::submit(CallPtr call, Attempt& attempt, Launch policy, bool blocking,
+                             std::optional<Time> timeout) {
   Lock lock = enter();
   const Ticket ticket = post(lock, std::move(call), timeout, nullptr);
-  if (ticket.transfer) {
+  if (policy != Launch::Defer) {
+    gate(lock, ticket, policy == Launch::Gate ? kGatePatience : Time{});
+  } else if (blocking) {
+    spin(lock, ticket);
+  } else {
     poll(lock, false);
-    lock.unlock();
-    launch();
-    return;
   }
-  gate(lock, ticket, patience);
-  await(lock, ticket, kForever, false, [&] {
-    return failure_ || lane_ == nullptr ||
-           (!launching_ && collectives_.front().seq == ticket.number);
-  });
-  if (failure_) {
-    raise(lock, failure_);
+  const auto sound = [&] { return lane_ != nullptr && !failure_; };
+  const bool launched = sound() && !launching_ && collectives_.front().seq == ticket.number &&
+                        ticket.number < std::max(agreed_, released_);
+  if (launched) {
+    bool over = false;
+    launching_ = true;
+    collectives_.pop_front();
+    attemptUnlocked(lock, [&] { over = attempt.launch(); });
+    if (over && blocking) {
+      spin(lock, ticket);
+    }
+    if (over && sound() && ticket.number < agreed_) {
+      launching_ = false;
+      job_->node_.finish(ticket, monotonicNow());
+      changed_.notify_all();
+      launchReady(lock);
+      return nullptr;
+    }
   }
-  if (lane_ == nullptr) {
-    std::rethrow_exception(destroyedError());
+  lock.unlock();
+  OperationPtr operation = attempt.keep();
+  lock.lock();
+  adopt(lock, ticket, operation, launched);
+  poll(lock, true);
+  return operation;
+}
+
+/// Follows a collective that was posted without an operation, and catches up on what it has missed.
+void Channel::adopt(Lock& lock, const Ticket& ticket, const OperationPtr& operation,
+                    bool launched) {
+  operation->ticket_ = ticket;
+  operation->thread_ = threadId();
+  operation->matched_ = ticket.number < agreed_;
+  open_.emplace(ticket, operation);
+  if (lane_ == nullptr || lane_->isOver(ticket)) {
+    ended(ticket, failure_);
+  } else if (!launched) {
+    std::ranges::lower_bound(collectives_, ticket.number, {}, &Queued::seq)->operation = operation;
   }
-  collectives_.pop_front();
-  launching_ = true;
-  // NCCL blocks in a group's first call until the peers come, which makes this a wait like any.
-  const bool ahead = ticket.number >= agreed_;
-  passedUpTo_ = ticket.number + 1;
-  const std::uint64_t handle =
-      ahead ? job_->node_.beginWait(threadId(), ticket, false, monotonicNow()) : 0;
-  const std::exception_ptr error = attemptUnlocked(lock, launch);
-  if (ahead) {
-    job_->node_.endWait(handle);
-  }
-  launching_ = false;
-  job_->node_.finish(ticket, monotonicNow());
-  changed_.notify_all();
-  launchReady(lock);
-  if (failure_ && (error || ahead)) {
-    raise(lock, failure_);
-  }
-  if (error) {
-    std::rethrow_exception(error);
+  if (launched) {
+    launch(lock, operation);
   }
 }
 
@@ -198,7 +208,10 @@ void Channel::gate(Lock& lock, const Ticket& ticket, Time patience) {
     try {
       await(lock, ticket, patience, patience == kForever, decided);
     } catch (const std::exception&) {
-      std::erase_if(collectives_, [&](const Queued& entry) { return entry.seq == ticket.number; });
+      const auto own = std::ranges::find(collectives_, ticket.number, &Queued::seq);
+      if (own != collectives_.end()) {
+        collectives_.erase(own);
+      }
       throw;
     }
   }
@@ -212,8 +225,26 @@ void Channel::gate(Lock& lock, const Ticket& ticket, Time patience) {
   launchReady(lock);
 }
 
+/// Peers that are in step vote within microseconds, which is less than it takes to be woken.
+void Channel::spin(Lock& lock, const Ticket& ticket) {
+  const auto open = [&] { return lane_ != nullptr && !failure_ && ticket.number >= agreed_; };
+  if (ticket.transfer || !open()) {
+    return;
+  }
+  const Agreement& agreement = lane_->agreement();
+  for (int turn = 0; turn < kBusyTurns && agreement.oneHost() && !agreement.ready(); ++turn) {
+    pause();
+  }
+  poll(lock, false);
+  // The peer, or the monitor that brings its vote, may need this very core.
+  for (const Time end = open() ? monotonicNow() + kSpin : Time{}; open() && monotonicNow() < end;) {
+    attemptUnlocked(lock, std::this_thread::yield);
+    poll(lock, false);
+  }
+}
+
 bool Channel::await(Lock& lock, const Ticket& ticket, Time limit, bool interruptible,
-                    const std::function<bool()>& done) {
+                    FunctionRef<bool()> done) {
   const auto step = [&](bool listen) {
     poll(lock, listen);
     return done();
@@ -221,14 +252,11 @@ bool Channel::await(Lock& lock, const Ticket& ticket, Time limit, bool interrupt
   if (done()) {
     return true;
   }
-  // Peers that are in step vote within microseconds, which is less than it takes to be woken.
-  const Time start = monotonicNow();
-  while (!ticket.transfer && ticket.number >= agreed_ && monotonicNow() < start + kSpin) {
-    attemptUnlocked(lock, std::this_thread::yield);
-    if (step(false)) {
-      return true;
-    }
+  spin(lock, ticket);
+  if (done()) {
+    return true;
   }
+  const Time start = monotonicNow();
   const std::uint64_t handle = job_->node_.beginWait(threadId(), ticket, limit != kForever, start);
   job_->waitingCallbacks_ += insideCallback() ? 1 : 0;
   std::exception_ptr interrupt;
@@ -279,12 +307,30 @@ void Channel::matched(const Ticket& ticket, Rank sender) {
     operation.sender_ = sender;
     if (ticket.transfer) {
       transfers_.push_back(found->second);
-    } else if (operation.returned_ && !operation.error_) {
-      job_->node_.finish(ticket, monotonicNow());
+    } else if (operation.returned_ && !operation.error_ && conclude(operation)) {
       settleLater(std::move(open_.extract(found).mapped()));
     }
-  } else if (ticket.transfer) {
+  } else if (ticket.transfer && findOnGpu(ticket) == nullptr) {
     job_->node_.finish(ticket, monotonicNow());
+  }
+  changed_.notify_all();
+}
+
+/// Ends an operation that is agreed and has run. Returns false if `cleared` is to do that.
+bool Channel::conclude(Operation& operation) {
+  if (operation.summary_) {
+    job_->node_.audit(operation.ticket_, std::move(operation.summary_), monotonicNow());
+    return false;
+  }
+  job_->node_.finish(operation.ticket_, monotonicNow());
+  return true;
+}
+
+void Channel::cleared(const Ticket& ticket) {
+  auditing_.erase(ticket);
+  if (auto entry = open_.extract(ticket)) {
+    job_->node_.finish(ticket, monotonicNow());
+    settleLater(std::move(entry.mapped()));
   }
   changed_.notify_all();
 }
@@ -314,28 +360,34 @@ void Channel::launchReady(Lock& lock) {
       operation = std::move(transfers_.front());
       transfers_.pop_front();
     }
-    launching_ = true;
-    ++inFlight_;
-    attemptUnlocked(lock, [&, sender = operation->sender_] {
-      const FlagScope scope(insideLaunch);
-      try {
-        operation->launch(sender, [self = shared_from_this(), operation](const auto& error) {
-          self->returned(operation, error, false);
-        });
-      } catch (const std::exception&) {
-        returned(operation, std::current_exception(), true);
-      }
-    });
-    launching_ = false;
-    changed_.notify_all();
-    attemptUnlocked(lock, [&] { operation.reset(); });
+    launch(lock, std::move(operation));
   }
+}
+
+void Channel::launch(Lock& lock, OperationPtr operation) {
+  launching_ = true;
+  ++inFlight_;
+  attemptUnlocked(lock, [&, sender = operation->sender_] {
+    const FlagScope scope(insideLaunch);
+    try {
+      operation->launch(sender, [self = shared_from_this(), operation](const auto& error) {
+        self->returned(operation, error, false);
+      });
+    } catch (const std::exception&) {
+      returned(operation, std::current_exception(), true);
+    }
+  });
+  launching_ = false;
+  changed_.notify_all();
+  attemptUnlocked(lock, [&] { operation.reset(); });
 }
 
 void Channel::returned(const OperationPtr& operation, const std::exception_ptr& error,
                        bool refused) {
-  const std::string rejection = refused ? firstLine(error) : "";  // This can take the GIL.
+  const std::string rejection = refused ? firstLine(error) : "";
+  SummaryPtr summary = error ? nullptr : operation->summarise();
   Lock lock(job_->mutex_);
+  operation->summary_ = std::move(summary);
   const Ticket ticket = operation->ticket_;
   operation->returned_ = true;
   --inFlight_;
@@ -351,8 +403,7 @@ void Channel::returned(const OperationPtr& operation, const std::exception_ptr& 
       job_->node_.finish(ticket, monotonicNow());
       ended(ticket, failure_);
     }
-  } else if (operation->matched_) {  // Even a finished operation gives no result before agreement.
-    job_->node_.finish(ticket, monotonicNow());
+  } else if (operation->matched_ && conclude(*operation)) {  // No result precedes agreement.
     open_.erase(ticket);
     ++settling_;
     const bool settled = settle(lock, *operation, !insideLaunch);
@@ -360,11 +411,15 @@ void Channel::returned(const OperationPtr& operation, const std::exception_ptr& 
       settleLater(operation);
     }
   }
+  job_->dispatch(lock);
 }
 
 void Channel::ended(const Ticket& ticket, const ReportPtr& report) {
   ownCallFailed_ = ownCallFailed_ || report;
-  passedAhead_ = passedAhead_ || (report && ticket.transfer && !open_.contains(ticket));
+  auditing_.erase(ticket);
+  if (report && !open_.contains(ticket) && (untracked_ || findOnGpu(ticket) != nullptr)) {
+    ranAhead_ = true;
+  }
   if (!ticket.transfer) {
     const auto queued = std::ranges::lower_bound(collectives_, ticket.number, {}, &Queued::seq);
     if (queued != collectives_.end() && queued->seq == ticket.number) {
@@ -385,7 +440,7 @@ void Channel::ended(const Ticket& ticket, const ReportPtr& report) {
 
 void Channel::failed(const ReportPtr& report, Time now) {
   failure_ = report;
-  passedAhead_ = passedUpTo_ > agreed_;
+  ranAhead_ = untracked_ && released_ > agreed_;
   exitAt_ = now + job_->settings().exitAfter;
   changed_.notify_all();
 }
@@ -435,10 +490,7 @@ bool Channel::settle(Lock& lock, Operation& operation, bool mayBlock) {
 
 void Channel::deliver(Lock& lock, const ReportPtr& report) {
   job_->node_.noteDelivered(report);
-  // Aborting lets blocked work go on with incomplete data, so it waits until the program knows.
-  if (passedAhead_ && abort_) {
-    Workers::instance().run(std::exchange(abort_, nullptr));
-  }
+  abortIfBlocking();
   attemptUnlocked(lock, [&] { job_->reporter_.markDelivered(report); });
 }
 

@@ -7,7 +7,9 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 
+#include "core/function_ref.hpp"
 #include "core/lane.hpp"
 #include "runtime/operation.hpp"
 #include "runtime/settings.hpp"
@@ -15,6 +17,12 @@
 namespace checked_nccl {
 
 class Job;
+class Store;
+
+struct GpuClaim {
+  std::string identity;  ///< Equal for ranks that cannot be in one group. Empty for no claim.
+  std::string name;      ///< "cuda:0"
+};
 
 /// The program's end of a lane: it applies the launch policy, and blocks and wakes threads.
 ///
@@ -36,10 +44,26 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void submit(CallPtr call, const OperationPtr& operation, Launch policy,
               std::optional<Time> timeout = std::nullopt);
 
-  /// Makes a call that `launch` starts on this thread, and that is not followed any further. It
-  /// first waits for the peers, for at most `patience`.
-  void pass(CallPtr call, const std::function<void()>& launch, Time patience,
-            std::optional<Time> timeout = std::nullopt);
+  /// The same for a collective. Returns null if it is over, which then has allocated nothing. With
+  /// `blocking` the caller is about to wait for it, so this waits a few microseconds for the peers.
+  OperationPtr submit(CallPtr call, Attempt& attempt, Launch policy, bool blocking,
+                      std::optional<Time> timeout);
+
+  /// Makes a call for a GPU: `launch` starts it on this thread, after a wait for the peers of at
+  /// most `patience`. If they have agreed by then and all want an audit, it returns after that.
+  void enqueue(CallPtr call, FunctionRef<Launched()> launch, Time patience,
+               std::optional<Time> timeout,
+               std::optional<FunctionRef<SummaryPtr()>> summarise = {});
+
+  /// Runs `launch`, which starts all the calls that were `batched`.
+  void endBatch(FunctionRef<Launched()> launch);
+
+  /// Makes a call that `run` carries out on this thread, once the peers have agreed.
+  void pass(CallPtr call, FunctionRef<void()> run, std::optional<Time> timeout = std::nullopt);
+
+  /// Makes call 0 of a lane that was opened to check a group's creation. Given a store, it claims
+  /// the group's name and the GPU there.
+  void agreeOnCreation(Store* store, const std::string& name, const GpuClaim& gpu = {});
 
   /// Throws the operation's error. Returns false if it has not ended within `limit`.
   bool wait(Operation& operation, std::optional<Time> limit = std::nullopt);
@@ -70,8 +94,17 @@ class Channel : public std::enable_shared_from_this<Channel> {
     OperationPtr operation;
   };
 
+  /// A call that has been handed to a GPU, or is being.
+  struct OnGpu {
+    Ticket ticket;
+    std::uint64_t launch = 0;  ///< From `Job::launches_`; 0 while it waits in a batch.
+    std::uint64_t stream = 0;
+    std::shared_ptr<Marker> marker;
+  };
+
   // The job passes on what its node has decided.
   void matched(const Ticket& ticket, Rank sender);
+  void cleared(const Ticket& ticket);
   void ended(const Ticket& ticket, const ReportPtr& report);
   void failed(const ReportPtr& report, Time now);
   void launchSoon();
@@ -85,8 +118,12 @@ class Channel : public std::enable_shared_from_this<Channel> {
   Ticket post(Lock& lock, CallPtr call, std::optional<Time> timeout, const OperationPtr& operation);
   void poll(Lock& lock, bool listen);
   void gate(Lock& lock, const Ticket& ticket, Time patience);
+  void spin(Lock& lock, const Ticket& ticket);
   bool await(Lock& lock, const Ticket& ticket, Time limit, bool interruptible,
-             const std::function<bool()>& done);
+             FunctionRef<bool()> done);
+  void adopt(Lock& lock, const Ticket& ticket, const OperationPtr& operation, bool launched);
+  void launch(Lock& lock, OperationPtr operation);
+  bool conclude(Operation& operation);
   bool launchable() const;
   void launchReady(Lock& lock);
   void returned(const OperationPtr& operation, const std::exception_ptr& error, bool refused);
@@ -95,6 +132,17 @@ class Channel : public std::enable_shared_from_this<Channel> {
   bool settle(Lock& lock, Operation& operation, bool mayBlock);
   void deliver(Lock& lock, const ReportPtr& report);
   [[noreturn]] void raise(Lock& lock, const ReportPtr& report);
+  void raiseIfOver(Lock& lock);
+  void awaitTurn(Lock& lock, const Ticket& ticket);
+  void audit(Lock& lock, const Ticket& ticket, FunctionRef<SummaryPtr()> summarise);
+  OnGpu* findOnGpu(const Ticket& ticket);
+  void track(const Ticket& ticket, const Launched& launched);
+  void untrack(const Ticket& ticket);
+  void leftGpu(const Ticket& ticket, Time now);
+  void pollGpuSoon();
+  void pollGpu();
+  bool blocksGpu() const;
+  void abortIfBlocking();
   void awaitCallbacks(Lock& lock);
   void drain(Lock& lock, bool hurried);
 
@@ -104,7 +152,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   Lane* lane_;  ///< Null once closed.
   std::condition_variable changed_;
   std::map<Ticket, OperationPtr> open_;
-  std::deque<Queued> collectives_;
+  Ring<Queued> collectives_;
   std::deque<OperationPtr> transfers_;  ///< Matched, and to be launched in this order.
   std::deque<OperationPtr> unsettled_;
   Seq agreed_ = 0;    ///< Collectives below this have been approved,
@@ -116,8 +164,15 @@ class Channel : public std::enable_shared_from_this<Channel> {
   std::size_t inFlight_ = 0;  ///< Operations that the inner backend has not returned.
   std::optional<Ticket> oldestAtLastTick_;
   bool watchingInterrupt_ = false;
-  Seq passedUpTo_ = 0;
-  bool passedAhead_ = false;  ///< Work that is not followed was launched, and will never be met.
+  Ring<OnGpu> onGpu_;
+  std::vector<OnGpu> polled_;  ///< The polling worker's own, kept for its memory.
+  std::size_t sincePoll_ = 0;
+  bool pollingGpu_ = false;
+  bool connected_ = false;     ///< A collective has been enqueued.
+  bool untracked_ = false;     ///< Something has been enqueued whose end cannot be learnt.
+  bool ranAhead_ = false;      ///< A call failed that had been enqueued.
+  bool misfit_ = false;        ///< A recv does not fit its message, so a report is on its way.
+  std::set<Ticket> auditing_;  ///< Enqueued calls whose threads await the judge.
   bool ownCallFailed_ = false;
   ReportPtr failure_;
   std::optional<Time> exitAt_;

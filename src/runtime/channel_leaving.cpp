@@ -67,9 +67,14 @@ Channel::Closed Channel::close(const std::optional<Raised>& raised, Stack at) {
       job_->node_.noteRaised(raised);
     }
     lane_->beginClose(std::move(at), monotonicNow());
+    for (const OnGpu& entry : onGpu_) {
+      if (entry.launch == 0) {  // Its batch was never ended, so it will never run.
+        job_->node_.finish(entry.ticket, monotonicNow());
+      }
+    }
     drain(lock, raised.has_value());
   }
-  Closed closed{.failed = failure_ != nullptr, .stranded = inFlight_ != 0};
+  Closed closed{.failed = failure_ != nullptr, .stranded = inFlight_ != 0 || !onGpu_.empty()};
   if (lane_ == nullptr) {
     return closed;
   }
@@ -86,6 +91,7 @@ Channel::Closed Channel::close(const std::optional<Raised>& raised, Stack at) {
     job_->reporter_.print(failure_);
     lock.lock();
   }
+  onGpu_.clear();
   const std::function<void()> unused = std::exchange(abort_, nullptr);
   job_->forget(lock, id);
   return closed;

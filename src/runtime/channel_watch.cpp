@@ -18,15 +18,17 @@ void Channel::watch(Time now) {
   if (!unsettled_.empty()) {
     settleBacklog();
   }
-  if (!passedAhead_ || !exitAt_) {
+  pollGpuSoon();
+  if (!ranAhead_ || !exitAt_) {
     return;
   }
-  if (job_->reporter_.delivered(failure_)) {
+  if (job_->reporter_.delivered(failure_)) {  // Perhaps by another group that it has failed.
+    abortIfBlocking();
     exitAt_.reset();
     return;
   }
   job_->reporter_.print(failure_);
-  if (job_->settings().exitAfter != Time{} && now >= *exitAt_) {
+  if (job_->settings().exitAfter != Time{} && now >= *exitAt_ && blocksGpu()) {
     job_->abandonProcess(failure_);
   }
 }
@@ -73,6 +75,15 @@ void Channel::describe(Status& status) {
   for (const Ticket& ticket : awaitedFutures()) {
     if (std::optional<Wait> wait = job_->node_.describeWait(open_.at(ticket)->thread_, ticket)) {
       status.waits.push_back(std::move(*wait));
+    }
+  }
+  constexpr std::size_t kMostListed = 16;
+  for (std::size_t i = 0; i < std::min(onGpu_.size(), kMostListed); ++i) {
+    const OnGpu& entry = onGpu_[i];
+    if (auto wait = entry.launch != 0 ? job_->node_.describeWait(0, entry.ticket) : std::nullopt) {
+      wait->launch = entry.launch;
+      wait->stream = entry.stream;
+      status.queue.push_back(std::move(*wait));
     }
   }
 }

@@ -24,9 +24,6 @@ constexpr Time kFarewellLimit = 500ms;
 constexpr Time kSampleLife = 1s;
 constexpr Time kTerminationHold = 1500ms;
 
-/// In a group up to this size, every member watches every other.
-constexpr std::size_t kSmallGroup = 16;
-
 std::string shownName(const ChannelSpec& spec) {
   constexpr std::size_t kLongestName = 8;  // torch names some groups by a 40-digit hash.
   if (spec.description == "default_pg") {
@@ -167,35 +164,39 @@ void Job::abandonProcess(const ReportPtr& report) {
 }
 
 void Job::dispatch(Lock& lock, const Channel* active) {
-  while (!events_.empty()) {
-    const std::vector<Event> events = std::exchange(events_, {});
-    for (const Event& event : events) {
-      const auto found = channels_.find(event.ticket.lane);
-      if (found == channels_.end()) {
-        continue;
-      }
-      Channel& channel = *found->second;
-      if (event.type == Event::Type::Matched) {
-        channel.matched(event.ticket, event.sender);
-      } else if (event.type == Event::Type::Ended) {
-        channel.ended(event.ticket, event.report);
-      } else {
-        channel.failed(event.report, monotonicNow());
-      }
+  for (std::size_t i = 0; i < events_.size(); ++i) {  // Acting on one can add more.
+    const Event event = events_[i];
+    const auto found = channels_.find(event.ticket.lane);
+    if (found == channels_.end()) {
+      continue;
     }
-    // Only now, so that nothing is launched that a later event of the same step has ended.
-    for (const Event& event : events) {
-      const auto found = channels_.find(event.ticket.lane);
-      if (found != channels_.end() && found->second.get() != active) {
-        found->second->launchSoon();
-      }
+    Channel& channel = *found->second;
+    if (event.type == Event::Type::Matched) {
+      channel.matched(event.ticket, event.sender);
+    } else if (event.type == Event::Type::Cleared) {
+      channel.cleared(event.ticket);
+    } else if (event.type == Event::Type::Ended) {
+      channel.ended(event.ticket, event.report);
+    } else {
+      channel.failed(event.report, monotonicNow());
     }
   }
+  // Only now, so that nothing is launched that a later event of the same step has ended.
+  for (const Event& event : events_) {
+    const auto found = channels_.find(event.ticket.lane);
+    if (found != channels_.end() && found->second.get() != active) {
+      found->second->launchSoon();
+    }
+  }
+  events_.clear();
   if (published_.empty() && notices_.empty()) {
     return;
   }
   const auto published = std::exchange(published_, {});
   const auto notices = std::exchange(notices_, {});
+  if (!published.empty() && !settings_.reportDir.empty()) {
+    reporter_.attach(trace("finding"));
+  }
   lock.unlock();
   std::ranges::for_each(notices, printLine);
   for (const auto& [report, author] : published) {
@@ -217,6 +218,8 @@ void Job::matched(const Ticket& ticket, Rank sender) {
   events_.push_back({Event::Type::Matched, ticket, sender});
 }
 
+void Job::cleared(const Ticket& ticket) { events_.push_back({Event::Type::Cleared, ticket}); }
+
 void Job::ended(const Ticket& ticket, const ReportPtr& report) {
   events_.push_back({Event::Type::Ended, ticket, kAnyRank, report});
 }
@@ -225,7 +228,10 @@ void Job::failed(Id lane, const ReportPtr& report) {
   events_.push_back({Event::Type::Failed, {lane}, kAnyRank, report});
 }
 
-void Job::publish(const ReportPtr& report, bool author) { published_.emplace_back(report, author); }
+void Job::publish(const ReportPtr& report, bool author) {
+  published_.emplace_back(report, author);
+  reports_.push_back(report->id);
+}
 
 std::uint64_t Job::random() { return randomNumber(); }
 
@@ -258,6 +264,7 @@ void Job::complete(Status& status) {
     channel->describe(status);
     settling += channel->settling_;
   }
+  std::ranges::stable_sort(status.queue, {}, &Wait::launch);
   status.busy = status.busy || settling > waitingCallbacks_;
   for (const auto& [name, model] : models_) {
     status.models.push_back(model);
@@ -265,9 +272,11 @@ void Job::complete(Status& status) {
 }
 
 void Job::meet(Store& store, const Ranks& members, Time timeout) {
-  const Meeting meeting = checked_nccl::meet(store, members, rank(), settings_, timeout, &network_);
+  const Meeting meeting = checked_nccl::meet(
+      store, members, rank(), settings_, std::min(timeout, settings_.longestTimeout), &network_);
   const Lock lock(mutex_);
   meeting_ = meeting.id;
+  firstMeeting_ = firstMeeting_ != 0 ? firstMeeting_ : meeting_;
   timesOpened_.clear();
   for (std::size_t i = 0; i < members.size(); ++i) {
     if (network_.add(members[i], meeting.contacts.at(i))) {
@@ -282,24 +291,22 @@ std::shared_ptr<Channel> Job::open(const ChannelSpec& spec) {
   const std::uint64_t count = timesOpened_[hashOf(spec.name, spec.members, spec.device)]++;
   const Id group = hashOf(meeting_, spec.name, spec.members, count);
   const Id id = hashOf(group, spec.device);
-  Lane& lane = node_.open({id, group, shownName(spec), spec.members, spec.timeout, spec.tagsMatter,
-                           spec.checkCreation ? spec.name : ""},
-                          monotonicNow());
+  Lane& lane = node_.open(
+      {id, group, shownName(spec), spec.members, std::min(spec.timeout, settings_.longestTimeout),
+       spec.checkCreation ? spec.name : "", spec.device},
+      monotonicNow());
   auto channel = std::make_shared<Channel>(shared_from_this(), lane);
   channels_[id] = channel;
-  for (const Rank member :
-       spec.members.size() <= kSmallGroup ? spec.members : lane.agreement().neighbours()) {
-    if (member != rank()) {
-      network_.watch(member);
-    }
+  for (const Rank member : lane.watched()) {
+    network_.watch(member);
   }
   dispatch(lock);
   return channel;
 }
 
 CallPtr Job::noteCreation(const std::string& name, Ranks members) {
-  auto call = std::make_shared<const Call>(Call{
-      .op = Op::NewGroup, .members = std::move(members), .site = interpreter().caller(0, {}).site});
+  auto call = std::make_shared<const Call>(
+      Call{.op = Op::NewGroup, .members = std::move(members), .site = interpreter().site()});
   const Lock lock(mutex_);
   node_.noteCreation(name, call);
   return call;
@@ -316,6 +323,47 @@ CallPtr Job::claim(Store& store, const std::string& name, Ranks members) {
     call.invalid = cat("other ranks made this group of ", first.substr(first.find(' ') + 1));
   }
   return std::make_shared<const Call>(std::move(call));
+}
+
+CallPtr Job::claimGpu(Store& store, Id group, const GpuClaim& gpu, CallPtr call) {
+  const std::string own = cat(rank());
+  const std::string first =
+      gpu.identity.empty() ? own
+                           : store.claim(cat("checked_nccl/", group, "/gpu/", gpu.identity), own);
+  if (first == own) {
+    return call;
+  }
+  Call clash = *call;
+  clash.invalid = cat("rank ", own, " uses the same GPU as rank ", first, ", its ", gpu.name);
+  clash.remedy =
+      "NCCL needs a GPU for each rank. Call torch.cuda.set_device(local_rank) before making "
+      "tensors, and start no more ranks on a host than it has GPUs.";
+  return std::make_shared<const Call>(std::move(clash));
+}
+
+TraceFile Job::trace(const char* reason) {
+  std::array<char, 256> host{};
+  ::gethostname(host.data(), host.size() - 1);
+  const TraceHeader header{.job = firstMeeting_,
+                           .rank = rank(),
+                           .worldSize = node_.acquaintances().size(),
+                           .host = host.data(),
+                           .reason = reason,
+                           .reports = reports_,
+                           .now = monotonicNow(),
+                           .sinceEpoch = std::chrono::system_clock::now().time_since_epoch()};
+  return {cat("trace-", std::hex, header.job, "-rank", std::dec, rank(), ".json"),
+          renderTrace(header, node_.traces())};
+}
+
+TraceFile Job::trace() {
+  const Lock lock(mutex_);
+  return trace("request");
+}
+
+std::string Job::stats() {
+  const Lock lock(mutex_);
+  return renderStats(rank(), node_.traces());
 }
 
 void Job::setModel(ModelState model) {
@@ -342,6 +390,9 @@ void Job::forget(Lock& lock, Id lane) {
   node_.sayFarewell();
   changed_.wait_for(lock, kFarewellLimit,
                     [&] { return node_.farewellHeard() && network_.flushed(); });
+  if (settings_.traceAtExit && !settings_.reportDir.empty()) {
+    reporter_.save(trace(reports_.empty() ? "exit" : "finding"));
+  }
   lock.unlock();
   network_.stop();
   yieldToTermination();

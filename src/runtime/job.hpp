@@ -19,10 +19,9 @@ namespace checked_nccl {
 struct ChannelSpec {
   std::string name;  ///< torch's name for the group.
   std::string description;
-  std::string device;
+  std::string device;  ///< Empty for the lane in which members agree to make a group.
   Ranks members;
   Time timeout = kForever;
-  bool tagsMatter = true;
   bool checkCreation = false;  ///< Call 0 is to be the `new_group`, from `claim`.
 };
 
@@ -64,6 +63,13 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   /// the same name. Their inner backends would find each other in the store.
   CallPtr claim(Store& store, const std::string& name, Ranks members);
 
+  /// Returns `call`, marked invalid if another member of the group has claimed the same GPU.
+  CallPtr claimGpu(Store& store, Id group, const GpuClaim& gpu, CallPtr call);
+
+  /// This rank's recent calls, and its totals as JSON.
+  TraceFile trace();
+  std::string stats();
+
   void setModel(ModelState model);
   void dropModel(const std::string& name);
 
@@ -72,7 +78,7 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   using Lock = std::unique_lock<std::mutex>;
 
   struct Event {
-    enum class Type : std::uint8_t { Matched, Ended, Failed } type;
+    enum class Type : std::uint8_t { Matched, Cleared, Ended, Failed } type;
     Ticket ticket;
     Rank sender = kAnyRank;
     ReportPtr report;
@@ -84,6 +90,7 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   std::uint64_t hostOf(Rank rank) override { return network_.hostOf(rank); }
   bool reachable(Rank rank) override { return network_.reachable(rank); }
   void matched(const Ticket& ticket, Rank sender) override;
+  void cleared(const Ticket& ticket) override;
   void ended(const Ticket& ticket, const ReportPtr& report) override;
   void failed(Id lane, const ReportPtr& report) override;
   void publish(const ReportPtr& report, bool author) override;
@@ -93,6 +100,7 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   std::uint64_t random() override;
 
   Network::Handlers handlers();
+  TraceFile trace(const char* reason);
 
   /// Runs one step of the node on the monitor thread.
   template <typename Step>
@@ -117,10 +125,13 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   Node node_;
   std::map<Id, std::shared_ptr<Channel>> channels_;
   std::uint64_t meeting_ = 0;
+  std::uint64_t firstMeeting_ = 0;  ///< Names the job in its traces.
   std::unordered_map<std::uint64_t, std::uint64_t> timesOpened_;
   std::vector<Event> events_;
   std::vector<std::pair<ReportPtr, bool>> published_;
   std::vector<std::string> notices_;
+  std::vector<std::uint64_t> reports_;  ///< The ids of all that were published.
+  std::uint64_t launches_ = 0;
   std::unordered_set<std::int64_t> callers_;
   std::size_t waitingCallbacks_ = 0;
   std::map<std::string, ModelState> models_;

@@ -37,6 +37,9 @@ class Operation {
   /// Ends that future with an error, so that its waiter sees Ctrl-C. The call itself goes on.
   virtual void interrupt() {}
 
+  /// For an audited call that has ended without an error: looks at its result, which takes a while.
+  virtual SummaryPtr summarise() { return nullptr; }
+
   const Ticket& ticket() const { return ticket_; }
   bool ended() const { return ended_.load(); }
 
@@ -52,10 +55,41 @@ class Operation {
   std::int64_t thread_ = 0;
   bool matched_ = false;
   bool returned_ = false;  ///< The inner backend is done with it.
+  SummaryPtr summary_;
   std::exception_ptr error_;
   ReportPtr report_;
   std::atomic<bool> ended_ = false;
 };
 using OperationPtr = std::shared_ptr<Operation>;
+
+/// A collective whose arguments are still its caller's. It becomes an Operation only if it has to.
+class Attempt {
+ public:
+  virtual ~Attempt() = default;
+
+  /// Hands it to the inner backend. Returns whether it is over already, and without an error.
+  virtual bool launch() noexcept = 0;
+
+  /// After `launch`, the operation's own launch only picks up where that left off.
+  virtual OperationPtr keep() = 0;
+};
+
+/// Tells whether a GPU has got past some point, without waiting for it.
+class Marker {
+ public:
+  enum class State : std::uint8_t { Pending, Done, Failed };
+
+  virtual ~Marker() = default;
+
+  /// Calls into the GPU's driver, which can hang, so only workers ask.
+  virtual State poll() = 0;
+};
+
+/// What is known of a launch that returned before its work was done.
+struct Launched {
+  std::shared_ptr<Marker> marker;  ///< Null where its end cannot be learnt.
+  std::uint64_t stream = 0;        ///< Launches with the same one run in turn. 0 if not known.
+  bool batched = false;            ///< It reaches the GPU only at `Channel::endBatch`.
+};
 
 }  // namespace checked_nccl

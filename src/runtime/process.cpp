@@ -25,6 +25,11 @@ ContextPtr& threadContext() {
   return context;
 }
 
+std::atomic<bool>& lossIsScaled() {
+  static std::atomic<bool> scaled = false;
+  return scaled;
+}
+
 Interpreter& interpreter() { return *currentInterpreter().load(); }
 
 void setInterpreter(Interpreter& replacement) { currentInterpreter().store(&replacement); }

@@ -2,13 +2,14 @@
 
 // What the runtime needs from the process that it lives in.
 
+#include <atomic>
 #include <cstdint>
 #include <exception>
-#include <functional>
 #include <optional>
 #include <stdexcept>
 #include <string>
 
+#include "core/function_ref.hpp"
 #include "core/messages.hpp"
 
 namespace checked_nccl {
@@ -19,11 +20,15 @@ struct Context {
   bool anyLabel = false;
   bool unchecked = false;
   std::vector<Parameter> parameters;  ///< Of the model that DDP is being built around.
+  std::optional<ValueChecks> values;  ///< In place of those of the settings.
 };
 using ContextPtr = std::shared_ptr<const Context>;
 
 /// The calling thread's context; null for the default one.
 ContextPtr& threadContext();
+
+/// Whether a GradScaler is between scaling a loss and its update, when it expects overflows.
+std::atomic<bool>& lossIsScaled();
 
 /// Who is making a call.
 struct Caller {
@@ -48,7 +53,14 @@ class Interpreter {
  public:
   virtual ~Interpreter() = default;
 
-  virtual Caller caller(Id /*group*/, const Call& /*call*/) { return {.context = threadContext()}; }
+  /// `dtype` is that of the call's first tensor, as users write it.
+  virtual Caller caller(Id /*group*/, Op /*op*/, std::string_view /*dtype*/, bool /*onCpu*/) {
+    return {.context = threadContext()};
+  }
+  SitePtr site() { return caller(0, Op::Barrier, {}, true).site; }
+
+  /// The parameters of a DDP model whose gradients are not finite.
+  virtual std::vector<std::string> nonFiniteGradients(const std::string& /*model*/) { return {}; }
 
   /// The exception that the calling thread is unwinding or handling.
   virtual std::optional<Raised> raised() { return std::nullopt; }
@@ -60,7 +72,7 @@ class Interpreter {
   virtual bool interruptRaises() { return false; }
 
   /// Runs `work`, which may block, without the interpreter's lock.
-  virtual void unlocked(const std::function<void()>& work) { work(); }
+  virtual void unlocked(FunctionRef<void()> work) { work(); }
 
   /// May take a while. Returns nothing if the threads cannot be listed.
   virtual std::optional<ThreadSample> sampleThreads() { return std::nullopt; }

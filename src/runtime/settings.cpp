@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <numeric>
 #include <set>
+#include <sstream>
 #include <stdexcept>
 
 #include "core/text.hpp"
@@ -23,6 +24,12 @@ constexpr std::array<std::string_view, 3> kLaunchNames = {"defer", "gate", "watc
 std::string lowered(std::string text) {
   std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
   return text;
+}
+
+std::string trimmed(std::string text) {
+  constexpr const char* kSpace = " \t\r\n";
+  text.erase(text.find_last_not_of(kSpace) + 1);
+  return text.erase(0, text.find_first_not_of(kSpace));
 }
 
 std::optional<bool> asBoolean(const std::string& value) {
@@ -59,10 +66,7 @@ class Reader {
   std::string text(const std::string& name) {
     known_.insert(name);
     const auto found = environment_.find(name);
-    std::string value = found == environment_.end() ? "" : found->second;
-    constexpr const char* kSpace = " \t\r\n";
-    value.erase(value.find_last_not_of(kSpace) + 1);
-    return value.erase(0, value.find_first_not_of(kSpace));
+    return found == environment_.end() ? "" : trimmed(found->second);
   }
 
   std::optional<bool> boolean(const std::string& name) {
@@ -104,6 +108,21 @@ class Reader {
     return std::chrono::duration_cast<Time>(std::min(Seconds(number), Seconds(kForever)));
   }
 
+  ValueChecks valueChecks(const std::string& name, const std::string& samplingName) {
+    std::optional<ValueChecks> checks = parseValueChecks(text(name));
+    if (!checks) {
+      reject(name, "1, 0, or a comma-separated choice of finite, result and untouched");
+    }
+    if (const std::string value = text(samplingName); !value.empty()) {
+      const auto [end, error] =
+          std::from_chars(value.data(), value.data() + value.size(), checks->every);
+      if (error != std::errc() || end != value.data() + value.size() || checks->every == 0) {
+        reject(samplingName, "a whole number above 0, such as 100 for one call in a hundred");
+      }
+    }
+    return *checks;
+  }
+
   std::vector<std::string> misspelt() const {
     std::vector<std::string> warnings;
     for (const auto& entry : environment_) {
@@ -131,6 +150,24 @@ class Reader {
 
 }  // namespace
 
+std::optional<ValueChecks> parseValueChecks(const std::string& text) {
+  if (const std::optional<bool> all = asBoolean(trimmed(text))) {
+    return ValueChecks{*all, *all, *all};
+  }
+  ValueChecks checks;
+  std::istringstream list(lowered(text));
+  for (std::string word; std::getline(list, word, ',');) {
+    word = trimmed(word);
+    checks.finite = checks.finite || word == "finite";
+    checks.result = checks.result || word == "result";
+    checks.untouched = checks.untouched || word == "untouched";
+    if (!word.empty() && word != "finite" && word != "result" && word != "untouched") {
+      return std::nullopt;
+    }
+  }
+  return checks;
+}
+
 Settings Settings::parse(const std::map<std::string, std::string>& environment) {
   Reader reader(environment);
   Settings settings;
@@ -142,11 +179,13 @@ Settings Settings::parse(const std::map<std::string, std::string>& environment) 
   settings.stall = reader.duration("CHECKED_NCCL_STALL_S", settings.stall, false);
   settings.exitAfter = reader.duration("CHECKED_NCCL_EXIT_S", settings.exitAfter, true);
   settings.hostLabel = lowered(reader.text("CHECKED_NCCL_HOST_ID"));
-  const std::string values = reader.text("CHECKED_NCCL_VALUES");
+  settings.longestTimeout = reader.duration("CHECKED_NCCL_TIMEOUT_S", kForever, false);
+  settings.traceAtExit = reader.boolean("CHECKED_NCCL_TRACE").value_or(false);
+  settings.values = reader.valueChecks("CHECKED_NCCL_VALUES", "CHECKED_NCCL_VALUES_EVERY");
   settings.warnings = reader.misspelt();
-  if (!values.empty() && asBoolean(values) != false) {
+  if (settings.traceAtExit && settings.reportDir.empty()) {
     settings.warnings.emplace_back(
-        "CHECKED_NCCL_VALUES is set, but this version checks calls only, not the values in them.");
+        "CHECKED_NCCL_TRACE does nothing without CHECKED_NCCL_REPORT_DIR.");
   }
   settings.glooInterfaces = reader.text("GLOO_SOCKET_IFNAME");
   settings.ncclInterfaces = reader.text("NCCL_SOCKET_IFNAME");
@@ -171,7 +210,17 @@ Settings Settings::fromEnvironment() {
 }
 
 std::map<std::string, std::string> Settings::shared() const {
-  return {{"CHECKED_NCCL", enabled == false ? "0" : "1 or unset"},
+  std::vector<std::string> checks;
+  for (const auto& [on, name] : {std::pair(values.finite, "finite"),
+                                 {values.result, "result"},
+                                 {values.untouched, "untouched"}}) {
+    if (on) {
+      checks.emplace_back(name);
+    }
+  }
+  return {{"CHECKED_NCCL_VALUES", checks.empty() ? "0" : join(checks, ",")},
+          {"CHECKED_NCCL_VALUES_EVERY", cat(values.every)},
+          {"CHECKED_NCCL", enabled == false ? "0" : "1 or unset"},
           {"CHECKED_NCCL_CALLSITES", std::string(kSiteNames.at(static_cast<std::size_t>(sites)))},
           {"CHECKED_NCCL_LAUNCH",
            launch ? std::string(kLaunchNames.at(static_cast<std::size_t>(*launch))) : "unset"}};

@@ -5,13 +5,14 @@
 #include <string>
 #include <vector>
 
+#include "core/summary.hpp"
 #include "core/vote.hpp"
 
 namespace checked_nccl {
 
 enum class Launch : std::uint8_t { Defer, Gate, Watch };
 
-/// The CHECKED_NCCL* environment variables. docs/settings.md describes each.
+/// The CHECKED_NCCL* environment variables. docs/reference.md describes each.
 struct Settings {
   std::optional<bool> enabled;
   std::string reportDir;
@@ -19,6 +20,9 @@ struct Settings {
   std::optional<Launch> launch;
   Time stall = std::chrono::seconds(30);
   Time exitAfter = std::chrono::seconds(10);
+  Time longestTimeout = kForever;
+  bool traceAtExit = false;
+  ValueChecks values;
   std::string hostLabel;
   std::string glooInterfaces;
   std::string ncclInterfaces;
@@ -31,5 +35,8 @@ struct Settings {
   /// The settings on which all ranks must agree, by name, as users would write them.
   std::map<std::string, std::string> shared() const;
 };
+
+/// From "1", "0" or a list such as "finite,result". Returns nothing for any other text.
+std::optional<ValueChecks> parseValueChecks(const std::string& text);
 
 }  // namespace checked_nccl

@@ -80,6 +80,13 @@ struct Member {
     channel->submit(shared(std::move(call)), operation, policy);
     return operation;
   }
+  void enqueue(Call call, const std::function<void()>& launch, Time patience) const {
+    const auto untracked = [&] {
+      launch();
+      return Launched{};
+    };
+    channel->enqueue(shared(std::move(call)), untracked, patience, std::nullopt);
+  }
   void run(Call call) const { channel->wait(*start(std::move(call))); }
 };
 
@@ -158,7 +165,7 @@ TEST_P(Runtime, AGateGivesWayAndThenTheLastRankHoldsBack) {
   std::latch judged(2);
   runJob(2, GetParam(), [&](const Member& member) {
     const auto pass = [&](std::int64_t size, const std::function<void()>& launch) {
-      member.channel->pass(shared(makeCall(Op::AllReduce, {size})), launch, Channel::kGatePatience);
+      member.enqueue(makeCall(Op::AllReduce, {size}), launch, Channel::kGatePatience);
     };
     if (member.rank == 0) {
       member.channel->onAbort([&] { aborted.set_value(); });
@@ -234,10 +241,9 @@ TEST_P(Runtime, RanksThatChooseDifferentDevicesGetAMismatch) {
     member.channel->setTimeout(2s);
     Call call = makeCall(Op::AllReduce, {1});
     call.device = member.rank == 1 ? "cpu" : "cuda";
-    EXPECT_THAT(errorOf([&] {
-                  member.rank == 1 ? member.run(call) : gpu->pass(shared(call), [] {}, kForever);
-                }),
-                HasSubstr("rank 1 differs in device"));
+    EXPECT_THAT(
+        errorOf([&] { member.rank == 1 ? member.run(call) : gpu->pass(shared(call), [] {}); }),
+        HasSubstr("rank 1 differs in device"));
     gpu->close(std::nullopt);
   });
 }
@@ -247,7 +253,7 @@ TEST(RuntimeDeathTest, AProgramThatIsBlockedBehindItsLaunchIsEnded) {
   const auto program = [](const Member& member) {
     errorOf([&] {
       const auto blockOnTheGpu = [] { std::this_thread::sleep_for(60s); };
-      member.channel->pass(shared(makeCall(Op::AllReduce, {member.rank})), blockOnTheGpu, Time{});
+      member.enqueue(makeCall(Op::AllReduce, {member.rank}), blockOnTheGpu, Time{});
     });
   };
   EXPECT_EXIT(runJob(2, 2, program, {.exitAfter = 200ms}), testing::ExitedWithCode(70),

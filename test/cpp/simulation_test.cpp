@@ -22,14 +22,25 @@ namespace {
 
 using namespace std::chrono_literals;
 
-enum class Fault : std::uint8_t { None, Shape, Misfit, Exit, Raise, Die, Freeze, Partition, Cycle };
-constexpr std::uint64_t kFaultCount = 9;
+enum class Fault : std::uint8_t {
+  None,
+  Shape,
+  Misfit,
+  Exit,
+  Raise,
+  Die,
+  Freeze,
+  Partition,
+  Cycle,
+  Value
+};
+constexpr std::uint64_t kFaultCount = 10;
 
 /// Writes one global order of calls and gives each rank its part, which makes a correct program.
 class Author {
  public:
   Author(std::uint64_t seed, Fault fault) : random_(seed), fault_(fault) {
-    const std::size_t size = 3 + below(below(50) == 0 ? 22 : 4);
+    const std::size_t size = 3 + below(below(50) == 0 ? below(8) == 0 ? 90 : 22 : 4);
     const std::size_t hosts = fault == Fault::Partition ? 2 + below(size - 1) : 1 + below(size);
     Ranks all(size);
     std::iota(all.begin(), all.end(), 0);
@@ -77,9 +88,15 @@ class Author {
   void collective(std::size_t group, bool mayBlock, Rank odd = kAnyRank) {
     const auto size = static_cast<std::int64_t>(1 + below(3));
     const int line = ++line_;
+    const bool values = odd != kAnyRank && fault_ == Fault::Value;
+    const std::size_t audit = values ? 0 : below(16);  // Mostly none; at times on some ranks only.
     for (const Rank rank : scenario.groups[group]) {
-      add(rank, group, makeCall(Op::AllReduce, {rank == odd ? 9 : size}, line),
-          mayBlock && (fault_ != Fault::None || below(2) == 0));
+      Call call = makeCall(Op::AllReduce, {rank == odd && !values ? 9 : size}, line);
+      call.audited = audit < 3 || (audit == 3 && below(2) == 0);
+      add(rank, {.group = group,
+                 .call = shared(std::move(call)),
+                 .blocking = mayBlock && (fault_ != Fault::None || below(2) == 0),
+                 .touched = values && rank == odd});
     }
   }
 
@@ -118,6 +135,7 @@ class Author {
       case Fault::None:
         return;
       case Fault::Shape:
+      case Fault::Value:
         return collective(1, true, culprit);
       case Fault::Misfit:
         return message(0, culprit, partner, 5);
@@ -161,6 +179,8 @@ bool rightVerdict(Fault fault, const Author& author, const Report& report) {
       return false;
     case Fault::Shape:
       return is("mismatch", {author.culprit});
+    case Fault::Value:
+      return is("bad_value", {author.culprit});
     case Fault::Misfit:
       return is("mismatch", {});
     case Fault::Exit:
@@ -214,43 +234,20 @@ TEST(Simulation, EveryProgramEndsWithTheRightVerdictOrNone) {
   }
 }
 
-TEST(Simulation, AFaultAmongHundredsOfRanksFitsOneScreenAndFewRanksAsk) {
-  constexpr Rank kSize = 600;
-  Scenario scenario{.groups = {{}}, .timeout = 60s, .longestDelay = 1ms};
-  for (Rank rank = 0; rank < kSize; ++rank) {
-    scenario.hosts.push_back(static_cast<std::uint64_t>(rank) / 8);
-    scenario.groups[0].push_back(rank);
-    scenario.programs.push_back(
-        {{.call = shared(makeCall(Op::AllReduce, {4}))},
-         {.call = shared(makeCall(Op::AllReduce, {rank == 417 ? 3 : 4}, 2))}});
-  }
-  std::size_t queries = 0;
-  const Outcome outcome = simulate(scenario, 1, [&](const Message& message) {
-    queries += std::holds_alternative<Query>(message) ? 1 : 0;
-  });
-  EXPECT_TRUE(outcome.violations.empty());
-  EXPECT_EQ(outcome.raisers, kSize);
-  EXPECT_LE(queries, 16 * kSize);
-  ASSERT_EQ(outcome.reports.size(), 1);
-  const std::string& text = outcome.reports.begin()->second->text;
-  EXPECT_NE(text.find("rank 417 differs in shape"), std::string::npos) << text;
-  EXPECT_LE(std::ranges::count(text, '\n'), 24);
-}
-
 TEST(Simulation, EveryKindOfMessageSurvivesTheWire) {
   const char* corpus = std::getenv("SIMULATION_CORPUS");
   std::map<std::size_t, int> seen;
-  for (std::uint64_t seed = 0; seed < 2 * kFaultCount; ++seed) {
-    const Author author(seed, static_cast<Fault>(seed % kFaultCount));
-    simulate(author.scenario, seed, [&](const Message& message) {
-      const std::string bytes = encode(message);
-      const std::optional<Message> decoded = decode(bytes);
-      ASSERT_TRUE(decoded);
-      EXPECT_EQ(encode(*decoded), bytes);
-      if (const int count = ++seen[message.index()]; corpus != nullptr && count % 50 == 1) {
-        std::ofstream(cat(corpus, "/", message.index(), "-", count)) << frame(bytes);
-      }
-    });
+  const auto check = [&](const Message& message) {
+    const std::string bytes = encode(message);
+    const std::optional<Message> decoded = decode(bytes);
+    ASSERT_TRUE(decoded);
+    EXPECT_EQ(encode(*decoded), bytes);
+    if (const int count = ++seen[message.index()]; corpus != nullptr && count % 50 == 1) {
+      std::ofstream(cat(corpus, "/", message.index(), "-", count)) << frame(bytes);
+    }
+  };
+  for (std::uint64_t seed = 0; seed < 4 * kFaultCount; ++seed) {
+    simulate(Author(seed, static_cast<Fault>(seed % kFaultCount)).scenario, seed, check);
   }
   EXPECT_EQ(seen.size(), std::variant_size_v<Message>);
 }

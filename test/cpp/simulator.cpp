@@ -18,7 +18,7 @@ class World;
 /// Does for a Node what the runtime does, and plays the program and the inner backend as well.
 class Process final : public Environment {
  public:
-  enum class Life : std::uint8_t { Running, Draining, SayingFarewell, Frozen, Gone };
+  enum class Life : std::uint8_t { Running, Stopped, Draining, SayingFarewell, Frozen, Gone };
 
   Process(World& world, Rank rank) : world_(world), rank_(rank), node_(*this, rank, {}) {}
 
@@ -29,6 +29,7 @@ class Process final : public Environment {
   bool awake() const { return life_ != Life::Frozen && life_ != Life::Gone; }
   Life life() const { return life_; }
   Node& node() { return node_; }
+  void connect(Rank other);
 
   void send(Rank to, const Message& message) override;
   void ring(Rank rank) override;
@@ -36,6 +37,7 @@ class Process final : public Environment {
   std::uint64_t hostOf(Rank rank) override;
   bool reachable(Rank rank) override;
   void matched(const Ticket& ticket, Rank sender) override;
+  void cleared(const Ticket& ticket) override;
   void ended(const Ticket& ticket, const ReportPtr& report) override;
   void failed(Id /*lane*/, const ReportPtr& /*report*/) override {}
   void publish(const ReportPtr& /*report*/, bool /*author*/) override {}
@@ -45,6 +47,7 @@ class Process final : public Environment {
   std::uint64_t random() override;
 
  private:
+  void succeed(const Ticket& ticket);
   bool perform(const Step& step);
   bool await(const Ticket& ticket);
   void raise(const ReportPtr& report);
@@ -58,11 +61,15 @@ class Process final : public Environment {
   Life life_ = Life::Running;
   std::size_t next_ = 0;
   std::optional<Ticket> posted_;  ///< The current step's call, once it has been made.
+  std::optional<Ticket> touched_;
   std::optional<std::uint64_t> wait_;
   std::deque<Ticket> unwaited_;
   std::map<Ticket, CallPtr> calls_;
   std::map<Ticket, ReportPtr> results_;
   std::vector<Id> lanes_;
+  std::set<Rank> connected_;  ///< The ranks that will notice its end.
+  std::set<Rank> addressed_;
+  std::size_t tallies_ = 0;
   std::optional<Time> wakeAt_;
   Time deadline_ = kForever;
   bool hurried_ = false;
@@ -83,7 +90,10 @@ class World {
   Time upTo(Time most) {
     return Time(static_cast<long>(generator() % static_cast<std::uint64_t>(most.count() + 1)));
   }
-  Time delay() { return upTo(generator() % 8 == 0 ? scenario.longestDelay : 100us); }
+  Time delay() {
+    return scenario.hop != Time{} ? scenario.hop
+                                  : upTo(generator() % 8 == 0 ? scenario.longestDelay : 100us);
+  }
 
   /// Runs `action` on a rank later, unless it is frozen or gone by then.
   void post(Rank rank, Time when, std::function<void(Process&)> action) {
@@ -104,14 +114,15 @@ class World {
   void launchCollective(Rank rank, const Ticket& ticket) {
     const Ranks& members = scenario.groups[ticket.lane - 1];
     const std::map<Rank, CallPtr>& calls = made[ticket];
-    const bool alike = std::ranges::all_of(calls, [&](const auto& entry) {
-      return entry.second->op == calls.at(rank)->op &&
-             entry.second->tensors == calls.at(rank)->tensors;
+    std::vector<std::pair<Rank, Ticket>>& parties = running_[{ticket.lane, ticket.number, 0, 0}];
+    const Call& own = *calls.at(rank);
+    const bool alike = !parties.empty() || std::ranges::all_of(calls, [&](const auto& entry) {
+      return entry.second->op == own.op && entry.second->tensors == own.tensors;
     });
+    outcome.lastMatch = now;
     if (calls.size() != members.size() || !alike) {
       outcome.violations.push_back(cat("rank ", rank, " launched a call that was not agreed"));
     }
-    std::vector<std::pair<Rank, Ticket>>& parties = running_[{ticket.lane, ticket.number, 0, 0}];
     parties.emplace_back(rank, ticket);
     finishIfAll(parties, members.size());
   }
@@ -132,6 +143,9 @@ class World {
       post(static_cast<Rank>(rank), delay(), &Process::start);
     }
     while (!events_.empty() && now < 20 * scenario.timeout) {
+      if (scenario.untilRaised && outcome.raisers + stopped == processes.size()) {
+        return outcome;
+      }
       auto event = events_.extract(events_.begin());
       now = event.key();
       if (Process& process = at(event.mapped().first); process.awake()) {
@@ -150,16 +164,18 @@ class World {
   Tap tap;
   Time now{};
   std::optional<std::uint64_t> cutOff;
+  std::optional<Ticket> spoilt;
   std::map<Ticket, std::map<Rank, CallPtr>> made;
   Outcome outcome;
+  std::size_t stopped = 0;  ///< Ranks that have ended or frozen without an error.
   std::deque<Process> processes;
 
  private:
   void finishIfAll(const std::vector<std::pair<Rank, Ticket>>& parties, std::size_t count) {
-    const bool healthy = std::ranges::all_of(parties, [&](const auto& party) {
+    const auto healthy = [&](const auto& party) {
       return at(party.first).awake() && linked(party.first, parties.front().first);
-    });
-    if (parties.size() == count && healthy) {
+    };
+    if (parties.size() == count && std::ranges::all_of(parties, healthy)) {
       for (const auto& [rank, ticket] : parties) {
         post(rank, now + delay(), [done = ticket](Process& process) { process.complete(done); });
       }
@@ -178,11 +194,26 @@ void Process::start() {
   }
   for (Id id = 1; id <= world_.scenario.groups.size(); ++id) {
     if (const Ranks& members = world_.scenario.groups[id - 1]; contains(members, rank_)) {
-      node_.open({id, id, cat(id), members, world_.scenario.timeout}, world_.now);
+      Lane& lane = node_.open({id, id, cat(id), members, world_.scenario.timeout}, world_.now);
+      for (const Rank other : lane.watched()) {
+        connect(other);
+      }
       lanes_.push_back(id);
     }
   }
   tick();
+}
+
+/// Connecting to a rank that has ended is refused, which is the news of its end.
+void Process::connect(Rank other) {
+  Process& peer = world_.at(other);
+  if (peer.connected_.insert(rank_).second && peer.life_ == Life::Gone &&
+      world_.linked(rank_, other)) {
+    world_.post(rank_, world_.now + world_.delay(), [&world = world_, other](Process& process) {
+      process.node().peerGone(other, world.now);
+    });
+  }
+  connected_.insert(other);
 }
 
 void Process::tick() {
@@ -219,6 +250,9 @@ bool Process::perform(const Step& step) {
         posted_ = Node::nextTicket(lane, *step.call);
         calls_[*posted_] = world_.made[*posted_][rank_] = step.call;
         unwaited_.push_back(*posted_);
+        if (step.touched) {
+          touched_ = world_.spoilt = posted_;
+        }
         node_.post(lane, step.call, world_.now);
         lane.poll(world_.now, true);
       }
@@ -235,12 +269,14 @@ bool Process::perform(const Step& step) {
       }
       return world_.now >= *wakeAt_;
     case Step::Type::Exit:
+      ++world_.stopped;
       leave(std::nullopt);
       break;
     case Step::Type::Raise:
       leave(Raised{"ValueError: planted", {}});
       break;
     case Step::Type::Die:
+      ++world_.stopped;
       vanish();
       break;
     case Step::Type::Freeze:
@@ -272,8 +308,13 @@ bool Process::await(const Ticket& ticket) {
 void Process::raise(const ReportPtr& report) {
   world_.outcome.reports[report->id] = report;
   ++world_.outcome.raisers;
+  world_.outcome.lastRaise = world_.now;
   node_.noteDelivered(report);
-  leave(Raised{"CollectiveError", {}});
+  if (world_.scenario.untilRaised) {
+    life_ = Life::Stopped;
+  } else {
+    leave(Raised{"CollectiveError", {}});
+  }
 }
 
 void Process::leave(std::optional<Raised> raised) {
@@ -313,7 +354,7 @@ void Process::continueLeaving() {
 void Process::vanish() {
   life_ = Life::Gone;
   // The news comes by another connection than the rank's messages, and can overtake them.
-  for (const Rank other : node_.acquaintances()) {
+  for (const Rank other : connected_) {
     if (world_.linked(rank_, other)) {
       world_.post(other, world_.now + world_.delay(), [&world = world_, gone = rank_](Process& p) {
         p.node().peerGone(gone, world.now);
@@ -323,6 +364,11 @@ void Process::vanish() {
 }
 
 void Process::send(Rank to, const Message& message) {
+  connect(to);
+  addressed_.insert(to);
+  tallies_ += std::holds_alternative<Tally>(message) ? 1 : 0;
+  world_.outcome.mostTallies = std::max(world_.outcome.mostTallies, tallies_);
+  world_.outcome.mostPeers = std::max(world_.outcome.mostPeers, addressed_.size());
   if (world_.tap) {
     world_.tap(message);
   }
@@ -369,6 +415,22 @@ void Process::matched(const Ticket& ticket, Rank sender) {
 }
 
 void Process::complete(const Ticket& ticket) {
+  if (const CallPtr& call = calls_.at(ticket); call->audited) {
+    const Summary summary{.call = call, .touched = ticket == touched_ ? "tensor" : ""};
+    node_.audit(ticket, std::make_shared<const Summary>(summary), world_.now);
+  } else {
+    succeed(ticket);
+  }
+}
+
+void Process::cleared(const Ticket& ticket) {
+  world_.post(rank_, world_.now, [ticket](Process& process) { process.succeed(ticket); });
+}
+
+void Process::succeed(const Ticket& ticket) {
+  if (ticket == world_.spoilt && !results_.contains(ticket)) {
+    world_.outcome.violations.push_back(cat("rank ", rank_, " was given a bad value"));
+  }
   if (results_.emplace(ticket, nullptr).second) {
     node_.finish(ticket, world_.now);
   }

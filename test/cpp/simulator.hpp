@@ -22,6 +22,7 @@ struct Step {
   CallPtr call;
   bool blocking = true;
   Time duration{};
+  bool touched = false;  ///< The program spoils the buffer of this call, which is audited.
 };
 
 struct Scenario {
@@ -31,12 +32,18 @@ struct Scenario {
   Time timeout{};
   Time longestDelay{};
   bool throughWire = false;  ///< Encode and decode every message, which is slower.
+  Time hop{};                ///< Where set, every delay is exactly this.
+  bool untilRaised = false;  ///< Stop once every living rank has raised, without the farewells.
 };
 
 struct Outcome {
   std::map<std::uint64_t, ReportPtr> reports;  ///< Those that were raised, by id.
   std::size_t raisers = 0;
   std::vector<std::string> violations;
+  Time lastRaise{};
+  Time lastMatch{};             ///< When the last rank learnt that a collective was agreed.
+  std::size_t mostTallies = 0;  ///< The most that any one rank sent,
+  std::size_t mostPeers = 0;    ///< and the most ranks that any one sent messages to.
 };
 
 using Tap = std::function<void(const Message&)>;

@@ -1,0 +1,301 @@
+#include "c10d/checker.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "c10d/checked_work.hpp"
+#include "core/hash.hpp"
+
+namespace checked_nccl {
+namespace {
+
+using c10d::OpType;
+
+OpType opTypeOf(Op op) {
+  switch (op) {
+    case Op::AllReduceCoalesced:
+      return OpType::ALLREDUCE_COALESCED;
+    case Op::AllGatherCoalesced:
+    case Op::AllGatherIntoTensorCoalesced:
+      return OpType::ALLGATHER_COALESCED;
+    default:
+      break;
+  }
+  constexpr std::array<std::pair<Op, OpType>, 13> kFamilies = {{
+      {Op::AllReduce, OpType::ALLREDUCE},
+      {Op::Broadcast, OpType::BROADCAST},
+      {Op::Reduce, OpType::REDUCE},
+      {Op::AllGather, OpType::ALLGATHER},
+      {Op::Gather, OpType::GATHER},
+      {Op::GatherIntoTensor, OpType::GATHER},
+      {Op::Scatter, OpType::SCATTER},
+      {Op::ReduceScatter, OpType::REDUCE_SCATTER},
+      {Op::AllToAll, OpType::ALLTOALL},
+      {Op::AllToAllSingle, OpType::ALLTOALL},
+      {Op::Barrier, OpType::BARRIER},
+      {Op::Send, OpType::SEND},
+      {Op::Recv, OpType::RECV},
+  }};
+  const auto* found = std::ranges::find(kFamilies, info(op).family, &std::pair<Op, OpType>::first);
+  return found == kFamilies.end() ? OpType::UNKNOWN : found->second;
+}
+
+std::optional<Time> ownTimeout(std::chrono::milliseconds timeout) {
+  return timeout == c10d::kUnsetTimeout ? std::nullopt : std::optional(clampedTime(timeout));
+}
+
+void attribute(Call& call, const Caller& caller) {
+  call.site = caller.site;
+  call.purpose = caller.purpose;
+  if (caller.context) {
+    call.label = caller.context->label;
+    call.anyLabel = caller.context->anyLabel;
+    call.unchecked = caller.context->unchecked;
+    call.parameters = caller.context->parameters;
+  }
+}
+
+}  // namespace
+
+class Checker::CpuAttempt final : public Attempt {
+ public:
+  CpuAttempt(Checker& checker, const BackendPtr& backend, const Operands& operands,
+             const Call& call, FunctionRef<WorkPtr()> now, FunctionRef<Start()> later,
+             std::unique_ptr<ValueProbe> probe)
+      : checker_(checker),
+        backend_(backend),
+        operands_(operands),
+        call_(call),
+        now_(now),
+        later_(later),
+        probe_(std::move(probe)) {}
+
+  bool launch() noexcept override {
+    launched_ = true;
+    try {
+      work_ = now_();
+      // Gloo's Works that have no future are never complete until they are waited for.
+      return !probe_ && (!work_ || (work_->isCompleted() && !work_->exception()));
+    } catch (const std::exception&) {
+      error_ = work_ ? nullptr : std::current_exception();
+      return false;
+    }
+  }
+
+  OperationPtr keep() override {
+    InnerOperation::Launcher launcher;
+    if (launched_) {
+      launcher = [work = work_, error = error_](Rank) {
+        if (error) {
+          std::rethrow_exception(error);
+        }
+        return work;
+      };
+    } else {
+      launcher = [to = backend_, start = later_()](Rank sender) { return start(*to, sender); };
+      if (probe_) {
+        probe_->beforeReturn();
+      }
+    }
+    const bool sends = operands_.op == Op::Send;
+    operation_ = std::make_shared<InnerOperation>(
+        std::move(launcher), checker_.completionFor(call_),
+        (sends ? operands_.inputs : operands_.outputs).vec(), call_.unchecked, std::move(probe_));
+    return operation_;
+  }
+
+  /// The inner Work if that was over at once, since nobody can need waking from it.
+  WorkPtr work() {
+    if (!operation_ && (work_ || !operands_.async)) {
+      return std::move(work_);
+    }
+    if (!operation_) {
+      const auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+      future->markCompleted(operands_.outputs.vec());
+      return c10d::Work::create_from_future(future);
+    }
+    return c10::make_intrusive<CheckedWork>(backend_->getRank(), opTypeOf(operands_.op),
+                                            checker_.channel_, std::move(operation_));
+  }
+
+ private:
+  Checker& checker_;
+  const BackendPtr& backend_;
+  const Operands& operands_;
+  const Call& call_;
+  FunctionRef<WorkPtr()> now_;
+  FunctionRef<Start()> later_;
+  std::unique_ptr<ValueProbe> probe_;
+  bool launched_ = false;
+  WorkPtr work_;
+  std::exception_ptr error_;
+  std::shared_ptr<InnerOperation> operation_;
+};
+
+Checker::Checker(std::shared_ptr<Channel> channel, Inner inner, std::size_t index)
+    : channel_(std::move(channel)),
+      inner_(std::move(inner)),
+      index_(index),
+      describer_(inner_.dialect, channel_->members(), index) {}
+
+WorkPtr Checker::run(const BackendPtr& backend, const Operands& operands,
+                     FunctionRef<WorkPtr()> now, FunctionRef<Start()> later) {
+  const at::Tensor* sample = operands.sample();
+  const c10::DeviceType device = sample != nullptr ? sample->device().type() : inner_.device;
+  const bool queued = device != c10::kCPU || inner_.dialect == Dialect::Nccl;
+  const Caller caller = interpreter().caller(
+      channel_->group(), operands.op,
+      sample != nullptr ? dtypeName(sample->scalar_type()) : std::string_view(), !queued);
+  CallPtr call;
+  try {
+    call = describe(operands, caller, device, queued);
+  } catch (const Malformed& error) {
+    // NCCL makes all its checks on the calling thread, so it can refuse the call in its own words.
+    TORCH_CHECK(inner_.dialect == Dialect::Nccl, error.what());
+    return now();
+  }
+  WorkPtr work;
+  interpreter().unlocked([&] {
+    if (queued) {
+      work = enqueue(operands, caller, std::move(call), now);
+      return;
+    }
+    std::unique_ptr<ValueProbe> probe = probeValues(operands, caller, *call);
+    call = probe ? probe->call() : std::move(call);
+    CpuAttempt attempt(*this, backend, operands, *call, now, later, std::move(probe));
+    const Launch policy = settings().launch.value_or(Launch::Defer);
+    if (operands.transfer()) {
+      channel_->submit(call, attempt.keep(), policy);
+    } else {
+      channel_->submit(call, attempt, policy, !operands.async, ownTimeout(operands.timeout));
+    }
+    work = attempt.work();
+  });
+  return work;
+}
+
+CallPtr Checker::describe(const Operands& operands, const Caller& caller, c10::DeviceType device,
+                          bool queued) {
+  return calls_.find(operands, caller, [&] {
+    Call call = describer_.describe(operands);
+    call.device = c10::DeviceTypeName(device, true);
+    call.queued = queued;
+    call.mayRunAhead = queued || (settings().launch.value_or(Launch::Defer) != Launch::Defer &&
+                                  !operands.transfer());
+    attribute(call, caller);
+    return call;
+  });
+}
+
+std::unique_ptr<ValueProbe> Checker::probeValues(const Operands& operands, const Caller& caller,
+                                                 const Call& call) {
+  std::uint64_t number = operands.transfer() ? 0 : collectives_++;
+  const ValueChecks& checks =
+      caller.context && caller.context->values ? *caller.context->values : settings().values;
+  if (!checks.any() || (call.queued && operands.transfer())) {
+    return nullptr;
+  }
+  if (operands.transfer()) {
+    const std::scoped_lock lock(mutex_);
+    number = messages_[{call.op, call.peer}]++;
+  }
+  // By a hash, since a stride could fall into step with the program's loop.
+  if ((hashOf(number) >> 1U) % checks.every != 0) {
+    return nullptr;
+  }
+  return ValueProbe::start(operands, inner_.dialect, channel_->members(), index_, checks, call);
+}
+
+/// A GPU call is launched on its own thread and stream, and its Work is returned untouched.
+WorkPtr Checker::enqueue(const Operands& operands, const Caller& caller, CallPtr call,
+                         FunctionRef<WorkPtr()> now) {
+  const at::Tensor* sample = operands.sample();
+  const std::optional<c10::Device> device =
+      sample != nullptr ? sample->device() : inner_.gpu->current();
+  const bool capturing = device && inner_.gpu->capturing(*device);
+  const bool batched = batching_ && sample != nullptr;
+  if (batched) {
+    const std::scoped_lock lock(mutex_);
+    batchDevice_ = device;
+  }
+  if (inner_.store && sample != nullptr && !operands.transfer() && !gpuClaimed_) {
+    gpuClaimed_ = true;
+    call =
+        channel_->job()->claimGpu(*inner_.store, channel_->group(),
+                                  {inner_.gpu->identity(*device), device->str()}, std::move(call));
+  }
+  const std::unique_ptr<ValueProbe> probe =
+      capturing || batched ? nullptr : probeValues(operands, caller, *call);
+  WorkPtr work;
+  const auto launch = [&]() -> Launched {
+    work = now();
+    if (batched || capturing || inner_.dialect != Dialect::Nccl) {
+      return {.batched = batched};
+    }
+    if (sample != nullptr && (!work || !operands.async)) {
+      return inner_.gpu->mark(*device);
+    }
+    return {work ? markerFor(*work) : doneMarker()};  // A barrier with no Work has waited.
+  };
+  const std::optional<Time> timeout = ownTimeout(operands.timeout);
+  const Time patience = settings().launch == Launch::Watch ? Time{} : Channel::kGatePatience;
+  if (!probe) {
+    channel_->enqueue(std::move(call), launch, patience, timeout);
+    return work;
+  }
+  const auto summarise = [&] {
+    if (work) {
+      work->wait();
+    }
+    return probe->finish();
+  };
+  // An async call may be what a peer is waiting for before it makes its own, so its gate gives way.
+  channel_->enqueue(probe->call(), launch, operands.async ? Channel::kGatePatience : kForever,
+                    timeout, summarise);
+  return work;
+}
+
+void Checker::runBlocking(Op op, std::chrono::milliseconds timeout, FunctionRef<void()> now) {
+  Call call{.op = op};
+  attribute(call, interpreter().caller(channel_->group(), op, {}, true));
+  interpreter().unlocked([&] {
+    channel_->pass(std::make_shared<const Call>(std::move(call)), now, ownTimeout(timeout));
+  });
+}
+
+void Checker::startBatch() {
+  batching_ = true;
+  const std::scoped_lock lock(mutex_);
+  batchDevice_.reset();
+}
+
+WorkPtr Checker::endBatch(FunctionRef<WorkPtr()> now) {
+  batching_ = false;
+  std::unique_lock lock(mutex_);
+  const std::optional<c10::Device> device = batchDevice_;
+  lock.unlock();
+  if (!device) {  // torch also brackets an abort with these calls, and that must never throw.
+    return now();
+  }
+  WorkPtr work;
+  interpreter().unlocked([&] {
+    channel_->endBatch([&]() -> Launched {
+      work = now();
+      if (inner_.gpu->capturing(*device) || inner_.dialect != Dialect::Nccl) {
+        return {};
+      }
+      return work ? Launched{markerFor(*work)} : inner_.gpu->mark(*device);
+    });
+  });
+  return work;
+}
+
+/// A wait for one peer's message must not queue behind a wait for another's.
+std::shared_ptr<Completion> Checker::completionFor(const Call& call) {
+  const std::scoped_lock lock(mutex_);
+  const bool transfer = call.op == Op::Send || call.op == Op::Recv;
+  std::shared_ptr<Completion>& slot = completions_[{call.op, transfer ? call.peer : kAnyRank}];
+  return slot = slot ? slot : std::make_shared<Completion>();
+}
+
+}  // namespace checked_nccl

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "c10d/compat.hpp"
+#include "runtime/operation.hpp"
+
+namespace checked_nccl {
+
+/// All that the checker asks of a GPU. None of it waits for one. Tests have a GPU of their own.
+class Gpu {
+ public:
+  /// CUDA's, through the libraries that torch has loaded. Where it has none, it knows nothing.
+  static Gpu& cuda();
+
+  virtual ~Gpu() = default;
+
+  /// The calling thread's device, unless the program has yet to use it.
+  virtual std::optional<c10::Device> current() = 0;
+
+  /// Whether work on the device's current stream is recorded into a graph, or may be.
+  virtual bool capturing(c10::Device device) = 0;
+
+  /// Marks the end of the work that is on the device's current stream. Not while capturing.
+  virtual Launched mark(c10::Device device) = 0;
+
+  /// Equal for two ranks that NCCL would refuse to put in one group. Empty if that is not known.
+  virtual std::string identity(c10::Device device) = 0;
+};
+
+/// Follows one of NCCL's async Works without keeping it, or its tensors, alive. Null if it cannot.
+std::shared_ptr<Marker> markerFor(c10d::Work& work);
+
+/// For work that is over.
+const std::shared_ptr<Marker>& doneMarker();
+
+/// Whether the functions that `Gpu::cuda` needs were found. They need no GPU for that.
+bool cudaFunctionsFound();
+
+}  // namespace checked_nccl
