@@ -107,6 +107,12 @@ def test_other_suspects():
     with expect_finding("mismatch", suspects=[0]):
         mismatch()
 
+@ranks(3)
+def test_finding_outside_the_block():
+    with expect_finding("mismatch"):
+        pass
+    mismatch()
+
 @ranks(2)
 def test_no_finding():
     with expect_finding("deadlock"):
@@ -158,6 +164,7 @@ FAILURES = {
     ],
     "test_caught_finding": [r"\Achecked_nccl: mismatch"],
     "test_other_suspects": [r"mismatch with suspects \[0\]; got mismatch with suspects \[2\]"],
+    "test_finding_outside_the_block": [r"\Aranks 0-2 failed: .*CollectiveError"],
     "test_no_finding": [r"\Aexpected a finding: deadlock; got none"],
     "test_hang": [r"\Achecked_nccl: timeout at call 1 .*rank 1", r"test_user.py:\d+ in test_hang"],
     "test_hang_outside_a_call": [
@@ -204,7 +211,7 @@ def test_under_xdist_and_from_a_package(tmp_path):
     (tmp_path / "tests").mkdir()
     (tmp_path / "tests/__init__.py").touch()
     (tmp_path / "tests/test_user.py").write_text(SUITE)
-    done = run_pytest(tmp_path, "-n2", "--import-mode=importlib", "-k", "passes or test_finding")
+    done = run_pytest(tmp_path, "-n2", "--import-mode=importlib", "-k", "passes or test_caught")
     assert "1 failed, 9 passed" in done.stdout, done.stdout
     assert "rank 2 differs in shape" in done.stdout
 

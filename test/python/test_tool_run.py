@@ -142,6 +142,7 @@ def test_strict_makes_different_lines_an_error(forked, options, status):
     done = forked(source, *options)
     assert done.returncode == status, done.stdout
     assert done.stdout.count("checked_nccl: callsite at call 1") == bool(status), done.stdout
+    assert "Traceback" not in done.stdout
 
 
 def test_timeout_ends_a_hang_with_a_report(forked, tmp_path):

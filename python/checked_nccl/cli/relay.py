@@ -24,8 +24,11 @@ _MOST_HELD = 1 << 20
 # torch puts "[rank3]: " before an uncaught exception's lines, unless empty, and writes all at once.
 _RANKS_TRACEBACK = re.compile(r"(\[rank\d+\]:) Traceback .*\n(?:\n*\1.*\n)*")
 _TRACEBACK = r"Traceback \(most recent call last\):\n(?:(?:\[rank\d+\]:)?  .*\n)+"
+_SPAWNS = rf"{_TRACEBACK}[\w.]+\.ProcessRaisedException: \n\n-- Process .*\n"
+# Only torchrun knows which signal has killed a rank, so that line stays.
 _TORCHRUNS = re.compile(
-    r"^[WE]\d{4} [\d:.]+ \d+ \S*torch/distributed/elastic/multiprocessing/api\.py:\d+\] .*\n"
+    r"^[WE]\d{4} [\d:.]+ \d+ \S*torch/distributed/elastic/multiprocessing/api\.py:\d+\] "
+    r"(?!failed \(exitcode: -).*\n"
     rf"|{_TRACEBACK}[\w.]+\.ChildFailedError: \n=+\n(?:.*\n)+?=+\n",
     re.MULTILINE,
 )
@@ -39,9 +42,8 @@ def without_echoes(text: str, reports: list[Report]) -> str:
 
     text = _RANKS_TRACEBACK.sub(unless_echo, text)
     for report in reports:
-        text = re.sub(
-            rf"(?:{_TRACEBACK}[\w.]+: |^){re.escape(report.text)}\n", "", text, flags=re.M
-        )
+        echo = rf"(?:(?:{_SPAWNS})?{_TRACEBACK}[\w.]+: |^){re.escape(report.text)}\n+"
+        text = re.sub(echo, "", text, flags=re.MULTILINE)
     return _TORCHRUNS.sub("", text)
 
 

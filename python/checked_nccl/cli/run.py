@@ -217,9 +217,6 @@ def _run(options: argparse.Namespace, program: list[str], found: NewReports) -> 
         told = _end(family, relay, signals)
 
     verdict = _judge(found, family.status, signals)
-    if options.junit:
-        seconds = time.monotonic() - began
-        write_file(options.junit, ci.junit(name, seconds, found.reports, verdict.failure))
     if told and not signals:
         say(f"warning: ended what the launcher had left running ({told} in all)")
     traces = set(found.folder.glob("trace*.json")) - older_traces
@@ -230,6 +227,9 @@ def _run(options: argparse.Namespace, program: list[str], found: NewReports) -> 
     if found.reports:
         say(f"for each rank's last calls: checked-nccl explain {shlex.quote(str(found.folder))}")
     _show(found, github=github)
+    if options.junit:
+        seconds = time.monotonic() - began
+        write_file(options.junit, ci.junit(name, seconds, found.reports, verdict.failure))
     return verdict.status
 
 

@@ -91,8 +91,9 @@ def _describe(error: BaseException, task: Task, result: Result) -> None:
 
 
 def _leave_group() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    with contextlib.suppress(checked_nccl.CollectiveError):  # Its file is judged with the rest.
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
 
 def _run(folder: Path) -> None:
@@ -119,9 +120,7 @@ def _run(folder: Path) -> None:
     except BaseException as error:
         _describe(error, task, result)
         tell()
-        # Leaving from this block tells the other ranks which exception it was.
-        with contextlib.suppress(checked_nccl.CollectiveError):
-            _leave_group()
+        _leave_group()  # From this block, it tells the other ranks which exception it was.
 
 
 def main() -> None:

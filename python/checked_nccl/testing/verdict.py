@@ -63,6 +63,7 @@ def _stack(rank: Rank) -> str:
 
 
 def _own_failures(ranks: list[Rank], reports: list[Report]) -> dict[int, tuple[str, str]]:
+    """Those that are more than one of `reports`."""
     texts = {report.text for report in reports}
     failures = {}
     for rank in ranks:
@@ -82,7 +83,7 @@ def failure(ranks: list[Rank], found: NewReports, limit_s: float) -> str:
     lost = {rank for r in expected if r.kind == "rank_lost" for rank in r.suspects}
     late = {rank for r in found.errors if r.kind == "timeout" for rank in r.suspects}
 
-    own = _own_failures([rank for rank in ranks if rank.number not in lost], found.reports)
+    own = _own_failures([rank for rank in ranks if rank.number not in lost], unexpected)
     skipping = {rank.number for rank in ranks if rank.result.outcome in ("skipped", "xfailed")}
     # That the others then miss a rank which has failed or skipped the test is no news.
     news = [
