@@ -53,6 +53,9 @@ def test_a_real_job_side_by_side_and_in_perfetto(run, tmp_path):
     refused = [event for event in events if event["name"] == "all_reduce (refused)"]
     assert [event["args"]["seq"] for event in refused] == [82] * 3
 
+    next((job.folder / "reports").glob("trace-*-rank2.json")).unlink()
+    assert_shows(explain(job.folder / "reports"), r"^> call 81 .*\n.* in loss .* in accuracy")
+
     for trace in (job.folder / "reports").glob("trace*"):
         trace.unlink()
     assert_shows(
@@ -86,6 +89,21 @@ def test_real_messages_that_wait_for_each_other(run):
         dist.recv(torch.ones(1), 1 - rank)
     """)
     assert_shows(explain(job.folder / "reports"), "^sends and recvs of", r"^> last +recv.* recv")
+
+
+def test_the_group_of_a_real_report_comes_first_and_shows_each_ranks_splits(run):
+    job = run(
+        """
+        rank, world = start()
+        pair = dist.new_group([1, 2], group_desc="pair")
+        if rank:
+            dist.all_to_all_single(torch.ones(2), torch.ones(1 + rank), [1, 1], [rank, 1], pair)
+        dist.barrier()
+        """,
+        3,
+    )
+    first = re.split("^group ", explain(job.folder / "reports"), flags=re.MULTILINE)[1]
+    assert_shows(first, r'\A"pair"', r"^> call 1 .*float32\[2\].*float32\[3\]")
 
 
 def test_a_real_job_with_no_finding_has_no_divergence(run):
@@ -142,7 +160,7 @@ def changed(**changes):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda path: path.unlink(), "a rank that is killed saves none"),
+        (lambda path: path.unlink(), "a rank saves none if it is killed"),
         (lambda path: os.truncate(path, 100), "is cut short"),
         (lambda path: os.truncate(path, 1 << 30), "is larger than the limit"),
         (lambda path: path.write_bytes(b"\x89PNG\xff"), "is not JSON"),

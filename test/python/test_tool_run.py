@@ -69,6 +69,7 @@ def junit_case(path):
     return case
 
 
+@pytest.mark.brief
 def test_a_finding_ends_with_its_one_report(tmp_path, train):
     line = train("""
         print("a line of its own", file=sys.stderr)
@@ -83,7 +84,7 @@ def test_a_finding_ends_with_its_one_report(tmp_path, train):
     (found,) = reports_in(folder)
     assert f"checked-nccl explain {folder}\n" in done.stdout
     assert done.stdout.endswith(f"\n{found['text']}\n")
-    assert done.stdout.count("\n  help: ") == 1
+    assert done.stdout.count(found["text"]) == 1
     assert done.stdout.count("a line of its own") == 3
     for noise in ("Traceback", "[rank", "ChildFailedError", "elastic", "\x1b", "not a setting"):
         assert noise not in done.stdout
@@ -94,6 +95,7 @@ def test_a_finding_ends_with_its_one_report(tmp_path, train):
     assert (case.find("failure").get("type"), case[0].text) == ("mismatch", found["text"])
 
 
+@pytest.mark.brief
 def test_a_clean_module_gets_its_arguments_and_leaves_nothing(tmp_path, train):
     train("dist.barrier()\nif rank == 0: print(__name__, sys.argv[1:])")
     given = ["--n", "3", "--strict", "--", "a b"]
@@ -143,6 +145,13 @@ def test_strict_makes_different_lines_an_error(forked, options, status):
     assert done.returncode == status, done.stdout
     assert done.stdout.count("checked_nccl: callsite at call 1") == bool(status), done.stdout
     assert "Traceback" not in done.stdout
+
+
+def test_values_finds_the_rank_with_a_nan(forked, tmp_path):
+    done = forked("dist.all_reduce(torch.ones(2) * rank / rank)", "--values")
+    assert done.returncode == 70, done.stdout
+    (found,) = reports_in(tmp_path / "out")
+    assert (found["kind"], found["suspects"]) == ("bad_value", [0])
 
 
 def test_timeout_ends_a_hang_with_a_report(forked, tmp_path):
@@ -270,6 +279,7 @@ def test_bad_arguments_are_named(tmp_path, arguments, message):
     assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
 
 
+@pytest.mark.brief
 def test_the_doctor_finds_a_good_installation_well(tmp_path):
     done = checked("doctor", cwd=tmp_path)
     assert done.returncode == 0, done.stdout

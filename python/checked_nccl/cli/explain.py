@@ -61,7 +61,8 @@ def _read(paths: list[Path]) -> Saved:
         if absent := [rank for rank in world if rank not in traces]:
             saved.problems.append(
                 f"there is no trace of {rank_list(absent)}, such as "
-                f"trace-{job}-rank{absent[0]}.json: a rank that is killed saves none"
+                f"trace-{job}-rank{absent[0]}.json: "
+                "a rank saves none if it is killed, or if the finding does not reach it"
             )
         for id in sorted({id for trace in traces.values() for id in trace.reports} - present):
             saved.problems.append(f"the traces refer to report-{id}.json, which was not read")

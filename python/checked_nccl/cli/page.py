@@ -65,12 +65,12 @@ class _Page:
             _element("mark" if number == frame.line else "span", f"{number:>5}  {text}")
             for number, text in self.sources.around(frame.file, frame.line).items()
         ]
-        note = "" if lines else "The source was not found. Name its folder with --source."
+        note = "" if lines else f"{frame.file} was not found. Name its folder with --source."
         if lines and self.saved_ns and self.sources.changed_after(frame.file, self.saved_ns):
             note = "This file has changed since the job ran."
         return _element(
             "div",
-            _element("h4", f"{frame.file}:{frame.line} in {frame.function}"),
+            _element("h4", f"{frame.place} in {frame.function}", title=frame.file),
             _element("p", note, class_="faint") if note else "",
             _element("pre", *lines) if lines else "",
             class_=_classes(library=frame.library),

@@ -17,7 +17,7 @@ from pathlib import Path
 from checked_nccl.cli import ci
 from checked_nccl.cli.processes import Family, keyboard_reaches_children
 from checked_nccl.cli.relay import Relay
-from checked_nccl.cli.saved import NewReports, Report
+from checked_nccl.cli.saved import NewReports
 from checked_nccl.cli.text import (
     UsageError,
     counted,
@@ -189,12 +189,13 @@ def _summarise(found: NewReports, verdict: _Verdict, traces: int, *, github: boo
 
 def _show(found: NewReports, *, github: bool) -> None:
     """The first error comes last, since later ones tend to be its effects."""
-    by_weight: list[Report] = sorted(found.reports, key=lambda report: report.warning)
-    shown = by_weight[:_MOST_SHOWN]
-    if len(shown) < len(by_weight):
-        say(f"showing {len(shown)} of {len(by_weight)} reports")
-    for report in shown if github else ():
-        print(*ci.annotations(report), sep="\n", flush=True)
+    if github:
+        for report in sorted(found.reports, key=lambda report: report.warning)[:_MOST_SHOWN]:
+            print(*ci.annotations(report), sep="\n", flush=True)
+    # A rank has printed each warning already, so none is repeated beside an error.
+    shown = (found.errors or found.reports)[:_MOST_SHOWN]
+    if len(shown) < len(found.reports):
+        say(f"showing {len(shown)} of {len(found.reports)} reports")
     for report in reversed(shown):
         print(file=sys.stderr)
         show_report(report.text, warning=report.warning, stream=sys.stderr)

@@ -143,7 +143,7 @@ def _collectives(record: _Record, last: int) -> Timeline | None:
         column: dict[int, Hashable] = {}
         for rank in record.ranks:
             if made := by_rank.get(rank, {}).get(seq):
-                column[rank] = (made.site_key, passed or made.fingerprint)
+                column[rank] = (made.site_key, passed or (made.fingerprint, made.call))
             elif rank not in by_rank:
                 column[rank] = NO_TRACE
             else:
@@ -207,6 +207,24 @@ def _is_about(report: Report, group: Group) -> bool:
     return report.group == group.name and (not callers or not callers.isdisjoint(group.ranks))
 
 
+def _fill_in(record: _Record, report: Report) -> None:
+    """A report holds a little history, also of ranks that have left no trace."""
+    untraced = set(record.ranks) - set(record.calls)
+    if not untraced or report.kind == "deadlock":  # Its rows are calls in different groups.
+        return
+    traced = {(rank, call.seq): call for rank, calls in record.calls.items() for call in calls}
+    for seq, rows in [*report.history.items(), (report.seq, report.rows)]:
+        vote = "apart" if len({row.stack for row in rows}) > 1 else "agreed"
+        vote = "refused" if seq == report.seq and not report.warning else vote
+        for row in (row for row in rows if row.call):
+            keys = (str(row.stack), row.call)
+            if twin := next(filter(None, (traced.get((rank, seq)) for rank in row.ranks)), None):
+                keys = (twin.site_key, twin.fingerprint)
+            call = Call(seq, row.op, row.call, row.purpose, row.stack, *keys, vote)
+            for rank in untraced.intersection(row.ranks):
+                record.calls.setdefault(rank, []).append(call)
+
+
 def _from_traces(traces: dict[int, Trace], reports: list[Report], job: str) -> Iterable[_Record]:
     ids = {id for trace in traces.values() for id in trace.reports}
     own = [report for report in reports if report.id in ids]
@@ -218,30 +236,26 @@ def _from_traces(traces: dict[int, Trace], reports: list[Report], job: str) -> I
         group = next(iter(groups.values()))
         ranks = sorted({*group.ranks, *groups})
         failed = any(each.failed for each in groups.values())
-        yield _Record(
+        record = _Record(
             title=f'group "{group.name}" ({group.device}, {rank_list(ranks)}){job}',
             ranks=ranks,
             reports=[r for r in own if (failed or r.warning) and _is_about(r, group)],
             calls={rank: each.calls for rank, each in groups.items()},
             failed=failed,
         )
+        for report in record.reports:
+            _fill_in(record, report)
+        yield record
 
 
 def _from_report(report: Report) -> _Record:
-    """A report holds a little history of its own."""
-    steps = dict([*report.history.items(), (report.seq, report.rows)])
-    ranks = sorted({rank for rows in steps.values() for row in rows for rank in row.ranks})
+    rows = [row for rows in (report.rows, *report.history.values()) for row in rows]
+    ranks = sorted({rank for row in rows for rank in row.ranks})
     title = f'group "{report.group}", from {report.path.name} alone'
-    record = _Record(title, ranks, [report], {rank: [] for rank in ranks}, not report.warning)
-    for seq, rows in steps.items():
-        vote = "apart" if len({row.stack for row in rows}) > 1 else "agreed"
-        vote = "refused" if seq == report.seq and not report.warning else vote
-        for row in rows:
-            call = Call(
-                seq, row.op, row.call, row.purpose, row.stack, str(row.stack), row.call, vote
-            )
-            for rank in row.ranks if row.call else ():
-                record.calls[rank].append(call)
+    record = _Record(title, ranks, [report], failed=not report.warning)
+    _fill_in(record, report)
+    for rank in ranks:
+        record.calls.setdefault(rank, [])
     return record
 
 
@@ -251,8 +265,7 @@ def timelines(saved: Saved, last: int) -> list[Timeline]:
     for job, traces in saved.jobs.items():
         records += _from_traces(traces, saved.reports, f" of job {job}" * (len(saved.jobs) > 1))
     traced = {id for job in saved.jobs.values() for trace in job.values() for id in trace.reports}
-    # The rows of a deadlock are calls in different groups, which do not line up.
-    alone = [r for r in saved.reports if r.id not in traced and r.kind != "deadlock"]
-    records += map(_from_report, alone)
+    records += (_from_report(report) for report in saved.reports if report.id not in traced)
+    records.sort(key=lambda record: not record.reports)  # Other groups show only the effects.
     made = [make(record, last) for record in records for make in (_collectives, _messages)]
     return sorted(filter(None, made), key=lambda timeline: not timeline.troubled)
