@@ -5,12 +5,13 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import textwrap
 import time
 from pathlib import Path
+
+from checked_nccl.testing.forks import ForkServer, reserved_port
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
@@ -66,31 +67,10 @@ def reports_in(folder):
     return [json.loads(path.read_text()) for path in sorted(Path(folder).glob("report*.json"))]
 
 
-@contextlib.contextmanager
-def reserved_port():
-    """A port that is bound but not listening, so only a server that asks for it can get it."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
-
-
-class Zygote:
+class Zygote(ForkServer):
     def __init__(self, **env):
-        self.process = subprocess.Popen(
-            [sys.executable, str(HERE / "zygote.py")],
-            env=clean_environment(**env),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-
-    def ask(self, **request):
-        print(json.dumps(request), file=self.process.stdin, flush=True)
-        return json.loads(self.process.stdout.readline())
-
-    def close(self):
-        self.process.communicate(timeout=LIMIT_S)
+        self.env = clean_environment(**env)
+        super().__init__([str(HERE / "zygote.py")], self.env)
 
 
 class Job:
@@ -112,12 +92,11 @@ class Job:
             own = {"RANK": str(rank), "CHECKED_NCCL_HOST_ID": f"host{rank * hosts // ranks}"}
             log = folder / f"rank{rank}.log"
             log.touch()
-            request = {"script": str(script), "cwd": str(folder), "log": str(log)}
-            self.pids.append(zygote.ask(env=common | own | env, **request))
+            self.pids.append(zygote.fork(zygote.env | common | own | env, folder, log, str(script)))
 
     def running(self, rank):
         if self.codes[rank] is None:
-            self.codes[rank] = self.zygote.ask(poll=self.pids[rank])
+            self.codes[rank] = self.zygote.poll(self.pids[rank])
         return self.codes[rank] is None
 
     def until(self, condition, limit_s=LIMIT_S):

@@ -1,9 +1,16 @@
 """The Python interface, the settings, and the ways to make a group."""
 
 import json
+import linecache
+import threading
+import time
 
 import pytest
+import torch
 import torch.distributed as dist
+
+import checked_nccl
+from checked_nccl.testing import expect_finding
 
 MISMATCH = """
     rank, world = start()
@@ -55,40 +62,39 @@ def test_the_error_carries_the_report_and_the_program_can_start_again(run, hosts
     assert report["calls"][0]["stack"][0]["file"] == str(job.script)
 
 
-def test_a_failed_subgroup_leaves_the_others_working(run):
-    job = run("""
-        rank, world = start()
-        for _ in range(2):
-            group = dist.new_group()
-            with pytest.raises(checked_nccl.CollectiveError):
-                dist.all_reduce(torch.ones(2 + rank), group=group)
-            dist.destroy_process_group(group)
-            dist.barrier()
-        finish()
-    """)
-    assert job.codes == [0, 0], str(job)
-    assert sorted(report["group"] for report in job.reports) == ["1", "2"]
+@pytest.mark.checked_ranks(2)
+def test_a_failed_subgroup_leaves_the_others_working():
+    for name in ("1", "2"):
+        group = dist.new_group()
+        with expect_finding("mismatch", match=f'group "{name}"') as found:
+            dist.all_reduce(torch.ones(2 + dist.get_rank()), group=group)
+        assert found.report["group"] == name
+        dist.destroy_process_group(group)
+        dist.barrier()
 
 
+def poll(work):
+    while not work.is_completed():
+        time.sleep(0.01)
+
+
+@pytest.mark.checked_ranks(2)
 @pytest.mark.parametrize(
     "use",
     [
-        "work.wait()",
-        "work.get_future().wait()",
-        "while not work.is_completed(): time.sleep(0.01)",
-        "finish()",
+        lambda work: work.wait(),
+        lambda work: work.get_future().wait(),
+        poll,
+        lambda work: dist.destroy_process_group(),
     ],
+    ids=["wait", "future", "poll", "destroy"],
 )
-def test_every_way_to_end_an_async_call_raises_the_error(run, use):
-    job = run(f"""
-        rank, world = start()
-        work = dist.all_reduce(torch.ones(2 + rank), async_op=True)  # blame
-        with pytest.raises(checked_nccl.CollectiveError):
-            {use}
-        finish()
-    """)
-    job.report("mismatch", [])
-    assert job.codes == [0, 0], str(job)
+def test_every_way_to_end_an_async_call_raises_the_error(use):
+    work = dist.all_reduce(torch.ones(2 + dist.get_rank()), async_op=True)
+    with expect_finding("mismatch", suspects=[]) as found:
+        use(work)
+    made_at = found.report["calls"][0]["stack"][0]
+    assert "async_op=True" in linecache.getline(made_at["file"], made_at["line"])
 
 
 def test_an_error_that_nobody_asks_for_is_printed_and_fails_the_process(run):
@@ -171,17 +177,12 @@ def test_groups_made_in_another_order(run):
     ).report("mismatch", [2], ["new_group([0, 1])", "new_group([1, 2])"], told=[0, 1, 2])
 
 
-def test_a_rank_outside_a_group_need_not_make_it(run):
-    run(
-        """
-        rank, world = start()
-        if rank < 2:
-            dist.barrier(dist.new_group([0, 1]))
-        dist.barrier()
-        finish()
-        """,
-        3,
-    ).assert_clean()
+@pytest.mark.checked_ranks(3)
+def test_a_rank_outside_a_group_need_not_make_it():
+    rank = dist.get_rank()
+    if rank < 2:
+        dist.barrier(dist.new_group([0, 1]))
+    dist.barrier()
 
 
 def test_checked_subgroups_of_an_unchecked_job(run, hosts):
@@ -256,21 +257,19 @@ def test_labels_join_the_fingerprint(run):
     ).report("mismatch", [1], ["label", '"loss/1"', '"loss/2"'], told=[0, 1, 2])
 
 
-def test_a_label_belongs_to_its_thread(run):
-    run("""
-        rank, world = start()
-        with checked_nccl.label(f"rank {rank}"):
-            thread = threading.Thread(target=dist.barrier)
-            thread.start()
-            thread.join()
-        with checked_nccl.label("same"):
-            future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
-            if rank:
-                future.wait()  # So its callback runs on this thread, and rank 0's need not.
-            future.then(lambda _: dist.all_reduce(torch.ones(2))).wait()
-        dist.barrier()
-        finish()
-    """).assert_clean()
+@pytest.mark.checked_ranks(2)
+def test_a_label_belongs_to_its_thread():
+    rank = dist.get_rank()
+    with checked_nccl.label(f"rank {rank}"):
+        thread = threading.Thread(target=dist.barrier)
+        thread.start()
+        thread.join()
+    with checked_nccl.label("same"):
+        future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+        if rank:
+            future.wait()  # So its callback runs on this thread, and rank 0's need not.
+        future.then(lambda _: dist.all_reduce(torch.ones(2))).wait()
+    dist.barrier()
 
 
 def test_label_and_site_follow_backward_to_an_autograd_thread(run):
@@ -327,25 +326,21 @@ def test_users_text_stays_text(run):
     assert report["calls"][1]["label"].startswith("\x1b[2J\n")
 
 
-def test_register_rejects_bad_names(run):
-    run(
-        """
-        for name, devices, message in [
-            ("mine", {}, "cpu= or cuda="),
-            ("gloo", {"cpu": "fake"}, "already a backend"),
-            ("a:b", {"cpu": "gloo"}, "not a backend's name"),
-            ("mine", {"cpu": "checked_nccl"}, "checked backend itself"),
-        ]:
-            with pytest.raises(ValueError, match=message):
-                checked_nccl.register(name, **devices)
-        with pytest.raises(TypeError, match="takes a str"):
-            checked_nccl.label(3)
-        checked_nccl.register("mine", cpu="glue")
-        with pytest.raises(ValueError, match="no backend named 'glue'"):
-            dist.init_process_group("mine")
-        """,
-        1,
-    ).assert_clean()
+@pytest.mark.checked_ranks(1, backend=None)
+def test_register_rejects_bad_names():
+    for name, devices, message in [
+        ("mine", {}, "cpu= or cuda="),
+        ("gloo", {"cpu": "fake"}, "already a backend"),
+        ("a:b", {"cpu": "gloo"}, "not a backend's name"),
+        ("mine", {"cpu": "checked_nccl"}, "checked backend itself"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            checked_nccl.register(name, **devices)
+    with pytest.raises(TypeError, match="takes a str"):
+        checked_nccl.label(3)
+    checked_nccl.register("mine", cpu="glue")
+    with pytest.raises(ValueError, match="no backend named 'glue'"):
+        dist.init_process_group("mine")
 
 
 def test_rank_zero_says_once_that_checking_is_on(run):

@@ -1,10 +1,16 @@
 """A correct program gets the same bits, and the same local errors, as on plain Gloo."""
 
 import json
+import time
+from datetime import timedelta
 
 import odd_calls
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed import _functional_collectives as functional
+
+import checked_nccl
 
 RANDOM_PROGRAM = """
     import random
@@ -106,47 +112,42 @@ def test_views_are_stopped_exactly_where_gloo_misreads_them(run):
     }, seen
 
 
-def test_malformed_arguments_raise_locally_and_take_no_number(run):
-    run("""
-        import odd_calls
-        rank, world = start()
-        accepted = {"all_reduce-two", "into_tensor-empty", "reduce_scatter-uneven", "single-flat"}
-        # Gloo finds these out only while it runs the operation, on every rank alike.
-        late = {"all_reduce-int16", "all_reduce-float-band", "all_reduce-int-avg"}
-        for name, call in odd_calls.ARGUMENTS.items():
-            if name in accepted:
+@pytest.mark.checked_ranks(2)
+def test_malformed_arguments_raise_locally_and_take_no_number():
+    rank, world = dist.get_rank(), dist.get_world_size()
+    accepted = {"all_reduce-two", "into_tensor-empty", "reduce_scatter-uneven", "single-flat"}
+    # Gloo finds these out only while it runs the operation, on every rank alike.
+    late = {"all_reduce-int16", "all_reduce-float-band", "all_reduce-int-avg"}
+    for name, call in odd_calls.ARGUMENTS.items():
+        if name in accepted:
+            call(rank)
+        elif rank == 0 or name in late:
+            with pytest.raises((RuntimeError, ValueError)) as caught:
                 call(rank)
-            elif rank == 0 or name in late:
-                with pytest.raises((RuntimeError, ValueError)) as caught:
-                    call(rank)
-                assert not isinstance(caught.value, checked_nccl.CollectiveError), name
-            total = torch.ones(1)
-            dist.all_reduce(total)
-            assert total.item() == world, name
-        finish()
-    """).assert_clean()
+            assert not isinstance(caught.value, checked_nccl.CollectiveError), name
+        total = torch.ones(1)
+        dist.all_reduce(total)
+        assert total.item() == world, name
 
 
-def test_differences_that_cannot_change_the_result_are_accepted(run):
-    run("""
-        rank, world = start()
-        for shapes in [([], [1]), ([4], [4, 1]), ([1, 4], [4, 1]), ([6], [2, 3]), ([0], [0, 3])]:
-            value = torch.ones(shapes[rank])
-            dist.all_reduce(value)
-            assert value.eq(2).all()
-
-        value = torch.ones(3)
-        dist.all_reduce_coalesced([value]) if rank else dist.all_reduce(value)
+@pytest.mark.checked_ranks(2)
+def test_differences_that_cannot_change_the_result_are_accepted():
+    rank = dist.get_rank()
+    for shapes in [([], [1]), ([4], [4, 1]), ([1, 4], [4, 1]), ([6], [2, 3]), ([0], [0, 3])]:
+        value = torch.ones(shapes[rank])
+        dist.all_reduce(value)
         assert value.eq(2).all()
 
-        whole, mine = torch.zeros(4), torch.full((2,), rank + 1.0)
-        if rank:
-            dist.all_gather_into_tensor(whole, mine)
-        else:
-            dist.all_gather(list(whole.chunk(2)), mine)
-        assert whole.tolist() == [1, 1, 2, 2]
-        finish()
-    """).assert_clean()
+    value = torch.ones(3)
+    dist.all_reduce_coalesced([value]) if rank else dist.all_reduce(value)
+    assert value.eq(2).all()
+
+    whole, mine = torch.zeros(4), torch.full((2,), rank + 1.0)
+    if rank:
+        dist.all_gather_into_tensor(whole, mine)
+    else:
+        dist.all_gather(list(whole.chunk(2)), mine)
+    assert whole.tolist() == [1, 1, 2, 2]
 
 
 def test_one_rank_runs_thousands_of_calls_ahead(run, hosts):
@@ -170,45 +171,40 @@ def test_one_rank_runs_thousands_of_calls_ahead(run, hosts):
     ).assert_clean()
 
 
-def test_work_behaves_as_gloos_does(run):
-    run("""
-        rank, world = start()
-        side = dist.new_group(backend="gloo")
-        value = torch.ones(2)
-        if rank == 1:
-            dist.barrier(side)
-        work = dist.all_reduce(value, async_op=True)
-        if rank == 0:
-            assert not work.is_completed()
-            with pytest.raises(RuntimeError, match="timed out"):
-                work.wait(timedelta(seconds=0.2))
-            dist.barrier(side)
-        assert work.wait()
-        assert work.is_completed()
-        assert work.result()[0].tolist() == work.get_future().value()[0].tolist() == [2, 2]
+@pytest.mark.checked_ranks(2)
+def test_work_behaves_as_gloos_does():
+    rank = dist.get_rank()
+    side = dist.new_group(backend="gloo")
+    value = torch.ones(2)
+    if rank == 1:
+        dist.barrier(side)
+    work = dist.all_reduce(value, async_op=True)
+    if rank == 0:
+        assert not work.is_completed()
+        with pytest.raises(RuntimeError, match="timed out"):
+            work.wait(timedelta(seconds=0.2))
+        dist.barrier(side)
+    assert work.wait()
+    assert work.is_completed()
+    assert work.result()[0].tolist() == work.get_future().value()[0].tolist() == [2, 2]
 
-        from torch.distributed import _functional_collectives as functional
-        assert functional.all_reduce(value, "sum", dist.group.WORLD).tolist() == [4, 4]
-        assert torch._C._distributed_c10d._get_work_registry_size() == 0
+    assert functional.all_reduce(value, "sum", dist.group.WORLD).tolist() == [4, 4]
+    assert torch._C._distributed_c10d._get_work_registry_size() == 0
 
-        assert dist.group.WORLD._get_sequence_number_for_group() == 2
-        finish()
-    """).assert_clean()
+    assert dist.group.WORLD._get_sequence_number_for_group() == 2
 
 
 @pytest.mark.xfail(
     torch.__version__ < "2.14", reason="its profiler can drop the event of a deferred launch"
 )
-def test_the_profiler_sees_a_deferred_launch(run):
-    run("""
-        rank, world = start()
-        for step in range(6):
-            with torch.profiler.profile() as profile:
-                time.sleep(0.05 * (rank == step % 2))
-                dist.all_reduce(torch.ones(2))
-            assert "gloo:all_reduce" in [event.name for event in profile.events()]
-        finish()
-    """).assert_clean()
+@pytest.mark.checked_ranks(2)
+def test_the_profiler_sees_a_deferred_launch():
+    rank = dist.get_rank()
+    for step in range(6):
+        with torch.profiler.profile() as profile:
+            time.sleep(0.05 * (rank == step % 2))
+            dist.all_reduce(torch.ones(2))
+        assert "gloo:all_reduce" in [event.name for event in profile.events()]
 
 
 def test_an_op_that_gloo_lacks_raises_its_error_and_is_still_compared(run):

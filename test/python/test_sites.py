@@ -1,6 +1,11 @@
 """The call-site policy, and what a report says of where the ranks parted."""
 
+import pytest
+import torch
+import torch.distributed as dist
 from jobs import CASES
+
+from checked_nccl.testing import expect_finding
 
 SWAPPED = """
     def loss():
@@ -50,18 +55,12 @@ def test_strict_leaves_alone_what_is_exempt(run):
         run(CASES / f"healthy/{name}.py", ranks, CHECKED_NCCL_CALLSITES="error").assert_clean()
 
 
-def test_install_prefixes_may_differ(run):
-    run(
-        """
-        rank, world = start()
-        source = "def step():\\n    dist.all_reduce(torch.ones(1))\\n"
-        folder = "/opt/venv/lib/site-packages" if rank else "/home/src"
-        exec(compile(source, folder + "/trainer/loop.py", "exec"))
-        step()
-        finish()
-        """,
-        CHECKED_NCCL_CALLSITES="error",
-    ).assert_clean()
+@pytest.mark.checked_ranks(2, env={"CHECKED_NCCL_CALLSITES": "error"})
+def test_install_prefixes_may_differ():
+    folder = "/opt/venv/lib/site-packages" if dist.get_rank() else "/home/src"
+    value = torch.ones(1)
+    exec(compile("dist.all_reduce(value)", f"{folder}/trainer/loop.py", "exec"))
+    assert value.item() == 2
 
 
 def test_a_parting_is_cited_a_thousand_calls_later(run):
@@ -82,10 +81,9 @@ def test_a_parting_is_cited_a_thousand_calls_later(run):
     assert [past["seq"] for past in report["history"]] == list(range(993, 1001))
 
 
-def test_code_that_is_made_and_dropped_keeps_its_own_lines(run):
-    run("""
-        rank, world = start()
-        for line in range(1, 200):
-            size = 1 + (rank and line == 199)
-            exec(compile("\\n" * line + "dist.all_reduce(torch.ones(size))", "made.py", "exec"))
-    """).report("mismatch", [], ["made.py:200"])
+@pytest.mark.checked_ranks(2)
+@expect_finding("mismatch", suspects=[], match=r"made\.py:200\b")
+def test_code_that_is_made_and_dropped_keeps_its_own_lines():
+    for line in range(1, 200):
+        size = 1 + (dist.get_rank() and line == 199)
+        exec(compile("\n" * line + f"dist.all_reduce(torch.ones({size}))", "made.py", "exec"))
