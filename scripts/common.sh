@@ -39,11 +39,24 @@ assert os.path.exists(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null;
   install_python_packages "torch${TORCH:+==$TORCH}" numpy
 }
 
+# Makes an environment around the torch of python3, from a folder of wheels.
+make_offline_environment() {
+  if [[ ! -d $1 ]]; then
+    echo "$1 is missing. Run scripts/test-gpu --prepare where there is a network." >&2
+    exit 1
+  fi
+  export PIP_NO_INDEX=1 PIP_FIND_LINKS=$1
+  python3 -m venv "$venv"
+  python3 -c 'import site; print(*site.getsitepackages(), site.getusersitepackages(), sep="\n")' \
+    >"$("$python" -c 'import site; print(site.getsitepackages()[0])')/torch.pth"
+  "$python" -m pip install --quiet -r test/requirements.txt
+}
+
 # Builds and installs the package as a user would, unless that has been done for these sources.
 install_package() {
   local stamp
   stamp=$({
-    find CMakeLists.txt pyproject.toml python src third_party -type f ! -name '*.pyc' -print0 |
+    find CMakeLists.txt pyproject.toml include python src third_party -type f ! -name '*.pyc' -print0 |
       sort -z | xargs -0 cat
     "$python" -c 'import importlib.metadata as m; print(m.version("torch"))'
   } | sha256sum)
@@ -54,14 +67,19 @@ install_package() {
   fi
 }
 
-# Configures and builds the torch-free layers: build_cpp FOLDER [CMAKE OPTION]...
-build_cpp() {
+# Configures the torch-free layers and their tests: configure_cpp FOLDER [CMAKE OPTION]...
+configure_cpp() {
   local folder=$1
   shift
   PATH=$venv/bin:$PATH cmake -S . -B "$folder" -G Ninja --log-level=WARNING \
     -DPython_EXECUTABLE="$python" -DCHECKED_NCCL_TORCH=OFF -DCHECKED_NCCL_TESTS=ON \
     -DCHECKED_NCCL_WERROR=ON "$@"
-  "$venv/bin/ninja" -C "$folder" --quiet -j "$(nproc)"
+}
+
+# The same, and builds them.
+build_cpp() {
+  configure_cpp "$@"
+  "$venv/bin/ninja" -C "$1" --quiet -j "$(nproc)"
 }
 
 install_test_tools() {

@@ -12,7 +12,7 @@ class Ring : public boost::circular_buffer<T> {
  public:
   void push(T value) {
     constexpr std::size_t kSmallest = 8;
-    constexpr std::size_t kAlwaysKept = 256;
+    constexpr std::size_t kAlwaysKept = 512;
     if (this->full()) {
       this->set_capacity(std::max(kSmallest, 2 * this->capacity()));
     } else if (this->capacity() > kAlwaysKept && this->size() < this->capacity() / 8) {

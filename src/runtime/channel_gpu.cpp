@@ -156,7 +156,7 @@ void Channel::untrack(const Ticket& ticket) {
 }
 
 void Channel::track(const Ticket& ticket, const Launched& launched) {
-  constexpr std::size_t kCallsPerPoll = 512;
+  constexpr std::size_t kCallsPerPoll = 128;
   OnGpu* entry = findOnGpu(ticket);
   if (entry == nullptr) {  // The lane has been closed.
     return;

@@ -208,7 +208,10 @@ void Job::dispatch(Lock& lock, const Channel* active) {
   lock.lock();
 }
 
-void Job::send(Rank to, const Message& message) { network_.send(to, encode(message)); }
+void Job::send(Rank to, const Message& message) {
+  tallies_ += std::holds_alternative<Tally>(message) ? 1 : 0;
+  network_.send(to, encode(message));
+}
 
 std::shared_ptr<void> Job::shareBoard(Id lane, std::size_t bytes, const Ranks& others) {
   return network_.shareBoard(lane, bytes, others);
@@ -364,6 +367,11 @@ TraceFile Job::trace() {
 std::string Job::stats() {
   const Lock lock(mutex_);
   return renderStats(rank(), node_.traces());
+}
+
+Job::Footprint Job::footprint() {
+  const Lock lock(mutex_);
+  return {tallies_, network_.connections()};
 }
 
 void Job::setModel(ModelState model) {

@@ -70,6 +70,13 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   TraceFile trace();
   std::string stats();
 
+  /// What this rank has asked of the network, for comparing real jobs with the simulation.
+  struct Footprint {
+    std::size_t tallies = 0;
+    std::size_t connections = 0;
+  };
+  Footprint footprint();
+
   void setModel(ModelState model);
   void dropModel(const std::string& name);
 
@@ -132,6 +139,7 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   std::vector<std::string> notices_;
   std::vector<std::uint64_t> reports_;  ///< The ids of all that were published.
   std::uint64_t launches_ = 0;
+  std::size_t tallies_ = 0;
   std::unordered_set<std::int64_t> callers_;
   std::size_t waitingCallbacks_ = 0;
   std::map<std::string, ModelState> models_;

@@ -90,11 +90,14 @@ class Exchange {
 
   Json awaitTable(const Json& entry) {
     Json table;
+    constexpr Time kLookAgain = 500ms;
     bool entered = false;
+    Time lookedAt{};
     poll([] { return std::string("the other ranks"); },
          [&] {
            // The meeting named in the store may be an old one, until a table holds our own nonce.
-           if (round_ == 1) {
+           if (round_ == 1 && (!entered || monotonicNow() > lookedAt + kLookAgain)) {
+             lookedAt = monotonicNow();
              const auto named = store_.tryGet({"checked_nccl/meeting"});
              if (!named) {
                return false;

@@ -452,6 +452,12 @@ bool Network::reachable(Rank rank) const {
           unacknowledged == 0);
 }
 
+std::size_t Network::connections() const {
+  const std::scoped_lock lock(state_->mutex_);
+  return static_cast<std::size_t>(
+      std::ranges::count_if(state_->outgoing_, [](auto& peer) { return peer.second->wanted; }));
+}
+
 bool Network::flushed() const {
   const std::scoped_lock lock(state_->mutex_);
   return std::ranges::all_of(state_->outgoing_,

@@ -56,6 +56,9 @@ class Network {
 
   bool reachable(Rank rank) const;
 
+  /// To how many ranks it has opened one.
+  std::size_t connections() const;
+
   /// Whether the kernel has taken all that was sent.
   bool flushed() const;
 

@@ -10,6 +10,7 @@
 
 #include "calls.hpp"
 #include "core/text.hpp"
+#include "memory_store.hpp"
 #include "runtime/job.hpp"
 #include "runtime/process.hpp"
 #include "runtime/workers.hpp"
@@ -19,33 +20,6 @@ namespace {
 
 using namespace std::chrono_literals;
 using testing::HasSubstr;
-
-class MemoryStore final : public Store {
- public:
-  void set(const std::string& key, const std::string& value) override {
-    const std::scoped_lock lock(mutex_);
-    values_[key] = value;
-  }
-  std::optional<std::vector<std::string>> tryGet(const std::vector<std::string>& keys) override {
-    const std::scoped_lock lock(mutex_);
-    std::vector<std::string> found;
-    for (const std::string& key : keys) {
-      if (!values_.contains(key)) {
-        return std::nullopt;
-      }
-      found.push_back(values_[key]);
-    }
-    return found;
-  }
-  std::string claim(const std::string& key, const std::string& value) override {
-    const std::scoped_lock lock(mutex_);
-    return values_.emplace(key, value).first->second;
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<std::string, std::string> values_;
-};
 
 /// An inner operation that ends on another thread, some time after its launch.
 class FakeOperation final : public Operation {

@@ -10,7 +10,8 @@ MODES = {
     "named": {},
     "two-hosts": {"hosts": 2},
     "builtin": {"builtin": True},
-    "gate": {"CHECKED_NCCL_LAUNCH": "gate"},
+    "builtin-gate": {"builtin": True, "CHECKED_NCCL_LAUNCH": "gate"},
+    "values": {"CHECKED_NCCL_VALUES": "1"},
 }
 
 
@@ -24,8 +25,30 @@ def read_case(path):
 def combinations():
     """The training cases are slow, and add nothing about transports or launch policies."""
     for path in sorted(CASES.glob("*/*.py")):
-        for mode in ("named", "builtin") if read_case(path)["stage"] == "training" else MODES:
+        case = read_case(path)
+        modes = (
+            ["named", "builtin"]
+            if case["stage"] == "training"
+            else ["named", "two-hosts", "builtin-gate"]
+        )
+        if "kind" not in case and case["stage"] != "values":
+            modes.append("values")
+        for mode in modes:
             yield pytest.param(path, mode, id=f"{path.stem}-{mode}")
+
+
+def grade(job, case, on_gpu=False):
+    stuck = case.get("stuck", [])
+    job.wait(stuck, limit_s=(12 if on_gpu else 4) * case.get("limit_s", 15))
+    if "kind" not in case:
+        job.assert_clean()
+        return
+    job.report(case["kind"], case.get("suspects"), case.get("mentions", ()), case.get("told", ()))
+    gone = [*stuck, *case.get("dies", [])]
+    # A rank that is blocked behind its GPU cannot be given the error, and is ended.
+    ended = {70: 1} if on_gpu else {}
+    codes = {ended.get(code, code) for rank, code in enumerate(job.codes) if rank not in gone}
+    assert codes == {0} if case.get("outcome") == "clean" else {1} <= codes <= {0, 1}, str(job)
 
 
 @pytest.mark.parametrize(("path", "mode"), list(combinations()))
@@ -33,13 +56,4 @@ def test_case(launch, path, mode):
     case = read_case(path)
     if torch.__version__ < case.get("torch", "2.9"):
         pytest.skip(f"plain Gloo cannot run it before torch {case['torch']}")
-    job = launch(path, case["ranks"], **MODES[mode], **case.get("env", {}))
-    stuck = case.get("stuck", [])
-    job.wait(stuck, limit_s=4 * case.get("limit_s", 15))
-    if "kind" not in case:
-        job.assert_clean()
-        return
-    job.report(case["kind"], case.get("suspects"), case.get("mentions", ()), case.get("told", ()))
-    gone = [*stuck, *case.get("dies", [])]
-    codes = {code for rank, code in enumerate(job.codes) if rank not in gone}
-    assert codes == {0} if case.get("outcome") == "clean" else {1} <= codes <= {0, 1}, str(job)
+    grade(launch(path, case["ranks"], **MODES[mode], **case.get("env", {})), case)

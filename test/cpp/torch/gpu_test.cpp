@@ -1,0 +1,474 @@
+// The GPU path of ProcessGroupChecked, over FakeNccl, with a thread for each rank.
+
+#include <gmock/gmock.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+#include <future>
+#include <latch>
+#include <nlohmann/json.hpp>
+#include <numeric>
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+
+#include "c10d/process_group_checked.hpp"
+#include "c10d/store_adapter.hpp"
+#include "core/text.hpp"
+#include "fake_nccl.hpp"
+#include "runtime/workers.hpp"
+#include "transport/host.hpp"
+
+namespace checked_nccl::test {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::chrono_literals;
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+bool eventually(const std::function<bool()>& condition) {
+  for (const Time end = monotonicNow() + 30s; monotonicNow() < end;
+       std::this_thread::sleep_for(5ms)) {
+    if (condition()) {
+      return true;
+    }
+  }
+  return false;
+}
+
+struct Group {
+  c10::intrusive_ptr<FakeNccl> nccl;
+  BackendPtr checked;
+
+  WorkPtr sum(const at::Tensor& tensor, bool async = false) const {
+    Tensors tensors = {tensor};
+    return checked->allreduce(tensors, {.asyncOp = async});
+  }
+  WorkPtr send(const at::Tensor& tensor, int to, int tag = 0) const {
+    Tensors tensors = {tensor};
+    return checked->send(tensors, to, tag);
+  }
+  WorkPtr recv(const at::Tensor& tensor, int from, int tag = 0) const {
+    Tensors tensors = {tensor};
+    return checked->recv(tensors, from, tag);
+  }
+
+  /// A first call, which NCCL blocks in until all ranks have come.
+  void connect() const { sum(at::ones({1})); }
+};
+
+/// A rank that is in two groups of all ranks.
+struct Member {
+  int rank = 0;
+  FakeGpu gpu;
+  std::shared_ptr<Job> job;
+  Group a;
+  Group b;
+};
+
+class GpuPath : public testing::Test {
+ protected:
+  GpuPath() { settings.reportDir = folder; }
+  ~GpuPath() override {
+    Workers::instance().awaitIdle(30s);
+    fs::remove_all(folder);
+  }
+
+  void runRank(int rank, int size, const std::function<void(Member&)>& program) {
+    Member member{rank};
+    member.gpu.name = sharedGpu ? "one" : cat(rank);
+    member.job = Job::start(rank, settings);
+    Ranks members(static_cast<std::size_t>(size));
+    std::iota(members.begin(), members.end(), 0);
+    const auto adapter = std::make_shared<StoreAdapter>(store);
+    member.job->meet(*adapter, members, 30s);
+    for (const auto& [name, group] : {std::pair("a", &member.a), {"b", &member.b}}) {
+      group->nccl = c10::make_intrusive<FakeNccl>(fabrics[group == &member.a ? 0 : 1], member.gpu,
+                                                  rank, size);
+      group->checked = c10::make_intrusive<ProcessGroupChecked>(
+          group->nccl, member.job->open({name, name, "cuda", members, timeout}),
+          Inner{.dialect = Dialect::Nccl,
+                .device = c10::kCUDA,
+                .store = adapter,
+                .gpu = &member.gpu});
+    }
+    EXPECT_NO_THROW(program(member));
+    for (Group* group : {&member.a, &member.b}) {
+      group->checked.reset();
+      group->nccl->abort();
+    }
+    member.gpu.item(at::ones({1}));
+  }
+
+  void run(int size, const std::function<void(Member&)>& program) {
+    std::vector<std::jthread> threads;
+    for (int rank = 0; rank < size; ++rank) {
+      threads.emplace_back([&, rank] { runRank(rank, size, program); });
+    }
+  }
+
+  /// The text of the one report in the report folder; empty while there is none.
+  std::string report() const {
+    std::error_code absent;
+    for (const fs::directory_entry& entry : fs::directory_iterator(folder, absent)) {
+      if (entry.path().filename().string().starts_with("report")) {
+        return nlohmann::json::parse(std::ifstream(entry.path())).at("text");
+      }
+    }
+    return {};
+  }
+
+  /// Reads a result, which must block: a report comes, but no garbage until the program has that.
+  void expectBlockedUntilTold(Member& member, const Group& group, const at::Tensor& tensor) const {
+    auto read = std::async(std::launch::async, [&] { return member.gpu.item(tensor); });
+    EXPECT_TRUE(eventually([&] { return !report().empty(); }));
+    EXPECT_EQ(read.wait_for(300ms), std::future_status::timeout);
+    EXPECT_FALSE(*group.nccl->aborted);
+    EXPECT_THROW(group.sum(tensor), ReportError);
+    EXPECT_EQ(read.wait_for(30s), std::future_status::ready);
+  }
+
+  const fs::path folder = fs::path(testing::TempDir()) / cat("checked_nccl-", randomNumber());
+  Settings settings{.exitAfter = {}};
+  Time timeout = 60s;
+  bool sharedGpu = false;
+  c10::intrusive_ptr<c10d::Store> store = c10::make_intrusive<c10d::HashStore>();
+  std::array<std::shared_ptr<Fabric>, 2> fabrics = {std::make_shared<Fabric>(),
+                                                    std::make_shared<Fabric>()};
+};
+
+class EachPolicy : public GpuPath, public testing::WithParamInterface<Launch> {
+ protected:
+  EachPolicy() { settings.launch = GetParam(); }
+};
+INSTANTIATE_TEST_SUITE_P(Policies, EachPolicy, testing::Values(Launch::Gate, Launch::Watch));
+
+TEST_P(EachPolicy, WorksGoBackUntouchedAndNoCallWaitsForTheGpu) {
+  run(3, [](Member& member) {
+    const FakeStream::Flag released = member.gpu.hold();
+    const at::Tensor tensor = at::ones({8});
+    EXPECT_EQ(member.a.sum(tensor), nullptr);
+    WorkPtr work = member.a.sum(tensor, true);
+    EXPECT_EQ(work, member.a.nccl->lastWork.lock());
+    EXPECT_TRUE(work->getFuture()->completed());
+    work->wait();
+    work.reset();
+    EXPECT_TRUE(member.a.nccl->lastWork.expired()) << "a Work that is kept keeps its tensors";
+    *released = true;
+    EXPECT_EQ(member.gpu.item(tensor), 9);
+  });
+  EXPECT_EQ(report(), "");
+}
+
+TEST_P(EachPolicy, AsyncCallsOnTwoGroupsInOppositeOrderAreNoDeadlock) {
+  run(2, [](Member& member) {
+    member.a.connect();
+    member.b.connect();
+    const Tensors tensors = {at::ones({2}), at::ones({2})};
+    const WorkPtr first = (member.rank == 0 ? member.a : member.b).sum(tensors[0], true);
+    std::this_thread::sleep_for(500ms);
+    const WorkPtr second = (member.rank == 0 ? member.b : member.a).sum(tensors[1], true);
+    first->wait();
+    second->wait();
+    EXPECT_EQ(member.gpu.item(tensors[0]) + member.gpu.item(tensors[1]), 4);
+  });
+  EXPECT_EQ(report(), "");
+}
+
+TEST_P(EachPolicy, ARankThatLaunchedAheadOfAMismatchGetsNoGarbage) {
+  std::latch launched(1);
+  run(2, [&](Member& member) {
+    member.a.connect();
+    const at::Tensor tensor = at::ones({4}, member.rank == 0 ? at::kFloat : at::kInt);
+    if (member.rank == 0) {
+      member.a.sum(tensor);
+      launched.count_down();
+      expectBlockedUntilTold(member, member.a, tensor);
+    } else {
+      launched.wait();
+      EXPECT_THROW(member.a.sum(tensor), ReportError);
+      EXPECT_EQ(member.a.nccl->launches, 1);
+    }
+  });
+  EXPECT_THAT(report(), AllOf(HasSubstr("differ in dtype"), HasSubstr("may have started")));
+}
+
+TEST_P(EachPolicy, SyncCallsOnTwoGroupsInOppositeOrderAreAProvenDeadlock) {
+  std::latch launched(2);
+  run(2, [&](Member& member) {
+    member.a.connect();
+    member.b.connect();
+    const at::Tensor tensor = at::ones({2});
+    (member.rank == 0 ? member.a : member.b).sum(tensor);
+    (member.rank == 0 ? member.b : member.a).sum(tensor);
+    launched.arrive_and_wait();
+    expectBlockedUntilTold(member, member.a, tensor);
+  });
+  EXPECT_THAT(report(), AllOf(HasSubstr("deadlock: ranks 0-1 wait for each other"),
+                              HasSubstr("its GPU waits for rank 1 in call 2 of group \"a\""),
+                              HasSubstr("on the same stream")));
+}
+
+TEST_F(GpuPath, TheBackendAloneCorruptsAMismatch) {
+  run(2, [](Member& member) {
+    Tensors tensors = {at::ones({4}, member.rank == 0 ? at::kFloat : at::kInt)};
+    member.a.nccl->allreduce(tensors, {.asyncOp = false});
+    EXPECT_EQ(member.gpu.item(tensors.front()), 1);
+  });
+}
+
+TEST_F(GpuPath, AGateStopsAMismatchBeforeTheCallThatConnects) {
+  std::latch ready(3);
+  run(3, [&](Member& member) {
+    const at::Tensor tensor = at::ones({member.rank == 1 ? 3 : 4});
+    ready.arrive_and_wait();
+    EXPECT_THAT([&] { member.a.sum(tensor); },
+                ThrowsMessage<ReportError>(HasSubstr("rank 1 differs in shape")));
+    EXPECT_EQ(member.a.nccl->launches, 0);
+  });
+}
+
+TEST_F(GpuPath, RanksStuckInItemBehindDifferentGroupsAreExplainedBeforeTheWatchdog) {
+  timeout = 8s;
+  settings.stall = 1s;
+  testing::internal::CaptureStderr();
+  run(2, [&](Member& member) {
+    member.a.connect();
+    member.b.connect();
+    const Group& group = member.rank == 0 ? member.a : member.b;
+    const at::Tensor tensor = at::ones({2});
+    group.sum(tensor);
+    expectBlockedUntilTold(member, group, tensor);
+  });
+  EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr("notice: possible deadlock"));
+  EXPECT_THAT(report(), AllOf(HasSubstr("deadlock: ranks 0-1"), HasSubstr(".item()"),
+                              testing::ContainsRegex("broke the cycle in [567]")));
+}
+
+TEST_F(GpuPath, BothRanksSendingFirstIsExplained) {
+  timeout = 6s;
+  run(2, [&](Member& member) {
+    const at::Tensor tensor = at::ones({100});
+    member.a.send(tensor, 1 - member.rank)->wait();
+    member.a.recv(tensor, 1 - member.rank)->wait();
+    expectBlockedUntilTold(member, member.a, tensor);
+  });
+  EXPECT_THAT(report(), AllOf(HasSubstr("deadlock"), HasSubstr("batch_isend_irecv")));
+}
+
+TEST_F(GpuPath, ABatchOfMessagesNeverBlocksAndTagsAreIgnored) {
+  run(3, [](Member& member) {
+    const at::Tensor received = at::zeros({100});
+    std::this_thread::sleep_for(member.rank * 200ms);
+    member.a.checked->startCoalescing();
+    EXPECT_EQ(member.a.recv(received, (member.rank + 2) % 3, 7), nullptr);
+    member.a.send(at::full({100}, static_cast<float>(member.rank)), (member.rank + 1) % 3, 8);
+    member.a.checked->endCoalescing()->wait();
+    EXPECT_EQ(member.gpu.item(received), (member.rank + 2) % 3);
+    member.a.checked->shutdown();
+    EXPECT_TRUE(member.a.nccl->wasShutDown);
+  });
+  EXPECT_EQ(report(), "");
+}
+
+TEST_F(GpuPath, ARecvThatDoesNotFitItsMessageIsNotLaunched) {
+  run(2, [](Member& member) {
+    if (member.rank == 0) {
+      member.a.send(at::ones({2}), 1);
+    }
+    member.b.connect();
+    if (member.rank == 1) {
+      std::this_thread::sleep_for(500ms);
+      EXPECT_THAT([&] { member.a.recv(at::ones({3}), 0); },
+                  ThrowsMessage<ReportError>(HasSubstr("differ in shape")));
+      EXPECT_EQ(member.a.nccl->launches, 0);
+    }
+    member.b.sum(at::ones({1}));
+    member.gpu.item(at::ones({1}));
+  });
+}
+
+TEST_F(GpuPath, ASendThatItsPeerLeavesWithoutIsReported) {
+  run(2, [&](Member& member) {
+    if (member.rank == 0) {
+      const at::Tensor tensor = at::ones({100});
+      member.a.send(tensor, 1)->wait();
+      expectBlockedUntilTold(member, member.a, tensor);
+    }
+  });
+  EXPECT_THAT(report(), HasSubstr("rank 1 left without the recv for this send"));
+}
+
+TEST_F(GpuPath, ADeathAfterTheLaunchIsReported) {
+  fs::create_directories(folder);
+  store = c10::make_intrusive<c10d::FileStore>(folder / "store", -1);
+  const at::Tensor tensor = at::ones({2});
+  const pid_t child = ::fork();
+  runRank(child == 0 ? 1 : 0, 2, [&](Member& member) {
+    member.a.checked->eagerConnectSingleDevice(c10::kCPU);
+    member.a.sum(tensor);  // The two processes share no fabric, so it never ends.
+    if (child == 0) {
+      std::this_thread::sleep_for(300ms);
+      std::ignore = std::raise(SIGKILL);
+    }
+    expectBlockedUntilTold(member, member.a, tensor);
+  });
+  EXPECT_EQ(::waitpid(child, nullptr, 0), child);
+  EXPECT_THAT(report(), HasSubstr("rank_lost at call 1 of group \"a\": rank 1 died"));
+}
+
+TEST_F(GpuPath, LeavingWaitsForQueuedCollectives) {
+  run(2, [](Member& member) {
+    const FakeStream::Flag released = member.gpu.hold();
+    const Tensors tensors = {at::ones({2}), at::ones({2})};
+    member.a.sum(tensors[0]);
+    member.b.sum(tensors[1], true);
+    const std::jthread later([&] {
+      std::this_thread::sleep_for(500ms);
+      *released = true;
+    });
+    member.a.checked->shutdown();
+    EXPECT_EQ(tensors[0][0].item<float>(), 2);
+    member.b.checked->shutdown();
+    EXPECT_EQ(tensors[1][0].item<float>(), 2);
+    EXPECT_TRUE(member.a.nccl->wasShutDown && member.b.nccl->wasShutDown);
+  });
+  EXPECT_EQ(report(), "");
+}
+
+TEST_F(GpuPath, ACaptureIsCheckedButNotFollowed) {
+  settings.values = *parseValueChecks("1");
+  run(2, [](Member& member) {
+    member.a.checked->eagerConnectSingleDevice(c10::kCPU);
+    const at::Tensor tensor = at::ones({2});
+    member.gpu.graph.emplace();
+    member.a.sum(tensor);
+    member.a.sum(tensor, true)->wait();
+    const auto graph = *std::exchange(member.gpu.graph, std::nullopt);
+    for (int replay = 0; replay < 2; ++replay) {
+      std::ranges::for_each(graph, [&](const auto& kernel) { member.gpu.stream.push(kernel); });
+    }
+    EXPECT_EQ(member.gpu.item(tensor), 16);
+    member.a.checked->shutdown();
+    EXPECT_TRUE(member.a.nccl->wasShutDown);
+    member.gpu.graph.emplace();
+    EXPECT_THROW(member.b.sum(at::ones({1 + member.rank})), ReportError);
+  });
+}
+
+TEST_F(GpuPath, TwoRanksOnOneGpuAreToldSoBeforeNcclIs) {
+  sharedGpu = true;
+  run(2, [](Member& member) {
+    EXPECT_THAT([&] { member.a.connect(); },
+                ThrowsMessage<ReportError>(
+                    AllOf(HasSubstr("uses the same GPU as rank"), HasSubstr("set_device"))));
+    EXPECT_EQ(member.a.nccl->launches, 0);
+  });
+}
+
+TEST_F(GpuPath, TwoRanksOnOneGpuAreToldSoBeforeAnEagerConnect) {
+  run(3, [&](Member& member) {
+    const auto channel = member.job->open({"c", "c", "", {0, 1, 2}, 60s, true});
+    StoreAdapter adapter(store);
+    const GpuClaim claim{member.rank == 0 ? "own" : "shared", "cuda:1"};
+    EXPECT_THAT([&] { channel->agreeOnCreation(&adapter, "c", claim); },
+                ThrowsMessage<ReportError>(testing::ContainsRegex(
+                    "rank [12] uses the same GPU as rank [12], its cuda:1")));
+    channel->close(std::nullopt);
+  });
+}
+
+TEST_F(GpuPath, WhatNcclRefusesIsRefusedInItsOwnWords) {
+  run(2, [](Member& member) {
+    if (member.rank == 0) {
+      EXPECT_THAT([&] { member.a.sum(at::ones({2, 3}).t()); },
+                  ThrowsMessage<c10::ValueError>(HasSubstr("Tensors must be contiguous")));
+    }
+    Tensors tensors = {at::ones({2})};
+    EXPECT_THAT([&] { member.a.checked->allreduce(tensors, {c10d::ReduceOp::BAND}); },
+                ThrowsMessage<c10::Error>(HasSubstr("BAND with NCCL")));
+    member.a.sum(tensors.front());
+    EXPECT_EQ(member.gpu.item(tensors.front()), 2);
+  });
+  EXPECT_EQ(report(), "");
+}
+
+TEST_F(GpuPath, TheChildOfASplitIsChecked) {
+  run(3, [&](Member& member) {
+    const auto options = c10::make_intrusive<c10d::Backend::Options>("nccl");
+    options->group_name = "child";
+    const Group child{nullptr, member.a.checked->split(store, {2, 0}, options)};
+    ASSERT_EQ(child.checked == nullptr, member.rank == 1);
+    if (child.checked) {
+      EXPECT_THAT([&] { child.sum(at::ones({1 + member.rank})); },
+                  ThrowsMessage<ReportError>(HasSubstr("group \"child\" is ranks 0,2")));
+    }
+  });
+}
+
+TEST_F(GpuPath, ABarrierOnTheCpuWaitsForTheGpuWhereItStandsInForNccl) {
+  struct Cpu final : c10d::Backend {
+    using Backend::Backend;
+    WorkPtr barrier(const c10d::BarrierOptions& /*options*/) override { return nullptr; }
+  };
+  run(2, [](Member& member) {
+    const auto cpu = c10::make_intrusive<ProcessGroupChecked>(
+        c10::make_intrusive<Cpu>(member.rank, 2), member.job->open({"a", "a", "cpu", {0, 1}, 60s}),
+        Inner{.gpu = &member.gpu, .barrierWaitsForGpu = true});
+    const FakeStream::Flag ran = member.gpu.stream.push([] { std::this_thread::sleep_for(300ms); });
+    cpu->barrier({})->wait();
+    EXPECT_TRUE(*ran);
+    member.a.checked->barrier({.asyncOp = false});
+  });
+}
+
+TEST_F(GpuPath, ValuesAreJudgedBeforeTheCallReturns) {
+  settings.values = *parseValueChecks("result,finite");
+  run(3, [](Member& member) {
+    // The CPU stands in for the GPU here, so reading a tensor does not wait for the stream.
+    struct Waiting final : c10d::Backend {
+      explicit Waiting(Member& own) : Backend(own.rank, 3), member(own) {}
+      WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+        member.b.nccl->allreduce(tensors, {.asyncOp = false});
+        member.gpu.item(tensors.front());
+        return options.asyncOp ? member.b.nccl->send(tensors, member.rank, 0) : nullptr;
+      }
+      Member& member;
+    };
+    const Group group{
+        nullptr, c10::make_intrusive<ProcessGroupChecked>(
+                     c10::make_intrusive<Waiting>(member),
+                     member.job->open({"c", "c", "cuda", {0, 1, 2}, 60s}),
+                     Inner{.dialect = Dialect::Nccl, .device = c10::kCUDA, .gpu = &member.gpu})};
+    group.sum(at::rand({300}));
+    group.sum(at::rand({4}), true);
+    member.b.nccl->error = member.rank == 1 ? 0.01F : 0;
+    EXPECT_THAT([&] { group.sum(at::rand({300})); },
+                ThrowsMessage<ReportError>(HasSubstr(
+                    "call 3 of group \"c\": the result of this all_reduce on rank 1 differs")));
+  });
+}
+
+using GpuPathDeathTest = GpuPath;
+
+TEST_F(GpuPathDeathTest, AProgramThatStaysInItemIsEnded) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  settings.exitAfter = 200ms;
+  settings.reportDir.clear();
+  const auto program = [](Member& member) {
+    member.a.connect();
+    if (member.rank == 0) {
+      const at::Tensor tensor = at::ones({100});
+      member.a.recv(tensor, 1)->wait();
+      member.gpu.item(tensor);
+    }
+  };
+  EXPECT_EXIT(run(2, program), testing::ExitedWithCode(70),
+              "left without the send.*Ending it with status 70");
+}
+
+}  // namespace
+}  // namespace checked_nccl::test
