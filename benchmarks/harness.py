@@ -8,7 +8,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -57,31 +57,30 @@ def on_ranks(
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         log = Path(folder, "log")
         log.touch()
+        ends = []
         for rank in range(ranks):
             arguments = (program, (rank, ranks, hosts), folder, world, settings, writer)
             process = context.Process(target=_rank_main, args=arguments)
             process.start()
+            ends.append(process.sentinel)
             stack.callback(process.join)
             stack.callback(process.kill)
             stack.callback(process.join, 10)
-        writer.close()
-        with contextlib.suppress(EOFError):
-            if reader.poll(LIMIT_S):
-                result: Result = reader.recv()
-                return result
+        # A rank ends only after the last barrier, unless it has failed.
+        wait([reader, *ends], LIMIT_S)
+        if reader.poll(1):
+            result: Result = reader.recv()
+            return result
         raise SystemExit(f"a benchmark failed:\n{log.read_text()}")
 
 
 def group(backend: str) -> Any:
-    """A group of all ranks. "detail:NAME" is NAME under TORCH_DISTRIBUTED_DEBUG=DETAIL."""
+    """A new group of all ranks."""
     if backend.endswith("fake"):
         import torch.testing._internal.distributed.fake_pg  # noqa: F401  It registers itself.
 
         checked_nccl.register("checked_fake", cpu="fake")
-    dist.set_debug_level(dist.DebugLevel.DETAIL if "detail:" in backend else dist.DebugLevel.OFF)
-    made = dist.new_group(backend=backend.removeprefix("detail:"))
-    dist.set_debug_level(dist.DebugLevel.OFF)
-    return made
+    return dist.new_group(backend=backend)
 
 
 def _batch(action: Action, calls: int, finish: Action, depth: int) -> float:

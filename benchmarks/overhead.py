@@ -98,12 +98,13 @@ def race_row(
         "checked": "checked_fake" if fake else "checked_nccl",
     }
     actions = {name: make(group(backend)) for name, backend in backends.items()}
+    if not fake:  # DETAIL cannot wrap that one.
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        actions["detail"] = make(group(plain))
+        dist.set_debug_level(dist.DebugLevel.OFF)
     race = Race(actions, calls, plan.rounds(rounds), finish)
-    # DETAIL is so much slower that it gets a shorter race of its own.
-    actions = {"plain": actions["plain"], "detail": make(group(f"detail:{plain}"))}
-    detail = Race(actions, max(1, calls // (50 if fake else 1)), plan.rounds(9), finish)
     cells = [duration(race.median("plain")), race.ratio("again", "plain")]
-    cells += [race.ratio("checked", "plain"), detail.ratio("detail", "plain")]
+    cells += [race.ratio("checked", "plain"), "" if fake else race.ratio("detail", "plain")]
     return f"| {title} | {' | '.join(cells)} |"
 
 
@@ -117,8 +118,8 @@ def do_nothing(plan: Plan) -> Iterator[str]:
 def busy_thread(plan: Plan) -> Iterator[str]:
     """A thread that never rests gives up the GIL once for each switch interval that it is asked."""
 
-    def program() -> str:
-        actions = {name: all_reduce(16)(group(name)) for name in ("fake", "checked_fake")}
+    def program(plain: str, checked: str, calls: int) -> str:
+        actions = {name: all_reduce(16)(group(name)) for name in (plain, checked)}
         done = False
 
         def spin() -> None:
@@ -126,12 +127,15 @@ def busy_thread(plan: Plan) -> Iterator[str]:
                 pass
 
         threading.Thread(target=spin, daemon=True).start()
-        race = Race(actions, 20, plan.rounds(9))
+        race = Race(actions, calls, plan.rounds(7))
         done = True
-        waits = [f"{race.median(name) / sys.getswitchinterval():.2f}" for name in actions]
-        return f"GIL waits for each call beside a busy thread: {waits[0]}; checked, {waits[1]}."
+        waits = [statistics.mean(race.times[name]) / sys.getswitchinterval() for name in actions]
+        return f"| {plain} | {dist.get_world_size()} | {waits[0]:.2f} | {waits[1]:.2f} |"
 
-    yield on_ranks(program)
+    yield "| GIL waits a call, beside a busy thread | ranks | plain | checked |\n|---|---|---|---|"
+    for ranks in (1, 2):
+        yield on_ranks(functools.partial(program, "fake", "checked_fake", 300), ranks)
+    yield on_ranks(functools.partial(program, "gloo", "checked_nccl", 30))
 
 
 def two_hosts(plan: Plan) -> Iterator[str]:
@@ -171,12 +175,12 @@ def real(plan: Plan) -> Iterator[str]:
 def values(plan: Plan) -> Iterator[str]:
     def program() -> str:
         finish = plan.prepare()
-        tensor = torch.rand(25 * MIB // 4, device=plan.device)
+        tensor = torch.zeros(25 * MIB // 4, device=plan.device)
         groups = {name: group(name) for name in (plan.plain, "checked_nccl")}
 
         def call(name: str, wait: bool) -> None:
             with checked_nccl.check_values():
-                work = dist.all_reduce(tensor, dist.ReduceOp.AVG, groups[name], async_op=wait)
+                work = dist.all_reduce(tensor, group=groups[name], async_op=wait)
                 if work is not None:
                     work.wait()
 
@@ -279,13 +283,13 @@ def start_up(plan: Plan) -> Iterator[str]:
     yield f"`import torch` spends {duration(statistics.median(times))} in our entry point."
 
     def making(backend: str) -> Action:
-        return lambda: dist.destroy_process_group(dist.new_group(backend=backend))
+        return lambda: dist.new_group(backend=backend)
 
     def groups() -> str:
         names = {"plain": "gloo", "again": "gloo", "checked": "checked_nccl"}
-        race = Race({name: making(backend) for name, backend in names.items()}, 2, plan.rounds(41))
+        race = Race({name: making(backend) for name, backend in names.items()}, 2, plan.rounds(31))
         return (
-            f"Making and destroying a group takes {duration(race.median('plain'))} on Gloo; "
+            f"Making a group takes {duration(race.median('plain'))} on Gloo; "
             f"{race.ratio('again', 'plain')} times that again, and "
             f"{race.ratio('checked', 'plain')} checked."
         )

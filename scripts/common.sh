@@ -67,6 +67,15 @@ install_package() {
   fi
 }
 
+torch_folder() {
+  "$python" -c 'import importlib.util as u, os; print(os.path.dirname(u.find_spec("torch").origin))'
+}
+
+# Prints ON if there is a CUDA Toolkit and a CUDA build of torch, which checked_nccl::nccl needs.
+can_build_for_cuda() {
+  command -v nvcc >/dev/null && [[ -e $(torch_folder)/lib/libtorch_cuda.so ]] && echo ON || echo OFF
+}
+
 # Configures the torch-free layers and their tests: configure_cpp FOLDER [CMAKE OPTION]...
 configure_cpp() {
   local folder=$1

@@ -141,7 +141,9 @@ class NewGroup:
     def _greet(self, settings: _C.Settings, *, first: bool) -> None:
         lines = [f"warning: {warning}" for warning in settings.warnings]
         if first:
-            over = ", ".join(f"{device} over {backend}" for device, backend in self.inner.items())
+            # Gloo can take CUDA tensors too, which few programs mean it to.
+            shown = [pair for pair in self.inner.items() if pair[0] == "cpu" or pair[1] != "gloo"]
+            over = ", ".join(" over ".join(pair) for pair in shown or self.inner.items())
             state = "off (CHECKED_NCCL=0)" if settings.enabled is False else "on"
             lines.append(f"checking is {state}: {over}")
         if sys.stderr is not None:

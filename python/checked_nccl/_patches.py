@@ -100,7 +100,8 @@ def _watch_scaler(kind: type) -> None:
     for name, around in (("scale", _scaler.scale), ("update", _scaler.update)):
         if name in vars(kind):
             _wrap(kind, name, around)
-    for subclass in kind.__subclasses__():
+    subclasses: list[type] = kind.__subclasses__()
+    for subclass in subclasses:
         _watch_scaler(subclass)
 
 

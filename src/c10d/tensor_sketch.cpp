@@ -56,11 +56,11 @@ std::optional<Element> elementOf(at::ScalarType type) {
                                : std::optional(static_cast<Element>(found - kTypes.begin()));
 }
 
-Sketch sketchValues(const Span& span, bool portable) {
+Sketch sketchValues(const Span& span, bool withWords, bool portable) {
   Sketch sketch;
   if (span.tensor.is_cpu() && !portable) {
     sketch.addValues(address(span), static_cast<std::size_t>(span.count),
-                     *elementOf(span.tensor.scalar_type()), span.salt);
+                     *elementOf(span.tensor.scalar_type()), span.salt, withWords);
     return sketch;
   }
   const at::TensorOptions device = span.tensor.device();
@@ -80,6 +80,7 @@ Sketch sketchValues(const Span& span, bool portable) {
   sketch.sums.assign(first, first + kWidth);
   sketch.squares.assign(first + kWidth, first + 2 * kWidth);
   sketch.rows = static_cast<std::uint64_t>((span.count + kWidth - 1) / kWidth);
+  sketch.add(withWords ? sketchWords(span, sizeof(std::uint64_t), portable) : Sketch{});
   return sketch;
 }
 

@@ -21,7 +21,7 @@ struct Span {
 
 /// CPU memory is read in one fused pass. On any other device, or with `portable`, ATen operations
 /// on the current stream give the same sketch, and only that comes to the host.
-Sketch sketchValues(const Span& span, bool portable = false);
+Sketch sketchValues(const Span& span, bool withWords, bool portable = false);
 
 /// Elements that are longer than `longestWord` bytes count as several words.
 Sketch sketchWords(const Span& span, std::size_t longestWord, bool portable = false);

@@ -170,7 +170,7 @@ std::unique_ptr<ValueProbe> ValueProbe::start(const Operands& operands, Dialect 
     summary.arithmetic = arithmeticFor(operands, members.size());
   }
   if (summary.arithmetic) {
-    summary.input = probe->sketch(probe->inputs_, summary.inputFlaws);
+    summary.input = probe->sketch(probe->inputs_, false, summary.inputFlaws);
   }
   if (summary.inputFlaws.any() && call.purpose.phase == "backward") {
     summary.parameters = interpreter().nonFiniteGradients(call.purpose.model);
@@ -220,12 +220,11 @@ std::vector<Piece> ValueProbe::pieces(const Parts& parts) {
   return pieces;
 }
 
-Sketch ValueProbe::sketch(const Parts& parts, NonFinite& flaws) const {
+Sketch ValueProbe::sketch(const Parts& parts, bool withWords, NonFinite& flaws) const {
   const bool integers = summary_.arithmetic->integerBits != 0;
   Sketch total;
   forEach(parts, [&](const Part&, const Span& span) {
-    total.add(sketchValues(span));
-    total.add(integers ? sketchWords(span, sizeof(std::uint64_t)) : Sketch{});
+    total.add(sketchValues(span, withWords || integers));
   });
   if (summary_.checks.finite && !summary_.scaled &&
       !std::ranges::all_of(total.sums, [](double sum) { return std::isfinite(sum); })) {
@@ -259,14 +258,17 @@ bool ValueProbe::beforeLaunch() {
 
 SummaryPtr ValueProbe::finish() {
   const Op op = summary_.call->op;
+  const bool copied = summary_.checks.result && info(op).family == Op::AllReduce;
+  const bool fused =
+      summary_.arithmetic && !outputs_.empty() && outputs_.front().tensor.itemsize() <= kMovedWord;
   if (summary_.arithmetic) {
-    summary_.output = sketch(outputs_, summary_.outputFlaws);
+    summary_.output = sketch(outputs_, copied && fused, summary_.outputFlaws);
     summary_.output.squares.clear();
   }
-  if (summary_.checks.result && moves_) {
+  if (copied) {
+    summary_.copy = fused ? summary_.output.checksum() : checksum(outputs_);
+  } else if (summary_.checks.result && moves_) {
     summary_.received = pieces(outputs_);
-  } else if (summary_.checks.result && info(op).family == Op::AllReduce) {
-    summary_.copy = checksum(outputs_);
   }
   summary_.rewritten = op != Op::AllReduceCoalesced && version() != version_;
   inputs_.clear();

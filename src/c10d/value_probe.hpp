@@ -44,7 +44,7 @@ class ValueProbe {
   static void forEach(const Parts& parts, FunctionRef<void(const Part&, const Span&)> visit);
   static std::uint64_t checksum(const Parts& parts);
   static std::vector<Piece> pieces(const Parts& parts);
-  Sketch sketch(const Parts& parts, NonFinite& flaws) const;
+  Sketch sketch(const Parts& parts, bool withWords, NonFinite& flaws) const;
   std::int64_t version() const;
 
   Summary summary_;

@@ -83,9 +83,11 @@ void Agreement::ringIfDue(std::size_t member, Seq available) {
   }
 }
 
-void Agreement::listen() {
+void Agreement::listen(bool promptly) {
   if (board_) {
-    board_->row(index_).wakeAt.store((relays() ? relayed_ : decided_) + 1);
+    const Seq next = (relays() ? relayed_ : decided_) + 1;
+    const Seq soon = written_ - std::min(written_, Board::kWindow / 4);
+    board_->row(index_).wakeAt.store(promptly || relays() ? next : std::max(next, soon));
   }
 }
 

@@ -42,8 +42,8 @@ class Agreement {
   bool oneHost() const { return hosts_ == 1; }
 
   /// Asks to be rung when `next` will have a result. Call `next` afterwards, as it may have one
-  /// already.
-  void listen();
+  /// already. Unless `promptly`, the ring comes only when the backlog needs it.
+  void listen(bool promptly);
 
   /// Whether the protocol itself needs this rank to be rung, whatever its program wants.
   bool mustListen() const { return relays() || !backlog_.empty(); }

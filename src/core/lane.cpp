@@ -76,13 +76,14 @@ std::optional<Mailbox::Misfit> Lane::postTransfer(CallPtr call, Time now) {
 }
 
 void Lane::poll(Time now, bool listen) {
+  wanted_ = listen ? nextSeq() : wanted_;
   bool listening = false;
   while (!halted_ && agreed_ < nextSeq()) {
     if (const std::optional<Vote> result = agreement_.next()) {
       decide(*result, now);
       listening = false;
-    } else if (!listening && (listen || agreement_.mustListen())) {
-      agreement_.listen();
+    } else if (!listening && (agreed_ < wanted_ || agreement_.mustListen())) {
+      agreement_.listen(agreed_ < wanted_);
       listening = true;
     } else {
       return;

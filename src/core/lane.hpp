@@ -67,7 +67,8 @@ class Lane {
 
   std::optional<Mailbox::Misfit> postTransfer(CallPtr call, Time now);
 
-  /// Takes in the results that are ready. With `listen`, arranges to be rung for the next one.
+  /// Takes in the results that are ready. With `listen`, arranges to be rung for those of all
+  /// the calls made so far.
   void poll(Time now, bool listen);
 
   /// Whether a peer's vote, or the call itself, is already known to rule it out.
@@ -134,6 +135,7 @@ class Lane {
   Seq first_;
   Seq finished_;
   Seq agreed_;
+  Seq wanted_ = 0;  ///< Someone is waiting for the results of the calls below this.
   Ring<Entry> entries_;
   std::size_t parts_ = 0;  ///< The all_to_all parts that they describe, which grow with the group.
   bool halted_ = false;    ///< Call `agreed_` was voted down.

@@ -249,7 +249,7 @@ Lane* Node::addressee(Id id, Rank from, const Message& message) {
 void Node::handle(Rank from, const Tally& tally, Time now) {
   if (Lane* lane = addressee(tally.lane, from, tally)) {
     lane->agreement().receive(from, tally);
-    lane->poll(now, true);
+    lane->poll(now, false);
   }
 }
 
@@ -327,7 +327,7 @@ void Node::handle(Rank from, const FarewellHeard& /*heard*/, Time /*now*/) { unh
 
 void Node::handle(Rank from, const Audit& audit, Time now) {
   if (Lane* lane = find(audit.lane)) {
-    lane->poll(now, true);
+    lane->poll(now, false);
     lane->auditor().receive(from, audit);
     judge(*lane, now);
   }
@@ -343,7 +343,7 @@ void Node::attachBoard(Id id, std::shared_ptr<void> memory, std::size_t bytes, T
   if (Lane* lane = find(id)) {
     if (bytes == lane->agreement().boardBytes()) {
       lane->agreement().attach(std::move(memory));
-      lane->poll(now, true);
+      lane->poll(now, false);
     }
   } else if (!closed_.contains(id)) {
     earlyBoards_[id] = {std::move(memory), bytes};
@@ -358,7 +358,7 @@ void Node::peerGone(Rank rank, Time now) {
 
 void Node::poll(Time now) {
   for (auto& [id, lane] : lanes_) {
-    lane.poll(now, true);
+    lane.poll(now, false);
   }
 }
 

@@ -65,6 +65,7 @@ class Node {
   /// The program has been given this error. If it now leaves, that is why.
   void noteDelivered(const ReportPtr& report) { cause_ = report; }
   void noteRaised(std::optional<Raised> raised) { raised_ = std::move(raised); }
+  bool leavesInError() const { return raised_.has_value(); }
   void noteExiting() { exiting_ = true; }
   void close(Id lane);
 

@@ -13,26 +13,29 @@
 namespace checked_nccl {
 namespace {
 
-struct BFloat16 {
-  std::uint16_t bits;
-  explicit operator double() const { return std::bit_cast<float>(std::uint32_t{bits} << 16U); }
-};
+enum class BFloat16 : std::uint16_t {};
+enum class Float16 : std::uint16_t {};
 
-struct Float16 {
-  std::uint16_t bits;
+template <typename T>
+double widen(T value) {
+  return static_cast<double>(value);
+}
 
-  /// Without branches, and without subnormal floats, which a thread can be set to flush.
-  explicit operator double() const {
-    const std::uint32_t magnitude = bits & 0x7FFFU;
-    const std::uint32_t special = magnitude >= 0x7C00U ? ~0U : 0U;
-    const std::uint32_t subnormal = magnitude < 0x400U ? ~0U : 0U;
-    const std::uint32_t normal = ((magnitude << 13U) + (112U << 23U)) | (special & 0x7F800000U);
-    const auto small =
-        std::bit_cast<std::uint32_t>(static_cast<float>(static_cast<int>(magnitude)) * 0x1p-24F);
-    return std::bit_cast<float>((small & subnormal) | (normal & ~subnormal) |
-                                ((bits & 0x8000U) << 16U));
-  }
-};
+double widen(BFloat16 value) {
+  return std::bit_cast<float>(static_cast<std::uint32_t>(value) << 16U);
+}
+
+/// Without branches, and without subnormal floats, which a thread can be set to flush.
+[[gnu::always_inline]] inline double widen(Float16 value) {
+  const auto bits = static_cast<std::int32_t>(value);
+  const std::int32_t magnitude = bits & 0x7FFF;
+  const std::int32_t special = (0x7BFF - magnitude) >> 31;
+  const std::int32_t subnormal = (magnitude - 0x400) >> 31;
+  const std::int32_t normal = ((magnitude << 13) + (112 << 23)) | (special & 0x7F800000);
+  const auto small = std::bit_cast<std::int32_t>(static_cast<float>(magnitude) * 0x1p-24F);
+  return std::bit_cast<float>((small & subnormal) | (normal & ~subnormal) |
+                              ((bits & 0x8000) << 16));
+}
 
 constexpr auto kSignShifts = [] {
   std::array<std::uint64_t, kColumns> shifts{};
@@ -57,7 +60,7 @@ struct ValuePass {
 
   [[gnu::always_inline]] void add(const std::byte* __restrict row, std::uint64_t signs) {
     for (std::size_t column = 0; column < kColumns; ++column) {
-      const auto value = static_cast<double>(load<T>(row, column));
+      const double value = widen(load<T>(row, column));
       const std::uint64_t sign = (signs << kSignShifts[column]) & (1ULL << 63U);
       sums[column] += std::bit_cast<double>(std::bit_cast<std::uint64_t>(value) ^ sign);
       squares[column] += value * value;
@@ -78,6 +81,24 @@ struct WordPass {
     }
   }
   Sketch sketch() const { return {.words = {words.begin(), words.end()}}; }
+};
+
+/// Reading the memory is most of the cost, so this is little slower than either of its parts.
+template <typename T, typename Word>
+struct BothPasses {
+  using Item = T;
+  ValuePass<T> values;
+  WordPass<Word> words;
+
+  [[gnu::always_inline]] void add(const std::byte* __restrict row, std::uint64_t signs) {
+    values.add(row, signs);
+    words.add(row, signs);
+  }
+  Sketch sketch() const {
+    Sketch both = values.sketch();
+    both.words = words.sketch().words;
+    return both;
+  }
 };
 
 template <typename Pass>
@@ -104,16 +125,33 @@ template <typename Pass>
                                         std::uint64_t salt) {
   return scanRows<Pass>(data, count, salt);
 }
+
+template <typename Pass>
+[[gnu::target("avx512f,avx512bw,avx512dq,avx512vl")]] Sketch scanWidest(const std::byte* data,
+                                                                        std::size_t count,
+                                                                        std::uint64_t salt) {
+  return scanRows<Pass>(data, count, salt);
+}
 #endif
 
 template <typename Pass>
 Sketch scan(const void* data, std::size_t count, std::uint64_t salt) {
 #ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    return scanWidest<Pass>(static_cast<const std::byte*>(data), count, salt);
+  }
   if (__builtin_cpu_supports("avx2")) {
     return scanWide<Pass>(static_cast<const std::byte*>(data), count, salt);
   }
 #endif
   return scanRows<Pass>(static_cast<const std::byte*>(data), count, salt);
+}
+
+template <typename T, typename Word>
+Sketch scanValues(const void* data, std::size_t count, std::uint64_t salt, bool withWords) {
+  return withWords ? scan<BothPasses<T, Word>>(data, count, salt)
+                   : scan<ValuePass<T>>(data, count, salt);
 }
 
 template <typename T>
@@ -136,12 +174,15 @@ std::uint32_t rowWeight(std::uint64_t salt, std::uint64_t row) {
   return static_cast<std::uint32_t>(rowSigns(salt, row)) | 1U;
 }
 
-void Sketch::addValues(const void* data, std::size_t count, Element element, std::uint64_t salt) {
+void Sketch::addValues(const void* data, std::size_t count, Element element, std::uint64_t salt,
+                       bool withWords) {
   constexpr std::array kScans = {
-      scan<ValuePass<Float16>>,      scan<ValuePass<BFloat16>>,     scan<ValuePass<float>>,
-      scan<ValuePass<double>>,       scan<ValuePass<std::uint8_t>>, scan<ValuePass<std::int8_t>>,
-      scan<ValuePass<std::int16_t>>, scan<ValuePass<std::int32_t>>, scan<ValuePass<std::int64_t>>};
-  add(kScans.at(static_cast<std::size_t>(element))(data, count, salt));
+      scanValues<Float16, std::uint16_t>,      scanValues<BFloat16, std::uint16_t>,
+      scanValues<float, std::uint32_t>,        scanValues<double, std::uint64_t>,
+      scanValues<std::uint8_t, std::uint8_t>,  scanValues<std::int8_t, std::uint8_t>,
+      scanValues<std::int16_t, std::uint16_t>, scanValues<std::int32_t, std::uint32_t>,
+      scanValues<std::int64_t, std::uint64_t>};
+  add(kScans.at(static_cast<std::size_t>(element))(data, count, salt, withWords));
   rows += (count + kColumns - 1) / kColumns;
 }
 

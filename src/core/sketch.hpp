@@ -30,8 +30,10 @@ struct Sketch {
   std::vector<std::uint64_t> words;  ///< Of the bits, each times an odd weight, modulo 2^64.
   std::uint64_t rows = 0;            ///< In `sums`.
 
-  /// Adds an array. Arrays with different `salt` get unrelated weights.
-  void addValues(const void* data, std::size_t count, Element element, std::uint64_t salt);
+  /// Adds an array. Arrays with different `salt` get unrelated weights. `withWords` does
+  /// `addWords` in the same pass, with a word for each element.
+  void addValues(const void* data, std::size_t count, Element element, std::uint64_t salt,
+                 bool withWords = false);
   void addWords(const void* data, std::size_t count, std::size_t wordBytes, std::uint64_t salt);
 
   /// Adds the sketch of other arrays.

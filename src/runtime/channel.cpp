@@ -15,6 +15,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Time kSpin = 30us;
+constexpr Time kSpinAcrossHosts = 200us;
 constexpr int kBusyTurns = 100;  ///< A few microseconds.
 constexpr Time kInterruptCheck = 50ms;
 
@@ -235,9 +236,11 @@ void Channel::spin(Lock& lock, const Ticket& ticket) {
   for (int turn = 0; turn < kBusyTurns && agreement.oneHost() && !agreement.ready(); ++turn) {
     pause();
   }
+  const Time patience = agreement.oneHost() ? kSpin : kSpinAcrossHosts;
   poll(lock, false);
   // The peer, or the monitor that brings its vote, may need this very core.
-  for (const Time end = open() ? monotonicNow() + kSpin : Time{}; open() && monotonicNow() < end;) {
+  for (const Time end = open() ? monotonicNow() + patience : Time{};
+       open() && monotonicNow() < end;) {
     attemptUnlocked(lock, std::this_thread::yield);
     poll(lock, false);
   }

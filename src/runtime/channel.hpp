@@ -140,7 +140,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void untrack(const Ticket& ticket);
   void leftGpu(const Ticket& ticket, Time now);
   void pollGpuSoon();
-  void pollGpu();
+  void pollGpu(Lock& lock);
   bool blocksGpu() const;
   void abortIfBlocking();
   void awaitCallbacks(Lock& lock);
@@ -165,7 +165,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   std::optional<Ticket> oldestAtLastTick_;
   bool watchingInterrupt_ = false;
   Ring<OnGpu> onGpu_;
-  std::vector<OnGpu> polled_;  ///< The polling worker's own, kept for its memory.
+  std::vector<OnGpu> polled_;  ///< The polling thread's own, kept for its memory.
   std::size_t sincePoll_ = 0;
   bool pollingGpu_ = false;
   bool connected_ = false;     ///< A collective has been enqueued.

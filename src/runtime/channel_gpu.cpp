@@ -90,6 +90,11 @@ void Channel::enqueue(CallPtr call, FunctionRef<Launched()> launch, Time patienc
     audit(lock, ticket, *summarise);
   } else {
     track(ticket, launched);
+    // A tick's worth of calls could be many, and waking a worker costs more than these few queries.
+    constexpr std::size_t kCallsPerPoll = 128;
+    if (launched.marker && ++sincePoll_ >= kCallsPerPoll && !std::exchange(pollingGpu_, true)) {
+      pollGpu(lock);
+    }
   }
   job_->dispatch(lock);
   if (failure_ && (error || ahead || summarise)) {
@@ -156,7 +161,6 @@ void Channel::untrack(const Ticket& ticket) {
 }
 
 void Channel::track(const Ticket& ticket, const Launched& launched) {
-  constexpr std::size_t kCallsPerPoll = 128;
   OnGpu* entry = findOnGpu(ticket);
   if (entry == nullptr) {  // The lane has been closed.
     return;
@@ -169,9 +173,6 @@ void Channel::track(const Ticket& ticket, const Launched& launched) {
   } else if (launched.marker) {
     entry->marker = launched.marker;
     entry->stream = launched.stream;
-    if (++sincePoll_ == kCallsPerPoll) {
-      pollGpuSoon();
-    }
   } else {
     untracked_ = true;
     untrack(ticket);
@@ -189,34 +190,46 @@ void Channel::leftGpu(const Ticket& ticket, Time now) {
 }
 
 void Channel::pollGpuSoon() {
-  sincePoll_ = 0;
   if (!onGpu_.empty() && !std::exchange(pollingGpu_, true)) {
-    Workers::instance().run([self = shared_from_this()] { self->pollGpu(); });
+    Workers::instance().run([self = shared_from_this()] {
+      Lock lock(self->job_->mutex_);
+      self->pollGpu(lock);
+    });
   }
 }
 
-void Channel::pollGpu() {
+/// The caller has set `pollingGpu_`.
+void Channel::pollGpu(Lock& lock) {
   using State = Marker::State;
-  Lock lock(job_->mutex_);
+  sincePoll_ = 0;
   std::ranges::copy_if(onGpu_, std::back_inserter(polled_),
                        [](auto& e) { return e.marker != nullptr; });
   Seq collectivesDone = 0;
   std::set<Ticket> done;
   std::vector<Ticket> failed;
   attemptUnlocked(lock, [&] {
-    // From the newest, since a communicator runs its collectives in order.
-    for (auto entry = polled_.rbegin(); entry != polled_.rend(); ++entry) {
-      const Ticket& ticket = entry->ticket;
-      if (!ticket.transfer && ticket.number < collectivesDone) {
-        continue;
-      }
-      const State state = entry->marker->poll();
+    const auto isDone = [&](const OnGpu& entry) {
+      const State state = entry.marker->poll();
       if (state == State::Failed) {
-        failed.push_back(ticket);
-      } else if (state == State::Done && ticket.transfer) {
-        done.insert(ticket);
-      } else if (state == State::Done) {
-        collectivesDone = ticket.number + 1;
+        failed.push_back(entry.ticket);
+      }
+      return state == State::Done;
+    };
+    const auto collectives =
+        std::remove_if(polled_.begin(), polled_.end(), [&](const OnGpu& entry) {
+          if (entry.ticket.transfer && isDone(entry)) {
+            done.insert(entry.ticket);
+          }
+          return entry.ticket.transfer;
+        });
+    // A communicator runs its collectives in order, so the end of one is that of all before it.
+    for (auto low = polled_.begin(), high = collectives; low != high;) {
+      const auto middle = low + (high - low) / 2;
+      if (isDone(*middle)) {
+        collectivesDone = middle->ticket.number + 1;
+        low = middle + 1;
+      } else {
+        high = middle;
       }
     }
   });

@@ -382,10 +382,21 @@ void Job::setModel(ModelState model) {
   }
 }
 
+/// A rank that has left its training function still owes its peers the counts of its model.
 void Job::dropModel(const std::string& name) {
-  if (!inherited()) {
-    const Lock lock(mutex_);
-    models_.erase(name);
+  constexpr std::size_t kMostDroppedKept = 4;
+  if (inherited()) {
+    return;
+  }
+  const Lock lock(mutex_);
+  if (const auto found = models_.find(name); found != models_.end()) {
+    found->second.unused.clear();
+    found->second.twice.clear();
+    droppedModels_.push_back(name);
+  }
+  if (droppedModels_.size() > kMostDroppedKept) {
+    models_.erase(droppedModels_.front());
+    droppedModels_.pop_front();
   }
 }
 
@@ -398,7 +409,7 @@ void Job::forget(Lock& lock, Id lane) {
   node_.sayFarewell();
   changed_.wait_for(lock, kFarewellLimit,
                     [&] { return node_.farewellHeard() && network_.flushed(); });
-  if (settings_.traceAtExit && !settings_.reportDir.empty()) {
+  if ((settings_.traceAtExit || node_.leavesInError()) && !settings_.reportDir.empty()) {
     reporter_.save(trace(reports_.empty() ? "exit" : "finding"));
   }
   lock.unlock();

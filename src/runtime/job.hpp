@@ -143,6 +143,7 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   std::unordered_set<std::int64_t> callers_;
   std::size_t waitingCallbacks_ = 0;
   std::map<std::string, ModelState> models_;
+  std::deque<std::string> droppedModels_;
   std::optional<ThreadSample> sample_;
   std::uint64_t sampledActivity_ = 0;
   Time sampledAt_{};

@@ -81,7 +81,7 @@ class Marker {
 
   virtual ~Marker() = default;
 
-  /// Calls into the GPU's driver, which can hang, so only workers ask.
+  /// Calls into the GPU's driver, which can hang, so the monitor never asks.
   virtual State poll() = 0;
 };
 

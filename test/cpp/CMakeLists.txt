@@ -23,3 +23,10 @@ if(CHECKED_NCCL_TESTS AND CHECKED_NCCL_TORCH)
   add_test(NAME torch_tests COMMAND torch_tests --gtest_brief=1)
   set_tests_properties(torch_tests PROPERTIES TIMEOUT 600)
 endif()
+
+if(CHECKED_NCCL_TESTS AND CHECKED_NCCL_TORCH)
+  # Never built: this tells clang-tidy how the outside project's files are compiled.
+  file(GLOB sources ${PROJECT_SOURCE_DIR}/examples/libtorch/*.cpp)
+  add_library(linted_examples OBJECT EXCLUDE_FROM_ALL ${sources})
+  target_link_libraries(linted_examples PRIVATE checked_nccl)
+endif()

@@ -8,7 +8,8 @@ def pytest_collection_modifyitems(items):
     """The brief run has what depends on torch's version, each in one configuration."""
     slow = ("test_frameworks", "test_torch_suite", "test_control_plane", "test_liveness")
     slow += ("test_tool_explain", "test_tool_page", "test_tool_plugin", "test_tool_run")
-    variants = ("two-hosts", "-gate", "-watch", "-builtin")
+    slow += ("test_devices",)
+    variants = ("two-hosts", "-gate", "-watch", "-builtin", "-values")
     for item in items:
         left_out = item.path.stem in slow or any(word in item.name for word in variants)
         if not left_out or "longer_timeout" in item.name:

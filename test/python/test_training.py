@@ -194,3 +194,19 @@ def test_autograd_collectives_work_under_our_name(run):
             assert value.grad.eq(expected).all()
         finish()
     """).assert_clean()
+
+
+def test_a_model_that_has_gone_out_of_scope_still_explains_uneven_batches(run):
+    run("""
+        import gc
+        rank, world = start()
+
+        def train():
+            model = DDP(nn.Linear(2, 1))
+            for batch in range(3 + rank):
+                model(torch.rand(2)).sum().backward()
+
+        train()
+        gc.collect()
+        finish()
+    """).report("skipped", mentions=["different numbers of batches", "3 on rank 0, 4 on rank 1"])

@@ -26,8 +26,9 @@ TEST(TensorSketch, AtenAgreesWithTheFusedPass) {
       if (!elementOf(type)) {
         continue;
       }
-      const Sketch fused = sketchValues(span);
-      const Sketch portable = sketchValues(span, true);
+      const Sketch fused = sketchValues(span, true);
+      const Sketch portable = sketchValues(span, true, true);
+      EXPECT_EQ(fused.words, portable.words);
       EXPECT_EQ(fused.rows, portable.rows);
       for (std::size_t column = 0; column < kColumns; ++column) {
         EXPECT_NEAR(fused.sums.at(column), portable.sums.at(column),
@@ -42,8 +43,9 @@ TEST(TensorSketch, EveryHalfIsReadRight) {
   const at::Tensor all = at::arange(-32768, 32768, at::kShort).view(at::kHalf);
   for (std::int64_t begin = 0; begin < all.numel(); begin += kColumns) {
     const Span span{all, begin, kColumns, 0};
-    ASSERT_THAT(sketchValues(span).sums,
-                testing::Pointwise(testing::NanSensitiveDoubleEq(), sketchValues(span, true).sums));
+    ASSERT_THAT(
+        sketchValues(span, false).sums,
+        testing::Pointwise(testing::NanSensitiveDoubleEq(), sketchValues(span, false, true).sums));
   }
 }
 
@@ -149,8 +151,8 @@ TEST(FastPath, AllocatesNothing) {
         return allocations() - before;
       };
       EXPECT_GT(allocated(), 0);
-      // On a GPU's path, one call in 128 hands a worker the task of polling.
-      EXPECT_LE(allocated(), asNccl ? 150 : 0);
+      // On a GPU's path, the queues grow once if a worker is slow to finish its poll.
+      EXPECT_LE(allocated(), asNccl ? 50 : 0);
     }
   }
 }
