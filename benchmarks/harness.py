@@ -93,7 +93,10 @@ def _batch(action: Action, calls: int, finish: Action, depth: int) -> float:
     for _ in range(calls):
         action()
     finish()
-    return (time.perf_counter() - start) / calls
+    # A job runs at the pace of its slowest rank, also over a backend that does not couple them.
+    seconds = torch.tensor(time.perf_counter() - start, dtype=torch.float64)
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return seconds.item() / calls
 
 
 class Race:

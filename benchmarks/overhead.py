@@ -112,7 +112,7 @@ def do_nothing(plan: Plan) -> Iterator[str]:
     yield RACE_HEADER
     for policy in ("defer", "gate", "watch"):
         row = functools.partial(race_row, f"do-nothing, `{policy}`", all_reduce(16), plan, "fake")
-        yield on_ranks(functools.partial(row, 2000, 61), CHECKED_NCCL_LAUNCH=policy)
+        yield on_ranks(functools.partial(row, 1000, 201), CHECKED_NCCL_LAUNCH=policy)
 
 
 def busy_thread(plan: Plan) -> Iterator[str]:
@@ -220,7 +220,8 @@ def idle(plan: Plan) -> Iterator[str]:
         call = all_reduce(16)(group(backend))
         call()
         resting = share(lambda: time.sleep(span))
-        waiting = share(lambda: (time.sleep(span * dist.get_rank()), call()))
+        time.sleep(span * dist.get_rank())
+        waiting = share(call)
         return f"On {backend}, an idle rank uses {resting} of a core, and a waiting one {waiting}."
 
     for backend in ("gloo", "checked_nccl"):

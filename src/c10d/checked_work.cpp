@@ -8,6 +8,15 @@ namespace checked_nccl {
 
 using c10::ivalue::Future;
 
+c10::intrusive_ptr<Future> Completion::futureOf(c10d::Work& work) {
+  try {
+    return hasFuture ? work.getFuture() : nullptr;
+  } catch (const c10::Error&) {
+    hasFuture = false;
+    return nullptr;
+  }
+}
+
 void InnerOperation::launch(Rank sender, Done done) {
   WorkPtr work;
   // The other members of a collective have started, and would be stuck without this one.
@@ -23,13 +32,7 @@ void InnerOperation::launch(Rank sender, Done done) {
     const std::scoped_lock lock(mutex_);
     work_ = work;
   }
-  c10::intrusive_ptr<Future> future;
-  try {
-    future = completion_->hasFuture ? work->getFuture() : nullptr;
-  } catch (const c10::Error&) {
-    completion_->hasFuture = false;
-  }
-  if (future) {
+  if (const auto future = completion_->futureOf(*work)) {
     future->addCallback([self = shared_from_this(), done = std::move(done)](Future& inner) {
       if (!inner.hasError()) {
         self->value_ = inner.constValue();

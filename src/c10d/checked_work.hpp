@@ -15,6 +15,9 @@ namespace checked_nccl {
 
 /// How the end of one kind of inner Work is learnt. Some have no future, and must be waited for.
 struct Completion {
+  /// Null where it has none.
+  c10::intrusive_ptr<c10::ivalue::Future> futureOf(c10d::Work& work);
+
   std::atomic<bool> hasFuture = true;
   std::shared_ptr<Strand> waiter = std::make_shared<Strand>();
 };

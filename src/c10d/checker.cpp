@@ -74,8 +74,7 @@ class Checker::CpuAttempt final : public Attempt {
     launched_ = true;
     try {
       work_ = now_();
-      // Gloo's Works that have no future are never complete until they are waited for.
-      return !probe_ && (!work_ || (work_->isCompleted() && !work_->exception()));
+      return !probe_ && (!work_ || succeeded());
     } catch (const std::exception&) {
       error_ = work_ ? nullptr : std::current_exception();
       return false;
@@ -119,6 +118,15 @@ class Checker::CpuAttempt final : public Attempt {
   }
 
  private:
+  /// Gloo's Works that have no future are never complete until they are waited for.
+  bool succeeded() const {
+    if (work_->isCompleted()) {
+      return !work_->exception();
+    }
+    const auto future = checker_.completionFor(call_)->futureOf(*work_);
+    return future && future->completed() && !future->hasError();
+  }
+
   Checker& checker_;
   const BackendPtr& backend_;
   const Operands& operands_;
@@ -291,11 +299,14 @@ WorkPtr Checker::endBatch(FunctionRef<WorkPtr()> now) {
 }
 
 /// A wait for one peer's message must not queue behind a wait for another's.
-std::shared_ptr<Completion> Checker::completionFor(const Call& call) {
+const std::shared_ptr<Completion>& Checker::completionFor(const Call& call) {
   const std::scoped_lock lock(mutex_);
   const bool transfer = call.op == Op::Send || call.op == Op::Recv;
   std::shared_ptr<Completion>& slot = completions_[{call.op, transfer ? call.peer : kAnyRank}];
-  return slot = slot ? slot : std::make_shared<Completion>();
+  if (!slot) {
+    slot = std::make_shared<Completion>();
+  }
+  return slot;
 }
 
 }  // namespace checked_nccl

@@ -55,7 +55,7 @@ class Checker {
                                           const Call& call);
   WorkPtr enqueue(const Operands& operands, const Caller& caller, CallPtr call,
                   FunctionRef<WorkPtr()> now);
-  std::shared_ptr<Completion> completionFor(const Call& call);
+  const std::shared_ptr<Completion>& completionFor(const Call& call);
   const Settings& settings() const { return channel_->job()->settings(); }
 
   const std::shared_ptr<Channel> channel_;

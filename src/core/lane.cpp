@@ -1,6 +1,7 @@
 #include "core/lane.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "core/text.hpp"
@@ -61,7 +62,11 @@ void Lane::post(CallPtr call, Time now, std::optional<Time> timeout) {
   if (extension_ != Time{} && finished_ <= extendedCall_) {
     timeout = timeout.value_or(spec_.timeout) + extension_;
   }
-  const Vote vote = voteFor(*call, index_);
+  auto& [known, vote] = votes_[std::bit_cast<std::uintptr_t>(call.get()) % votes_.size()];
+  if (known != call) {
+    known = call;
+    vote = voteFor(*call, index_);
+  }
   agreement_.post(vote);
   if (nextSeq() != 0) {
     traffic_.count(*call);

@@ -141,6 +141,7 @@ class Lane {
   bool halted_ = false;    ///< Call `agreed_` was voted down.
   Time lastProgress_{};
   Time lastAgreed_{};
+  std::array<std::pair<CallPtr, Vote>, 13> votes_;  ///< Of recent calls, by their addresses.
   Time extension_{};
   Seq extendedCall_ = 0;
   Agreement agreement_;

@@ -125,22 +125,11 @@ template <typename Pass>
                                         std::uint64_t salt) {
   return scanRows<Pass>(data, count, salt);
 }
-
-template <typename Pass>
-[[gnu::target("avx512f,avx512bw,avx512dq,avx512vl")]] Sketch scanWidest(const std::byte* data,
-                                                                        std::size_t count,
-                                                                        std::uint64_t salt) {
-  return scanRows<Pass>(data, count, salt);
-}
 #endif
 
 template <typename Pass>
 Sketch scan(const void* data, std::size_t count, std::uint64_t salt) {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl")) {
-    return scanWidest<Pass>(static_cast<const std::byte*>(data), count, salt);
-  }
   if (__builtin_cpu_supports("avx2")) {
     return scanWide<Pass>(static_cast<const std::byte*>(data), count, salt);
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <boost/locale/utf.hpp>
 #include <cstring>
 #include <iterator>
@@ -143,8 +144,20 @@ class SiteCache {
   }
 
  private:
-  struct Hash : std::hash<std::string_view> {
+  /// The keys are long lists of addresses, for which std::hash took a tenth of the checker's time.
+  struct Hash {
     using is_transparent = void;  // NOLINT(readability-identifier-naming)
+
+    std::size_t operator()(std::string_view key) const {
+      std::size_t hash = 0;
+      for (std::size_t at = 0; at < key.size(); at += sizeof(CheckedFrame)) {
+        CheckedFrame frame{};
+        std::memcpy(&frame, key.data() + at, sizeof frame);
+        hash = std::rotl(hash, 5) ^
+               (std::bit_cast<std::size_t>(frame.code) + static_cast<std::size_t>(frame.offset));
+      }
+      return hash;
+    }
   };
 
   std::mutex mutex_;

@@ -16,7 +16,7 @@ using namespace std::chrono_literals;
 
 constexpr Time kSpin = 30us;
 constexpr Time kSpinAcrossHosts = 200us;
-constexpr int kBusyTurns = 100;  ///< A few microseconds.
+constexpr int kBusyTurns = 300;  ///< A few microseconds.
 constexpr Time kInterruptCheck = 50ms;
 
 /// Callbacks must not run inside a launch: one that waited for a later call would block its launch.
@@ -203,7 +203,9 @@ void Channel::adopt(Lock& lock, const Ticket& ticket, const OperationPtr& operat
 
 void Channel::gate(Lock& lock, const Ticket& ticket, Time patience) {
   const auto decided = [&] { return failure_ || lane_ == nullptr || ticket.number < agreed_; };
-  poll(lock, false);
+  if (patience == Time{} || released_ > agreed_) {
+    poll(lock, false);
+  }
   // A gate that has given way stays open until the peers have caught up.
   if (patience == kForever || (patience != Time{} && released_ <= agreed_)) {
     try {
