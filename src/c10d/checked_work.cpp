@@ -4,6 +4,8 @@
 
 #include <utility>
 
+#include "core/text.hpp"
+
 namespace checked_nccl {
 
 using c10::ivalue::Future;
@@ -58,7 +60,15 @@ void InnerOperation::launch(Rank sender, Done done) {
   });
 }
 
-SummaryPtr InnerOperation::summarise() { return probe_ ? probe_->finish() : nullptr; }
+SummaryPtr InnerOperation::summarise() {
+  try {
+    return probe_ ? probe_->finish() : nullptr;
+  } catch (const std::exception& error) {  // Out of memory for the copy of a view, say.
+    printLine(
+        cat("checked_nccl: warning: a call's values were not checked: ", printable(error.what())));
+    return nullptr;
+  }
+}
 
 bool InnerOperation::settle(const std::exception_ptr& error, bool mayBlock) {
   c10::intrusive_ptr<Future> future;

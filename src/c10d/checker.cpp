@@ -169,7 +169,9 @@ WorkPtr Checker::run(const BackendPtr& backend, const Operands& operands,
       return;
     }
     std::unique_ptr<ValueProbe> probe = probeValues(operands, caller, *call);
-    call = probe ? probe->call() : std::move(call);
+    if (probe) {
+      call = probe->call();
+    }
     CpuAttempt attempt(*this, backend, operands, *call, now, later, std::move(probe));
     const Launch policy = settings().launch.value_or(Launch::Defer);
     if (operands.transfer()) {

@@ -138,7 +138,7 @@ std::vector<Ranks> copies(const Summaries& summaries) {
   return classes;
 }
 
-Finding differingCopies(const Summaries& summaries, Ranks odd) {
+Finding differingCopies(const Summaries& summaries, const Ranks& odd) {
   return {.suspects = odd,
           .summary = odd.empty()
                          ? cat("the ranks hold different results of this ", opName(summaries))

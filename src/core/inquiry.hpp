@@ -30,6 +30,9 @@ class Inquiry {
   void hurry() { nextRound_ = {}; }
 
  private:
+  /// Stacks are asked for this long before they are needed.
+  static constexpr Time kSampleLead = std::chrono::seconds(1);
+
   /// What is remembered about a need from one round to the next.
   struct Case {
     std::optional<Time> evidenceSince;
@@ -55,6 +58,7 @@ class Inquiry {
     Time heard{};           ///< When that was, or when the last answer came.
   };
 
+  static Ranks neededRanks(const LaneSpec& lane, const Need& need);
   void closeCases(const std::vector<Need>& needs, Time now);
   bool due(const Need& need, Time now);
   void begin(const std::vector<Need>& needs, Time now);

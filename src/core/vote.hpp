@@ -40,7 +40,7 @@ struct Vote {
   std::uint8_t flags = 0;
 
   bool has(Flag flag) const { return (flags & flag) != 0; }
-  void raise(Flag flag, bool condition) { flags |= condition ? flag : Flag{}; }
+  void raise(Flag flag, bool condition) { flags |= condition ? int{flag} : 0; }
   void merge(const Vote& other);
 
   /// Whether the merged votes, which may be only some of the group's, rule the call out.

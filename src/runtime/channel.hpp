@@ -114,6 +114,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   std::vector<Ticket> awaitedFutures() const;
   static bool& insideCallback();
+  static std::exception_ptr destroyedError();
   Lock enter();
   Ticket post(Lock& lock, CallPtr call, std::optional<Time> timeout, const OperationPtr& operation);
   void poll(Lock& lock, bool listen);

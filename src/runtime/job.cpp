@@ -359,13 +359,21 @@ TraceFile Job::trace(const char* reason) {
           renderTrace(header, node_.traces())};
 }
 
+Job::Lock Job::enter() {
+  if (inherited()) {
+    throw std::runtime_error(
+        "checked_nccl: this group belongs to the parent process, so a forked child cannot use it");
+  }
+  return Lock(mutex_);
+}
+
 TraceFile Job::trace() {
-  const Lock lock(mutex_);
+  const Lock lock = enter();
   return trace("request");
 }
 
 std::string Job::stats() {
-  const Lock lock(mutex_);
+  const Lock lock = enter();
   return renderStats(rank(), node_.traces());
 }
 

@@ -106,6 +106,7 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   void complete(Status& status) override;
   std::uint64_t random() override;
 
+  Lock enter();
   Network::Handlers handlers();
   TraceFile trace(const char* reason);
 

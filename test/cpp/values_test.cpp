@@ -16,7 +16,8 @@ std::vector<Values> awkwardInputs(std::size_t ranks, std::size_t count, Element 
                                   std::mt19937_64& random) {
   const int reach = type == Element::Float16 ? 24 : type == Element::Float64 ? 1000 : 135;
   const auto scale = [&] {
-    return std::ldexp(1.0, static_cast<int>(random() % (2 * reach)) - reach);
+    return std::ldexp(
+        1.0, static_cast<int>(random() % (2U * static_cast<std::uint64_t>(reach))) - reach);
   };
   const double common = random() % 2 == 0 ? 1 : scale();
   const double roundoff = arithmeticOf(type).roundoff;

@@ -142,9 +142,9 @@ void FakeNccl::connect() {
   }
 }
 
-WorkPtr FakeNccl::launch(std::function<void()> kernel, Tensors outputs, bool async) {
+WorkPtr FakeNccl::launch(std::function<void()> kernel, const Tensors& outputs, bool async) {
   ++launches;
-  const auto work = c10::make_intrusive<FakeWork>(gpu_, std::move(outputs));
+  const auto work = c10::make_intrusive<FakeWork>(gpu_, outputs);
   if (batch_ || gpu_.graph) {
     (batch_ ? batch_ : gpu_.graph)->push_back(std::move(kernel));
     return async && !batch_ ? work : nullptr;

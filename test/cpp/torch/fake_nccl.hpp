@@ -103,7 +103,7 @@ class FakeNccl final : public c10d::Backend {
 
  private:
   void connect();
-  WorkPtr launch(std::function<void()> kernel, Tensors outputs, bool async);
+  WorkPtr launch(std::function<void()> kernel, const Tensors& outputs, bool async);
 
   const std::shared_ptr<Fabric> fabric_;
   FakeGpu& gpu_;
