@@ -87,6 +87,13 @@ def round_trip(device: str) -> Callable[[Any], Action]:
     return make
 
 
+def in_detail(action: Callable[[], Any]) -> Any:
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    result = action()
+    dist.set_debug_level(dist.DebugLevel.OFF)
+    return result
+
+
 def race_row(
     title: str, make: Callable[[Any], Action], plan: Plan, plain: str, calls: int, rounds: int
 ) -> str:
@@ -98,13 +105,14 @@ def race_row(
         "checked": "checked_fake" if fake else "checked_nccl",
     }
     actions = {name: make(group(backend)) for name, backend in backends.items()}
-    if not fake:  # DETAIL cannot wrap that one.
-        dist.set_debug_level(dist.DebugLevel.DETAIL)
-        actions["detail"] = make(group(plain))
-        dist.set_debug_level(dist.DebugLevel.OFF)
+    # DETAIL cannot wrap the do-nothing backend, and in torch 2.16 it crashes DDP's constructor.
+    detail = not fake and not ("DDP" in title and torch.__version__ >= "2.16")
+    if detail:
+        detailed = in_detail(lambda: make(group(plain)))
+        actions["detail"] = lambda: in_detail(detailed)
     race = Race(actions, calls, plan.rounds(rounds), finish)
     cells = [duration(race.median("plain")), race.ratio("again", "plain")]
-    cells += [race.ratio("checked", "plain"), "" if fake else race.ratio("detail", "plain")]
+    cells += [race.ratio("checked", "plain"), race.ratio("detail", "plain") if detail else ""]
     return f"| {title} | {' | '.join(cells)} |"
 
 

@@ -246,7 +246,9 @@ bool Channel::await(Lock& lock, const Ticket& ticket, Time limit, bool interrupt
   Time nextCheck = start + kInterruptCheck;
   for (Time now = start; !interrupt && !step(true) && now < start + limit; now = monotonicNow()) {
     if (now < nextCheck) {
+      ++sleepers_;
       changed_.wait_for(lock, std::min(nextCheck, start + limit) - now);
+      --sleepers_;
       continue;
     }
     nextCheck = now + kInterruptCheck;

@@ -160,6 +160,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   Seq released_ = 0;  ///< and those below this may be launched all the same.
   bool launching_ = false;
   bool launchScheduled_ = false;
+  std::size_t sleepers_ = 0;  ///< Threads in `await`, which launch what is ready when they wake.
   std::size_t settlers_ = 0;
   std::size_t settling_ = 0;  ///< Operations that are over, but whose callbacks are not.
   std::size_t inFlight_ = 0;  ///< Operations that the inner backend has not returned.

@@ -35,7 +35,7 @@ bool Channel::launchable() const {
 }
 
 void Channel::launchSoon() {
-  if (!launching_ && launchable() && !std::exchange(launchScheduled_, true)) {
+  if (sleepers_ == 0 && !launching_ && launchable() && !std::exchange(launchScheduled_, true)) {
     Workers::instance().run([self = shared_from_this()] {
       Lock lock(self->job_->mutex_);
       self->launchScheduled_ = false;
