@@ -105,8 +105,8 @@ def race_row(
         "checked": "checked_fake" if fake else "checked_nccl",
     }
     actions = {name: make(group(backend)) for name, backend in backends.items()}
-    # DETAIL cannot wrap the do-nothing backend, and in torch 2.16 it crashes DDP's constructor.
-    detail = not fake and not ("DDP" in title and torch.__version__ >= "2.16")
+    # DETAIL cannot wrap the do-nothing backend, and over Gloo it crashes DDP's constructor.
+    detail = not fake and "DDP" not in title
     if detail:
         detailed = in_detail(lambda: make(group(plain)))
         actions["detail"] = lambda: in_detail(detailed)
@@ -246,21 +246,20 @@ def memory(plan: Plan) -> Iterator[str]:
             call()
         return made
 
-    def growth(action: Action, times: int = 1, field: str = "RssAnon") -> int:
-        before = memory_kib(field)
+    def growth(action: Action, times: int = 1) -> int:
+        before = memory_kib("RssAnon")
         for _ in range(times):
             action()
-        return memory_kib(field) - before
+        return memory_kib("RssAnon") - before
 
     def program() -> str:
         def threads() -> int:
             return len(os.listdir("/proc/self/task"))
 
-        def cycle(backend: str) -> int:
-            return growth(lambda: dist.destroy_process_group(used_group(backend)), cycles)
-
         used_group("fake")
-        first = growth(lambda: used_group("checked_fake"), field="VmRSS")
+        mapped = memory_kib("RssFile")
+        first = growth(lambda: used_group("checked_fake"))
+        mapped = memory_kib("RssFile") - mapped
         before = threads()
         shared = memory_kib("RssShmem")
         each = growth(lambda: used_group("checked_fake"), kept) - growth(
@@ -270,13 +269,22 @@ def memory(plan: Plan) -> Iterator[str]:
         more = threads() - before
         over_calls = growth(all_reduce(16)(used_group("checked_fake")), calls)
         return (
-            f"The first checked group adds {first / 1024:.1f} MiB, with the module's code; each of "
+            f"The first checked group adds {first / 1024:.1f} MiB, and "
+            f"{mapped / 1024:.1f} MiB of code that ranks share; each of "
             f"{kept} more adds {each / kept:.0f} KiB, and they add {more} threads. Memory grows by "
-            f"{over_calls} KiB over {calls:,} calls, and by {cycle('checked_fake')} KiB over "
-            f"{cycles:,} groups made and destroyed (plain: {cycle('fake')} KiB)."
+            f"{over_calls} KiB over {calls:,} calls."
         )
 
+    def cycle(backend: str) -> int:
+        def once() -> None:
+            dist.destroy_process_group(used_group(backend))
+
+        growth(once, cycles // 3)  # This fills what is kept of the last few groups.
+        return growth(once, cycles)
+
     yield on_ranks(program)
+    checked, plain = on_ranks(lambda: (cycle("checked_fake"), cycle("fake")), world="checked_nccl")
+    yield f"Over {cycles:,} groups made and destroyed it grows by {checked} KiB; plain, by {plain}."
 
 
 def start_up(plan: Plan) -> Iterator[str]:

@@ -1,4 +1,5 @@
-// A message is one byte for its type, then its body: raw votes for a Tally, JSON for the others.
+// A message is one byte for its type, then its body: raw votes for a Tally, and else JSON, which
+// in an Offer follows a raw header.
 // A struct is a JSON array of its fields, since both ends run the same protocol version.
 
 #include "core/wire.hpp"
@@ -6,6 +7,7 @@
 #include <bit>
 #include <boost/pfr/core.hpp>
 #include <cstring>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <stdexcept>
 
@@ -26,7 +28,6 @@ void require(bool condition) {
 // Conditions that the types cannot express, and that the code which reads a message relies on.
 template <typename T>
 void validate(const T& /*value*/) {}
-void validate(const Offer& offer) { require(offer.call != nullptr); }
 void validate(const OpenTransfer& open) { require(open.call != nullptr); }
 void validate(const Wait& wait) { require(wait.call != nullptr); }
 void validate(const Parting& parting) { require(parting.at.call != nullptr); }
@@ -166,9 +167,52 @@ void parse(std::string_view bytes, Tally& tally) {
   std::memcpy(tally.votes.data(), bytes.data(), bytes.size());
 }
 
+struct OfferHeader {
+  Id lane;
+  Seq number;
+};
+
+/// Programs send the same few messages over and over, and a call's stack is slow to code.
+template <typename Cache, typename Key, typename Make>
+const typename Cache::mapped_type& remembered(Cache& cache, const Key& key, Make make) {
+  constexpr std::size_t kMostKept = 64;
+  if (const auto found = cache.find(key); found != cache.end()) {
+    return found->second;
+  }
+  if (cache.size() == kMostKept) {
+    cache.clear();
+  }
+  return cache.emplace(key, make()).first->second;
+}
+
+std::string text(const Json& json) {
+  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+std::string body(const Offer& offer) {
+  thread_local std::map<CallPtr, std::string> cache;
+  const OfferHeader header{offer.lane, offer.number};
+  return std::string(reinterpret_cast<const char*>(&header), sizeof header) +
+         remembered(cache, offer.call, [&] { return text(Codec::put(offer.call)); });
+}
+
+void parse(std::string_view bytes, Offer& offer) {
+  thread_local std::map<std::string, CallPtr, std::less<>> cache;
+  OfferHeader header{};
+  require(bytes.size() > sizeof header);
+  std::memcpy(&header, bytes.data(), sizeof header);
+  bytes.remove_prefix(sizeof header);
+  offer = {header.lane, header.number, remembered(cache, bytes, [&] {
+             CallPtr call;
+             Codec::get(Json::parse(bytes), call);
+             require(call != nullptr);
+             return call;
+           })};
+}
+
 template <typename T>
 std::string body(const T& message) {
-  return Codec::put(message).dump(-1, ' ', false, Json::error_handler_t::replace);
+  return text(Codec::put(message));
 }
 
 template <typename T>

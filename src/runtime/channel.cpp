@@ -16,7 +16,7 @@ using namespace std::chrono_literals;
 constexpr Time kSpin = 30us;
 constexpr Time kSpinAcrossHosts = 200us;
 constexpr int kBusyTurns = 300;  ///< A few microseconds.
-constexpr Time kInterruptCheck = 50ms;
+constexpr Time kInterruptCheck = 125ms;
 
 void pause() {
 #ifdef __x86_64__
