@@ -37,6 +37,7 @@ if(CHECKED_NCCL_WERROR)
 endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   add_compile_options(-Wno-restrict -Wno-maybe-uninitialized) # False in GCC 12's own headers.
+  add_compile_options(-Wno-subobject-linkage) # It takes the files of a unity build for headers.
   if(CHECKED_NCCL_SANITIZE STREQUAL "thread")
     add_compile_options(-Wno-tsan) # Asio has fences, which nothing of ours relies on.
   endif()
@@ -56,21 +57,21 @@ if(CHECKED_NCCL_TORCH)
 endif()
 include(third_party/headers.cmake)
 
-function(add_layer name)
+# Parsing headers takes most of the time, so a layer's files are compiled `batch` at a time.
+function(add_layer name batch)
   file(GLOB sources CONFIGURE_DEPENDS src/${name}/*.cpp)
   add_library(checked_nccl_${name} STATIC ${sources})
   target_include_directories(checked_nccl_${name} PUBLIC src)
   target_link_libraries(checked_nccl_${name} PUBLIC ${ARGN})
+  set_target_properties(checked_nccl_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${batch})
 endfunction()
 
-add_layer(core third_party_headers)
-add_layer(transport checked_nccl_core Threads::Threads)
-add_layer(runtime checked_nccl_transport)
+add_layer(core 16 third_party_headers)
+add_layer(transport 16 checked_nccl_core Threads::Threads)
+add_layer(runtime 16 checked_nccl_transport)
 
 if(CHECKED_NCCL_TORCH)
-  add_layer(c10d checked_nccl_runtime third_party_torch)
-  # Parsing torch's headers takes most of the time, so this does it twice and not once a file.
-  set_target_properties(checked_nccl_c10d PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 4)
+  add_layer(c10d 16 checked_nccl_runtime third_party_torch)
   add_subdirectory(src/native)
 endif()
 
@@ -79,6 +80,7 @@ if(CHECKED_NCCL_PYTHON OR SKBUILD)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   file(GLOB sources CONFIGURE_DEPENDS src/python/*.cpp src/python/*.c)
   Python_add_library(_C MODULE WITH_SOABI ${sources})
+  set_target_properties(_C PROPERTIES UNITY_BUILD ON)
   target_link_libraries(_C PRIVATE checked_nccl_c10d third_party_torch_python)
   # `import torch` has loaded its libraries by the time that this module is, wherever they are.
   set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)

@@ -9,10 +9,10 @@
 namespace checked_nccl {
 namespace {
 
-constexpr int kFormat = 1;
+constexpr int kReportFormat = 1;
 constexpr std::size_t kMostRows = 8;
 constexpr std::size_t kMostFrames = 4;
-constexpr std::size_t kMostPastCalls = 3;
+constexpr std::size_t kMostPastCallsShown = 3;
 constexpr std::size_t kWidestCall = 64;
 
 std::string padded(std::string text, std::size_t width) {
@@ -102,7 +102,7 @@ std::string table(const Finding& finding) {
 
 std::string recentCalls(const std::vector<PastCall>& history) {
   std::string text;
-  for (std::size_t i = history.size() - std::min(history.size(), kMostPastCalls);
+  for (std::size_t i = history.size() - std::min(history.size(), kMostPastCallsShown);
        i < history.size(); ++i) {
     const auto& [seq, rows] = history[i];
     for (std::size_t j = 0; j < std::min<std::size_t>(rows.size(), 3); ++j) {
@@ -176,7 +176,7 @@ ReportPtr render(const Finding& finding, std::uint64_t id) {
   for (const PastCall& past : finding.history) {
     history.push_back({{"seq", past.seq}, {"calls", rowsToJson(past.rows, true)}});
   }
-  const Json json = {{"format", kFormat},
+  const Json json = {{"format", kReportFormat},
                      {"kind", name(finding.kind)},
                      {"severity", finding.warning ? "warning" : "error"},
                      {"suspects", finding.suspects},

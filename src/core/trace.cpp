@@ -8,7 +8,7 @@
 namespace checked_nccl {
 namespace {
 
-constexpr int kFormat = 1;
+constexpr int kTraceFormat = 1;
 
 std::string hex(std::uint64_t value) { return cat(std::hex, value); }
 
@@ -86,7 +86,7 @@ std::string renderTrace(const TraceHeader& header, const std::vector<LaneTrace>&
   for (const std::uint64_t report : header.reports) {
     reports.push_back(hex(report));
   }
-  return dump({{"format", kFormat},
+  return dump({{"format", kTraceFormat},
                {"job", hex(header.job)},
                {"rank", header.rank},
                {"world_size", header.worldSize},

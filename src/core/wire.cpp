@@ -14,7 +14,7 @@
 namespace checked_nccl {
 namespace {
 
-using Json = nlohmann::json;
+using WireJson = nlohmann::json;
 
 template <typename T>
 concept Scalar = std::is_integral_v<T> || std::is_same_v<T, std::string>;
@@ -53,73 +53,73 @@ void validate(const Reply& reply) {
 /// The overloads are members so that each can call any other.
 struct Codec {
   template <Scalar T>
-  static Json put(const T& value) {
+  static WireJson put(const T& value) {
     return value;
   }
   template <Scalar T>
-  static void get(const Json& json, T& value) {
+  static void get(const WireJson& json, T& value) {
     require(!json.is_number_float());
     json.get_to(value);
   }
 
   /// As its bits, since JSON has no NaN or infinity.
-  static Json put(double value) { return std::bit_cast<std::uint64_t>(value); }
-  static void get(const Json& json, double& value) {
+  static WireJson put(double value) { return std::bit_cast<std::uint64_t>(value); }
+  static void get(const WireJson& json, double& value) {
     std::uint64_t bits = 0;
     get(json, bits);
     value = std::bit_cast<double>(bits);
   }
 
-  static Json put(Op op) { return static_cast<std::size_t>(op); }
-  static void get(const Json& json, Op& op) {
+  static WireJson put(Op op) { return static_cast<std::size_t>(op); }
+  static void get(const WireJson& json, Op& op) {
     std::size_t number = 0;
     get(json, number);
     require(number < kOpCount);
     op = static_cast<Op>(number);
   }
 
-  static Json put(const SitePtr& site) {
-    return Json::array({put(site->stack), site->via, site->exempt});
+  static WireJson put(const SitePtr& site) {
+    return WireJson::array({put(site->stack), site->via, site->exempt});
   }
-  static void get(const Json& json, SitePtr& site) {
+  static void get(const WireJson& json, SitePtr& site) {
     Stack stack;
     get(json.at(0), stack);
     site = makeSite(std::move(stack), json.at(1).get<std::string>(), json.at(2).get<bool>());
   }
 
   template <typename T>
-  static Json put(const std::vector<T>& values) {
-    Json json = Json::array();
+  static WireJson put(const std::vector<T>& values) {
+    WireJson json = WireJson::array();
     for (const T& value : values) {
       json.push_back(put(value));
     }
     return json;
   }
   template <typename T>
-  static void get(const Json& json, std::vector<T>& values) {
+  static void get(const WireJson& json, std::vector<T>& values) {
     require(json.is_array());
-    for (const Json& item : json) {
+    for (const WireJson& item : json) {
       get(item, values.emplace_back());
     }
   }
 
   template <typename T>
-  static Json put(const std::optional<T>& value) {
-    return value ? put(*value) : Json();
+  static WireJson put(const std::optional<T>& value) {
+    return value ? put(*value) : WireJson();
   }
   template <typename T>
-  static void get(const Json& json, std::optional<T>& value) {
+  static void get(const WireJson& json, std::optional<T>& value) {
     if (!json.is_null()) {
       get(json, value.emplace());
     }
   }
 
   template <typename T>
-  static Json put(const std::shared_ptr<const T>& value) {
-    return value ? put(*value) : Json();
+  static WireJson put(const std::shared_ptr<const T>& value) {
+    return value ? put(*value) : WireJson();
   }
   template <typename T>
-  static void get(const Json& json, std::shared_ptr<const T>& value) {
+  static void get(const WireJson& json, std::shared_ptr<const T>& value) {
     if (!json.is_null()) {
       auto made = std::make_shared<T>();
       get(json, *made);
@@ -129,14 +129,14 @@ struct Codec {
 
   template <typename T>
     requires std::is_aggregate_v<T>
-  static Json put(const T& value) {
-    Json json = Json::array();
+  static WireJson put(const T& value) {
+    WireJson json = WireJson::array();
     boost::pfr::for_each_field(value, [&](const auto& field) { json.push_back(put(field)); });
     return json;
   }
   template <typename T>
     requires std::is_aggregate_v<T>
-  static void get(const Json& json, T& value) {
+  static void get(const WireJson& json, T& value) {
     require(json.is_array() && json.size() == boost::pfr::tuple_size_v<T>);
     std::size_t next = 0;
     boost::pfr::for_each_field(value, [&](auto& field) { get(json[next++], field); });
@@ -185,8 +185,8 @@ const typename Cache::mapped_type& remembered(Cache& cache, const Key& key, Make
   return cache.emplace(key, make()).first->second;
 }
 
-std::string text(const Json& json) {
-  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
+std::string text(const WireJson& json) {
+  return json.dump(-1, ' ', false, WireJson::error_handler_t::replace);
 }
 
 std::string body(const Offer& offer) {
@@ -204,7 +204,7 @@ void parse(std::string_view bytes, Offer& offer) {
   bytes.remove_prefix(sizeof header);
   offer = {header.lane, header.number, remembered(cache, bytes, [&] {
              CallPtr call;
-             Codec::get(Json::parse(bytes), call);
+             Codec::get(WireJson::parse(bytes), call);
              require(call != nullptr);
              return call;
            })};
@@ -217,7 +217,7 @@ std::string body(const T& message) {
 
 template <typename T>
 void parse(std::string_view bytes, T& message) {
-  Codec::get(Json::parse(bytes), message);
+  Codec::get(WireJson::parse(bytes), message);
 }
 
 template <std::size_t kType = 0>
@@ -244,7 +244,7 @@ std::optional<Message> decode(std::string_view bytes) {
   try {
     require(!bytes.empty());
     return parseAs(static_cast<unsigned char>(bytes.front()), bytes.substr(1));
-  } catch (const Json::exception&) {
+  } catch (const WireJson::exception&) {
     return std::nullopt;
   } catch (const std::invalid_argument&) {
     return std::nullopt;
