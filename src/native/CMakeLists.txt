@@ -20,7 +20,7 @@ target_link_libraries(checked_nccl PRIVATE checked_nccl_c10d)
 # A program must use the very torch that this was built for, so the package names that one.
 get_target_property(torch_files third_party_torch INTERFACE_LINK_LIBRARIES)
 target_link_libraries(checked_nccl INTERFACE ${torch_files})
-target_include_directories(checked_nccl SYSTEM INTERFACE ${torch_includes})
+target_include_directories(checked_nccl SYSTEM INTERFACE "$<BUILD_INTERFACE:${torch_includes}>")
 target_compile_definitions(checked_nccl INTERFACE USE_DISTRIBUTED _GLIBCXX_USE_CXX11_ABI=${torch_abi})
 target_compile_features(checked_nccl PUBLIC cxx_std_20)
 
@@ -38,7 +38,14 @@ if(NOT SKBUILD)
   set(package ${CMAKE_INSTALL_LIBDIR}/cmake/checked_nccl)
   write_basic_package_version_file(checked_nccl-config-version.cmake COMPATIBILITY AnyNewerVersion)
   install(EXPORT checked_nccl NAMESPACE checked_nccl:: DESTINATION ${package}
-          FILE checked_nccl-config.cmake)
-  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/checked_nccl-config-version.cmake DESTINATION ${package})
+          FILE checked_nccl-targets.cmake)
+  # CMake exports no include folder that lies in the source tree, as the torch in .venv does.
+  file(CONFIGURE OUTPUT checked_nccl-config.cmake @ONLY CONTENT [[
+include("${CMAKE_CURRENT_LIST_DIR}/checked_nccl-targets.cmake")
+set_property(TARGET checked_nccl::checked_nccl APPEND
+             PROPERTY INTERFACE_INCLUDE_DIRECTORIES "@torch_includes@")
+]])
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/checked_nccl-config.cmake
+                ${CMAKE_CURRENT_BINARY_DIR}/checked_nccl-config-version.cmake DESTINATION ${package})
   install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/ DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 endif()
