@@ -8,8 +8,8 @@ function(add_public_library target exported_name)
   add_library(checked_nccl::${exported_name} ALIAS ${target})
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                               $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-  set_target_properties(${target} PROPERTIES EXPORT_NAME ${exported_name} INSTALL_RPATH "$ORIGIN"
-                                             INSTALL_RPATH_USE_LINK_PATH ON)
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${exported_name}
+                                             INSTALL_RPATH "$ORIGIN;${torch_libraries}")
   if(NOT SKBUILD)
     install(TARGETS ${target} EXPORT checked_nccl)
   endif()

@@ -45,7 +45,8 @@ std::string functionName(const char* symbol) {
   for (std::size_t at = 0; (at = name.find(kAnonymous)) != std::string::npos;) {
     name.erase(at, kAnonymous.size());
   }
-  return name.substr(0, name.find('('));
+  name.erase(std::min(name.find('('), name.size()));
+  return name.ends_with("operator") ? name + "()" : name;
 }
 
 /// One frame for each function that was inlined at this address, innermost first.
