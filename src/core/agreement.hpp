@@ -24,6 +24,9 @@ class Agreement {
   std::size_t boardBytes() const { return Board::bytesFor(local_.size()); }
   void attach(std::shared_ptr<void> memory);
 
+  /// Until then, this rank sees no vote of its host's other members, and they see none of its own.
+  bool attached() const { return board_.has_value(); }
+
   /// Adds this rank's vote for the next call.
   void post(Vote vote);
 

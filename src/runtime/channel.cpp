@@ -184,6 +184,11 @@ void Channel::gate(Lock& lock, const Ticket& ticket, Time patience) {
   if (patience == Time{} || released_ > agreed_) {
     poll(lock, false);
   }
+  // Without the board, each of two differing calls could be launched unseen by the other.
+  const auto sighted = [&] { return decided() || lane_->agreement().attached(); };
+  if (patience == Time{} && released_ <= agreed_ && !sighted()) {
+    await(lock, ticket, kGatePatience, false, sighted);
+  }
   // A gate that has given way stays open until the peers have caught up.
   if (patience == kForever || (patience != Time{} && released_ <= agreed_)) {
     try {

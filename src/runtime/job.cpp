@@ -113,7 +113,12 @@ Network::Handlers Job::handlers() {
               },
           .board =
               [this](Id lane, std::shared_ptr<void> memory, std::size_t bytes) {
-                monitor([&](Time now) { node_.attachBoard(lane, std::move(memory), bytes, now); });
+                monitor([&](Time now) {
+                  node_.attachBoard(lane, std::move(memory), bytes, now);
+                  if (const auto found = channels_.find(lane); found != channels_.end()) {
+                    found->second->changed_.notify_all();
+                  }
+                });
               },
           .gone =
               [this](Rank rank) {

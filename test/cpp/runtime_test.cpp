@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <atomic>
+#include <barrier>
 #include <future>
 #include <latch>
 #include <numeric>
@@ -156,6 +157,25 @@ TEST_P(Runtime, AGateGivesWayAndThenTheLastRankHoldsBack) {
                 HasSubstr("mismatch at call 2"));
   });
   EXPECT_EQ(aborted.get_future().wait_for(30s), std::future_status::ready);
+}
+
+TEST(NewGroup, OneRankHoldsBackUnderWatchEvenIfTheBoardComesAfterTheCall) {
+  constexpr int kGroups = 10;
+  std::barrier step(2);
+  std::array<std::atomic<int>, kGroups> launches{};
+  runJob(2, 1, [&](const Member& member) {
+    for (std::atomic<int>& launched : launches) {
+      step.arrive_and_wait();
+      std::this_thread::sleep_for(member.rank == 0 ? 10ms : 0ms);  // Rank 0 makes the board.
+      const Member fresh{member.rank, member.job, member.job->open({"1", "", "cuda", {0, 1}, 30s})};
+      errorOf([&] {
+        fresh.enqueue(makeCall(Op::AllReduce, {member.rank + 1}), [&] { ++launched; }, Time{});
+      });
+      step.arrive_and_wait();
+      fresh.channel->close(std::nullopt);
+    }
+  });
+  EXPECT_THAT(launches, testing::Each(testing::Le(1)));
 }
 
 TEST_P(Runtime, ThreadsExchangeMessagesBesideCollectives) {
