@@ -37,7 +37,8 @@ if(CHECKED_NCCL_WERROR)
 endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   add_compile_options(-Wno-restrict -Wno-maybe-uninitialized) # False in GCC 12's own headers.
-  add_compile_options(-Wno-subobject-linkage) # It takes the files of a unity build for headers.
+  # It takes the files of a unity build for headers.
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-subobject-linkage>)
   if(CHECKED_NCCL_SANITIZE STREQUAL "thread")
     add_compile_options(-Wno-tsan) # Asio has fences, which nothing of ours relies on.
   endif()

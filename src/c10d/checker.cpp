@@ -303,8 +303,8 @@ WorkPtr Checker::endBatch(FunctionRef<WorkPtr()> now) {
 /// A wait for one peer's message must not queue behind a wait for another's.
 const std::shared_ptr<Completion>& Checker::completionFor(const Call& call) {
   const std::scoped_lock lock(mutex_);
-  const bool transfer = call.op == Op::Send || call.op == Op::Recv;
-  std::shared_ptr<Completion>& slot = completions_[{call.op, transfer ? call.peer : kAnyRank}];
+  const Rank peer = isTransfer(call.op) ? call.peer : kAnyRank;
+  std::shared_ptr<Completion>& slot = completions_[{call.op, peer}];
   if (!slot) {
     slot = std::make_shared<Completion>();
   }

@@ -8,7 +8,6 @@
 #include <c10/core/Event.h>
 #include <c10/util/ScopeExit.h>
 #include <dlfcn.h>
-#include <unistd.h>
 
 #include <array>
 #include <atomic>
@@ -20,6 +19,7 @@
 #include "core/ring.hpp"
 #include "core/text.hpp"
 #include "transport/fork_guard.hpp"
+#include "transport/host.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -169,10 +169,8 @@ class CudaGpu final : public Gpu {
         uuidOf(uuid.data(), handle) != 0) {
       return {};
     }
-    std::array<char, 256> host{};
-    ::gethostname(host.data(), host.size() - 1);
-    return cat(hashOf(std::string_view(uuid.data(), uuid.size()), std::string_view(host.data()),
-                      variable("NCCL_HOSTID")));
+    return cat(
+        hashOf(std::string_view(uuid.data(), uuid.size()), hostName(), variable("NCCL_HOSTID")));
   }
 
  private:

@@ -23,7 +23,7 @@ struct Operands {
   std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
   bool async = true;
 
-  bool transfer() const { return op == Op::Send || op == Op::Recv; }
+  bool transfer() const { return isTransfer(op); }
 
   /// Any one of its tensors, or null.
   const at::Tensor* sample() const {

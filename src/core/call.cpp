@@ -248,7 +248,7 @@ Spelling spell(const Call& call, Field marked) {
   if (!op.peer.empty()) {
     out.argument(cat(op.peer, "=", call.peer == kAnyRank ? "any" : cat(call.peer)), Field::Root);
   }
-  if ((call.op == Op::Send || call.op == Op::Recv) && !call.queued) {
+  if (isTransfer(call.op) && !call.queued) {
     out.argument(cat("tag=", call.tag));
   }
   if (!call.device.empty()) {

@@ -38,6 +38,8 @@ enum class Op : std::uint8_t {
 };
 inline constexpr std::size_t kOpCount = static_cast<std::size_t>(Op::Recv) + 1;
 
+constexpr bool isTransfer(Op op) { return op == Op::Send || op == Op::Recv; }
+
 struct OpInfo {
   std::string_view name;  ///< As users type it.
   Op family;              ///< Ops of one family move the same bytes, so ranks may mix them.

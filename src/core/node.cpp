@@ -16,8 +16,6 @@ constexpr std::size_t kMostFarewells = 64;
 constexpr Time kLastCallsGrace = 1s;
 constexpr Time kJudgeLag = 1s;  ///< A ruling can trail the news that its judge is gone.
 
-bool isTransfer(const Call& call) { return call.op == Op::Send || call.op == Op::Recv; }
-
 }  // namespace
 
 void Node::meet(Rank rank) {
@@ -74,7 +72,7 @@ Lane* Node::find(Id lane) {
 }
 
 Ticket Node::nextTicket(Lane& lane, const Call& call) {
-  const bool transfer = isTransfer(call);
+  const bool transfer = isTransfer(call.op);
   return {lane.spec().id, transfer ? lane.mailbox().nextNumber() : lane.nextSeq(), transfer};
 }
 
@@ -84,7 +82,7 @@ bool Node::post(Lane& lane, CallPtr call, Time now, std::optional<Time> timeout)
     cause_.reset();
     raised_.reset();
   }
-  if (!isTransfer(*call)) {
+  if (!isTransfer(call->op)) {
     lane.post(std::move(call), now, timeout);
   } else if (const auto misfit = lane.postTransfer(std::move(call), now)) {
     reportMisfit(lane, *misfit, now);

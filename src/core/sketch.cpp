@@ -45,6 +45,11 @@ constexpr auto kSignShifts = [] {
   return shifts;
 }();
 
+/// Odd, so that no change of a word is lost in the product.
+constexpr std::uint32_t weightOf(std::uint64_t signs) {
+  return static_cast<std::uint32_t>(signs) | 1U;
+}
+
 template <typename T>
 T load(const std::byte* row, std::size_t column) {
   T value;
@@ -75,7 +80,7 @@ struct WordPass {
   std::array<std::uint64_t, kColumns> words{};
 
   [[gnu::always_inline]] void add(const std::byte* __restrict row, std::uint64_t signs) {
-    const std::uint32_t weight = static_cast<std::uint32_t>(signs) | 1U;
+    const std::uint32_t weight = weightOf(signs);
     for (std::size_t column = 0; column < kColumns; ++column) {
       words[column] += std::uint64_t{weight} * load<T>(row, column);
     }
@@ -160,7 +165,7 @@ std::uint64_t rowSigns(std::uint64_t salt, std::uint64_t row) {
 }
 
 std::uint32_t rowWeight(std::uint64_t salt, std::uint64_t row) {
-  return static_cast<std::uint32_t>(rowSigns(salt, row)) | 1U;
+  return weightOf(rowSigns(salt, row));
 }
 
 void Sketch::addValues(const void* data, std::size_t count, Element element, std::uint64_t salt,

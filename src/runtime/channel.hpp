@@ -134,6 +134,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void deliver(Lock& lock, const ReportPtr& report);
   [[noreturn]] void raise(Lock& lock, const ReportPtr& report);
   void raiseIfOver(Lock& lock);
+  void raiseAfterLaunch(Lock& lock, const std::exception_ptr& error, bool inDoubt);
   void awaitTurn(Lock& lock, const Ticket& ticket);
   void audit(Lock& lock, const Ticket& ticket, FunctionRef<SummaryPtr()> summarise);
   OnGpu* findOnGpu(const Ticket& ticket);

@@ -23,6 +23,17 @@ void Channel::awaitTurn(Lock& lock, const Ticket& ticket) {
   launching_ = true;
 }
 
+/// A report goes before the backend's own error. A call that is not `inDoubt` is none of its
+/// concern.
+void Channel::raiseAfterLaunch(Lock& lock, const std::exception_ptr& error, bool inDoubt) {
+  if (failure_ && (error || inDoubt)) {
+    raise(lock, failure_);
+  }
+  if (error) {
+    std::rethrow_exception(error);
+  }
+}
+
 void Channel::pass(CallPtr call, FunctionRef<void()> run, std::optional<Time> timeout) {
   Lock lock = enter();
   const Ticket ticket = post(lock, std::move(call), timeout, nullptr);
@@ -33,12 +44,7 @@ void Channel::pass(CallPtr call, FunctionRef<void()> run, std::optional<Time> ti
   job_->node_.finish(ticket, monotonicNow());
   changed_.notify_all();
   launchReady(lock);
-  if (error) {
-    if (failure_) {
-      raise(lock, failure_);
-    }
-    std::rethrow_exception(error);
-  }
+  raiseAfterLaunch(lock, error, false);
 }
 
 void Channel::agreeOnCreation(Store* store, const std::string& name, const GpuClaim& gpu) {
@@ -97,12 +103,7 @@ void Channel::enqueue(CallPtr call, FunctionRef<Launched()> launch, Time patienc
     }
   }
   job_->dispatch(lock);
-  if (failure_ && (error || ahead || summarise)) {
-    raise(lock, failure_);
-  }
-  if (error) {
-    std::rethrow_exception(error);
-  }
+  raiseAfterLaunch(lock, error, ahead || summarise);
 }
 
 void Channel::audit(Lock& lock, const Ticket& ticket, FunctionRef<SummaryPtr()> summarise) {
@@ -140,12 +141,7 @@ void Channel::endBatch(FunctionRef<Launched()> launch) {
     track(ticket, launched);
   }
   job_->dispatch(lock);
-  if (failure_) {
-    raise(lock, failure_);
-  }
-  if (error) {
-    std::rethrow_exception(error);
-  }
+  raiseAfterLaunch(lock, error, true);
 }
 
 Channel::OnGpu* Channel::findOnGpu(const Ticket& ticket) {

@@ -350,12 +350,10 @@ CallPtr Job::claimGpu(Store& store, Id group, const GpuClaim& gpu, CallPtr call)
 }
 
 TraceFile Job::trace(const char* reason) {
-  std::array<char, 256> host{};
-  ::gethostname(host.data(), host.size() - 1);
   const TraceHeader header{.job = firstMeeting_,
                            .rank = rank(),
                            .worldSize = node_.acquaintances().size(),
-                           .host = host.data(),
+                           .host = hostName(),
                            .reason = reason,
                            .reports = reports_,
                            .now = monotonicNow(),
@@ -427,6 +425,7 @@ void Job::forget(Lock& lock, Id lane) {
   }
   lock.unlock();
   network_.stop();
+  const std::scoped_lock again(mutex_);
   yieldToTermination();
 }
 

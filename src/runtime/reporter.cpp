@@ -88,19 +88,21 @@ void Reporter::save(const ReportPtr& report) {
   record(report);
 }
 
-void Reporter::print(const ReportPtr& report) {
-  const std::scoped_lock lock(mutex_);
-  if (!std::exchange(record(report).printed, true)) {
+void Reporter::Record::printOnce() {
+  if (!std::exchange(printed, true)) {
     printLine(report->text);
   }
+}
+
+void Reporter::print(const ReportPtr& report) {
+  const std::scoped_lock lock(mutex_);
+  record(report).printOnce();
 }
 
 bool Reporter::printAll() {
   const std::scoped_lock lock(mutex_);
   for (auto& [id, entry] : records_) {
-    if (!std::exchange(entry.printed, true)) {
-      printLine(entry.report->text);
-    }
+    entry.printOnce();
   }
   return !records_.empty();
 }

@@ -43,6 +43,8 @@ class Reporter {
 
  private:
   struct Record {
+    void printOnce();
+
     ReportPtr report;
     bool printed = false;
     bool delivered = false;

@@ -105,13 +105,17 @@ std::vector<Interface> networkInterfaces() {
   return interfaces;
 }
 
+std::string hostName() {
+  std::array<char, NI_MAXHOST> name{};
+  ::gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
 std::vector<std::string> hostNameAddresses() {
   std::vector<std::string> addresses;
-  std::array<char, NI_MAXHOST> name{};
   const addrinfo hints{.ai_socktype = SOCK_STREAM};
   addrinfo* list = nullptr;
-  if (::gethostname(name.data(), name.size() - 1) == 0 &&
-      ::getaddrinfo(name.data(), nullptr, &hints, &list) == 0) {
+  if (::getaddrinfo(hostName().c_str(), nullptr, &hints, &list) == 0) {
     for (const addrinfo* entry = list; entry != nullptr; entry = entry->ai_next) {
       addresses.push_back(numericAddress(entry->ai_addr));
     }

@@ -25,6 +25,8 @@ struct Interface {
 /// The interfaces that are up, IPv4 addresses first.
 std::vector<Interface> networkInterfaces();
 
+std::string hostName();
+
 /// The addresses that this machine's name resolves to.
 std::vector<std::string> hostNameAddresses();
 
