@@ -279,7 +279,8 @@ void ProcessGroupChecked::shutdown() {
     closed = leave(raised, std::move(at));
     if (!closed.failed && !closed.stranded) {
       inner_->shutdown();
-    } else if (!channel()->job()->inherited()) {  // A clean shutdown would wait for the peers.
+    } else if (!closed.aborting && !channel()->job()->inherited()) {
+      // A clean shutdown would wait for the peers.
       Workers::instance().run([owner = checker_.inner().owner, to = inner_] { to->abort(); });
     }
   });

@@ -191,6 +191,14 @@ struct Cleared {
   Seq end = 0;
 };
 
+/// These members of a lane can take an abort: their programs have the error, or nothing on a GPU.
+struct Braced {
+  Id lane = 0;
+  Ranks ranks;
+  bool all = false;  ///< So can every other that is alive.
+  Ranks onward;      ///< Ranks to pass that on to.
+};
+
 struct Farewell {
   StatusPtr status;
 };
@@ -198,6 +206,6 @@ struct Farewell {
 struct FarewellHeard {};
 
 using Message = std::variant<Tally, Offer, Accept, Query, Reply, Verdict, Farewell, FarewellHeard,
-                             Audit, Cleared>;
+                             Audit, Cleared, Braced>;
 
 }  // namespace checked_nccl

@@ -343,6 +343,7 @@ void Node::tick(Time now) {
     }
   }
   inquiry_.tick(now);
+  advanceRollCalls(now);
 }
 
 /// Calls from before a fault may finish, but not for ever, and not once a member has gone.

@@ -12,6 +12,7 @@
 
 #include "core/inquiry.hpp"
 #include "core/lane.hpp"
+#include "core/roll_call.hpp"
 
 namespace checked_nccl {
 
@@ -32,6 +33,9 @@ class Node {
  public:
   /// How often the owner should call `tick`.
   static constexpr Time kTick = std::chrono::milliseconds(50);
+
+  /// The longest that it should wait for `farewellHeard`.
+  static constexpr Time kFarewellLimit = std::chrono::milliseconds(500);
 
   Node(Environment& environment, Rank self, NodeOptions options)
       : environment_(environment), self_(self), options_(options), inquiry_(*this, environment) {}
@@ -68,6 +72,13 @@ class Node {
   bool leavesInError() const { return raised_.has_value(); }
   void noteExiting() { exiting_ = true; }
   void close(Id lane);
+
+  /// Fails a sound lane from `ticket` on, since that call's input depends on one that has failed.
+  void failBehind(const Lane& lane, const Ticket& ticket, const ReportPtr& report, Time now);
+
+  /// See `RollCall::answer`. The roll call goes on after the lane has closed.
+  void brace(const Lane& lane, Time patience);
+  Time abortsHeldUntil() const;
 
   /// Of the open lanes, and of the last few that were closed.
   std::vector<LaneTrace> traces() const;
@@ -128,6 +139,9 @@ class Node {
   void handle(Rank from, const FarewellHeard& heard, Time now);
   void handle(Rank from, const Audit& audit, Time now);
   void handle(Rank from, const Cleared& cleared, Time now);
+  void handle(Rank from, const Braced& braced, Time now);
+  RollCall& rollCall(Id lane);
+  void advanceRollCalls(Time now);
   void judge(Lane& lane, Time now);
 
   /// Reports a fault that this rank has found with no inquiry.
@@ -153,6 +167,7 @@ class Node {
   std::vector<Waiter> waiters_;
   std::map<Rank, Departure> departures_;
   std::map<Id, ReportPtr> failedGroups_;
+  std::map<Id, RollCall> rollCalls_;
   std::set<std::uint64_t> authored_;
   std::vector<Proposal> proposals_;
   std::set<Rank> unheard_;

@@ -77,6 +77,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   struct Closed {
     bool failed = false;
     bool stranded = false;  ///< The inner backend is still busy with work that may never end.
+    bool aborting = false;  ///< The job will abort it, once the peers can take that.
     ReportPtr unseen;       ///< One of this rank's calls failed, and the program never asked.
   };
 
@@ -144,7 +145,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void pollGpuSoon();
   void pollGpu(Lock& lock);
   bool blocksGpu() const;
-  void abortIfBlocking();
+  void failLaterLaunches(Time now);
+  void brace(Time now, bool leaving);
   void awaitCallbacks(Lock& lock);
   void drain(Lock& lock, bool hurried);
 
@@ -177,8 +179,10 @@ class Channel : public std::enable_shared_from_this<Channel> {
   bool misfit_ = false;        ///< A recv does not fit its message, so a report is on its way.
   std::set<Ticket> auditing_;  ///< Enqueued calls whose threads await the judge.
   bool ownCallFailed_ = false;
+  bool told_ = false;  ///< The program has been given `failure_`, here or by another group.
+  bool aborting_ = false;
   ReportPtr failure_;
-  std::optional<Time> exitAt_;
+  Time exitAt_{};
   std::function<void()> abort_;
 };
 

@@ -252,16 +252,4 @@ void Channel::pollGpu(Lock& lock) {
   job_->dispatch(lock);
 }
 
-bool Channel::blocksGpu() const {
-  return (untracked_ && ranAhead_) ||
-         std::ranges::any_of(onGpu_, [](const OnGpu& entry) { return entry.launch != 0; });
-}
-
-/// Aborting lets blocked work go on with incomplete data, so this is for once the program knows.
-void Channel::abortIfBlocking() {
-  if (failure_ && ranAhead_ && abort_ && blocksGpu()) {
-    Workers::instance().run(std::exchange(abort_, nullptr));
-  }
-}
-
 }  // namespace checked_nccl

@@ -78,6 +78,9 @@ Channel::Closed Channel::close(const std::optional<Raised>& raised, Stack at) {
   if (lane_ == nullptr) {
     return closed;
   }
+  failLaterLaunches(monotonicNow());
+  brace(monotonicNow(), true);
+  closed.aborting = aborting_;
   const Id id = std::exchange(lane_, nullptr)->spec().id;
   while (!open_.empty()) {
     ended(Ticket(open_.begin()->first), failure_);

@@ -184,7 +184,14 @@ bool Channel::settle(Lock& lock, Operation& operation, bool mayBlock) {
 
 void Channel::deliver(Lock& lock, const ReportPtr& report) {
   job_->node_.noteDelivered(report);
-  abortIfBlocking();
+  const Time now = monotonicNow();
+  for (const auto& [id, channel] : job_->channels_) {
+    if (channel->failure_ && channel->failure_->id == report->id) {
+      channel->failLaterLaunches(now);
+      channel->told_ = true;
+    }
+  }
+  job_->dispatch(lock);
   attemptUnlocked(lock, [&] { job_->reporter_.markDelivered(report); });
 }
 

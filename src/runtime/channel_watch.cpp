@@ -19,16 +19,15 @@ void Channel::watch(Time now) {
     settleBacklog();
   }
   pollGpuSoon();
-  if (!ranAhead_ || !exitAt_) {
-    return;
-  }
-  if (job_->reporter_.delivered(failure_)) {  // Perhaps by another group that it has failed.
-    abortIfBlocking();
-    exitAt_.reset();
+  // The report may have reached the program by another group, before it failed this one.
+  told_ = told_ || (failure_ && job_->reporter_.delivered(failure_));
+  failLaterLaunches(now);
+  brace(now, false);
+  if (!ranAhead_ || told_) {
     return;
   }
   job_->reporter_.print(failure_);
-  if (job_->settings().exitAfter != Time{} && now >= *exitAt_ && blocksGpu()) {
+  if (job_->settings().exitAfter != Time{} && now >= exitAt_ && blocksGpu()) {
     job_->abandonProcess(failure_);
   }
 }

@@ -20,7 +20,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Time kFarewellLimit = 500ms;
 constexpr Time kSampleLife = 1s;
 constexpr Time kTerminationHold = 1500ms;
 
@@ -135,6 +134,9 @@ void Job::tick(Time now) {
     channel->watch(now);
     channel->watchInterrupt();
   }
+  if (!aborts_.empty() && now >= node_.abortsHeldUntil()) {
+    startAborts({});
+  }
   if (termination::requested() && !dieAt_) {
     dieAt_ = now + kTerminationHold;
   }
@@ -143,6 +145,17 @@ void Job::tick(Time now) {
   }
   if (dieAt_ && now >= *dieAt_) {
     yieldToTermination();
+  }
+}
+
+void Job::startAborts(Time delay) {
+  for (std::function<void()>& abort : std::exchange(aborts_, {})) {
+    Workers::instance().run([abort = std::move(abort), delay] {
+      if (delay < kForever / 2) {
+        std::this_thread::sleep_for(delay);
+        abort();
+      }
+    });
   }
 }
 
@@ -164,7 +177,7 @@ void Job::abandonProcess(const ReportPtr& report) {
     node_.noteDelivered(report);
     node_.noteExiting();
     node_.sayFarewell();
-    dieAt_ = monotonicNow() + kFarewellLimit;
+    dieAt_ = monotonicNow() + Node::kFarewellLimit;
   }
 }
 
@@ -238,7 +251,9 @@ void Job::failed(Id lane, const ReportPtr& report) {
 
 void Job::publish(const ReportPtr& report, bool author) {
   published_.emplace_back(report, author);
-  reports_.push_back(report->id);
+  if (std::ranges::count(reports_, report->id) == 0) {
+    reports_.push_back(report->id);
+  }
 }
 
 std::uint64_t Job::random() { return randomNumber(); }
@@ -418,8 +433,9 @@ void Job::forget(Lock& lock, Id lane) {
     return;
   }
   node_.sayFarewell();
-  changed_.wait_for(lock, kFarewellLimit,
-                    [&] { return node_.farewellHeard() && network_.flushed(); });
+  changed_.wait_for(lock, Node::kFarewellLimit,
+                    [&] { return node_.farewellHeard() && network_.flushed() && aborts_.empty(); });
+  startAborts(node_.abortsHeldUntil() - monotonicNow());
   if ((settings_.traceAtExit || node_.leavesInError()) && !settings_.reportDir.empty()) {
     reporter_.save(trace(reports_.empty() ? "exit" : "finding"));
   }

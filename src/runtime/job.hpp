@@ -115,6 +115,9 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   void monitor(Step step);
   void tick(Time now);
 
+  /// Starts the aborts that have been asked for, each after `delay`.
+  void startAborts(Time delay);
+
   /// Acts on what the node has decided. `active` is a channel whose caller will do the launching.
   void dispatch(Lock& lock, const Channel* active = nullptr);
 
@@ -150,6 +153,7 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   Time sampledAt_{};
   bool sampling_ = false;
   std::optional<Time> hurriedUntil_;  ///< One deadline for all the groups that an error closes.
+  std::vector<std::function<void()>> aborts_;
   std::optional<Time> dieAt_;
   bool abandoned_ = false;
   bool over_ = false;

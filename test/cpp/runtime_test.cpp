@@ -178,6 +178,67 @@ TEST(NewGroup, OneRankHoldsBackUnderWatchEvenIfTheBoardComesAfterTheCall) {
   EXPECT_THAT(launches, testing::Each(testing::Le(1)));
 }
 
+TEST(Abort, WaitsForEveryMemberOfALargeGroupThatHasLaunched) {
+  constexpr int kSize = 12;
+  std::latch launched(kSize - 1);
+  std::atomic<int> told = 0;
+  std::latch finished(kSize);
+  runJob(kSize, 1,
+         [&](const Member& member) {
+           Member gpu = member;
+           gpu.channel =
+               member.job->open({"0", "default_pg", "cuda", member.channel->members(), 30s});
+           std::promise<void> aborted;
+           gpu.channel->onAbort([&] {
+             EXPECT_EQ(told, kSize - 1);
+             aborted.set_value();
+           });
+           const auto call = [&](std::int64_t size) {
+             return errorOf([&] { gpu.enqueue(makeCall(Op::AllReduce, {size}), [] {}, Time{}); });
+           };
+           if (member.rank == 1) {
+             launched.wait();
+             EXPECT_THAT(call(2), HasSubstr("rank 1 differs"));
+           } else {
+             call(1);
+             launched.count_down();
+             std::this_thread::sleep_for(member.rank == kSize - 1 ? 1500ms : 0ms);
+             for (++told; call(1) == "no error";) {
+               std::this_thread::sleep_for(50ms);
+             }
+             EXPECT_EQ(aborted.get_future().wait_for(30s), std::future_status::ready);
+           }
+           finished.arrive_and_wait();
+           gpu.channel->close(std::nullopt);
+         },
+         {.exitAfter = {}});
+}
+
+TEST(Abort, OfARankThatLeavesComesWhenABlockedPeerWouldHaveBeenEnded) {
+  std::promise<Time> aborted;
+  std::latch left(1);
+  runJob(2, 1,
+         [&](const Member& member) {
+           if (member.rank == 1) {
+             left.wait();
+             return;
+           }
+           struct Stuck final : Marker {
+             State poll() override { return State::Pending; }
+           };
+           member.channel->enqueue(shared(makeCall(Op::AllReduce, {1})),
+                                   [] { return Launched{std::make_shared<Stuck>()}; }, Time{}, {});
+           member.channel->onAbort(
+               [&, start = monotonicNow()] { aborted.set_value(monotonicNow() - start); });
+           EXPECT_TRUE(member.channel->close(Raised{"an exception"}).aborting);
+           left.count_down();
+         },
+         {.exitAfter = 1s});
+  std::future<Time> delay = aborted.get_future();
+  ASSERT_EQ(delay.wait_for(30s), std::future_status::ready);
+  EXPECT_GT(delay.get(), 1s);
+}
+
 TEST_P(Runtime, ThreadsExchangeMessagesBesideCollectives) {
   runJob(2, GetParam(), [](const Member& member) {
     std::atomic<int> launched = 0;

@@ -47,7 +47,7 @@ class FakeWork final : public c10d::Work {
       c10::make_intrusive<Future>(c10::ListType::ofTensors());
 };
 
-/// Returns false if the communicator was aborted first, upon which a kernel just stops.
+/// Returns false if the communicator was aborted first.
 bool spin(Fabric& fabric, std::unique_lock<std::mutex>& lock, const std::atomic<bool>& aborted,
           const std::function<bool()>& ready) {
   fabric.changed.notify_all();
@@ -174,9 +174,12 @@ WorkPtr FakeNccl::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opti
     Fabric::Meeting& meeting = fabric->meetings[(*count)++];
     meeting.tensors.push_back(tensor);
     const auto ready = [&] {  // Different sizes hang. Different types of one size give garbage.
-      return std::ranges::count(meeting.tensors, tensor.nbytes(), &at::Tensor::nbytes) == size;
+      return meeting.aborted ||
+             std::ranges::count(meeting.tensors, tensor.nbytes(), &at::Tensor::nbytes) == size;
     };
-    if (!spin(*fabric, lock, *aborted, ready)) {
+    if (!spin(*fabric, lock, *aborted, ready) || meeting.aborted) {
+      meeting.aborted = true;
+      fabric->changed.notify_all();
       return;
     }
     if (!meeting.sum) {

@@ -61,6 +61,7 @@ struct Fabric {
   struct Meeting {
     std::vector<at::Tensor> tensors;
     std::optional<at::Tensor> sum;
+    bool aborted = false;  ///< One rank's kernel has been, which lets the others end with no sum.
   };
 
   std::mutex mutex;

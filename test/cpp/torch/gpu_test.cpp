@@ -96,14 +96,18 @@ class GpuPath : public testing::Test {
                 .gpu = &member.gpu});
     }
     EXPECT_NO_THROW(program(member));
-    for (Group* group : {&member.a, &member.b}) {
-      group->checked.reset();
-      group->nccl->abort();
+    member.a.checked.reset();
+    member.b.checked.reset();
+    if (finished) {  // An abort would release the others' kernels.
+      finished->arrive_and_wait();
     }
+    member.a.nccl->abort();
+    member.b.nccl->abort();
     member.gpu.item(at::ones({1}));
   }
 
   void run(int size, const std::function<void(Member&)>& program) {
+    finished.emplace(size);
     std::vector<std::jthread> threads;
     for (int rank = 0; rank < size; ++rank) {
       threads.emplace_back([&, rank] { runRank(rank, size, program); });
@@ -122,10 +126,11 @@ class GpuPath : public testing::Test {
   }
 
   /// Reads a result, which must block: a report comes, but no garbage until the program has that.
-  void expectBlockedUntilTold(Member& member, const Group& group, const at::Tensor& tensor) const {
+  void expectBlockedUntilTold(Member& member, const Group& group, const at::Tensor& tensor,
+                              Time unaware = 300ms) const {
     auto read = std::async(std::launch::async, [&] { return member.gpu.item(tensor); });
     EXPECT_TRUE(eventually([&] { return !report().empty(); }));
-    EXPECT_EQ(read.wait_for(300ms), std::future_status::timeout);
+    EXPECT_EQ(read.wait_for(unaware), std::future_status::timeout);
     EXPECT_FALSE(*group.nccl->aborted);
     EXPECT_THROW(group.sum(tensor), ReportError);
     EXPECT_EQ(read.wait_for(30s), std::future_status::ready);
@@ -135,6 +140,7 @@ class GpuPath : public testing::Test {
   Settings settings{.exitAfter = {}};
   Time timeout = 60s;
   bool sharedGpu = false;
+  std::optional<std::latch> finished;
   c10::intrusive_ptr<c10d::Store> store = c10::make_intrusive<c10d::HashStore>();
   std::array<std::shared_ptr<Fabric>, 2> fabrics = {std::make_shared<Fabric>(),
                                                     std::make_shared<Fabric>()};
@@ -210,6 +216,44 @@ TEST_P(EachPolicy, SyncCallsOnTwoGroupsInOppositeOrderAreAProvenDeadlock) {
   EXPECT_THAT(report(), AllOf(HasSubstr("deadlock: ranks 0-1 wait for each other"),
                               HasSubstr("its GPU waits for rank 1 in call 2 of group \"a\""),
                               HasSubstr("on the same stream")));
+}
+
+TEST_P(EachPolicy, ARankThatHasTheErrorDoesNotAbortUnderAPeerThatLacksIt) {
+  std::latch launched(2);
+  run(3, [&](Member& member) {
+    member.a.connect();
+    const at::Tensor tensor = at::ones({member.rank == 2 ? 3 : 4});
+    if (member.rank == 2) {
+      launched.wait();
+      EXPECT_THROW(member.a.sum(tensor), ReportError);
+      return;
+    }
+    member.a.sum(tensor);
+    launched.count_down();
+    expectBlockedUntilTold(member, member.a, tensor, member.rank == 0 ? 0ms : 1000ms);
+  });
+}
+
+TEST_P(EachPolicy, ACallThatIsQueuedBehindAFailedOneFailsItsGroupToo) {
+  std::latch launched(2);
+  run(3, [&](Member& member) {
+    member.a.connect();
+    member.b.connect();
+    const at::Tensor tensor = at::ones({4});
+    if (member.rank == 0) {
+      member.a.sum(tensor);
+    }
+    if (member.rank != 2) {
+      member.b.sum(tensor);
+      launched.count_down();
+      expectBlockedUntilTold(member, member.b, tensor, member.rank == 0 ? 300ms : 1000ms);
+      return;
+    }
+    launched.wait();
+    member.b.sum(tensor, true);
+    EXPECT_THROW(member.a.sum(at::ones({3})), ReportError);
+  });
+  EXPECT_THAT(report(), HasSubstr("mismatch at call 2 of group \"a\""));
 }
 
 TEST_F(GpuPath, TheBackendAloneCorruptsAMismatch) {
