@@ -207,6 +207,22 @@ def test_the_profiler_sees_a_deferred_launch():
         assert "gloo:all_reduce" in [event.name for event in profile.events()]
 
 
+def test_the_flight_recorder_has_each_call_once(run):
+    run(
+        """
+        import pickle
+
+        rank, world = start()
+        dist.all_reduce(torch.ones(2))
+        time.sleep(0.1 * rank)
+        dist.broadcast(torch.ones(2), 0, async_op=True).wait()
+        entries = pickle.loads(torch._C._distributed_c10d._dump_fr_trace())["entries"]
+        assert [e["profiling_name"] for e in entries] == ["gloo:all_reduce", "gloo:broadcast"]
+        """,
+        TORCH_FR_BUFFER_SIZE="100",
+    ).assert_clean()
+
+
 def test_an_op_that_gloo_lacks_raises_its_error_and_is_still_compared(run):
     if not hasattr(torch.distributed, "gather_single"):
         pytest.skip("this torch has no gather_single")

@@ -171,6 +171,7 @@ def changed(**changes):
         (lambda path: path.unlink() or path.symlink_to("absent"), "cannot be read"),
         (changed(format=2), "has format 2, and this version reads 1"),
         (changed(rank="2"), '"rank" should be a whole number'),
+        (changed(groups=[{}]), '"id" is missing'),
         (changed(world_size=10**12), "claims to be from rank 2 of"),
         (changed(sites=[]), 'which is not in "sites"'),
         (changed(groups=[None]), "should be an object"),

@@ -129,7 +129,9 @@ def _checked(value: Any, key: str, kind: type[_T]) -> _T:
 
 
 def _need(record: dict[str, Any], key: str, kind: type[_T]) -> _T:
-    return _checked(record.get(key), key, kind)
+    if key not in record:
+        raise BadFileError(f'is damaged: "{key}" is missing')
+    return _checked(record[key], key, kind)
 
 
 def _maybe(record: dict[str, Any], key: str, kind: type[_T]) -> _T | None:
