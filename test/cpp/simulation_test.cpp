@@ -56,6 +56,7 @@ class Author {
     scenario.timeout = 6s;
     scenario.longestDelay = std::array<Time, 3>{100us, 5ms, 60ms}.at(below(3));
     scenario.throughWire = below(20) == 0;
+    scenario.aborts = fault == Fault::Shape && below(2) == 0;
     culprit = all[0];
     partner = all[1];
 

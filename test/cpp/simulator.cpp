@@ -18,7 +18,15 @@ class World;
 /// Does for a Node what the runtime does, and plays the program and the inner backend as well.
 class Process final : public Environment {
  public:
-  enum class Life : std::uint8_t { Running, Stopped, Draining, SayingFarewell, Frozen, Gone };
+  enum class Life : std::uint8_t {
+    Running,
+    Stopped,
+    Braced,
+    Draining,
+    SayingFarewell,
+    Frozen,
+    Gone
+  };
 
   Process(World& world, Rank rank) : world_(world), rank_(rank), node_(*this, rank, {}) {}
 
@@ -51,6 +59,8 @@ class Process final : public Environment {
   bool perform(const Step& step);
   bool await(const Ticket& ticket);
   void raise(const ReportPtr& report);
+  void brace();
+  void abortIfAllowed();
   void leave(std::optional<Raised> raised);
   void continueLeaving();
   void vanish();
@@ -67,6 +77,7 @@ class Process final : public Environment {
   std::map<Ticket, CallPtr> calls_;
   std::map<Ticket, ReportPtr> results_;
   std::vector<Id> lanes_;
+  std::set<Id> braced_;
   std::set<Rank> connected_;  ///< The ranks that will notice its end.
   std::set<Rank> addressed_;
   std::size_t tallies_ = 0;
@@ -234,6 +245,7 @@ void Process::resume() {
       break;
     }
   }
+  abortIfAllowed();
   continueLeaving();
 }
 
@@ -312,9 +324,35 @@ void Process::raise(const ReportPtr& report) {
   node_.noteDelivered(report);
   if (world_.scenario.untilRaised) {
     life_ = Life::Stopped;
+  } else if (world_.scenario.aborts) {
+    brace();
   } else {
     leave(Raised{"CollectiveError", {}});
   }
+}
+
+void Process::brace() {
+  life_ = Life::Braced;
+  for (const Id id : lanes_) {
+    if (const Lane& lane = *node_.find(id); lane.failure()) {
+      node_.brace(lane, kForever);
+      braced_.insert(id);
+    }
+  }
+}
+
+void Process::abortIfAllowed() {
+  if (life_ != Life::Braced || world_.now < node_.abortsHeldUntil()) {
+    return;
+  }
+  for (const Id id : braced_) {
+    for (const Rank member : world_.scenario.groups[id - 1]) {
+      if (world_.at(member).life_ == Life::Running) {
+        world_.outcome.violations.push_back(cat("rank ", rank_, " aborted under rank ", member));
+      }
+    }
+  }
+  leave(Raised{"CollectiveError", {}});
 }
 
 void Process::leave(std::optional<Raised> raised) {

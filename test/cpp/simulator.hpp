@@ -33,6 +33,7 @@ struct Scenario {
   Time longestDelay{};
   bool throughWire = false;  ///< Encode and decode every message, which is slower.
   Time hop{};                ///< Where set, every delay is exactly this.
+  bool aborts = false;  ///< A rank with an error leaves only once it may abort its failed groups.
   bool untilRaised = false;  ///< Stop once every living rank has raised, without the farewells.
 };
 
