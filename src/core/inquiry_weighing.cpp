@@ -53,6 +53,16 @@ bool sampled(const Census& census) {
   });
 }
 
+/// Whether another round may find that a suspect is only held up itself: it has not been asked yet,
+/// is in a call that nobody was seen to block, or has an error that it is likely to leave with.
+bool mayBeCleared(const Census& census, const Ranks& suspects) {
+  return std::ranges::any_of(suspects, [&](Rank rank) {
+    const Status* status = census.status(rank);
+    return census.presence(rank) == Presence::Unasked ||
+           (status != nullptr && (status->cause || !status->waits.empty()));
+  });
+}
+
 std::string outcomeOf(const Evidence& evidence, const Finding& finding) {
   if (finding.warning) {
     return "The call ran, and the job goes on.";
@@ -158,6 +168,12 @@ void Inquiry::weighWait(const Evidence& evidence, const Query& query, Time now) 
     record.wantsThreads = false;
     if (timedOut) {
       Diagnosis late = diagnoseLateness(evidence, need.timeout);
+      // Short enough to stay ahead of NCCL's watchdog.
+      const Time grace = std::min(kSampleLead, need.timeout / 2);
+      if (!need.broken && waited < need.timeout + grace &&
+          mayBeCleared(evidence.census, late.finding.suspects)) {
+        return;
+      }
       // A running operation that nobody holds up may just be long. Gloo is the judge of that, but
       // NCCL's watchdog would end the process with no word of where the call is from.
       if (!need.matched || need.broken || need.call->queued || !late.finding.suspects.empty()) {

@@ -210,28 +210,42 @@ std::uint64_t setting(const char* name, std::uint64_t fallback) {
   return value != nullptr ? std::stoull(value) : fallback;
 }
 
+/// What went wrong with the program of this seed, or nothing.
+std::string violationOf(std::uint64_t seed) {
+  // Half of the programs are correct.
+  const auto fault = static_cast<Fault>(seed % 2 == 0 ? 0 : 1 + seed / 2 % (kFaultCount - 1));
+  const Author author(seed, fault);
+  Outcome outcome = simulate(author.scenario, seed);
+  if (fault != Fault::None && outcome.reports.empty()) {
+    outcome.violations.emplace_back("the fault was not reported");
+  }
+  for (const auto& [id, report] : outcome.reports) {
+    if (!rightVerdict(fault, author, *report)) {
+      outcome.violations.push_back("a wrong report:\n" + report->text);
+    }
+  }
+  return outcome.violations.empty()
+             ? ""
+             : cat("seed ", seed, ", fault ", static_cast<int>(fault), " on rank ", author.culprit,
+                   ": ", outcome.violations.front());
+}
+
 TEST(Simulation, EveryProgramEndsWithTheRightVerdictOrNone) {
   const std::uint64_t first = setting("SIMULATION_FIRST", 0);
   const std::uint64_t end = first + setting("SIMULATION_SEEDS", 3000);
   int failures = 0;
   for (std::uint64_t seed = first; seed < end && failures < 5; ++seed) {
-    // Half of the programs are correct.
-    const auto fault = static_cast<Fault>(seed % 2 == 0 ? 0 : 1 + seed / 2 % (kFaultCount - 1));
-    const Author author(seed, fault);
-    Outcome outcome = simulate(author.scenario, seed);
-    if (fault != Fault::None && outcome.reports.empty()) {
-      outcome.violations.emplace_back("the fault was not reported");
-    }
-    for (const auto& [id, report] : outcome.reports) {
-      if (!rightVerdict(fault, author, *report)) {
-        outcome.violations.push_back("a wrong report:\n" + report->text);
-      }
-    }
-    if (!outcome.violations.empty()) {
+    if (const std::string violation = violationOf(seed); !violation.empty()) {
       ++failures;
-      ADD_FAILURE() << "seed " << seed << ", fault " << static_cast<int>(fault) << " on rank "
-                    << author.culprit << ": " << outcome.violations.front();
+      ADD_FAILURE() << violation;
     }
+  }
+}
+
+// In these programs, the chain of waits changes just as a call times out.
+TEST(Simulation, ATimeoutDoesNotBlameARankThatIsHeldUpItself) {
+  for (const std::uint64_t seed : {81965U, 584707U, 851879U, 889429U}) {
+    EXPECT_EQ(violationOf(seed), "");
   }
 }
 
