@@ -91,6 +91,14 @@ build_cpp() {
   "$venv/bin/ninja" -C "$1" --quiet -j "$(nproc)"
 }
 
+# Builds the software GPU for this environment's torch. Its headers come from NVIDIA's wheels.
+build_softgpu() {
+  install_python_packages -r test/softgpu/requirements.txt
+  configure_cpp "$venv/softgpu" -DCHECKED_NCCL_{TORCH,SOFTGPU}=ON -DCHECKED_NCCL_TESTS=OFF \
+    -DCMAKE_CXX_FLAGS=-O1 >/dev/null
+  "$venv/bin/ninja" -C "$venv/softgpu" --quiet -j "$(nproc)" softgpu >&2
+}
+
 install_test_tools() {
   install_system_packages libgtest-dev libgmock-dev iproute2
   install_python_packages -r test/requirements.txt

@@ -1,0 +1,105 @@
+#pragma once
+
+// What the stand-ins for the CUDA runtime, the driver, NCCL and ATen share. It lives in libcudart.
+
+#include <cuda_runtime_api.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+namespace softgpu {
+
+using Task = std::function<void()>;
+using Clock = std::chrono::steady_clock;
+
+constexpr int kMostDevices = 16;
+
+long setting(const char* name, long fallback);
+int installedDevices();
+/// Those of them that CUDA_VISIBLE_DEVICES leaves.
+int deviceCount();
+/// The number on the machine of a visible device, after CUDA_VISIBLE_DEVICES.
+int physicalDevice(int device);
+int& currentDevice();
+bool hasContext(int device);
+/// Gives the device a context. Most runtime calls do that to their thread's current device, which
+/// on a new thread is 0.
+void touch(int device = currentDevice());
+
+/// Makes `error` this thread's last one, and returns it.
+cudaError_t fail(cudaError_t error);
+/// Every later wait returns this error, as after a kernel has trapped.
+void trap(const std::string& why);
+cudaError_t trapped();
+
+/// Device addresses fault when the host touches them. This gives the address of their bytes.
+void* backing(const void* address);
+
+/// A point in a stream.
+class Signal {
+ public:
+  void fire();
+  void wait();
+  bool fired() const { return fired_; }
+  Clock::time_point time() const { return time_; }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::atomic<bool> fired_ = false;
+  Clock::time_point time_;
+};
+using SignalPtr = std::shared_ptr<Signal>;
+
+/// Tasks in the order of their capture, which is one of the orders that their dependencies allow.
+struct Graph {
+  unsigned long long id = 0;
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
+  std::atomic<bool> open = true;
+  std::atomic<bool> invalidated = false;
+  std::vector<Task> tasks;
+  std::vector<std::shared_ptr<void>> retained;
+};
+
+/// Refuses a call that a capture forbids to this thread, and invalidates that capture.
+bool forbiddenByCapture();
+
+/// A queue with a thread of its own. Never destroyed, since that thread may be stuck for good.
+class Stream {
+ public:
+  Stream(int device, int priority);
+  static Stream& of(cudaStream_t handle);
+  static void synchronizeDevice(int device);
+
+  void push(Task task);
+  /// Fires when all that has been pushed so far is done.
+  SignalPtr mark();
+  void follow(SignalPtr signal);
+  bool idle();
+  cudaError_t synchronize();
+
+  std::shared_ptr<Graph> capture();
+  void joinCapture(std::shared_ptr<Graph> graph);
+
+  const int device;
+  const int priority;
+
+ private:
+  void serve();
+
+  std::mutex mutex_;
+  std::condition_variable pushed_;
+  std::deque<Task> tasks_;
+  std::size_t unfinished_ = 0;
+  bool served_ = false;
+  std::shared_ptr<Graph> capture_;
+};
+
+}  // namespace softgpu
