@@ -11,9 +11,10 @@ include_directories(SYSTEM ${wheels}/nccl/include ${wheels}/cu13/include)
 # What torch imports under a name that fits `pattern`, and the sources lack, returns `status`.
 function(add_stand_in name soname pattern status)
   set(stubs ${CMAKE_CURRENT_BINARY_DIR}/stubs_of_${name}.c)
-  add_custom_command(
-    OUTPUT ${stubs} DEPENDS stubs.py ${CMAKE_BINARY_DIR}/generated/torch_features.hpp VERBATIM
-    COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/stubs.py ${pattern} ${status} ${stubs})
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/stubs.py ${pattern} ${status}
+    OUTPUT_VARIABLE source COMMAND_ERROR_IS_FATAL ANY)
+  file(CONFIGURE OUTPUT ${stubs} CONTENT "${source}" @ONLY)
   add_library(${name} SHARED ${stubs} ${ARGN})
   set_target_properties(${name} PROPERTIES SUFFIX .so.${soname} UNITY_BUILD ON)
   target_link_libraries(${name} PRIVATE Threads::Threads)

@@ -78,8 +78,10 @@ struct Reduction {
   void fold(char* total, const char* part, std::size_t size) const {
     withType(type, [&]<typename Stored, typename Wide>(Stored, Wide) {
       for (std::size_t i = 0; i < size / sizeof(Stored); ++i) {
+        // NOLINTBEGIN(bugprone-signed-char-misuse): int8 is a number here.
         const auto a = Wide(reinterpret_cast<Stored*>(total)[i]);
         const auto b = Wide(reinterpret_cast<const Stored*>(part)[i]);
+        // NOLINTEND(bugprone-signed-char-misuse)
         reinterpret_cast<Stored*>(total)[i] = Stored(op == ncclProd  ? a * b
                                                      : op == ncclMax ? std::max(a, b)
                                                      : op == ncclMin ? std::min(a, b)
@@ -132,7 +134,8 @@ void pass(Communicator& comm, Kind kind, char* out, char* in, std::size_t size) 
 
 void circulate(Communicator& comm, Kind kind, char* blocks, std::size_t size) {
   for (int turn = 0; turn + 1 < comm.size; ++turn) {
-    pass(comm, kind, blocks + step(comm, -turn) * size, blocks + step(comm, -turn - 1) * size, size);
+    pass(comm, kind, blocks + step(comm, -turn) * size, blocks + step(comm, -turn - 1) * size,
+         size);
   }
 }
 
@@ -140,7 +143,7 @@ void circulate(Communicator& comm, Kind kind, char* blocks, std::size_t size) {
 Bytes reduceAll(Communicator& comm, Kind kind, const Reduction& reduction, const void* from,
                 std::size_t size) {
   Bytes blocks(size * comm.size);
-  std::ranges::copy(reduction.input(from, size, comm.size), blocks.begin() + comm.rank * size);
+  std::ranges::copy(reduction.input(from, size, comm.size), blocks.data() + comm.rank * size);
   circulate(comm, kind, blocks.data(), size);
   for (int rank = 1; rank < comm.size; ++rank) {
     reduction.fold(blocks.data(), blocks.data() + rank * size, size);
@@ -179,7 +182,9 @@ ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDat
                                ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   const std::size_t size = bytesOf(count, type);
   return collective(comm, stream, size, [=, how = Reduction(comm, type, op)](Communicator& c) {
-    how.output(to, reduceAll(c, Kind::ReduceScatter, how, from, size * c.size).data() + c.rank * size, size, c.size);
+    how.output(to,
+               reduceAll(c, Kind::ReduceScatter, how, from, size * c.size).data() + c.rank * size,
+               size, c.size);
   });
 }
 

@@ -30,7 +30,7 @@ int physicalDevice(int device);
 int& currentDevice();
 bool hasContext(int device);
 /// Gives the device a context. Most runtime calls do that to their thread's current device, which
-/// on a new thread is 0.
+/// on a new thread is 0. README.md lists those that were seen to on a real GPU.
 void touch(int device = currentDevice());
 
 /// Makes `error` this thread's last one, and returns it.

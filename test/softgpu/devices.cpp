@@ -45,7 +45,7 @@ void replaceKernels() {
 
 long setting(const char* name, long fallback) {
   const char* value = std::getenv(name);
-  return value != nullptr ? std::atol(value) : fallback;
+  return value != nullptr ? std::strtol(value, nullptr, 10) : fallback;
 }
 
 int installedDevices() { return static_cast<int>(setting("SOFTGPU_DEVICES", 4)); }

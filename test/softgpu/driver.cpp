@@ -2,12 +2,19 @@
 
 #include <cuda.h>
 
-#include <cstdio>
+#include <array>
 #include <cstring>
 
 #include "device.hpp"
 
 using namespace softgpu;
+
+namespace {
+
+/// The address of one stands for the context of a device.
+std::array<char, kMostDevices> handles;
+
+}  // namespace
 
 extern "C" {
 
@@ -21,6 +28,8 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
   *value = attribute == CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED;
   return CUDA_SUCCESS;
 }
+
+CUresult cuDeviceGetCount(int* count) { return *count = deviceCount(), CUDA_SUCCESS; }
 
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   *device = ordinal;
@@ -42,7 +51,7 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* activ
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   touch(device);
-  *context = reinterpret_cast<CUcontext>(std::uintptr_t{1} + device);
+  *context = reinterpret_cast<CUcontext>(&handles.at(device));
   return CUDA_SUCCESS;
 }
 
@@ -53,7 +62,8 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
 }
 
 CUresult cuCtxSetCurrent(CUcontext context) {
-  currentDevice() = context != nullptr ? reinterpret_cast<std::uintptr_t>(context) - 1 : 0;
+  currentDevice() =
+      context != nullptr ? static_cast<int>(reinterpret_cast<char*>(context) - handles.data()) : 0;
   return CUDA_SUCCESS;
 }
 }

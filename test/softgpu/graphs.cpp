@@ -85,6 +85,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* handle) {
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  touch();
   *status = statusOf(Stream::of(stream).capture());
   return cudaSuccess;
 }
@@ -93,6 +94,7 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
                                      unsigned long long* id, cudaGraph_t* handle,
                                      const cudaGraphNode_t**, const cudaGraphEdgeData**,
                                      size_t* dependencies) {
+  touch();
   const GraphPtr graph = Stream::of(stream).capture();
   *status = statusOf(graph);
   if (graph && id != nullptr) {

@@ -46,11 +46,12 @@ struct Memory {
   std::optional<int> ownerOf(const void* pointer) {
     const auto* address = static_cast<const char*>(pointer);
     const std::scoped_lock lock(mutex);
-    auto block = blocks.upper_bound(address);
-    if (block == blocks.begin() || (--block, address >= block->first + block->second.size)) {
+    const auto next = blocks.upper_bound(address);
+    if (next == blocks.begin()) {
       return std::nullopt;
     }
-    return block->second.device;
+    const auto& [start, block] = *std::prev(next);
+    return address < start + block.size ? std::optional(block.device) : std::nullopt;
   }
 
   std::mutex mutex;

@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstring>
 #include <random>
+#include <sstream>
 #include <utility>
 
 #include "communicator.hpp"
@@ -13,7 +14,7 @@
 namespace softgpu {
 namespace {
 
-enum Tag { kRingTag, kSendTag, kRecvTag, kSplitTag };
+enum Tag : std::uint8_t { kRingTag, kSendTag, kRecvTag, kSplitTag };
 
 struct Call {
   Stream* stream;
@@ -240,7 +241,7 @@ ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t* ch
     }
     int rank = 0, size = 0;
     for (int peer = 0, itsColor = 0, itsKey = 0; peer < parent->size; ++peer) {
-      std::sscanf(wishes[peer].c_str(), "%d %d", &itsColor, &itsKey);
+      std::istringstream(wishes[peer]) >> itsColor >> itsKey;
       size += itsColor == color;
       rank += itsColor == color && std::pair(itsKey, peer) < std::pair(key, parent->rank);
     }

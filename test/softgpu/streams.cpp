@@ -218,6 +218,7 @@ cudaError_t cudaStreamGetPriority(cudaStream_t stream, int* priority) {
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  touch();
   return Stream::of(stream).idle() ? trapped() : cudaErrorNotReady;
 }
 

@@ -1,6 +1,6 @@
-"""Writes a source file that defines every function which torch imports from one library.
+"""Prints a source file that defines every function which torch imports from one library.
 
-    python stubs.py PATTERN STATUS OUTPUT
+    python stubs.py PATTERN STATUS
 
 Each prints its name and returns STATUS. They are weak, so the model's own functions replace them.
 """
@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-pattern, status, output = sys.argv[1:]
+pattern, status = sys.argv[1:]
 torch = Path(importlib.util.find_spec("torch").origin).parent
 listing = subprocess.check_output(["nm", "-D", "-u", *torch.glob("lib/*.so")], text=True)
 imported = re.findall(r" [A-Z] (\w+)", listing)
@@ -21,5 +21,7 @@ looked_up = re.findall(r"_\((nvml\w+)\)", (torch / "include/c10/cuda/driver_api.
 lines = ["#include <stdio.h>"]
 for name in sorted({name for name in imported + looked_up if re.fullmatch(pattern, name)}):
     complain = f'fputs("softgpu: {name} is not modelled\\n", stderr);'
-    lines.append(f"__attribute__((weak)) int {name}(void) {{ {complain} return {status}; }}")
-Path(output).write_text("\n".join(lines) + "\n")
+    lines.append(
+        f"__attribute__((weak)) int {name}(void) {{ {complain} return {status}; }}  // NOLINT"
+    )
+print(*lines, sep="\n")
