@@ -1,5 +1,6 @@
 """Makes inner backends as torch itself would."""
 
+import copy
 import os
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 _BUILT_IN = ("gloo", "nccl", "ucc", "mpi")
+_NEW_NCCL = ("_create_nccl2_process_group", "_create_nccl_lazy_process_group")
 
 
 def _plugin(name: str) -> Any:
@@ -32,15 +34,21 @@ def require(name: str) -> None:
         raise ValueError(f"checked_nccl: there is no backend named {name!r} to check")
 
 
-def eager_gpu(name: str, device_id: torch.device | None, rank: int) -> torch.device | None:
+def eager_gpu(
+    name: str, device_id: torch.device | None, options: Any, rank: int
+) -> torch.device | None:
     """The GPU on which this backend will connect as it is made, if it will."""
-    if not name.startswith("nccl") or not usable("cuda", "nccl"):
+    if (
+        not name.startswith("nccl")
+        or not usable("cuda", "nccl")
+        or getattr(options, "lazy_init", False)
+    ):
         return None
     if device_id is not None:
         return device_id
-    # The ProcessGroupNCCL of newer versions always does, and picks the GPU by this rule.
+    # The new backend does from torch 2.15, and picks the GPU by this rule.
     creator = getattr(_plugin(name), "creator_fn", None)
-    if getattr(creator, "__name__", "") != "_create_nccl2_process_group":
+    if getattr(creator, "__name__", "") not in _NEW_NCCL or not hasattr(c10d, "_nccl2_device"):
         return None
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", rank)) % torch.cuda.device_count())
 
@@ -74,6 +82,45 @@ def make(name: str, common: Any, options: Any, split_from: Any) -> Any:
     if name == "gloo":
         _identify(made.options, common)
     return made
+
+
+def can_connect_late() -> bool:
+    return dist.is_nccl_available() and hasattr(dist.ProcessGroupNCCL.Options, "lazy_init")
+
+
+def make_unconnected(name: str, common: Any, options: Any) -> Any:
+    """The new NCCL backend, which `allow_connecting` must follow once it is in its group."""
+    options = copy.copy(options) if options else dist.ProcessGroupNCCL.Options()
+    options.lazy_init = True
+    # It connects on a spare thread, which the program's waits on the same client would block.
+    common.store = common.store.clone()
+    made = make(name, common, options, None)
+    common.process_group.bound_device_id = None  # torch would make tensors and subgroups there.
+    return made
+
+
+def allow_connecting(made: Any) -> None:
+    """From now on `eager_connect_single_device` connects it, as would putting it into a group."""
+    made.options.lazy_init = False
+
+
+def _new_gloo_options() -> Any:
+    return dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+
+
+def make_gloo_at(address: str, common: Any) -> Any:
+    options = _new_gloo_options()
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+    options._timeout = common.timeout
+    _identify(options, common)
+    return dist.ProcessGroupGloo(common.store, common.group_rank, common.group_size, options)
+
+
+def gloo_options(parent: Any) -> Any:
+    """For a child of this Gloo backend, on the same interfaces."""
+    options = _new_gloo_options()
+    options._devices, options._threads = parent.options._devices, parent.options._threads
+    return options
 
 
 def _identify(options: Any, common: Any) -> None:

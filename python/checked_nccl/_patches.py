@@ -1,4 +1,7 @@
-"""Every change that is made to torch. None is made until a program asks for checking."""
+"""Every change that is made to torch. None is made until a program asks for checking.
+
+The one exception is in `_registry.py`, since torch asks for a default timeout before anything else.
+"""
 
 import functools
 import inspect
@@ -10,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+from torch.utils._pytree import tree_leaves
 
-from checked_nccl import _native
+from checked_nccl import _native, _registry
 
 if TYPE_CHECKING:
     from checked_nccl._groups import NewGroup
@@ -25,7 +29,6 @@ class _Making(threading.local):
 
 _making = _Making()
 _builtin_groups_checked = False
-_over_gloo: set[str] = set()
 _signature = functools.cache(inspect.signature)
 
 
@@ -58,14 +61,19 @@ def check_builtin_groups() -> None:
 
 
 def support_checked_groups(name: str, inner: dict[str, str]) -> None:
-    if inner.get("cpu") == "gloo":
-        _over_gloo.add(name)
     # Newer versions add a flight recorder to any backend that is not listed as having its own.
     recording: set[str] = getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set())
     if recording.issuperset(inner.values()):
         recording.add(name)
     _watch_creation()
     _support()
+    _answer_for_names()
+
+
+@functools.cache
+def _answer_for_names() -> None:
+    _wrap(c10d, "get_backend", _get_backend)
+    _wrap(dist, "get_backend", _get_backend)
 
 
 @functools.cache
@@ -75,15 +83,16 @@ def _watch_creation() -> None:
 
 @functools.cache
 def _support() -> None:
-    from checked_nccl import _ddp
+    from checked_nccl import _ddp, _graphs, _splits
 
-    _wrap(c10d, "_get_split_source", _split_source)
-    _wrap(dist.ProcessGroup, "split_group", _split_group)
+    _wrap(c10d, "_get_split_source", _splits.split_source)
+    _wrap(c10d, "_supports_encryption_psk", _splits.supports_encryption)
+    _wrap(dist.ProcessGroup, "split_group", _splits.split_group)
+    _wrap(torch.cuda.CUDAGraph, "capture_begin", _graphs.capture_begin)
+    _wrap(torch.cuda.CUDAGraph, "replay", _graphs.replay)
+    _wrap(torch.cuda.CUDAGraph, "reset", _graphs.reset)
     if not hasattr(c10d, "set_timeout"):
         _wrap(c10d, "_set_pg_timeout", _set_timeout)
-    if "get_backend" in inspect.unwrap(c10d.monitored_barrier).__code__.co_names:
-        _wrap(c10d, "get_backend", _get_backend)
-        _wrap(dist, "get_backend", _get_backend)
     parallel = torch.nn.parallel.distributed
     _wrap(parallel, "_verify_param_shape_across_processes", _ddp.verify_parameters)
     _wrap(parallel.DistributedDataParallel, "_pre_forward", _ddp.pre_forward)
@@ -109,8 +118,14 @@ def _new_process_group(original: _Around, *args: Any, **kwargs: Any) -> Any:
     """Every rank comes here for every group, including those that it is not in."""
     given = _signature(original).bind(*args, **kwargs).arguments
     name, members = given["group_name"], list(given["global_ranks_in_group"])
-    if members and "checked_nccl._groups" in sys.modules:
-        sys.modules["checked_nccl._groups"].note_creation(name, members)
+    tag = given.get("pg_tag")
+    if tag and c10d._find_pg_by_ranks_and_tag(tag, members):
+        return original(*args, **kwargs)
+    if members and "checked_nccl._splits" in sys.modules:
+        from checked_nccl import _groups, _splits
+
+        _groups.note_creation(name, members)
+        _splits.announce_new_group(given)
     new = _builtin_group(given) if _builtin_groups_checked else None
     if new is None:
         return original(*args, **kwargs)
@@ -128,10 +143,8 @@ def _new_process_group(original: _Around, *args: Any, **kwargs: Any) -> Any:
 
 
 def _builtin_group(given: dict[str, Any]) -> "NewGroup | None":
-    members, tag = list(given["global_ranks_in_group"]), given.get("pg_tag")
+    members = list(given["global_ranks_in_group"])
     if members and dist.get_rank() not in members:
-        return None
-    if tag and c10d._find_pg_by_ranks_and_tag(tag, members):
         return None
     config = c10d.BackendConfig(given["backend"]).get_device_backend_map()
     inner = {d: str(name) for d, name in config.items() if name.startswith(("gloo", "nccl"))}
@@ -152,6 +165,7 @@ def _builtin_group(given: dict[str, Any]) -> "NewGroup | None":
         timeout=given["timeout"],
         inner=inner,
         device_id=given.get("device_id"),
+        options=given.get("backend_options"),
     )
 
 
@@ -164,25 +178,6 @@ def _register_backend(original: _Around, group: dist.ProcessGroup, *args: Any, *
             new.attach(group, *args)
     finally:
         _making.group = new
-
-
-def _split_source(original: _Around, *args: Any, **kwargs: Any) -> Any:
-    """A new NCCL communicator can only be split from a real one."""
-    from checked_nccl._C import ProcessGroupChecked
-
-    source = original(*args, **kwargs)
-    return source.inner if isinstance(source, ProcessGroupChecked) else source
-
-
-def _split_group(original: _Around, *args: Any, **kwargs: Any) -> Any:
-    from checked_nccl import _groups
-
-    child = original(*args, **kwargs)
-    for device in child._device_types if child is not None else ():
-        checked = _groups.checked_backend(child, device)
-        if checked is not None and checked.inner.name() == "gloo":
-            _groups.register_gloo(child, device, checked)
-    return child
 
 
 def _set_timeout(original: _Around, timeout: Any, group: Any = None) -> None:
@@ -199,10 +194,17 @@ def _set_timeout(original: _Around, timeout: Any, group: Any = None) -> None:
 
 
 def _get_backend(original: _Around, *args: Any, **kwargs: Any) -> Any:
-    """Up to 2.13, monitored_barrier and the autograd all_to_all work only if told "gloo"."""
+    """Some of torch goes by the name, and is told that of the backend which will serve it."""
     name = original(*args, **kwargs)
-    asker = sys._getframe(2).f_code
-    needs_gloo = asker.co_name == "monitored_barrier" or asker.co_filename.endswith(
-        "torch/distributed/nn/functional.py"
-    )
-    return dist.Backend.GLOO if needs_gloo and name in _over_gloo else name
+    if torch.compiler.is_compiling():
+        return name
+    inner = _registry.registered.get(name)
+    asker = sys._getframe(2)
+    if inner and asker.f_code.co_name == "monitored_barrier":  # Up to 2.13.
+        device = "cpu"
+    elif inner and asker.f_code.co_filename.endswith("torch/distributed/nn/functional.py"):
+        values = tree_leaves(list(asker.f_locals.values()))
+        device = "cuda" if any(getattr(value, "is_cuda", False) for value in values) else "cpu"
+    else:
+        return name
+    return {"gloo": dist.Backend.GLOO, "nccl": dist.Backend.NCCL}.get(inner.get(device, ""), name)

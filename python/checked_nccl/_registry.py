@@ -4,6 +4,7 @@ import functools
 import re
 import sys
 from collections.abc import KeysView
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -22,6 +23,30 @@ class _Plugins(dict[str, Any]):
         return {name: None for name in self if name.lower() not in registered}.keys()
 
 
+class _DefaultTimeout(timedelta):
+    """The program gave none. torch's own constant cannot tell that, as programs pass it too."""
+
+
+def timeout_for(backend: str, given: timedelta) -> timedelta:
+    """torch knows NCCL's shorter default only by that name."""
+    nccl = dist.constants.default_pg_nccl_timeout if backend.startswith("nccl") else None
+    return nccl if nccl and isinstance(given, _DefaultTimeout) else given
+
+
+@functools.cache
+def _mark_default_timeouts() -> None:
+    """This changes nothing for a backend that is not ours."""
+    original = dist.distributed_c10d._get_default_timeout
+
+    @functools.wraps(original)
+    def marked(backend: Any) -> timedelta:
+        timeout = original(backend)
+        ours = registered.keys() & re.split("[:,]", str(backend).lower())
+        return _DefaultTimeout(seconds=timeout.total_seconds()) if ours else timeout
+
+    dist.distributed_c10d._get_default_timeout = marked
+
+
 def register(name: str, *, cpu: str | None, cuda: str | None) -> None:
     given = {"cpu": cpu, "cuda": cuda}
     for value in (name, *(backend for backend in given.values() if backend is not None)):
@@ -38,6 +63,7 @@ def register(name: str, *, cpu: str | None, cuda: str | None) -> None:
     if name in dist.Backend.backend_list:
         raise ValueError(f"checked_nccl.register: there is already a backend named {name!r}")
     registered[name] = inner
+    _mark_default_timeouts()
     if not hasattr(dist.Backend, "_ensure_backend_registered"):
         dist.Backend._plugins = _Plugins(dist.Backend._plugins)
     creator = functools.partial(_create, name)
@@ -72,12 +98,12 @@ def _create(name: str, common: Any, options: Any) -> Any:
         index=common.group_rank,
         size=common.group_size,
         store=common.store,
-        timeout=common.timeout,
+        timeout=making["timeout"],
         inner=inner,
         device_id=making.get("device_id"),
         fresh_keys=True,
         like_nccl=alone and inner.get("cuda", "").startswith("nccl"),
-        default_timeout=making["timeout"] is dist.default_pg_timeout,
+        options=options,
     )
     made: dict[str, Any] = {}
     try:
@@ -88,9 +114,9 @@ def _create(name: str, common: Any, options: Any) -> Any:
                 main = backend == list(inner.values())[-1]
                 # torchrun's store outlives a job, and Gloo would dial the last one's addresses.
                 common.store = dist.PrefixStore(f"{new.meeting_id}/{backend}/", new.store)
-                common.timeout = new.timeout_for(backend)
+                common.timeout = timeout_for(backend, new.timeout)
                 split_from = making.get("split_from") if main else None
-                made[backend] = _inner.make(backend, common, options if main else None, split_from)
+                made[backend] = new.make(backend, common, options if main else None, split_from)
             if not alone:
                 new.finish()
                 return new.wrap(device, made[backend])
@@ -98,6 +124,8 @@ def _create(name: str, common: Any, options: Any) -> Any:
             new.attach(group, torch.device(device), kind, made[backend])
             group._set_default_backend(kind)
         new.finish()
+        if new.like_nccl and not group.bound_device_id:
+            _groups.share_barriers(group)
     except BaseException:
         new.abandon()
         raise

@@ -19,6 +19,8 @@ class Key {
     add(operands.peer.value_or(INT64_MIN));
     add(operands.rootTensor);
     add(operands.tag);
+    add(operands.ballot);
+    add(operands.outputsAlias());
     add(operands.reduction != nullptr ? int{operands.reduction->op_} : -1);
     usable_ =
         caller.purpose.text.empty() &&

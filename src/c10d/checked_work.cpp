@@ -10,6 +10,14 @@ namespace checked_nccl {
 
 using c10::ivalue::Future;
 
+namespace {
+
+c10::IValue resultOf(const std::exception_ptr& error) {
+  return static_cast<int>(error ? c10d::WorkResult::UNKNOWN : c10d::WorkResult::SUCCESS);
+}
+
+}  // namespace
+
 c10::intrusive_ptr<Future> Completion::futureOf(c10d::Work& work) {
   try {
     return hasFuture ? work.getFuture() : nullptr;
@@ -72,13 +80,19 @@ SummaryPtr InnerOperation::summarise() {
 
 bool InnerOperation::settle(const std::exception_ptr& error, bool mayBlock) {
   c10::intrusive_ptr<Future> future;
+  c10::intrusive_ptr<Future> result;
   {
     const std::scoped_lock lock(mutex_);
-    if (future_ && !mayBlock) {
+    if ((future_ || result_) && !mayBlock) {
       return false;
     }
+    result = result_;
+    settled_ = error;
     future = outcome_ ? nullptr : future_;  // An interrupt may have ended it.
     outcome_ = error;
+  }
+  if (result) {
+    result->markCompleted(resultOf(error));
   }
   if (future) {
     const Context context{.anyLabel = true, .unchecked = unchecked_};
@@ -128,6 +142,17 @@ c10::intrusive_ptr<Future> InnerOperation::takeFuture() {
     complete(*future, *outcome);
   }
   return future;
+}
+
+c10::intrusive_ptr<Future> InnerOperation::takeResult() {
+  const std::scoped_lock lock(mutex_);
+  if (!result_) {
+    result_ = c10::make_intrusive<Future>(c10::AnyEnumType::get());
+    if (settled_) {  // It has no callbacks yet.
+      result_->markCompleted(resultOf(*settled_));
+    }
+  }
+  return result_;
 }
 
 WorkPtr InnerOperation::launched() const {

@@ -42,6 +42,9 @@ class InnerOperation final : public Operation, public std::enable_shared_from_th
   SummaryPtr summarise() override;
 
   c10::intrusive_ptr<c10::ivalue::Future> takeFuture();
+
+  /// A future of a c10d::WorkResult. Only the program's and torch's callbacks wait on it.
+  c10::intrusive_ptr<c10::ivalue::Future> takeResult();
   WorkPtr launched() const;
 
   /// Valid once it has ended without an error.
@@ -62,7 +65,9 @@ class InnerOperation final : public Operation, public std::enable_shared_from_th
   mutable std::mutex mutex_;  ///< Guards the rest.
   WorkPtr work_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
-  std::optional<std::exception_ptr> outcome_;
+  c10::intrusive_ptr<c10::ivalue::Future> result_;
+  std::optional<std::exception_ptr> outcome_;  ///< That of `future_`, which Ctrl-C can bring about.
+  std::optional<std::exception_ptr> settled_;  ///< That of the call itself.
 };
 
 /// The Work that the program gets for a CPU call.
@@ -82,6 +87,9 @@ class CheckedWork final : public ForwardingWork {
   std::vector<at::Tensor> result() override;
   void abort() override;
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return operation_->takeFuture(); }
+  c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override {
+    return operation_->takeResult();
+  }
   float getDuration() const override;
   uint64_t getSequencenumber() const override;
 

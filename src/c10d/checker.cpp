@@ -4,6 +4,8 @@
 #include <array>
 
 #include "c10d/checked_work.hpp"
+#include "c10d/nccl_describer.hpp"
+#include "c10d/tensor_spec.hpp"
 #include "core/hash.hpp"
 
 namespace checked_nccl {
@@ -38,10 +40,6 @@ OpType opTypeOf(Op op) {
   }};
   const auto* found = std::ranges::find(kFamilies, info(op).family, &std::pair<Op, OpType>::first);
   return found == kFamilies.end() ? OpType::UNKNOWN : found->second;
-}
-
-std::optional<Time> ownTimeout(std::chrono::milliseconds timeout) {
-  return timeout == c10d::kUnsetTimeout ? std::nullopt : std::optional(clampedTime(timeout));
 }
 
 void attribute(Call& call, const Caller& caller) {
@@ -140,17 +138,21 @@ class Checker::CpuAttempt final : public Attempt {
   std::shared_ptr<InnerOperation> operation_;
 };
 
-Checker::Checker(std::shared_ptr<Channel> channel, Inner inner, std::size_t index)
+Checker::Checker(const BackendPtr& backend, std::shared_ptr<Channel> channel, Inner inner)
     : channel_(std::move(channel)),
       inner_(std::move(inner)),
-      index_(index),
-      describer_(inner_.dialect, channel_->members(), index) {}
+      index_(static_cast<std::size_t>(backend->getRank())),
+      describer_(inner_.dialect, channel_->members(), index_),
+      gpuPath_(backend, channel_, inner_) {}
 
 WorkPtr Checker::run(const BackendPtr& backend, const Operands& operands,
                      FunctionRef<WorkPtr()> now, FunctionRef<Start()> later) {
+  if (simulator_ != 0 && simulator_ == threadId()) {
+    return now();
+  }
   const at::Tensor* sample = operands.sample();
   const c10::DeviceType device = sample != nullptr ? sample->device().type() : inner_.device;
-  const bool queued = device != c10::kCPU || inner_.dialect == Dialect::Nccl;
+  const bool queued = device != c10::kCPU || isNccl(inner_.dialect);
   const Caller caller = interpreter().caller(
       channel_->group(), operands.op,
       sample != nullptr ? dtypeName(sample->scalar_type()) : std::string_view(), !queued);
@@ -158,14 +160,13 @@ WorkPtr Checker::run(const BackendPtr& backend, const Operands& operands,
   try {
     call = describe(operands, caller, device, queued);
   } catch (const Malformed& error) {
-    // NCCL makes all its checks on the calling thread, so it can refuse the call in its own words.
-    TORCH_CHECK(inner_.dialect == Dialect::Nccl, error.what());
-    return now();
+    TORCH_CHECK(false, error.what());
   }
   WorkPtr work;
   interpreter().unlocked([&] {
     if (queued) {
-      work = enqueue(operands, caller, std::move(call), now);
+      work =
+          gpuPath_.run(operands, call, now, [&] { return probeValues(operands, caller, *call); });
       return;
     }
     std::unique_ptr<ValueProbe> probe = probeValues(operands, caller, *call);
@@ -187,7 +188,14 @@ WorkPtr Checker::run(const BackendPtr& backend, const Operands& operands,
 CallPtr Checker::describe(const Operands& operands, const Caller& caller, c10::DeviceType device,
                           bool queued) {
   return calls_.find(operands, caller, [&] {
-    Call call = describer_.describe(operands);
+    Call call = isNccl(inner_.dialect)
+                    ? describeForNccl(operands, inner_.dialect, channel_->members(), index_)
+                    : describer_.describe(operands);
+    if (operands.reduction != nullptr) {
+      describeReduction(call, *operands.reduction);
+    }
+    call.bytes = bytesPassed(operands);
+    call.ballot = operands.ballot;
     call.device = c10::DeviceTypeName(device, true);
     call.queued = queued;
     call.mayRunAhead = queued || (settings().launch.value_or(Launch::Defer) != Launch::Defer &&
@@ -216,55 +224,6 @@ std::unique_ptr<ValueProbe> Checker::probeValues(const Operands& operands, const
   return ValueProbe::start(operands, inner_.dialect, channel_->members(), index_, checks, call);
 }
 
-/// A GPU call is launched on its own thread and stream, and its Work is returned untouched.
-WorkPtr Checker::enqueue(const Operands& operands, const Caller& caller, CallPtr call,
-                         FunctionRef<WorkPtr()> now) {
-  const at::Tensor* sample = operands.sample();
-  const std::optional<c10::Device> device =
-      sample != nullptr ? sample->device() : inner_.gpu->current();
-  const bool capturing = device && inner_.gpu->capturing(*device);
-  const bool batched = batching_ && sample != nullptr;
-  if (batched) {
-    const std::scoped_lock lock(mutex_);
-    batchDevice_ = device;
-  }
-  if (inner_.store && sample != nullptr && !operands.transfer() && !gpuClaimed_) {
-    gpuClaimed_ = true;
-    call =
-        channel_->job()->claimGpu(*inner_.store, channel_->group(),
-                                  {inner_.gpu->identity(*device), device->str()}, std::move(call));
-  }
-  const std::unique_ptr<ValueProbe> probe =
-      capturing || batched ? nullptr : probeValues(operands, caller, *call);
-  WorkPtr work;
-  const auto launch = [&]() -> Launched {
-    work = now();
-    if (batched || capturing || inner_.dialect != Dialect::Nccl) {
-      return {.batched = batched};
-    }
-    if (sample != nullptr && (!work || !operands.async)) {
-      return inner_.gpu->mark(*device);
-    }
-    return {work ? markerFor(*work) : doneMarker()};  // A barrier with no Work has waited.
-  };
-  const std::optional<Time> timeout = ownTimeout(operands.timeout);
-  const Time patience = settings().launch == Launch::Watch ? Time{} : Channel::kGatePatience;
-  if (!probe) {
-    channel_->enqueue(std::move(call), launch, patience, timeout);
-    return work;
-  }
-  const auto summarise = [&] {
-    if (work) {
-      work->wait();
-    }
-    return probe->finish();
-  };
-  // An async call may be what a peer is waiting for before it makes its own, so its gate gives way.
-  channel_->enqueue(probe->call(), launch, operands.async ? Channel::kGatePatience : kForever,
-                    timeout, summarise);
-  return work;
-}
-
 void Checker::runBlocking(Op op, std::chrono::milliseconds timeout, FunctionRef<void()> now) {
   Call call{.op = op};
   attribute(call, interpreter().caller(channel_->group(), op, {}, true));
@@ -273,31 +232,23 @@ void Checker::runBlocking(Op op, std::chrono::milliseconds timeout, FunctionRef<
   });
 }
 
-void Checker::startBatch() {
-  batching_ = true;
-  const std::scoped_lock lock(mutex_);
-  batchDevice_.reset();
-}
-
-WorkPtr Checker::endBatch(FunctionRef<WorkPtr()> now) {
-  batching_ = false;
-  std::unique_lock lock(mutex_);
-  const std::optional<c10::Device> device = batchDevice_;
-  lock.unlock();
-  if (!device) {  // torch also brackets an abort with these calls, and that must never throw.
-    return now();
+void Checker::agreeOnSplit(Op op, const std::vector<int>& child,
+                           std::chrono::milliseconds timeout) {
+  const Ranks& members = channel_->members();
+  Call call{.op = op, .device = c10::DeviceTypeName(inner_.device, true)};
+  for (const int place : child) {
+    TORCH_CHECK_VALUE(place >= 0 && std::cmp_less(place, members.size()),
+                      "checked_nccl: ", info(op).name, " lists rank ", place, " of a group of ",
+                      members.size());
+    if (std::cmp_equal(place, index_)) {
+      call.childPlace = static_cast<int>(call.child.size());
+    }
+    call.child.push_back(members[static_cast<std::size_t>(place)]);
   }
-  WorkPtr work;
+  attribute(call, interpreter().caller(channel_->group(), op, {}, true));
   interpreter().unlocked([&] {
-    channel_->endBatch([&]() -> Launched {
-      work = now();
-      if (inner_.gpu->capturing(*device) || inner_.dialect != Dialect::Nccl) {
-        return {};
-      }
-      return work ? Launched{markerFor(*work)} : inner_.gpu->mark(*device);
-    });
+    gpuPath_.agreeOnSplit(std::make_shared<const Call>(std::move(call)), clampedTime(timeout));
   });
-  return work;
 }
 
 /// A wait for one peer's message must not queue behind a wait for another's.

@@ -7,23 +7,12 @@
 
 #include "c10d/call_cache.hpp"
 #include "c10d/describer.hpp"
-#include "c10d/gpu.hpp"
+#include "c10d/gpu_path.hpp"
 #include "runtime/job.hpp"
 
 namespace checked_nccl {
 
 struct Completion;
-class ValueProbe;
-
-/// What has to be known of an inner backend to check it.
-struct Inner {
-  Dialect dialect = Dialect::Other;
-  c10::DeviceType device = c10::kCPU;  ///< The type that it serves; Gloo serves all at once.
-  std::shared_ptr<void> owner;         ///< Kept as long as the backend: Python's needs its object.
-  std::shared_ptr<Store> store;        ///< For NCCL: where the group's members claim their GPUs.
-  Gpu* gpu = &Gpu::cuda();
-  bool barrierWaitsForGpu = false;  ///< It serves the CPU in a group that stands in for NCCL.
-};
 
 /// The path of every call of one inner backend, from its arguments to its Work. Thread-safe.
 class Checker {
@@ -31,10 +20,11 @@ class Checker {
   /// Makes a call on the inner backend. For a recv, it is told whose message it was matched with.
   using Start = std::function<WorkPtr(c10d::Backend&, Rank)>;
 
-  Checker(std::shared_ptr<Channel> channel, Inner inner, std::size_t index);
+  Checker(const BackendPtr& backend, std::shared_ptr<Channel> channel, Inner inner);
 
   const std::shared_ptr<Channel>& channel() const { return channel_; }
   const Inner& inner() const { return inner_; }
+  GpuPath& gpuPath() { return gpuPath_; }
 
   /// `now` makes the call with the caller's arguments. `later` copies them, for a deferred launch.
   WorkPtr run(const BackendPtr& backend, const Operands& operands, FunctionRef<WorkPtr()> now,
@@ -43,8 +33,11 @@ class Checker {
   /// For a call that blocks, and has no Work.
   void runBlocking(Op op, std::chrono::milliseconds timeout, FunctionRef<void()> now);
 
-  void startBatch();
-  WorkPtr endBatch(FunctionRef<WorkPtr()> now);
+  /// Checks a split of NCCL's communicator. `child` is in places of this group.
+  void agreeOnSplit(Op op, const std::vector<int>& child, std::chrono::milliseconds timeout);
+
+  /// While it is on, this thread's calls only serve to estimate their time, and move nothing.
+  void setSimulating(bool on) { simulator_ = on ? threadId() : 0; }
 
  private:
   class CpuAttempt;
@@ -53,8 +46,6 @@ class Checker {
                    bool queued);
   std::unique_ptr<ValueProbe> probeValues(const Operands& operands, const Caller& caller,
                                           const Call& call);
-  WorkPtr enqueue(const Operands& operands, const Caller& caller, CallPtr call,
-                  FunctionRef<WorkPtr()> now);
   const std::shared_ptr<Completion>& completionFor(const Call& call);
   const Settings& settings() const { return channel_->job()->settings(); }
 
@@ -64,10 +55,9 @@ class Checker {
   const Describer describer_;
   CallCache calls_;
   std::atomic<std::uint64_t> collectives_ = 0;
-  std::atomic<bool> gpuClaimed_ = false;
-  std::atomic<bool> batching_ = false;
+  std::atomic<std::int64_t> simulator_ = 0;
+  GpuPath gpuPath_;
   std::mutex mutex_;  ///< Guards the rest.
-  std::optional<c10::Device> batchDevice_;
   std::map<std::pair<Op, Rank>, std::shared_ptr<Completion>> completions_;
   std::map<std::pair<Op, Rank>, std::uint64_t> messages_;
 };

@@ -16,6 +16,14 @@ using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 using Tensors = std::vector<at::Tensor>;
 using TensorLists = std::vector<Tensors>;
 
+/// torch reads this from the wrapper, through a method that is not virtual.
+template <typename From, typename To>
+void copyRendezvousChoice(const From& from, To& to) {
+  if constexpr (requires { from.getUsePgForSymmMemRendezvous(); }) {
+    to.setUsePgForSymmMemRendezvous(from.getUsePgForSymmMemRendezvous());
+  }
+}
+
 /// Passes to an inner backend every method that moves no data.
 ///
 /// Declined on purpose: supportsReconfigure, get_reconfigure_handle and reconfigure, which change a
@@ -26,7 +34,9 @@ using TensorLists = std::vector<Tensors>;
 class ForwardingBackend : public c10d::Backend {
  public:
   explicit ForwardingBackend(BackendPtr inner)
-      : Backend(inner->getRank(), inner->getSize()), inner_(std::move(inner)) {}
+      : Backend(inner->getRank(), inner->getSize()), inner_(std::move(inner)) {
+    copyRendezvousChoice(*inner_, *this);
+  }
 
   const BackendPtr& inner() const { return inner_; }
 
@@ -54,10 +64,6 @@ class ForwardingBackend : public c10d::Backend {
     auto copy = hook;
     inner_->registerOnCompletionHook(std::move(hook));
     onCompletionHook_ = std::move(copy);  // For `hasHooks`, which is not virtual.
-  }
-  void eagerConnectSingleDevice(at::Device device) override {
-    passSettingsInward();
-    inner_->eagerConnectSingleDevice(device);
   }
   BackendPtr merge(const c10::intrusive_ptr<c10d::Store>& store,
                    const c10::intrusive_ptr<Options>& options, const int& rank,
@@ -105,8 +111,13 @@ class ForwardingBackend : public c10d::Backend {
   bool isInitialized() override { return inner_->isInitialized(); }
 #endif
 #ifdef HAS_Backend_startTimeEstimate
-  void startTimeEstimate() override { inner_->startTimeEstimate(); }
-  float endTimeEstimate() override { return inner_->endTimeEstimate(); }
+  void startTimeEstimate() override {
+    beginSimulating([&] { inner_->startTimeEstimate(); });
+  }
+  float endTimeEstimate() override {
+    endSimulating();
+    return inner_->endTimeEstimate();
+  }
 #endif
 #ifdef HAS_Backend_collectivesTimingEnabled
   bool collectivesTimingEnabled() const override { return inner_->collectivesTimingEnabled(); }
@@ -140,6 +151,8 @@ class ForwardingBackend : public c10d::Backend {
   virtual WorkPtr checkedGatherSingle(GatherSingle method, at::Tensor& output, at::Tensor& input,
                                       const c10d::GatherOptions& options) = 0;
   virtual void extendTimeout(std::chrono::milliseconds extra) = 0;
+  virtual void beginSimulating(FunctionRef<void()> begin) = 0;
+  virtual void endSimulating() = 0;
 
   /// Copies what torch sets through methods that are not virtual, and so only on the wrapper.
   void passSettingsInward() {
@@ -168,6 +181,9 @@ class ForwardingWork : public c10d::Work {
     const WorkPtr work = launched();
     return work ? work->getTimeout() : c10d::kUnsetTimeout;
   }
+#endif
+#ifdef HAS_Work_hasFutureResult
+  bool hasFutureResult() const override { return true; }
 #endif
 
  protected:

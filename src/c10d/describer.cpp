@@ -1,59 +1,13 @@
 #include "c10d/describer.hpp"
 
-#include <ATen/ExpandUtils.h>
-
 #include <algorithm>
-#include <array>
-#include <charconv>
 #include <numeric>
 
+#include "c10d/tensor_spec.hpp"
 #include "core/text.hpp"
 
 namespace checked_nccl {
 namespace {
-
-std::string reductionName(const c10d::ReduceOp& op) {
-  constexpr std::array<const char*, 8> kNames = {"SUM", "AVG",  "PRODUCT", "MIN",
-                                                 "MAX", "BAND", "BOR",     "BXOR"};
-  if (op.op_ == c10d::ReduceOp::PREMUL_SUM) {
-    const std::optional<double> factor = scalarPremultiplier(op);
-    std::array<char, 32> text{};
-    std::to_chars(text.data(), text.data() + text.size() - 1, factor.value_or(0));
-    return cat("PREMUL_SUM(", factor ? text.data() : "a tensor", ")");
-  }
-  return op.op_ < kNames.size() ? kNames.at(op.op_) : cat("ReduceOp(", int{op.op_}, ")");
-}
-
-std::vector<int> memoryOrder(at::IntArrayRef sizes, at::IntArrayRef strides) {
-  std::vector<std::int64_t> telling;
-  for (std::size_t dim = 0; dim < sizes.size(); ++dim) {
-    if (sizes[dim] != 1) {
-      telling.push_back(strides[dim]);
-    }
-  }
-  std::vector<int> order(telling.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater{},
-                           [&](int dim) { return telling[static_cast<std::size_t>(dim)]; });
-  return std::ranges::is_sorted(order) ? std::vector<int>{} : order;
-}
-
-/// Without regard to layout.
-TensorSpec specOf(const at::Tensor& tensor) {
-  return {.dtype = dtypeName(tensor.scalar_type()),
-          .shape = tensor.sizes().vec(),
-          .sparseDims = tensor.is_sparse() ? static_cast<int>(tensor.sparse_dim()) : -1};
-}
-
-/// With the layout that the tensor has if it is dense, and that its clone has in any case.
-TensorSpec clonedSpec(const at::Tensor& tensor) {
-  TensorSpec spec = specOf(tensor);
-  if (!tensor.is_sparse() && !tensor.is_contiguous()) {
-    spec.order =
-        memoryOrder(tensor.sizes(), at::infer_dense_strides(tensor.sizes(), tensor.strides()));
-  }
-  return spec;
-}
 
 template <typename... Parts>
 void require(bool condition, const Call& call, const Parts&... message) {
@@ -99,39 +53,12 @@ void requireMultiple(const Call& call, const at::Tensor& whole, const at::Tensor
 }
 
 void requireSameLayout(Call& call, const TensorSpec& input, const TensorSpec& output) {
-  if (input.order != output.order && input.numel() != 0 && output.numel() != 0 &&
-      call.invalid.empty()) {
-    call.invalid = cat("the input is ", spell(input), " and the output is ", spell(output),
-                       ", but the backend copies bytes from one to the other as they lie");
+  if (input.order != output.order && input.numel() != 0 && output.numel() != 0) {
+    noteLayoutsDiffer(call, input, output);
   }
-}
-
-bool uneven(at::TensorList tensors) {
-  return std::ranges::any_of(tensors,
-                             [&](auto& t) { return t.sizes() != tensors.front().sizes(); });
 }
 
 }  // namespace
-
-const std::string& dtypeName(at::ScalarType type) {
-  static const auto* const names = [] {
-    auto* all = new std::array<std::string, static_cast<std::size_t>(at::ScalarType::NumOptions)>;
-    for (std::size_t i = 0; i < static_cast<std::size_t>(at::ScalarType::Undefined); ++i) {
-      (*all)[i] = c10::getDtypeNames(static_cast<at::ScalarType>(i)).first;
-    }
-    return all;
-  }();
-  return names->at(static_cast<std::size_t>(type));
-}
-
-Dialect dialectOf(std::string_view backendName) {
-  if (backendName == "gloo") {
-    return Dialect::Gloo;
-  }
-  return backendName.starts_with("nccl") ? Dialect::Nccl : Dialect::Other;
-}
-
-std::string spell(const at::Tensor& tensor) { return spell(specOf(tensor)); }
 
 Rank Describer::rootOf(const Call& call, std::int64_t root) const {
   require(root >= 0 && std::cmp_less(root, members_.size()), call, "invalid root rank: ", root,
@@ -144,18 +71,8 @@ void Describer::requirePerMember(const Call& call, std::size_t count, const char
           members_.size(), ", the size of the group, but got ", count);
 }
 
-void Describer::requireContiguous(const Call& call, const at::Tensor& tensor) const {
-  require(!nccl() || tensor.is_sparse() || tensor.is_contiguous(tensor.suggest_memory_format()),
-          call, "tensors must be contiguous");
-}
-
 TensorSpec Describer::inPlace(Call& call, const at::Tensor& tensor) const {
-  if (dialect_ != Dialect::Other && !tensor.is_sparse() && !tensor.is_non_overlapping_and_dense()) {
-    call.invalid = cat(spell(tensor), " has strides ", bracketed(tensor.strides()), ", but ",
-                       gloo() ? "Gloo" : "NCCL", " ignores strides, and would use the ",
-                       tensor.numel(), " adjacent elements that start at the first");
-  }
-  return clonedSpec(tensor);
+  return gloo() ? readAsItLies(call, tensor, "Gloo") : clonedSpec(tensor);
 }
 
 TensorSpec Describer::copiedByGloo(Call& call, const at::Tensor& tensor) const {
@@ -165,11 +82,9 @@ TensorSpec Describer::copiedByGloo(Call& call, const at::Tensor& tensor) const {
 Call Describer::inPlaceCall(Op op, List tensors) const {
   Call call{.op = op};
   require(!tensors.empty(), call, "requires a non-empty tensor list");
-  require(tensors.size() == 1 || (!nccl() && op != Op::Reduce), call,
-          "requires a single-element tensor list");
+  require(tensors.size() == 1 || op != Op::Reduce, call, "requires a single-element tensor list");
   requireAlike(call, tensors, tensors.front());
   for (const at::Tensor& tensor : tensors) {
-    requireContiguous(call, tensor);
     call.tensors.push_back(inPlace(call, tensor));
   }
   if (members_.size() == 1 && tensors.size() == 1) {
@@ -182,17 +97,15 @@ Call Describer::allReduce(List tensors, const c10d::ReduceOp& op) const {
   Call call = inPlaceCall(Op::AllReduce, tensors);
   require(!gloo() || !tensors.front().is_sparse() || op.op_ == c10d::ReduceOp::SUM, call,
           "unsupported reduction operation: sparse tensors only work with ReduceOp.SUM");
-  call.reduction = reductionName(op);
   call.perRank = tensors.size() > 1;  // These are summed with each other, unlike coalesced ones.
   return call;
 }
 
-Call Describer::allReduceCoalesced(List tensors, const c10d::ReduceOp& op) const {
-  Call call{.op = Op::AllReduceCoalesced, .reduction = reductionName(op)};
+Call Describer::allReduceCoalesced(List tensors) const {
+  Call call{.op = Op::AllReduceCoalesced};
   requireDense(call, tensors);
   for (const at::Tensor& tensor : tensors) {
-    requireType(call, tensor, dialect_ == Dialect::Other ? tensor : tensors.front());
-    require(!nccl() || tensor.is_non_overlapping_and_dense(), call, "tensors must have no gaps");
+    requireType(call, tensor, !gloo() ? tensor : tensors.front());
     call.tensors.push_back(copiedByGloo(call, tensor));
   }
   return call;
@@ -204,7 +117,6 @@ Call Describer::rooted(const Operands& operands) const {
   require(operands.rootTensor >= 0 && std::cmp_less(operands.rootTensor, operands.inputs.size()),
           call, "invalid root tensor: ", operands.rootTensor);
   call.peer = rootOf(call, *operands.peer);
-  call.reduction = operands.reduction != nullptr ? reductionName(*operands.reduction) : "";
   return call;
 }
 
@@ -221,8 +133,7 @@ Call Describer::allGather(Lists outputs, List inputs) const {
     if (gloo()) {
       requireAlike(call, outputs[i], inputs.front());
     }
-    // Both Gloo and NCCL gather into a buffer of their own, and copy from there.
-    call.tensors.push_back(nccl() ? specOf(inputs[i]) : copiedByGloo(call, inputs[i]));
+    call.tensors.push_back(copiedByGloo(call, inputs[i]));
   }
   if (uneven(outputs.front())) {
     call.perRank = true;
@@ -260,12 +171,8 @@ Call Describer::allGatherIntoTensor(Op op, List outputs, List inputs) const {
   Call call{.op = op};
   require(outputs.size() == inputs.size(), call, "requires as many outputs as inputs");
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    if (dialect_ != Dialect::Other) {
-      requireMultiple(call, outputs[i], inputs[i], members_.size(), gloo());
-    }
-    if (op == Op::AllGatherIntoTensor) {
-      requireContiguous(call, inputs[i]);
-      requireContiguous(call, outputs[i]);
+    if (gloo()) {
+      requireMultiple(call, outputs[i], inputs[i], members_.size(), true);
     }
     call.tensors.push_back(copiedByGloo(call, inputs[i]));
     call.whole.push_back(copiedByGloo(call, outputs[i]));
@@ -276,7 +183,7 @@ Call Describer::allGatherIntoTensor(Op op, List outputs, List inputs) const {
 void Describer::requireRootList(Call& call, Lists lists, const at::Tensor& own) const {
   const char* side = call.op == Op::Gather ? "output" : "input";
   if (call.peer != members_[index_]) {
-    require(lists.empty() || dialect_ == Dialect::Other, call, "requires an empty ", side,
+    require(lists.empty() || !gloo(), call, "requires an empty ", side,
             " list on ranks other than the root");
     return;
   }
@@ -323,8 +230,8 @@ Call Describer::scatter(List outputs, Lists inputs, std::int64_t root) const {
   return call;
 }
 
-Call Describer::reduceScatter(List outputs, Lists inputs, const c10d::ReduceOp& op) const {
-  Call call{.op = Op::ReduceScatter, .reduction = reductionName(op)};
+Call Describer::reduceScatter(List outputs, Lists inputs) const {
+  Call call{.op = Op::ReduceScatter};
   requireDense(call, outputs);
   require(outputs.size() == 1 && inputs.size() == 1, call,
           "requires one output and one input list");
@@ -335,10 +242,6 @@ Call Describer::reduceScatter(List outputs, Lists inputs, const c10d::ReduceOp& 
   call.perRank = gloo() || uneven(list);
   if (!call.perRank) {
     call.tensors = {output};
-    if (nccl() && !outputs.front().is_contiguous()) {
-      call.invalid = cat("the output, ", spell(output),
-                         ", is not contiguous, so NCCL would write the result to a copy of it");
-    }
     return call;
   }
   for (const at::Tensor& tensor : list) {
@@ -354,13 +257,12 @@ Call Describer::reduceScatter(List outputs, Lists inputs, const c10d::ReduceOp& 
   return call;
 }
 
-Call Describer::reduceScatterTensor(Op op, List outputs, List inputs,
-                                    const c10d::ReduceOp& reduction) const {
-  Call call{.op = op, .reduction = reductionName(reduction)};
+Call Describer::reduceScatterTensor(Op op, List outputs, List inputs) const {
+  Call call{.op = op};
   require(outputs.size() == inputs.size(), call, "requires as many outputs as inputs");
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    if (dialect_ != Dialect::Other) {
-      requireMultiple(call, inputs[i], outputs[i], members_.size(), gloo());
+    if (gloo()) {
+      requireMultiple(call, inputs[i], outputs[i], members_.size(), true);
     }
     // What is summed is the input, or on Gloo its clone, so that is whose layout must agree.
     call.whole.push_back(gloo() ? clonedSpec(inputs[i]) : inPlace(call, inputs[i]));
@@ -404,17 +306,10 @@ TensorSpecs Describer::parts(Call& call, const at::Tensor& tensor, at::IntArrayR
     require(std::ranges::min(splits) >= 0 && std::reduce(splits.begin(), splits.end()) == rows,
             call, "the split sizes ", splits, " do not add up to dim 0 size, ", rows);
   }
-  requireContiguous(call, tensor);
-  const TensorSpec whole = inPlace(call, tensor);
-  if (rows > 1 && !whole.order.empty() && whole.order.front() != 0 && count > 1 &&
-      dialect_ != Dialect::Other) {
-    call.invalid = cat("the rows of ", spell(whole), " do not lie one after another in memory");
-  }
-  TensorSpecs list(members_.size(), whole);
-  for (std::size_t i = 0; i < list.size(); ++i) {
-    list[i].shape.front() = splits.empty() ? rows / count : splits[i];
-    list[i].order =
-        whole.order.empty() ? whole.order : memoryOrder(list[i].shape, tensor.strides());
+  TensorSpecs list =
+      rowsForEach(call, inPlace(call, tensor), tensor.strides(), splits, members_.size());
+  if (!gloo()) {
+    call.invalid.clear();  // It is not known how the backend reads them.
   }
   return list;
 }
@@ -438,7 +333,7 @@ Call Describer::allToAllSingle(const Operands& operands) const {
 }
 
 Call Describer::transfer(const Operands& operands) const {
-  Call call{.op = operands.op, .tag = nccl() ? 0 : operands.tag};
+  Call call{.op = operands.op, .tag = operands.tag};
   const List tensors = operands.op == Op::Send ? operands.inputs : operands.outputs;
   const std::optional<std::int64_t> peer = operands.peer;
   requireDense(call, tensors);
@@ -448,9 +343,6 @@ Call Describer::transfer(const Operands& operands) const {
     require(call.tag >= 0, call, "the tag must be nonnegative");
     require(peer != static_cast<std::int64_t>(index_), call,
             "Gloo cannot pass a message to the same rank");
-  } else if (nccl()) {
-    require(tensors.front().is_non_overlapping_and_dense(), call, "the tensor must have no gaps");
-    require(peer.has_value(), call, "NCCL cannot receive from any source");
   }
   if (peer) {
     require(*peer >= 0 && std::cmp_less(*peer, members_.size()), call, "invalid rank: ", *peer,
@@ -461,12 +353,12 @@ Call Describer::transfer(const Operands& operands) const {
   return call;
 }
 
-Call Describer::dispatch(const Operands& given) const {
+Call Describer::describe(const Operands& given) const {
   switch (given.op) {
     case Op::AllReduce:
       return allReduce(given.inputs, *given.reduction);
     case Op::AllReduceCoalesced:
-      return allReduceCoalesced(given.inputs, *given.reduction);
+      return allReduceCoalesced(given.inputs);
     case Op::Broadcast:
     case Op::Reduce:
       return rooted(given);
@@ -484,10 +376,10 @@ Call Describer::dispatch(const Operands& given) const {
     case Op::Scatter:
       return scatter(given.outputs, given.inputLists, *given.peer);
     case Op::ReduceScatter:
-      return reduceScatter(given.outputs, given.inputLists, *given.reduction);
+      return reduceScatter(given.outputs, given.inputLists);
     case Op::ReduceScatterTensor:
     case Op::ReduceScatterTensorCoalesced:
-      return reduceScatterTensor(given.op, given.outputs, given.inputs, *given.reduction);
+      return reduceScatterTensor(given.op, given.outputs, given.inputs);
     case Op::AllToAll:
       return allToAll(given.outputs, given.inputs);
     case Op::AllToAllSingle:
@@ -498,18 +390,6 @@ Call Describer::dispatch(const Operands& given) const {
     default:
       return {.op = given.op};
   }
-}
-
-Call Describer::describe(const Operands& operands) const {
-  Call call = dispatch(operands);
-  const auto count = [&](List tensors) {
-    for (const at::Tensor& tensor : tensors) {
-      call.bytes += tensor.is_sparse() ? tensor._values().nbytes() : tensor.nbytes();
-    }
-  };
-  count(operands.op == Op::Recv ? operands.outputs : operands.inputs);
-  std::ranges::for_each(operands.inputLists, count);
-  return call;
 }
 
 }  // namespace checked_nccl

@@ -4,14 +4,10 @@
 #include <string>
 
 #include "c10d/compat.hpp"
+#include "c10d/dialect.hpp"
 #include "c10d/operands.hpp"
 
 namespace checked_nccl {
-
-/// Which inner backend's rules apply: what it rejects, and how it reads a view.
-enum class Dialect : std::uint8_t { Gloo, Nccl, Other };
-
-Dialect dialectOf(std::string_view backendName);
 
 /// Arguments that the inner backend would reject on this rank alone.
 class Malformed : public std::runtime_error {
@@ -19,8 +15,8 @@ class Malformed : public std::runtime_error {
   using runtime_error::runtime_error;
 };
 
-/// Turns the arguments of a collective into a Call. It throws Malformed where the inner
-/// backend would refuse them, so that a rejected call takes no sequence number.
+/// Turns the arguments of a collective into a Call, for any backend but NCCL. It throws Malformed
+/// where the inner backend would refuse them, so that a rejected call takes no sequence number.
 class Describer {
  public:
   Describer(Dialect dialect, Ranks members, std::size_t index)
@@ -32,9 +28,8 @@ class Describer {
   using List = at::TensorList;
   using Lists = c10::ArrayRef<Tensors>;
 
-  Call dispatch(const Operands& operands) const;
   Call allReduce(List tensors, const c10d::ReduceOp& op) const;
-  Call allReduceCoalesced(List tensors, const c10d::ReduceOp& op) const;
+  Call allReduceCoalesced(List tensors) const;
   Call rooted(const Operands& operands) const;
   Call allGather(Lists outputs, List inputs) const;
   Call allGatherCoalesced(Lists outputs, List inputs) const;
@@ -42,19 +37,15 @@ class Describer {
   Call gather(Lists outputs, List inputs, std::int64_t root) const;
   Call gatherIntoTensor(const at::Tensor& output, const at::Tensor& input, std::int64_t root) const;
   Call scatter(List outputs, Lists inputs, std::int64_t root) const;
-  Call reduceScatter(List outputs, Lists inputs, const c10d::ReduceOp& op) const;
-  Call reduceScatterTensor(Op op, List outputs, List inputs, const c10d::ReduceOp& reduction) const;
+  Call reduceScatter(List outputs, Lists inputs) const;
+  Call reduceScatterTensor(Op op, List outputs, List inputs) const;
   Call allToAll(List outputs, List inputs) const;
   Call allToAllSingle(const Operands& operands) const;
   Call transfer(const Operands& operands) const;
 
-  bool nccl() const { return dialect_ == Dialect::Nccl; }
   bool gloo() const { return dialect_ == Dialect::Gloo; }
   Rank rootOf(const Call& call, std::int64_t root) const;
   void requirePerMember(const Call& call, std::size_t count, const char* list) const;
-
-  /// For a tensor that NCCL refuses unless it is contiguous, in the usual order or channels last.
-  void requireContiguous(const Call& call, const at::Tensor& tensor) const;
 
   /// For a tensor whose memory the backend reads or writes directly.
   TensorSpec inPlace(Call& call, const at::Tensor& tensor) const;
@@ -70,11 +61,5 @@ class Describer {
   Ranks members_;
   std::size_t index_;
 };
-
-/// "float32"
-const std::string& dtypeName(at::ScalarType type);
-
-/// "float32[3, 4]"
-std::string spell(const at::Tensor& tensor);
 
 }  // namespace checked_nccl

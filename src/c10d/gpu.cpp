@@ -7,30 +7,24 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/util/ScopeExit.h>
-#include <dlfcn.h>
+#include <c10/util/env.h>
 
 #include <array>
 #include <atomic>
-#include <cstdlib>
-#include <fstream>
 #include <mutex>
 
+#include "c10d/look_up.hpp"
 #include "core/hash.hpp"
 #include "core/ring.hpp"
 #include "core/text.hpp"
 #include "transport/fork_guard.hpp"
 #include "transport/host.hpp"
+#include "transport/nccl_config.hpp"
 
 namespace checked_nccl {
 namespace {
 
 constexpr int kRelaxedCaptureMode = 2;
-
-template <typename Function>
-Function* lookUp(const char* library, const char* name) {
-  void* handle = ::dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
-  return handle != nullptr ? reinterpret_cast<Function*>(::dlsym(handle, name)) : nullptr;
-}
 
 struct Runtime {
   /// c10::cuda::CUDAStream::stream(). That class consists of a c10::Stream.
@@ -38,6 +32,9 @@ struct Runtime {
       lookUp<void*(const c10::Stream*)>("libc10_cuda.so", "_ZNK3c104cuda10CUDAStream6streamEv");
   int (*isCapturing)(void*, int*) = lookUp<int(void*, int*)>("libc10_cuda.so",
                                                              "cudaStreamIsCapturing");
+  /// Its optional results grew from one to five over CUDA's versions. Spare arguments do no harm.
+  using CaptureInfo = int(void*, int*, unsigned long long*, void*, void*, void*, void*);
+  CaptureInfo* captureInfo = lookUp<CaptureInfo>("libc10_cuda.so", "cudaStreamGetCaptureInfo");
   int (*exchangeCaptureMode)(int*) = lookUp<int(int*)>("libc10_cuda.so",
                                                        "cudaThreadExchangeStreamCaptureMode");
 };
@@ -47,23 +44,15 @@ const Runtime& runtime() {
   return functions;
 }
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
-/// NCCL also reads its variables from files.
-bool configuredInFile(std::string_view name) {
-  for (const std::string& path : {variable("NCCL_CONF_FILE"), variable("HOME") + "/.nccl.conf",
-                                  std::string("/etc/nccl.conf")}) {
-    std::ifstream file(path);
-    for (std::string line; std::getline(file, line);) {
-      if (line.starts_with(name)) {
-        return true;
-      }
-    }
-  }
-  return false;
+/// The guard comes first: a new thread is on device 0, where a runtime call would make a context.
+template <typename Work>
+auto onDevice(c10::Device device, const Work& work) {
+  const c10::DeviceGuard guard(device);
+  // In the default mode, a query from any thread would invalidate a capture on any other.
+  int mode = kRelaxedCaptureMode;
+  runtime().exchangeCaptureMode(&mode);
+  const auto restore = c10::make_scope_exit([&] { runtime().exchangeCaptureMode(&mode); });
+  return work();
 }
 
 /// Hands out objects again once all their other users have dropped them, oldest first.
@@ -90,27 +79,40 @@ class Pool {
 
 class EventMarker final : public Marker {
  public:
+  EventMarker() = default;
+  EventMarker(const EventMarker&) = delete;
+  EventMarker& operator=(const EventMarker&) = delete;
+  ~EventMarker() override { drop(); }
+
   void record(const c10::Stream& stream) {
     if (!event_ || event_->device() != stream.device()) {
+      drop();
       event_.emplace(stream.device_type());
     }
     event_->record(stream);
   }
 
   State poll() override {
-    // In the default mode, a query from any thread would invalidate a capture on any other.
-    int mode = kRelaxedCaptureMode;
-    runtime().exchangeCaptureMode(&mode);
-    const auto restore = c10::make_scope_exit([&] { runtime().exchangeCaptureMode(&mode); });
     try {
-      const c10::DeviceGuard guard(event_->device());
-      return event_->query() ? State::Done : State::Pending;
+      return onDevice(event_->device(), [&] { return event_->query(); }) ? State::Done
+                                                                         : State::Pending;
     } catch (const c10::Error&) {  // The program gets the same error from its next CUDA call.
       return State::Failed;
     }
   }
 
  private:
+  /// torch ends an event's destruction by setting the device that the thread was on, with a
+  /// context.
+  void drop() noexcept {
+    try {
+      if (event_) {
+        onDevice(event_->device(), [&] { event_.reset(); });
+      }
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): as in `poll`.
+    }
+  }
+
   std::optional<c10::Event> event_;
 };
 
@@ -139,6 +141,41 @@ class CudaGpu final : public Gpu {
                                                                         : std::nullopt;
   }
 
+  std::optional<c10::Device> chosen(Rank rank) override {
+    const std::optional<c10::Device> device = current();
+    const bool meant =
+        device && (device->index() != 0 || c10::utils::get_env("LOCAL_RANK") == "0" ||
+                   rank % at::detail::getCUDAHooks().deviceCount() == 0);
+    return meant ? device : std::nullopt;
+  }
+
+  bool inUse() override {
+    const at::CUDAHooksInterface& hooks = at::detail::getCUDAHooks();
+    for (c10::DeviceIndex index = 0; hooks.hasCUDA() && index < hooks.deviceCount(); ++index) {
+      if (hooks.hasPrimaryContext(index)) {
+        return true;
+      }
+    }
+    return false;
+  }
+
+  void visit(c10::Device device, FunctionRef<void()> work) override {
+    device.is_cuda() && cudaFunctionsFound() ? onDevice(device, work) : work();
+  }
+
+  std::uint64_t captureId(c10::Device device) override {
+    if (!device.is_cuda() || !cudaFunctionsFound()) {
+      return 0;
+    }
+    const c10::DeviceGuard guard(device);
+    const c10::Stream stream = currentStream(device);
+    int status = 0;
+    unsigned long long id = 0;
+    const int error = runtime().captureInfo(runtime().handleOf(&stream), &status, &id, nullptr,
+                                            nullptr, nullptr, nullptr);
+    return error == 0 && status != 0 ? id : 0;
+  }
+
   bool capturing(c10::Device device) override {
     if (!device.is_cuda() || !cudaFunctionsFound()) {
       return true;
@@ -157,11 +194,10 @@ class CudaGpu final : public Gpu {
   }
 
   std::string identity(c10::Device device) override {
-    constexpr const char* kSharing = "NCCL_MULTI_RANK_GPU_ENABLE";
+    const std::string sharing = ncclVariable("NCCL_MULTI_RANK_GPU_ENABLE");
     const auto find = lookUp<int(int*, int)>("libcuda.so.1", "cuDeviceGet");
     const auto uuidOf = lookUp<int(char*, int)>("libcuda.so.1", "cuDeviceGetUuid_v2");
-    const bool allowed = (!variable(kSharing).empty() && variable(kSharing) != "0") ||
-                         configuredInFile(kSharing) || configuredInFile("NCCL_HOSTID");
+    const bool allowed = !sharing.empty() && sharing != "0";
     int handle = 0;
     std::array<char, 16> uuid{};
     if (allowed || !device.is_cuda() || !device.has_index() || find == nullptr ||
@@ -169,8 +205,8 @@ class CudaGpu final : public Gpu {
         uuidOf(uuid.data(), handle) != 0) {
       return {};
     }
-    return cat(
-        hashOf(std::string_view(uuid.data(), uuid.size()), hostName(), variable("NCCL_HOSTID")));
+    return cat(hashOf(std::string_view(uuid.data(), uuid.size()), hostName(),
+                      ncclVariable("NCCL_HOSTID")));
   }
 
  private:
@@ -185,16 +221,12 @@ Gpu& Gpu::cuda() { return perProcess<CudaGpu>(); }
 
 bool cudaFunctionsFound() {
   return runtime().handleOf != nullptr && runtime().isCapturing != nullptr &&
-         runtime().exchangeCaptureMode != nullptr;
+         runtime().captureInfo != nullptr && runtime().exchangeCaptureMode != nullptr;
 }
 
 std::shared_ptr<Marker> markerFor(c10d::Work& work) {
-  // With blocking waits there is no watchdog, and so nothing to complete the future.
-  static const bool kWatched = std::ranges::all_of(
-      std::array{"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"},
-      [](const char* name) { return variable(name).empty() || variable(name) == "0"; });
   try {
-    if (auto result = kWatched ? work.getFutureResult() : nullptr) {
+    if (auto result = work.getFutureResult()) {
       std::shared_ptr<ResultMarker> marker = perProcess<Pool<ResultMarker>>().take();
       marker->result = std::move(result);
       return marker;

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "c10d/compat.hpp"
+#include "core/function_ref.hpp"
 #include "runtime/operation.hpp"
 
 namespace checked_nccl {
@@ -21,6 +22,20 @@ class Gpu {
 
   /// The calling thread's device, unless the program has yet to use it.
   virtual std::optional<c10::Device> current() = 0;
+
+  /// The same, unless that may be only the default one, which the program has yet to change.
+  virtual std::optional<c10::Device> chosen(Rank /*rank*/) { return current(); }
+
+  /// Whether the program has used any.
+  virtual bool inUse() { return current().has_value(); }
+
+  /// Runs `work` on a thread that is not the program's. It leaves no context on another device, and
+  /// disturbs no capture.
+  virtual void visit(c10::Device /*device*/, FunctionRef<void()> work) { work(); }
+
+  /// Names the capture that the device's current stream is in. 0 if there is none, or none is
+  /// known.
+  virtual std::uint64_t captureId(c10::Device /*device*/) { return 0; }
 
   /// Whether work on the device's current stream is recorded into a graph, or may be.
   virtual bool capturing(c10::Device device) = 0;

@@ -7,6 +7,11 @@
 
 namespace checked_nccl {
 
+/// Nothing where a call has no timeout of its own.
+inline std::optional<Time> ownTimeout(std::chrono::milliseconds timeout) {
+  return timeout == c10d::kUnsetTimeout ? std::nullopt : std::optional(clampedTime(timeout));
+}
+
 /// The arguments of any call, borrowed from its caller.
 struct Operands {
   Op op = Op::Barrier;
@@ -22,8 +27,19 @@ struct Operands {
   int tag = 0;
   std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
   bool async = true;
+  Ballot ballot = Ballot::None;
 
   bool transfer() const { return isTransfer(op); }
+
+  /// Whether the first two outputs of a list all_gather start at one address.
+  bool outputsAlias() const {
+    const auto alias = [](const std::vector<at::Tensor>& list) {
+      return list.size() > 1 && list[0].numel() != 0 && list[0].has_storage() &&
+             list[1].has_storage() && list[0].is_alias_of(list[1]) &&
+             list[0].storage_offset() == list[1].storage_offset();
+    };
+    return op == Op::AllGather && !outputLists.empty() && alias(outputLists.front());
+  }
 
   /// Any one of its tensors, or null.
   const at::Tensor* sample() const {

@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <thread>
 
-#include "runtime/workers.hpp"
-
 namespace checked_nccl {
 namespace {
 
@@ -34,12 +32,14 @@ void absorb(Operands& operands, const Argument& options) {
 
 ProcessGroupChecked::ProcessGroupChecked(BackendPtr backend, std::shared_ptr<Channel> channel,
                                          Inner inner)
-    : ForwardingBackend(std::move(backend)),
-      checker_(std::move(channel), std::move(inner), static_cast<std::size_t>(getRank())) {
-  checker_.channel()->onAbort([owner = checker_.inner().owner, to = inner_] { to->abort(); });
+    : ForwardingBackend(std::move(backend)) {
+  checker_.emplace(inner_, std::move(channel), std::move(inner));
 }
 
 ProcessGroupChecked::~ProcessGroupChecked() {
+  if (router_) {
+    router_->dissolve();
+  }
   const bool unwinding = std::uncaught_exceptions() != 0;
   // Gloo's destructor joins threads that may be waiting for the GIL.
   interpreter().unlocked([&] {
@@ -48,6 +48,7 @@ ProcessGroupChecked::~ProcessGroupChecked() {
     } catch (const std::exception&) {  // Interrupted, with work still in flight.
       std::ignore = inner_.release();
     }
+    checker_.reset();
     inner_.reset();
   });
 }
@@ -56,7 +57,7 @@ template <typename Method, typename... Arguments>
 WorkPtr ProcessGroupChecked::run(Operands operands, Method method, Arguments&... arguments) {
   passSettingsInward();
   (absorb(operands, arguments), ...);
-  return checker_.run(
+  return checker_->run(
       inner_, operands, [&] { return (*inner_.*method)(arguments...); },
       [&]() -> Checker::Start {
         return [method, ... own = arguments](Backend& to, Rank) mutable {
@@ -165,11 +166,20 @@ WorkPtr ProcessGroupChecked::alltoall_base(at::Tensor& output, at::Tensor& input
              &Backend::alltoall_base, output, input, outputSplits, inputSplits, options);
 }
 
+void ProcessGroupChecked::shareBarriers(ProcessGroupChecked& cpu, ProcessGroupChecked& gpu) {
+  cpu.router_ = gpu.router_ = std::make_shared<BarrierRouter>(cpu, gpu);
+}
+
 WorkPtr ProcessGroupChecked::barrier(const c10d::BarrierOptions& options) {
-  Gpu& gpu = *checker_.inner().gpu;
-  const auto device = checker_.inner().barrierWaitsForGpu ? gpu.current() : std::nullopt;
+  return sharesBarriers() ? router_->barrier(options) : ownBarrier(options, Ballot::None);
+}
+
+WorkPtr ProcessGroupChecked::ownBarrier(const c10d::BarrierOptions& options, Ballot ballot) {
+  Operands operands{.op = Op::Barrier, .ballot = ballot};
+  Gpu& gpu = *checker_->inner().gpu;
+  const auto device = checker_->inner().barrierWaitsForGpu ? gpu.current() : std::nullopt;
   if (!device || gpu.capturing(*device)) {
-    return run({Op::Barrier}, &Backend::barrier, options);
+    return run(operands, &Backend::barrier, options);
   }
   // By the launch every rank has come, and so has made the GPU calls that this one's may need.
   const auto start = [options, marker = gpu.mark(*device).marker](Backend& to, Rank) {
@@ -178,27 +188,31 @@ WorkPtr ProcessGroupChecked::barrier(const c10d::BarrierOptions& options) {
     }
     return to.barrier(options);
   };
-  Operands operands{Op::Barrier};
   absorb(operands, options);
-  return checker_.run(
+  return checker_->run(
       inner_, operands, [&] { return start(*inner_, kAnyRank); },
       [&]() -> Checker::Start { return start; });
 }
 
 void ProcessGroupChecked::monitoredBarrier(const c10d::BarrierOptions& options, bool waitAllRanks) {
   // As on Gloo, only the first rank's clock counts.
-  checker_.runBlocking(Op::MonitoredBarrier, getRank() == 0 ? options.timeout : c10d::kUnsetTimeout,
-                       [&] { inner_->monitoredBarrier(options, waitAllRanks); });
+  checker_->runBlocking(Op::MonitoredBarrier,
+                        getRank() == 0 ? options.timeout : c10d::kUnsetTimeout,
+                        [&] { inner_->monitoredBarrier(options, waitAllRanks); });
+}
+
+int ProcessGroupChecked::tagFor(int given) {
+  return isNccl(checker_->inner().dialect) ? checker_->gpuPath().transferTag() : given;
 }
 
 WorkPtr ProcessGroupChecked::send(Tensors& tensors, int destination, int tag) {
-  return run({.op = Op::Send, .inputs = tensors, .peer = destination, .tag = tag}, &Backend::send,
-             tensors, destination, tag);
+  return run({.op = Op::Send, .inputs = tensors, .peer = destination, .tag = tagFor(tag)},
+             &Backend::send, tensors, destination, tag);
 }
 
 WorkPtr ProcessGroupChecked::recv(Tensors& tensors, int source, int tag) {
-  return run({.op = Op::Recv, .outputs = tensors, .peer = source, .tag = tag}, &Backend::recv,
-             tensors, source, tag);
+  return run({.op = Op::Recv, .outputs = tensors, .peer = source, .tag = tagFor(tag)},
+             &Backend::recv, tensors, source, tag);
 }
 
 WorkPtr ProcessGroupChecked::recvAnysource(Tensors& tensors, int tag) {
@@ -218,39 +232,75 @@ WorkPtr ProcessGroupChecked::recvAnysource(Tensors& tensors, int tag) {
     };
   };
   passSettingsInward();
-  return checker_.run(
+  return checker_->run(
       inner_, {.op = Op::Recv, .outputs = tensors, .tag = tag},
       [&] { return inner_->recvAnysource(tensors, tag); }, later);
 }
 
 void ProcessGroupChecked::startCoalescing() {
   inner_->startCoalescing();
-  checker_.startBatch();
+  checker_->gpuPath().startBatch();
 }
 
 WorkPtr ProcessGroupChecked::endCoalescing() {
-  return checker_.endBatch([&] { return inner_->endCoalescing(); });
+  WorkPtr work;
+  interpreter().unlocked(
+      [&] { work = checker_->gpuPath().endBatch([&] { return inner_->endCoalescing(); }); });
+  return work;
+}
+
+void ProcessGroupChecked::beginSimulating(FunctionRef<void()> begin) {
+  interpreter().unlocked([&] { checker_->gpuPath().connect(); });
+  begin();
+  checker_->setSimulating(true);
+}
+
+void ProcessGroupChecked::eagerConnectSingleDevice(at::Device device) {
+  passSettingsInward();
+  interpreter().unlocked([&] { checker_->gpuPath().connect(); });
+  inner_->eagerConnectSingleDevice(device);
+  checker_->gpuPath().noteConnected(device);
+}
+
+void ProcessGroupChecked::announceSplit(const std::vector<int>& ranks,
+                                        std::chrono::milliseconds timeout) {
+  if (isNccl(checker_->inner().dialect)) {  // Gloo's split concerns only the child's members.
+    passSettingsInward();
+    checker_->agreeOnSplit(Op::SplitGroup, ranks, timeout);
+    announcedSplit_ = ranks;
+  }
 }
 
 BackendPtr ProcessGroupChecked::split(const c10::intrusive_ptr<c10d::Store>& store,
-                                      const std::vector<int>& ranks,
-                                      const c10::intrusive_ptr<Options>& options) {
+                                      const std::vector<int>& ranks, const OptionsPtr& options) {
   passSettingsInward();
-  BackendPtr child = inner_->split(store, ranks, options);
+  if (announcedSplit_ != ranks) {
+    announceSplit(ranks, options->timeout);
+  }
+  announcedSplit_.reset();
+  const auto& makeOptions = checker_->inner().childOptions;
+  const OptionsPtr own = makeOptions ? makeOptions() : options;
+  own->timeout = options->timeout;
+  own->group_name = options->group_name;
+  BackendPtr child = inner_->split(store, ranks, own);
   if (!child) {
     return nullptr;
   }
   ChannelSpec spec{.name = options->group_name,
                    .description = descriptionOf(*options),
-                   .device = c10::DeviceTypeName(checker_.inner().device, true),
+                   .device = c10::DeviceTypeName(checker_->inner().device, true),
                    .timeout = clampedTime(options->timeout)};
   for (const int index : ranks) {
     spec.members.push_back(channel()->members().at(static_cast<std::size_t>(index)));
   }
-  Inner inner = checker_.inner();
+  Inner inner = checker_->inner();
   inner.owner = nullptr;
-  return c10::make_intrusive<ProcessGroupChecked>(std::move(child), channel()->job()->open(spec),
-                                                  std::move(inner));
+  auto checked = c10::make_intrusive<ProcessGroupChecked>(
+      std::move(child), channel()->job()->open(spec), std::move(inner));
+  if (const std::optional<at::Device> device = checked->inner_->getBoundDeviceId()) {
+    checked->checker_->gpuPath().noteConnected(*device);
+  }
+  return checked;
 }
 
 void ProcessGroupChecked::setTimeout(std::chrono::milliseconds timeout) {
@@ -281,7 +331,7 @@ void ProcessGroupChecked::shutdown() {
       inner_->shutdown();
     } else if (!closed.aborting && !channel()->job()->inherited()) {
       // A clean shutdown would wait for the peers.
-      Workers::instance().run([owner = checker_.inner().owner, to = inner_] { to->abort(); });
+      checker_->gpuPath().abortSoon();
     }
   });
   if (closed.unseen) {

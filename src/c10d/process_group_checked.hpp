@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "c10d/barrier_router.hpp"
 #include "c10d/checker.hpp"
 #include "c10d/compat.hpp"
 
@@ -17,7 +18,24 @@ class ProcessGroupChecked final : public ForwardingBackend {
   ProcessGroupChecked& operator=(const ProcessGroupChecked&) = delete;
   ~ProcessGroupChecked() override;
 
-  const std::shared_ptr<Channel>& channel() const { return checker_.channel(); }
+  const std::shared_ptr<Channel>& channel() const { return checker_->channel(); }
+  Checker& checker() { return *checker_; }
+
+  /// From now on a BarrierRouter takes the barriers of these two, which serve one group.
+  static void shareBarriers(ProcessGroupChecked& cpu, ProcessGroupChecked& gpu);
+  bool sharesBarriers() const { return router_ && router_->whole(); }
+
+  /// A barrier on this very backend.
+  WorkPtr ownBarrier(const c10d::BarrierOptions& options, Ballot ballot);
+
+  /// Checks the `split` that is to follow, so that the group's other backends need not go first.
+  void announceSplit(const std::vector<int>& ranks, std::chrono::milliseconds timeout);
+
+  void extendTimeout(std::chrono::milliseconds extra) override;
+
+  /// `begin` makes the inner backend simulate this thread's calls.
+  void beginSimulating(FunctionRef<void()> begin) override;
+  void endSimulating() override { checker_->setSimulating(false); }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
@@ -59,6 +77,7 @@ class ProcessGroupChecked final : public ForwardingBackend {
 
   BackendPtr split(const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
                    const c10::intrusive_ptr<Options>& options) override;
+  void eagerConnectSingleDevice(at::Device device) override;
   void setTimeout(std::chrono::milliseconds timeout) override;
   void shutdown() override;
   void abort() override;
@@ -66,14 +85,17 @@ class ProcessGroupChecked final : public ForwardingBackend {
  private:
   WorkPtr checkedGatherSingle(GatherSingle method, at::Tensor& output, at::Tensor& input,
                               const c10d::GatherOptions& options) override;
-  void extendTimeout(std::chrono::milliseconds extra) override;
 
   /// Checks a call, and makes it as `method` of the inner backend with these arguments.
   template <typename Method, typename... Arguments>
   WorkPtr run(Operands operands, Method method, Arguments&... arguments);
   Channel::Closed leave(const std::optional<Raised>& raised, Stack at);
 
-  Checker checker_;
+  int tagFor(int given);
+
+  std::optional<Checker> checker_;  ///< Empty only in the destructor.
+  std::shared_ptr<BarrierRouter> router_;
+  std::optional<std::vector<int>> announcedSplit_;
 };
 
 }  // namespace checked_nccl

@@ -26,7 +26,7 @@ bool checkable(const Operands& operands, Dialect dialect) {
   // place.
   const bool anyLayout = (dialect == Dialect::Gloo && op != Op::AllToAllSingle) ||
                          operands.inputs.data() == operands.outputs.data();
-  return operands.sample() != nullptr && !several &&
+  return operands.sample() != nullptr && !several && !operands.outputsAlias() &&
          (op != Op::AllGatherCoalesced || dialect == Dialect::Gloo) &&
          allTensors(operands, [&](const at::Tensor& tensor) {
            return !tensor.defined() ||

@@ -3,7 +3,9 @@
 #include <memory>
 #include <vector>
 
-#include "c10d/describer.hpp"
+#include "c10d/compat.hpp"
+#include "c10d/dialect.hpp"
+#include "c10d/operands.hpp"
 #include "c10d/tensor_sketch.hpp"
 #include "core/function_ref.hpp"
 

@@ -29,6 +29,8 @@ constexpr std::array<OpInfo, kOpCount> kOps = {{
     {"barrier", Op::Barrier, true, ""},
     {"monitored_barrier", Op::MonitoredBarrier, true, ""},
     {"new_group", Op::NewGroup, true, ""},
+    {"split_group", Op::SplitGroup, true, ""},
+    {"new_group", Op::SplitGroup, true, ""},
     {"DDP", Op::Unreduced, true, ""},
     {"send", Op::Send, true, "dst"},
     {"recv", Op::Recv, true, "src"},
@@ -178,10 +180,10 @@ std::int64_t TensorSpec::numel() const {
 }
 
 std::string_view name(Field field) {
-  constexpr std::array<std::string_view, 13> kNames = {
+  constexpr std::array<std::string_view, 14> kNames = {
       "op",       "device", "members", "model",         "label",     "number of tensors",
       "sparsity", "dtype",  "shape",   "memory layout", "reduce op", "root",
-      "nothing"};
+      "form",     "nothing"};
   return kNames.at(static_cast<std::size_t>(field));
 }
 
@@ -207,7 +209,10 @@ Field difference(const Call& a, const Call& b) {
   if (a.reduction != b.reduction) {
     return Field::Reduction;
   }
-  return a.peer == b.peer ? Field::None : Field::Root;
+  if (a.peer != b.peer) {
+    return Field::Root;
+  }
+  return a.piecewise == b.piecewise ? Field::None : Field::Form;
 }
 
 Field transferDifference(const Call& send, const Call& recv) {
@@ -228,11 +233,11 @@ Spelling spell(const Call& call, Field marked) {
     return {.text = "ended backward() with gradients unreduced"};
   }
   Speller out(marked);
-  out.write(op.name, Field::Op);
+  out.write(op.name, marked == Field::Form ? Field::Form : Field::Op);
   out.write("(");
-  if (call.op == Op::NewGroup) {
+  if (call.op == Op::NewGroup || op.family == Op::SplitGroup) {
     std::vector<std::string> members;
-    for (const Rank member : call.members) {
+    for (const Rank member : call.op == Op::NewGroup ? call.members : call.child) {
       members.push_back(cat(member));
     }
     out.argument("[" + joinSome(members, 16) + "]", Field::Members);
@@ -243,12 +248,15 @@ Spelling spell(const Call& call, Field marked) {
     out.argument("receives " + splitSizes(call.recvs));
   }
   if (!call.reduction.empty()) {
-    out.argument(call.reduction, Field::Reduction);
+    out.argument(call.reduction + (call.factor.empty() ? "" : "(" + call.factor + ")"),
+                 Field::Reduction);
   }
   if (!op.peer.empty()) {
     out.argument(cat(op.peer, "=", call.peer == kAnyRank ? "any" : cat(call.peer)), Field::Root);
   }
-  if (isTransfer(call.op) && !call.queued) {
+  if (call.tag == kBatchTag) {
+    out.argument("in a batch");
+  } else if (isTransfer(call.op) && !call.queued) {
     out.argument(cat("tag=", call.tag));
   }
   if (!call.device.empty()) {

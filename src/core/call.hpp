@@ -32,13 +32,19 @@ enum class Op : std::uint8_t {
   Barrier,
   MonitoredBarrier,
   NewGroup,
-  Unreduced,  ///< Stands where DDP should have reduced gradients and did not.
+  SplitGroup,
+  SplittingNewGroup,  ///< A `new_group` for which NCCL splits this group's communicator.
+  Unreduced,          ///< Stands where DDP should have reduced gradients and did not.
   Send,
   Recv,
 };
 inline constexpr std::size_t kOpCount = static_cast<std::size_t>(Op::Recv) + 1;
 
 constexpr bool isTransfer(Op op) { return op == Op::Send || op == Op::Recv; }
+
+/// Stands in `Call::tag` for a message in a batch, where NCCL carries batches apart from single
+/// messages. No backend takes a negative tag.
+inline constexpr int kBatchTag = -1;
 
 struct OpInfo {
   std::string_view name;  ///< As users type it.
@@ -73,6 +79,9 @@ struct Parameter {
   std::string spec;  ///< "float32[5, 4]". Names may differ between ranks; this may not.
 };
 
+/// A rank's answer to a question that rides on a call: whether all ranks have chosen a GPU.
+enum class Ballot : std::uint8_t { None, Yes, No };
+
 /// Everything known about one rank's call.
 struct Call {
   Op op = Op::Barrier;
@@ -80,12 +89,18 @@ struct Call {
   TensorSpecs tensors;   ///< Must be equal on every rank.
   TensorSpecs whole;     ///< The gathered or scattered side. Follows from `tensors`; only shown.
   bool perRank = false;  ///< `tensors` holds one entry per member, not one per operation.
-  TensorSpecs sends;     ///< all_to_all: what goes to each member,
-  TensorSpecs recvs;     ///< and what is expected from each.
+  /// The backend moves a list one tensor at a time, which the op's flat forms cannot meet.
+  bool piecewise = false;
+  TensorSpecs sends;  ///< all_to_all: what goes to each member,
+  TensorSpecs recvs;  ///< and what is expected from each.
   std::string reduction;
+  std::string factor;    ///< Of a PREMUL_SUM. Each rank applies its own, so it is only shown.
   Rank peer = kAnyRank;  ///< The root, or the other end of a send or recv.
-  int tag = 0;           ///< 0 on NCCL, which pairs sends and recvs without regard to their tags.
+  int tag = 0;           ///< 0 or kBatchTag on NCCL, which ignores the tags that it is given.
   Ranks members;         ///< new_group only.
+  Ranks child;           ///< A split: the group that this rank names, which need not include it,
+  int childPlace = -1;   ///< and its place there.
+  Ballot ballot = Ballot::None;
   std::vector<Parameter> parameters;  ///< The first call of DDP's constructor only.
   std::string label;
   /// Made in a future's callback. Whether that runs on the thread that set a label is up to timing.
@@ -95,11 +110,15 @@ struct Call {
   bool queued = false;       ///< It returns before a GPU has run it, and its end is learnt late.
   std::string invalid;       ///< Why the call is wrong whatever the other ranks do, if it is.
   std::string remedy;        ///< What to do about that, where `invalid` is a headline of its own.
+  bool malformed = false;    ///< `invalid` is about lengths, sizes or types, and not about layout.
+  bool refusable = false;  ///< The inner backend is expected to refuse it before it sends anything.
   SitePtr site = unknownSite();
   Purpose purpose;
   std::uint64_t bytes = 0;  ///< Of the tensors that this rank passes in; for a recv, of its buffer.
   bool audited = false;     ///< This rank has value checks on for it.
   std::optional<std::uint64_t> checksum;  ///< Of the message, for a send that is audited.
+
+  bool stopsItself() const { return !invalid.empty() && !unchecked; }
 };
 using CallPtr = std::shared_ptr<const Call>;
 
@@ -117,6 +136,7 @@ enum class Field : std::uint8_t {
   Layout,
   Reduction,
   Root,
+  Form,
   None,
 };
 std::string_view name(Field field);

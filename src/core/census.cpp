@@ -27,8 +27,9 @@ bool sameRow(const Row& a, const Row& b) {
   const Call& y = *b.call;
   return x.site->hash == y.site->hash && x.op == y.op && x.device == y.device &&
          x.tensors == y.tensors && x.whole == y.whole && x.sends == y.sends && x.recvs == y.recvs &&
-         x.tag == y.tag && x.unchecked == y.unchecked && x.invalid == y.invalid &&
-         x.label == y.label && x.purpose.text == y.purpose.text && difference(x, y) == Field::None;
+         x.tag == y.tag && x.child == y.child && x.factor == y.factor &&
+         x.unchecked == y.unchecked && x.invalid == y.invalid && x.label == y.label &&
+         x.purpose.text == y.purpose.text && difference(x, y) == Field::None;
 }
 
 /// The thread whose whereabouts explain a rank's lateness.

@@ -17,8 +17,6 @@ using namespace std::chrono_literals;
 constexpr Time kPatienceWithMajority = 1s;
 constexpr Time kPatienceForMajority = 3s;
 
-constexpr const char* kSameOrder = "Every rank must make the same calls in the same order.";
-
 Ranks ranksOf(const std::vector<Row>& rows) {
   Ranks ranks;
   for (const Row& row : rows) {
@@ -104,6 +102,8 @@ std::string helpFor(Field field) {
              "order, even for groups that it is not in.";
     case Field::Model:
       return "Build the same model on every rank. Sizes taken from a rank's own data can differ.";
+    case Field::Form:
+      return "Use the same form of the call on every rank.";
     default:
       return kSameOrder;
   }
@@ -118,7 +118,14 @@ void noteFirstDifference(const Classes& classes, Finding& finding) {
                                 rankList(classes.ranks[0]), ", but ", y, " on ",
                                 rankList(classes.ranks[1])));
   };
-  if (finding.marked == Field::Model) {
+  if (finding.marked == Field::Form) {
+    finding.notes.push_back(
+        a.op == b.op
+            ? cat("the first two outputs on ", rankList(classes.ranks[a.piecewise ? 1 : 0]),
+                  " are one tensor, which makes this NCCL backend gather in another way")
+            : "this NCCL backend moves a list one tensor at a time, so a list cannot meet a flat "
+              "tensor");
+  } else if (finding.marked == Field::Model) {
     const auto [x, y] =
         std::ranges::mismatch(a.parameters, b.parameters, {}, &Parameter::spec, &Parameter::spec);
     const auto shown = [](auto at, const Call& call) {
@@ -155,7 +162,8 @@ std::optional<Finding> differingCalls(const Evidence& evidence, const std::vecto
   noteFirstDifference(classes, finding);
   // Calls from different lines are different calls, and no change to an argument would mend that.
   const bool argument = oneLine || finding.marked == Field::Members ||
-                        finding.marked == Field::Model || finding.marked == Field::Label;
+                        finding.marked == Field::Model || finding.marked == Field::Label ||
+                        finding.marked == Field::Form;
   finding.helps.push_back(argument ? helpFor(finding.marked) : kSameOrder);
   return finding;
 }
@@ -216,8 +224,34 @@ std::optional<Finding> differingParts(const Evidence& evidence, const std::vecto
   return finding;
 }
 
-std::optional<Finding> invalidCalls(const Evidence& evidence, const std::vector<Row>& rows) {
-  Finding finding = evidence.finding(Kind::InvalidCall);
+/// Every rank that a split lists for a child must list the same ranks itself.
+std::optional<Finding> differingChildren(const Evidence& evidence, const std::vector<Row>& rows) {
+  if (std::ranges::any_of(rows, [](auto& row) { return row.call->unchecked; })) {
+    return std::nullopt;
+  }
+  for (const Row& row : rows) {
+    const Ranks& child = row.call->child;
+    const auto own = std::ranges::find_first_of(row.ranks, child);
+    for (const Row& other : rows) {
+      const auto listed = std::ranges::find_first_of(other.ranks, child);
+      if (own != row.ranks.end() && listed != other.ranks.end() && other.call->child != child) {
+        Finding finding = evidence.finding(Kind::Mismatch);
+        finding.rows = rows;
+        finding.marked = Field::Members;
+        finding.summary = "the ranks differ in members";
+        finding.notes.push_back(cat("rank ", *own, " lists rank ", *listed,
+                                    " in its new group, but rank ", *listed, " has another list"));
+        finding.helps.push_back(row.call->op == Op::SplitGroup
+                                    ? "Pass the same split_ranks on every rank."
+                                    : helpFor(Field::Members));
+        return finding;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Finding> invalidCalls(Finding finding, const std::vector<Row>& rows) {
   CallPtr first;
   for (const Row& row : rows) {
     if (voteFor(*row.call, 0).has(Vote::Invalid)) {
@@ -242,10 +276,14 @@ std::optional<Finding> invalidCalls(const Evidence& evidence, const std::vector<
     return finding;
   }
   finding.summary = cat(rankList(finding.suspects), " passed ", info(first->op).name,
-                        " a tensor that the backend would misread");
+                        first->malformed ? " arguments that do not fit together"
+                                         : " a tensor that the backend would misread");
   finding.notes.push_back(first->invalid);
   finding.helps.emplace_back(
-      "Pass tensor.contiguous(), and copy the result back if it is needed in the view.");
+      first->malformed
+          ? "Correct the arguments. This NCCL backend does not check them, and would move the "
+            "wrong bytes."
+          : "Pass tensor.contiguous(), and copy the result back if it is needed in the view.");
   return finding;
 }
 
@@ -253,12 +291,15 @@ std::optional<Finding> invalidCalls(const Evidence& evidence, const std::vector<
 
 std::optional<Diagnosis> diagnoseMismatch(const Evidence& evidence) {
   const auto rows = evidence.census.rows(evidence.lane.members, evidence.lane.id, evidence.seq());
-  if (auto finding = invalidCalls(evidence, rows)) {
+  if (auto finding = invalidCalls(evidence.finding(Kind::InvalidCall), rows)) {
     return withAbsent(evidence, std::move(*finding), false);
   }
   auto finding = differingCalls(evidence, rows);
   if (!finding) {
     finding = differingParts(evidence, rows);
+  }
+  if (!finding) {
+    finding = differingChildren(evidence, rows);
   }
   if (finding) {
     return withAbsent(evidence, std::move(*finding), true);
@@ -306,7 +347,7 @@ std::optional<Diagnosis> diagnoseSites(const Evidence& evidence, bool warning) {
 std::optional<Diagnosis> diagnoseCreation(const Evidence& evidence) {
   const auto made = evidence.census.rows(evidence.lane.members, evidence.lane.id, 0);
   if (std::ranges::any_of(made, [](const Row& row) { return !row.call->remedy.empty(); })) {
-    return withAbsent(evidence, *invalidCalls(evidence, made), false);
+    return withAbsent(evidence, *invalidCalls(evidence.finding(Kind::InvalidCall), made), false);
   }
   const Call& own = *evidence.need.call;
   std::vector<Row> rows;
@@ -350,6 +391,9 @@ std::optional<Diagnosis> diagnoseRejection(const Evidence& evidence) {
   Finding finding = evidence.finding(Kind::InvalidCall);
   std::string reason;
   for (const Rank member : sorted(evidence.lane.members)) {
+    if (evidence.census.presence(member) == Presence::Vanished) {
+      return std::nullopt;  // NCCL throws at the launch if a peer dies while it connects.
+    }
     const LaneStatus* lane = evidence.census.lane(member, evidence.lane.id);
     if (lane != nullptr && lane->rejected == evidence.seq()) {
       finding.suspects.push_back(member);
@@ -365,6 +409,15 @@ std::optional<Diagnosis> diagnoseRejection(const Evidence& evidence) {
   finding.rows = evidence.census.rows(evidence.lane.members, evidence.lane.id, evidence.seq());
   finding.notes.push_back("it said: " + reason);
   return Diagnosis{.finding = std::move(finding), .patience = kPatienceWithMajority};
+}
+
+std::optional<Finding> describeInvalidTransfer(Rank rank, const CallPtr& call) {
+  std::optional<Finding> finding =
+      invalidCalls({.kind = Kind::InvalidCall}, {{.ranks = {rank}, .call = call}});
+  if (finding) {
+    finding->outcome = "The transfer may have started, so do not trust the buffer.";
+  }
+  return finding;
 }
 
 Finding describeMisfit(const LaneSpec& lane, Rank receiver, const Mailbox::Misfit& misfit) {

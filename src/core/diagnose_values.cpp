@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
 #include <iomanip>
 #include <map>
 #include <utility>
@@ -249,13 +250,21 @@ std::optional<Finding> firstFault(const Summaries& summaries) {
   };
   const bool result = all([](auto& s) { return s.checks.result; });
   const bool finite = all([](auto& s) { return s.checks.finite && !s.scaled; });
+  std::deque<Sketch> weighted;
   std::optional<SumCheck> check;
   if (all([](auto& s) { return s.arithmetic.has_value(); })) {
+    Arithmetic arithmetic = *anyOne(summaries).arithmetic;
+    const bool oneFactor = all([&](auto& s) { return s.arithmetic->factor == arithmetic.factor; });
+    // A weighted sum is a plain one of scaled inputs. A factor other than 1 allows for its
+    // rounding.
+    arithmetic.factor = oneFactor ? arithmetic.factor : 2;
     std::vector<const Sketch*> inputs;
     for (const auto& [rank, summary] : summaries) {
-      inputs.push_back(&summary->input);
+      inputs.push_back(oneFactor ? &summary->input
+                                 : &weighted.emplace_back(summary->input.times(
+                                       summary->arithmetic->factor / arithmetic.factor)));
     }
-    check.emplace(std::move(inputs), *anyOne(summaries).arithmetic);
+    check.emplace(std::move(inputs), arithmetic);
   }
   if (check && finite) {
     if (auto finding = nonFiniteInputs(summaries)) {

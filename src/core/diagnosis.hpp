@@ -8,6 +8,8 @@
 
 namespace checked_nccl {
 
+inline constexpr const char* kSameOrder = "Every rank must make the same calls in the same order.";
+
 /// The members' calls differ, or one is wrong by itself.
 std::optional<Diagnosis> diagnoseMismatch(const Evidence& evidence);
 
@@ -51,10 +53,17 @@ bool waitsForAsker(const Census& census, Rank rank);
 /// Says who is late and where they are. This always has an answer.
 Diagnosis diagnoseLateness(const Evidence& evidence, Time waited);
 
+/// A send or recv is wrong by itself.
+std::optional<Finding> describeInvalidTransfer(Rank rank, const CallPtr& call);
+
 Finding describeMisfit(const LaneSpec& lane, Rank receiver, const Mailbox::Misfit& misfit);
 
 /// Adds the calls before this one, where the ranks parted, and what that suggests.
 void addHistory(const Evidence& evidence, Finding& finding);
+
+/// Adds that a split needs every rank of its parent, and that a batched message misses a single
+/// one.
+void addNcclRules(const Evidence& evidence, Finding& finding);
 
 /// Adds what DDP's state says of the cause.
 void addTraining(const Evidence& evidence, Finding& finding);

@@ -33,6 +33,9 @@ class Environment {
   /// Every rank that the call needs has made a fitting one. For a recv, `sender` says who.
   virtual void matched(const Ticket& ticket, Rank sender) = 0;
 
+  /// The receiver of a GPU send has its offer, and no recv for it yet.
+  virtual void held(const Ticket& /*ticket*/) {}
+
   /// The values of a call that was given to `Node::audit` may be used.
   virtual void cleared(const Ticket& ticket) = 0;
 
@@ -41,6 +44,9 @@ class Environment {
 
   /// A lane has failed. `ended` follows for the calls that this dooms.
   virtual void failed(Id lane, const ReportPtr& report) = 0;
+
+  /// A member, perhaps this one, has asked all to connect the lane's inner backend. Comes once.
+  virtual void connectBackend(Id /*lane*/) {}
 
   /// A report has been made or received. `author` says that it was this rank that made it.
   virtual void publish(const ReportPtr& report, bool author) = 0;

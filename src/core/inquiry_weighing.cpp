@@ -18,6 +18,11 @@ std::string needName(const LaneSpec& lane, const Need& need) {
                   need.ticket.transfer ? std::nullopt : std::optional(need.ticket.number));
 }
 
+std::string after(Time timeout, const char* only = "") {
+  return timeout > kForever / 2 ? "only at a timeout, and none is in force"
+                                : cat(only, "after ", seconds(timeout));
+}
+
 /// A report that another member has already accepted for this lane.
 std::optional<Diagnosis> existingReport(const Evidence& evidence) {
   // A running call may be one that the report lets finish.
@@ -73,6 +78,11 @@ std::string outcomeOf(const Evidence& evidence, const Finding& finding) {
   if (std::ranges::any_of(finding.rows,
                           [](auto& row) { return row.call && row.call->op == Op::Unreduced; })) {
     return "The gradients of this step have not been averaged over the ranks.";
+  }
+  if (std::ranges::all_of(finding.rows, [](auto& row) {
+        return !row.call || info(row.call->op).family == Op::SplitGroup;
+      })) {
+    return "The group was not made.";
   }
   const bool launched = evidence.need.matched || std::ranges::any_of(finding.rows, [](auto& row) {
                           return row.call && row.call->mayRunAhead;
@@ -182,9 +192,9 @@ void Inquiry::weighWait(const Evidence& evidence, const Query& query, Time now) 
     } else if (!record.stallNoticed && !expired && ready(node_.options().stall)) {
       record.stallNoticed = true;
       Finding finding = diagnoseLateness(evidence, waited).finding;
+      addNcclRules(evidence, finding);
       finding.helps.clear();
-      finding.outcome =
-          cat("Still waiting; this becomes an error after ", seconds(need.timeout), ".");
+      finding.outcome = cat("Still waiting; this becomes an error ", after(need.timeout), ".");
       environment_.notice(
           renderNotice(finding, cat("notice: stall at ", record.name, ": ", finding.summary)));
     }
@@ -212,10 +222,11 @@ void Inquiry::weighCycle(const Evidence& evidence, Cycle cycle, bool timedOut, T
   } else if (!record.cycleNoticed && (gpu || sampled(evidence.census)) &&
              now >= since + kSampleLead) {
     record.cycleNoticed = record.stallNoticed = true;
-    finding.outcome =
-        cat(gpu ? "These ranks" : "Other threads of these ranks",
-            " may still break the cycle, so this becomes an error only after ",
-            seconds(std::min(need.timeout, patient ? node_.options().stall : kForever)), ".");
+    finding.outcome = cat(
+        gpu ? "These ranks" : "Other threads of these ranks",
+        " may still break the cycle, so this becomes an error ",
+        after(std::min(need.timeout, patient ? node_.options().stall : kForever), "only "), ".");
+    addNcclRules(evidence, finding);
     environment_.notice(renderNotice(finding, "notice: possible deadlock: " + finding.summary));
   }
 }
@@ -227,6 +238,7 @@ void Inquiry::conclude(const Evidence& evidence, Diagnosis diagnosis, Time now) 
     Finding& finding = diagnosis.finding;
     addHistory(evidence, finding);
     addTraining(evidence, finding);
+    addNcclRules(evidence, finding);
     if (evidence.need.call->op != Op::NewGroup &&
         evidence.lane.members.size() < node_.acquaintances().size()) {
       finding.notes.push_back(cat("group \"", finding.group, "\" is ",

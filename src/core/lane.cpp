@@ -54,12 +54,13 @@ Ranks Lane::watched() const {
 }
 
 void Lane::extendTimeout(Time extra) {
-  extension_ = std::min(kForever, extra + (finished_ <= extendedCall_ ? extension_ : Time{}));
-  extendedCall_ = nextSeq();
+  extension_ = std::min(kForever, extension_ + extra);
+  firstExtended_ = nextSeq();
+  firstExtendedTransfer_ = mailbox_.nextNumber();
 }
 
 void Lane::post(CallPtr call, Time now, std::optional<Time> timeout) {
-  if (extension_ != Time{} && finished_ <= extendedCall_) {
+  if (extension_ != Time{}) {
     timeout = timeout.value_or(spec_.timeout) + extension_;
   }
   auto& [known, vote] = votes_[std::bit_cast<std::uintptr_t>(call.get()) % votes_.size()];
@@ -77,7 +78,7 @@ void Lane::post(CallPtr call, Time now, std::optional<Time> timeout) {
 
 std::optional<Mailbox::Misfit> Lane::postTransfer(CallPtr call, Time now) {
   traffic_.count(*call);
-  return mailbox_.post(std::move(call), now);
+  return mailbox_.post(std::move(call), now, extension_);
 }
 
 void Lane::poll(Time now, bool listen) {
@@ -106,6 +107,7 @@ void Lane::decide(const Vote& result, Time now) {
   Entry& approved = entries_[seq - first_];
   approved.agreed = now;
   approved.apart = result.has(Vote::SitesDiffer);
+  carried_ = carried_ || (approved.call->ballot == Ballot::Yes && result.saidNo == 0);
   if (seq != 0) {
     noteWait(approved, result, now);
   }
@@ -161,6 +163,9 @@ bool Lane::doomed(Seq seq) const {
 
 void Lane::finish(const Ticket& ticket, Time now) {
   broken_.erase(ticket);
+  if (ticket.number >= (ticket.transfer ? firstExtendedTransfer_ : firstExtended_)) {
+    extension_ = {};
+  }
   if (ticket.transfer) {
     waitedTransfers_.erase(ticket.number);
     const auto found = mailbox_.transfers().find(ticket.number);
@@ -224,6 +229,16 @@ void Lane::fail(const ReportPtr& report, Seq keep, Time now) {
   if (!failure_) {
     failure_ = report;
     failedAt_ = now;
+    firstExpiry_ = now + kForever;
+    for (Seq seq = finished_; seq < nextSeq(); ++seq) {
+      const Entry& open = entry(seq);
+      firstExpiry_ = std::min(firstExpiry_, open.posted + open.timeout.value_or(spec_.timeout));
+    }
+    for (const auto& [number, transfer] : mailbox_.transfers()) {
+      if (waitedTransfers_.contains(number)) {
+        firstExpiry_ = std::min(firstExpiry_, transfer.posted + spec_.timeout + transfer.extension);
+      }
+    }
     environment_.failed(spec_.id, report);
   }
   // `finished_` stays where it is, since peers read it as "ran to its end".
@@ -300,13 +315,13 @@ std::vector<Need> Lane::needs() const {
     const Ticket ticket{spec_.id, number, true};
     const auto waited = waitedTransfers_.find(number);
     const auto broken = broken_.find(ticket);
-    Need need{
-        .ticket = ticket,
-        .call = transfer.call,
-        .peer = transfer.peer,
-        .timeout = transfer.call->queued ? aheadOfWatchdog(spec_.timeout, {}, {}) : spec_.timeout,
-        .matched = transfer.matched,
-        .broken = broken != broken_.end()};
+    const Time timeout = spec_.timeout + transfer.extension;
+    Need need{.ticket = ticket,
+              .call = transfer.call,
+              .peer = transfer.peer,
+              .timeout = transfer.call->queued ? aheadOfWatchdog(timeout, {}, {}) : timeout,
+              .matched = transfer.matched,
+              .broken = broken != broken_.end()};
     if (waited != waitedTransfers_.end()) {
       need.since = waited->second;
     } else if (need.broken) {
@@ -345,6 +360,12 @@ bool Lane::isMatched(const Ticket& ticket) const {
     return found == mailbox_.transfers().end() || found->second.matched;
   }
   return ticket.number < agreed_;
+}
+
+bool Lane::isSighted(const Ticket& ticket) const {
+  const auto found = mailbox_.transfers().find(ticket.number);
+  return found == mailbox_.transfers().end() || found->second.call->op == Op::Recv ||
+         found->second.held || found->second.matched;
 }
 
 bool Lane::isOver(const Ticket& ticket) const {

@@ -3,6 +3,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "core/agreement.hpp"
 #include "core/auditor.hpp"
@@ -57,7 +58,7 @@ class Lane {
 
   void setTimeout(Time timeout) { spec_.timeout = timeout; }
 
-  /// Adds to the timeout of the calls that are made from now until the next one has ended.
+  /// Adds to the timeout of the calls that are made from now until one of them has ended.
   void extendTimeout(Time extra);
 
   Seq nextSeq() const { return first_ + entries_.size(); }
@@ -88,6 +89,15 @@ class Lane {
   const ReportPtr& failure() const { return failure_; }
   Time failedAt() const { return failedAt_; }
 
+  /// When the first of the calls that were open at the failure reaches its whole timeout.
+  Time firstExpiry() const { return firstExpiry_; }
+
+  /// Whether a call has been agreed at which every member's ballot was `Ballot::Yes`.
+  bool carried() const { return carried_; }
+
+  /// Notes that a member needs the inner backend connected. Returns whether that is news.
+  bool noteConnectRequest() { return !std::exchange(connectRequested_, true); }
+
   void beginClose(Stack at, Time now);
   bool closing() const { return closingSince_.has_value(); }
 
@@ -100,6 +110,9 @@ class Lane {
   bool running() const;
   CallPtr call(const Ticket& ticket) const;
   bool isMatched(const Ticket& ticket) const;
+
+  /// Whether a transfer may be launched without the risk of meeting one that does not fit, unseen.
+  bool isSighted(const Ticket& ticket) const;
 
   /// Whether the call has been finished, or ended by a failure.
   bool isOver(const Ticket& ticket) const;
@@ -143,7 +156,10 @@ class Lane {
   Time lastAgreed_{};
   std::array<std::pair<CallPtr, Vote>, 13> votes_;  ///< Of recent calls, by their addresses.
   Time extension_{};
-  Seq extendedCall_ = 0;
+  Seq firstExtended_ = 0;  ///< The end of this collective or a later one ends the extension,
+  Seq firstExtendedTransfer_ = 0;  ///< and so does that of this transfer or a later one.
+  bool carried_ = false;
+  bool connectRequested_ = false;
   Agreement agreement_;
   Mailbox mailbox_;
   Auditor auditor_;
@@ -158,6 +174,7 @@ class Lane {
   std::string rejection_;
   ReportPtr failure_;
   Time failedAt_{};
+  Time firstExpiry_{};
   std::optional<Time> closingSince_;
   Stack closedAt_;
 };

@@ -11,9 +11,12 @@ bool Mailbox::pairs(const OpenTransfer& offer, const Call& recv) {
   return (recv.peer == kAnyRank || recv.peer == offer.from) && recv.tag == offer.call->tag;
 }
 
-std::optional<Mailbox::Misfit> Mailbox::post(CallPtr call, Time now) {
+std::optional<Mailbox::Misfit> Mailbox::post(CallPtr call, Time now, Time extension) {
   const Seq number = next_++;
-  transfers_[number] = {.call = call, .peer = call->peer, .posted = now};
+  transfers_[number] = {.call = call, .peer = call->peer, .posted = now, .extension = extension};
+  if (call->stopsItself() || call->malformed) {  // It may not even have a peer.
+    return std::nullopt;
+  }
   if (call->op == Op::Send) {
     const Rank receiver = call->peer;
     environment_.send(receiver, Offer{lane_, number, std::move(call)});
@@ -29,12 +32,19 @@ std::optional<Mailbox::Misfit> Mailbox::post(CallPtr call, Time now) {
   return match(taken, number, now);
 }
 
+void Mailbox::noteHeld(Environment& environment, Rank sender, const Offer& offer) {
+  if (offer.call->queued) {
+    environment.send(sender, Accept{offer.lane, offer.number, true});
+  }
+}
+
 std::optional<Mailbox::Misfit> Mailbox::receive(Rank from, const Offer& offer, Time now) {
   OpenTransfer open{offer.number, from, offer.call};
   const auto recv =
       std::ranges::find_if(recvs_, [&](Seq n) { return pairs(open, *transfers_.at(n).call); });
   if (recv == recvs_.end()) {
     offers_.push_back(std::move(open));
+    noteHeld(environment_, from, offer);
     return std::nullopt;
   }
   const Seq number = *recv;
@@ -58,7 +68,13 @@ std::optional<Mailbox::Misfit> Mailbox::match(const OpenTransfer& offer, Seq rec
 
 void Mailbox::receive(Rank from, const Accept& accept, Time now) {
   const auto found = transfers_.find(accept.number);
-  if (found != transfers_.end() && found->second.peer == from && !found->second.matched) {
+  if (found == transfers_.end() || found->second.peer != from || found->second.matched) {
+    return;
+  }
+  if (accept.onlyHeld) {
+    found->second.held = true;
+    environment_.held({lane_, accept.number, true});
+  } else {
     found->second.matched = true;
     found->second.matchedAt = now;
     environment_.matched({lane_, accept.number, true}, self_);

@@ -18,7 +18,9 @@ class Mailbox {
     CallPtr call;
     Rank peer = kAnyRank;  ///< For an any-source recv, known once it is matched.
     bool matched = false;
+    bool held = false;  ///< For a send: the receiver has its offer, and had no recv for it.
     Time posted{};
+    Time extension{};  ///< Of the lane's timeout.
     Time matchedAt{};
     CallPtr sent;  ///< For a recv that is matched: the send.
   };
@@ -35,9 +37,12 @@ class Mailbox {
       : environment_(environment), lane_(lane), self_(self) {}
 
   Seq nextNumber() const { return next_; }
-  std::optional<Misfit> post(CallPtr call, Time now);
+  std::optional<Misfit> post(CallPtr call, Time now, Time extension);
   std::optional<Misfit> receive(Rank from, const Offer& offer, Time now);
   void receive(Rank from, const Accept& accept, Time now);
+
+  /// Answers an offer that no recv has met, if its sender waits for that.
+  static void noteHeld(Environment& environment, Rank sender, const Offer& offer);
   void finish(Seq number);
 
   /// The transfers that have not finished.

@@ -144,10 +144,12 @@ struct Offer {
   CallPtr call;
 };
 
-/// Tells a sender that a fitting recv has been made.
+/// Tells a sender that a fitting recv has been made. The sender of a GPU message is also told if
+/// there is none yet, and so that any later one will be compared before its launch.
 struct Accept {
   Id lane = 0;
   Seq number = 0;
+  bool onlyHeld = false;
 };
 
 struct Query {
@@ -199,6 +201,13 @@ struct Braced {
   Ranks onward;      ///< Ranks to pass that on to.
 };
 
+/// A member needs the lane's inner backend, which connects only if all members take part. This goes
+/// to the first member, and from there to the rest.
+struct Connect {
+  Id lane = 0;
+  Ranks onward;  ///< Ranks to pass it on to.
+};
+
 struct Farewell {
   StatusPtr status;
 };
@@ -206,6 +215,6 @@ struct Farewell {
 struct FarewellHeard {};
 
 using Message = std::variant<Tally, Offer, Accept, Query, Reply, Verdict, Farewell, FarewellHeard,
-                             Audit, Cleared, Braced>;
+                             Audit, Cleared, Braced, Connect>;
 
 }  // namespace checked_nccl

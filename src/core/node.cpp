@@ -84,11 +84,17 @@ bool Node::post(Lane& lane, CallPtr call, Time now, std::optional<Time> timeout)
   }
   if (!isTransfer(call->op)) {
     lane.post(std::move(call), now, timeout);
-  } else if (const auto misfit = lane.postTransfer(std::move(call), now)) {
+    return true;
+  }
+  const Ticket ticket = nextTicket(lane, *call);
+  if (const auto misfit = lane.postTransfer(call, now)) {
     reportMisfit(lane, *misfit, now);
     return false;
   }
-  return true;
+  if (call->stopsItself()) {
+    reportAlone(lane, ticket, *describeInvalidTransfer(self_, call), now);
+  }
+  return !call->stopsItself();
 }
 
 void Node::finish(const Ticket& ticket, Time now) {
@@ -216,6 +222,9 @@ void Node::handle(Rank from, const Tally& tally, Time now) {
 void Node::handle(Rank from, const Offer& offer, Time now) {
   correspondents_.insert(from);
   Lane* lane = addressee(offer.lane, from, offer);
+  if (lane == nullptr) {
+    Mailbox::noteHeld(environment_, from, offer);
+  }
   if (lane == nullptr || lane->failure()) {
     return;
   }
@@ -296,6 +305,29 @@ void Node::handle(Rank from, const Audit& audit, Time now) {
 void Node::handle(Rank /*from*/, const Cleared& cleared, Time /*now*/) {
   if (Lane* lane = find(cleared.lane)) {
     lane->auditor().clear(cleared.end);
+  }
+}
+
+void Node::askToConnect(Lane& lane) {
+  const LaneSpec& spec = lane.spec();
+  if (!lane.noteConnectRequest()) {
+    return;
+  }
+  if (lane.index() == 0) {
+    spread(environment_, Connect{spec.id}, without(spec.members, {self_}));
+  } else {
+    environment_.send(spec.members.front(), Connect{spec.id});
+  }
+  environment_.connectBackend(spec.id);
+}
+
+void Node::handle(Rank from, const Connect& connect, Time /*now*/) {
+  spread(environment_, connect, connect.onward);
+  Lane* lane = addressee(connect.lane, from, Connect{connect.lane});
+  if (lane != nullptr && lane->index() == 0) {
+    askToConnect(*lane);
+  } else if (lane != nullptr && lane->noteConnectRequest()) {
+    environment_.connectBackend(connect.lane);
   }
 }
 

@@ -54,12 +54,15 @@ class Node {
   /// The number that `post` will give this call.
   static Ticket nextTicket(Lane& lane, const Call& call);
 
-  /// Returns false for a recv that does not fit its message. A report follows.
+  /// Returns false for a transfer that is invalid or does not fit its message. A report follows.
   bool post(Lane& lane, CallPtr call, Time now, std::optional<Time> timeout = std::nullopt);
   void finish(const Ticket& ticket, Time now);
 
   /// The inner backend has ended an audited call. `Environment::cleared` or a report follows.
   void audit(const Ticket& ticket, SummaryPtr summary, Time now);
+
+  /// Brings about `Environment::connectBackend` on every member.
+  void askToConnect(Lane& lane);
 
   /// Returns a handle for `endWait`.
   std::uint64_t beginWait(std::int64_t thread, const Ticket& ticket, bool bounded, Time now);
@@ -140,6 +143,7 @@ class Node {
   void handle(Rank from, const Audit& audit, Time now);
   void handle(Rank from, const Cleared& cleared, Time now);
   void handle(Rank from, const Braced& braced, Time now);
+  void handle(Rank from, const Connect& connect, Time now);
   RollCall& rollCall(Id lane);
   void advanceRollCalls(Time now);
   void judge(Lane& lane, Time now);

@@ -187,6 +187,13 @@ void Sketch::addWords(const void* data, std::size_t count, std::size_t wordBytes
   add(kScans.at(static_cast<std::size_t>(std::countr_zero(wordBytes)))(data, count, salt));
 }
 
+Sketch Sketch::times(double factor) const {
+  Sketch scaled = *this;
+  std::ranges::for_each(scaled.sums, [&](double& sum) { sum *= factor; });
+  std::ranges::for_each(scaled.squares, [&](double& square) { square *= factor * factor; });
+  return scaled;
+}
+
 void Sketch::add(const Sketch& other) {
   addColumns(sums, other.sums);
   addColumns(squares, other.squares);

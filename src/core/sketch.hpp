@@ -37,6 +37,9 @@ struct Sketch {
   void addWords(const void* data, std::size_t count, std::size_t wordBytes, std::uint64_t salt);
 
   /// Adds the sketch of other arrays.
+  /// That of the same floating-point values, each multiplied by `factor`.
+  Sketch times(double factor) const;
+
   void add(const Sketch& other);
 
   /// Of `words`.

@@ -1,6 +1,7 @@
 #include "core/vote.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/hash.hpp"
 
@@ -48,7 +49,7 @@ std::uint64_t partDigest(std::size_t from, std::size_t to, const TensorSpec& par
 Vote voteFor(const Call& call, std::size_t index) {
   const OpInfo& op = info(call.op);
   Hasher fields;
-  fields.add(call.members).add(call.perRank).add(call.reduction).add(call.peer);
+  fields.add(call.members).add(call.perRank).add(call.piecewise).add(call.reduction).add(call.peer);
   for (const Parameter& parameter : call.parameters) {
     fields.add(parameter.spec);
   }
@@ -61,16 +62,21 @@ Vote voteFor(const Call& call, std::size_t index) {
             .lowSite = call.site->hash,
             .highSite = call.site->hash,
             .label = call.anyLabel ? 0 : static_cast<std::uint32_t>(hashOf(call.label)),
-            .family = static_cast<std::uint8_t>(op.family)};
+            .family = static_cast<std::uint8_t>(op.family),
+            .saidNo = call.ballot == Ballot::No};
   for (std::size_t peer = 0; peer < call.sends.size(); ++peer) {
     vote.balance += partDigest(index, peer, call.sends[peer]);
   }
   for (std::size_t peer = 0; peer < call.recvs.size(); ++peer) {
     vote.balance -= partDigest(peer, index, call.recvs[peer]);
   }
+  if (call.childPlace >= 0 && std::cmp_less(call.childPlace, call.child.size())) {
+    const auto place = static_cast<std::size_t>(call.childPlace);
+    vote.balance += hashOf(call.child, place) - hashOf(call.child, (place + 1) % call.child.size());
+  }
   vote.raise(Vote::Unchecked, call.unchecked);
   vote.raise(Vote::AnySite, op.anySite || call.site->exempt);
-  vote.raise(Vote::Invalid, !call.invalid.empty() && !call.unchecked);
+  vote.raise(Vote::Invalid, call.stopsItself());
   vote.raise(call.audited ? Vote::Audited : Vote::Unaudited, true);
   return vote;
 }
@@ -78,6 +84,7 @@ Vote voteFor(const Call& call, std::size_t index) {
 void Vote::merge(const Vote& other) {
   const auto clash = [](auto a, auto b) { return a != 0 && b != 0 && a != b; };
   flags |= other.flags;
+  saidNo |= other.saidNo;
   raise(OpDiffers, family != other.family);
   raise(FieldsDiffer,
         fields != other.fields || clash(shapes, other.shapes) || clash(label, other.label));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/diagnosis.hpp"
 #include "core/text.hpp"
 
 namespace checked_nccl {
@@ -59,11 +60,14 @@ void blameDevices(const Census& census, const Wait& a, const Wait& b, Finding& f
     }
   }
   finding.kind = Kind::Mismatch;
-  finding.marked = Field::Device;
+  const bool oneOp = info(a.call->op).family == info(b.call->op).family;
+  finding.marked = oneOp ? Field::Device : Field::Op;
   finding.suspects = minority(sides);
-  finding.summary = cat(finding.suspects.empty() ? "the ranks" : rankList(finding.suspects),
-                        agree(finding.suspects, " differs", " differ"), " in device");
-  finding.helps = {"Move the tensor to the same type of device on every rank."};
+  finding.summary =
+      cat(finding.suspects.empty() ? "the ranks" : rankList(finding.suspects),
+          agree(finding.suspects, " differs", " differ"), " in ", name(finding.marked));
+  finding.helps = {oneOp ? "Move the tensor to the same type of device on every rank."
+                         : kSameOrder};
 }
 
 }  // namespace

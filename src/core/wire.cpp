@@ -78,6 +78,14 @@ struct Codec {
     op = static_cast<Op>(number);
   }
 
+  static WireJson put(Ballot ballot) { return static_cast<int>(ballot); }
+  static void get(const WireJson& json, Ballot& ballot) {
+    std::size_t number = 0;
+    get(json, number);
+    require(number <= static_cast<std::size_t>(Ballot::No));
+    ballot = static_cast<Ballot>(number);
+  }
+
   static WireJson put(const SitePtr& site) {
     return WireJson::array({put(site->stack), site->via, site->exempt});
   }

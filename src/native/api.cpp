@@ -135,9 +135,9 @@ BackendPtr check(BackendPtr inner, c10::intrusive_ptr<c10d::Store> store,
   const Ranks members = membersOf(*inner, options, world);
   const std::string backend = inner->getBackendName();
   const Dialect dialect = dialectOf(backend);
-  const c10::DeviceType device = options.device             ? options.device->type()
-                                 : dialect == Dialect::Nccl ? c10::kCUDA
-                                                            : c10::kCPU;
+  const c10::DeviceType device = options.device    ? options.device->type()
+                                 : isNccl(dialect) ? c10::kCUDA
+                                                   : c10::kCPU;
   const ChannelSpec spec{options.name, options.name, c10::DeviceTypeName(device, true), members,
                          timeout};
   std::shared_ptr<Job> job = world != nullptr ? world->channel()->job() : nullptr;
@@ -149,15 +149,13 @@ BackendPtr check(BackendPtr inner, c10::intrusive_ptr<c10d::Store> store,
       printLine(cat("checked_nccl: checking is on: ", spec.device, " over ", printable(backend)));
     }
     job = Job::start(inner->getRank(), settings);
-    job->meet(*adapter, members, timeout);
+    job->meet(*adapter, members, timeout, {.nccl = isNccl(dialect), .gloo = !isNccl(dialect)});
   }
   auto checked = c10::make_intrusive<ProcessGroupChecked>(
       std::move(inner), job->open(spec),
-      Inner{.dialect = dialect,
-            .device = device,
-            .store = dialect == Dialect::Nccl ? adapter : nullptr});
+      Inner{.dialect = dialect, .device = device, .store = isNccl(dialect) ? adapter : nullptr});
   checked->setGroupUid(options.name);
-  if (options.device && dialect == Dialect::Nccl) {
+  if (options.device && isNccl(dialect)) {
     agreeOnGpus(*job, spec, *adapter, *options.device);
   }
   return connected(std::move(checked), options.device);

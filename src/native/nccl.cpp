@@ -4,6 +4,8 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <utility>
 
+#include "c10d/watchdog.hpp"
+
 #if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 using Nccl = c10d::ProcessGroupNCCL;
@@ -20,6 +22,7 @@ c10::intrusive_ptr<c10d::Backend> makeCheckedNccl(const c10::intrusive_ptr<c10d:
   if (!options.device) {
     options.device = c10::Device(c10::kCUDA, c10::cuda::current_device());
   }
+  watchdog::skipAbortBeforeEnding();
   const auto own = Nccl::Options::create();
   own->timeout = options.timeout;
   own->group_name = options.name;

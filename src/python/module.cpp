@@ -3,15 +3,15 @@
 #include <pybind11/chrono.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
-#include <unistd.h>
 
-#include <cstdio>
-#include <cstdlib>
-
+#include "c10d/graph_recording.hpp"
 #include "c10d/process_group_checked.hpp"
 #include "c10d/store_adapter.hpp"
+#include "c10d/tensor_spec.hpp"
+#include "c10d/watchdog.hpp"
 #include "python/python_interpreter.hpp"
 #include "python/sites.hpp"
+#include "runtime/process_exit.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -48,17 +48,6 @@ bool leave(const py::object& description) {
   const std::optional<Raised> raised = toRaised(description);
   const py::gil_scoped_release released;
   return Job::exitAll(raised);
-}
-
-void failExitStatus() {
-  ::on_exit(
-      [](int status, void* /*unused*/) {
-        if (status == 0) {
-          std::fflush(nullptr);
-          ::_exit(Job::kExitStatus);
-        }
-      },
-      nullptr);
 }
 
 std::shared_ptr<Context> extendedContext(const py::object& label, bool unchecked,
@@ -112,6 +101,7 @@ void bindJob(py::module_& module) {
       .def(py::init(&Job::start))
       .def_property_readonly("over", &Job::over)
       .def_property_readonly("meeting_id", &Job::meetingId)
+      .def_property_readonly("gloo_address", &Job::glooAddress)
       .def("stats", &Job::stats, Unlocked())
       .def("save_trace",
            [](Job& job, const std::optional<std::string>& folder) {
@@ -123,9 +113,10 @@ void bindJob(py::module_& module) {
                                Ranks members) { job.noteCreation(name, std::move(members)); })
       .def(
           "meet",
-          [](Job& job, StorePtr store, const Ranks& members, Milliseconds timeout) {
+          [](Job& job, StorePtr store, const Ranks& members, Milliseconds timeout, bool nccl,
+             bool gloo) {
             StoreAdapter adapter(std::move(store));
-            job.meet(adapter, members, clampedTime(timeout));
+            job.meet(adapter, members, clampedTime(timeout), {nccl, gloo});
           },
           Unlocked())
       .def("open", [](Job& job, const std::string& name, const py::str& description,
@@ -141,11 +132,15 @@ void bindChannel(py::module_& module) {
       .def(
           "agree_on_creation",
           [](Channel& channel, const std::optional<StorePtr>& store, const std::string& name,
-             const std::optional<c10::Device>& gpu) {
+             const std::optional<c10::Device>& gpu, std::optional<bool> ballot) {
             StoreAdapter adapter(store.value_or(StorePtr()));
             channel.agreeOnCreation(
                 store ? &adapter : nullptr, name,
-                gpu ? GpuClaim{Gpu::cuda().identity(*gpu), gpu->str()} : GpuClaim{});
+                gpu ? GpuClaim{Gpu::cuda().identity(*gpu), gpu->str()} : GpuClaim{},
+                !ballot   ? Ballot::None
+                : *ballot ? Ballot::Yes
+                          : Ballot::No);
+            return channel.carried();
           },
           Unlocked())
       .def("abandon",
@@ -177,27 +172,108 @@ void bindChannel(py::module_& module) {
       });
 }
 
+py::object innerOf(const ProcessGroupChecked& self) { return py::cast(self.inner()); }
+
+c10::intrusive_ptr<ProcessGroupChecked> makeChecked(const py::object& object,
+                                                    std::shared_ptr<Channel> channel,
+                                                    const std::string& name,
+                                                    const std::string& device,
+                                                    const StorePtr& store, bool barrierWaitsForGpu,
+                                                    const py::object& childOptions) {
+  auto backend = object.cast<BackendPtr>();
+  // Not every backend has a name of its own, but "nccl" is registered for different ones.
+  const Dialect dialect = dialectOf(isNccl(dialectOf(name)) ? backend->getBackendName() : name);
+  Inner inner{.dialect = dialect,
+              .device = c10::Device(device).type(),
+              .owner = PythonInterpreter::instance().keep(object),
+              .store = isNccl(dialect) ? std::make_shared<StoreAdapter>(store) : nullptr,
+              .barrierWaitsForGpu = barrierWaitsForGpu};
+  if (!childOptions.is_none()) {
+    inner.childOptions = [make = py::handle(childOptions),
+                          kept = PythonInterpreter::instance().keep(childOptions)] {
+      const py::gil_scoped_acquire gil;
+      return make().cast<OptionsPtr>();
+    };
+  }
+  return c10::make_intrusive<ProcessGroupChecked>(std::move(backend), std::move(channel),
+                                                  std::move(inner));
+}
+
 void bindBackend(py::module_& module) {
-  py::class_<ProcessGroupChecked, c10::intrusive_ptr<ProcessGroupChecked>, c10d::Backend>(
-      module, "ProcessGroupChecked")
-      .def(py::init([](const py::object& inner, std::shared_ptr<Channel> channel,
-                       const std::string& backend, const std::string& device, const StorePtr& store,
-                       bool barrierWaitsForGpu) {
-        const Dialect dialect = dialectOf(backend);
-        return c10::make_intrusive<ProcessGroupChecked>(
-            inner.cast<BackendPtr>(), std::move(channel),
-            Inner{
-                .dialect = dialect,
-                .device = c10::Device(device).type(),
-                .owner = PythonInterpreter::instance().keep(inner),
-                .store = dialect == Dialect::Nccl ? std::make_shared<StoreAdapter>(store) : nullptr,
-                .barrierWaitsForGpu = barrierWaitsForGpu});
-      }))
-      .def_property_readonly("inner", &ProcessGroupChecked::inner)
-      .def_property_readonly("channel", &ProcessGroupChecked::channel)
-      .def("_set_default_timeout", &ProcessGroupChecked::setTimeout, Unlocked())
-      .def("__getattr__", [](const ProcessGroupChecked& self, const py::str& name) {
-        return py::object(py::cast(self.inner()).attr(name));
+  using Checked = ProcessGroupChecked;
+  py::class_<Checked, c10::intrusive_ptr<Checked>, c10d::Backend> type(module,
+                                                                       "ProcessGroupChecked");
+  type.def(py::init(&makeChecked))
+      .def_property_readonly("inner", &Checked::inner)
+      .def_property_readonly("channel", &Checked::channel)
+      // Backend's own property would hide the fields that the inner class adds.
+      .def_property_readonly(
+          "options", [](const Checked& self) { return py::object(innerOf(self).attr("options")); })
+      .def_property_readonly("over_nccl",
+                             [](Checked& self) { return isNccl(self.checker().inner().dialect); })
+      .def("share_barriers", &Checked::shareBarriers)
+      .def_property_readonly("shares_barriers", &Checked::sharesBarriers)
+      .def("announce_split", &Checked::announceSplit)
+      .def("announce_new_group",
+           [](Checked& self, const std::vector<int>& ranks, Milliseconds timeout) {
+             self.checker().agreeOnSplit(Op::SplittingNewGroup, ranks, timeout);
+           })
+      .def("claim_name_late",
+           [](Checked& self, const std::string& name, const py::str& description) {
+             self.checker().gpuPath().claimNameLate(name, text(description));
+           })
+      .def("connect_late",
+           [](Checked& self, c10::Device device) { self.checker().gpuPath().connectLate(device); })
+      .def("_set_default_timeout", &Checked::setTimeout, Unlocked())
+#ifndef HAS_Backend_addEphemeralTimeout
+      .def("_add_ephemeral_timeout",
+           [](Checked& self, Milliseconds extra) {
+             innerOf(self).attr("_add_ephemeral_timeout")(extra);
+             self.extendTimeout(extra);
+           })
+#endif
+#ifndef HAS_Backend_startTimeEstimate
+      .def("_start_time_estimate",
+           [](Checked& self) {
+             self.beginSimulating([&] { innerOf(self).attr("_start_time_estimate")(); });
+           })
+      .def("_end_time_estimate",
+           [](Checked& self) {
+             self.endSimulating();
+             return innerOf(self).attr("_end_time_estimate")();
+           })
+#endif
+      .def("__getattr__", [](Checked& self, const py::str& name) {
+        constexpr std::array kNeedCommunicator = {"_comm_ptr", "comm_ptr", "register_mem_pool"};
+        if (std::ranges::count(kNeedCommunicator, text(name)) != 0) {
+          interpreter().unlocked([&] { self.checker().gpuPath().connect(); });
+        }
+        return py::object(innerOf(self).attr(name));
+      });
+
+  // isinstance also goes by `__class__`, and torch and others guard NCCL's safety code with it.
+  // Assigning to that name would change the type's own class, so it goes into the dictionary.
+  const py::cpp_function innerType([](const Checked& self) { return py::type::of(innerOf(self)); });
+  auto* const raw = reinterpret_cast<PyTypeObject*>(type.ptr());
+  py::reinterpret_borrow<py::dict>(raw->tp_dict)["__class__"] =
+      py::module_::import("builtins").attr("property")(innerType);
+  PyType_Modified(raw);
+}
+
+void bindGraphs(py::module_& module) {
+  py::class_<GraphRecording, std::shared_ptr<GraphRecording>>(module, "GraphRecording")
+      .def(py::init([] { return GraphRecording::begin(Gpu::cuda()); }))
+      .def("replay", [](GraphRecording& recording, const py::function& launch) {
+        if (recording.empty()) {
+          launch();
+          return;
+        }
+        const Caller caller = interpreter().caller(0, Op::Barrier, {}, false);
+        const py::gil_scoped_release released;
+        recording.replay(caller, [&] {
+          const py::gil_scoped_acquire gil;
+          launch();
+        });
       });
 }
 
@@ -209,8 +285,10 @@ PYBIND11_MODULE(_C, module) {
   module.def("configure", &configure);
   module.def("leave", &leave);
   module.def("cuda_functions_found", &cudaFunctionsFound);
+  module.def("gpu_in_use", [] { return Gpu::cuda().inUse(); });
+  module.def("skip_watchdog_abort", &watchdog::skipAbortBeforeEnding);
   module.def("retire", [] { PythonInterpreter::instance().retire(); });
-  module.def("fail_exit_status", &failExitStatus);
+  module.def("fail_exit_status", &process_exit::fail);
   module.def("announce", [](const py::object& description) {
     if (const std::optional<Raised> raised = toRaised(description)) {
       Job::announceAll(*raised);
@@ -222,4 +300,5 @@ PYBIND11_MODULE(_C, module) {
   bindJob(module);
   bindChannel(module);
   bindBackend(module);
+  bindGraphs(module);
 }

@@ -37,24 +37,62 @@ bool& Channel::insideCallback() {
   return inside;
 }
 
-Channel::Channel(std::shared_ptr<Job> job, Lane& lane)
+Channel::Channel(std::shared_ptr<Job> job, Lane& lane, Time timeout)
     : job_(std::move(job)),
       members_(lane.spec().members),
       group_(lane.spec().group),
-      lane_(&lane) {}
+      lane_(&lane),
+      backendTimeout_(timeout) {}
 
 Channel::Lock Channel::enter() { return job_->enter(); }
 
 void Channel::setTimeout(Time timeout) {
   const Lock lock = enter();
+  backendTimeout_ = timeoutDropped_ ? kForever : timeout;
   if (lane_ != nullptr) {
-    lane_->setTimeout(std::min(timeout, job_->settings().longestTimeout));
+    lane_->setTimeout(std::min(backendTimeout_, job_->settings().longestTimeout));
   }
 }
 
-void Channel::onAbort(std::function<void()> abort) {
+void Channel::dropTimeout() {
+  Lock lock = enter();
+  timeoutDropped_ = true;
+  lock.unlock();
+  setTimeout(kForever);
+}
+
+Time Channel::timeout() {
   const Lock lock = enter();
-  abort_ = std::move(abort);
+  return backendTimeout_;
+}
+
+void Channel::setHooks(BackendHooks hooks) {
+  const Lock lock = enter();
+  hooks_ = std::move(hooks);
+}
+
+Time Channel::gatePatience() const {
+  return job_->settings().launch == Launch::Watch ? Time{} : kGatePatience;
+}
+
+bool Channel::hasFailed() {
+  const Lock lock = enter();
+  return failure_ != nullptr;
+}
+
+bool Channel::errorSeen() {
+  const Lock lock = enter();
+  return told_;
+}
+
+void Channel::raiseIfFailed() {
+  Lock lock = enter();
+  raiseIfOver(lock);
+}
+
+bool Channel::carried() {
+  const Lock lock = enter();
+  return lane_ != nullptr && lane_->carried();
 }
 
 void Channel::extendTimeout(Time extra) {
@@ -80,12 +118,16 @@ void Channel::raiseIfOver(Lock& lock) {
   }
 }
 
-Ticket Channel::post(Lock& lock, CallPtr call, std::optional<Time> timeout,
-                     const OperationPtr& operation) {
+void Channel::raiseIfClosing(Lock& lock) {
   raiseIfOver(lock);
   if (lane_->closing()) {
     std::rethrow_exception(destroyedError());
   }
+}
+
+Ticket Channel::post(Lock& lock, CallPtr call, std::optional<Time> timeout,
+                     const OperationPtr& operation) {
+  raiseIfClosing(lock);
   const Ticket ticket = Node::nextTicket(*lane_, *call);
   job_->callers_.insert(threadId());
   job_->hurriedUntil_.reset();
@@ -194,10 +236,7 @@ void Channel::gate(Lock& lock, const Ticket& ticket, Time patience) {
     try {
       await(lock, ticket, patience, patience == kForever, decided);
     } catch (const std::exception&) {
-      const auto own = std::ranges::find(collectives_, ticket.number, &Queued::seq);
-      if (own != collectives_.end()) {
-        collectives_.erase(own);
-      }
+      leaveLine(ticket);
       throw;
     }
   }
@@ -209,6 +248,14 @@ void Channel::gate(Lock& lock, const Ticket& ticket, Time patience) {
   }
   released_ = std::max(released_, ticket.number + 1);
   launchReady(lock);
+}
+
+/// Takes a collective that will not be launched out of the line of those that are to be.
+void Channel::leaveLine(const Ticket& ticket) {
+  const auto queued = std::ranges::lower_bound(collectives_, ticket.number, {}, &Queued::seq);
+  if (!ticket.transfer && queued != collectives_.end() && queued->seq == ticket.number) {
+    collectives_.erase(queued);
+  }
 }
 
 /// Peers that are in step vote within microseconds, which is less than it takes to be woken.
@@ -285,6 +332,18 @@ bool Channel::wait(Operation& operation, std::optional<Time> limit) {
     std::rethrow_exception(operation.error_);
   }
   return true;
+}
+
+void Channel::awaitOwnCalls() {
+  Lock lock = enter();
+  const auto own = [&](const auto& entry) {
+    return !entry.first.transfer && entry.second->thread_ == threadId();
+  };
+  for (auto open = std::ranges::find_if(open_, own); open != open_.end();
+       open = std::ranges::find_if(open_, own)) {
+    const Ticket ticket = open->first;
+    await(lock, ticket, kForever, true, [&] { return !open_.contains(ticket); });
+  }
 }
 
 void Channel::matched(const Ticket& ticket, Rank sender) {

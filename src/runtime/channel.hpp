@@ -8,9 +8,11 @@
 #include <mutex>
 #include <optional>
 #include <set>
+#include <span>
 
 #include "core/function_ref.hpp"
 #include "core/lane.hpp"
+#include "runtime/late_connection.hpp"
 #include "runtime/operation.hpp"
 #include "runtime/settings.hpp"
 
@@ -24,6 +26,17 @@ struct GpuClaim {
   std::string name;      ///< "cuda:0"
 };
 
+/// What a channel asks of its inner backend. Each is called without the job's lock, and may be
+/// empty.
+struct BackendHooks {
+  std::function<void()> abort;  ///< Stops work that was launched ahead of a fault.
+  /// Whether it has lost a connection, so that its work cannot end. It is shared because every poll
+  /// takes a copy, which must not allocate.
+  std::shared_ptr<const std::function<bool()>> broken;
+  std::function<void(const ReportPtr&)> failed;  ///< Saves its own account of a failure.
+  Time grace{};  ///< How long after its timeout it leaves the process and its work alone.
+};
+
 /// The program's end of a lane: it applies the launch policy, and blocks and wakes threads.
 ///
 /// Thread-safe. All its state is guarded by the job's lock, which it drops to call out.
@@ -32,13 +45,22 @@ class Channel : public std::enable_shared_from_this<Channel> {
   /// How long a gate waits for the peers before it launches anyway.
   static constexpr Time kGatePatience = std::chrono::seconds(1);
 
-  Channel(std::shared_ptr<Job> job, Lane& lane);
+  /// `timeout` is the inner backend's, which the settings may have cut for the lane.
+  Channel(std::shared_ptr<Job> job, Lane& lane, Time timeout);
 
   const std::shared_ptr<Job>& job() const { return job_; }
   const Ranks& members() const { return members_; }
   Id group() const { return group_; }
+
+  /// That of a GPU call under the job's launch policy.
+  Time gatePatience() const;
+
   void setTimeout(Time timeout);
   void extendTimeout(Time extra);
+
+  /// The inner backend lets calls outlast its timeout, so from now on only the settings give one.
+  void dropTimeout();
+  Time timeout();
 
   /// Makes a call that is followed to its end. A send or recv is always deferred.
   void submit(CallPtr call, const OperationPtr& operation, Launch policy,
@@ -55,6 +77,18 @@ class Channel : public std::enable_shared_from_this<Channel> {
                std::optional<Time> timeout,
                std::optional<FunctionRef<SummaryPtr()>> summarise = {});
 
+  /// Counts a call that is on the GPU already, and then waits at its gate.
+  void follow(CallPtr call, const Launched& launched, Time patience);
+
+  struct Recorded {
+    std::shared_ptr<Channel> channel;
+    CallPtr call;
+  };
+
+  /// Makes the calls of a CUDA graph, which `launch` starts all at once. There is at least one.
+  static void replay(std::span<const Recorded> calls, FunctionRef<Launched()> launch,
+                     Time patience);
+
   /// Runs `launch`, which starts all the calls that were `batched`.
   void endBatch(FunctionRef<Launched()> launch);
 
@@ -63,16 +97,34 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   /// Makes call 0 of a lane that was opened to check a group's creation. Given a store, it claims
   /// the group's name and the GPU there.
-  void agreeOnCreation(Store* store, const std::string& name, const GpuClaim& gpu = {});
+  void agreeOnCreation(Store* store, const std::string& name, const GpuClaim& gpu = {},
+                       Ballot ballot = Ballot::None);
+
+  /// See `Lane::carried`.
+  bool carried();
+
+  /// Waits for the collectives that this thread has made and not waited for.
+  void awaitOwnCalls();
+
+  /// The inner backend is unconnected, and `connection` is to be started when any member asks.
+  void connectLate(std::shared_ptr<LateConnection> connection);
+
+  /// After `connectLate`: asks all members to connect, and waits until this one has.
+  void connect();
 
   /// Throws the operation's error. Returns false if it has not ended within `limit`.
   bool wait(Operation& operation, std::optional<Time> limit = std::nullopt);
 
+  bool hasFailed();
+  void raiseIfFailed();
+
+  /// Whether it has failed, and the program has been given the report.
+  bool errorSeen();
+
   /// Throws if the operation, which has ended, did so with a report.
   void raiseIfReported(const Operation& operation);
 
-  /// Sets what is run, on a spare thread, to stop work that was launched ahead of a fault.
-  void onAbort(std::function<void()> abort);
+  void setHooks(BackendHooks hooks);
 
   struct Closed {
     bool failed = false;
@@ -103,11 +155,17 @@ class Channel : public std::enable_shared_from_this<Channel> {
     std::shared_ptr<Marker> marker;
   };
 
+  struct Posted {
+    Channel* channel;
+    Ticket ticket;
+  };
+
   // The job passes on what its node has decided.
   void matched(const Ticket& ticket, Rank sender);
   void cleared(const Ticket& ticket);
   void ended(const Ticket& ticket, const ReportPtr& report);
-  void failed(const ReportPtr& report, Time now);
+  void failed(const ReportPtr& report);
+  void connectRequested();
   void launchSoon();
   void watch(Time now);
   void watchInterrupt();
@@ -135,8 +193,17 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void deliver(Lock& lock, const ReportPtr& report);
   [[noreturn]] void raise(Lock& lock, const ReportPtr& report);
   void raiseIfOver(Lock& lock);
+  void raiseIfClosing(Lock& lock);
   void raiseAfterLaunch(Lock& lock, const std::exception_ptr& error, bool inDoubt);
   void awaitTurn(Lock& lock, const Ticket& ticket);
+  void endTurn(const Ticket& ticket);
+  void leaveLine(const Ticket& ticket);
+  void admit(Lock& lock, const Ticket& ticket, Time patience);
+  void enterGpu(const Ticket& ticket, std::uint64_t launch);
+  void refused(Lock& lock, const Ticket& ticket, const std::exception_ptr& error, Time patience);
+  static void withdraw(Lock& lock, std::span<const Posted> posted);
+  bool mayConnect() const;
+  bool connectBeforeLeaving(bool hurried);
   void audit(Lock& lock, const Ticket& ticket, FunctionRef<SummaryPtr()> summarise);
   OnGpu* findOnGpu(const Ticket& ticket);
   void track(const Ticket& ticket, const Launched& launched);
@@ -173,17 +240,20 @@ class Channel : public std::enable_shared_from_this<Channel> {
   std::vector<OnGpu> polled_;  ///< The polling thread's own, kept for its memory.
   std::size_t sincePoll_ = 0;
   bool pollingGpu_ = false;
-  bool connected_ = false;     ///< A collective has been enqueued.
-  bool untracked_ = false;     ///< Something has been enqueued whose end cannot be learnt.
-  bool ranAhead_ = false;      ///< A call failed that had been enqueued.
-  bool misfit_ = false;        ///< A recv does not fit its message, so a report is on its way.
+  bool connected_ = false;  ///< A collective has been enqueued.
+  bool untracked_ = false;  ///< Something has been enqueued whose end cannot be learnt.
+  bool ranAhead_ = false;   ///< A call failed that had been enqueued.
+  bool misfit_ = false;     ///< A transfer is invalid or does not fit, so a report is on its way.
   std::set<Ticket> auditing_;  ///< Enqueued calls whose threads await the judge.
   bool ownCallFailed_ = false;
   bool told_ = false;  ///< The program has been given `failure_`, here or by another group.
   bool aborting_ = false;
   ReportPtr failure_;
-  Time exitAt_{};
-  std::function<void()> abort_;
+  Time backendTimeout_;  ///< Forever once it has been dropped.
+  bool timeoutDropped_ = false;
+  BackendHooks hooks_;
+  std::shared_ptr<LateConnection> connection_;
+  bool connectRequested_ = false;
 };
 
 }  // namespace checked_nccl

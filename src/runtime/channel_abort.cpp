@@ -6,6 +6,7 @@
 
 #include "runtime/channel.hpp"
 #include "runtime/job.hpp"
+#include "runtime/process_exit.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -54,8 +55,9 @@ void Channel::brace(Time now, bool leaving) {
     const Time exitAfter = job_->settings().exitAfter;
     const Time since = failure_ ? lane_->failedAt() : now;
     job_->node_.brace(*lane_, since + (exitAfter != Time{} ? exitAfter + kPeerLag : kForever));
-    if (abort_) {
-      job_->aborts_.push_back(std::exchange(abort_, nullptr));
+    if (hooks_.abort) {
+      job_->aborts_.emplace_back([abort = std::exchange(hooks_.abort, nullptr),
+                                  busy = process_exit::skipTeardown()] { abort(); });
     }
     aborting_ = true;
   }

@@ -11,6 +11,11 @@
 #include "runtime/workers.hpp"
 
 namespace checked_nccl {
+namespace {
+
+constexpr Time kCausePatience = std::chrono::seconds(3);
+
+}  // namespace
 
 /// Waits until the collectives before this one have been launched, and takes it out of their line.
 void Channel::awaitTurn(Lock& lock, const Ticket& ticket) {
@@ -21,6 +26,51 @@ void Channel::awaitTurn(Lock& lock, const Ticket& ticket) {
   raiseIfOver(lock);
   collectives_.pop_front();
   launching_ = true;
+}
+
+void Channel::endTurn(const Ticket& ticket) {
+  if (!ticket.transfer) {
+    launching_ = false;
+    changed_.notify_all();
+  }
+}
+
+/// Returns when a call that has been posted may be launched. `endTurn` must follow.
+void Channel::admit(Lock& lock, const Ticket& ticket, Time patience) {
+  if (!ticket.transfer) {
+    gate(lock, ticket, patience);
+    awaitTurn(lock, ticket);
+    return;
+  }
+  // A send waits for the receiver's monitor, never for its program. If there is a recv by then, the
+  // two are compared before this launch, and else before that of the recv.
+  if (misfit_ || patience != Time{}) {
+    await(lock, ticket, misfit_ ? kForever : std::min(patience, kGatePatience), false,
+          [&] { return failure_ || lane_ == nullptr || (!misfit_ && lane_->isSighted(ticket)); });
+  }
+  raiseIfOver(lock);
+}
+
+void Channel::enterGpu(const Ticket& ticket, std::uint64_t launch) {
+  onGpu_.push({ticket, launch});
+  if (ticket.transfer) {
+    lane_->markWaited(ticket.number, monotonicNow());
+  }
+}
+
+/// The inner backend has thrown, and launched nothing. That is often the echo of a peer's death,
+/// which has a better report, so the inquiry gets `patience` to look for one.
+void Channel::refused(Lock& lock, const Ticket& ticket, const std::exception_ptr& error,
+                      Time patience) {
+  std::string rejection;
+  attemptUnlocked(lock, [&] { rejection = firstLine(error); });
+  untrack(ticket);
+  if (lane_ != nullptr) {
+    lane_->markBroken(ticket, monotonicNow(), rejection);
+    await(lock, ticket, patience, false,
+          [&] { return failure_ || lane_ == nullptr || lane_->isOver(ticket); });
+    job_->node_.finish(ticket, monotonicNow());
+  }
 }
 
 /// A report goes before the backend's own error. A call that is not `inDoubt` is none of its
@@ -47,10 +97,13 @@ void Channel::pass(CallPtr call, FunctionRef<void()> run, std::optional<Time> ti
   raiseAfterLaunch(lock, error, false);
 }
 
-void Channel::agreeOnCreation(Store* store, const std::string& name, const GpuClaim& gpu) {
-  CallPtr call =
-      store != nullptr ? job_->claim(*store, name, members_) : job_->noteCreation(name, members_);
-  pass(store != nullptr ? job_->claimGpu(*store, group_, gpu, std::move(call)) : call, [] {});
+void Channel::agreeOnCreation(Store* store, const std::string& name, const GpuClaim& gpu,
+                              Ballot ballot) {
+  const CallPtr call = job_->noteCreation(name, members_);
+  Call own =
+      store != nullptr ? *job_->claimGpu(*store, group_, gpu, job_->claim(*store, call)) : *call;
+  own.ballot = ballot;
+  pass(std::make_shared<const Call>(std::move(own)), [] {});
 }
 
 void Channel::enqueue(CallPtr call, FunctionRef<Launched()> launch, Time patience,
@@ -58,17 +111,10 @@ void Channel::enqueue(CallPtr call, FunctionRef<Launched()> launch, Time patienc
                       std::optional<FunctionRef<SummaryPtr()>> summarise) {
   Lock lock = enter();
   const Ticket ticket = post(lock, std::move(call), timeout, nullptr);
-  if (!ticket.transfer) {
-    gate(lock, ticket, patience);
-    awaitTurn(lock, ticket);
-  } else if (misfit_) {
-    await(lock, ticket, kForever, false, [&] { return failure_ || lane_ == nullptr; });
-    raiseIfOver(lock);
-  }
-  onGpu_.push({ticket, ++job_->launches_});
+  admit(lock, ticket, patience);
+  enterGpu(ticket, ++job_->launches_);
   const bool ahead = !lane_->isMatched(ticket);
   if (ticket.transfer) {
-    lane_->markWaited(ticket.number, monotonicNow());
     job_->dispatch(lock, this);
   }
   // NCCL blocks in a group's first collective until the peers come, which is a wait like any.
@@ -80,18 +126,9 @@ void Channel::enqueue(CallPtr call, FunctionRef<Launched()> launch, Time patienc
   if (blocks) {
     job_->node_.endWait(wait);
   }
-  if (!ticket.transfer) {
-    launching_ = false;
-    changed_.notify_all();
-  }
+  endTurn(ticket);
   if (error) {
-    std::string rejection;
-    attemptUnlocked(lock, [&] { rejection = firstLine(error); });
-    if (lane_ != nullptr) {
-      lane_->markBroken(ticket, monotonicNow(), rejection);
-      job_->node_.finish(ticket, monotonicNow());
-    }
-    untrack(ticket);
+    refused(lock, ticket, error, kCausePatience);
   } else if (summarise && lane_ != nullptr && lane_->auditor().owes(ticket.number)) {
     audit(lock, ticket, *summarise);
   } else {
@@ -104,6 +141,17 @@ void Channel::enqueue(CallPtr call, FunctionRef<Launched()> launch, Time patienc
   }
   job_->dispatch(lock);
   raiseAfterLaunch(lock, error, ahead || summarise);
+}
+
+void Channel::follow(CallPtr call, const Launched& launched, Time patience) {
+  Lock lock = enter();
+  const Ticket ticket = post(lock, std::move(call), std::nullopt, nullptr);
+  enterGpu(ticket, ++job_->launches_);
+  track(ticket, launched);
+  admit(lock, ticket, patience);
+  endTurn(ticket);
+  job_->dispatch(lock);
+  raiseAfterLaunch(lock, nullptr, true);
 }
 
 void Channel::audit(Lock& lock, const Ticket& ticket, FunctionRef<SummaryPtr()> summarise) {
@@ -138,7 +186,11 @@ void Channel::endBatch(FunctionRef<Launched()> launch) {
   Launched launched;
   const std::exception_ptr error = attemptUnlocked(lock, [&] { launched = launch(); });
   for (const Ticket& ticket : batch) {
-    track(ticket, launched);
+    if (error && ticket == batch.front()) {
+      refused(lock, ticket, error, kCausePatience);
+    } else {
+      track(ticket, launched);
+    }
   }
   job_->dispatch(lock);
   raiseAfterLaunch(lock, error, true);
@@ -203,7 +255,10 @@ void Channel::pollGpu(Lock& lock) {
   Seq collectivesDone = 0;
   std::set<Ticket> done;
   std::vector<Ticket> failed;
+  bool broken = false;
+  auto isBroken = hooks_.broken;
   attemptUnlocked(lock, [&] {
+    broken = isBroken && (*std::exchange(isBroken, nullptr))();
     const auto isDone = [&](const OnGpu& entry) {
       const State state = entry.marker->poll();
       if (state == State::Failed) {
@@ -231,20 +286,27 @@ void Channel::pollGpu(Lock& lock) {
   });
   polled_.clear();
   const Time now = monotonicNow();
-  const auto over = [&](const OnGpu& entry) {
+  const auto ended = [&](const OnGpu& entry) {
     const Ticket& ticket = entry.ticket;
-    if (std::ranges::count(failed, ticket) != 0) {
-      if (lane_ != nullptr && !lane_->isOver(ticket)) {
-        lane_->markBroken(ticket, now, {});
+    return entry.marker && std::ranges::count(failed, ticket) == 0 &&
+           (ticket.transfer ? done.contains(ticket) : ticket.number < collectivesDone);
+  };
+  // Work that has failed is still on the GPU until it is aborted, and may block the program there.
+  for (OnGpu& entry : onGpu_) {
+    if (entry.marker && !ended(entry) &&
+        (broken || std::ranges::count(failed, entry.ticket) != 0)) {
+      entry.marker = aborting_ ? entry.marker : nullptr;
+      if (lane_ != nullptr && !lane_->isOver(entry.ticket)) {
+        lane_->markBroken(entry.ticket, now, {});
       }
+    }
+  }
+  const auto over = [&](const OnGpu& entry) {
+    if (ended(entry)) {
+      leftGpu(entry.ticket, now);
       return true;
     }
-    const bool ended =
-        entry.marker && (ticket.transfer ? done.contains(ticket) : ticket.number < collectivesDone);
-    if (ended) {
-      leftGpu(ticket, now);
-    }
-    return ended;
+    return aborting_ && std::ranges::count(failed, entry.ticket) != 0;
   };
   onGpu_.erase(std::remove_if(onGpu_.begin(), onGpu_.end(), over), onGpu_.end());
   pollingGpu_ = false;

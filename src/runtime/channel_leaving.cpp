@@ -58,6 +58,7 @@ Channel::Closed Channel::close(const std::optional<Raised>& raised, Stack at) {
   if (job_->inherited()) {
     return {.stranded = true};
   }
+  const bool connecting = !connectBeforeLeaving(raised.has_value());
   Lock lock(job_->mutex_);
   if (!raised) {
     awaitCallbacks(lock);
@@ -74,7 +75,8 @@ Channel::Closed Channel::close(const std::optional<Raised>& raised, Stack at) {
     }
     drain(lock, raised.has_value());
   }
-  Closed closed{.failed = failure_ != nullptr, .stranded = inFlight_ != 0 || !onGpu_.empty()};
+  Closed closed{.failed = failure_ != nullptr,
+                .stranded = inFlight_ != 0 || !onGpu_.empty() || connecting};
   if (lane_ == nullptr) {
     return closed;
   }
@@ -95,7 +97,7 @@ Channel::Closed Channel::close(const std::optional<Raised>& raised, Stack at) {
     lock.lock();
   }
   onGpu_.clear();
-  const std::function<void()> unused = std::exchange(abort_, nullptr);
+  const std::pair unused(std::exchange(hooks_, {}), std::exchange(connection_, nullptr));
   job_->forget(lock, id);
   return closed;
 }

@@ -114,12 +114,10 @@ void Channel::ended(const Ticket& ticket, const ReportPtr& report) {
   if (report && !open_.contains(ticket) && (untracked_ || findOnGpu(ticket) != nullptr)) {
     ranAhead_ = true;
   }
-  if (!ticket.transfer) {
-    const auto queued = std::ranges::lower_bound(collectives_, ticket.number, {}, &Queued::seq);
-    if (queued != collectives_.end() && queued->seq == ticket.number) {
-      collectives_.erase(queued);
-    }
+  if (!report) {
+    untrack(ticket);
   }
+  leaveLine(ticket);
   if (auto entry = open_.extract(ticket)) {
     OperationPtr& operation = entry.mapped();
     std::erase(transfers_, operation);
@@ -132,10 +130,14 @@ void Channel::ended(const Ticket& ticket, const ReportPtr& report) {
   changed_.notify_all();
 }
 
-void Channel::failed(const ReportPtr& report, Time now) {
+void Channel::failed(const ReportPtr& report) {
+  constexpr Time kSavingLimit = std::chrono::seconds(5);
   failure_ = report;
   ranAhead_ = untracked_ && released_ > agreed_;
-  exitAt_ = now + job_->settings().exitAfter;
+  if (hooks_.failed) {
+    job_->errands_.run([failed = std::exchange(hooks_.failed, nullptr), report] { failed(report); },
+                       kSavingLimit);
+  }
   changed_.notify_all();
 }
 

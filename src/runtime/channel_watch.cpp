@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/text.hpp"
 #include "runtime/channel.hpp"
 #include "runtime/job.hpp"
 #include "runtime/process.hpp"
@@ -12,6 +13,12 @@
 #include "runtime/workers.hpp"
 
 namespace checked_nccl {
+namespace {
+
+/// Enough for a tick and a farewell.
+constexpr Time kExitLead = std::chrono::seconds(1);
+
+}  // namespace
 
 /// Work that was launched ahead of a fault can block the program where no error reaches it.
 void Channel::watch(Time now) {
@@ -27,8 +34,17 @@ void Channel::watch(Time now) {
     return;
   }
   job_->reporter_.print(failure_);
-  if (job_->settings().exitAfter != Time{} && now >= exitAt_ && blocksGpu()) {
-    job_->abandonProcess(failure_);
+  const Time exitAfter = job_->settings().exitAfter;
+  if (exitAfter == Time{} || lane_ == nullptr || !blocksGpu()) {
+    return;
+  }
+  // After the backend's own timeout, torch aborts the work or crashes the process.
+  const Time timeout = lane_->spec().timeout;
+  const Time torchActs = lane_->firstExpiry() + (backendTimeout_ - timeout) + hooks_.grace;
+  if (now >= lane_->failedAt() + exitAfter) {
+    job_->abandonProcess(failure_, cat("after ", seconds(exitAfter), " (CHECKED_NCCL_EXIT_S)."));
+  } else if (now >= torchActs - std::min(kExitLead, backendTimeout_ / 4)) {
+    job_->abandonProcess(failure_, "before torch's own timeout.");
   }
 }
 

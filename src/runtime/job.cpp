@@ -10,7 +10,9 @@
 #include "core/text.hpp"
 #include "core/wire.hpp"
 #include "runtime/process.hpp"
+#include "runtime/process_exit.hpp"
 #include "runtime/signals.hpp"
+#include "runtime/unlocked.hpp"
 #include "runtime/workers.hpp"
 #include "transport/fork_guard.hpp"
 #include "transport/host.hpp"
@@ -88,6 +90,11 @@ std::uint64_t Job::meetingId() {
   return meeting_;
 }
 
+std::string Job::glooAddress() {
+  const Lock lock(mutex_);
+  return glooAddress_;
+}
+
 template <typename Step>
 void Job::monitor(Step step) {
   Lock lock(mutex_);
@@ -134,14 +141,14 @@ void Job::tick(Time now) {
     channel->watch(now);
     channel->watchInterrupt();
   }
-  if (!aborts_.empty() && now >= node_.abortsHeldUntil()) {
+  if (!aborts_.empty() && now >= node_.abortsHeldUntil() && !errands_.pending(now)) {
     startAborts({});
   }
   if (termination::requested() && !dieAt_) {
     dieAt_ = now + kTerminationHold;
   }
-  if (abandoned_ && (node_.farewellHeard() || now >= dieAt_)) {
-    ::_exit(kExitStatus);
+  if (abandoned_ && ((node_.farewellHeard() && !errands_.pending(now)) || now >= dieAt_)) {
+    ::_exit(process_exit::kStatus);
   }
   if (dieAt_ && now >= *dieAt_) {
     yieldToTermination();
@@ -150,11 +157,10 @@ void Job::tick(Time now) {
 
 void Job::startAborts(Time delay) {
   for (std::function<void()>& abort : std::exchange(aborts_, {})) {
+    // Even where it is never due: the last to let go of a backend would abort it.
     Workers::instance().run([abort = std::move(abort), delay] {
-      if (delay < kForever / 2) {
-        std::this_thread::sleep_for(delay);
-        abort();
-      }
+      std::this_thread::sleep_for(delay);
+      abort();
     });
   }
 }
@@ -169,11 +175,11 @@ void Job::yieldToTermination() {
   termination::release();
 }
 
-void Job::abandonProcess(const ReportPtr& report) {
+void Job::abandonProcess(const ReportPtr& report, const std::string& why) {
   if (!std::exchange(abandoned_, true)) {
-    printLine(cat("checked_nccl: rank ", rank(), " has not seen this error after ",
-                  seconds(settings_.exitAfter), ", and is probably blocked behind the operation. ",
-                  "Ending it with status ", kExitStatus, " (CHECKED_NCCL_EXIT_S)."));
+    printLine(cat("checked_nccl: rank ", rank(),
+                  " has not seen this error, and is probably blocked ",
+                  "behind the operation. Ending it with status ", process_exit::kStatus, " ", why));
     node_.noteDelivered(report);
     node_.noteExiting();
     node_.sayFarewell();
@@ -191,12 +197,16 @@ void Job::dispatch(Lock& lock, const Channel* active) {
     Channel& channel = *found->second;
     if (event.type == Event::Type::Matched) {
       channel.matched(event.ticket, event.sender);
+    } else if (event.type == Event::Type::Held) {
+      channel.changed_.notify_all();
     } else if (event.type == Event::Type::Cleared) {
       channel.cleared(event.ticket);
     } else if (event.type == Event::Type::Ended) {
       channel.ended(event.ticket, event.report);
+    } else if (event.type == Event::Type::Connect) {
+      channel.connectRequested();
     } else {
-      channel.failed(event.report, monotonicNow());
+      channel.failed(event.report);
     }
   }
   // Only now, so that nothing is launched that a later event of the same step has ended.
@@ -294,11 +304,13 @@ void Job::complete(Status& status) {
   }
 }
 
-void Job::meet(Store& store, const Ranks& members, Time timeout) {
-  const Meeting meeting = checked_nccl::meet(
-      store, members, rank(), settings_, std::min(timeout, settings_.longestTimeout), &network_);
+void Job::meet(Store& store, const Ranks& members, Time timeout, Carriers carriers) {
+  const Meeting meeting =
+      checked_nccl::meet(store, members, rank(), settings_,
+                         std::min(timeout, settings_.longestTimeout), &network_, carriers);
   const Lock lock(mutex_);
   meeting_ = meeting.id;
+  glooAddress_ = meeting.glooAddress;
   firstMeeting_ = firstMeeting_ != 0 ? firstMeeting_ : meeting_;
   timesOpened_.clear();
   for (std::size_t i = 0; i < members.size(); ++i) {
@@ -318,50 +330,13 @@ std::shared_ptr<Channel> Job::open(const ChannelSpec& spec) {
       {id, group, shownName(spec), spec.members, std::min(spec.timeout, settings_.longestTimeout),
        spec.checkCreation ? spec.name : "", spec.device},
       monotonicNow());
-  auto channel = std::make_shared<Channel>(shared_from_this(), lane);
+  auto channel = std::make_shared<Channel>(shared_from_this(), lane, spec.timeout);
   channels_[id] = channel;
   for (const Rank member : lane.watched()) {
     network_.watch(member);
   }
   dispatch(lock);
   return channel;
-}
-
-CallPtr Job::noteCreation(const std::string& name, Ranks members) {
-  auto call = std::make_shared<const Call>(
-      Call{.op = Op::NewGroup, .members = std::move(members), .site = interpreter().site()});
-  const Lock lock(mutex_);
-  node_.noteCreation(name, call);
-  return call;
-}
-
-CallPtr Job::claim(Store& store, const std::string& name, Ranks members) {
-  const std::string own = rankList(members);
-  const std::string value = cat(hashOf(members), " ", own);
-  Call call = *noteCreation(name, std::move(members));
-  Lock lock(mutex_);
-  const std::string key = cat("checked_nccl/", meeting_, "/members");
-  lock.unlock();
-  if (const std::string first = store.claim(key, value); first != value) {
-    call.invalid = cat("other ranks made this group of ", first.substr(first.find(' ') + 1));
-  }
-  return std::make_shared<const Call>(std::move(call));
-}
-
-CallPtr Job::claimGpu(Store& store, Id group, const GpuClaim& gpu, CallPtr call) {
-  const std::string own = cat(rank());
-  const std::string first =
-      gpu.identity.empty() ? own
-                           : store.claim(cat("checked_nccl/", group, "/gpu/", gpu.identity), own);
-  if (first == own) {
-    return call;
-  }
-  Call clash = *call;
-  clash.invalid = cat("rank ", own, " uses the same GPU as rank ", first, ", its ", gpu.name);
-  clash.remedy =
-      "NCCL needs a GPU for each rank. Call torch.cuda.set_device(local_rank) before making "
-      "tensors, and start no more ranks on a host than it has GPUs.";
-  return std::make_shared<const Call>(std::move(clash));
 }
 
 TraceFile Job::trace(const char* reason) {
@@ -428,6 +403,7 @@ void Job::dropModel(const std::string& name) {
 
 void Job::forget(Lock& lock, Id lane) {
   channels_.erase(lane);
+  attemptUnlocked(lock, [&] { errands_.await(); });
   if (!channels_.empty() || std::exchange(over_, true)) {
     lock.unlock();
     return;

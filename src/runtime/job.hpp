@@ -11,6 +11,7 @@
 
 #include "core/node.hpp"
 #include "runtime/channel.hpp"
+#include "runtime/errands.hpp"
 #include "runtime/rendezvous.hpp"
 #include "runtime/reporter.hpp"
 
@@ -30,9 +31,6 @@ struct ChannelSpec {
 /// It lasts until its last channel closes. Thread-safe.
 class Job final : public std::enable_shared_from_this<Job>, private Environment {
  public:
-  /// The status of a process that is ended because an error cannot reach its program.
-  static constexpr int kExitStatus = 70;
-
   static std::shared_ptr<Job> start(Rank self, Settings settings);
 
   /// Closes every job of this process. Returns whether a call failed without the program asking.
@@ -52,16 +50,26 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   std::uint64_t meetingId();
 
   /// Learns how to reach `members`, who must all do the same.
-  void meet(Store& store, const Ranks& members, Time timeout);
+  void meet(Store& store, const Ranks& members, Time timeout, Carriers carriers = {});
+
+  /// Where a Gloo beside NCCL is to listen. Empty if that is left to it.
+  std::string glooAddress();
 
   std::shared_ptr<Channel> open(const ChannelSpec& spec);
 
   /// Records a `new_group` call, also of a group that this rank is not in.
   CallPtr noteCreation(const std::string& name, Ranks members);
 
-  /// Returns the `new_group` call, marked invalid if other ranks have made a different group under
+  /// Returns that `new_group` call, marked invalid if other ranks have made a different group under
   /// the same name. Their inner backends would find each other in the store.
-  CallPtr claim(Store& store, const std::string& name, Ranks members);
+  CallPtr claim(Store& store, const CallPtr& creation);
+
+  /// Makes that claim late, for a group whose backend looks in the store only when it is first
+  /// used. If it fails, this throws the report that the group's making would have had.
+  void claimLate(Store& store, const ChannelSpec& spec, const CallPtr& creation);
+
+  /// Returns the rank that was the first to claim this GPU under this number.
+  Rank firstOnGpu(Store& store, Id group, const GpuClaim& gpu) const;
 
   /// Returns `call`, marked invalid if another member of the group has claimed the same GPU.
   CallPtr claimGpu(Store& store, Id group, const GpuClaim& gpu, CallPtr call);
@@ -85,7 +93,7 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   using Lock = std::unique_lock<std::mutex>;
 
   struct Event {
-    enum class Type : std::uint8_t { Matched, Cleared, Ended, Failed } type;
+    enum class Type : std::uint8_t { Matched, Held, Cleared, Ended, Failed, Connect } type;
     Ticket ticket;
     Rank sender = kAnyRank;
     ReportPtr report;
@@ -97,9 +105,11 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   std::uint64_t hostOf(Rank rank) override { return network_.hostOf(rank); }
   bool reachable(Rank rank) override { return network_.reachable(rank); }
   void matched(const Ticket& ticket, Rank sender) override;
+  void held(const Ticket& ticket) override { events_.push_back({Event::Type::Held, ticket}); }
   void cleared(const Ticket& ticket) override;
   void ended(const Ticket& ticket, const ReportPtr& report) override;
   void failed(Id lane, const ReportPtr& report) override;
+  void connectBackend(Id lane) override { events_.push_back({Event::Type::Connect, {lane}}); }
   void publish(const ReportPtr& report, bool author) override;
   void notice(const std::string& text) override { notices_.push_back(text); }
   std::optional<ThreadSample> sampleThreads() override;
@@ -123,7 +133,7 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
 
   /// Removes a closed channel and releases the lock. After the last, the job ends.
   void forget(Lock& lock, Id lane);
-  void abandonProcess(const ReportPtr& report);
+  void abandonProcess(const ReportPtr& report, const std::string& why);
   bool exit(const std::optional<Raised>& raised);
   void yieldToTermination();
 
@@ -137,6 +147,7 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   std::map<Id, std::shared_ptr<Channel>> channels_;
   std::uint64_t meeting_ = 0;
   std::uint64_t firstMeeting_ = 0;  ///< Names the job in its traces.
+  std::string glooAddress_;
   std::unordered_map<std::uint64_t, std::uint64_t> timesOpened_;
   std::vector<Event> events_;
   std::vector<std::pair<ReportPtr, bool>> published_;
@@ -154,6 +165,7 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   bool sampling_ = false;
   std::optional<Time> hurriedUntil_;  ///< One deadline for all the groups that an error closes.
   std::vector<std::function<void()>> aborts_;
+  Errands errands_;
   std::optional<Time> dieAt_;
   bool abandoned_ = false;
   bool over_ = false;

@@ -169,7 +169,7 @@ std::string disagreement(const Ranks& members, const std::vector<Json>& cards) {
 }  // namespace
 
 Meeting meet(Store& store, const Ranks& members, Rank self, const Settings& settings, Time timeout,
-             Network* network) {
+             Network* network, Carriers carriers) {
   Exchange exchange(store, members, self, settings.stall, timeout);
   Json shared = settings.shared();
   shared["the version of checked_nccl"] = cat("protocol ", kProtocolVersion);
@@ -189,11 +189,13 @@ Meeting meet(Store& store, const Ranks& members, Rank self, const Settings& sett
     oneHost = oneHost && meeting.contacts.back().host == meeting.contacts.front().host;
     oneNetwork = oneNetwork && card.at("network") == cards.front().at("network");
   }
+  const InterfaceChoice choice(networkInterfaces(), settings.interfaces, carriers, oneNetwork);
+  const auto resolve = [] { return hostNameAddresses(); };
+  if (choice.overridesGloo()) {
+    meeting.glooAddress = choice.address(resolve);
+  }
   if (!oneHost && network != nullptr) {
-    const bool told = !settings.glooInterfaces.empty() || !settings.ncclInterfaces.empty();
-    network->listenOnTcp(chooseAddress(
-        networkInterfaces(), settings.glooInterfaces, settings.ncclInterfaces,
-        told || oneNetwork ? std::vector<std::string>{} : hostNameAddresses(), oneNetwork));
+    network->listenOnTcp(choice.address(resolve));
     meeting.contacts = Json(exchange.gather(network->contact())).get<std::vector<Contact>>();
   }
   exchange.adjourn();

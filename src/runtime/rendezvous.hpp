@@ -26,6 +26,7 @@ class Store {
 struct Meeting {
   std::uint64_t id = 0;           ///< The same on every member, and new each time.
   std::vector<Contact> contacts;  ///< In member order.
+  std::string glooAddress;        ///< Where Gloo is to listen. Empty if that is left to it.
 };
 
 /// Exchanges contacts, and checks that the members' versions and settings agree. If they are on
@@ -34,6 +35,6 @@ struct Meeting {
 ///
 /// Keys left in the store by an earlier job, as torchrun's are after a restart, do no harm.
 Meeting meet(Store& store, const Ranks& members, Rank self, const Settings& settings, Time timeout,
-             Network* network);
+             Network* network, Carriers carriers = {});
 
 }  // namespace checked_nccl

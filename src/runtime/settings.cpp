@@ -13,6 +13,7 @@
 #include <stdexcept>
 
 #include "core/text.hpp"
+#include "transport/nccl_config.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -187,8 +188,8 @@ Settings Settings::parse(const std::map<std::string, std::string>& environment) 
     settings.warnings.emplace_back(
         "CHECKED_NCCL_TRACE does nothing without CHECKED_NCCL_REPORT_DIR.");
   }
-  settings.glooInterfaces = reader.text("GLOO_SOCKET_IFNAME");
-  settings.ncclInterfaces = reader.text("NCCL_SOCKET_IFNAME");
+  settings.interfaces = {reader.text("GLOO_SOCKET_IFNAME"), reader.text("NCCL_SOCKET_IFNAME"),
+                         reader.text("NCCL_SOCKET_FAMILY")};
   return settings;
 }
 
@@ -199,6 +200,9 @@ Settings Settings::fromEnvironment() {
     if (const std::size_t equals = pair.find('='); equals != std::string_view::npos) {
       environment.emplace(pair.substr(0, equals), pair.substr(equals + 1));
     }
+  }
+  for (const char* name : {"NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY"}) {
+    environment[name] = ncclVariable(name);
   }
   Settings settings = parse(environment);
   // The program may change its working folder before there is anything to report.

@@ -7,6 +7,7 @@
 
 #include "core/summary.hpp"
 #include "core/vote.hpp"
+#include "transport/interface_choice.hpp"
 
 namespace checked_nccl {
 
@@ -24,8 +25,7 @@ struct Settings {
   bool traceAtExit = false;
   ValueChecks values;
   std::string hostLabel;
-  std::string glooInterfaces;
-  std::string ncclInterfaces;
+  InterfaceSettings interfaces;
   std::vector<std::string> warnings;
 
   /// Throws std::invalid_argument, naming the setting and its choices, for a bad value.

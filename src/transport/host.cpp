@@ -11,12 +11,9 @@
 #include <array>
 #include <cerrno>
 #include <fstream>
-#include <sstream>
-#include <stdexcept>
 #include <system_error>
 
 #include "core/hash.hpp"
-#include "core/text.hpp"
 #include "transport/shared_memory.hpp"
 
 namespace checked_nccl {
@@ -28,26 +25,6 @@ std::string numericAddress(const sockaddr* address) {
   const int failed =
       ::getnameinfo(address, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
   return failed != 0 ? "" : text.data();
-}
-
-std::vector<std::string> commaSeparated(const std::string& list) {
-  std::vector<std::string> items;
-  std::istringstream stream(list);
-  for (std::string item; std::getline(stream, item, ',');) {
-    items.push_back(item);
-  }
-  return items;
-}
-
-/// NCCL_SOCKET_IFNAME lists prefixes; a leading ^ excludes them, and = makes them whole names.
-bool ncclAllows(std::string pattern, const std::string& name) {
-  const bool excludes = pattern.starts_with('^');
-  pattern.erase(0, excludes ? 1 : 0);
-  const bool exact = pattern.starts_with('=');
-  pattern.erase(0, exact ? 1 : 0);
-  return excludes != std::ranges::any_of(commaSeparated(pattern), [&](const std::string& item) {
-           return exact ? name == item : name.starts_with(item);
-         });
 }
 
 }  // namespace
@@ -91,7 +68,7 @@ std::vector<Interface> networkInterfaces() {
   for (const int family : {AF_INET, AF_INET6}) {
     for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
       if (entry->ifa_addr != nullptr && entry->ifa_addr->sa_family == family &&
-          (entry->ifa_flags & IFF_UP) != 0) {
+          (entry->ifa_flags & IFF_RUNNING) != 0) {
         interfaces.push_back({entry->ifa_name, numericAddress(entry->ifa_addr),
                               (entry->ifa_flags & IFF_LOOPBACK) != 0});
       }
@@ -122,44 +99,6 @@ std::vector<std::string> hostNameAddresses() {
     ::freeaddrinfo(list);
   }
   return addresses;
-}
-
-std::string chooseAddress(const std::vector<Interface>& interfaces, const std::string& glooNames,
-                          const std::string& ncclPattern, const std::vector<std::string>& resolved,
-                          bool preferLoopback) {
-  const auto first = [&](auto wanted) {
-    const auto found = std::ranges::find_if(interfaces, wanted);
-    return found == interfaces.end() ? std::string() : found->address;
-  };
-  const auto required = [](std::string address, const std::string& setting) {
-    if (address.empty()) {
-      throw std::runtime_error(
-          cat("checked_nccl: no network interface with an address matches ", printable(setting)));
-    }
-    return address;
-  };
-  if (!glooNames.empty()) {
-    const std::string name = glooNames.substr(0, glooNames.find(','));
-    return required(first([&](auto& i) { return i.name == name; }),
-                    "GLOO_SOCKET_IFNAME=" + glooNames);
-  }
-  if (!ncclPattern.empty()) {
-    const std::string outer =
-        first([&](auto& i) { return !i.loopback && ncclAllows(ncclPattern, i.name); });
-    return required(
-        outer.empty() ? first([&](auto& i) { return ncclAllows(ncclPattern, i.name); }) : outer,
-        "NCCL_SOCKET_IFNAME=" + ncclPattern);
-  }
-  const std::string loopback = first([](auto& i) { return i.loopback; });
-  for (const std::string& address :
-       {preferLoopback ? loopback : "",
-        first([&](auto& i) { return !i.loopback && std::ranges::count(resolved, i.address) != 0; }),
-        first([](auto& i) { return !i.loopback && !i.name.starts_with("docker"); })}) {
-    if (!address.empty()) {
-      return address;
-    }
-  }
-  return required(loopback, "anything; set GLOO_SOCKET_IFNAME");
 }
 
 }  // namespace checked_nccl

@@ -22,19 +22,12 @@ struct Interface {
   bool loopback = false;
 };
 
-/// The interfaces that are up, IPv4 addresses first.
+/// The interfaces that are up and plugged in, IPv4 addresses first.
 std::vector<Interface> networkInterfaces();
 
 std::string hostName();
 
 /// The addresses that this machine's name resolves to.
 std::vector<std::string> hostNameAddresses();
-
-/// The address to listen on: that of the interface which Gloo or NCCL is set to use, in their own
-/// syntax; or else the one that they would choose. `preferLoopback` says that all peers share
-/// this network namespace.
-std::string chooseAddress(const std::vector<Interface>& interfaces, const std::string& glooNames,
-                          const std::string& ncclPattern, const std::vector<std::string>& resolved,
-                          bool preferLoopback);
 
 }  // namespace checked_nccl

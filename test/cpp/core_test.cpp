@@ -24,6 +24,8 @@ Call randomCall(std::mt19937& random) {
   const std::vector<std::vector<std::int64_t>> shapes = {{6}, {2, 3}, {3, 2}, {1, 6}, {2, 1, 3},
                                                          {},  {1},    {0},    {0, 3}, {7}};
   Call call = makeCall(rarely() ? Op::AllGather : Op::AllReduce, {});
+  call.piecewise = rarely();
+  call.factor = rarely() ? "0.5" : "";
   call.tensors.resize(rarely() ? 2 : 1);
   for (TensorSpec& tensor : call.tensors) {
     tensor = {.dtype = rarely() ? "int32" : "float32",
@@ -74,6 +76,25 @@ TEST(Vote, AllToAllPartsMustAgreePairwiseNotJustInTotal) {
   };
   EXPECT_TRUE(merged({call({1, 2}, {1, 3}), call({3, 4}, {2, 4})}).approves(SitePolicy::Warn));
   EXPECT_FALSE(merged({call({1, 2}, {1, 2}), call({3, 4}, {3, 4})}).approves(SitePolicy::Warn));
+}
+
+TEST(Vote, TheMembersOfEachChildOfASplitMustListTheSameRanks) {
+  const auto approves = [](const std::vector<Ranks>& children) {
+    std::vector<Call> calls;
+    for (const Ranks& child : children) {
+      const auto own = std::ranges::find(child, static_cast<Rank>(calls.size()));
+      calls.push_back(
+          {.op = Op::SplitGroup,
+           .child = child,
+           .childPlace = own == child.end() ? -1 : static_cast<int>(own - child.begin())});
+    }
+    return merged(calls).approves(SitePolicy::Warn);
+  };
+  EXPECT_TRUE(approves({{0, 2}, {1}, {0, 2}}));
+  EXPECT_TRUE(approves({{2, 0}, {2, 0}, {2, 0}}));
+  EXPECT_FALSE(approves({{0, 2}, {1}, {2, 0}}));
+  EXPECT_FALSE(approves({{0, 1}, {1, 2}, {1, 2}}));
+  EXPECT_FALSE(approves({{0, 1}, {0}, {2}}));
 }
 
 TEST(Site, AnInnerPartOfAStackIsTheSameSiteUnderAnyPrefix) {

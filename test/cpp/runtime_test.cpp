@@ -143,7 +143,7 @@ TEST_P(Runtime, AGateGivesWayAndThenTheLastRankHoldsBack) {
       member.enqueue(makeCall(Op::AllReduce, {size}), launch, Channel::kGatePatience);
     };
     if (member.rank == 0) {
-      member.channel->onAbort([&] { aborted.set_value(); });
+      member.channel->setHooks({.abort = [&] { aborted.set_value(); }});
       pass(1, [] {});
       pass(2, [&] { launchedAhead.set_value(); });
     } else {
@@ -189,10 +189,10 @@ TEST(Abort, WaitsForEveryMemberOfALargeGroupThatHasLaunched) {
            gpu.channel =
                member.job->open({"0", "default_pg", "cuda", member.channel->members(), 30s});
            std::promise<void> aborted;
-           gpu.channel->onAbort([&] {
+           gpu.channel->setHooks({.abort = [&] {
              EXPECT_EQ(told, kSize - 1);
              aborted.set_value();
-           });
+           }});
            const auto call = [&](std::int64_t size) {
              return errorOf([&] { gpu.enqueue(makeCall(Op::AllReduce, {size}), [] {}, Time{}); });
            };
@@ -228,8 +228,9 @@ TEST(Abort, OfARankThatLeavesComesWhenABlockedPeerWouldHaveBeenEnded) {
            };
            member.channel->enqueue(shared(makeCall(Op::AllReduce, {1})),
                                    [] { return Launched{std::make_shared<Stuck>()}; }, Time{}, {});
-           member.channel->onAbort(
-               [&, start = monotonicNow()] { aborted.set_value(monotonicNow() - start); });
+           member.channel->setHooks({.abort = [&, start = monotonicNow()] {
+             aborted.set_value(monotonicNow() - start);
+           }});
            EXPECT_TRUE(member.channel->close(Raised{"an exception"}).aborting);
            left.count_down();
          },

@@ -249,6 +249,29 @@ TEST(Simulation, ATimeoutDoesNotBlameARankThatIsHeldUpItself) {
   }
 }
 
+/// More ranks than one tells itself, which all outlast the news.
+Scenario connecting(const Ranks& connectors) {
+  using namespace std::chrono_literals;
+  constexpr std::size_t kRanks = 70;
+  Scenario scenario{.hosts = std::vector<std::uint64_t>(kRanks),
+                    .groups = {Ranks(kRanks)},
+                    .programs = {kRanks, {{.type = Step::Type::Sleep, .duration = 2s}}},
+                    .timeout = 60s,
+                    .longestDelay = 60ms,
+                    .connectors = connectors};
+  std::iota(scenario.groups[0].begin(), scenario.groups[0].end(), 0);
+  return scenario;
+}
+
+TEST(Simulation, EveryMemberIsToldOnceToConnectWhoeverAsks) {
+  for (const Ranks& connectors : {Ranks{0}, {5}, {0, 5, 69}}) {
+    const Scenario scenario = connecting(connectors);
+    Ranks connected = simulate(scenario, 1).connected;
+    std::ranges::sort(connected);
+    EXPECT_EQ(connected, scenario.groups[0]);
+  }
+}
+
 TEST(Simulation, EveryKindOfMessageSurvivesTheWire) {
   const char* corpus = std::getenv("SIMULATION_CORPUS");
   std::map<std::size_t, int> seen;
@@ -264,6 +287,7 @@ TEST(Simulation, EveryKindOfMessageSurvivesTheWire) {
   for (std::uint64_t seed = 0; seed < 4 * kFaultCount; ++seed) {
     simulate(Author(seed, static_cast<Fault>(seed % kFaultCount)).scenario, seed, check);
   }
+  simulate(connecting({5}), 0, check);
   EXPECT_EQ(seen.size(), std::variant_size_v<Message>);
 }
 

@@ -48,6 +48,7 @@ class Process final : public Environment {
   void cleared(const Ticket& ticket) override;
   void ended(const Ticket& ticket, const ReportPtr& report) override;
   void failed(Id /*lane*/, const ReportPtr& /*report*/) override {}
+  void connectBackend(Id lane) override;
   void publish(const ReportPtr& /*report*/, bool /*author*/) override {}
   void notice(const std::string& /*text*/) override {}
   std::optional<ThreadSample> sampleThreads() override { return ThreadSample{{{.main = true}}}; }
@@ -212,8 +213,13 @@ void Process::start() {
       lanes_.push_back(id);
     }
   }
+  if (contains(world_.scenario.connectors, rank_)) {
+    node_.askToConnect(*node_.find(1));
+  }
   tick();
 }
+
+void Process::connectBackend(Id /*lane*/) { world_.outcome.connected.push_back(rank_); }
 
 /// Connecting to a rank that has ended is refused, which is the news of its end.
 void Process::connect(Rank other) {

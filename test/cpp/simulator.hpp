@@ -34,6 +34,7 @@ struct Scenario {
   bool throughWire = false;  ///< Encode and decode every message, which is slower.
   Time hop{};                ///< Where set, every delay is exactly this.
   bool aborts = false;  ///< A rank with an error leaves only once it may abort its failed groups.
+  Ranks connectors;     ///< These begin by asking the first group to connect its backend.
   bool untilRaised = false;  ///< Stop once every living rank has raised, without the farewells.
 };
 
@@ -41,6 +42,7 @@ struct Outcome {
   std::map<std::uint64_t, ReportPtr> reports;  ///< Those that were raised, by id.
   std::size_t raisers = 0;
   std::vector<std::string> violations;
+  Ranks connected;  ///< A rank for each time that one was told to connect a backend.
   Time lastRaise{};
   Time lastMatch{};             ///< When the last rank learnt that a collective was agreed.
   std::size_t mostTallies = 0;  ///< The most that any one rank sent,

@@ -96,20 +96,5 @@ TEST(Frames, AnOversizedOneEndsTheStream) {
   EXPECT_TRUE(reader.broken());
 }
 
-TEST(Host, ListensWhereGlooOrNcclWould) {
-  const std::vector<Interface> interfaces = {
-      {"lo", "L", true}, {"docker0", "D"}, {"eth0", "E0"}, {"eth1", "E1"}, {"ib0", "I"}};
-  EXPECT_EQ(chooseAddress(interfaces, "eth1,eth0", "ib", {}, true), "E1");
-  EXPECT_EQ(chooseAddress(interfaces, "", "ib", {}, false), "I");
-  EXPECT_EQ(chooseAddress(interfaces, "", "=eth1", {}, false), "E1");
-  EXPECT_EQ(chooseAddress(interfaces, "", "^docker,eth", {}, false), "I");
-  EXPECT_EQ(chooseAddress(interfaces, "", "lo", {}, false), "L");
-  EXPECT_EQ(chooseAddress(interfaces, "", "", {"E1"}, false), "E1");
-  EXPECT_EQ(chooseAddress(interfaces, "", "", {"L"}, false), "E0");
-  EXPECT_EQ(chooseAddress(interfaces, "", "", {}, true), "L");
-  EXPECT_THAT([&] { chooseAddress(interfaces, "eth", "", {}, false); },
-              testing::ThrowsMessage<std::runtime_error>(testing::HasSubstr("IFNAME=eth")));
-}
-
 }  // namespace
 }  // namespace checked_nccl::test

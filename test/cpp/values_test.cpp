@@ -80,6 +80,28 @@ std::string verdictOn(const std::vector<Values>& inputs, const std::vector<std::
   return finding ? render(*finding, 0)->text : "";
 }
 
+TEST(Values, EachRankMayHaveAFactorOfItsOwn) {
+  std::mt19937_64 random(1);
+  const std::vector<Values> inputs = normalInputs(3, 500, Element::Float32, random);
+  const auto judge = [&](const std::array<double, 3>& applied, const std::array<double, 3>& meant) {
+    std::vector<Values> terms = inputs;
+    for (std::size_t rank = 0; rank < terms.size(); ++rank) {
+      for (double& value : terms[rank]) {
+        value = rounded(value * applied.at(rank), Element::Float32);
+      }
+    }
+    Summaries summaries = summarise(inputs, reduce(terms, Element::Float32), Element::Float32);
+    for (auto& [rank, summary] : summaries) {
+      Summary own = *summary;
+      own.arithmetic->factor = meant.at(static_cast<std::size_t>(rank));
+      summary = std::make_shared<const Summary>(own);
+    }
+    return diagnoseValues(summaries);
+  };
+  EXPECT_FALSE(judge({0.1, 1, 7}, {0.1, 1, 7}));
+  EXPECT_TRUE(judge({0.1, 0.1, 0.1}, {0.1, 1, 7}));
+}
+
 TEST(Values, MissingAndRepeatedContributionsAreNamed) {
   std::mt19937_64 random(1);
   for (const std::size_t count : {2U, 5000U}) {

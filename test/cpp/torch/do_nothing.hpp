@@ -42,7 +42,7 @@ inline BackendPtr checkedDoNothing(const c10::intrusive_ptr<c10d::Store>& store,
   return c10::make_intrusive<ProcessGroupChecked>(
       c10::make_intrusive<DoNothing>(rank, size),
       job->open({"0", "", "cpu", members, std::chrono::seconds(60)}),
-      Inner{.dialect = asNccl ? Dialect::Nccl : Dialect::Other, .gpu = &gpu});
+      Inner{.dialect = asNccl ? Dialect::OldNccl : Dialect::Other, .gpu = &gpu});
 }
 
 }  // namespace checked_nccl::test

@@ -145,9 +145,9 @@ void FakeNccl::connect() {
 WorkPtr FakeNccl::launch(std::function<void()> kernel, const Tensors& outputs, bool async) {
   ++launches;
   const auto work = c10::make_intrusive<FakeWork>(gpu_, outputs);
-  if (batch_ || gpu_.graph) {
-    (batch_ ? batch_ : gpu_.graph)->push_back(std::move(kernel));
-    return async && !batch_ ? work : nullptr;
+  if (gpu_.graph) {
+    gpu_.graph->push_back(std::move(kernel));
+    return async ? work : nullptr;
   }
   if (!async) {
     gpu_.stream.push(std::move(kernel));
@@ -165,8 +165,6 @@ WorkPtr FakeNccl::launch(std::function<void()> kernel, const Tensors& outputs, b
 }
 
 WorkPtr FakeNccl::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
-  TORCH_CHECK_VALUE(tensors.front().is_contiguous(), "Tensors must be contiguous");
-  TORCH_CHECK(options.reduceOp != c10d::ReduceOp::BAND, "Cannot use ReduceOp.BAND with NCCL");
   connect();
   const auto kernel = [fabric = fabric_, aborted = aborted, count = collectives_, size = getSize(),
                        tensor = tensors.front(), error = error] {
@@ -228,13 +226,6 @@ WorkPtr FakeNccl::recv(Tensors& tensors, int source, int /*tag*/) {
     }
   };
   return launch(kernel, tensors, true);
-}
-
-WorkPtr FakeNccl::endCoalescing() {
-  const auto together = [kernels = *std::exchange(batch_, std::nullopt)] {
-    const std::vector<std::jthread> threads(kernels.begin(), kernels.end());
-  };
-  return launch(together, {}, true);
 }
 
 BackendPtr FakeNccl::split(const c10::intrusive_ptr<c10d::Store>& /*store*/,

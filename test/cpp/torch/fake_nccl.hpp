@@ -43,7 +43,7 @@ class FakeGpu final : public Gpu {
   std::optional<c10::Device> current() override { return c10::kCPU; }
   bool capturing(c10::Device /*device*/) override { return graph.has_value(); }
   Launched mark(c10::Device device) override;
-  std::string identity(c10::Device /*device*/) override { return name; }
+  std::string identity(c10::Device /*device*/) override { return {}; }
 
   /// As .item() does: waits for the stream, then reads the first element.
   float item(const at::Tensor& tensor);
@@ -51,7 +51,6 @@ class FakeGpu final : public Gpu {
   /// Keeps the stream busy until the returned flag is set.
   FakeStream::Flag hold();
 
-  std::string name;
   std::optional<std::vector<std::function<void()>>> graph;  ///< Present while capturing.
   FakeStream stream;
 };
@@ -82,13 +81,10 @@ class FakeNccl final : public c10d::Backend {
 
   // NOLINTNEXTLINE(readability-const-return-type)
   const std::string getBackendName() const override { return "nccl"; }
-  bool supportsCoalescing() const override { return true; }
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr barrier(const c10d::BarrierOptions& options) override;
   WorkPtr send(Tensors& tensors, int destination, int tag) override;
   WorkPtr recv(Tensors& tensors, int source, int tag) override;
-  void startCoalescing() override { batch_.emplace(); }
-  WorkPtr endCoalescing() override;
   BackendPtr split(const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
                    const c10::intrusive_ptr<Options>& options) override;
   void eagerConnectSingleDevice(at::Device /*device*/) override { connected_ = true; }
@@ -110,7 +106,6 @@ class FakeNccl final : public c10d::Backend {
   FakeGpu& gpu_;
   bool connected_ = false;
   const std::shared_ptr<int> collectives_ = std::make_shared<int>(0);  ///< Guarded by the fabric.
-  std::optional<std::vector<std::function<void()>>> batch_;
   FakeStream ownStream_;
 };
 

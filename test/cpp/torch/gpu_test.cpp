@@ -1,16 +1,14 @@
-// The GPU path of ProcessGroupChecked, over FakeNccl, with a thread for each rank.
+// The GPU path over FakeNccl, with a thread for each rank: what cannot be seen or brought about
+// from Python. test/python/gpu has the rest, over torch's own backend.
 
 #include <gmock/gmock.h>
-#include <sys/wait.h>
 
-#include <csignal>
 #include <filesystem>
 #include <fstream>
 #include <future>
 #include <latch>
 #include <nlohmann/json.hpp>
 #include <numeric>
-#include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #include "c10d/process_group_checked.hpp"
@@ -47,13 +45,13 @@ struct Group {
     Tensors tensors = {tensor};
     return checked->allreduce(tensors, {.asyncOp = async});
   }
-  WorkPtr send(const at::Tensor& tensor, int to, int tag = 0) const {
+  WorkPtr send(const at::Tensor& tensor, int to) const {
     Tensors tensors = {tensor};
-    return checked->send(tensors, to, tag);
+    return checked->send(tensors, to, 0);
   }
-  WorkPtr recv(const at::Tensor& tensor, int from, int tag = 0) const {
+  WorkPtr recv(const at::Tensor& tensor, int from) const {
     Tensors tensors = {tensor};
-    return checked->recv(tensors, from, tag);
+    return checked->recv(tensors, from, 0);
   }
 
   /// A first call, which NCCL blocks in until all ranks have come.
@@ -69,17 +67,16 @@ struct Member {
   Group b;
 };
 
-class GpuPath : public testing::Test {
+class OverFakeNccl : public testing::Test {
  protected:
-  GpuPath() { settings.reportDir = folder; }
-  ~GpuPath() override {
+  OverFakeNccl() { settings.reportDir = folder; }
+  ~OverFakeNccl() override {
     Workers::instance().awaitIdle(30s);
     fs::remove_all(folder);
   }
 
   void runRank(int rank, int size, const std::function<void(Member&)>& program) {
     Member member{rank};
-    member.gpu.name = sharedGpu ? "one" : cat(rank);
     member.job = Job::start(rank, settings);
     Ranks members(static_cast<std::size_t>(size));
     std::iota(members.begin(), members.end(), 0);
@@ -89,8 +86,8 @@ class GpuPath : public testing::Test {
       group->nccl = c10::make_intrusive<FakeNccl>(fabrics[group == &member.a ? 0 : 1], member.gpu,
                                                   rank, size);
       group->checked = c10::make_intrusive<ProcessGroupChecked>(
-          group->nccl, member.job->open({name, name, "cuda", members, timeout}),
-          Inner{.dialect = Dialect::Nccl,
+          group->nccl, member.job->open({name, name, "cuda", members, 60s}),
+          Inner{.dialect = Dialect::OldNccl,
                 .device = c10::kCUDA,
                 .store = adapter,
                 .gpu = &member.gpu});
@@ -98,9 +95,7 @@ class GpuPath : public testing::Test {
     EXPECT_NO_THROW(program(member));
     member.a.checked.reset();
     member.b.checked.reset();
-    if (finished) {  // An abort would release the others' kernels.
-      finished->arrive_and_wait();
-    }
+    finished->arrive_and_wait();  // An abort would release the others' kernels.
     member.a.nccl->abort();
     member.b.nccl->abort();
     member.gpu.item(at::ones({1}));
@@ -138,15 +133,13 @@ class GpuPath : public testing::Test {
 
   const fs::path folder = fs::path(testing::TempDir()) / cat("checked_nccl-", randomNumber());
   Settings settings{.exitAfter = {}};
-  Time timeout = 60s;
-  bool sharedGpu = false;
   std::optional<std::latch> finished;
   c10::intrusive_ptr<c10d::Store> store = c10::make_intrusive<c10d::HashStore>();
   std::array<std::shared_ptr<Fabric>, 2> fabrics = {std::make_shared<Fabric>(),
                                                     std::make_shared<Fabric>()};
 };
 
-class EachPolicy : public GpuPath, public testing::WithParamInterface<Launch> {
+class EachPolicy : public OverFakeNccl, public testing::WithParamInterface<Launch> {
  protected:
   EachPolicy() { settings.launch = GetParam(); }
 };
@@ -169,21 +162,6 @@ TEST_P(EachPolicy, WorksGoBackUntouchedAndNoCallWaitsForTheGpu) {
   EXPECT_EQ(report(), "");
 }
 
-TEST_P(EachPolicy, AsyncCallsOnTwoGroupsInOppositeOrderAreNoDeadlock) {
-  run(2, [](Member& member) {
-    member.a.connect();
-    member.b.connect();
-    const Tensors tensors = {at::ones({2}), at::ones({2})};
-    const WorkPtr first = (member.rank == 0 ? member.a : member.b).sum(tensors[0], true);
-    std::this_thread::sleep_for(500ms);
-    const WorkPtr second = (member.rank == 0 ? member.b : member.a).sum(tensors[1], true);
-    first->wait();
-    second->wait();
-    EXPECT_EQ(member.gpu.item(tensors[0]) + member.gpu.item(tensors[1]), 4);
-  });
-  EXPECT_EQ(report(), "");
-}
-
 TEST_P(EachPolicy, ARankThatLaunchedAheadOfAMismatchGetsNoGarbage) {
   std::latch launched(1);
   run(2, [&](Member& member) {
@@ -200,22 +178,6 @@ TEST_P(EachPolicy, ARankThatLaunchedAheadOfAMismatchGetsNoGarbage) {
     }
   });
   EXPECT_THAT(report(), AllOf(HasSubstr("differ in dtype"), HasSubstr("may have started")));
-}
-
-TEST_P(EachPolicy, SyncCallsOnTwoGroupsInOppositeOrderAreAProvenDeadlock) {
-  std::latch launched(2);
-  run(2, [&](Member& member) {
-    member.a.connect();
-    member.b.connect();
-    const at::Tensor tensor = at::ones({2});
-    (member.rank == 0 ? member.a : member.b).sum(tensor);
-    (member.rank == 0 ? member.b : member.a).sum(tensor);
-    launched.arrive_and_wait();
-    expectBlockedUntilTold(member, member.a, tensor);
-  });
-  EXPECT_THAT(report(), AllOf(HasSubstr("deadlock: ranks 0-1 wait for each other"),
-                              HasSubstr("its GPU waits for rank 1 in call 2 of group \"a\""),
-                              HasSubstr("on the same stream")));
 }
 
 TEST_P(EachPolicy, ARankThatHasTheErrorDoesNotAbortUnderAPeerThatLacksIt) {
@@ -256,15 +218,7 @@ TEST_P(EachPolicy, ACallThatIsQueuedBehindAFailedOneFailsItsGroupToo) {
   EXPECT_THAT(report(), HasSubstr("mismatch at call 2 of group \"a\""));
 }
 
-TEST_F(GpuPath, TheBackendAloneCorruptsAMismatch) {
-  run(2, [](Member& member) {
-    Tensors tensors = {at::ones({4}, member.rank == 0 ? at::kFloat : at::kInt)};
-    member.a.nccl->allreduce(tensors, {.asyncOp = false});
-    EXPECT_EQ(member.gpu.item(tensors.front()), 1);
-  });
-}
-
-TEST_F(GpuPath, AGateStopsAMismatchBeforeTheCallThatConnects) {
+TEST_F(OverFakeNccl, AGateStopsAMismatchBeforeTheCallThatConnects) {
   std::latch ready(3);
   run(3, [&](Member& member) {
     const at::Tensor tensor = at::ones({member.rank == 1 ? 3 : 4});
@@ -275,50 +229,7 @@ TEST_F(GpuPath, AGateStopsAMismatchBeforeTheCallThatConnects) {
   });
 }
 
-TEST_F(GpuPath, RanksStuckInItemBehindDifferentGroupsAreExplainedBeforeTheWatchdog) {
-  timeout = 8s;
-  settings.stall = 1s;
-  testing::internal::CaptureStderr();
-  run(2, [&](Member& member) {
-    member.a.connect();
-    member.b.connect();
-    const Group& group = member.rank == 0 ? member.a : member.b;
-    const at::Tensor tensor = at::ones({2});
-    group.sum(tensor);
-    expectBlockedUntilTold(member, group, tensor);
-  });
-  EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr("notice: possible deadlock"));
-  EXPECT_THAT(report(), AllOf(HasSubstr("deadlock: ranks 0-1"), HasSubstr(".item()"),
-                              testing::ContainsRegex("broke the cycle in [567]")));
-}
-
-TEST_F(GpuPath, BothRanksSendingFirstIsExplained) {
-  timeout = 6s;
-  run(2, [&](Member& member) {
-    const at::Tensor tensor = at::ones({100});
-    member.a.send(tensor, 1 - member.rank)->wait();
-    member.a.recv(tensor, 1 - member.rank)->wait();
-    expectBlockedUntilTold(member, member.a, tensor);
-  });
-  EXPECT_THAT(report(), AllOf(HasSubstr("deadlock"), HasSubstr("batch_isend_irecv")));
-}
-
-TEST_F(GpuPath, ABatchOfMessagesNeverBlocksAndTagsAreIgnored) {
-  run(3, [](Member& member) {
-    const at::Tensor received = at::zeros({100});
-    std::this_thread::sleep_for(member.rank * 200ms);
-    member.a.checked->startCoalescing();
-    EXPECT_EQ(member.a.recv(received, (member.rank + 2) % 3, 7), nullptr);
-    member.a.send(at::full({100}, static_cast<float>(member.rank)), (member.rank + 1) % 3, 8);
-    member.a.checked->endCoalescing()->wait();
-    EXPECT_EQ(member.gpu.item(received), (member.rank + 2) % 3);
-    member.a.checked->shutdown();
-    EXPECT_TRUE(member.a.nccl->wasShutDown);
-  });
-  EXPECT_EQ(report(), "");
-}
-
-TEST_F(GpuPath, ARecvThatDoesNotFitItsMessageIsNotLaunched) {
+TEST_F(OverFakeNccl, ARecvThatDoesNotFitItsMessageIsNotLaunched) {
   run(2, [](Member& member) {
     if (member.rank == 0) {
       member.a.send(at::ones({2}), 1);
@@ -335,7 +246,7 @@ TEST_F(GpuPath, ARecvThatDoesNotFitItsMessageIsNotLaunched) {
   });
 }
 
-TEST_F(GpuPath, ASendThatItsPeerLeavesWithoutIsReported) {
+TEST_F(OverFakeNccl, ASendThatItsPeerLeavesWithoutIsReported) {
   run(2, [&](Member& member) {
     if (member.rank == 0) {
       const at::Tensor tensor = at::ones({100});
@@ -346,25 +257,7 @@ TEST_F(GpuPath, ASendThatItsPeerLeavesWithoutIsReported) {
   EXPECT_THAT(report(), HasSubstr("rank 1 left without the recv for this send"));
 }
 
-TEST_F(GpuPath, ADeathAfterTheLaunchIsReported) {
-  fs::create_directories(folder);
-  store = c10::make_intrusive<c10d::FileStore>(folder / "store", -1);
-  const at::Tensor tensor = at::ones({2});
-  const pid_t child = ::fork();
-  runRank(child == 0 ? 1 : 0, 2, [&](Member& member) {
-    member.a.checked->eagerConnectSingleDevice(c10::kCPU);
-    member.a.sum(tensor);  // The two processes share no fabric, so it never ends.
-    if (child == 0) {
-      std::this_thread::sleep_for(300ms);
-      std::ignore = std::raise(SIGKILL);
-    }
-    expectBlockedUntilTold(member, member.a, tensor);
-  });
-  EXPECT_EQ(::waitpid(child, nullptr, 0), child);
-  EXPECT_THAT(report(), HasSubstr("rank_lost at call 1 of group \"a\": rank 1 died"));
-}
-
-TEST_F(GpuPath, LeavingWaitsForQueuedCollectives) {
+TEST_F(OverFakeNccl, LeavingWaitsForQueuedCollectives) {
   run(2, [](Member& member) {
     const FakeStream::Flag released = member.gpu.hold();
     const Tensors tensors = {at::ones({2}), at::ones({2})};
@@ -383,7 +276,7 @@ TEST_F(GpuPath, LeavingWaitsForQueuedCollectives) {
   EXPECT_EQ(report(), "");
 }
 
-TEST_F(GpuPath, ACaptureIsCheckedButNotFollowed) {
+TEST_F(OverFakeNccl, ACaptureWhoseReplaysNobodyTellsOfIsCheckedAtOnce) {
   settings.values = *parseValueChecks("1");
   run(2, [](Member& member) {
     member.a.checked->eagerConnectSingleDevice(c10::kCPU);
@@ -403,44 +296,27 @@ TEST_F(GpuPath, ACaptureIsCheckedButNotFollowed) {
   });
 }
 
-TEST_F(GpuPath, TwoRanksOnOneGpuAreToldSoBeforeNcclIs) {
-  sharedGpu = true;
-  run(2, [](Member& member) {
-    EXPECT_THAT([&] { member.a.connect(); },
-                ThrowsMessage<ReportError>(
-                    AllOf(HasSubstr("uses the same GPU as rank"), HasSubstr("set_device"))));
-    EXPECT_EQ(member.a.nccl->launches, 0);
+// FakeNccl takes transposed tensors and views with gaps, which torch's backends refuse so far.
+TEST_F(OverFakeNccl, ACallThatWasExpectedToBeRefusedIsCountedAndCompared) {
+  run(2, [&](Member& member) {
+    const at::Tensor transposed = at::ones({3, 2}).t();
+    member.a.sum(transposed);
+    EXPECT_EQ(member.gpu.item(transposed), 2);
+    const at::Tensor own = member.rank == 0 ? at::ones({2, 3}) : transposed;
+    EXPECT_THROW(eventually([&] { return member.a.sum(own), false; }), ReportError);
   });
+  EXPECT_THAT(report(), AllOf(HasSubstr("at call 2"), HasSubstr("differ in memory layout")));
 }
 
-TEST_F(GpuPath, TwoRanksOnOneGpuAreToldSoBeforeAnEagerConnect) {
-  run(3, [&](Member& member) {
-    const auto channel = member.job->open({"c", "c", "", {0, 1, 2}, 60s, true});
-    StoreAdapter adapter(store);
-    const GpuClaim claim{member.rank == 0 ? "own" : "shared", "cuda:1"};
-    EXPECT_THAT([&] { channel->agreeOnCreation(&adapter, "c", claim); },
-                ThrowsMessage<ReportError>(testing::ContainsRegex(
-                    "rank [12] uses the same GPU as rank [12], its cuda:1")));
-    channel->close(std::nullopt);
+TEST_F(OverFakeNccl, AViewWithGapsThatTheBackendTakesIsReported) {
+  run(1, [](Member& member) {
+    EXPECT_THAT([&] { member.a.send(at::ones({4}).slice(0, 0, 4, 2), 0); },
+                ThrowsMessage<ReportError>(HasSubstr("NCCL ignores strides")));
   });
+  EXPECT_THAT(report(), HasSubstr("invalid_call at a message"));
 }
 
-TEST_F(GpuPath, WhatNcclRefusesIsRefusedInItsOwnWords) {
-  run(2, [](Member& member) {
-    if (member.rank == 0) {
-      EXPECT_THAT([&] { member.a.sum(at::ones({2, 3}).t()); },
-                  ThrowsMessage<c10::ValueError>(HasSubstr("Tensors must be contiguous")));
-    }
-    Tensors tensors = {at::ones({2})};
-    EXPECT_THAT([&] { member.a.checked->allreduce(tensors, {c10d::ReduceOp::BAND}); },
-                ThrowsMessage<c10::Error>(HasSubstr("BAND with NCCL")));
-    member.a.sum(tensors.front());
-    EXPECT_EQ(member.gpu.item(tensors.front()), 2);
-  });
-  EXPECT_EQ(report(), "");
-}
-
-TEST_F(GpuPath, TheChildOfASplitIsChecked) {
+TEST_F(OverFakeNccl, TheChildOfASplitIsChecked) {
   run(3, [&](Member& member) {
     const auto options = c10::make_intrusive<c10d::Backend::Options>("nccl");
     options->group_name = "child";
@@ -453,7 +329,7 @@ TEST_F(GpuPath, TheChildOfASplitIsChecked) {
   });
 }
 
-TEST_F(GpuPath, ABarrierOnTheCpuWaitsForTheGpuWhereItStandsInForNccl) {
+TEST_F(OverFakeNccl, ABarrierOnTheCpuWaitsForTheGpuWhereItStandsInForNccl) {
   struct Cpu final : c10d::Backend {
     using Backend::Backend;
     WorkPtr barrier(const c10d::BarrierOptions& /*options*/) override { return nullptr; }
@@ -469,7 +345,7 @@ TEST_F(GpuPath, ABarrierOnTheCpuWaitsForTheGpuWhereItStandsInForNccl) {
   });
 }
 
-TEST_F(GpuPath, ValuesAreJudgedBeforeTheCallReturns) {
+TEST_F(OverFakeNccl, ValuesAreJudgedBeforeTheCallReturns) {
   settings.values = *parseValueChecks("result,finite");
   run(3, [](Member& member) {
     // The CPU stands in for the GPU here, so reading a tensor does not wait for the stream.
@@ -486,7 +362,7 @@ TEST_F(GpuPath, ValuesAreJudgedBeforeTheCallReturns) {
         nullptr, c10::make_intrusive<ProcessGroupChecked>(
                      c10::make_intrusive<Waiting>(member),
                      member.job->open({"c", "c", "cuda", {0, 1, 2}, 60s}),
-                     Inner{.dialect = Dialect::Nccl, .device = c10::kCUDA, .gpu = &member.gpu})};
+                     Inner{.dialect = Dialect::OldNccl, .device = c10::kCUDA, .gpu = &member.gpu})};
     group.sum(at::rand({300}));
     group.sum(at::rand({4}), true);
     member.b.nccl->error = member.rank == 1 ? 0.01F : 0;
@@ -494,24 +370,6 @@ TEST_F(GpuPath, ValuesAreJudgedBeforeTheCallReturns) {
                 ThrowsMessage<ReportError>(HasSubstr(
                     "call 3 of group \"c\": the result of this all_reduce on rank 1 differs")));
   });
-}
-
-using GpuPathDeathTest = GpuPath;
-
-TEST_F(GpuPathDeathTest, AProgramThatStaysInItemIsEnded) {
-  GTEST_FLAG_SET(death_test_style, "threadsafe");
-  settings.exitAfter = 200ms;
-  settings.reportDir.clear();
-  const auto program = [](Member& member) {
-    member.a.connect();
-    if (member.rank == 0) {
-      const at::Tensor tensor = at::ones({100});
-      member.a.recv(tensor, 1)->wait();
-      member.gpu.item(tensor);
-    }
-  };
-  EXPECT_EXIT(run(2, program), testing::ExitedWithCode(70),
-              "left without the send.*Ending it with status 70");
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
+#include "c10d/nccl_describer.hpp"
 #include "c10d/tensor_sketch.hpp"
 #include "do_nothing.hpp"
 
@@ -60,46 +61,16 @@ TEST(TensorSketch, NonFiniteValuesAreCountedAcrossTensors) {
   EXPECT_THAT(flaws, testing::FieldsAre(2, 1, 600'000, 600'010));
 }
 
-TEST(NcclRules, LayoutsMatterExactlyWhereNcclReadsMemoryAsItLies) {
-  const Describer nccl(Dialect::Nccl, {0, 1}, 0);
-  const c10d::ReduceOp sum = c10d::ReduceOp::SUM;
-  const at::Tensor plain = at::ones({2, 3});
-  const at::Tensor transposed = at::ones({3, 2}).t();
-  const at::Tensor gapped = at::ones({4, 6}).slice(1, 0, 6, 2);
-  const TensorLists list = {{plain, transposed}};
-  const auto gathered = [&](const at::Tensor& input) {
-    return nccl.describe({.op = Op::AllGather, .inputs = input, .outputLists = list});
-  };
-  EXPECT_EQ(difference(gathered(plain), gathered(transposed)), Field::None);
-  EXPECT_THAT(nccl.describe({.op = Op::ReduceScatterTensor,
-                             .inputs = gapped,
-                             .outputs = plain,
-                             .reduction = &sum})
-                  .invalid,
-              testing::HasSubstr("NCCL ignores strides"));
-  EXPECT_THAT(nccl.describe({.op = Op::ReduceScatter,
-                             .outputs = transposed,
-                             .inputLists = list,
-                             .reduction = &sum})
-                  .invalid,
-              testing::HasSubstr("a copy of it"));
-  EXPECT_THROW(
-      nccl.describe(
-          {.op = Op::AllReduce, .inputs = transposed, .outputs = transposed, .reduction = &sum}),
-      Malformed);
-}
-
 TEST(NcclRules, UnevenListsAreComparedRankByRank) {
   const TensorLists list = {{at::ones({2}), at::ones({5})}};
   const TensorLists other = {{at::ones({2}), at::ones({4})}};
-  const c10d::ReduceOp sum = c10d::ReduceOp::SUM;
   const auto calls = [&](std::size_t index, const TensorLists& lists) {
-    const Describer nccl(Dialect::Nccl, {0, 1}, index);
     const at::Tensor& own = lists[0][index];
-    return std::pair(
-        nccl.describe({.op = Op::AllGather, .inputs = own, .outputLists = lists}),
-        nccl.describe(
-            {.op = Op::ReduceScatter, .outputs = own, .inputLists = lists, .reduction = &sum}));
+    const auto describe = [&](const Operands& operands) {
+      return describeForNccl(operands, Dialect::OldNccl, {0, 1}, index);
+    };
+    return std::pair(describe({.op = Op::AllGather, .inputs = own, .outputLists = lists}),
+                     describe({.op = Op::ReduceScatter, .outputs = own, .inputLists = lists}));
   };
   EXPECT_EQ(difference(calls(0, list).first, calls(1, list).first), Field::None);
   EXPECT_EQ(difference(calls(0, list).second, calls(1, list).second), Field::None);

@@ -1,0 +1,49 @@
+#include "c10d/barrier_router.hpp"
+
+#include "c10d/process_group_checked.hpp"
+#include "core/hash.hpp"
+
+namespace checked_nccl {
+
+std::optional<c10::Device> BarrierRouter::ownGpu(const c10d::BarrierOptions& options) {
+  const Inner& inner = gpu_->checker().inner();
+  const Job& job = *gpu_->channel()->job();
+  const std::optional<c10::Device> device =
+      options.device_ids.empty()
+          ? inner.gpu->chosen(job.rank())
+          : c10::Device(inner.device, static_cast<c10::DeviceIndex>(options.device_ids.front()));
+  if (!device || device->index() == taken_) {
+    return std::nullopt;
+  }
+  // Apart from the claims of collectives, since the program may yet move to another GPU.
+  const Id claims = hashOf(gpu_->channel()->group(), std::string_view("barrier"));
+  if (job.firstOnGpu(*inner.store, claims, {inner.gpu->identity(*device)}) != job.rank()) {
+    taken_ = device->index();
+    return std::nullopt;
+  }
+  return device;
+}
+
+WorkPtr BarrierRouter::barrier(c10d::BarrierOptions options) {
+  if (gpu_->checker().gpuPath().usedByAll()) {
+    // As Gloo's barrier would.
+    interpreter().unlocked([&] { cpu_->channel()->awaitOwnCalls(); });
+  } else {
+    const std::optional<c10::Device> own = ownGpu(options);
+    c10d::BarrierOptions onCpu{.timeout = options.timeout, .asyncOp = options.asyncOp};
+    WorkPtr work = cpu_->ownBarrier(onCpu, own ? Ballot::Yes : Ballot::No);
+    if (own && work) {
+      work->wait();
+    }
+    if (!own || !cpu_->channel()->carried()) {
+      return work;
+    }
+    options.device_ids = {own->index()};  // NCCL would guess it from the rank.
+  }
+  if (options.device && options.device->is_cpu()) {
+    options.device = gpu_->checker().inner().gpu->current();
+  }
+  return gpu_->ownBarrier(options, Ballot::None);
+}
+
+}  // namespace checked_nccl

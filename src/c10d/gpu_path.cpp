@@ -1,0 +1,247 @@
+#include "c10d/gpu_path.hpp"
+
+#include <utility>
+
+#include "c10d/flight_recorder.hpp"
+#include "c10d/graph_recording.hpp"
+#include "c10d/watchdog.hpp"
+#include "core/text.hpp"
+#include "runtime/process_exit.hpp"
+#include "runtime/unlocked.hpp"
+#include "runtime/workers.hpp"
+
+namespace checked_nccl {
+
+/// The inner backend, for threads that are not the program's and that may outlive its wrapper.
+class GpuPath::Remote {
+ public:
+  Remote(BackendPtr backend, const Inner& inner, Rank rank)
+      : owner_(inner.owner), backend_(std::move(backend)), gpu_(*inner.gpu), rank_(rank) {}
+
+  void noteDevice(c10::Device device) { device_.store(device, std::memory_order_relaxed); }
+
+  c10::Device device() const { return device_; }
+
+  void abort() {
+    attempt("abort its backend", [&] { backend_->abort(); });
+  }
+
+  bool broken() {
+    try {
+      return tellsErrors_ && backend_->getError() == c10d::ErrorType::COMM_ERROR;
+    } catch (const c10::Error&) {
+      return tellsErrors_ = false;
+    }
+  }
+
+  void dump(const Report& report) {
+    if (device_.load().is_cuda()) {
+      attempt("write the flight recorder's dump",
+              [&] { dumpFlightRecorder(backend_->getBackendName(), rank_, report); });
+    }
+  }
+
+  void connect(c10::Device device) {
+    noteDevice(device);
+    gpu_.visit(device, [&] { backend_->eagerConnectSingleDevice(device); });
+  }
+
+ private:
+  void attempt(const char* what, FunctionRef<void()> work) {
+    try {
+      gpu_.visit(device_, work);
+    } catch (const std::exception&) {
+      printLine(cat("checked_nccl: warning: rank ", rank_, " could not ", what, ": ",
+                    printable(firstLine(std::current_exception()))));
+    }
+  }
+
+  const std::shared_ptr<void> owner_;
+  const BackendPtr backend_;
+  Gpu& gpu_;
+  const Rank rank_;
+  std::atomic<bool> tellsErrors_ = true;
+  std::atomic<c10::Device> device_{c10::kCPU};  ///< The last that it has been used on.
+};
+
+GpuPath::GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel, const Inner& inner)
+    : channel_(std::move(channel)),
+      inner_(inner),
+      remote_(std::make_shared<Remote>(backend, inner, channel_->job()->rank())),
+      watched_(isNccl(inner.dialect) && watchdog::exists()),
+      batchesApart_(inner.dialect == Dialect::LazyNccl || inner.dialect == Dialect::OldNccl) {
+  BackendHooks hooks{.abort = [remote = remote_] { remote->abort(); }};
+  if (isNccl(inner.dialect)) {
+    hooks.broken = std::make_shared<const std::function<bool()>>(
+        [remote = remote_] { return remote->broken(); });
+    hooks.failed = [remote = remote_](const ReportPtr& report) { remote->dump(*report); };
+    hooks.grace = watchdog::grace();
+    if (!watchdog::enforcesTimeouts()) {
+      channel_->dropTimeout();
+    }
+  }
+  channel_->setHooks(std::move(hooks));
+}
+
+void GpuPath::noteConnected(c10::Device device) {
+  remote_->noteDevice(device);
+  batchesApart_ = inner_.dialect == Dialect::LazyNccl;
+}
+
+void GpuPath::claimNameLate(const std::string& name, const std::string& description) {
+  const ChannelSpec spec{name, description, "", channel_->members(), channel_->timeout(), true};
+  claimName_ = [this, spec, creation = channel_->job()->noteCreation(name, spec.members)] {
+    channel_->job()->claimLate(*inner_.store, spec, creation);
+  };
+  nameClaimed_ = false;
+}
+
+void GpuPath::connectLate(c10::Device device) {
+  unconnected_ = true;
+  channel_->connectLate(
+      std::make_shared<LateConnection>([remote = remote_, device] { remote->connect(device); },
+                                       [gpu = inner_.gpu] { return gpu->inUse(); }));
+}
+
+void GpuPath::connect() {
+  if (unconnected_) {
+    channel_->connect();
+    unconnected_ = false;
+  }
+}
+
+void GpuPath::abortSoon() const {
+  const bool onGpu = inner_.device != c10::kCPU;
+  Workers::instance().run([remote = remote_, busy = onGpu ? process_exit::skipTeardown()
+                                                          : nullptr] { remote->abort(); });
+}
+
+WorkPtr GpuPath::run(const Operands& operands, CallPtr call, FunctionRef<WorkPtr()> now,
+                     Probe probe) {
+  const at::Tensor* sample = operands.sample();
+  const std::optional<c10::Device> device =
+      sample != nullptr ? sample->device() : inner_.gpu->current();
+  const bool capturing = device && inner_.gpu->capturing(*device);
+  if (device) {
+    remote_->noteDevice(*device);
+  }
+  const auto connectAndLaunch = [&] {
+    connect();
+    WorkPtr work = now();
+    if (!operands.transfer() && !usedByAll_) {
+      usedByAll_ = true;
+    }
+    return work;
+  };
+  if (const auto graph = capturing ? GraphRecording::find(*inner_.gpu, *device) : nullptr) {
+    WorkPtr work = connectAndLaunch();
+    graph->add(channel_, std::move(call), *device);
+    return work;
+  }
+  if (!batching_ || sample == nullptr) {
+    return launchAndCheck(operands, std::move(call), connectAndLaunch, probe, device, capturing);
+  }
+  // torch has no way to give up a batch. After an exception inside one, NCCL would hold back this
+  // thread's later calls, and torch would swallow this group's. So a report waits for its end.
+  batchHasCalls_ = true;
+  try {
+    return launchAndCheck(operands, std::move(call), connectAndLaunch, probe, device, capturing);
+  } catch (const std::exception&) {
+    if (!channel_->hasFailed()) {
+      throw;
+    }
+    return nullptr;
+  }
+}
+
+WorkPtr GpuPath::launchAndCheck(const Operands& operands, CallPtr call, FunctionRef<WorkPtr()> now,
+                                Probe probeValues, const std::optional<c10::Device>& device,
+                                bool capturing) {
+  const bool hasTensors = operands.sample() != nullptr;
+  const bool batched = batching_ && hasTensors;
+  WorkPtr work;
+  const auto launch = [&]() -> Launched {
+    work = now();
+    if (batched || capturing || !isNccl(inner_.dialect)) {
+      return {.batched = batched};
+    }
+    if (hasTensors && (!work || !operands.async)) {
+      return inner_.gpu->mark(*device);
+    }
+    return work ? markerOf(*work) : Launched{doneMarker()};  // A barrier with no Work has waited.
+  };
+  if (!nameClaimed_ && !operands.transfer()) {
+    nameClaimed_ = true;
+    claimName_();
+  }
+  if (call->refusable) {
+    // The backend makes its checks on this thread, so a refusal comes in its own words and takes no
+    // number. If it takes the call after all, that is counted and checked like any other.
+    channel_->raiseIfFailed();
+    channel_->follow(std::move(call), launch(), channel_->gatePatience());
+    return work;
+  }
+  const std::unique_ptr<ValueProbe> probe = capturing || batched ? nullptr : probeValues();
+  if (probe) {
+    call = probe->call();
+  }
+  if (inner_.store && hasTensors && !operands.transfer() && !gpuClaimed_) {
+    gpuClaimed_ = true;
+    const GpuClaim claim{inner_.gpu->identity(*device), device->str()};
+    call = channel_->job()->claimGpu(*inner_.store, channel_->group(), claim, std::move(call));
+  }
+  const std::optional<Time> timeout = ownTimeout(operands.timeout);
+  if (!probe) {
+    // A blocking barrier waits for the peers anyway, and at the gate an error can still reach it.
+    const Time patience = channel_->gatePatience();
+    const bool waits = operands.op == Op::Barrier && !operands.async && patience != Time{};
+    channel_->enqueue(std::move(call), launch, waits ? kForever : patience, timeout);
+    return work;
+  }
+  const auto summarise = [&] {
+    if (work) {
+      work->wait();
+    }
+    return probe->finish();
+  };
+  // An async call may be what a peer is waiting for before it makes its own, so its gate gives way.
+  channel_->enqueue(std::move(call), launch, operands.async ? Channel::kGatePatience : kForever,
+                    timeout, summarise);
+  return work;
+}
+
+Launched GpuPath::markerOf(c10d::Work& work) const {
+  return {watched_ ? markerFor(work) : nullptr};
+}
+
+void GpuPath::agreeOnSplit(CallPtr call, Time timeout) {
+  if (channel_->errorSeen()) {  // A program may go on in a new group once it has caught the error.
+    return;
+  }
+  channel_->pass(std::move(call), [&] { connect(); }, std::max(timeout, channel_->timeout()));
+  usedByAll_ = true;
+}
+
+void GpuPath::startBatch() {
+  batching_ = true;
+  batchHasCalls_ = false;
+}
+
+WorkPtr GpuPath::endBatch(FunctionRef<WorkPtr()> now) {
+  batching_ = false;
+  // torch also brackets an abort with these calls, and that must never throw.
+  if (!batchHasCalls_.exchange(false)) {
+    return now();
+  }
+  WorkPtr work;
+  channel_->endBatch([&]() -> Launched {
+    work = now();
+    if (inner_.gpu->capturing(remote_->device()) || !isNccl(inner_.dialect)) {
+      return {};
+    }
+    return work ? markerOf(*work) : inner_.gpu->mark(remote_->device());
+  });
+  return work;
+}
+
+}  // namespace checked_nccl

@@ -1,0 +1,87 @@
+#include "c10d/graph_recording.hpp"
+
+#include <map>
+#include <utility>
+
+#include "core/text.hpp"
+#include "runtime/job.hpp"
+#include "transport/fork_guard.hpp"
+
+namespace checked_nccl {
+namespace {
+
+struct Recordings {
+  std::mutex mutex;
+  std::map<std::uint64_t, std::weak_ptr<GraphRecording>> byCapture;
+};
+
+/// A peer may make the same call eagerly, or from another graph, so sites are not compared.
+CallPtr replayed(const Call& captured, const SitePtr& site, const ContextPtr& context) {
+  Call call = captured;
+  call.site = site;
+  const Stack& stack = captured.site->stack;
+  call.purpose = {.text = stack.empty() ? "" : "captured at " + place(stack)};
+  call.anyLabel = call.anyLabel || !call.label.empty();  // It is that of the capture's step.
+  call.label = context ? context->label : "";
+  call.unchecked = call.unchecked || (context && context->unchecked);
+  return std::make_shared<const Call>(std::move(call));
+}
+
+}  // namespace
+
+std::shared_ptr<GraphRecording> GraphRecording::begin(Gpu& gpu) {
+  auto recording = std::make_shared<GraphRecording>(gpu);
+  const std::optional<c10::Device> device = gpu.current();
+  if (const std::uint64_t id = device ? gpu.captureId(*device) : 0) {
+    auto& all = perProcess<Recordings>();
+    const std::scoped_lock lock(all.mutex);
+    std::erase_if(all.byCapture, [](const auto& entry) { return entry.second.expired(); });
+    all.byCapture[id] = recording;
+  }
+  return recording;
+}
+
+std::shared_ptr<GraphRecording> GraphRecording::find(Gpu& gpu, c10::Device device) {
+  const std::uint64_t id = gpu.captureId(device);
+  auto& all = perProcess<Recordings>();
+  const std::scoped_lock lock(all.mutex);
+  const auto found = all.byCapture.find(id);
+  return found == all.byCapture.end() ? nullptr : found->second.lock();
+}
+
+void GraphRecording::add(std::shared_ptr<Channel> channel, CallPtr call, c10::Device device) {
+  const std::scoped_lock lock(mutex_);
+  captured_.push_back({std::move(channel), std::move(call)});
+  device_ = device;
+  lastCalls_ = nullptr;
+}
+
+bool GraphRecording::empty() {
+  const std::scoped_lock lock(mutex_);
+  return captured_.empty();
+}
+
+std::shared_ptr<const GraphRecording::Calls> GraphRecording::callsFor(const Caller& caller) {
+  const std::scoped_lock lock(mutex_);
+  if (!lastCalls_ || caller.site != lastCaller_.site || caller.context != lastCaller_.context) {
+    const SitePtr site = makeSite(caller.site->stack, "a CUDA graph's replay", true);
+    Calls calls;
+    for (const auto& [channel, call] : captured_) {
+      calls.push_back({channel, replayed(*call, site, caller.context)});
+    }
+    lastCalls_ = std::make_shared<const Calls>(std::move(calls));
+    lastCaller_ = caller;
+  }
+  return lastCalls_;
+}
+
+void GraphRecording::replay(const Caller& caller, FunctionRef<void()> launch) {
+  const std::shared_ptr<const Calls> calls = callsFor(caller);
+  const auto launchAndMark = [&] {
+    launch();
+    return gpu_.capturing(*device_) ? Launched{} : gpu_.mark(*device_);
+  };
+  Channel::replay(*calls, launchAndMark, calls->front().channel->gatePatience());
+}
+
+}  // namespace checked_nccl
