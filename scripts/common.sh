@@ -24,7 +24,7 @@ install_python_packages() {
   "$python" -m uv pip install --quiet --compile-bytecode --python "$python" "$@"
 }
 
-# Makes the environment, with torch $TORCH or else the newest.
+# Makes the environment, from $PYTHON or else python3, with torch $TORCH or else the newest.
 make_environment() {
   command -v c++ >/dev/null || install_system_packages g++
   if ! python3 -c 'import ensurepip, os, sysconfig
@@ -33,7 +33,7 @@ assert os.path.exists(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null;
   fi
   if ! "$python" -m uv --version >/dev/null 2>&1; then
     echo "Making $venv"
-    python3 -m venv "$venv"
+    "${PYTHON:-python3}" -m venv "$venv"
     "$python" -m pip install --quiet uv
   fi
   install_python_packages "torch${TORCH:+==$TORCH}" numpy
@@ -71,6 +71,10 @@ torch_folder() {
   "$python" -c 'import importlib.util as u, os; print(os.path.dirname(u.find_spec("torch").origin))'
 }
 
+has_cuda_13() {
+  [[ -e $(torch_folder)/../nvidia/cu13/include/cuda_runtime_api.h ]]
+}
+
 # Prints ON if there is a CUDA Toolkit and a CUDA build of torch, which checked_nccl::nccl needs.
 can_build_for_cuda() {
   command -v nvcc >/dev/null && [[ -e $(torch_folder)/lib/libtorch_cuda.so ]] && echo ON || echo OFF
@@ -93,10 +97,21 @@ build_cpp() {
 
 # Builds the software GPU for this environment's torch. Its headers come from NVIDIA's wheels.
 build_softgpu() {
+  if ! has_cuda_13; then
+    echo "The software GPU needs PyPI's torch for CUDA 13, which is the default from 2.11." >&2
+    exit 1
+  fi
   install_python_packages -r test/softgpu/requirements.txt
   configure_cpp "$venv/softgpu" -DCHECKED_NCCL_{TORCH,SOFTGPU}=ON -DCHECKED_NCCL_TESTS=OFF \
     -DCMAKE_CXX_FLAGS=-O1 >/dev/null
   "$venv/bin/ninja" -C "$venv/softgpu" --quiet -j "$(nproc)" softgpu >&2
+}
+
+# Runs a command on it, with this environment's programs first on the path.
+on_softgpu() {
+  local variables
+  mapfile -t variables <"$venv/softgpu/test/softgpu/environment"
+  PATH=$venv/bin:$PATH env "${variables[@]}" "$@"
 }
 
 install_test_tools() {

@@ -1,9 +1,9 @@
-"""Runs PyTorch's own distributed tests on three CPU ranks, with BACKEND=gloo and CHECKED_NCCL=1.
+"""Runs PyTorch's own distributed tests with CHECKED_NCCL=1: on three CPU ranks, or on two GPUs.
 
-    python scripts/torch_suite.py [--every N] [NAME ...]
+    python scripts/torch_suite.py [--backend nccl] [--every N] [NAME ...]
 
-It fails if a test that passes on plain Gloo does not pass under the checker, unless it is listed
-in scripts/torch_suite_expected.json with the reason; and if a listed one passes.
+It fails if a test that passes on the plain backend does not pass under the checker, unless it is
+listed in scripts/torch_suite_expected.json with the reason; and if a listed one passes.
 """
 
 import argparse
@@ -22,6 +22,7 @@ TEST_LIMIT_S = 100
 
 
 def run_here(names: list[str], every: int, results: Path) -> None:
+    sys.modules["triton"] = None  # type: ignore[assignment]  # Importing it starts CUDA.
     from torch.testing._internal import common_distributed, common_utils
     from torch.testing._internal.distributed import distributed_test as suite
 
@@ -43,12 +44,15 @@ def run_here(names: list[str], every: int, results: Path) -> None:
     results.write_text(json.dumps(outcomes))
 
 
-def run(names: list[str], every: int, *, checked: bool) -> dict[str, str]:
+def run(backend: str, names: list[str], every: int, *, checked: bool) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.json")
         env = os.environ | {
-            "BACKEND": "gloo",
-            "WORLD_SIZE": "3",
+            "BACKEND": backend,
+            "WORLD_SIZE": "3" if backend == "gloo" else "2",
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # CUDA would not survive the forks.
+            "NCCL_SOCKET_IFNAME": "lo",
+            "TORCH_FR_DUMP_TEMP_FILE": "flight_recorder",
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
             "CHECKED_NCCL": "1" if checked else "",
@@ -68,6 +72,7 @@ def main() -> int:
         description="Run PyTorch's distributed tests under the checker."
     )
     parser.add_argument("names", nargs="*", help="the tests to run (default: all)")
+    parser.add_argument("--backend", choices=["gloo", "nccl"], default="gloo")
     parser.add_argument("--every", type=int, default=1, help="run only one test in so many")
     parser.add_argument("--results", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -75,16 +80,16 @@ def main() -> int:
         run_here(arguments.names, arguments.every, arguments.results)
         return 0
 
-    expected = json.loads(EXPECTED.read_text())
-    outcomes = run(arguments.names, arguments.every, checked=True)
+    expected = json.loads(EXPECTED.read_text())[arguments.backend]
+    outcomes = run(arguments.backend, arguments.names, arguments.every, checked=True)
     failed = [name for name, outcome in outcomes.items() if outcome not in ("passed", "skipped")]
-    plain = run(failed, 1, checked=False) if failed else {}
+    plain = run(arguments.backend, failed, 1, checked=False) if failed else {}
     counts: collections.Counter[str] = collections.Counter()
     for name, outcome in outcomes.items():
         if name not in failed:
             verdict = "unexpected" if outcome == "passed" and name in expected else outcome
         elif plain[name] != "passed":
-            verdict = "failing on plain Gloo too"
+            verdict = "failing unchecked too"
         else:
             verdict = "differing as expected" if name in expected else "unexpected"
         counts[verdict] += 1

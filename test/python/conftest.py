@@ -1,4 +1,7 @@
 import itertools
+import os
+import shutil
+import subprocess
 
 import pytest
 from jobs import Job, Zygote
@@ -8,9 +11,11 @@ def pytest_collection_modifyitems(items):
     """The brief run has what depends on torch's version, each in one configuration."""
     slow = ("test_frameworks", "test_torch_suite", "test_control_plane", "test_liveness")
     slow += ("test_tool_explain", "test_tool_page", "test_tool_plugin", "test_tool_run")
-    slow += ("test_devices",)
     variants = ("two-hosts", "-gate", "-watch", "-builtin", "-values")
     for item in items:
+        if item.path.parent.name == "gpu":
+            item.add_marker(pytest.mark.gpu)
+            continue
         left_out = item.path.stem in slow or any(word in item.name for word in variants)
         if not left_out or "longer_timeout" in item.name:
             item.add_marker(pytest.mark.brief)
@@ -26,17 +31,22 @@ def zygotes():
 
 @pytest.fixture
 def launch(zygotes, tmp_path):
-    """Start a job from a path or from source. `builtin` runs it as "gloo" with CHECKED_NCCL=1."""
+    """Start a job from a path or from source. `builtin` runs it as "gloo" with CHECKED_NCCL=1.
+
+    `loaded_with` has the variables that must be set before torch is imported.
+    """
     jobs = []
     numbers = itertools.count()
 
-    def start(script, ranks=2, *, hosts=1, builtin=False, **env):
-        if builtin not in zygotes:
-            zygotes[builtin] = Zygote(**({"CHECKED_NCCL": "1"} if builtin else {}))
+    def start(script, ranks=2, *, hosts=1, builtin=False, loaded_with=None, **env):
+        at_import = (loaded_with or {}) | ({"CHECKED_NCCL": "1"} if builtin else {})
+        key = tuple(at_import.items())
+        if key not in zygotes:
+            zygotes[key] = Zygote(**at_import)
         folder = tmp_path / f"job{next(numbers)}"
         folder.mkdir()
         env = {"BACKEND": "gloo" if builtin else "checked_nccl", **env}
-        jobs.append(Job(zygotes[builtin], script, ranks, folder, env, hosts))
+        jobs.append(Job(zygotes[key], script, ranks, folder, env, hosts))
         return jobs[-1]
 
     yield start
@@ -53,3 +63,25 @@ def run(launch):
 @pytest.fixture(params=[1, 2], ids=["one-host", "two-hosts"])
 def hosts(request):
     return request.param
+
+
+@pytest.fixture
+def two_hosts():
+    """Two network namespaces that a veth pair joins, and nothing else."""
+    names = [f"checked-{os.getpid()}-{host}" for host in range(2)]
+
+    def ip(command):
+        return subprocess.run(["ip", *command.split()], capture_output=True, timeout=30).returncode
+
+    if not shutil.which("ip") or ip(f"netns add {names[0]}"):
+        pytest.skip("needs iproute2, and the right to make network namespaces")
+    try:
+        assert ip(f"netns add {names[1]}") == 0
+        assert ip(f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}") == 0
+        for host, name in enumerate(names):
+            assert ip(f"-n {name} address add 192.0.2.{host + 1}/24 dev wire") == 0
+            assert ip(f"-n {name} link set wire up") == ip(f"-n {name} link set lo up") == 0
+        yield names
+    finally:
+        for name in names:
+            ip(f"netns delete {name}")

@@ -84,6 +84,7 @@ class Job:
         common = {
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(self.cleanup.enter_context(reserved_port())),
+            "SPARE_PORT": str(self.cleanup.enter_context(reserved_port())),
             "WORLD_SIZE": str(ranks),
             "CHECKED_NCCL_REPORT_DIR": str(folder / "reports"),
         }
@@ -136,14 +137,18 @@ class Job:
         assert self.reports == [], str(self)
         return self
 
-    def report(self, kind, suspects=None, mentions=(), told=()):
-        """The job's one report, which must also name each line that ends in `# blame`."""
+    def report(self, kind, suspects=None, mentions=(), told=(), within=None):
+        """The job's one report, which must also name each line that ends in `# blame`.
+
+        `within` limits that to a range of the script's lines.
+        """
         assert not any("WRONG-RESULT-USED" in text for text in self.outputs), str(self)
         assert len(self.reports) == 1, str(self)
         (report,) = self.reports
         assert report["kind"] in kind.split("|"), str(self)
         assert suspects is None or report["suspects"] == suspects, str(self)
         lines = enumerate(self.script.read_text().splitlines(), 1)
+        lines = [(n, line) for n, line in lines if within is None or n in within]
         blamed = [f"{self.script.name}:{n}" for n, line in lines if line.endswith("# blame")]
         for word in [*blamed, *mentions]:
             start = r"(?<![A-Za-z0-9])" if word[0].isalnum() else ""

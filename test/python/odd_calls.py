@@ -1,20 +1,20 @@
-"""Calls with awkward views or malformed arguments, the same on both of two ranks.
+"""Calls with awkward views or malformed arguments, for two ranks, on the default device.
 
-Each returns whether the program got the right values, so that what plain Gloo does with it (right,
-wrong or an error) can be observed and set against what the checker does.
+What a plain backend does with each (right, wrong or an error) is set against what the checker does.
 """
 
+import functools
 import itertools
 
 import torch
 import torch.distributed as dist
 
 WORLD = 2
-SHAPE = (4, 6)
+SHAPE = (4, 3, 2, 2)
 
 
-def owned(rank, part=0, shape=SHAPE):
-    return torch.arange(float(shape[0] * shape[1])).view(shape) + 100 * rank + 1000 * part
+def owned(rank, part=0):
+    return torch.arange(48.0).view(SHAPE) + 100 * rank + 1000 * part
 
 
 def plain(values):
@@ -22,87 +22,90 @@ def plain(values):
 
 
 def transposed(values):
-    return values.t().contiguous().t()
+    return values.transpose(0, 1).contiguous().transpose(0, 1)
 
 
 def gapped(values):
-    rows, columns = values.shape
-    return torch.zeros(rows, 2 * columns)[:, ::2].copy_(values)
+    return torch.zeros(*values.shape[:-1], 2 * values.shape[-1])[..., ::2].copy_(values)
+
+
+def channels_last(values):
+    return values.contiguous(memory_format=torch.channels_last)
 
 
 def blank(view, rows=SHAPE[0]):
-    return view(torch.zeros(rows, SHAPE[1]))
+    return view(torch.zeros(rows, *SHAPE[1:]))
 
 
 def stacked(rank):
     return torch.cat([owned(rank, part) for part in range(WORLD)])
 
 
-def all_reduce(rank, source, _):
-    value = source(owned(rank))
-    dist.all_reduce(value)
-    return value.equal(owned(0) + owned(1))
+def batched(call, *arguments):
+    with dist._coalescing_manager():
+        call(*arguments)
+
+
+# Each of these lays out its inputs by `source` and its outputs by `target`. It returns pairs of a
+# result and what that should be, and does not wait for a GPU.
+
+
+def all_reduce(rank, source, target):
+    dist.all_reduce(value := source(owned(rank)))
+    return [(value, owned(0) + owned(1))]
 
 
 def all_reduce_coalesced(rank, source, target):
-    values = [source(owned(rank)), target(owned(rank))]
-    dist.all_reduce_coalesced(values)
-    return all(value.equal(owned(0) + owned(1)) for value in values)
+    dist.all_reduce_coalesced(values := [source(owned(rank)), target(owned(rank))])
+    return [(value, owned(0) + owned(1)) for value in values]
 
 
 def broadcast(rank, source, target):
-    value = (target if rank else source)(owned(rank))
-    dist.broadcast(value, 0)
-    return value.equal(owned(0))
+    dist.broadcast(value := (target if rank else source)(owned(rank)), 0)
+    return [(value, owned(0))]
 
 
 def reduce(rank, source, target):
-    value = (source if rank else target)(owned(rank))
-    dist.reduce(value, 0)
-    return rank != 0 or value.equal(owned(0) + owned(1))
+    dist.reduce(value := (source if rank else target)(owned(rank)), 0)
+    return [] if rank else [(value, owned(0) + owned(1))]
 
 
 def all_gather(rank, source, target):
-    parts = [blank(target) for _ in range(WORLD)]
-    dist.all_gather(parts, source(owned(rank)))
-    return all(part.equal(owned(peer)) for peer, part in enumerate(parts))
+    dist.all_gather(parts := [blank(target) for _ in range(WORLD)], source(owned(rank)))
+    return [(part, owned(peer)) for peer, part in enumerate(parts)]
 
 
 def all_gather_into_tensor(rank, source, target):
-    whole = blank(target, WORLD * SHAPE[0])
-    dist.all_gather_into_tensor(whole, source(owned(rank)))
-    return whole.equal(torch.cat([owned(0), owned(1)]))
+    dist.all_gather_into_tensor(whole := blank(target, WORLD * SHAPE[0]), source(owned(rank)))
+    return [(whole, torch.cat([owned(0), owned(1)]))]
 
 
 def all_gather_batched(rank, source, target):
     whole = blank(target, WORLD * SHAPE[0])
-    with dist._coalescing_manager():
-        dist.all_gather_into_tensor(whole, source(owned(rank)))
-    return whole.equal(torch.cat([owned(0), owned(1)]))
+    batched(dist.all_gather_into_tensor, whole, source(owned(rank)))
+    return [(whole, torch.cat([owned(0), owned(1)]))]
 
 
 def gather(rank, source, target):
     parts = None if rank else [blank(target) for _ in range(WORLD)]
     dist.gather(source(owned(rank)), parts, 0)
-    return all(part.equal(owned(peer)) for peer, part in enumerate(parts or []))
+    return [(part, owned(peer)) for peer, part in enumerate(parts or [])]
 
 
 def scatter(rank, source, target):
-    mine = blank(target)
-    dist.scatter(mine, None if rank else [source(owned(peer)) for peer in range(WORLD)], 0)
-    return mine.equal(owned(rank))
+    parts = None if rank else [source(owned(peer)) for peer in range(WORLD)]
+    dist.scatter(mine := blank(target), parts, 0)
+    return [(mine, owned(rank))]
 
 
 def reduce_scatter(rank, source, target):
-    mine = blank(target)
-    dist.reduce_scatter(mine, [source(owned(rank, part)) for part in range(WORLD)])
-    return mine.equal(owned(0, rank) + owned(1, rank))
+    dist.reduce_scatter(mine := blank(target), [source(owned(rank, i)) for i in range(WORLD)])
+    return [(mine, owned(0, rank) + owned(1, rank))]
 
 
 def reduce_scatter_tensor(rank, source, target):
-    mine = blank(target)
-    dist.reduce_scatter_tensor(mine, source(stacked(rank)))
-    return mine.equal(owned(0, rank) + owned(1, rank))
+    dist.reduce_scatter_tensor(mine := blank(target), source(stacked(rank)))
+    return [(mine, owned(0, rank) + owned(1, rank))]
 
 
 def reduce_scatter_tensor_per_rank(rank, source, target):
@@ -112,38 +115,49 @@ def reduce_scatter_tensor_per_rank(rank, source, target):
 def all_to_all(rank, source, target):
     parts = [blank(target) for _ in range(WORLD)]
     dist.all_to_all(parts, [source(owned(rank, part)) for part in range(WORLD)])
-    return all(part.equal(owned(peer, rank)) for peer, part in enumerate(parts))
+    return [(part, owned(peer, rank)) for peer, part in enumerate(parts)]
 
 
 def all_to_all_single(rank, source, target):
-    whole = blank(target, WORLD * SHAPE[0])
-    dist.all_to_all_single(whole, source(stacked(rank)))
-    return whole.equal(torch.cat([owned(0, rank), owned(1, rank)]))
+    dist.all_to_all_single(whole := blank(target, WORLD * SHAPE[0]), source(stacked(rank)))
+    return [(whole, torch.cat([owned(0, rank), owned(1, rank)]))]
 
 
-VIEWS = {
-    f"{call.__name__}-{source.__name__}-{target.__name__}": (
-        lambda rank, call=call, source=source, target=target: call(rank, source, target)
-    )
-    for call in (
-        all_reduce,
-        all_reduce_coalesced,
-        broadcast,
-        reduce,
-        all_gather,
-        all_gather_into_tensor,
-        all_gather_batched,
-        gather,
-        scatter,
-        reduce_scatter,
-        reduce_scatter_tensor,
-        reduce_scatter_tensor_per_rank,
-        all_to_all,
-        all_to_all_single,
-    )
-    for source, target in itertools.product((plain, transposed, gapped), repeat=2)
-    if (source, target) != (plain, plain) and (call is not all_reduce or source is target)
-}
+CALLS = (
+    all_reduce,
+    all_reduce_coalesced,
+    broadcast,
+    reduce,
+    all_gather,
+    all_gather_into_tensor,
+    all_gather_batched,
+    gather,
+    scatter,
+    reduce_scatter,
+    reduce_scatter_tensor,
+    reduce_scatter_tensor_per_rank,
+    all_to_all,
+    all_to_all_single,
+)
+
+
+def views(calls, layouts):
+    """Each call with each pair of layouts, as a function of the rank."""
+    return {
+        f"{call.__name__}-{source.__name__}-{target.__name__}": functools.partial(
+            call, source=source, target=target
+        )
+        for call in calls
+        for source, target in itertools.product(layouts, repeat=2)
+        if call is not all_reduce or source is target
+    }
+
+
+VIEWS = views(CALLS, (plain, transposed, gapped))
+
+
+def right(results):
+    return all(result.equal(expected) for result, expected in results)
 
 
 def ones(*shape, dtype=torch.float32):
@@ -153,11 +167,6 @@ def ones(*shape, dtype=torch.float32):
 def rooted(call, root):
     """Reach the backend with a root that torch's Python layer would stop."""
     return call(dist.group.WORLD, ones(2), root).wait()
-
-
-def batched(call, output, source):
-    with dist._coalescing_manager():
-        call(output, source)
 
 
 Group = dist.ProcessGroup

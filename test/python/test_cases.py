@@ -56,4 +56,5 @@ def test_case(launch, path, mode):
     case = read_case(path)
     if torch.__version__ < case.get("torch", "2.9"):
         pytest.skip(f"plain Gloo cannot run it before torch {case['torch']}")
-    grade(launch(path, case["ranks"], **MODES[mode], **case.get("env", {})), case)
+    env = case.get("env", {}) | ({} if mode == "named" else {"QUICK_EXIT": "1"})
+    grade(launch(path, case["ranks"], **MODES[mode], **env), case)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import random
-import shutil
 import socket
 import struct
 import subprocess
@@ -11,7 +10,6 @@ import sys
 import textwrap
 from pathlib import Path
 
-import pytest
 from jobs import PRELUDE, clean_environment, reports_in
 
 PAUSED = """
@@ -130,28 +128,6 @@ def test_threads_and_descriptors_do_not_grow_with_groups(run):
         assert count("task") < threads + 10 and count("fd") < descriptors + 10
         finish()
     """).assert_clean()
-
-
-@pytest.fixture
-def two_hosts():
-    """Two network namespaces that a veth pair joins, and nothing else."""
-    names = [f"checked-{os.getpid()}-{host}" for host in range(2)]
-
-    def ip(command):
-        return subprocess.run(["ip", *command.split()], capture_output=True, timeout=30).returncode
-
-    if not shutil.which("ip") or ip(f"netns add {names[0]}"):
-        pytest.skip("needs iproute2, and the right to make network namespaces")
-    try:
-        assert ip(f"netns add {names[1]}") == 0
-        assert ip(f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}") == 0
-        for host, name in enumerate(names):
-            assert ip(f"-n {name} address add 192.0.2.{host + 1}/24 dev wire") == 0
-            assert ip(f"-n {name} link set wire up") == ip(f"-n {name} link set lo up") == 0
-        yield names
-    finally:
-        for name in names:
-            ip(f"netns delete {name}")
 
 
 def test_a_partition_between_network_namespaces(two_hosts, tmp_path):

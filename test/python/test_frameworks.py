@@ -6,6 +6,7 @@ import pytest
 
 COMMON = """
     os.environ["LOCAL_RANK"] = os.environ["RANK"]
+    on_gpu = os.getenv("DEVICE") == "cuda"
     os.environ["LOCAL_WORLD_SIZE"] = os.environ["WORLD_SIZE"]
     torch.manual_seed(0)
     losses = []
@@ -35,8 +36,8 @@ LIGHTNING = """
 
     data = torch.utils.data.TensorDataset(torch.randn(32, 1, 8, 8), torch.randint(3, (32,)))
     trainer = lightning.Trainer(
-        accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, logger=False,
-        enable_progress_bar=False,
+        accelerator="cuda" if on_gpu else "cpu", devices=2, strategy="ddp", max_epochs=2,
+        logger=False, enable_progress_bar=False,
     )
     trainer.fit(Classifier(), torch.utils.data.DataLoader(data, batch_size=4))
 """
@@ -49,25 +50,33 @@ TRANSFORMERS = """
             loss = super().training_step(*args, **kwargs)
             losses.append(loss.item())
             if planted and len(losses) == 3:
-                self.accelerator.gather(torch.ones(5))  # blame
+                self.accelerator.gather(torch.ones(5, device=loss.device))  # blame
             return loss
 
     config = transformers.GPT2Config(vocab_size=50, n_positions=8, n_embd=16, n_layer=2, n_head=2)
     data = [{"input_ids": row, "labels": row} for row in torch.randint(50, (32, 8))]
     arguments = transformers.TrainingArguments(
-        "out", use_cpu=True, ddp_backend="gloo", num_train_epochs=2, per_device_train_batch_size=4,
-        logging_steps=2, report_to=[], disable_tqdm=True,
+        "out", use_cpu=not on_gpu, ddp_backend="nccl" if on_gpu else "gloo", num_train_epochs=2,
+        per_device_train_batch_size=4, logging_steps=2,
+        report_to=[], disable_tqdm=True,
     )
     Trainer(transformers.GPT2LMHeadModel(config), arguments, train_dataset=data).train()
 """
 
 
-@pytest.mark.parametrize(
+each_framework = pytest.mark.parametrize(
     ("package", "source"),
     [("lightning", LIGHTNING), ("transformers", TRANSFORMERS)],
     ids=["lightning", "transformers"],
 )
+
+
+@each_framework
 def test_a_framework_trains_alike_and_a_planted_fault_points_at_the_user(run, package, source):
+    check_framework(run, package, source)
+
+
+def check_framework(run, package, source):
     if importlib.util.find_spec(package) is None:
         pytest.skip(f"{package} is not installed")
     source = COMMON + source + "    print('losses', len(losses), losses)\n"

@@ -153,15 +153,16 @@ def test_each_field_is_compared(run, call, mentions):
     run(source, 3).report("mismatch", [2], mentions, told=[0, 1, 2])
 
 
-def test_a_premultiplied_sum_compares_its_factor(run):
+def test_a_premultiplied_sum_shows_its_factor_but_does_not_compare_it(run):
     run("""
         checked_nccl.register("checked_fake", cpu="fake")
         os.environ["BACKEND"] = "checked_fake"
         rank, world = start()
-        dist.all_reduce(torch.ones(2), dist._make_nccl_premul_sum(0.5))
-        dist.all_reduce(torch.ones(2), dist._make_nccl_premul_sum(0.5 + rank))  # blame
+        dist.all_reduce(torch.ones(2), dist._make_nccl_premul_sum(0.5 + rank))
+        op = dist._make_nccl_premul_sum(0.25) if rank else dist.ReduceOp.SUM
+        dist.all_reduce(torch.ones(2), op)  # blame
         wrong_result_used()
-    """).report("mismatch", [], ["call 2", "PREMUL_SUM(0.5)", "PREMUL_SUM(1.5)"], told=[0, 1])
+    """).report("mismatch", [], ["call 2", "reduce op", "PREMUL_SUM(0.25)"], told=[0, 1])
 
 
 def test_groups_made_in_another_order(run):

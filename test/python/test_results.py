@@ -8,70 +8,15 @@ import odd_calls
 import pytest
 import torch
 import torch.distributed as dist
+from jobs import HERE
 from torch.distributed import _functional_collectives as functional
 
 import checked_nccl
 
-RANDOM_PROGRAM = """
-    import random
-
-    rank, world = start()
-    plain = dist.new_group(backend="gloo")
-    Op = dist.ReduceOp
-    FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
-    INTEGERS = [torch.int8, torch.uint8, torch.int32, torch.int64]
-
-    def draw(seed, group):
-        common = random.Random(seed)
-        dtype = common.choice(FLOATS + INTEGERS)
-        shape = [common.choice([0, 1, 2, 3, 5, 17, 40]) for _ in range(common.randint(1, 3))]
-        extra = [Op.AVG] if dtype in FLOATS else [Op.BAND, Op.BOR, Op.BXOR]
-        op = common.choice([Op.SUM, Op.PRODUCT, Op.MIN, Op.MAX, *extra])
-        root = common.randrange(world)
-        splits = [[common.randint(0, 3) for _ in range(world)] for _ in range(world)]
-        own = torch.Generator().manual_seed(seed * world + rank)
-
-        def make(rows=shape[0]):
-            return (50 * torch.randn(rows, *shape[1:], generator=own)).to(dtype)
-
-        one, many, whole = make(), [make() for _ in range(world)], make(world * shape[0])
-        sends, recvs = splits[rank], [row[rank] for row in splits]
-        routed = make(sum(recvs))
-        mine = many if rank == root else None
-        function, arguments = common.choice([
-            (dist.all_reduce, (one, op)),
-            (dist.all_reduce_coalesced, (many, op)),
-            (dist.broadcast, (one, root)),
-            (dist.reduce, (one, root, op)),
-            (dist.all_gather, (many, one)),
-            (dist.all_gather_into_tensor, (whole, one)),
-            (dist.gather, (one, mine, root)),
-            (dist.scatter, (one, mine, root)),
-            (dist.reduce_scatter, (one, many, op)),
-            (dist.reduce_scatter_tensor, (one, whole, op)),
-            (dist.all_to_all_single, (routed, make(sum(sends)), recvs, sends)),
-        ])
-        work = function(*arguments, group=group, async_op=common.random() < 0.5)
-        return function.__name__, work, [one, *many, whole, routed]
-
-    seen = set()
-    for batch in range(0, 400, 8):
-        drawn = [(draw(seed, None), draw(seed, plain)) for seed in range(batch, batch + 8)]
-        for (name, work, got), (_, plain_work, expected) in drawn:
-            for pending in (work, plain_work):
-                if pending is not None:
-                    pending.wait()
-            for a, b in zip(got, expected):
-                assert a.flatten().view(torch.uint8).equal(b.flatten().view(torch.uint8)), name
-            seen.add(name)
-    assert len(seen) == 11
-    finish()
-"""
-
 
 @pytest.mark.parametrize("policy", ["defer", "gate", "watch"])
 def test_random_collectives_give_the_bits_of_plain_gloo(run, hosts, policy):
-    run(RANDOM_PROGRAM, 3, hosts=hosts, CHECKED_NCCL_LAUNCH=policy).assert_clean()
+    run(HERE / "random_calls.py", 3, hosts=hosts, CHECKED_NCCL_LAUNCH=policy).assert_clean()
 
 
 def test_views_are_stopped_exactly_where_gloo_misreads_them(run):
@@ -84,7 +29,7 @@ def test_views_are_stopped_exactly_where_gloo_misreads_them(run):
         def outcome(call, backend):
             dist.group.WORLD = group = dist.new_group(backend=backend)
             try:
-                own = "right" if call(rank) else "wrong"
+                own = "right" if odd_calls.right(call(rank)) else "wrong"
             except checked_nccl.CollectiveError:
                 own = "stopped"
             except (RuntimeError, ValueError):

@@ -3,10 +3,33 @@
 import json
 
 import pytest
+import torch
 
 
 def traces(folder):
     return [json.loads(path.read_text()) for path in sorted(folder.glob("trace-*.json"))]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.15", reason="Gloo kept its own record before")
+def test_finished_calls_read_as_completed_in_torchs_flight_recorder(run):
+    source = """
+        import pickle
+        rank, world = start()
+        time.sleep(0.3 * rank)  # So that rank 0's first call is deferred.
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        assert work.get_future_result().wait() == 0
+        for _ in range(20):
+            dist.all_reduce(torch.ones(1))
+            dist.all_reduce(torch.ones(1), async_op=True).wait()
+        (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
+        dist.barrier()
+        time.sleep(0.2)  # A wait can return before the recorder's callback has run.
+        trace = torch._C._distributed_c10d._dump_fr_trace(backend="gloo")
+        assert [entry["state"] for entry in pickle.loads(trace)["entries"]] == ["completed"] * 43
+        finish()
+    """
+    for job in (run(source, BACKEND="gloo"), run(source), run(source, builtin=True)):
+        job.assert_clean()
 
 
 def test_a_finding_saves_every_ranks_recent_calls(run):

@@ -1,0 +1,205 @@
+"""What is left after an error: the process's status, its GPU, and torch's flight recorder."""
+
+import os
+import pickle
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+import checked_nccl
+from gpu.programs.common import (
+    CLEAN,
+    ENDED,
+    NEW_BACKEND,
+    RAISED,
+    announce,
+    await_event,
+    await_report,
+    contexts,
+    full,
+    main,
+    own_gpu,
+    program,
+    start,
+    start_again,
+    until,
+    use,
+    warm,
+)
+
+
+@program(ends=(RAISED, CLEAN), plain="hangs" if NEW_BACKEND else None)
+def exit_with_work_on_the_gpu():
+    rank, _ = start()
+    warm()
+    if rank == 0:
+        dist.all_reduce(full(1))
+        announce("raising")
+        raise ValueError("the program's own error")
+    await_event("raising", 0)
+    time.sleep(4)
+
+
+@program(ends=((3,), CLEAN), plain="not run")
+def exit_status_with_async_work_on_the_gpu():
+    rank, _ = start()
+    warm()
+    if rank == 0:
+        dist.all_reduce(full(1), async_op=True)
+        announce("raising")
+        try:
+            raise ValueError("the program's own error")
+        except ValueError:
+            dist.destroy_process_group()
+            raise SystemExit(3) from None
+    await_event("raising", 0)
+    time.sleep(4)
+
+
+def recover(fault, leave=dist.destroy_process_group):
+    rank, world = start()
+    warm()
+    try:
+        group = fault(rank)
+        await_report()
+        dist.all_reduce(x := full(1), group=group)
+        use(x)
+    except checked_nccl.CollectiveError:
+        leave()
+    torch.cuda.synchronize()
+    start_again()
+    dist.all_reduce(x := full(1))
+    assert x.eq(world).all()
+    assert contexts() == [own_gpu().index]
+
+
+RECOVERS = {"plain": "not run", "CHECKED_NCCL_EXIT_S": "30"}
+
+
+@program(kind="mismatch", ends=(CLEAN, CLEAN), **RECOVERS)
+def recover_from_mismatch():
+    recover(lambda rank: dist.all_reduce(full(1, 4 + rank)))
+
+
+@program(ranks=3, kind="mismatch", ends=(CLEAN,) * 3, **RECOVERS)
+def recover_from_launched_mismatch():
+    def fault(rank):
+        if rank == 0:
+            await_event("launched", 1, 2)
+        dist.all_reduce(full(1, 4 + (rank == 0)))
+        announce("launched")
+
+    recover(fault)
+
+
+@program(kind="deadlock", ends=(CLEAN, CLEAN), **RECOVERS)
+def recover_from_deadlock():
+    def fault(rank):
+        groups = [dist.new_group(), dist.new_group()]
+        warm(*groups)
+        for group in groups[:: 1 - 2 * rank]:
+            dist.all_reduce(full(1), group=group)
+        return groups[0]
+
+    recover(fault)
+
+
+@program(kind="mismatch", ends=(CLEAN, CLEAN), **RECOVERS)
+def go_on_in_a_group_that_is_split_from_the_failed_one():
+    rank, _ = start(bind=True)
+    warm()
+    # With value checks no gate gives way, and so nothing is aborted.
+    with pytest.raises(checked_nccl.CollectiveError), checked_nccl.check_values():
+        dist.all_reduce(full(1, 4 + rank))
+    dist.all_reduce(x := full(1), group=dist.new_group())
+    assert x.eq(2).all()
+
+
+def fail_inside_a_batch(rank):
+    """Rank 1's batch has a sound send, and then a recv that does not fit its message."""
+
+    def exchange(size):
+        ops = [
+            dist.P2POp(dist.isend, full(1), 1 - rank),
+            dist.P2POp(dist.irecv, full(0, size), 1 - rank),
+        ]
+        dist.batch_isend_irecv(ops)
+
+    exchange(4)
+    torch.cuda.synchronize()
+    if rank == 1:
+        await_event("launched", 0)
+        time.sleep(0.5)
+    try:
+        exchange(4 + rank)
+    except checked_nccl.CollectiveError:
+        # While torch thinks that a batch is open, it holds this back, and returns.
+        dist.all_reduce(x := full(1))
+        use(x)
+    announce("launched")
+
+
+@program(kind="mismatch", ends=(CLEAN, CLEAN), mentions=["the recv on rank 1"], **RECOVERS)
+def recover_from_an_error_inside_a_batch():
+    recover(fail_inside_a_batch)
+
+
+@program(kind="mismatch", ends=(CLEAN, CLEAN), **RECOVERS)
+def abort_after_an_error_inside_a_batch():
+    def fault(rank):
+        with dist._coalescing_manager(device=own_gpu()):
+            dist.broadcast(full(1), 0)
+            dist.broadcast(full(1, 4 + rank), 0)
+
+    recover(fault, leave=c10d._abort_process_group)
+
+
+@program(ranks=3, kind="mismatch", ends=(CLEAN, CLEAN, RAISED), **RECOVERS)
+def abort_beside_a_blocked_rank():
+    """As documented, the program's own abort waits for nobody, and so frees rank 1."""
+    rank, _ = start()
+    warm()
+    if rank == 2:
+        await_event("launched", 0, 1)
+    dist.all_reduce(x := full(1, 4 + (rank == 2)))
+    announce("launched")
+    if rank == 0:
+        await_report()
+        c10d._abort_process_group()
+    else:
+        assert x.sum().item() != 12
+    os._exit(0)
+
+
+def dumped(rank):
+    with open(f"flight_recorder{rank}", "rb") as file:
+        return pickle.load(file)["entries"]
+
+
+@program(kind="mismatch", ends=(ENDED, CLEAN), plain="not run")
+def flight_recorder_is_dumped():
+    """By a rank that raises, and by one that is blocked behind its GPU."""
+    rank, _ = start()
+    warm()
+    time.sleep(1.5)  # For the watchdog to see the first call's end.
+    if rank == 0:
+        dist.all_reduce(x := full(1))
+        announce("launched")
+        use(x)
+    await_event("launched", 0)
+    try:
+        dist.all_reduce(full(1, 5))
+    except checked_nccl.CollectiveError:
+        dist.destroy_process_group()
+    assert dumped(1)[0]["state"] == "completed" and dumped(1)[0]["frames"]
+    until(lambda: os.path.exists("flight_recorder0"))
+    time.sleep(1)
+    assert [entry["state"] for entry in dumped(0)] == ["completed", "scheduled"]
+    assert contexts() == [own_gpu().index]
+
+
+if __name__ == "__main__":
+    main(globals())

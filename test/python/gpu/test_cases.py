@@ -1,0 +1,35 @@
+"""The programs in test/cases, with CUDA tensors."""
+
+import pytest
+from jobs import CASES
+from test_cases import grade, read_case
+
+BLOCKS = "NCCL blocks in a group's first collective, and so hangs"
+LEFT_OUT = {
+    "async_collective_around_send": BLOCKS,
+    "async_on_two_groups_any_order": BLOCKS,
+    "coalesced_collectives": "NCCL has no all_gather_coalesced of this form",
+    "dataloader_forked_workers": "a DataLoader needs the CPU as the default device",
+    "every_collective": "NCCL has no bitwise reductions",
+    "legal_layout_differences": "NCCL refuses its views",
+    "point_to_point": "NCCL has no recv from any source",
+    "threads_on_separate_groups": "its threads make CPU tensors",
+    "thread_breaks_apparent_cycle": "its threads launch on one stream in no fixed order",
+    "uneven_splits_and_sparse": "NCCL has no sparse tensors",
+    "modified_in_flight": "a GPU call whose values are checked has ended when it returns",
+    "send_recv_tags_differ": "NCCL ignores tags",
+    "strided_view": "NCCL refuses the view",
+}
+# A cycle through a GPU is an error only at the timeout.
+SETTINGS = {"both_recv_first": {"CHECKED_NCCL_TIMEOUT_S": "8"}}
+
+
+@pytest.mark.parametrize("path", sorted(CASES.glob("*/*.py")), ids=lambda path: path.stem)
+def test_case_with_cuda_tensors(on_gpu, path):
+    case = read_case(path)
+    if reason := LEFT_OUT.get(path.stem):
+        pytest.skip(reason)
+    modes = ["named", "builtin"] + ["plain"] * ("kind" not in case)
+    env = {"QUICK_EXIT": "1"} | case.get("env", {}) | SETTINGS.get(path.stem, {})
+    for job in [on_gpu(mode, path, case["ranks"], **env) for mode in modes]:
+        grade(job, case, on_gpu=True)

@@ -1,0 +1,78 @@
+"""The programs in programs/, by name and with CHECKED_NCCL=1, beside plain NCCL as the control."""
+
+import inspect
+import time
+from pathlib import Path
+
+import pytest
+
+from gpu.programs import corners, faulty, graphs, healthy, named, recovery
+from gpu.programs.common import CLEAN, TOLD
+
+pytestmark = pytest.mark.hardware
+
+PROGRAMS = [
+    pytest.param(function, id=f"{module.__name__.rpartition('.')[2]}.{name}")
+    for module in (healthy, corners, named, graphs, faulty, recovery)
+    for name, function in vars(module).items()
+    if hasattr(function, "expected")
+]
+HANG_S = 2
+"""How long the control gets beyond the end of the checked jobs, which were started after it."""
+
+
+def assert_ends(job, expected):
+    ends = expected.ends or [TOLD if expected.kind else CLEAN] * expected.ranks
+    assert all(code in right for code, right in zip(job.codes, ends, strict=True)), str(job)
+
+
+def assert_checked(job, function):
+    expected = function.expected
+    assert "checking is on" in job.wait().output(0), str(job)
+    if expected.kind:
+        lines, first = inspect.getsourcelines(function)
+        told = [rank for rank, code in enumerate(job.codes) if code in TOLD]
+        own = range(first, first + len(lines))
+        job.report(expected.kind, expected.suspects, expected.mentions, told, own)
+    else:
+        assert job.reports == [], str(job)
+    assert_ends(job, expected)
+
+
+def harm_in(job):
+    """What has become of a faulty program on plain NCCL."""
+    if any("WRONG-RESULT-USED" in output for output in job.outputs):
+        return "wrong"
+    if any(map(job.running, range(len(job.codes)))):
+        return "hangs" if all("JOB-STARTED" in output for output in job.outputs) else "starts"
+    return "fails" if any(job.codes) else "none"
+
+
+@pytest.mark.parametrize("function", PROGRAMS)
+def test_program(on_gpu, gpus, function):
+    expected = function.expected
+    if expected.skip or gpus.count < expected.gpus:
+        pytest.skip(expected.skip or f"it needs {expected.gpus} GPUs")
+
+    def start(mode):
+        script = Path(inspect.getfile(function))
+        quick = (
+            {"QUICK_EXIT": "1"}
+            if mode == "builtin" and not (expected.kind or expected.ends)
+            else {}
+        )
+        return on_gpu(
+            mode, script, expected.ranks, PROGRAM=function.__name__, **quick, **expected.env
+        )
+
+    control = None if expected.plain == "not run" else start("plain")
+    for job in [start(mode) for mode in expected.modes]:
+        assert_checked(job, function)
+    if control and expected.plain is None:
+        assert_ends(control.wait(), expected)
+    elif control:
+        # Real NCCL may meet a fault in another way than the model does.
+        harms = [expected.plain] if gpus.modelled else ["wrong", "hangs", "fails"]
+        time.sleep(HANG_S if harm_in(control) == "hangs" else 0)
+        control.until(lambda: harm_in(control) in harms or harm_in(control) == "none", 20)
+        assert harm_in(control) in harms, str(control)
