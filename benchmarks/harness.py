@@ -33,7 +33,7 @@ def _rank_main(
 ) -> None:
     rank, ranks, hosts = place
     os.dup2(os.open(Path(folder, "log"), os.O_WRONLY | os.O_APPEND), 2)
-    os.environ.update(settings, GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(settings, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     os.environ["CHECKED_NCCL_HOST_ID"] = str(rank * hosts // ranks)
     torch.set_num_threads(1)
     dist.init_process_group(world, Path(folder, "store").as_uri(), None, ranks, rank)

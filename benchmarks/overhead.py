@@ -47,7 +47,7 @@ class Plan:
             return lambda: None
         rank, gpus = dist.get_rank(), torch.cuda.device_count()
         if dist.get_world_size() > gpus:  # NCCL lets ranks of different hosts share one.
-            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
+            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1")
         os.environ["LOCAL_RANK"] = str(rank % gpus)
         torch.cuda.set_device(rank % gpus)
         return torch.cuda.synchronize
@@ -59,12 +59,25 @@ def all_reduce(size: int, device: str = "cpu") -> Callable[[Any], Action]:
     )
 
 
-def ddp_step(device: str) -> Callable[[Any], Action]:
+def replicated(model: nn.Module, ranks: Any, _: str) -> nn.Module:
+    return DistributedDataParallel(model, process_group=ranks, bucket_cap_mb=1)
+
+
+def sharded(model: nn.Module, ranks: Any, device: str) -> nn.Module:
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.DeviceMesh.from_group(ranks, device)
+    for part in (*list(model.children())[::2], model):
+        fully_shard(part, mesh=mesh)
+    return model
+
+
+def training_step(
+    wrap: Callable[[nn.Module, Any, str], nn.Module], device: str
+) -> Callable[[Any], Action]:
     def make(ranks: Any) -> Action:
         layers = [layer for _ in range(8) for layer in (nn.Linear(256, 256), nn.ReLU())]
-        model = DistributedDataParallel(
-            nn.Sequential(*layers).to(device), process_group=ranks, bucket_cap_mb=1
-        )
+        model = wrap(nn.Sequential(*layers).to(device), ranks, device)
         optimizer = torch.optim.SGD(model.parameters(), lr=0)
         batch = torch.rand(32, 256, device=device)
 
@@ -106,7 +119,7 @@ def race_row(
     }
     actions = {name: make(group(backend)) for name, backend in backends.items()}
     # DETAIL cannot wrap the do-nothing backend, and over Gloo it crashes DDP's constructor.
-    detail = not fake and "DDP" not in title
+    detail = not fake and "step" not in title
     if detail:
         detailed = in_detail(lambda: make(group(plain)))
         actions["detail"] = lambda: in_detail(detailed)
@@ -172,12 +185,26 @@ def real(plan: Plan) -> Iterator[str]:
         ("all_reduce of 16 B", all_reduce(16, plan.device), 2, 100),
         ("all_reduce of 1 MiB", all_reduce(MIB, plan.device), 2, 40),
         ("all_reduce of 25 MiB", all_reduce(25 * MIB, plan.device), 2, 4),
-        ("a DDP step", ddp_step(plan.device), 2, 10),
+        ("a DDP step", training_step(replicated, plan.device), 2, 10),
         ("send and recv, there and back", round_trip(plan.device), 2, 100),
         ("all_reduce of 16 B on 8 ranks", all_reduce(16, plan.device), 8, 10),
     ):
         row = functools.partial(race_row, f"{plan.plain}: {title}", make, plan, plan.plain)
         yield on_ranks(functools.partial(row, calls, 41), ranks)
+
+
+def steps(plan: Plan) -> Iterator[str]:
+    """One rank shows what the host pays. Ranks that share a GPU mostly wait for it."""
+    yield RACE_HEADER
+    for title, make, ranks, calls in (
+        ("all_reduce of 16 B, 1 rank", all_reduce(16, plan.device), 1, 200),
+        ("a DDP step, 1 rank", training_step(replicated, plan.device), 1, 10),
+        ("all_reduce of 16 B, 2 ranks", all_reduce(16, plan.device), 2, 10),
+        ("a DDP step, 2 ranks", training_step(replicated, plan.device), 2, 3),
+        ("an FSDP2 step, 2 ranks", training_step(sharded, plan.device), 2, 1),
+    ):
+        row = functools.partial(race_row, f"{plan.plain}: {title}", make, plan, plan.plain)
+        yield on_ranks(functools.partial(row, calls, 21), ranks)
 
 
 def values(plan: Plan) -> Iterator[str]:
@@ -316,7 +343,7 @@ def start_up(plan: Plan) -> Iterator[str]:
 
 SECTIONS = {
     section.__name__: section
-    for section in (do_nothing, busy_thread, two_hosts, real, values, idle, memory, start_up)
+    for section in (do_nothing, busy_thread, two_hosts, real, steps, values, idle, memory, start_up)
 }
 
 
