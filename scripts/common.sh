@@ -115,7 +115,7 @@ on_softgpu() {
 }
 
 install_test_tools() {
-  install_system_packages libgtest-dev libgmock-dev iproute2
+  install_system_packages ccache libgtest-dev libgmock-dev iproute2
   install_python_packages -r test/requirements.txt
   # Ubuntu's Chromium is a snap. Where there is none, the tests of the HTML page are skipped.
   if grep -qsx ID=debian /etc/os-release; then
