@@ -157,11 +157,17 @@ void Job::tick(Time now) {
 
 void Job::startAborts(Time delay) {
   for (std::function<void()>& abort : std::exchange(aborts_, {})) {
-    // Even where it is never due: the last to let go of a backend would abort it.
-    Workers::instance().run([abort = std::move(abort), delay] {
+    auto task = [abort = std::move(abort), delay] {
       std::this_thread::sleep_for(delay);
       abort();
-    });
+    };
+    if (delay < kForever / 2) {
+      Workers::instance().run(std::move(task));
+    } else {
+      // One that is never due is still kept, since the last to let go of a backend would abort it.
+      // It is no task for a worker, whose end is waited for.
+      std::thread(std::move(task)).detach();
+    }
   }
 }
 
