@@ -4,6 +4,7 @@
 
 #include "c10d/flight_recorder.hpp"
 #include "c10d/graph_recording.hpp"
+#include "c10d/look_up.hpp"
 #include "c10d/watchdog.hpp"
 #include "core/text.hpp"
 #include "runtime/process_exit.hpp"
@@ -12,18 +13,54 @@
 
 namespace checked_nccl {
 
+namespace {
+
+/// Puts off the waiting part of this thread's NCCL calls until it is destroyed.
+///
+/// An abort waits for its communicator's kernels, which may be queued behind another's. The new
+/// backend calls it under a lock that a group shares with its splits, so the other's could not
+/// begin.
+class NcclGroup {
+ public:
+  explicit NcclGroup(bool wanted) {
+    const auto start = lookUp<int()>("libtorch_cuda.so", "ncclGroupStart");
+    if (wanted && start != nullptr && start() == 0) {
+      end_ = lookUp<int()>("libtorch_cuda.so", "ncclGroupEnd");
+    }
+  }
+  NcclGroup(const NcclGroup&) = delete;
+  NcclGroup& operator=(const NcclGroup&) = delete;
+  ~NcclGroup() {
+    if (end_ != nullptr) {
+      end_();
+    }
+  }
+
+ private:
+  int (*end_)() = nullptr;
+};
+
+}  // namespace
+
 /// The inner backend, for threads that are not the program's and that may outlive its wrapper.
 class GpuPath::Remote {
  public:
   Remote(BackendPtr backend, const Inner& inner, Rank rank)
-      : owner_(inner.owner), backend_(std::move(backend)), gpu_(*inner.gpu), rank_(rank) {}
+      : owner_(inner.owner),
+        backend_(std::move(backend)),
+        dialect_(inner.dialect),
+        gpu_(*inner.gpu),
+        rank_(rank) {}
 
   void noteDevice(c10::Device device) { device_.store(device, std::memory_order_relaxed); }
 
   c10::Device device() const { return device_; }
 
   void abort() {
-    attempt("abort its backend", [&] { backend_->abort(); });
+    attempt("abort its backend", [&] {
+      const NcclGroup group(isNewNccl(dialect_));
+      backend_->abort();
+    });
   }
 
   bool broken() {
@@ -58,6 +95,7 @@ class GpuPath::Remote {
 
   const std::shared_ptr<void> owner_;
   const BackendPtr backend_;
+  const Dialect dialect_;
   Gpu& gpu_;
   const Rank rank_;
   std::atomic<bool> tellsErrors_ = true;

@@ -108,6 +108,23 @@ def recover_from_deadlock():
 
 
 @program(kind="mismatch", ends=(CLEAN, CLEAN), **RECOVERS)
+def recover_with_two_groups_interleaved_on_the_gpu():
+    """Neither group's abort can end before the other's has begun."""
+
+    def fault(rank):
+        groups = [dist.new_group(), dist.new_group()]
+        warm(*groups)
+        if rank == 1:
+            await_event("launched", 0)
+        for group in groups * 2:
+            dist.all_reduce(full(1, 4 + rank), group=group)
+        announce("launched")
+        return groups[0]
+
+    recover(fault)
+
+
+@program(kind="mismatch", ends=(CLEAN, CLEAN), **RECOVERS)
 def go_on_in_a_group_that_is_split_from_the_failed_one():
     rank, _ = start(bind=True)
     warm()
