@@ -247,12 +247,16 @@ TEST_F(OverFakeNccl, ARecvThatDoesNotFitItsMessageIsNotLaunched) {
 }
 
 TEST_F(OverFakeNccl, ASendThatItsPeerLeavesWithoutIsReported) {
+  std::latch launched(1);  // A send to a rank that has left raises, and does not reach the GPU.
   run(2, [&](Member& member) {
-    if (member.rank == 0) {
-      const at::Tensor tensor = at::ones({100});
-      member.a.send(tensor, 1)->wait();
-      expectBlockedUntilTold(member, member.a, tensor);
+    if (member.rank == 1) {
+      launched.wait();
+      return;
     }
+    const at::Tensor tensor = at::ones({100});
+    EXPECT_NO_THROW(member.a.send(tensor, 1)->wait());
+    launched.count_down();
+    expectBlockedUntilTold(member, member.a, tensor);
   });
   EXPECT_THAT(report(), HasSubstr("rank 1 left without the recv for this send"));
 }

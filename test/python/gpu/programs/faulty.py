@@ -60,8 +60,9 @@ def late_rank_differs():
     differ_late(rank)
 
 
-@program(kind="mismatch", ends=(ENDED, RAISED), plain="wrong")
+@program(kind="mismatch", ends=(TOLD, RAISED), mentions=["may have started"], plain="wrong")
 def late_rank_differs_in_first_call():
+    """Rank 0 is blocked in connecting, until it is ended or rank 1's exit breaks that off."""
     differ_late(start()[0])
 
 
@@ -209,8 +210,9 @@ def items_behind_different_groups():
     use(x)
 
 
-@program(kind="deadlock", ends=(ENDED, ENDED), mentions=["send first"], plain="hangs")
+@program(kind="deadlock", mentions=["send first"], plain="hangs")
 def both_receive_first():
+    """Both are blocked in connecting. The end of one may break that off for the other."""
     rank, _ = start(timeout_s=8)
     warm()
     dist.recv(x := full(1), 1 - rank)  # blame
