@@ -30,13 +30,15 @@ def zygotes():
 
 
 @pytest.fixture
-def launch(zygotes, tmp_path):
+def launch(zygotes, tmp_path, request):
     """Start a job from a path or from source. `builtin` runs it as "gloo" with CHECKED_NCCL=1.
 
-    `loaded_with` has the variables that must be set before torch is imported.
+    `loaded_with` has the variables that must be set before torch is imported. A module whose
+    tests are not about how a process ends sets QUICK_EXIT, which `zygote.py` explains.
     """
     jobs = []
     numbers = itertools.count()
+    quick = {"QUICK_EXIT": "1"} if getattr(request.module, "QUICK_EXIT", False) else {}
 
     def start(script, ranks=2, *, hosts=1, builtin=False, loaded_with=None, **env):
         at_import = (loaded_with or {}) | ({"CHECKED_NCCL": "1"} if builtin else {})
@@ -45,7 +47,7 @@ def launch(zygotes, tmp_path):
             zygotes[key] = Zygote(**at_import)
         folder = tmp_path / f"job{next(numbers)}"
         folder.mkdir()
-        env = {"BACKEND": "gloo" if builtin else "checked_nccl", **env}
+        env = {"BACKEND": "gloo" if builtin else "checked_nccl", **quick, **env}
         jobs.append(Job(zygotes[key], script, ranks, folder, env, hosts))
         return jobs[-1]
 

@@ -4,6 +4,8 @@ import importlib.util
 
 import pytest
 
+QUICK_EXIT = True
+
 COMMON = """
     os.environ["LOCAL_RANK"] = os.environ["RANK"]
     on_gpu = os.getenv("DEVICE") == "cuda"

@@ -13,6 +13,8 @@ from torch.distributed import _functional_collectives as functional
 
 import checked_nccl
 
+QUICK_EXIT = True
+
 
 @pytest.mark.parametrize("policy", ["defer", "gate", "watch"])
 def test_random_collectives_give_the_bits_of_plain_gloo(run, hosts, policy):

@@ -7,6 +7,8 @@ from jobs import CASES
 
 from checked_nccl.testing import expect_finding
 
+QUICK_EXIT = True
+
 SWAPPED = """
     def loss():
         dist.all_reduce(torch.ones(1))  # blame

@@ -3,6 +3,8 @@
 import pytest
 from jobs import CASES, ROOT
 
+QUICK_EXIT = True
+
 EXAMPLES = {
     "own_reducer.py": (3, "mismatch", [1], ["[20]", "in send_bucket", "in on_gradient"]),
     "unused_parameters.py": (

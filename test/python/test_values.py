@@ -3,6 +3,8 @@
 import pytest
 import torch.distributed as dist
 
+QUICK_EXIT = True
+
 ON = {"CHECKED_NCCL_VALUES": "1"}
 needs_python_backends = pytest.mark.skipif(
     not hasattr(dist, "BackendBase"), reason="this torch has no backends written in Python"
