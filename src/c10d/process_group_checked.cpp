@@ -5,6 +5,9 @@
 #include <algorithm>
 #include <thread>
 
+#include "runtime/process_exit.hpp"
+#include "runtime/workers.hpp"
+
 namespace checked_nccl {
 namespace {
 
@@ -43,12 +46,25 @@ ProcessGroupChecked::~ProcessGroupChecked() {
   const bool unwinding = std::uncaught_exceptions() != 0;
   // Gloo's destructor joins threads that may be waiting for the GIL.
   interpreter().unlocked([&] {
+    bool failed = false;
     try {
-      leave(unwinding ? std::optional(Raised{"a C++ exception"}) : std::nullopt, {});
+      failed =
+          leave(unwinding ? std::optional(Raised{"a C++ exception"}) : std::nullopt, {}).failed;
     } catch (const std::exception&) {  // Interrupted, with work still in flight.
       std::ignore = inner_.release();
     }
+    const bool mayBlock = failed && checker_->inner().dialect == Dialect::OldNccl;
+    std::shared_ptr<void> owner = checker_->inner().owner;
     checker_.reset();
+    if (mayBlock) {
+      // Its destructor joins a monitor that sleeps for minutes once any rank's watchdog has fired.
+      Workers::instance().run([inner = std::move(inner_), owner = std::move(owner),
+                               busy = process_exit::skipTeardown()]() mutable {
+        owner.reset();
+        inner.reset();
+      });
+    }
+    owner.reset();
     inner_.reset();
   });
 }

@@ -59,6 +59,23 @@ def exit_status_with_async_work_on_the_gpu():
     time.sleep(4)
 
 
+@program(
+    kind="timeout", suspects=[1], ends=(ENDED, CLEAN), plain="not run", CHECKED_NCCL_EXIT_S="8"
+)
+def late_rank_leaves_after_torchs_watchdog_has_fired():
+    rank, _ = start(timeout_s=8)
+    warm()
+    if rank == 0:
+        dist.all_reduce(x := full(1))  # blame
+        use(x)
+    await_report()
+    time.sleep(5)
+    group = dist.group.WORLD
+    dist.destroy_process_group()
+    time.sleep(1)  # The abort is over, so that this thread is the last to let go of the backend.
+    del group
+
+
 def recover(fault, leave=dist.destroy_process_group):
     rank, world = start()
     warm()
