@@ -61,7 +61,7 @@ include(third_party/headers.cmake)
 
 # Parsing headers takes most of the time, so a layer's files are compiled `batch` at a time.
 function(add_layer name batch)
-  file(GLOB sources CONFIGURE_DEPENDS src/${name}/*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/${name}/*.cpp)
   add_library(checked_nccl_${name} STATIC ${sources})
   target_include_directories(checked_nccl_${name} PUBLIC src)
   target_link_libraries(checked_nccl_${name} PUBLIC ${ARGN})
@@ -69,12 +69,13 @@ function(add_layer name batch)
 endfunction()
 
 add_layer(core 16 third_party_headers)
-add_layer(transport 16 checked_nccl_core Threads::Threads)
+add_layer(os 16 checked_nccl_core Threads::Threads)
+add_layer(transport 16 checked_nccl_os)
 add_layer(runtime 16 checked_nccl_transport)
 
 if(CHECKED_NCCL_TORCH)
   add_layer(c10d 16 checked_nccl_runtime third_party_torch)
-  add_subdirectory(src/native)
+  add_subdirectory(src/cpp_api)
 endif()
 
 if(CHECKED_NCCL_PYTHON OR SKBUILD)

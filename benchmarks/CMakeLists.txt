@@ -1,7 +1,7 @@
 set(helpers ${PROJECT_SOURCE_DIR}/test/cpp)
 include_directories(${helpers})
 
-add_executable(scale scale.cpp ${helpers}/simulator.cpp)
+add_executable(scale scale.cpp ${helpers}/simulation/simulator.cpp)
 add_executable(detection detection.cpp)
 target_link_libraries(scale PRIVATE checked_nccl_runtime)
 target_link_libraries(detection PRIVATE checked_nccl_core)

@@ -3,8 +3,8 @@
 #include <functional>
 #include <iostream>
 
-#include "core/sum_check.hpp"
-#include "core/text.hpp"
+#include "core/base/text.hpp"
+#include "core/values/sum_check.hpp"
 #include "reductions.hpp"
 
 namespace checked_nccl::test {

@@ -1,7 +1,7 @@
 // The protocol at 64 to 16,384 simulated ranks, and the simulation beside real jobs: scale
 // [LARGEST]
 
-#include "scale.hpp"
+#include "simulation/scale.hpp"
 
 #include <iomanip>
 #include <iostream>
@@ -9,11 +9,11 @@
 #include <numeric>
 #include <thread>
 
-#include "core/text.hpp"
-#include "core/wire.hpp"
+#include "core/base/text.hpp"
+#include "core/protocol/wire.hpp"
 #include "memory_store.hpp"
-#include "runtime/job.hpp"
-#include "runtime/process.hpp"
+#include "runtime/job/job.hpp"
+#include "runtime/process/interpreter.hpp"
 
 namespace checked_nccl::test {
 namespace {

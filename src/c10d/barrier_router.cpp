@@ -1,7 +1,7 @@
 #include "c10d/barrier_router.hpp"
 
 #include "c10d/process_group_checked.hpp"
-#include "core/hash.hpp"
+#include "core/base/hash.hpp"
 
 namespace checked_nccl {
 

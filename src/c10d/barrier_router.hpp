@@ -3,7 +3,7 @@
 #include <atomic>
 #include <optional>
 
-#include "c10d/compat.hpp"
+#include "c10d/forwarding_backend.hpp"
 
 namespace checked_nccl {
 

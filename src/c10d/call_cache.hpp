@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "c10d/operands.hpp"
-#include "runtime/process.hpp"
+#include "runtime/process/interpreter.hpp"
 
 namespace checked_nccl {
 

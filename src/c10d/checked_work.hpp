@@ -6,10 +6,10 @@
 #include <memory>
 #include <mutex>
 
-#include "c10d/compat.hpp"
+#include "c10d/forwarding_backend.hpp"
 #include "c10d/value_probe.hpp"
-#include "runtime/channel.hpp"
-#include "runtime/workers.hpp"
+#include "os/workers.hpp"
+#include "runtime/channel/channel.hpp"
 
 namespace checked_nccl {
 

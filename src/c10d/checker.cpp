@@ -6,7 +6,7 @@
 #include "c10d/checked_work.hpp"
 #include "c10d/nccl_describer.hpp"
 #include "c10d/tensor_spec.hpp"
-#include "core/hash.hpp"
+#include "core/base/hash.hpp"
 
 namespace checked_nccl {
 namespace {

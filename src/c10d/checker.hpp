@@ -8,7 +8,7 @@
 #include "c10d/call_cache.hpp"
 #include "c10d/describer.hpp"
 #include "c10d/gpu_path.hpp"
-#include "runtime/job.hpp"
+#include "runtime/job/job.hpp"
 
 namespace checked_nccl {
 

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "c10d/tensor_spec.hpp"
-#include "core/text.hpp"
+#include "core/base/text.hpp"
 
 namespace checked_nccl {
 namespace {

@@ -3,8 +3,8 @@
 #include <stdexcept>
 #include <string>
 
-#include "c10d/compat.hpp"
 #include "c10d/dialect.hpp"
+#include "c10d/forwarding_backend.hpp"
 #include "c10d/operands.hpp"
 
 namespace checked_nccl {

@@ -8,7 +8,7 @@
 
 #include "c10d/dialect.hpp"
 #include "c10d/look_up.hpp"
-#include "transport/fork_guard.hpp"
+#include "os/fork_guard.hpp"
 
 namespace checked_nccl {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "core/report.hpp"
+#include "core/report/report.hpp"
 
 namespace checked_nccl {
 

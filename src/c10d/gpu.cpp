@@ -14,10 +14,10 @@
 #include <mutex>
 
 #include "c10d/look_up.hpp"
-#include "core/hash.hpp"
-#include "core/ring.hpp"
-#include "core/text.hpp"
-#include "transport/fork_guard.hpp"
+#include "core/base/hash.hpp"
+#include "core/base/ring_buffer.hpp"
+#include "core/base/text.hpp"
+#include "os/fork_guard.hpp"
 #include "transport/host.hpp"
 #include "transport/nccl_config.hpp"
 

@@ -6,9 +6,9 @@
 #include <optional>
 #include <string>
 
-#include "c10d/compat.hpp"
-#include "core/function_ref.hpp"
-#include "runtime/operation.hpp"
+#include "c10d/forwarding_backend.hpp"
+#include "core/base/function_ref.hpp"
+#include "runtime/channel/operation.hpp"
 
 namespace checked_nccl {
 

@@ -6,10 +6,10 @@
 #include "c10d/graph_recording.hpp"
 #include "c10d/look_up.hpp"
 #include "c10d/watchdog.hpp"
-#include "core/text.hpp"
-#include "runtime/process_exit.hpp"
-#include "runtime/unlocked.hpp"
-#include "runtime/workers.hpp"
+#include "core/base/text.hpp"
+#include "os/exit_handler.hpp"
+#include "os/workers.hpp"
+#include "runtime/process/unlocked.hpp"
 
 namespace checked_nccl {
 

@@ -4,10 +4,10 @@
 #include <memory>
 #include <optional>
 
-#include "c10d/inner.hpp"
+#include "c10d/backend_traits.hpp"
 #include "c10d/operands.hpp"
 #include "c10d/value_probe.hpp"
-#include "runtime/job.hpp"
+#include "runtime/job/job.hpp"
 
 namespace checked_nccl {
 

@@ -3,9 +3,9 @@
 #include <map>
 #include <utility>
 
-#include "core/text.hpp"
-#include "runtime/job.hpp"
-#include "transport/fork_guard.hpp"
+#include "core/base/text.hpp"
+#include "os/fork_guard.hpp"
+#include "runtime/job/job.hpp"
 
 namespace checked_nccl {
 namespace {

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "c10d/gpu.hpp"
-#include "runtime/channel.hpp"
-#include "runtime/process.hpp"
+#include "runtime/channel/channel.hpp"
+#include "runtime/process/interpreter.hpp"
 
 namespace checked_nccl {
 

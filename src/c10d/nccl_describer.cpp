@@ -5,7 +5,7 @@
 #include <stdexcept>
 
 #include "c10d/tensor_spec.hpp"
-#include "core/text.hpp"
+#include "core/base/text.hpp"
 
 namespace checked_nccl {
 namespace {

@@ -3,7 +3,7 @@
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <vector>
 
-#include "core/call.hpp"
+#include "core/call/call.hpp"
 
 namespace checked_nccl {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <thread>
 
-#include "runtime/process_exit.hpp"
-#include "runtime/workers.hpp"
+#include "os/exit_handler.hpp"
+#include "os/workers.hpp"
 
 namespace checked_nccl {
 namespace {

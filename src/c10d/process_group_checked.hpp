@@ -4,7 +4,7 @@
 
 #include "c10d/barrier_router.hpp"
 #include "c10d/checker.hpp"
-#include "c10d/compat.hpp"
+#include "c10d/forwarding_backend.hpp"
 
 namespace checked_nccl {
 

@@ -3,7 +3,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <utility>
 
-#include "runtime/rendezvous.hpp"
+#include "runtime/job/rendezvous.hpp"
 
 namespace checked_nccl {
 

@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "core/function_ref.hpp"
+#include "core/base/function_ref.hpp"
 
 namespace checked_nccl {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "core/summary.hpp"
+#include "core/values/summary.hpp"
 
 namespace checked_nccl {
 

@@ -7,7 +7,7 @@
 #include <charconv>
 #include <numeric>
 
-#include "core/text.hpp"
+#include "core/base/text.hpp"
 
 namespace checked_nccl {
 

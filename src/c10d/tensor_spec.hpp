@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "c10d/compat.hpp"
+#include "c10d/forwarding_backend.hpp"
 #include "c10d/operands.hpp"
 
 namespace checked_nccl {

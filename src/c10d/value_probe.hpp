@@ -3,11 +3,11 @@
 #include <memory>
 #include <vector>
 
-#include "c10d/compat.hpp"
 #include "c10d/dialect.hpp"
+#include "c10d/forwarding_backend.hpp"
 #include "c10d/operands.hpp"
 #include "c10d/tensor_sketch.hpp"
-#include "core/function_ref.hpp"
+#include "core/base/function_ref.hpp"
 
 namespace checked_nccl {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/spread.hpp"
+#include "core/protocol/spread.hpp"
 
 namespace checked_nccl {
 namespace {

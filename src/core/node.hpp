@@ -10,9 +10,9 @@
 #include <unordered_set>
 #include <vector>
 
-#include "core/inquiry.hpp"
-#include "core/lane.hpp"
-#include "core/roll_call.hpp"
+#include "core/failure/abort_barrier.hpp"
+#include "core/failure/inquiry.hpp"
+#include "core/matching/lane.hpp"
 
 namespace checked_nccl {
 
@@ -150,7 +150,7 @@ class Node {
 
   /// Reports a fault that this rank has found with no inquiry.
   void reportAlone(Lane& lane, const Ticket& ticket, Finding finding, Time now);
-  void reportMisfit(Lane& lane, const Mailbox::Misfit& misfit, Time now);
+  void reportMisfit(Lane& lane, const Misfit& misfit, Time now);
   void arbitrate(Verdict verdict, Time now);
   void apply(const Verdict& verdict, Time now);
   void abandonStuckCalls(Lane& lane, Time now);

@@ -9,9 +9,9 @@
 #include "c10d/store_adapter.hpp"
 #include "c10d/tensor_spec.hpp"
 #include "c10d/watchdog.hpp"
+#include "os/exit_handler.hpp"
 #include "python/python_interpreter.hpp"
 #include "python/sites.hpp"
-#include "runtime/process_exit.hpp"
 
 namespace checked_nccl {
 namespace {

@@ -13,10 +13,10 @@
 #include <map>
 #include <mutex>
 
-#include "core/text.hpp"
+#include "core/base/text.hpp"
+#include "os/fork_guard.hpp"
+#include "os/workers.hpp"
 #include "python/sites.hpp"
-#include "runtime/workers.hpp"
-#include "transport/fork_guard.hpp"
 
 namespace checked_nccl {
 namespace {

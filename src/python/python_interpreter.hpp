@@ -5,7 +5,7 @@
 #include <atomic>
 #include <string>
 
-#include "runtime/process.hpp"
+#include "runtime/process/interpreter.hpp"
 
 namespace checked_nccl {
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "core/site.hpp"
+#include "core/call/site.hpp"
 #include "python/frames.h"
 
 namespace checked_nccl {

@@ -13,7 +13,7 @@
 #include <fstream>
 #include <system_error>
 
-#include "core/hash.hpp"
+#include "core/base/hash.hpp"
 #include "transport/shared_memory.hpp"
 
 namespace checked_nccl {

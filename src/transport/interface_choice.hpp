@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "core/function_ref.hpp"
+#include "core/base/function_ref.hpp"
 #include "transport/host.hpp"
 
 namespace checked_nccl {

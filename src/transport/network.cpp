@@ -21,8 +21,8 @@
 #include <unordered_map>
 #include <utility>
 
-#include "core/text.hpp"
-#include "transport/fork_guard.hpp"
+#include "core/base/text.hpp"
+#include "os/fork_guard.hpp"
 #include "transport/host.hpp"
 #include "transport/shared_memory.hpp"
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "core/types.hpp"
-#include "transport/frames.hpp"
+#include "core/base/types.hpp"
+#include "transport/packets.hpp"
 
 namespace checked_nccl {
 

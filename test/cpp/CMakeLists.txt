@@ -1,13 +1,15 @@
+include_directories(.)
+
 if(CHECKED_NCCL_FUZZ)
-  add_executable(fuzz_wire fuzz_wire.cpp)
+  add_executable(fuzz_wire core/fuzz_wire.cpp)
   target_link_libraries(fuzz_wire PRIVATE checked_nccl_transport)
   target_link_options(fuzz_wire PRIVATE -fsanitize=fuzzer)
 endif()
 
 if(CHECKED_NCCL_TESTS)
   find_package(GTest REQUIRED)
-  file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
-  add_executable(unit_tests ${sources} simulator.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS core/*_test.cpp transport/*_test.cpp runtime/*_test.cpp simulation/*_test.cpp)
+  add_executable(unit_tests ${sources} simulation/simulator.cpp)
   set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 5)
   target_link_libraries(unit_tests PRIVATE checked_nccl_runtime GTest::gmock GTest::gtest_main)
   add_test(NAME unit_tests COMMAND unit_tests --gtest_brief=1)

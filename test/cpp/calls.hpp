@@ -3,7 +3,7 @@
 #include <memory>
 #include <utility>
 
-#include "core/call.hpp"
+#include "core/call/call.hpp"
 
 namespace checked_nccl::test {
 

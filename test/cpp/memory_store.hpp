@@ -5,7 +5,7 @@
 #include <mutex>
 #include <thread>
 
-#include "runtime/rendezvous.hpp"
+#include "runtime/job/rendezvous.hpp"
 
 namespace checked_nccl::test {
 

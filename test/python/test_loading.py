@@ -86,7 +86,7 @@ def test_every_method_of_this_torchs_backend_is_forwarded_or_declined():
     methods.discard("clone")  # Of Backend::Options.
     assert {"allreduce", "barrier", "shutdown"} <= methods
 
-    compat = (ROOT / "src/c10d/compat.hpp").read_text()
+    compat = (ROOT / "src/c10d/forwarding_backend.hpp").read_text()
     ours = compat + (ROOT / "src/c10d/process_group_checked.hpp").read_text()
     overridden = re.findall(r"(\w+)\([^;{}]*?\)\s*(?:const\s*)?override", without_comments(ours))
     listed = re.search(r"Declined on purpose:(.*?)\nclass ", compat, re.DOTALL)[1]

@@ -13,9 +13,9 @@
 
 #include "c10d/process_group_checked.hpp"
 #include "c10d/store_adapter.hpp"
-#include "core/text.hpp"
+#include "core/base/text.hpp"
 #include "fake_nccl.hpp"
-#include "runtime/workers.hpp"
+#include "os/workers.hpp"
 #include "transport/host.hpp"
 
 namespace checked_nccl::test {

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "c10d/dialect.hpp"
+#include "c10d/gpu.hpp"
+#include "runtime/job/rendezvous.hpp"
+
+namespace checked_nccl {
+
+using OptionsPtr = c10::intrusive_ptr<c10d::Backend::Options>;
+
+/// What has to be known of an inner backend to check it.
+struct Inner {
+  Dialect dialect = Dialect::Other;
+  c10::DeviceType device = c10::kCPU;  ///< The type that it serves; Gloo serves all at once.
+  std::shared_ptr<void> owner;         ///< Kept as long as the backend: Python's needs its object.
+  std::shared_ptr<Store> store;        ///< For NCCL: where the group's members claim their GPUs.
+  Gpu* gpu = &Gpu::cuda();
+  bool barrierWaitsForGpu = false;  ///< It serves the CPU in a group that stands in for NCCL.
+  /// Makes options for the child of a split, in place of those that torch passes. May be empty.
+  std::function<OptionsPtr()> childOptions;
+};
+
+}  // namespace checked_nccl

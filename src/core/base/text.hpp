@@ -1,0 +1,62 @@
+#pragma once
+
+// Small pieces of wording that every message shares.
+
+#include <sstream>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/base/types.hpp"
+
+namespace checked_nccl {
+
+template <typename... Parts>
+std::string cat(const Parts&... parts) {
+  std::ostringstream out;
+  out.imbue(std::locale::classic());
+  (out << ... << parts);
+  return out.str();
+}
+
+template <typename Range>
+std::string join(const Range& items, std::string_view separator = ", ") {
+  std::string text;
+  bool first = true;
+  for (const auto& item : items) {
+    text += cat(first ? "" : separator, item);
+    first = false;
+  }
+  return text;
+}
+
+/// "[3, 4]"
+template <typename Range>
+std::string bracketed(const Range& items) {
+  return "[" + join(items) + "]";
+}
+
+/// "a, b, c and 5 more"
+std::string joinSome(const std::vector<std::string>& items, std::size_t most);
+
+/// "rank 2" or "ranks 0-1,3". A long list is cut short and counted.
+std::string rankList(Ranks ranks);
+
+/// The verb form that agrees with `rankList(ranks)`.
+inline const char* agree(const Ranks& ranks, const char* one, const char* many) {
+  return ranks.size() == 1 ? one : many;
+}
+
+/// "1 call" or "3 calls"
+std::string counted(std::uint64_t count, std::string_view noun);
+
+/// "0.5 s" or "600 s"
+std::string seconds(Time duration);
+
+std::string_view baseName(std::string_view path);
+
+/// Escapes control characters and broken UTF-8, so that a label, path or exception message can
+/// neither drive a terminal nor forge a line of a report.
+std::string printable(std::string_view text);
+
+}  // namespace checked_nccl

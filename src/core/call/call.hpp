@@ -1,0 +1,172 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/base/types.hpp"
+#include "core/call/site.hpp"
+
+namespace checked_nccl {
+
+enum class Op : std::uint8_t {
+  AllReduce,
+  AllReduceCoalesced,
+  Broadcast,
+  Reduce,
+  AllGather,
+  AllGatherIntoTensor,
+  AllGatherCoalesced,
+  AllGatherIntoTensorCoalesced,
+  Gather,
+  GatherIntoTensor,
+  Scatter,
+  ReduceScatter,
+  ReduceScatterTensor,
+  ReduceScatterTensorCoalesced,
+  AllToAll,
+  AllToAllSingle,
+  Barrier,
+  MonitoredBarrier,
+  NewGroup,
+  SplitGroup,
+  SplittingNewGroup,  ///< A `new_group` for which NCCL splits this group's communicator.
+  Unreduced,          ///< Stands where DDP should have reduced gradients and did not.
+  Send,
+  Recv,
+};
+inline constexpr std::size_t kOpCount = static_cast<std::size_t>(Op::Recv) + 1;
+
+constexpr bool isTransfer(Op op) { return op == Op::Send || op == Op::Recv; }
+
+/// Stands in `Call::tag` for a message in a batch, where NCCL carries batches apart from single
+/// messages. No backend takes a negative tag.
+inline constexpr int kBatchTag = -1;
+
+struct OpInfo {
+  std::string_view name;  ///< As users type it.
+  Op family;              ///< Ops of one family move the same bytes, so ranks may mix them.
+  bool anySite;           ///< Correct programs commonly reach it from different lines.
+  std::string_view peer;  ///< What users call `Call::peer`; empty where the op has none.
+};
+const OpInfo& info(Op op);
+
+struct TensorSpec {
+  std::string dtype;
+  std::vector<std::int64_t> shape;
+  /// The dimensions longer than 1, counted among themselves, from outermost to innermost in
+  /// memory. Empty where that is their natural order, or where the backend copes with any.
+  std::vector<int> order;
+  int sparseDims = -1;  ///< -1 for a dense tensor.
+
+  std::int64_t numel() const;
+  bool operator==(const TensorSpec&) const = default;
+};
+using TensorSpecs = std::vector<TensorSpec>;
+
+/// What the framework above was doing at a call. It explains a fault and is never compared.
+struct Purpose {
+  std::string text;   ///< "DDP model Net, step 3, bucket 0"
+  std::string model;  ///< The DDP model's name, matching `ModelState::name`; or empty.
+  std::string phase;  ///< For DDP: "forward" or "backward".
+};
+
+struct Parameter {
+  std::string name;
+  std::string spec;  ///< "float32[5, 4]". Names may differ between ranks; this may not.
+};
+
+/// A rank's answer to a question that rides on a call: whether all ranks have chosen a GPU.
+enum class Ballot : std::uint8_t { None, Yes, No };
+
+/// Everything known about one rank's call.
+struct Call {
+  Op op = Op::Barrier;
+  std::string device;
+  TensorSpecs tensors;   ///< Must be equal on every rank.
+  TensorSpecs whole;     ///< The gathered or scattered side. Follows from `tensors`; only shown.
+  bool perRank = false;  ///< `tensors` holds one entry per member, not one per operation.
+  /// The backend moves a list one tensor at a time, which the op's flat forms cannot meet.
+  bool piecewise = false;
+  TensorSpecs sends;  ///< all_to_all: what goes to each member,
+  TensorSpecs recvs;  ///< and what is expected from each.
+  std::string reduction;
+  std::string factor;    ///< Of a PREMUL_SUM. Each rank applies its own, so it is only shown.
+  Rank peer = kAnyRank;  ///< The root, or the other end of a send or recv.
+  int tag = 0;           ///< 0 or kBatchTag on NCCL, which ignores the tags that it is given.
+  Ranks members;         ///< new_group only.
+  Ranks child;           ///< A split: the group that this rank names, which need not include it,
+  int childPlace = -1;   ///< and its place there.
+  Ballot ballot = Ballot::None;
+  std::vector<Parameter> parameters;  ///< The first call of DDP's constructor only.
+  std::string label;
+  /// Made in a future's callback. Whether that runs on the thread that set a label is up to timing.
+  bool anyLabel = false;
+  bool unchecked = false;
+  bool mayRunAhead = false;  ///< Its launch policy can start it before the ranks have agreed.
+  bool queued = false;       ///< It returns before a GPU has run it, and its end is learnt late.
+  std::string invalid;       ///< Why the call is wrong whatever the other ranks do, if it is.
+  std::string remedy;        ///< What to do about that, where `invalid` is a headline of its own.
+  bool malformed = false;    ///< `invalid` is about lengths, sizes or types, and not about layout.
+  bool refusable = false;  ///< The inner backend is expected to refuse it before it sends anything.
+  SitePtr site = unknownSite();
+  Purpose purpose;
+  std::uint64_t bytes = 0;  ///< Of the tensors that this rank passes in; for a recv, of its buffer.
+  bool audited = false;     ///< This rank has value checks on for it.
+  std::optional<std::uint64_t> checksum;  ///< Of the message, for a send that is audited.
+
+  bool stopsItself() const { return !invalid.empty() && !unchecked; }
+};
+using CallPtr = std::shared_ptr<const Call>;
+
+/// Names a call of one rank: a collective by its sequence number, a send or recv by a local count.
+struct Ticket {
+  Id lane = 0;
+  Seq number = 0;
+  bool transfer = false;
+
+  auto operator<=>(const Ticket&) const = default;
+};
+
+/// The respects in which two calls can differ, most telling first.
+enum class Field : std::uint8_t {
+  Op,
+  Device,
+  Members,
+  Model,
+  Label,
+  Count,
+  Sparsity,
+  Dtype,
+  Shape,
+  Layout,
+  Reduction,
+  Root,
+  Form,
+  None,
+};
+std::string_view name(Field field);
+
+/// The first difference that can change the result of a collective. Devices are not compared:
+/// calls meet in one lane only if their devices can work together.
+Field difference(const Call& a, const Call& b);
+
+/// The same for a message and the buffer that is to receive it.
+Field transferDifference(const Call& send, const Call& recv);
+
+/// Whether what one rank sends in an all_to_all is what the other expects.
+bool partsFit(const TensorSpec& sent, const TensorSpec& expected);
+
+/// A call as users would write it, with the place of one field in the text.
+struct Spelling {
+  std::string text;
+  std::size_t markStart = 0;
+  std::size_t markLength = 0;
+};
+Spelling spell(const Call& call, Field marked = Field::None);
+std::string spell(const TensorSpec& tensor);
+
+}  // namespace checked_nccl

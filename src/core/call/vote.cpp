@@ -1,0 +1,112 @@
+#include "core/call/vote.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/base/hash.hpp"
+
+namespace checked_nccl {
+namespace {
+
+void addTensor(Hasher& hasher, const TensorSpec& tensor) {
+  const std::int64_t numel = tensor.numel();
+  hasher.add(tensor.sparseDims).add(numel);
+  if (tensor.sparseDims >= 0) {
+    hasher.add(tensor.shape);
+  }
+  if (numel != 0) {
+    hasher.add(tensor.dtype).add(tensor.order);
+  }
+}
+
+std::uint64_t shapesDigest(const TensorSpecs& tensors) {
+  if (std::all_of(tensors.begin(), tensors.end(), [](auto& t) { return t.shape.size() == 1; })) {
+    return 0;
+  }
+  Hasher hasher;
+  for (const TensorSpec& tensor : tensors) {
+    if (tensor.numel() == 0) {
+      continue;
+    }
+    for (const std::int64_t size : tensor.shape) {
+      if (size != 1) {
+        hasher.add(size);
+      }
+    }
+    hasher.add(std::int64_t{-1});
+  }
+  return hasher.finish();
+}
+
+std::uint64_t partDigest(std::size_t from, std::size_t to, const TensorSpec& part) {
+  Hasher hasher;
+  addTensor(hasher.add(from).add(to), part);
+  return hasher.finish();
+}
+
+}  // namespace
+
+Vote voteFor(const Call& call, std::size_t index) {
+  const OpInfo& op = info(call.op);
+  Hasher fields;
+  fields.add(call.members).add(call.perRank).add(call.piecewise).add(call.reduction).add(call.peer);
+  for (const Parameter& parameter : call.parameters) {
+    fields.add(parameter.spec);
+  }
+  for (const TensorSpec& tensor : call.tensors) {
+    addTensor(fields, tensor);
+  }
+  Vote vote{.fields = fields.finish(),
+            .shapes = shapesDigest(call.tensors),
+            .site = call.site->key,
+            .lowSite = call.site->hash,
+            .highSite = call.site->hash,
+            .label = call.anyLabel ? 0 : static_cast<std::uint32_t>(hashOf(call.label)),
+            .family = static_cast<std::uint8_t>(op.family),
+            .saidNo = call.ballot == Ballot::No};
+  for (std::size_t peer = 0; peer < call.sends.size(); ++peer) {
+    vote.balance += partDigest(index, peer, call.sends[peer]);
+  }
+  for (std::size_t peer = 0; peer < call.recvs.size(); ++peer) {
+    vote.balance -= partDigest(peer, index, call.recvs[peer]);
+  }
+  if (call.childPlace >= 0 && std::cmp_less(call.childPlace, call.child.size())) {
+    const auto place = static_cast<std::size_t>(call.childPlace);
+    vote.balance += hashOf(call.child, place) - hashOf(call.child, (place + 1) % call.child.size());
+  }
+  vote.raise(Vote::Unchecked, call.unchecked);
+  vote.raise(Vote::AnySite, op.anySite || call.site->exempt);
+  vote.raise(Vote::Invalid, call.stopsItself());
+  vote.raise(call.audited ? Vote::Audited : Vote::Unaudited, true);
+  return vote;
+}
+
+void Vote::merge(const Vote& other) {
+  const auto clash = [](auto a, auto b) { return a != 0 && b != 0 && a != b; };
+  flags |= other.flags;
+  saidNo |= other.saidNo;
+  raise(OpDiffers, family != other.family);
+  raise(FieldsDiffer,
+        fields != other.fields || clash(shapes, other.shapes) || clash(label, other.label));
+  raise(SitesDiffer, !sameSite(site, other.site));
+  shapes = std::max(shapes, other.shapes);
+  label = std::max(label, other.label);
+  last = std::max(last, other.last);
+  balance += other.balance;
+  site = std::max(site, other.site);
+  if (lowSite == 0 || (other.lowSite != 0 && other.lowSite < lowSite)) {
+    lowSite = other.lowSite;
+  }
+  highSite = std::max(highSite, other.highSite);
+}
+
+bool Vote::conflicts(SitePolicy policy) const {
+  return has(OpDiffers) || has(Invalid) || (has(FieldsDiffer) && !has(Unchecked)) ||
+         (policy == SitePolicy::Error && sitesMatter());
+}
+
+bool Vote::approves(SitePolicy policy) const {
+  return !conflicts(policy) && (balance == 0 || has(Unchecked));
+}
+
+}  // namespace checked_nccl

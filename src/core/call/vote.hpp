@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/call/call.hpp"
+
+namespace checked_nccl {
+
+enum class SitePolicy : std::uint8_t { Off, Warn, Error };
+
+/// The fixed-size digest of one rank's call, or of several ranks' calls merged.
+///
+/// Merging is associative and commutative in all that decides the outcome, so votes can be
+/// combined in any tree and every rank still comes to the same result.
+struct Vote {
+  enum Flag : std::uint8_t {
+    OpDiffers = 1,
+    FieldsDiffer = 2,
+    SitesDiffer = 4,
+    Unchecked = 8,
+    AnySite = 16,
+    Invalid = 32,
+    Audited = 64,
+    Unaudited = 128,
+  };
+
+  std::uint64_t fields = 0;  ///< Of all that must be equal, with shapes reduced to their size.
+  std::uint64_t shapes = 0;  ///< Of the shapes; 0 for flat tensors, which fit any shape.
+  /// Each all_to_all part is added by its sender and subtracted by its receiver, so the total over
+  /// all ranks is 0 if they agree. In a split, each member of a child passes a part to the next.
+  std::uint64_t balance = 0;
+  SiteKey site{};              ///< The deepest stack among the merged votes.
+  std::uint32_t lowSite = 0;   ///< The least and the greatest `Site::hash` among them, which
+  std::uint32_t highSite = 0;  ///< name a pair of sites in the same way on every rank.
+  std::uint32_t label = 0;     ///< 0 fits any label.
+  /// The place in the group, plus 1, of the member that all others were waiting for; 0 if none was.
+  std::uint16_t last = 0;
+  std::uint8_t family : 7 = 0;
+  std::uint8_t saidNo : 1 = 0;  ///< Some rank's ballot is `Ballot::No`.
+  std::uint8_t flags = 0;
+
+  bool has(Flag flag) const { return (flags & flag) != 0; }
+  void raise(Flag flag, bool condition) { flags |= condition ? int{flag} : 0; }
+  void merge(const Vote& other);
+
+  /// Whether the merged votes, which may be only some of the group's, rule the call out.
+  bool conflicts(SitePolicy policy) const;
+
+  /// Whether the call may run, given the merged votes of the whole group.
+  bool approves(SitePolicy policy) const;
+
+  /// Whether the sites differ for a call at which ranks are expected to be on the same line.
+  bool sitesMatter() const { return has(SitesDiffer) && !has(AnySite) && !has(Unchecked); }
+};
+static_assert(sizeof(Vote) == 64 && std::is_trivially_copyable_v<Vote>);
+
+/// `index` is the calling rank's position in the group.
+Vote voteFor(const Call& call, std::size_t index);
+
+}  // namespace checked_nccl

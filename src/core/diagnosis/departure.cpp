@@ -1,0 +1,169 @@
+// Faults in which a rank is gone.
+
+#include <algorithm>
+#include <utility>
+
+#include "core/base/text.hpp"
+#include "core/diagnosis/diagnosis.hpp"
+
+namespace checked_nccl {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Time for the other ranks to arrive or leave, so that the report names all who are gone. It also
+/// lets an operation end that a rank outlived by only a moment.
+constexpr Time kPatience = 500ms;
+
+/// NCCL's watchdog, from which the end of a GPU operation is learnt, can look only once a second.
+constexpr Time kGpuPatience = 1200ms;
+
+/// Whether a departed rank had done its share of a collective.
+bool didItsShare(const Evidence& evidence, Rank rank) {
+  const Census& census = evidence.census;
+  if (const LaneStatus* lane = census.lane(rank, evidence.lane.id)) {
+    // A rank that still answers is finishing the calls that it has made.
+    const bool finishing = census.presence(rank) == Presence::Answered;
+    return (finishing ? lane->posted : lane->finished) > evidence.seq();
+  }
+  if (census.presence(rank) != Presence::Vanished) {
+    // It has no record of the lane. If the votes are in, it closed it long ago, with all done.
+    return evidence.need.matched;
+  }
+  return std::ranges::any_of(evidence.lane.members, [&](Rank witness) {
+    const LaneStatus* lane = census.lane(witness, evidence.lane.id);
+    return lane != nullptr && contains(lane->finishedBy, rank);
+  });
+}
+
+/// Whether a departed rank may still be the other end of a transfer.
+bool mayYetTransfer(const Evidence& evidence, Rank rank) {
+  const Need& need = evidence.need;
+  const Census& census = evidence.census;
+  const Status* status = census.status(rank);
+  if (status == nullptr) {
+    return false;
+  }
+  if (need.matched) {  // A rank that leaves in good order finishes its matched transfers first.
+    return census.presence(rank) == Presence::Answered || !status->raised;
+  }
+  const LaneStatus* lane = census.lane(rank, evidence.lane.id);
+  if (lane == nullptr || census.presence(rank) == Presence::Left) {
+    return false;
+  }
+  // Its answer follows all that it sent before, so only what we have sent can still be on its way.
+  const auto listens = [&](const OpenTransfer& open) {
+    return open.from == rank && open.call->op == Op::Recv &&
+           (open.call->peer == census.self || open.call->peer == kAnyRank) &&
+           open.call->tag == need.call->tag;
+  };
+  return need.call->op == Op::Send && (lane->openCut || std::ranges::any_of(lane->open, listens));
+}
+
+Ranks missedRanks(const Evidence& evidence) {
+  const Need& need = evidence.need;
+  const bool onePeer = need.ticket.transfer && need.peer != kAnyRank;
+  const Ranks needed =
+      without(onePeer ? Ranks{need.peer} : evidence.lane.members, {evidence.census.self});
+  Ranks missed;
+  for (const Rank rank : needed) {
+    if (evidence.census.departed(rank, evidence.lane.id) &&
+        !(need.ticket.transfer ? mayYetTransfer(evidence, rank) : didItsShare(evidence, rank))) {
+      missed.push_back(rank);
+    }
+  }
+  // Any one sender would do for an any-source recv.
+  return need.ticket.transfer && missed.size() < needed.size() ? Ranks{} : sorted(missed);
+}
+
+void describeLoss(const Evidence& evidence, const Ranks& lost, Finding& finding) {
+  Ranks raised;
+  for (const Rank rank : lost) {
+    if (evidence.census.status(rank) != nullptr) {
+      raised.push_back(rank);
+    }
+  }
+  const Ranks vanished = without(lost, raised);
+  finding.kind = Kind::RankLost;
+  finding.suspects = lost;
+  finding.summary = rankList(lost) + (vanished.empty() ? " raised an exception" : " died");
+  if (!raised.empty()) {
+    finding.helps.push_back(cat("Fix the exception on ", rankList(raised),
+                                "; the other ranks are only waiting for it."));
+  }
+  if (!vanished.empty()) {
+    finding.helps.push_back(cat("The cause is not known here. Read the end of the log of ",
+                                rankList(vanished),
+                                ", and look in dmesg for an out-of-memory kill or a segfault."));
+  }
+}
+
+void describeSkip(const Evidence& evidence, const Ranks& missed, const Ranks& callers,
+                  Finding& finding) {
+  const std::string_view op = info(evidence.need.call->op).name;
+  if (evidence.need.ticket.transfer) {
+    finding.suspects = missed;
+    finding.summary = cat(rankList(missed), " left without the ",
+                          evidence.need.call->op == Op::Send ? "recv" : "send", " for this ", op);
+    finding.helps.emplace_back("Every send needs one recv, with the same peer and tag.");
+    return;
+  }
+  const bool mostLeft = 2 * missed.size() > evidence.lane.members.size();
+  finding.suspects = mostLeft ? callers : missed;
+  finding.summary = mostLeft ? cat("only ", rankList(callers), " made this ", op, "; ",
+                                   rankList(missed), " left without it")
+                             : cat(rankList(missed), " left without making this ", op);
+  finding.helps.emplace_back(
+      "Every rank must make the same number of calls. Look for a break, continue, return or except "
+      "that only some ranks take.");
+}
+
+}  // namespace
+
+std::optional<Diagnosis> diagnoseDeparture(const Evidence& evidence) {
+  const Census& census = evidence.census;
+  const Need& need = evidence.need;
+  const Ranks missed = missedRanks(evidence);
+  if (missed.empty()) {
+    return std::nullopt;
+  }
+  Diagnosis diagnosis{.finding = evidence.finding(Kind::Skipped)};
+  Finding& finding = diagnosis.finding;
+  Ranks lost;
+  for (const Rank rank : missed) {
+    const Status* status = census.status(rank);
+    if (status != nullptr && status->cause) {
+      diagnosis.known = status->cause;
+      return diagnosis;
+    }
+    if (status == nullptr || status->raised) {
+      lost.push_back(rank);
+    }
+  }
+
+  Ranks callers = {census.self};
+  Ranks absent = missed;
+  if (need.ticket.transfer) {
+    finding.rows = {{.ranks = callers, .call = need.call}};
+  } else {
+    callers = sorted(without(evidence.lane.members, missed));
+    std::erase_if(callers,
+                  [&](Rank r) { return !census.call(r, evidence.lane.id, evidence.seq()); });
+    finding.rows = census.rows(callers, evidence.lane.id, evidence.seq());
+    absent = need.matched ? missed : without(evidence.lane.members, callers);
+  }
+  for (Row& row : census.absences(absent, evidence.lane.id)) {
+    finding.rows.push_back(std::move(row));
+  }
+  if (lost.empty()) {
+    describeSkip(evidence, missed, callers, finding);
+  } else {
+    describeLoss(evidence, lost, finding);
+  }
+  if (absent.size() > missed.size() || (need.matched && !need.broken)) {
+    diagnosis.patience = need.matched && need.call->queued ? kGpuPatience : kPatience;
+  }
+  return diagnosis;
+}
+
+}  // namespace checked_nccl

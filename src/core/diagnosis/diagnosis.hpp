@@ -1,0 +1,68 @@
+#pragma once
+
+// Each function is pure, and looks for one family of faults in the evidence.
+
+#include <optional>
+
+#include "core/diagnosis/snapshot.hpp"
+
+namespace checked_nccl {
+
+inline constexpr const char* kSameOrder = "Every rank must make the same calls in the same order.";
+
+/// The members' calls differ, or one is wrong by itself.
+std::optional<Diagnosis> diagnoseMismatch(const Evidence& evidence);
+
+/// The call was made from different lines.
+std::optional<Diagnosis> diagnoseSites(const Evidence& evidence, bool warning);
+
+/// The members list different ranks for a group that they are making.
+std::optional<Diagnosis> diagnoseCreation(const Evidence& evidence);
+
+/// The inner backend refused on some ranks a call that it is running on the others.
+std::optional<Diagnosis> diagnoseRejection(const Evidence& evidence);
+
+/// A rank that the call needs has left or died.
+std::optional<Diagnosis> diagnoseDeparture(const Evidence& evidence);
+
+/// How sure it is that a cycle of waits will never be broken.
+enum class Proof : std::uint8_t {
+  Certain,       ///< Its ranks have no other threads.
+  IdleThreads,   ///< They have only daemon threads that never made a call.
+  OtherThreads,  ///< They have threads that may yet make the missing calls.
+  Gpu,  ///< It runs through GPUs' queues, and the ranks' threads may not be blocked at all.
+};
+
+struct Cycle {
+  Diagnosis diagnosis;
+  Proof proof;
+};
+
+/// The need is held up by ranks that wait for each other.
+std::optional<Cycle> diagnoseCycle(const Evidence& evidence);
+
+/// The need is held up by a cycle that runs through the queues of GPUs.
+std::optional<Cycle> diagnoseQueues(const Evidence& evidence);
+
+/// Whether `rank` is blocked until the asker does something, directly or through other ranks.
+bool waitsForAsker(const Census& census, Rank rank);
+
+/// Says who is late and where they are. This always has an answer.
+Diagnosis diagnoseLateness(const Evidence& evidence, Time waited);
+
+/// A send or recv is wrong by itself.
+std::optional<Finding> describeInvalidTransfer(Rank rank, const CallPtr& call);
+
+Finding describeMisfit(const LaneSpec& lane, Rank receiver, const Misfit& misfit);
+
+/// Adds the calls before this one, where the ranks parted, and what that suggests.
+void addHistory(const Evidence& evidence, Finding& finding);
+
+/// Adds that a split needs every rank of its parent, and that a batched message misses a single
+/// one.
+void addNcclRules(const Evidence& evidence, Finding& finding);
+
+/// Adds what DDP's state says of the cause.
+void addTraining(const Evidence& evidence, Finding& finding);
+
+}  // namespace checked_nccl

@@ -1,0 +1,439 @@
+// Faults in the calls themselves.
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+#include <utility>
+
+#include "core/base/text.hpp"
+#include "core/diagnosis/diagnosis.hpp"
+
+namespace checked_nccl {
+namespace {
+
+using namespace std::chrono_literals;
+
+// The fault is already proven. These only bound the wait for ranks that would complete the picture.
+constexpr Time kPatienceWithMajority = 1s;
+constexpr Time kPatienceForMajority = 3s;
+
+Ranks ranksOf(const std::vector<Row>& rows) {
+  Ranks ranks;
+  for (const Row& row : rows) {
+    ranks.insert(ranks.end(), row.ranks.begin(), row.ranks.end());
+  }
+  return sorted(std::move(ranks));
+}
+
+struct Classes {
+  std::vector<Ranks> ranks;
+  std::vector<CallPtr> calls;  ///< The first of each class.
+};
+
+/// Sorts rows into classes that agree. Agreement is not transitive, as a flat tensor fits any shape
+/// and a short stack fits any longer one, so the most specific calls go first and the others join
+/// the largest class that they fit.
+template <typename Agree>
+Classes classify(std::vector<Row> rows, Agree agree) {
+  std::ranges::stable_sort(rows, std::greater{}, [](const Row& row) {
+    return std::tuple(voteFor(*row.call, 0).shapes != 0, !row.call->anyLabel,
+                      row.call->site->stack.size());
+  });
+  Classes classes;
+  for (const Row& row : rows) {
+    Ranks* best = nullptr;
+    for (std::size_t i = 0; i < classes.calls.size(); ++i) {
+      if (agree(*classes.calls[i], *row.call) &&
+          (best == nullptr || classes.ranks[i].size() > best->size())) {
+        best = &classes.ranks[i];
+      }
+    }
+    if (best == nullptr) {
+      classes.calls.push_back(row.call);
+      best = &classes.ranks.emplace_back();
+    }
+    best->insert(best->end(), row.ranks.begin(), row.ranks.end());
+  }
+  return classes;
+}
+
+/// Completes a diagnosis with the members that have not made the call.
+Diagnosis withAbsent(const Evidence& evidence, Finding finding, bool needsMajority) {
+  const Ranks present = ranksOf(finding.rows);
+  const Ranks absent = without(evidence.lane.members, present);
+  std::ranges::stable_sort(finding.rows, std::greater{}, [](auto& r) { return r.ranks.size(); });
+  for (Row& row : evidence.census.absences(absent, evidence.lane.id)) {
+    finding.rows.push_back(std::move(row));
+  }
+  Diagnosis diagnosis{.finding = std::move(finding)};
+  if (!std::ranges::all_of(absent,
+                           [&](Rank r) { return evidence.census.departed(r, evidence.lane.id); })) {
+    const Ranks& suspects = diagnosis.finding.suspects;
+    const bool decided =
+        !needsMajority || (!suspects.empty() &&
+                           2 * (present.size() - suspects.size()) > evidence.lane.members.size());
+    diagnosis.patience = decided ? kPatienceWithMajority : kPatienceForMajority;
+    diagnosis.finding.notes.push_back(
+        cat("it is not known what ", rankList(absent), " would have called"));
+  }
+  return diagnosis;
+}
+
+std::string helpFor(Field field) {
+  switch (field) {
+    case Field::Shape:
+      return "Pad or resize the tensors so that every rank passes the same shape.";
+    case Field::Dtype:
+      return "Give the tensor an explicit dtype; one inferred from data can differ by rank.";
+    case Field::Layout:
+      return "The backend pairs elements by their place in memory. Call .contiguous() first.";
+    case Field::Sparsity:
+      return "Pass a sparse tensor on every rank, or a dense one on every rank.";
+    case Field::Count:
+      return "Every rank must list the same tensors in the same order.";
+    case Field::Reduction:
+      return "Pass the same op= on every rank.";
+    case Field::Root:
+      return "Every rank must name the same root. src= and dst= are global ranks.";
+    case Field::Label:
+      return "The ranks are at different steps, or only some are inside checked_nccl.label().";
+    case Field::Members:
+      return "Every rank must call new_group for every group, with the same ranks and in the same "
+             "order, even for groups that it is not in.";
+    case Field::Model:
+      return "Build the same model on every rank. Sizes taken from a rank's own data can differ.";
+    case Field::Form:
+      return "Use the same form of the call on every rank.";
+    default:
+      return kSameOrder;
+  }
+}
+
+/// Names the first entry of a list that differs, where the table would cut it off or not show it.
+void noteFirstDifference(const Classes& classes, Finding& finding) {
+  const Call& a = *classes.calls[0];
+  const Call& b = *classes.calls[1];
+  const auto contrast = [&](const std::string& what, const std::string& x, const std::string& y) {
+    finding.notes.push_back(cat("the first ", what, " that differs is ", x, " on ",
+                                rankList(classes.ranks[0]), ", but ", y, " on ",
+                                rankList(classes.ranks[1])));
+  };
+  if (finding.marked == Field::Form) {
+    finding.notes.push_back(
+        a.op == b.op
+            ? cat("the first two outputs on ", rankList(classes.ranks[a.piecewise ? 1 : 0]),
+                  " are one tensor, which makes this NCCL backend gather in another way")
+            : "this NCCL backend moves a list one tensor at a time, so a list cannot meet a flat "
+              "tensor");
+  } else if (finding.marked == Field::Model) {
+    const auto [x, y] =
+        std::ranges::mismatch(a.parameters, b.parameters, {}, &Parameter::spec, &Parameter::spec);
+    const auto shown = [](auto at, const Call& call) {
+      return at == call.parameters.end() ? "missing" : at->name + " " + at->spec;
+    };
+    contrast("parameter", shown(x, a), shown(y, b));
+  } else if (a.tensors.size() > 1 && a.tensors.size() == b.tensors.size()) {
+    const auto [x, y] = std::ranges::mismatch(a.tensors, b.tensors);
+    if (x != a.tensors.end()) {
+      contrast("tensor", cat("number ", x - a.tensors.begin(), ", ", spell(*x)), spell(*y));
+    }
+  }
+}
+
+std::optional<Finding> differingCalls(const Evidence& evidence, const std::vector<Row>& rows) {
+  const bool opOnly = std::ranges::any_of(rows, [](auto& row) { return row.call->unchecked; });
+  const Classes classes = classify(rows, [&](const Call& a, const Call& b) {
+    return opOnly ? info(a.op).family == info(b.op).family : difference(a, b) == Field::None;
+  });
+  if (classes.calls.size() < 2) {
+    return std::nullopt;
+  }
+  Finding finding = evidence.finding(Kind::Mismatch);
+  finding.rows = rows;
+  finding.suspects = minority(classes.ranks);
+  bool oneLine = true;
+  for (const CallPtr& call : classes.calls) {
+    finding.marked = std::min(finding.marked, difference(*classes.calls.front(), *call));
+    oneLine = oneLine && sameSite(classes.calls.front()->site->key, call->site->key);
+  }
+  finding.summary =
+      cat(finding.suspects.empty() ? "the ranks" : rankList(finding.suspects),
+          agree(finding.suspects, " differs in ", " differ in "), name(finding.marked));
+  noteFirstDifference(classes, finding);
+  // Calls from different lines are different calls, and no change to an argument would mend that.
+  const bool argument = oneLine || finding.marked == Field::Members ||
+                        finding.marked == Field::Model || finding.marked == Field::Label ||
+                        finding.marked == Field::Form;
+  finding.helps.push_back(argument ? helpFor(finding.marked) : kSameOrder);
+  return finding;
+}
+
+std::optional<Finding> differingParts(const Evidence& evidence, const std::vector<Row>& rows) {
+  constexpr std::size_t kMostShown = 4;
+  if (std::ranges::any_of(rows, [](auto& row) { return row.call->unchecked; })) {
+    return std::nullopt;
+  }
+  const Ranks& members = evidence.lane.members;
+  std::vector<CallPtr> calls;
+  for (const Rank member : members) {
+    calls.push_back(evidence.census.call(member, evidence.lane.id, evidence.seq()));
+  }
+  Finding finding = evidence.finding(Kind::Mismatch);
+  std::map<Rank, std::size_t> involved;
+  std::size_t misfits = 0;
+  for (std::size_t from = 0; from < calls.size(); ++from) {
+    for (std::size_t to = 0; calls[from] && to < std::min(calls[from]->sends.size(), calls.size());
+         ++to) {
+      if (!calls[to] || from >= calls[to]->recvs.size() ||
+          partsFit(calls[from]->sends[to], calls[to]->recvs[from])) {
+        continue;
+      }
+      ++involved[members[from]];
+      involved[members[to]] += from == to ? 0 : 1;
+      if (++misfits <= kMostShown) {
+        finding.notes.push_back(cat("rank ", members[from], " sends ",
+                                    spell(calls[from]->sends[to]), " to rank ", members[to],
+                                    ", which expects ", spell(calls[to]->recvs[from])));
+      }
+    }
+  }
+  if (misfits == 0) {
+    return std::nullopt;
+  }
+  if (misfits > kMostShown) {
+    finding.notes.push_back(cat(misfits - kMostShown, " more pairs disagree"));
+  }
+  for (const auto& [rank, count] : involved) {
+    if (count == misfits) {
+      finding.suspects.push_back(rank);
+    }
+  }
+  finding.summary = cat("what is sent and what is expected differ on ", rankList([&] {
+                          Ranks ranks;
+                          for (const auto& [rank, count] : involved) {
+                            ranks.push_back(rank);
+                          }
+                          return ranks;
+                        }()));
+  if (finding.suspects.size() != 1) {
+    finding.suspects.clear();
+  }
+  finding.rows = rows;
+  finding.helps.emplace_back(
+      "Exchange the split sizes first, with an all_to_all_single of the counts.");
+  return finding;
+}
+
+/// Every rank that a split lists for a child must list the same ranks itself.
+std::optional<Finding> differingChildren(const Evidence& evidence, const std::vector<Row>& rows) {
+  if (std::ranges::any_of(rows, [](auto& row) { return row.call->unchecked; })) {
+    return std::nullopt;
+  }
+  for (const Row& row : rows) {
+    const Ranks& child = row.call->child;
+    const auto own = std::ranges::find_first_of(row.ranks, child);
+    for (const Row& other : rows) {
+      const auto listed = std::ranges::find_first_of(other.ranks, child);
+      if (own != row.ranks.end() && listed != other.ranks.end() && other.call->child != child) {
+        Finding finding = evidence.finding(Kind::Mismatch);
+        finding.rows = rows;
+        finding.marked = Field::Members;
+        finding.summary = "the ranks differ in members";
+        finding.notes.push_back(cat("rank ", *own, " lists rank ", *listed,
+                                    " in its new group, but rank ", *listed, " has another list"));
+        finding.helps.push_back(row.call->op == Op::SplitGroup
+                                    ? "Pass the same split_ranks on every rank."
+                                    : helpFor(Field::Members));
+        return finding;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Finding> invalidCalls(Finding finding, const std::vector<Row>& rows) {
+  CallPtr first;
+  for (const Row& row : rows) {
+    if (voteFor(*row.call, 0).has(Vote::Invalid)) {
+      finding.suspects.insert(finding.suspects.end(), row.ranks.begin(), row.ranks.end());
+      first = first ? first : row.call;
+    }
+  }
+  if (!first) {
+    return std::nullopt;
+  }
+  finding.suspects = sorted(finding.suspects);
+  finding.rows = rows;
+  if (first->op == Op::Unreduced) {
+    finding.kind = Kind::Skipped;
+    finding.summary = rankList(finding.suspects) + " did not finish DDP's all_reduce of gradients";
+    finding.notes.push_back(first->invalid);
+    return finding;
+  }
+  if (!first->remedy.empty()) {
+    finding.summary = first->invalid;
+    finding.helps.push_back(first->remedy);
+    return finding;
+  }
+  finding.summary = cat(rankList(finding.suspects), " passed ", info(first->op).name,
+                        first->malformed ? " arguments that do not fit together"
+                                         : " a tensor that the backend would misread");
+  finding.notes.push_back(first->invalid);
+  finding.helps.emplace_back(
+      first->malformed
+          ? "Correct the arguments. This NCCL backend does not check them, and would move the "
+            "wrong bytes."
+          : "Pass tensor.contiguous(), and copy the result back if it is needed in the view.");
+  return finding;
+}
+
+}  // namespace
+
+std::optional<Diagnosis> diagnoseMismatch(const Evidence& evidence) {
+  const auto rows = evidence.census.rows(evidence.lane.members, evidence.lane.id, evidence.seq());
+  if (auto finding = invalidCalls(evidence.finding(Kind::InvalidCall), rows)) {
+    return withAbsent(evidence, std::move(*finding), false);
+  }
+  auto finding = differingCalls(evidence, rows);
+  if (!finding) {
+    finding = differingParts(evidence, rows);
+  }
+  if (!finding) {
+    finding = differingChildren(evidence, rows);
+  }
+  if (finding) {
+    return withAbsent(evidence, std::move(*finding), true);
+  }
+  if (auto diagnosis =
+          evidence.policy == SitePolicy::Error ? diagnoseSites(evidence, false) : std::nullopt) {
+    return diagnosis;
+  }
+  if (!evidence.need.votedDown) {
+    return std::nullopt;
+  }
+  // The call will never run, so it must end even if the ranks that could say why are silent.
+  Finding unexplained = evidence.finding(Kind::Mismatch);
+  unexplained.rows = rows;
+  unexplained.summary = "the calls differ, but it is not known how";
+  unexplained.helps.emplace_back(kSameOrder);
+  return withAbsent(evidence, std::move(unexplained), true);
+}
+
+std::optional<Diagnosis> diagnoseSites(const Evidence& evidence, bool warning) {
+  Finding finding = evidence.finding(Kind::Callsite);
+  finding.rows = evidence.census.rows(evidence.lane.members, evidence.lane.id, evidence.seq());
+  const Classes classes =
+      classify(finding.rows, [](auto& a, auto& b) { return sameSite(a.site->key, b.site->key); });
+  const bool exempt = std::ranges::any_of(finding.rows, [](const Row& row) {
+    return (voteFor(*row.call, 0).flags & (Vote::AnySite | Vote::Unchecked)) != 0;
+  });
+  if (exempt || classes.calls.size() < 2) {
+    return std::nullopt;
+  }
+  finding.warning = warning;
+  finding.suspects = minority(classes.ranks);
+  finding.summary = finding.suspects.empty()
+                        ? "the ranks called from different lines"
+                        : rankList(finding.suspects) + " called from a different line";
+  if (warning) {
+    finding.notes.emplace_back(
+        "all ranks have met at each of these lines before, so these are probably different calls");
+  }
+  finding.helps.push_back(
+      cat(kSameOrder, " If these are meant to meet, put them in checked_nccl.unchecked()."));
+  return withAbsent(evidence, std::move(finding), true);
+}
+
+std::optional<Diagnosis> diagnoseCreation(const Evidence& evidence) {
+  const auto made = evidence.census.rows(evidence.lane.members, evidence.lane.id, 0);
+  if (std::ranges::any_of(made, [](const Row& row) { return !row.call->remedy.empty(); })) {
+    return withAbsent(evidence, *invalidCalls(evidence.finding(Kind::InvalidCall), made), false);
+  }
+  const Call& own = *evidence.need.call;
+  std::vector<Row> rows;
+  // Ranks outside the group may have any idea of it, unless they have made it for themselves.
+  bool proven = !own.invalid.empty();
+  bool complete = true;
+  Diagnosis diagnosis;
+  for (const auto& [rank, entry] : evidence.census.ranks) {
+    if (!entry.status || !entry.status->creation) {
+      complete = complete && evidence.census.departed(rank, evidence.lane.id);
+      continue;
+    }
+    addRow(rows, {.ranks = {rank}, .call = entry.status->creation});
+    proven =
+        proven || (contains(own.members, rank) && entry.status->creation->members != own.members);
+    for (const Wait& wait : entry.status->waits) {
+      const LaneStatus* lane = entry.status->lane(wait.ticket.lane);
+      if (wait.call->op == Op::NewGroup && lane != nullptr && lane->name == evidence.lane.name) {
+        diagnosis.groups.push_back(lane->group);
+        diagnosis.audience.push_back(rank);
+      }
+    }
+  }
+  if (!proven) {
+    return std::nullopt;
+  }
+  if (auto finding = differingCalls(evidence, rows)) {
+    diagnosis.finding = std::move(*finding);
+  } else {
+    diagnosis.finding = evidence.finding(Kind::Mismatch);
+    diagnosis.finding.rows = std::move(rows);
+    diagnosis.finding.summary = "the ranks differ in members";
+    diagnosis.finding.notes.push_back(own.invalid);
+    diagnosis.finding.helps.push_back(helpFor(Field::Members));
+  }
+  diagnosis.patience = complete ? Time{} : kPatienceWithMajority;
+  return diagnosis;
+}
+
+std::optional<Diagnosis> diagnoseRejection(const Evidence& evidence) {
+  Finding finding = evidence.finding(Kind::InvalidCall);
+  std::string reason;
+  for (const Rank member : sorted(evidence.lane.members)) {
+    if (evidence.census.presence(member) == Presence::Vanished) {
+      return std::nullopt;  // NCCL throws at the launch if a peer dies while it connects.
+    }
+    const LaneStatus* lane = evidence.census.lane(member, evidence.lane.id);
+    if (lane != nullptr && lane->rejected == evidence.seq()) {
+      finding.suspects.push_back(member);
+      reason = lane->rejection;
+    }
+  }
+  // Where every rank's backend refuses a call, as for an op that it lacks, all stay in step.
+  if (finding.suspects.empty() || finding.suspects.size() == evidence.lane.members.size() ||
+      contains(finding.suspects, evidence.census.self)) {
+    return std::nullopt;
+  }
+  finding.summary = cat("the backend refused the call on ", rankList(finding.suspects), " only");
+  finding.rows = evidence.census.rows(evidence.lane.members, evidence.lane.id, evidence.seq());
+  finding.notes.push_back("it said: " + reason);
+  return Diagnosis{.finding = std::move(finding), .patience = kPatienceWithMajority};
+}
+
+std::optional<Finding> describeInvalidTransfer(Rank rank, const CallPtr& call) {
+  std::optional<Finding> finding =
+      invalidCalls({.kind = Kind::InvalidCall}, {{.ranks = {rank}, .call = call}});
+  if (finding) {
+    finding->outcome = "The transfer may have started, so do not trust the buffer.";
+  }
+  return finding;
+}
+
+Finding describeMisfit(const LaneSpec& lane, Rank receiver, const Misfit& misfit) {
+  Finding finding{.kind = Kind::Mismatch, .group = lane.name};
+  finding.marked = transferDifference(*misfit.send, *misfit.recv);
+  finding.summary = cat("the send on rank ", misfit.sender, " and the recv on rank ", receiver,
+                        " differ in ", name(finding.marked));
+  finding.rows = {{.ranks = {misfit.sender}, .call = misfit.send},
+                  {.ranks = {receiver}, .call = misfit.recv}};
+  finding.helps.emplace_back(
+      "The buffer must have the size, dtype and layout of the message. If the size varies, send "
+      "it first.");
+  finding.outcome = misfit.recv->queued
+                        ? "The transfer may have started, so do not trust the buffer."
+                        : "The buffer was not written.";
+  return finding;
+}
+
+}  // namespace checked_nccl

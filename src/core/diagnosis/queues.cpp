@@ -1,0 +1,118 @@
+// Cycles that run through the queues of GPUs. A GPU call returns at once, so no thread is seen to
+// wait: one that is blocked in .item() looks like one that is busy.
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "core/diagnosis/diagnosis.hpp"
+#include "core/diagnosis/wait_graph.hpp"
+
+namespace checked_nccl {
+namespace {
+
+/// Whether no member can finish the call before all have started it.
+bool needsEveryone(const Call& call) {
+  const Op family = info(call.op).family;
+  const bool symmetric =
+      family == Op::AllReduce || family == Op::AllGather || family == Op::ReduceScatter;
+  return family == Op::Barrier ||
+         (symmetric && std::ranges::all_of(call.tensors, [](auto& t) { return t.numel() != 0; }));
+}
+
+class Search {
+ public:
+  /// With `proven`, it follows only edges that no later call can remove.
+  Search(const Census& census, bool proven) : census_(census), graph_(census), proven_(proven) {}
+
+  /// Returns whether a cycle was found, which is then `path`.
+  bool visit(Rank rank) {
+    if (const auto start = std::ranges::find(path, rank, &Edge::rank); start != path.end()) {
+      if (std::none_of(start, path.end(),
+                       [](const Edge& edge) { return edge.wait->launch != 0; })) {
+        return false;
+      }
+      path.erase(path.begin(), start);
+      return true;
+    }
+    const auto entry = census_.ranks.find(rank);
+    if (entry == census_.ranks.end() || entry->second.presence != Presence::Answered ||
+        (!proven_ && !entry->second.steady) || !visited_.insert(rank).second) {
+      return false;
+    }
+    const Status& status = *entry->second.status;
+    const auto follows = [&](const Wait& wait) { return follow(rank, wait); };
+    const auto later = std::ranges::find_if(
+        status.queue, [&](const Wait& wait) { return wait.launch != status.queue.front().launch; });
+    return std::any_of(status.queue.begin(), later, follows) ||
+           (!proven_ && std::ranges::any_of(status.waits, follows));
+  }
+
+  std::vector<Edge> path;
+
+ private:
+  bool follow(Rank rank, const Wait& wait) {
+    if (wait.bounded || (!wait.ticket.transfer && exhausted_.contains(wait.ticket))) {
+      return false;
+    }
+    path.push_back({rank, &wait});
+    const auto visits = [&](Rank other) { return visit(other); };
+    if (std::ranges::any_of(holders(rank, wait), visits) ||
+        (!proven_ && std::ranges::any_of(graph_.blockers(rank, wait).ranks, visits))) {
+      return true;
+    }
+    path.pop_back();
+    exhausted_.insert(wait.ticket);
+    return false;
+  }
+
+  /// The ranks that have launched their side of a call behind some other that has not ended.
+  Ranks holders(Rank rank, const Wait& wait) const {
+    if (wait.launch == 0 || (proven_ && !needsEveryone(*wait.call))) {
+      return {};
+    }
+    const auto sameCall = [&](const Wait& other) {
+      return wait.ticket.transfer
+                 ? other.ticket.lane == wait.ticket.lane && other.ticket.transfer &&
+                       other.call->op != wait.call->op && other.call->peer == rank
+                 : other.ticket == wait.ticket;
+    };
+    Ranks ranks = wait.ticket.transfer ? Ranks{wait.call->peer} : census_.members(wait.ticket.lane);
+    std::erase_if(ranks, [&](Rank other) {
+      const Status* status = census_.status(other);
+      if (status == nullptr) {
+        return true;
+      }
+      const auto found = std::ranges::find_if(status->queue, sameCall);
+      return found == status->queue.end() || found->launch == status->queue.front().launch ||
+             (proven_ && (found->stream == 0 || found->stream != status->queue.front().stream));
+    });
+    return ranks;
+  }
+
+  const Census& census_;
+  WaitGraph graph_;
+  bool proven_;
+  std::set<Rank> visited_;
+  std::set<Ticket> exhausted_;
+};
+
+}  // namespace
+
+std::optional<Cycle> diagnoseQueues(const Evidence& evidence) {
+  for (const Proof proof : {Proof::Certain, Proof::Gpu}) {
+    Search search(evidence.census, proof == Proof::Certain);
+    if (!search.visit(evidence.census.self)) {
+      continue;
+    }
+    Cycle cycle{describeCycle(evidence, std::move(search.path)), proof};
+    cycle.diagnosis.finding.notes.emplace_back(
+        proof == Proof::Certain
+            ? "each rank has launched the call that the other needs later, on the same stream"
+            : "a thread that waits for the GPU, as in .item(), is blocked behind such a call");
+    return cycle;
+  }
+  return std::nullopt;
+}
+
+}  // namespace checked_nccl

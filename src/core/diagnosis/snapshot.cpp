@@ -1,0 +1,128 @@
+#include "core/diagnosis/snapshot.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/base/text.hpp"
+
+namespace checked_nccl {
+namespace {
+
+/// The thread whose whereabouts explain a rank's lateness.
+const ThreadState* leadThread(const ThreadSample& sample) {
+  const auto best = std::ranges::max_element(
+      sample.threads, {}, [](auto& thread) { return std::pair(thread.madeCalls, thread.main); });
+  return best == sample.threads.end() ? nullptr : &*best;
+}
+
+Row livingRow(const Status& status) {
+  if (!status.waits.empty()) {
+    const Wait& wait = status.waits.front();
+    const LaneStatus* lane = status.lane(wait.ticket.lane);
+    return {.state = cat("waits in ", info(wait.call->op).name,
+                         lane != nullptr ? cat(" of group \"", lane->name, "\"") : ""),
+            .stack = wait.call->site->stack};
+  }
+  const ThreadState* thread = status.sample ? leadThread(*status.sample) : nullptr;
+  if (thread == nullptr || thread->stack.empty()) {
+    return {.state = "has not reached this call"};
+  }
+  return {.state = status.sample->holdsGil ? "is busy, and holds the GIL, at" : "is busy at",
+          .stack = thread->stack};
+}
+
+Row absenceRow(const Census& census, Rank rank, Id laneId) {
+  switch (census.presence(rank)) {
+    case Presence::Vanished:
+      return {.state = "ended without a word (killed, crashed or os._exit)"};
+    case Presence::Frozen:
+      return {.state = "is frozen: its host is up, but its process does not answer"};
+    case Presence::Unreachable:
+      return {.state = "is unreachable: its host does not answer"};
+    case Presence::Unasked:
+      return {.state = "is in a state that is not known"};
+    case Presence::Answered:
+    case Presence::Left:
+      break;
+  }
+  const Status& status = *census.status(rank);
+  if (!census.departed(rank, laneId)) {
+    return livingRow(status);
+  }
+  if (status.raised) {
+    return {.state = "raised " + status.raised->text, .stack = status.raised->stack};
+  }
+  const LaneStatus* lane = status.lane(laneId);
+  if (lane != nullptr && !lane->closedAt.empty()) {
+    return {.state = "called destroy_process_group", .stack = lane->closedAt};
+  }
+  return {.state = status.exiting ? "exited" : "destroyed the group"};
+}
+
+}  // namespace
+
+const Ranks& Census::members(Id lane) const {
+  static const Ranks kNone;
+  const auto found = lanes.find(lane);
+  return found == lanes.end() ? kNone : *found->second;
+}
+
+Presence Census::presence(Rank rank) const {
+  const auto found = ranks.find(rank);
+  return found == ranks.end() ? Presence::Unasked : found->second.presence;
+}
+
+const Status* Census::status(Rank rank) const {
+  const auto found = ranks.find(rank);
+  return found == ranks.end() ? nullptr : found->second.status.get();
+}
+
+const LaneStatus* Census::lane(Rank rank, Id lane) const {
+  const Status* found = status(rank);
+  return found != nullptr ? found->lane(lane) : nullptr;
+}
+
+CallPtr Census::call(Rank rank, Id laneId, Seq seq) const {
+  const LaneStatus* found = lane(rank, laneId);
+  return found != nullptr ? found->call(seq) : nullptr;
+}
+
+bool Census::departed(Rank rank, Id laneId) const {
+  if (presence(rank) == Presence::Left || presence(rank) == Presence::Vanished) {
+    return true;
+  }
+  const Status* found = status(rank);
+  const LaneStatus* own = lane(rank, laneId);
+  return found != nullptr && (found->exiting || (own != nullptr && own->closing) ||
+                              std::ranges::count(found->forgotten, laneId) != 0);
+}
+
+std::vector<Row> Census::rows(const Ranks& members, Id laneId, Seq seq) const {
+  std::vector<Row> rows;
+  for (const Rank member : sorted(members)) {
+    if (CallPtr made = call(member, laneId, seq)) {
+      addRow(rows, {.ranks = {member}, .call = std::move(made)});
+    }
+  }
+  return rows;
+}
+
+std::vector<Row> Census::absences(const Ranks& absent, Id laneId) const {
+  std::vector<Row> rows;
+  for (const Rank rank : sorted(absent)) {
+    Row row = absenceRow(*this, rank, laneId);
+    row.ranks = {rank};
+    addRow(rows, std::move(row));
+  }
+  return rows;
+}
+
+Finding Evidence::finding(Kind kind) const {
+  Finding finding{.kind = kind, .group = lane.name};
+  if (!need.ticket.transfer) {
+    finding.seq = seq();
+  }
+  return finding;
+}
+
+}  // namespace checked_nccl

@@ -1,0 +1,47 @@
+#pragma once
+
+// The edges of the wait-for graph, which the diagnoses of cycles and of lateness share.
+
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "core/diagnosis/snapshot.hpp"
+
+namespace checked_nccl {
+
+/// The ranks that a wait is provably waiting for.
+struct Blockers {
+  Ranks ranks;
+  bool anyOne = false;  ///< One of them is enough, as for an any-source recv.
+};
+
+class WaitGraph {
+ public:
+  explicit WaitGraph(const Census& census) : census_(census) {}
+
+  /// The ranks that have yet to make the call that `rank` waits for. Each answer is worked out
+  /// once, and all who wait for one collective get the same object.
+  const Blockers& blockers(Rank rank, const Wait& wait);
+
+ private:
+  const Census& census_;
+  std::map<std::pair<Ticket, Rank>, Blockers> known_;
+  Blockers none_;
+};
+
+struct Edge {
+  Rank rank;
+  const Wait* wait;
+};
+
+/// The asker's own need, as a wait.
+Wait ownWait(const Evidence& evidence);
+
+/// "waits for rank 2 in call 3 of group ..."
+Row edgeRow(const Census& census, Rank rank, const Wait& wait, const Ranks& awaited);
+
+/// A deadlock with a row for each edge. Each rank waits for the next, and the last for the first.
+Diagnosis describeCycle(const Evidence& evidence, std::vector<Edge> cycle);
+
+}  // namespace checked_nccl

@@ -1,0 +1,205 @@
+// Who is held up by whom, across groups, collectives and transfers.
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "core/base/text.hpp"
+#include "core/diagnosis/diagnosis.hpp"
+#include "core/diagnosis/wait_graph.hpp"
+
+namespace checked_nccl {
+namespace {
+
+/// Like `WaitGraph::blockers`, but an operation that is running is held up by silent ranks.
+Ranks delayersOf(const Census& census, WaitGraph& graph, Rank rank, const Wait& wait) {
+  if (!wait.matched) {
+    return graph.blockers(rank, wait).ranks;
+  }
+  const bool onePeer = wait.ticket.transfer && wait.call->peer != kAnyRank;
+  Ranks ranks = onePeer ? Ranks{wait.call->peer} : census.members(wait.ticket.lane);
+  std::erase_if(ranks, [&](Rank other) {
+    return census.status(other) != nullptr || census.presence(other) == Presence::Unasked;
+  });
+  return ranks;
+}
+
+/// How sure it is that nothing but its waits could move this rank.
+Proof proofFor(const Status& status) {
+  if (!status.sample || status.sample->holdsGil) {
+    return Proof::OtherThreads;
+  }
+  Proof proof = Proof::Certain;
+  for (const ThreadState& thread : status.sample->threads) {
+    if (std::ranges::count(status.waits, thread.id, &Wait::thread) == 0) {
+      const bool idle = thread.daemon && !thread.madeCalls;
+      proof = std::max(proof, idle ? Proof::IdleThreads : Proof::OtherThreads);
+    }
+  }
+  return proof;
+}
+
+/// The largest set of ranks of which every wait needs a rank in the set. Each has been seen twice
+/// with no activity between, so there was one moment at which all were in these waits together.
+class StuckRanks {
+ public:
+  StuckRanks(const Census& census, WaitGraph& graph, Proof proof) : census_(census), graph_(graph) {
+    for (const auto& [rank, entry] : census.ranks) {
+      if (entry.presence == Presence::Answered && entry.steady && !entry.status->busy &&
+          !entry.status->waits.empty() && proofFor(*entry.status) <= proof) {
+        ranks_.insert(rank);
+      }
+    }
+    const auto mayMove = [&](Rank rank) {
+      return std::ranges::any_of(census.status(rank)->waits, [&](const Wait& wait) {
+        return wait.bounded || !holder(rank, wait);
+      });
+    };
+    for (std::size_t before = 0; before != ranks_.size();) {
+      before = ranks_.size();
+      holders_.clear();
+      for (auto rank = ranks_.begin(); rank != ranks_.end();) {
+        rank = mayMove(*rank) ? ranks_.erase(rank) : std::next(rank);
+      }
+    }
+  }
+
+  /// The first stuck rank that keeps this wait from ending.
+  std::optional<Rank> holder(Rank rank, const Wait& wait) {
+    const Blockers& blockers = graph_.blockers(rank, wait);
+    const auto [known, fresh] = holders_.try_emplace(&blockers);
+    if (fresh) {
+      const auto first =
+          std::ranges::find_if(blockers.ranks, [&](Rank r) { return ranks_.contains(r); });
+      const bool rescuable = blockers.anyOne && std::ranges::any_of(blockers.ranks, [&](Rank r) {
+                               return !ranks_.contains(r) && !census_.departed(r, wait.ticket.lane);
+                             });
+      known->second =
+          first == blockers.ranks.end() || rescuable ? std::nullopt : std::optional(*first);
+    }
+    return known->second;
+  }
+
+  /// Follows waits from `rank` until they close, and returns the loop.
+  std::vector<Edge> cycleFrom(Rank rank) {
+    std::vector<Edge> path;
+    while (std::ranges::count(path, rank, &Edge::rank) == 0) {
+      path.push_back({rank, &census_.status(rank)->waits.front()});
+      rank = holder(rank, *path.back().wait).value_or(rank);
+    }
+    path.erase(path.begin(), std::ranges::find(path, rank, &Edge::rank));
+    return path;
+  }
+
+ private:
+  const Census& census_;
+  WaitGraph& graph_;
+  std::set<Rank> ranks_;
+  std::map<const Blockers*, std::optional<Rank>> holders_;
+};
+
+/// Notes calls that a late rank has made and that nobody has met, which often explain its lateness.
+void noteOpenCalls(const Evidence& evidence, Rank rank, Finding& finding) {
+  const Status* status = evidence.census.status(rank);
+  for (const LaneStatus& lane : status != nullptr ? status->lanes : std::vector<LaneStatus>{}) {
+    const CallPtr open = lane.calls.empty() ? nullptr : lane.calls.back().call;
+    if (lane.failure) {
+      finding.notes.push_back(cat("rank ", rank, " had an earlier error: ",
+                                  lane.failure->text.substr(0, lane.failure->text.find('\n'))));
+    } else if (open && lane.id != evidence.lane.id && lane.calls.back().seq >= lane.finished) {
+      finding.notes.push_back(cat("rank ", rank, " has an open ", spell(*open).text, " in group \"",
+                                  lane.name, "\", from ", place(open->site->stack)));
+    }
+  }
+}
+
+}  // namespace
+
+std::optional<Cycle> diagnoseCycle(const Evidence& evidence) {
+  const Census& census = evidence.census;
+  WaitGraph graph(census);
+  for (const Proof proof : {Proof::Certain, Proof::IdleThreads, Proof::OtherThreads}) {
+    StuckRanks stuck(census, graph, proof);
+    if (const auto start = stuck.holder(census.self, ownWait(evidence))) {
+      return Cycle{describeCycle(evidence, stuck.cycleFrom(*start)), proof};
+    }
+  }
+  return std::nullopt;
+}
+
+bool waitsForAsker(const Census& census, Rank rank) {
+  WaitGraph graph(census);
+  std::set<Rank> seen = {rank};
+  for (std::deque<Rank> queue = {rank}; !queue.empty(); queue.pop_front()) {
+    const auto entry = census.ranks.find(queue.front());
+    if (entry == census.ranks.end() || !entry->second.steady) {
+      continue;
+    }
+    for (const Wait& wait : entry->second.status->waits) {
+      const Blockers& blockers = graph.blockers(entry->first, wait);
+      if (!blockers.anyOne || blockers.ranks.size() == 1) {
+        std::ranges::copy_if(blockers.ranks, std::back_inserter(queue),
+                             [&](Rank next) { return seen.insert(next).second; });
+      }
+    }
+  }
+  return seen.contains(census.self);
+}
+
+Diagnosis diagnoseLateness(const Evidence& evidence, Time waited) {
+  constexpr std::size_t kMostNotes = 4;
+  const Census& census = evidence.census;
+  const Need& need = evidence.need;
+  Finding finding = evidence.finding(Kind::Timeout);
+  finding.rows = need.ticket.transfer
+                     ? std::vector<Row>{{.ranks = {census.self}, .call = need.call}}
+                     : census.rows(evidence.lane.members, evidence.lane.id, evidence.seq());
+  WaitGraph graph(census);
+  const Ranks first = delayersOf(census, graph, census.self, ownWait(evidence));
+
+  // A rank that is itself waiting is only passing the delay on.
+  std::set<Rank> seen(first.begin(), first.end());
+  for (std::deque<Rank> queue(first.begin(), first.end()); !queue.empty(); queue.pop_front()) {
+    const Rank rank = queue.front();
+    const Status* status = census.status(rank);
+    const Wait* wait = status != nullptr && !status->waits.empty() ? status->waits.data() : nullptr;
+    const Ranks awaited = wait != nullptr ? delayersOf(census, graph, rank, *wait) : Ranks{};
+    if (awaited.empty()) {
+      finding.suspects.push_back(rank);
+      continue;
+    }
+    addRow(finding.rows, edgeRow(census, rank, *wait, awaited));
+    std::ranges::copy_if(awaited, std::back_inserter(queue),
+                         [&](Rank next) { return seen.insert(next).second; });
+  }
+  finding.suspects = sorted(finding.suspects);
+  for (Row& row : census.absences(finding.suspects, evidence.lane.id)) {
+    finding.rows.push_back(std::move(row));
+  }
+  for (const Rank rank : finding.suspects) {
+    noteOpenCalls(evidence, rank, finding);
+  }
+  // A rank that has just been given an error of its own is a victim, and has only timed out first.
+  const auto victim = [&](Rank rank) {
+    return census.status(rank) != nullptr && census.status(rank)->cause;
+  };
+  if (!std::ranges::all_of(finding.suspects, victim)) {
+    std::erase_if(finding.suspects, victim);
+  }
+  finding.notes.resize(std::min(finding.notes.size(), kMostNotes));
+
+  const Ranks& late = finding.suspects.empty() ? first : finding.suspects;
+  if (late.empty()) {
+    finding.summary = cat("every rank made the call, but it has not ended after ", seconds(waited));
+    finding.helps.emplace_back("Check the network between the ranks.");
+  } else {
+    finding.summary = cat("waited ", seconds(waited), " for ", rankList(late));
+    finding.helps.push_back(cat("If ", rankList(late), agree(late, " is", " are"),
+                                " only slow, raise timeout= for this group."));
+  }
+  return {.finding = std::move(finding)};
+}
+
+}  // namespace checked_nccl

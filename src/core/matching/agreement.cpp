@@ -1,0 +1,241 @@
+#include "core/matching/agreement.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <unordered_set>
+#include <utility>
+
+namespace checked_nccl {
+
+Agreement::Agreement(Environment& environment, Id lane, const Ranks& members, Rank self, Seq first)
+    : environment_(environment), lane_(lane), written_(first), relayed_(first), decided_(first) {
+  const std::uint64_t ownHost = environment.hostOf(self);
+  std::unordered_set<std::uint64_t> seen;
+  Ranks leaders;
+  for (const Rank member : members) {
+    const std::uint64_t host = environment.hostOf(member);
+    if (seen.insert(host).second) {
+      leaders.push_back(member);
+    }
+    if (host == ownHost) {
+      index_ = member == self ? local_.size() : index_;
+      local_.push_back(member);
+    }
+  }
+  hosts_ = leaders.size();
+  const auto position = std::ranges::find(members, self) - members.begin();
+  if (position < std::numeric_limits<std::uint16_t>::max()) {
+    mark_ = static_cast<std::uint16_t>(position + 1);
+  }
+  if (index_ != 0) {
+    return;
+  }
+  const auto place = static_cast<std::size_t>(std::ranges::find(leaders, self) - leaders.begin());
+  if (place != 0) {
+    parent_ = leaders[(place - 1) / kFanOut];
+  }
+  for (std::size_t i = place * kFanOut + 1; i <= (place + 1) * kFanOut && i < hosts_; ++i) {
+    children_[leaders[i]];
+  }
+  attach(environment.shareBoard(lane, boardBytes(), Ranks(local_.begin() + 1, local_.end())));
+}
+
+void Agreement::attach(std::shared_ptr<void> memory) {
+  if (!board_) {
+    board_.emplace(std::move(memory), local_.size());
+    flush();
+  }
+}
+
+void Agreement::post(Vote vote) {
+  vote.last = board_ && othersHave(written_ + backlog_.size()) ? mark_ : 0;
+  backlog_.push(vote);
+  flush();
+}
+
+void Agreement::flush() {
+  const Seq before = written_;
+  while (board_ && !backlog_.empty() && written_ < decided_ + Board::kWindow) {
+    board_->row(index_).post(written_++, backlog_.front());
+    backlog_.pop_front();
+  }
+  if (written_ == before || !board_) {
+    return;
+  }
+  // Whoever posts last sees all the others' rows, and wakes those who read the votes.
+  Seq complete = written_;
+  for (std::size_t member = 0; member < local_.size(); ++member) {
+    complete = std::min(complete, board_->row(member).posted.load());
+  }
+  for (std::size_t member = 0; member < (hosts_ > 1 ? 1 : local_.size()); ++member) {
+    ringIfDue(member, complete);
+  }
+}
+
+void Agreement::ringIfDue(std::size_t member, Seq available) {
+  if (member == index_ || !board_) {
+    return;
+  }
+  std::atomic<Seq>& wakeAt = board_->row(member).wakeAt;
+  Seq wanted = wakeAt.load();
+  if (wanted != 0 && wanted <= available && wakeAt.compare_exchange_strong(wanted, 0)) {
+    environment_.ring(local_[member]);
+  }
+}
+
+void Agreement::listen(bool promptly) {
+  if (board_) {
+    const Seq next = (relays() ? relayed_ : decided_) + 1;
+    const Seq soon = written_ - std::min(written_, Board::kWindow / 4);
+    board_->row(index_).wakeAt.store(promptly || relays() ? next : std::max(next, soon));
+  }
+}
+
+bool Agreement::othersHave(Seq seq) const {
+  for (std::size_t member = 0; member < local_.size(); ++member) {
+    if (member != index_ && !board_->row(member).has(seq)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+std::optional<Vote> Agreement::hostVote(Seq seq) const {
+  if (!board_ || seq >= written_ || !othersHave(seq)) {
+    return std::nullopt;
+  }
+  Vote vote = board_->row(0).at(seq);
+  for (std::size_t member = 1; member < local_.size(); ++member) {
+    vote.merge(board_->row(member).at(seq));
+  }
+  return vote;
+}
+
+void Agreement::relay() {
+  auto& tally = std::get<Tally>(outgoing_);
+  tally.lane = lane_;
+  tally.first = relayed_;
+  tally.down = !parent_;
+  tally.votes.clear();
+  while (std::ranges::none_of(children_, [](auto& child) { return child.second.empty(); })) {
+    std::optional<Vote> vote = hostVote(relayed_);
+    if (!vote) {
+      break;
+    }
+    for (auto& [child, votes] : children_) {
+      vote->last = votes.front().last != 0 ? 0 : vote->last;
+      vote->merge(votes.front());
+      votes.pop_front();
+    }
+    tally.votes.push_back(*vote);
+    ++relayed_;
+  }
+  if (tally.votes.empty()) {
+    return;
+  }
+  if (parent_) {
+    environment_.send(*parent_, outgoing_);
+  } else {
+    announce(outgoing_);
+  }
+}
+
+void Agreement::announce(const Message& results) {
+  if (!board_) {
+    return;
+  }
+  const auto& tally = std::get<Tally>(results);
+  Seq first = tally.first;
+  for (const auto& [child, votes] : children_) {
+    environment_.send(child, results);
+  }
+  for (const Vote& result : tally.votes) {
+    board_->results().post(first++, result);
+  }
+  for (std::size_t member = 1; member < local_.size(); ++member) {
+    ringIfDue(member, first);
+  }
+}
+
+void Agreement::receive(Rank from, const Tally& tally) {
+  // A tally that does not continue the sequence follows a lost one. Dropping it stalls the lane,
+  // where taking it would pair the wrong calls.
+  if (tally.down && from == parent_ && board_) {
+    if (tally.first == std::max(board_->results().posted.load(), decided_)) {
+      std::get<Tally>(outgoing_) = tally;
+      announce(outgoing_);
+    }
+  } else if (const auto child = children_.find(from); !tally.down && child != children_.end()) {
+    if (tally.first != relayed_ + child->second.size()) {
+      return;
+    }
+    for (Vote vote : tally.votes) {
+      // The child's last member is the last of all only if the rest were in before it.
+      const std::size_t queued = child->second.size();
+      const bool late = hostVote(relayed_ + queued) && std::ranges::all_of(children_, [&](auto& c) {
+                          return c.first == from || c.second.size() > queued;
+                        });
+      vote.last = late ? vote.last : 0;
+      child->second.push(vote);
+    }
+  }
+}
+
+std::optional<Vote> Agreement::next() {
+  if (relays()) {
+    relay();
+  }
+  std::optional<Vote> result;
+  if (hosts_ == 1) {
+    result = hostVote(decided_);
+  } else if (board_ && board_->results().has(decided_)) {
+    result = board_->results().at(decided_);
+  }
+  if (result) {
+    ++decided_;
+    flush();
+  }
+  return result;
+}
+
+Vote Agreement::visible(Seq seq, Vote own) const {
+  // Outside the window, a slot may hold another call's vote or be changing.
+  if (board_ && seq >= decided_ && seq < written_) {
+    for (std::size_t member = 0; member < local_.size(); ++member) {
+      if (member != index_ && board_->row(member).has(seq)) {
+        own.merge(board_->row(member).at(seq));
+      }
+    }
+  }
+  return own;
+}
+
+void Agreement::noteFinished(Seq count) {
+  if (board_) {
+    board_->row(index_).finished.store(count, std::memory_order_release);
+  }
+}
+
+Ranks Agreement::finishedBy(Seq seq) const {
+  Ranks ranks;
+  for (std::size_t member = 0; board_ && member < local_.size(); ++member) {
+    if (board_->row(member).finished.load() > seq) {
+      ranks.push_back(local_[member]);
+    }
+  }
+  return ranks;
+}
+
+Ranks Agreement::neighbours() const {
+  Ranks ranks = local_;
+  ranks.erase(ranks.begin() + static_cast<long>(index_));
+  if (parent_) {
+    ranks.push_back(*parent_);
+  }
+  for (const auto& [child, votes] : children_) {
+    ranks.push_back(child);
+  }
+  return ranks;
+}
+
+}  // namespace checked_nccl

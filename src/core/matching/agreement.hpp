@@ -1,0 +1,88 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "core/base/ring_buffer.hpp"
+#include "core/matching/board.hpp"
+#include "core/protocol/environment.hpp"
+
+namespace checked_nccl {
+
+/// Merges the votes of a lane's members, call by call, and gives every member the result.
+///
+/// On one host, each member reads all the votes from the board. With several, the first member on
+/// each host is its leader: leaders merge their host's votes, pass them up a tree, and post the
+/// result that comes back down.
+class Agreement {
+ public:
+  static constexpr std::size_t kFanOut = 8;
+
+  Agreement(Environment& environment, Id lane, const Ranks& members, Rank self, Seq first);
+
+  std::size_t boardBytes() const { return Board::bytesFor(local_.size()); }
+  void attach(std::shared_ptr<void> memory);
+
+  /// Until then, this rank sees no vote of its host's other members, and they see none of its own.
+  bool attached() const { return board_.has_value(); }
+
+  /// Adds this rank's vote for the next call.
+  void post(Vote vote);
+
+  void receive(Rank from, const Tally& tally);
+
+  /// The result for the next undecided call, once every member has voted on it.
+  std::optional<Vote> next();
+
+  /// Whether `next` has a result from the board alone. Cheap enough to spin on.
+  bool ready() const {
+    return board_ && (hosts_ == 1 ? decided_ < written_ && othersHave(decided_)
+                                  : board_->results().has(decided_));
+  }
+
+  /// Whether all the votes come by shared memory, and so need no thread of ours to run.
+  bool oneHost() const { return hosts_ == 1; }
+
+  /// Asks to be rung when `next` will have a result. Call `next` afterwards, as it may have one
+  /// already. Unless `promptly`, the ring comes only when the backlog needs it.
+  void listen(bool promptly);
+
+  /// Whether the protocol itself needs this rank to be rung, whatever its program wants.
+  bool mustListen() const { return relays() || !backlog_.empty(); }
+
+  /// This rank's vote `own` for `seq`, merged with those that its host has posted so far.
+  Vote visible(Seq seq, Vote own) const;
+
+  void noteFinished(Seq count);
+  Ranks finishedBy(Seq seq) const;
+
+  /// The ranks that this one hears from directly.
+  Ranks neighbours() const;
+
+ private:
+  bool relays() const { return hosts_ > 1 && index_ == 0; }
+  bool othersHave(Seq seq) const;
+  std::optional<Vote> hostVote(Seq seq) const;
+  void flush();
+  void relay();
+  void announce(const Message& results);
+  void ringIfDue(std::size_t member, Seq available);
+
+  Environment& environment_;
+  Id lane_;
+  Ranks local_;             ///< The members on this host, in group order.
+  std::size_t index_ = 0;   ///< This rank's place in `local_`.
+  std::uint16_t mark_ = 0;  ///< What stands for it in `Vote::last`.
+  std::size_t hosts_ = 0;
+  std::optional<Rank> parent_;
+  std::map<Rank, Ring<Vote>> children_;  ///< What each child has sent, from `relayed_` on.
+  std::optional<Board> board_;
+  Message outgoing_ = Tally{};  ///< Kept for its memory.
+  Ring<Vote> backlog_;          ///< Own votes from `written_` on, waiting for room on the board.
+  Seq written_;
+  Seq relayed_;
+  Seq decided_;
+};
+
+}  // namespace checked_nccl

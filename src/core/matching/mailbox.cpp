@@ -1,0 +1,114 @@
+#include "core/matching/mailbox.hpp"
+
+#include <algorithm>
+#include <set>
+#include <tuple>
+#include <utility>
+
+namespace checked_nccl {
+
+bool Mailbox::pairs(const OpenTransfer& offer, const Call& recv) {
+  return (recv.peer == kAnyRank || recv.peer == offer.from) && recv.tag == offer.call->tag;
+}
+
+std::optional<Misfit> Mailbox::post(CallPtr call, Time now, Time extension) {
+  const Seq number = next_++;
+  transfers_[number] = {.call = call, .peer = call->peer, .posted = now, .extension = extension};
+  if (call->stopsItself() || call->malformed) {  // It may not even have a peer.
+    return std::nullopt;
+  }
+  if (call->op == Op::Send) {
+    const Rank receiver = call->peer;
+    environment_.send(receiver, Offer{lane_, number, std::move(call)});
+    return std::nullopt;
+  }
+  const auto offer = std::ranges::find_if(offers_, [&](auto& o) { return pairs(o, *call); });
+  if (offer == offers_.end()) {
+    recvs_.push_back(number);
+    return std::nullopt;
+  }
+  const OpenTransfer taken = std::move(*offer);
+  offers_.erase(offer);
+  return match(taken, number, now);
+}
+
+void Mailbox::noteHeld(Environment& environment, Rank sender, const Offer& offer) {
+  if (offer.call->queued) {
+    environment.send(sender, Accept{offer.lane, offer.number, true});
+  }
+}
+
+std::optional<Misfit> Mailbox::receive(Rank from, const Offer& offer, Time now) {
+  OpenTransfer open{offer.number, from, offer.call};
+  const auto recv =
+      std::ranges::find_if(recvs_, [&](Seq n) { return pairs(open, *transfers_.at(n).call); });
+  if (recv == recvs_.end()) {
+    offers_.push_back(std::move(open));
+    noteHeld(environment_, from, offer);
+    return std::nullopt;
+  }
+  const Seq number = *recv;
+  recvs_.erase(recv);
+  return match(open, number, now);
+}
+
+std::optional<Misfit> Mailbox::match(const OpenTransfer& offer, Seq recvNumber, Time now) {
+  Transfer& recv = transfers_.at(recvNumber);
+  if (transferDifference(*offer.call, *recv.call) != Field::None) {
+    return Misfit{offer.from, offer.call, recvNumber, recv.call};
+  }
+  recv.peer = offer.from;
+  recv.matched = true;
+  recv.matchedAt = now;
+  recv.sent = offer.call;
+  environment_.send(offer.from, Accept{lane_, offer.number});
+  environment_.matched({lane_, recvNumber, true}, offer.from);
+  return std::nullopt;
+}
+
+void Mailbox::receive(Rank from, const Accept& accept, Time now) {
+  const auto found = transfers_.find(accept.number);
+  if (found == transfers_.end() || found->second.peer != from || found->second.matched) {
+    return;
+  }
+  if (accept.onlyHeld) {
+    found->second.held = true;
+    environment_.held({lane_, accept.number, true});
+  } else {
+    found->second.matched = true;
+    found->second.matchedAt = now;
+    environment_.matched({lane_, accept.number, true}, self_);
+  }
+}
+
+void Mailbox::finish(Seq number) {
+  const auto found = transfers_.find(number);
+  if (found == transfers_.end()) {
+    return;
+  }
+  if (!found->second.matched) {
+    recvs_.remove(number);
+  }
+  transfers_.erase(found);
+}
+
+void Mailbox::describe(LaneStatus& status) const {
+  constexpr std::size_t kMostListed = 256;
+  // The oldest for each pair of ranks and tag is enough to tell whether a wait can end.
+  std::set<std::tuple<Op, Rank, Rank, int>> seen;
+  const auto list = [&](const OpenTransfer& open) {
+    if (status.open.size() == kMostListed) {
+      status.openCut = true;
+    } else if (seen.emplace(open.call->op, open.from, open.call->peer, open.call->tag).second) {
+      status.open.push_back(open);
+    }
+  };
+  for (const auto& [number, transfer] : transfers_) {
+    if (!transfer.matched) {
+      list({number, self_, transfer.call});
+    }
+  }
+  std::ranges::for_each(offers_, list);
+}
+
+}  // namespace checked_nccl

@@ -1,0 +1,54 @@
+#include "core/matching/site_log.hpp"
+
+namespace checked_nccl {
+namespace {
+
+constexpr std::size_t kFirstKept = 2;
+constexpr std::size_t kMostKept = 6;
+constexpr std::size_t kMostWarnedKept = 32;
+constexpr std::size_t kMostPlaces = 4096;
+
+}  // namespace
+
+bool SiteLog::record(Seq seq, const CallPtr& call, const Vote& result) {
+  if (result.has(Vote::SitesDiffer)) {
+    const Numbered entry{seq, call};
+    part(entry, result);
+    const bool warn = result.sitesMatter() && meetingPlaces_.contains(result.lowSite) &&
+                      meetingPlaces_.contains(result.highSite) &&
+                      warnedPairs_.emplace(result.lowSite, result.highSite).second;
+    if (warn) {
+      if (warned_.size() == kMostWarnedKept) {
+        warned_.erase(warned_.begin());
+      }
+      warned_.push_back(entry);
+    }
+    return warn;
+  }
+  for (auto parting = partings_.rbegin(); apart_ && parting != partings_.rend(); ++parting) {
+    parting->end = parting->end == 0 ? seq : parting->end;
+  }
+  apart_ = apartWhereItMatters_ = false;
+  lastMet_.seq = seq;
+  lastMet_.call = call;
+  if (meetingPlaces_.size() < kMostPlaces) {
+    meetingPlaces_.insert(result.lowSite);
+    meetingPlaces_.insert(result.highSite);
+  }
+  return false;
+}
+
+void SiteLog::part(const Numbered& entry, const Vote& result) {
+  // A run often opens with a barrier or broadcast that is apart by design, so the first call in it
+  // at which ranks should have met is kept as well.
+  if (!apart_ || (!apartWhereItMatters_ && result.sitesMatter())) {
+    if (partings_.size() == kMostKept) {
+      partings_.erase(partings_.begin() + kFirstKept);
+    }
+    partings_.push_back({.at = entry, .lastMet = apart_ ? Numbered{} : lastMet_});
+  }
+  apart_ = true;
+  apartWhereItMatters_ = apartWhereItMatters_ || result.sitesMatter();
+}
+
+}  // namespace checked_nccl

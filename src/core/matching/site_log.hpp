@@ -1,0 +1,36 @@
+#pragma once
+
+#include <set>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "core/protocol/messages.hpp"
+
+namespace checked_nccl {
+
+/// Remembers where a lane's ranks met from different lines, however long ago.
+///
+/// It is fed only merged votes, so every member keeps the same call numbers, each with its own
+/// call. That lets a later report put them side by side.
+class SiteLog {
+ public:
+  /// Records an approved call. Returns whether the evidence deserves a warning.
+  bool record(Seq seq, const CallPtr& call, const Vote& result);
+
+  const std::vector<Parting>& partings() const { return partings_; }
+  const std::vector<Numbered>& warned() const { return warned_; }
+
+ private:
+  void part(const Numbered& entry, const Vote& result);
+
+  Numbered lastMet_;
+  bool apart_ = false;
+  bool apartWhereItMatters_ = false;
+  std::vector<Parting> partings_;
+  std::vector<Numbered> warned_;
+  std::unordered_set<std::uint32_t> meetingPlaces_;
+  std::set<std::pair<std::uint32_t, std::uint32_t>> warnedPairs_;
+};
+
+}  // namespace checked_nccl

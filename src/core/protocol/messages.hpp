@@ -1,0 +1,103 @@
+#pragma once
+
+// What ranks tell each other. Tallies carry the fast path; the rest explains a wait or a fault.
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "core/call/vote.hpp"
+#include "core/protocol/status.hpp"
+#include "core/values/summary.hpp"
+
+namespace checked_nccl {
+
+/// Merged votes for consecutive calls, on their way up or down the tree of hosts.
+struct Tally {
+  Id lane = 0;
+  Seq first = 0;
+  bool down = false;
+  std::vector<Vote> votes;
+};
+
+/// Announces a send to its receiver.
+struct Offer {
+  Id lane = 0;
+  Seq number = 0;
+  CallPtr call;
+};
+
+/// Tells a sender that a fitting recv has been made. The sender of a GPU message is also told if
+/// there is none yet, and so that any later one will be compared before its launch.
+struct Accept {
+  Id lane = 0;
+  Seq number = 0;
+  bool onlyHeld = false;
+};
+
+struct Query {
+  std::uint64_t round = 0;
+  std::vector<Ticket> about;
+  bool history = false;
+  bool threads = false;
+  std::string creation;  ///< The name of a group that is being made.
+  Ranks vanished;        ///< Ranks whose farewell the asker lacks.
+  Ranks onward;          ///< Ranks to pass it on to,
+  Ranks route;           ///< and those that it came through before the sender, the asker first.
+};
+
+struct Reply {
+  std::uint64_t round = 0;
+  StatusPtr status;
+  std::vector<StatusPtr> farewells;
+  Ranks route;  ///< Whom it has still to pass through, the asker first.
+};
+
+/// Fails groups. It goes first to an arbiter, which passes on only the first that it gets.
+struct Verdict {
+  ReportPtr report;
+  std::vector<Id> groups;
+  Ticket subject;  ///< Earlier collectives of this lane are sound, and may finish.
+  Ranks audience;  ///< Whom the arbiter is to tell; empty once it has.
+  Ranks silent;    ///< Those of them that cannot be relied on to pass it on.
+  Ranks onward;    ///< Ranks to pass it on to, once the arbiter has.
+};
+
+/// A member's summary of a collective's values, for the judge. Without one, it abstains.
+struct Audit {
+  Id lane = 0;
+  Seq seq = 0;
+  SummaryPtr summary;
+};
+
+/// The judge has found no fault in the calls that are numbered below `end`.
+struct Cleared {
+  Id lane = 0;
+  Seq end = 0;
+};
+
+/// These members of a lane can take an abort: their programs have the error, or nothing on a GPU.
+struct Braced {
+  Id lane = 0;
+  Ranks ranks;
+  bool all = false;  ///< So can every other that is alive.
+  Ranks onward;      ///< Ranks to pass that on to.
+};
+
+/// A member needs the lane's inner backend, which connects only if all members take part. This goes
+/// to the first member, and from there to the rest.
+struct Connect {
+  Id lane = 0;
+  Ranks onward;  ///< Ranks to pass it on to.
+};
+
+struct Farewell {
+  StatusPtr status;
+};
+
+struct FarewellHeard {};
+
+using Message = std::variant<Tally, Offer, Accept, Query, Reply, Verdict, Farewell, FarewellHeard,
+                             Audit, Cleared, Braced, Connect>;
+
+}  // namespace checked_nccl

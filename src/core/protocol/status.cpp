@@ -1,0 +1,32 @@
+#include "core/protocol/status.hpp"
+
+namespace checked_nccl {
+
+CallPtr LaneStatus::call(Seq seq) const {
+  for (const auto* list : {&calls, &warned}) {
+    for (const Numbered& entry : *list) {
+      if (entry.seq == seq) {
+        return entry.call;
+      }
+    }
+  }
+  for (const Parting& parting : partings) {
+    for (const Numbered& entry : {parting.at, parting.lastMet}) {
+      if (entry.seq == seq && entry.call) {
+        return entry.call;
+      }
+    }
+  }
+  return nullptr;
+}
+
+const LaneStatus* Status::lane(Id id) const {
+  for (const LaneStatus& lane : lanes) {
+    if (lane.id == id) {
+      return &lane;
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace checked_nccl

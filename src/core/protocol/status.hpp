@@ -1,0 +1,154 @@
+#pragma once
+
+// What a rank can say of itself, as plain data. The diagnoses see nothing else.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/report/report.hpp"
+
+namespace checked_nccl {
+
+/// A lane is one sequence of calls: the share of a group that one inner backend serves.
+struct LaneSpec {
+  Id id = 0;
+  Id group = 0;
+  std::string name;  ///< The group's name, as reports show it.
+  Ranks members;     ///< In group order.
+  Time timeout = kForever;
+  /// torch's name for the group, if call 0 is to be the `new_group` that makes it.
+  std::string creation;
+  std::string device;  ///< Empty for a lane that carries none of the program's calls.
+};
+
+/// A call that cannot end until other ranks do something.
+struct Need {
+  Ticket ticket;
+  CallPtr call;
+  Rank peer = kAnyRank;  ///< For a transfer: the other end, where known.
+  Time since{};
+  Time timeout = kForever;
+  bool matched = false;    ///< The peers have made their calls, so it is running.
+  bool halted = false;     ///< The votes so far show that it must not run.
+  bool votedDown = false;  ///< So do the votes of all members together, which is final.
+  bool broken = false;     ///< The inner backend failed it.
+  bool droppable = false;  ///< A send that nobody waited for, so no fault if never received.
+  bool warning = false;    ///< A finished call whose sites deserve a warning.
+};
+
+/// A message and the buffer that was paired with it, which do not fit.
+struct Misfit {
+  Rank sender;
+  CallPtr send;
+  Seq recvNumber;
+  CallPtr recv;
+};
+
+struct Numbered {
+  Seq seq = 0;
+  CallPtr call;
+};
+
+/// The first of a run of calls that the ranks agreed on but made from different lines.
+struct Parting {
+  Numbered at;
+  Numbered lastMet;  ///< The call before it; without a call where there was none.
+  Seq end = 0;       ///< The first call at which they met again; 0 while they are apart.
+};
+
+/// A send or recv that has not found its other half.
+struct OpenTransfer {
+  Seq number = 0;
+  Rank from = 0;  ///< The rank that made the call: this one, or a sender whose offer is held.
+  CallPtr call;
+};
+
+struct LaneStatus {
+  Id id = 0;
+  Id group = 0;
+  std::string name;
+  Seq posted = 0;        ///< Calls numbered below this have been made,
+  Seq finished = 0;      ///< and those below this have ended.
+  bool closing = false;  ///< The rank will make no further call here.
+  Stack closedAt;
+  ReportPtr failure;
+  Ranks members;  ///< Given where the rank waits in a lane that the asker may not know.
+  // Most of the rest is filled in only where a query asks about this lane, and in a farewell.
+  std::vector<Numbered> calls;
+  std::vector<Parting> partings;
+  std::vector<Numbered> warned;
+  std::optional<Seq> rejected;  ///< A call that the inner backend refused after agreement.
+  std::string rejection;
+  Ranks finishedBy;  ///< Members on this host that have finished the call asked about.
+  std::vector<OpenTransfer> open;
+  bool openCut = false;  ///< `open` is not the whole list.
+
+  CallPtr call(Seq seq) const;
+};
+
+/// A thread, or a stream of a GPU, that is blocked until a call ends.
+struct Wait {
+  std::int64_t thread = 0;
+  Ticket ticket;
+  CallPtr call;
+  bool bounded = false;      ///< It has a time limit of its own, so it ends whatever the peers do.
+  bool matched = false;      ///< Every rank that it needs has made its call.
+  std::uint64_t launch = 0;  ///< On a GPU: counts the rank's launches. A batch is one launch.
+  std::uint64_t stream = 0;  ///< On a GPU: launches with the same one run in turn. 0 if not known.
+};
+
+struct ThreadState {
+  std::int64_t id = 0;
+  bool main = false;
+  bool daemon = false;
+  bool madeCalls = false;
+  Stack stack;
+};
+
+struct ThreadSample {
+  std::vector<ThreadState> threads;
+  bool holdsGil = false;  ///< A thread kept the GIL, so only the main thread's stack is known.
+};
+
+/// What a DistributedDataParallel model has done on one rank.
+struct ModelState {
+  std::string name;
+  Id group = 0;
+  std::uint64_t forwards = 0;       ///< Forward passes that recorded gradients,
+  std::uint64_t unsynced = 0;       ///< those among them made under `no_sync`,
+  std::uint64_t steps = 0;          ///< and backward passes that reduced gradients.
+  std::uint64_t dropped = 0;        ///< Forward passes outside `no_sync` that no backward followed.
+  bool inNoSync = false;            ///< The latest forward pass was under `no_sync`.
+  bool evaluating = false;          ///< The latest forward pass recorded no gradients.
+  std::vector<std::string> unused;  ///< Parameters that got no gradient.
+  std::vector<std::string> twice;   ///< Parameters that were marked ready twice.
+};
+
+/// The exception with which a rank is leaving.
+struct Raised {
+  std::string text;
+  Stack stack;
+};
+
+/// One rank's account of itself. It also serves as the rank's farewell.
+struct Status {
+  Rank rank = 0;
+  std::uint64_t activity = 0;  ///< Changes whenever the rank makes, ends or waits for a call.
+  bool busy = false;           ///< An operation or a callback is running.
+  bool exiting = false;
+  std::optional<Raised> raised;
+  ReportPtr cause;  ///< The last error that it was given, if it has made no call since.
+  std::vector<LaneStatus> lanes;
+  std::vector<Id> forgotten;  ///< Lanes asked about that it closed too long ago to describe.
+  std::vector<Wait> waits;
+  std::vector<Wait> queue;  ///< The oldest calls that its GPU has not finished, in launch order.
+  CallPtr creation;         ///< Its new_group call for the name asked about.
+  std::optional<ThreadSample> sample;
+  std::vector<ModelState> models;
+
+  const LaneStatus* lane(Id id) const;
+};
+using StatusPtr = std::shared_ptr<const Status>;
+
+}  // namespace checked_nccl

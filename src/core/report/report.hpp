@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/call/call.hpp"
+
+namespace checked_nccl {
+
+enum class Kind : std::uint8_t {
+  Mismatch,
+  Skipped,
+  Callsite,
+  InvalidCall,
+  RankLost,
+  Deadlock,
+  Timeout,
+  BadValue,
+};
+std::string_view name(Kind kind);
+
+/// One line of a report's table: what some ranks did, or why they did nothing.
+struct Row {
+  Ranks ranks;
+  CallPtr call;       ///< Null where the ranks made no call.
+  std::string state;  ///< Stands in for the call, or follows it.
+  Stack stack;        ///< Where the ranks were, if they made no call.
+};
+
+/// Adds the ranks of `row` to the row that says the same, or else adds `row`.
+void addRow(std::vector<Row>& rows, Row row);
+
+struct PastCall {
+  Seq seq = 0;
+  std::vector<Row> rows;
+};
+
+/// A fault, as data. Both the text and the JSON are rendered from it.
+struct Finding {
+  Kind kind = Kind::Mismatch;
+  bool warning = false;
+  Ranks suspects;
+  std::string group;
+  std::optional<Seq> seq;  ///< Absent for a send or recv, which has no number.
+  std::string summary;     ///< Ends the headline: "rank 2 differs in shape".
+  Field marked = Field::None;
+  std::vector<Row> rows;
+  std::vector<PastCall> history;
+  std::vector<std::string> notes;
+  std::vector<std::string> helps;
+  std::string outcome;  ///< What became of the tensors.
+};
+
+/// A rendered finding. One rank renders it and the others receive it, so all show the same words.
+struct Report {
+  std::uint64_t id = 0;
+  bool urgent = false;  ///< The ranks may be killed before they can raise it, so print it at once.
+  std::string text;
+  std::string json;
+};
+using ReportPtr = std::shared_ptr<const Report>;
+
+ReportPtr render(const Finding& finding, std::uint64_t id);
+
+/// The table, notes and helps of a finding under another headline, for a notice.
+std::string renderNotice(const Finding& finding, const std::string& headline);
+
+/// Such as `call 3 of group "default"`.
+std::string callName(const std::string& group, std::optional<Seq> seq);
+
+}  // namespace checked_nccl

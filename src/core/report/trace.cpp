@@ -1,0 +1,124 @@
+#include "core/report/trace.hpp"
+
+#include "core/base/hash.hpp"
+#include "core/base/text.hpp"
+#include "core/call/vote.hpp"
+#include "core/report/json.hpp"
+
+namespace checked_nccl {
+namespace {
+
+constexpr int kTraceFormat = 1;
+
+std::string hex(std::uint64_t value) { return cat(std::hex, value); }
+
+double inSeconds(Time time) { return std::chrono::duration<double>(time).count(); }
+
+Json callToJson(const TracedCall& traced, std::size_t site, const TraceHeader& header) {
+  constexpr std::array kOutcomes = {"open", "agreed", "apart", "refused"};
+  const auto wallClock = [&](std::optional<Time> time) {
+    return time ? Json((*time - header.now + header.sinceEpoch).count()) : Json();
+  };
+  const Call& call = *traced.call;
+  const Vote vote = voteFor(call, 0);
+  return {{"seq", traced.seq ? Json(*traced.seq) : Json()},
+          {"op", info(call.op).name},
+          {"call", spell(call).text},
+          {"label", call.label},
+          {"purpose", call.purpose.text},
+          {"site", site},
+          {"site_key", hex(call.site->hash)},
+          {"fingerprint", hex(hashOf(vote.family, vote.fields, vote.shapes, vote.label))},
+          {"peer", traced.peer == kAnyRank ? Json() : Json(traced.peer)},
+          {"bytes", call.bytes},
+          {"vote", kOutcomes.at(static_cast<std::size_t>(traced.outcome))},
+          {"made_ns", wallClock(traced.made)},
+          {"agreed_ns", wallClock(traced.agreed)},
+          {"ended_ns", wallClock(traced.ended)}};
+}
+
+void addTotals(const Traffic& traffic, Json& json) {
+  Traffic::Count total;
+  Json ops = Json::object();
+  for (std::size_t op = 0; op < kOpCount; ++op) {
+    if (const auto [calls, bytes] = traffic.ops[op]; calls != 0) {
+      ops[std::string(info(static_cast<Op>(op)).name)] = {{"calls", calls}, {"bytes", bytes}};
+      total = {total.calls + calls, total.bytes + bytes};
+    }
+  }
+  Time waited{};
+  Json waitedFor = Json::object();
+  for (const auto& [rank, time] : traffic.waitedFor) {
+    waitedFor[cat(rank)] = inSeconds(time);
+    waited += time;
+  }
+  json.update({{"calls", total.calls},
+               {"bytes", total.bytes},
+               {"ops", ops},
+               {"waited_s", inSeconds(waited)},
+               {"waited_for", waitedFor},
+               {"arrived_last", traffic.arrivedLast}});
+}
+
+}  // namespace
+
+std::string renderTrace(const TraceHeader& header, const std::vector<LaneTrace>& lanes) {
+  std::map<const Site*, std::size_t> siteNumbers;
+  Json sites = Json::array();
+  Json groups = Json::array();
+  for (const LaneTrace& lane : lanes) {
+    Json calls = Json::array();
+    for (const TracedCall& traced : lane.calls) {
+      const auto [site, fresh] = siteNumbers.emplace(traced.call->site.get(), sites.size());
+      if (fresh) {
+        sites.push_back(toJson(traced.call->site->stack));
+      }
+      calls.push_back(callToJson(traced, site->second, header));
+    }
+    groups.push_back({{"id", hex(lane.id)},
+                      {"name", lane.name},
+                      {"device", lane.device},
+                      {"ranks", lane.members},
+                      {"failed", lane.failed},
+                      {"calls", calls}});
+  }
+  Json reports = Json::array();
+  for (const std::uint64_t report : header.reports) {
+    reports.push_back(hex(report));
+  }
+  return dump({{"format", kTraceFormat},
+               {"job", hex(header.job)},
+               {"rank", header.rank},
+               {"world_size", header.worldSize},
+               {"host", header.host},
+               {"reason", header.reason},
+               {"reports", reports},
+               {"saved_ns", header.sinceEpoch.count()},
+               {"sites", sites},
+               {"groups", groups}},
+              -1);
+}
+
+std::string renderStats(Rank rank, const std::vector<LaneTrace>& lanes) {
+  Traffic all;
+  Json groups = Json::array();
+  for (const LaneTrace& lane : lanes) {
+    Json group = {{"name", lane.name}, {"device", lane.device}, {"ranks", lane.members}};
+    addTotals(lane.traffic, group);
+    groups.push_back(std::move(group));
+    for (std::size_t op = 0; op < kOpCount; ++op) {
+      all.ops[op].calls += lane.traffic.ops[op].calls;
+      all.ops[op].bytes += lane.traffic.ops[op].bytes;
+    }
+    for (const auto& [other, time] : lane.traffic.waitedFor) {
+      all.waitedFor[other] += time;
+    }
+    all.arrivedLast += lane.traffic.arrivedLast;
+  }
+  Json stats = {{"rank", rank}};
+  addTotals(all, stats);
+  stats["groups"] = groups;
+  return dump(stats, -1);
+}
+
+}  // namespace checked_nccl

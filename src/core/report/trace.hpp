@@ -1,0 +1,74 @@
+#pragma once
+
+// A rank's recent calls and running totals, for people and tools to read afterwards.
+
+#include <array>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/call/call.hpp"
+
+namespace checked_nccl {
+
+/// How many collectives, and how many messages, of each lane a trace has.
+inline constexpr std::size_t kTraceLength = 64;
+
+struct TracedCall {
+  enum class Outcome : std::uint8_t { Open, Agreed, Apart, Refused };
+
+  CallPtr call;
+  std::optional<Seq> seq;  ///< Absent for a send or recv.
+  Rank peer = kAnyRank;
+  Outcome outcome = Outcome::Open;
+  Time made{};
+  std::optional<Time> agreed;
+  std::optional<Time> ended;
+};
+
+struct Traffic {
+  struct Count {
+    std::uint64_t calls = 0;
+    std::uint64_t bytes = 0;
+  };
+
+  std::array<Count, kOpCount> ops{};
+  std::map<Rank, Time> waitedFor;  ///< From a call until that rank, the last, had made its own.
+  std::uint64_t arrivedLast = 0;
+
+  void count(const Call& call) {
+    Count& total = ops[static_cast<std::size_t>(call.op)];
+    ++total.calls;
+    total.bytes += call.bytes;
+  }
+};
+
+struct LaneTrace {
+  Id id = 0;
+  std::string name;
+  std::string device;
+  Ranks members;
+  bool failed = false;
+  std::vector<TracedCall> calls;  ///< In the order that they were made.
+  Traffic traffic;
+};
+
+struct TraceHeader {
+  std::uint64_t job = 0;
+  Rank rank = 0;
+  std::size_t worldSize = 0;
+  std::string host;
+  std::string reason;
+  std::vector<std::uint64_t> reports;
+  Time now{};
+  Time sinceEpoch{};  ///< The same moment as `now`, on the wall clock.
+};
+
+/// As JSON, which docs/tools.md describes.
+std::string renderTrace(const TraceHeader& header, const std::vector<LaneTrace>& lanes);
+
+/// As JSON, which docs/reference.md describes.
+std::string renderStats(Rank rank, const std::vector<LaneTrace>& lanes);
+
+}  // namespace checked_nccl

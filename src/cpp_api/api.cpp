@@ -1,0 +1,184 @@
+#include <c10/util/ScopeExit.h>
+#include <unistd.h>
+
+#include <checked_nccl/checked_nccl.hpp>
+#include <cstdlib>
+#include <filesystem>
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+#include "c10d/process_group_checked.hpp"
+#include "c10d/store_adapter.hpp"
+#include "core/base/text.hpp"
+#include "cpp_api/sites.hpp"
+
+namespace checked_nccl {
+namespace {
+
+class NativeInterpreter final : public Interpreter {
+ public:
+  Caller caller(Id /*group*/, Op /*op*/, std::string_view /*dtype*/, bool /*onCpu*/) override {
+    return {nativeSite(), threadContext()};
+  }
+
+  std::optional<Raised> raised() override {
+    try {
+      if (const std::exception_ptr handled = std::current_exception()) {
+        std::rethrow_exception(handled);
+      }
+    } catch (const std::exception& error) {
+      const std::string text = error.what();
+      return Raised{text.substr(0, text.find('\n'))};
+    } catch (...) {
+      return Raised{"a C++ exception"};
+    }
+    return std::nullopt;
+  }
+
+  /// Nothing tells the program's threads from torch's, so all count as daemons until they make a
+  /// call.
+  std::optional<ThreadSample> sampleThreads() override {
+    ThreadSample sample;
+    std::error_code error;
+    for (std::filesystem::directory_iterator task("/proc/self/task", error), end;
+         !error && task != end; task.increment(error)) {
+      const std::int64_t id = std::stoll(task->path().filename());
+      sample.threads.push_back({.id = id, .main = id == ::getpid(), .daemon = id != ::getpid()});
+    }
+    return error ? std::nullopt : std::optional(sample);
+  }
+
+  std::exception_ptr error(const ReportPtr& report) override {
+    return std::make_exception_ptr(CollectiveError(report->json));
+  }
+};
+
+void startUp() {
+  [[maybe_unused]] static const int kOnce = [] {
+    setInterpreter(*new NativeInterpreter);
+    return std::atexit([] { Job::exitAll(std::nullopt); });
+  }();
+}
+
+Ranks membersOf(const c10d::Backend& inner, const GroupOptions& options,
+                const ProcessGroupChecked* world) {
+  Ranks members = options.ranks;
+  TORCH_CHECK_VALUE(!options.world || world != nullptr,
+                    "checked_nccl: options.world is not a checked backend");
+  TORCH_CHECK_VALUE(members.empty() == !options.world,
+                    "checked_nccl: a subgroup needs both options.world and options.ranks");
+  if (world == nullptr) {
+    members.resize(static_cast<std::size_t>(inner.getSize()));
+    std::iota(members.begin(), members.end(), 0);
+    return members;
+  }
+  const Rank own = world->channel()->job()->rank();
+  TORCH_CHECK_VALUE(std::cmp_equal(sorted(members).size(), inner.getSize()) &&
+                        std::cmp_equal(members.size(), inner.getSize()) &&
+                        without(members, world->channel()->members()).empty() &&
+                        members[static_cast<std::size_t>(inner.getRank())] == own,
+                    "checked_nccl: options.ranks is ", bracketed(members), ", but must be ",
+                    inner.getSize(), " different ranks of options.world, with ", own, " at place ",
+                    inner.getRank());
+  return members;
+}
+
+/// The members agree on their GPUs first, since a backend cannot be woken while it connects.
+void agreeOnGpus(Job& job, ChannelSpec spec, Store& store, c10::Device device) {
+  spec.device.clear();
+  spec.checkCreation = true;
+  const std::shared_ptr<Channel> channel = job.open(spec);
+  const auto close = c10::make_scope_exit([&] { channel->close(std::nullopt); });
+  channel->agreeOnCreation(&store, spec.name, {Gpu::cuda().identity(device), device.str()});
+}
+
+BackendPtr connected(BackendPtr backend, const std::optional<c10::Device>& device) {
+  if (device) {
+    backend->setBoundDeviceId(device);
+    backend->eagerConnectSingleDevice(*device);
+  }
+  return backend;
+}
+
+/// Returns the context that was in force.
+template <typename Change>
+ContextPtr changeContext(Change change) {
+  Context context = threadContext() ? *threadContext() : Context{};
+  change(context);
+  return std::exchange(threadContext(), std::make_shared<const Context>(std::move(context)));
+}
+
+}  // namespace
+
+CollectiveError::CollectiveError(const std::string& json)
+    : DistBackendError(nlohmann::json::parse(json).at("text").get<std::string>()), json_(json) {
+  const auto report = nlohmann::json::parse(json);
+  report.at("kind").get_to(kind_);
+  report.at("suspects").get_to(suspects_);
+}
+
+BackendPtr check(BackendPtr inner, c10::intrusive_ptr<c10d::Store> store,
+                 const GroupOptions& options) {
+  TORCH_CHECK_VALUE(inner && store, "checked_nccl: check() needs a backend and a store");
+  startUp();
+  const Settings settings = Settings::fromEnvironment();
+  const auto adapter = std::make_shared<StoreAdapter>(std::move(store));
+  const Time timeout = clampedTime(options.timeout);
+  if (settings.enabled == false) {
+    if (!options.world) {
+      meet(*adapter, membersOf(*inner, options, nullptr), inner->getRank(), settings, timeout,
+           nullptr);
+    }
+    return connected(std::move(inner), options.device);
+  }
+  const auto* world = dynamic_cast<const ProcessGroupChecked*>(options.world.get());
+  const Ranks members = membersOf(*inner, options, world);
+  const std::string backend = inner->getBackendName();
+  const Dialect dialect = dialectOf(backend);
+  const c10::DeviceType device = options.device    ? options.device->type()
+                                 : isNccl(dialect) ? c10::kCUDA
+                                                   : c10::kCPU;
+  const ChannelSpec spec{options.name, options.name, c10::DeviceTypeName(device, true), members,
+                         timeout};
+  std::shared_ptr<Job> job = world != nullptr ? world->channel()->job() : nullptr;
+  if (!job) {
+    for (const std::string& warning : settings.warnings) {
+      printLine("checked_nccl: warning: " + warning);
+    }
+    if (inner->getRank() == 0) {
+      printLine(cat("checked_nccl: checking is on: ", spec.device, " over ", printable(backend)));
+    }
+    job = Job::start(inner->getRank(), settings);
+    job->meet(*adapter, members, timeout, {.nccl = isNccl(dialect), .gloo = !isNccl(dialect)});
+  }
+  auto checked = c10::make_intrusive<ProcessGroupChecked>(
+      std::move(inner), job->open(spec),
+      Inner{.dialect = dialect, .device = device, .store = isNccl(dialect) ? adapter : nullptr});
+  checked->setGroupUid(options.name);
+  if (options.device && isNccl(dialect)) {
+    agreeOnGpus(*job, spec, *adapter, *options.device);
+  }
+  return connected(std::move(checked), options.device);
+}
+
+Scope Scope::label(const std::string& text) {
+  return Scope(changeContext(
+      [&](Context& context) { context.label += (context.label.empty() ? "" : "/") + text; }));
+}
+
+Scope Scope::unchecked() {
+  return Scope(changeContext([](Context& context) { context.unchecked = true; }));
+}
+
+Scope Scope::checkValues(const std::string& checks, std::uint64_t every) {
+  std::optional<ValueChecks> values = parseValueChecks(checks);
+  TORCH_CHECK_VALUE(values && every != 0,
+                    "checked_nccl: checkValues takes 1, 0 or a comma-separated choice of finite, "
+                    "result and untouched, and a number above 0");
+  values->every = every;
+  return Scope(changeContext([&](Context& context) { context.values = values; }));
+}
+
+Scope::~Scope() { threadContext() = std::static_pointer_cast<const Context>(outer_); }
+
+}  // namespace checked_nccl

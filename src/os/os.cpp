@@ -1,0 +1,46 @@
+#include "os/os.hpp"
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <fstream>
+
+#include "core/base/text.hpp"
+#include "os/fork_guard.hpp"
+
+namespace checked_nccl {
+
+Time monotonicNow() { return std::chrono::steady_clock::now().time_since_epoch(); }
+
+std::int64_t threadId() {
+  thread_local std::int64_t id = 0;
+  thread_local unsigned generation = 0;
+  if (id == 0 || generation != forkGeneration()) {
+    id = ::syscall(SYS_gettid);
+    generation = forkGeneration();
+  }
+  return id;
+}
+
+std::uintptr_t sleepAddress(std::int64_t thread) {
+  std::ifstream file(cat("/proc/self/task/", thread, "/syscall"));
+  file.imbue(std::locale::classic());
+  long call = -1;
+  std::uintptr_t address = 0;
+  file >> call >> std::hex >> address;
+  return file && call == SYS_futex ? address : 0;
+}
+
+void printLine(const std::string& text) {
+  const std::string line = text + "\n";
+  for (std::size_t done = 0; done < line.size();) {
+    const long count = ::write(STDERR_FILENO, line.data() + done, line.size() - done);
+    if (count < 0 && errno != EINTR) {
+      return;
+    }
+    done += static_cast<std::size_t>(std::max(count, 0L));
+  }
+}
+
+}  // namespace checked_nccl

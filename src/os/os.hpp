@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "core/base/types.hpp"
+
+namespace checked_nccl {
+
+Time monotonicNow();
+std::int64_t threadId();
+
+/// The address of the lock or condition on which a thread of this process is asleep, or 0.
+std::uintptr_t sleepAddress(std::int64_t thread);
+
+/// Writes a line to stderr in one piece, so that ranks that share a terminal do not interleave.
+void printLine(const std::string& text);
+
+}  // namespace checked_nccl

@@ -1,0 +1,85 @@
+#include "os/signals.hpp"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+
+namespace checked_nccl {
+namespace {
+
+using Handler = void (*)(int);
+
+Handler handlerOf(int signal) {
+  struct sigaction current{};
+  ::sigaction(signal, nullptr, &current);
+  return (current.sa_flags & SA_SIGINFO) != 0 ? SIG_ERR : current.sa_handler;
+}
+
+/// Keeps the signal's flags and mask.
+void replaceHandler(int signal, Handler handler, int moreFlags = 0) {
+  struct sigaction action{};
+  ::sigaction(signal, nullptr, &action);
+  action.sa_handler = handler;
+  action.sa_flags |= moreFlags;
+  ::sigaction(signal, &action, nullptr);
+}
+
+std::atomic<pid_t> holder = 0;
+std::atomic<bool> terminationRequested = false;
+
+void dieOfTermination() {
+  std::signal(SIGTERM, SIG_DFL);
+  ::kill(::getpid(), SIGTERM);
+}
+
+void onTermination(int /*signal*/) {
+  if (holder.load() == ::getpid()) {
+    terminationRequested = true;
+  } else {  // A forked child has inherited the handler.
+    dieOfTermination();
+  }
+}
+
+std::atomic<Handler> programsInterruptHandler = nullptr;
+std::atomic<bool> interrupted = false;
+
+void onInterrupt(int signal) {
+  programsInterruptHandler.load()(signal);
+  interrupted = true;
+}
+
+}  // namespace
+
+void termination::hold() {
+  if (handlerOf(SIGTERM) == SIG_DFL) {
+    holder = ::getpid();
+    replaceHandler(SIGTERM, onTermination, SA_RESTART);
+  }
+}
+
+bool termination::requested() { return terminationRequested && holder.load() == ::getpid(); }
+
+void termination::release() {
+  if (handlerOf(SIGTERM) == onTermination) {
+    std::signal(SIGTERM, SIG_DFL);
+  }
+  if (requested()) {
+    dieOfTermination();
+  }
+}
+
+bool interruption::watch(bool wanted) {
+  const Handler current = handlerOf(SIGINT);
+  if (current == onInterrupt) {
+    if (!wanted) {
+      replaceHandler(SIGINT, programsInterruptHandler);
+    }
+  } else if (wanted && current != SIG_DFL && current != SIG_IGN && current != SIG_ERR) {
+    programsInterruptHandler = current;
+    replaceHandler(SIGINT, onInterrupt);
+  }
+  return interrupted.exchange(false);
+}
+
+}  // namespace checked_nccl

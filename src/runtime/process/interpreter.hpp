@@ -1,0 +1,91 @@
+#pragma once
+
+// What the runtime needs from the process that it lives in.
+
+#include <atomic>
+#include <cstdint>
+#include <exception>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "core/base/function_ref.hpp"
+#include "core/protocol/messages.hpp"
+#include "os/os.hpp"
+
+namespace checked_nccl {
+
+/// What a thread's calls are marked with.
+struct Context {
+  std::string label;
+  bool anyLabel = false;
+  bool unchecked = false;
+  std::vector<Parameter> parameters;  ///< Of the model that DDP is being built around.
+  std::optional<ValueChecks> values;  ///< In place of those of the settings.
+};
+using ContextPtr = std::shared_ptr<const Context>;
+
+/// The calling thread's context; null for the default one.
+ContextPtr& threadContext();
+
+/// Whether a GradScaler is between scaling a loss and its update, when it expects overflows.
+std::atomic<bool>& lossIsScaled();
+
+/// Who is making a call.
+struct Caller {
+  SitePtr site = unknownSite();
+  ContextPtr context;
+  Purpose purpose;
+};
+
+/// The error that a report is raised as, unless an interpreter supplies its own.
+class ReportError : public std::runtime_error {
+ public:
+  explicit ReportError(ReportPtr report)
+      : std::runtime_error(report->text), report_(std::move(report)) {}
+  const ReportPtr& report() const { return report_; }
+
+ private:
+  ReportPtr report_;
+};
+
+/// The language runtime that the program is written in. The defaults suit plain C++.
+class Interpreter {
+ public:
+  virtual ~Interpreter() = default;
+
+  /// `dtype` is that of the call's first tensor, as users write it.
+  virtual Caller caller(Id /*group*/, Op /*op*/, std::string_view /*dtype*/, bool /*onCpu*/) {
+    return {.context = threadContext()};
+  }
+  SitePtr site() { return caller(0, Op::Barrier, {}, true).site; }
+
+  /// The parameters of a DDP model whose gradients are not finite.
+  virtual std::vector<std::string> nonFiniteGradients(const std::string& /*model*/) { return {}; }
+
+  /// The exception that the calling thread is unwinding or handling.
+  virtual std::optional<Raised> raised() { return std::nullopt; }
+
+  /// Throws if the user has pressed Ctrl-C.
+  virtual void checkInterrupt() {}
+
+  /// Whether Ctrl-C is meant to end the program, which has no handler of its own for it.
+  virtual bool interruptRaises() { return false; }
+
+  /// Runs `work`, which may block, without the interpreter's lock.
+  virtual void unlocked(FunctionRef<void()> work) { work(); }
+
+  /// May take a while. Returns nothing if the threads cannot be listed.
+  virtual std::optional<ThreadSample> sampleThreads() { return std::nullopt; }
+
+  virtual std::exception_ptr error(const ReportPtr& report) {
+    return std::make_exception_ptr(ReportError(report));
+  }
+};
+
+Interpreter& interpreter();
+
+/// `replacement` must live as long as the process.
+void setInterpreter(Interpreter& replacement);
+
+}  // namespace checked_nccl

@@ -1,0 +1,233 @@
+#include "runtime/process/settings.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <filesystem>
+#include <numeric>
+#include <set>
+#include <sstream>
+#include <stdexcept>
+
+#include "core/base/text.hpp"
+#include "transport/nccl_config.hpp"
+
+namespace checked_nccl {
+namespace {
+
+constexpr std::string_view kPrefix = "CHECKED_NCCL";
+constexpr std::array<std::string_view, 3> kSiteNames = {"off", "warn", "error"};
+constexpr std::array<std::string_view, 3> kLaunchNames = {"defer", "gate", "watch"};
+
+std::string lowered(std::string text) {
+  std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
+  return text;
+}
+
+std::string trimmed(std::string text) {
+  constexpr const char* kSpace = " \t\r\n";
+  text.erase(text.find_last_not_of(kSpace) + 1);
+  return text.erase(0, text.find_first_not_of(kSpace));
+}
+
+std::optional<bool> asBoolean(const std::string& value) {
+  const std::string word = lowered(value);
+  if (word == "1" || word == "true" || word == "on" || word == "yes") {
+    return true;
+  }
+  if (word == "0" || word == "false" || word == "off" || word == "no") {
+    return false;
+  }
+  return std::nullopt;
+}
+
+std::size_t editDistance(std::string_view a, std::string_view b) {
+  std::vector<std::size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : a) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t j = 1; j < row.size(); ++j) {
+      const std::size_t replaced = diagonal + (letter == b[j - 1] ? 0 : 1);
+      diagonal = row[j];
+      row[j] = std::min({replaced, row[j] + 1, row[j - 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+/// Reads variables, and remembers which names exist so that it can spot misspelt ones.
+class Reader {
+ public:
+  explicit Reader(const std::map<std::string, std::string>& environment)
+      : environment_(environment) {}
+
+  std::string text(const std::string& name) {
+    known_.insert(name);
+    const auto found = environment_.find(name);
+    return found == environment_.end() ? "" : trimmed(found->second);
+  }
+
+  std::optional<bool> boolean(const std::string& name) {
+    const std::string value = text(name);
+    if (!value.empty() && !asBoolean(value)) {
+      reject(name, "1 or 0 (also true/false, on/off, yes/no)");
+    }
+    return asBoolean(value);
+  }
+
+  template <typename Enum>
+  std::optional<Enum> choice(const std::string& name,
+                             const std::array<std::string_view, 3>& names) {
+    const std::string value = lowered(text(name));
+    if (value.empty()) {
+      return std::nullopt;
+    }
+    // Wherever "off" is a choice, its other spellings are too.
+    const auto* found = std::ranges::find(names, asBoolean(value) == false ? "off" : value);
+    if (found == names.end()) {
+      reject(name, "one of " + join(names));
+    }
+    return static_cast<Enum>(found - names.begin());
+  }
+
+  Time duration(const std::string& name, Time fallback, bool zeroAllowed) {
+    const std::string value = text(name);
+    if (value.empty()) {
+      return fallback;
+    }
+    double number = 0;
+    const auto [end, error] = std::from_chars(value.data(), value.data() + value.size(), number);
+    const bool inRange = number > 0 || (zeroAllowed && number == 0);
+    if (error != std::errc() || end != value.data() + value.size() || !inRange) {
+      reject(name, zeroAllowed ? "a number of seconds, such as 10 or 2.5, or 0 for never"
+                               : "a number of seconds above 0, such as 30 or 2.5");
+    }
+    using Seconds = std::chrono::duration<double>;
+    return std::chrono::duration_cast<Time>(std::min(Seconds(number), Seconds(kForever)));
+  }
+
+  ValueChecks valueChecks(const std::string& name, const std::string& samplingName) {
+    std::optional<ValueChecks> checks = parseValueChecks(text(name));
+    if (!checks) {
+      reject(name, "1, 0, or a comma-separated choice of finite, result and untouched");
+    }
+    if (const std::string value = text(samplingName); !value.empty()) {
+      const auto [end, error] =
+          std::from_chars(value.data(), value.data() + value.size(), checks->every);
+      if (error != std::errc() || end != value.data() + value.size() || checks->every == 0) {
+        reject(samplingName, "a whole number above 0, such as 100 for one call in a hundred");
+      }
+    }
+    return *checks;
+  }
+
+  std::vector<std::string> misspelt() const {
+    std::vector<std::string> warnings;
+    for (const auto& entry : environment_) {
+      const std::string name = lowered(entry.first);
+      if (name.starts_with(lowered(std::string(kPrefix))) && !known_.contains(entry.first)) {
+        const auto nearest = std::ranges::min_element(known_, {}, [&](const std::string& known) {
+          return editDistance(name, lowered(known));
+        });
+        warnings.push_back(cat(printable(entry.first),
+                               " is not a setting, and is ignored. Did you mean ", *nearest, "?"));
+      }
+    }
+    return warnings;
+  }
+
+ private:
+  [[noreturn]] void reject(const std::string& name, const std::string& choices) {
+    throw std::invalid_argument(cat("checked_nccl: ", name, "=\"", printable(text(name)),
+                                    "\" is not valid. Use ", choices, "."));
+  }
+
+  const std::map<std::string, std::string>& environment_;
+  std::set<std::string> known_;
+};
+
+}  // namespace
+
+std::optional<ValueChecks> parseValueChecks(const std::string& text) {
+  if (const std::optional<bool> all = asBoolean(trimmed(text))) {
+    return ValueChecks{*all, *all, *all};
+  }
+  ValueChecks checks;
+  std::istringstream list(lowered(text));
+  for (std::string word; std::getline(list, word, ',');) {
+    word = trimmed(word);
+    checks.finite = checks.finite || word == "finite";
+    checks.result = checks.result || word == "result";
+    checks.untouched = checks.untouched || word == "untouched";
+    if (!word.empty() && word != "finite" && word != "result" && word != "untouched") {
+      return std::nullopt;
+    }
+  }
+  return checks;
+}
+
+Settings Settings::parse(const std::map<std::string, std::string>& environment) {
+  Reader reader(environment);
+  Settings settings;
+  settings.enabled = reader.boolean("CHECKED_NCCL");
+  settings.reportDir = reader.text("CHECKED_NCCL_REPORT_DIR");
+  settings.sites =
+      reader.choice<SitePolicy>("CHECKED_NCCL_CALLSITES", kSiteNames).value_or(settings.sites);
+  settings.launch = reader.choice<Launch>("CHECKED_NCCL_LAUNCH", kLaunchNames);
+  settings.stall = reader.duration("CHECKED_NCCL_STALL_S", settings.stall, false);
+  settings.exitAfter = reader.duration("CHECKED_NCCL_EXIT_S", settings.exitAfter, true);
+  settings.hostLabel = lowered(reader.text("CHECKED_NCCL_HOST_ID"));
+  settings.longestTimeout = reader.duration("CHECKED_NCCL_TIMEOUT_S", kForever, false);
+  settings.traceAtExit = reader.boolean("CHECKED_NCCL_TRACE").value_or(false);
+  settings.values = reader.valueChecks("CHECKED_NCCL_VALUES", "CHECKED_NCCL_VALUES_EVERY");
+  settings.warnings = reader.misspelt();
+  if (settings.traceAtExit && settings.reportDir.empty()) {
+    settings.warnings.emplace_back(
+        "CHECKED_NCCL_TRACE does nothing without CHECKED_NCCL_REPORT_DIR.");
+  }
+  settings.interfaces = {reader.text("GLOO_SOCKET_IFNAME"), reader.text("NCCL_SOCKET_IFNAME"),
+                         reader.text("NCCL_SOCKET_FAMILY")};
+  return settings;
+}
+
+Settings Settings::fromEnvironment() {
+  std::map<std::string, std::string> environment;
+  for (char* const* entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view pair = *entry;
+    if (const std::size_t equals = pair.find('='); equals != std::string_view::npos) {
+      environment.emplace(pair.substr(0, equals), pair.substr(equals + 1));
+    }
+  }
+  for (const char* name : {"NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY"}) {
+    environment[name] = ncclVariable(name);
+  }
+  Settings settings = parse(environment);
+  // The program may change its working folder before there is anything to report.
+  std::error_code error;
+  if (const auto folder = std::filesystem::absolute(settings.reportDir, error); !error) {
+    settings.reportDir = settings.reportDir.empty() ? "" : folder.string();
+  }
+  return settings;
+}
+
+std::map<std::string, std::string> Settings::shared() const {
+  std::vector<std::string> checks;
+  for (const auto& [on, name] : {std::pair(values.finite, "finite"),
+                                 {values.result, "result"},
+                                 {values.untouched, "untouched"}}) {
+    if (on) {
+      checks.emplace_back(name);
+    }
+  }
+  return {{"CHECKED_NCCL_VALUES", checks.empty() ? "0" : join(checks, ",")},
+          {"CHECKED_NCCL_VALUES_EVERY", cat(values.every)},
+          {"CHECKED_NCCL", enabled == false ? "0" : "1 or unset"},
+          {"CHECKED_NCCL_CALLSITES", std::string(kSiteNames.at(static_cast<std::size_t>(sites)))},
+          {"CHECKED_NCCL_LAUNCH",
+           launch ? std::string(kLaunchNames.at(static_cast<std::size_t>(*launch))) : "unset"}};
+}
+
+}  // namespace checked_nccl

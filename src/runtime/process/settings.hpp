@@ -1,0 +1,42 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/call/vote.hpp"
+#include "core/values/summary.hpp"
+#include "transport/interface_choice.hpp"
+
+namespace checked_nccl {
+
+enum class Launch : std::uint8_t { Defer, Gate, Watch };
+
+/// The CHECKED_NCCL* environment variables. docs/reference.md describes each.
+struct Settings {
+  std::optional<bool> enabled;
+  std::string reportDir;
+  SitePolicy sites = SitePolicy::Warn;
+  std::optional<Launch> launch;
+  Time stall = std::chrono::seconds(30);
+  Time exitAfter = std::chrono::seconds(10);
+  Time longestTimeout = kForever;
+  bool traceAtExit = false;
+  ValueChecks values;
+  std::string hostLabel;
+  InterfaceSettings interfaces;
+  std::vector<std::string> warnings;
+
+  /// Throws std::invalid_argument, naming the setting and its choices, for a bad value.
+  static Settings parse(const std::map<std::string, std::string>& environment);
+  static Settings fromEnvironment();
+
+  /// The settings on which all ranks must agree, by name, as users would write them.
+  std::map<std::string, std::string> shared() const;
+};
+
+/// From "1", "0" or a list such as "finite,result". Returns nothing for any other text.
+std::optional<ValueChecks> parseValueChecks(const std::string& text);
+
+}  // namespace checked_nccl

@@ -1,0 +1,320 @@
+// Whole jobs with a thread for each rank, over real sockets and shared memory.
+
+#include <gmock/gmock.h>
+
+#include <atomic>
+#include <barrier>
+#include <future>
+#include <latch>
+#include <numeric>
+#include <thread>
+
+#include "calls.hpp"
+#include "core/base/text.hpp"
+#include "memory_store.hpp"
+#include "os/workers.hpp"
+#include "runtime/job/job.hpp"
+#include "runtime/process/interpreter.hpp"
+
+namespace checked_nccl::test {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::HasSubstr;
+
+/// An inner operation that ends on another thread, some time after its launch.
+class FakeOperation final : public Operation {
+ public:
+  explicit FakeOperation(std::function<void()> onLaunch, Time duration = {})
+      : onLaunch_(std::move(onLaunch)), duration_(duration) {}
+  void launch(Rank /*sender*/, Done done) override {
+    onLaunch_();
+    if (duration_ != kForever) {
+      Workers::instance().run([done = std::move(done), duration = duration_] {
+        std::this_thread::sleep_for(duration);
+        done(nullptr);
+      });
+    }
+  }
+  bool settle(const std::exception_ptr& /*error*/, bool /*mayBlock*/) override { return true; }
+  std::span<const std::byte> future() const override { return {}; }
+
+ private:
+  std::function<void()> onLaunch_;
+  Time duration_;
+};
+
+struct Member {
+  Rank rank;
+  std::shared_ptr<Job> job;
+  std::shared_ptr<Channel> channel;
+
+  OperationPtr start(
+      Call call, Launch policy = Launch::Defer, std::function<void()> onLaunch = [] {}) const {
+    auto operation = std::make_shared<FakeOperation>(std::move(onLaunch));
+    channel->submit(shared(std::move(call)), operation, policy);
+    return operation;
+  }
+  void enqueue(Call call, const std::function<void()>& launch, Time patience) const {
+    const auto untracked = [&] {
+      launch();
+      return Launched{};
+    };
+    channel->enqueue(shared(std::move(call)), untracked, patience, std::nullopt);
+  }
+  void run(Call call) const { channel->wait(*start(std::move(call))); }
+};
+
+std::string errorOf(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+  return "no error";
+}
+
+void runJob(int size, int hosts, const std::function<void(const Member&)>& program,
+            const Settings& settings = {}) {
+  MemoryStore store;
+  Ranks members(static_cast<std::size_t>(size));
+  std::iota(members.begin(), members.end(), 0);
+  std::vector<std::jthread> threads;
+  for (const Rank rank : members) {
+    threads.emplace_back([&, rank] {
+      Settings own = settings;
+      own.hostLabel = cat(rank % hosts);
+      const auto job = Job::start(rank, own);
+      job->meet(store, members, 30s);
+      const Member member{rank, job, job->open({"0", "default_pg", "cpu", members, 30s})};
+      EXPECT_NO_THROW(program(member));
+      member.channel->close(std::nullopt);
+    });
+  }
+}
+
+class Runtime : public testing::TestWithParam<int> {
+ protected:
+  void TearDown() override { Workers::instance().awaitIdle(30s); }
+};
+INSTANTIATE_TEST_SUITE_P(Hosts, Runtime, testing::Values(1, 2, 4));
+
+TEST_P(Runtime, LaunchesInCallOrderUnderAMixOfPolicies) {
+  runJob(4, GetParam(), [](const Member& member) {
+    constexpr int kCalls = 600;
+    std::atomic<int> launched = 0;
+    std::vector<OperationPtr> operations;
+    for (int i = 0; i < kCalls; ++i) {
+      const auto policy = static_cast<Launch>((i / 100 + member.rank) % 3);
+      operations.push_back(member.start(makeCall(Op::AllReduce, {i}), policy,
+                                        [&launched, i] { EXPECT_EQ(launched++, i); }));
+    }
+    for (const OperationPtr& operation : operations) {
+      member.channel->wait(*operation);
+    }
+    EXPECT_EQ(launched, kCalls);
+  });
+}
+
+TEST_P(Runtime, EveryRankGetsOneReportAndNoneLaunches) {
+  std::mutex mutex;
+  std::set<std::string> errors;
+  runJob(4, GetParam(), [&](const Member& member) {
+    const OperationPtr sound = member.start(makeCall(Op::AllReduce, {1}));
+    const std::string error = errorOf([&] {
+      member.channel->wait(*member.start(makeCall(Op::AllReduce, {member.rank == 2 ? 3 : 4}),
+                                         Launch::Defer, [] { ADD_FAILURE() << "launched"; }));
+    });
+    EXPECT_TRUE(member.channel->wait(*sound));
+    EXPECT_EQ(errorOf([&] { member.run(makeCall(Op::Barrier, {})); }), error);
+    const std::scoped_lock lock(mutex);
+    errors.insert(error);
+  });
+  EXPECT_THAT(errors,
+              testing::ElementsAre(HasSubstr("call 2 of group \"default\": rank 2 differs")));
+}
+
+TEST_P(Runtime, AGateGivesWayAndThenTheLastRankHoldsBack) {
+  std::promise<void> launchedAhead;
+  std::promise<void> aborted;
+  std::latch judged(2);
+  runJob(2, GetParam(), [&](const Member& member) {
+    const auto pass = [&](std::int64_t size, const std::function<void()>& launch) {
+      member.enqueue(makeCall(Op::AllReduce, {size}), launch, Channel::kGatePatience);
+    };
+    if (member.rank == 0) {
+      member.channel->setHooks({.abort = [&] { aborted.set_value(); }});
+      pass(1, [] {});
+      pass(2, [&] { launchedAhead.set_value(); });
+    } else {
+      EXPECT_EQ(launchedAhead.get_future().wait_for(30s), std::future_status::ready);
+      pass(1, [] {});
+      EXPECT_THAT(errorOf([&] { pass(3, [] { ADD_FAILURE() << "launched"; }); }),
+                  HasSubstr("mismatch at call 2"));
+    }
+    judged.arrive_and_wait();
+    EXPECT_THAT(errorOf([&] { pass(1, [] { ADD_FAILURE() << "launched"; }); }),
+                HasSubstr("mismatch at call 2"));
+  });
+  EXPECT_EQ(aborted.get_future().wait_for(30s), std::future_status::ready);
+}
+
+TEST(NewGroup, OneRankHoldsBackUnderWatchEvenIfTheBoardComesAfterTheCall) {
+  constexpr int kGroups = 10;
+  std::barrier step(2);
+  std::array<std::atomic<int>, kGroups> launches{};
+  runJob(2, 1, [&](const Member& member) {
+    for (std::atomic<int>& launched : launches) {
+      step.arrive_and_wait();
+      std::this_thread::sleep_for(member.rank == 0 ? 10ms : 0ms);  // Rank 0 makes the board.
+      const Member fresh{member.rank, member.job, member.job->open({"1", "", "cuda", {0, 1}, 30s})};
+      errorOf([&] {
+        fresh.enqueue(makeCall(Op::AllReduce, {member.rank + 1}), [&] { ++launched; }, Time{});
+      });
+      step.arrive_and_wait();
+      fresh.channel->close(std::nullopt);
+    }
+  });
+  EXPECT_THAT(launches, testing::Each(testing::Le(1)));
+}
+
+TEST(Abort, WaitsForEveryMemberOfALargeGroupThatHasLaunched) {
+  constexpr int kSize = 12;
+  std::latch launched(kSize - 1);
+  std::atomic<int> told = 0;
+  std::latch finished(kSize);
+  runJob(kSize, 1,
+         [&](const Member& member) {
+           Member gpu = member;
+           gpu.channel =
+               member.job->open({"0", "default_pg", "cuda", member.channel->members(), 30s});
+           std::promise<void> aborted;
+           gpu.channel->setHooks({.abort = [&] {
+             EXPECT_EQ(told, kSize - 1);
+             aborted.set_value();
+           }});
+           const auto call = [&](std::int64_t size) {
+             return errorOf([&] { gpu.enqueue(makeCall(Op::AllReduce, {size}), [] {}, Time{}); });
+           };
+           if (member.rank == 1) {
+             launched.wait();
+             EXPECT_THAT(call(2), HasSubstr("rank 1 differs"));
+           } else {
+             call(1);
+             launched.count_down();
+             std::this_thread::sleep_for(member.rank == kSize - 1 ? 1500ms : 0ms);
+             for (++told; call(1) == "no error";) {
+               std::this_thread::sleep_for(50ms);
+             }
+             EXPECT_EQ(aborted.get_future().wait_for(30s), std::future_status::ready);
+           }
+           finished.arrive_and_wait();
+           gpu.channel->close(std::nullopt);
+         },
+         {.exitAfter = {}});
+}
+
+TEST(Abort, OfARankThatLeavesComesWhenABlockedPeerWouldHaveBeenEnded) {
+  std::promise<Time> aborted;
+  std::latch left(1);
+  runJob(2, 1,
+         [&](const Member& member) {
+           if (member.rank == 1) {
+             left.wait();
+             return;
+           }
+           struct Stuck final : Marker {
+             State poll() override { return State::Pending; }
+           };
+           member.channel->enqueue(shared(makeCall(Op::AllReduce, {1})),
+                                   [] { return Launched{std::make_shared<Stuck>()}; }, Time{}, {});
+           member.channel->setHooks({.abort = [&, start = monotonicNow()] {
+             aborted.set_value(monotonicNow() - start);
+           }});
+           EXPECT_TRUE(member.channel->close(Raised{"an exception"}).aborting);
+           left.count_down();
+         },
+         {.exitAfter = 1s});
+  std::future<Time> delay = aborted.get_future();
+  ASSERT_EQ(delay.wait_for(30s), std::future_status::ready);
+  EXPECT_GT(delay.get(), 1s);
+}
+
+TEST_P(Runtime, ThreadsExchangeMessagesBesideCollectives) {
+  runJob(2, GetParam(), [](const Member& member) {
+    std::atomic<int> launched = 0;
+    const auto repeat = [&](const Call& call) {
+      for (int i = 0; i < 200; ++i) {
+        member.channel->wait(*member.start(call, Launch::Defer, [&] { ++launched; }));
+      }
+    };
+    {
+      const std::jthread sender(repeat, makeCall(Op::Send, {2}, 1, 1 - member.rank));
+      const std::jthread receiver(repeat, makeCall(Op::Recv, {2}));
+      repeat(makeCall(Op::AllReduce, {2}));
+    }
+    EXPECT_EQ(launched, 600);
+  });
+}
+
+TEST_P(Runtime, ARankThatLeavesFinishesItsCallsAndSkipsTheRest) {
+  runJob(3, GetParam(), [](const Member& member) {
+    if (member.rank == 0) {
+      member.start(makeCall(Op::AllReduce, {1}));
+      return;
+    }
+    std::this_thread::sleep_for(300ms);
+    member.run(makeCall(Op::AllReduce, {1}));
+    EXPECT_THAT(errorOf([&] { member.run(makeCall(Op::AllReduce, {1})); }),
+                HasSubstr("skipped at call 2 of group \"default\": rank 0 left"));
+  });
+}
+
+TEST_P(Runtime, ACallThatOnlyOneRanksBackendRefusesFailsTheOthers) {
+  runJob(2, GetParam(), [](const Member& member) {
+    const Call call = makeCall(Op::AllReduce, {1});
+    OperationPtr operation = std::make_shared<FakeOperation>([] {}, kForever);
+    if (member.rank == 1) {
+      operation = member.start(call, Launch::Defer, [] { throw std::runtime_error("no memory"); });
+    } else {
+      member.channel->submit(shared(call), operation, Launch::Defer);
+    }
+    EXPECT_THAT(errorOf([&] { member.channel->wait(*operation); }), HasSubstr("no memory"));
+  });
+}
+
+TEST(LongOperation, IsNoTimeoutWhileEveryRankIsInIt) {
+  runJob(2, 1, [](const Member& member) {
+    const auto operation = std::make_shared<FakeOperation>([] {}, 3s);
+    member.channel->submit(shared(makeCall(Op::AllReduce, {1})), operation, Launch::Defer, 1s);
+    EXPECT_TRUE(member.channel->wait(*operation));
+  });
+}
+
+TEST_P(Runtime, RanksThatChooseDifferentDevicesGetAMismatch) {
+  runJob(3, GetParam(), [](const Member& member) {
+    const auto gpu = member.job->open({"0", "default_pg", "cuda", {0, 1, 2}, 2s});
+    member.channel->setTimeout(2s);
+    Call call = makeCall(Op::AllReduce, {1});
+    call.device = member.rank == 1 ? "cpu" : "cuda";
+    EXPECT_THAT(
+        errorOf([&] { member.rank == 1 ? member.run(call) : gpu->pass(shared(call), [] {}); }),
+        HasSubstr("rank 1 differs in device"));
+    gpu->close(std::nullopt);
+  });
+}
+
+TEST(RuntimeDeathTest, AProgramThatIsBlockedBehindItsLaunchIsEnded) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto program = [](const Member& member) {
+    errorOf([&] {
+      const auto blockOnTheGpu = [] { std::this_thread::sleep_for(60s); };
+      member.enqueue(makeCall(Op::AllReduce, {member.rank}), blockOnTheGpu, Time{});
+    });
+  };
+  EXPECT_EXIT(runJob(2, 2, program, {.exitAfter = 200ms}), testing::ExitedWithCode(70),
+              "differ in shape.*Ending it with status 70");
+}
+
+}  // namespace
+}  // namespace checked_nccl::test

@@ -1,0 +1,55 @@
+#include "simulation/scale.hpp"
+
+#include <gmock/gmock.h>
+
+namespace checked_nccl::test {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::HasSubstr;
+
+TEST(Scale, AgreementDeepensWithTheLogarithmOfTheHostsAndNoRankSendsMore) {
+  const auto hops = [](Rank hosts) {
+    const Outcome outcome = simulateAgreement(largeJob(hosts, 1, 1));
+    EXPECT_LE(outcome.mostTallies, Agreement::kFanOut + 1);
+    EXPECT_LE(outcome.mostPeers, Agreement::kFanOut + 1);
+    return outcome.lastMatch / kHop;
+  };
+  EXPECT_EQ(hops(73) - hops(9), 2);
+  EXPECT_EQ(hops(585) - hops(73), 2);
+}
+
+struct Planted {
+  const char* name;
+  Rank culprit;
+  Step step;
+  const char* verdict;
+};
+
+class ScaleFault : public testing::TestWithParam<Planted> {};
+
+// Rank 0 is the root of the tree and the arbiter. Rank 17 is a relay of its questions.
+INSTANTIATE_TEST_SUITE_P(
+    Faults, ScaleFault,
+    testing::Values(Planted{"shape", 417, otherShape(), "rank 417 differs in shape"},
+                    Planted{"exit", 417, {Step::Type::Exit}, "rank 417 left without"},
+                    Planted{"deathOfRoot", 0, {Step::Type::Die}, "rank 0 died"},
+                    Planted{"deathOfRelay", 17, {Step::Type::Die}, "rank 17 died"}),
+    [](const auto& info) { return info.param.name; });
+
+TEST_P(ScaleFault, IsDiagnosedInTwoSecondsOverFewConnectionsAndFitsOneScreen) {
+  constexpr Rank kSize = 512;
+  const Planted& planted = GetParam();
+  const Outcome outcome = simulateFault(kSize, planted.culprit, planted.step);
+  EXPECT_THAT(outcome.violations, testing::IsEmpty());
+  EXPECT_GE(outcome.raisers, kSize - 1);
+  EXPECT_LE(outcome.lastRaise, 2s);
+  EXPECT_LE(outcome.mostPeers, kSize / 3);
+  ASSERT_EQ(outcome.reports.size(), 1);
+  const std::string& text = outcome.reports.begin()->second->text;
+  EXPECT_THAT(text, HasSubstr(planted.verdict));
+  EXPECT_LE(std::ranges::count(text, '\n'), 24);
+}
+
+}  // namespace
+}  // namespace checked_nccl::test
