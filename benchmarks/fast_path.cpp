@@ -11,7 +11,7 @@ namespace checked_nccl::test {
 namespace {
 
 /// The argument is the number of ranks, each of which is a thread.
-void allReduce(benchmark::State& state, Launch policy, bool asNccl) {
+void allReduce(benchmark::State& state, LaunchPolicy policy, bool asNccl) {
   const auto size = static_cast<int>(state.range(0));
   const auto store = c10::make_intrusive<c10d::HashStore>();
   const auto member = [&](int rank, const auto& loop) {
@@ -48,11 +48,11 @@ void allReduce(benchmark::State& state, Launch policy, bool asNccl) {
   });
 }
 
-BENCHMARK_CAPTURE(allReduce, cpu_defer, Launch::Defer, false)->Arg(1)->Arg(2)->UseRealTime();
-BENCHMARK_CAPTURE(allReduce, cpu_gate, Launch::Gate, false)->Arg(1)->Arg(2)->UseRealTime();
-BENCHMARK_CAPTURE(allReduce, cpu_watch, Launch::Watch, false)->Arg(1)->Arg(2)->UseRealTime();
-BENCHMARK_CAPTURE(allReduce, gpu_gate, Launch::Gate, true)->Arg(1)->Arg(2)->UseRealTime();
-BENCHMARK_CAPTURE(allReduce, gpu_watch, Launch::Watch, true)->Arg(1)->Arg(2)->UseRealTime();
+BENCHMARK_CAPTURE(allReduce, cpu_defer, LaunchPolicy::Defer, false)->Arg(1)->Arg(2)->UseRealTime();
+BENCHMARK_CAPTURE(allReduce, cpu_gate, LaunchPolicy::Gate, false)->Arg(1)->Arg(2)->UseRealTime();
+BENCHMARK_CAPTURE(allReduce, cpu_watch, LaunchPolicy::Watch, false)->Arg(1)->Arg(2)->UseRealTime();
+BENCHMARK_CAPTURE(allReduce, gpu_gate, LaunchPolicy::Gate, true)->Arg(1)->Arg(2)->UseRealTime();
+BENCHMARK_CAPTURE(allReduce, gpu_watch, LaunchPolicy::Watch, true)->Arg(1)->Arg(2)->UseRealTime();
 
 }  // namespace
 }  // namespace checked_nccl::test

@@ -28,7 +28,7 @@ void printSimulated(Rank size) {
   const Outcome more = simulateAgreement(largeJob(size, 1 + kCalls));
   // A call of the simulated backend takes one hop of its own.
   std::cout << "| " << size << " | " << (more.lastMatch - one.lastMatch) / kCalls / kHop - 1
-            << " | " << more.mostTallies / (1 + kCalls) << " | " << more.mostPeers << " | "
+            << " | " << more.mostVoteMessages / (1 + kCalls) << " | " << more.mostPeers << " | "
             << std::flush;
   std::size_t peers = 0;
   long lines = 0;
@@ -78,17 +78,18 @@ void printReal(Rank size) {
     job->meet(store, members, 60s);
     const auto channel = job->open({"0", "", "cpu", members, 60s});
     for (std::size_t i = 0; i < kCalls; ++i) {
-      channel->pass(shared(makeCall(Op::AllReduce, {4})), [] {});
+      channel->runBlocking(shared(makeCall(Op::AllReduce, {4})), [] {});
     }
     const Job::Footprint own = job->footprint();
     counted.arrive_and_wait();
     const Time start = monotonicNow();
     try {
-      channel->pass(self == size / 2 + 1 ? otherShape().call : shared(makeCall(Op::AllReduce, {4})),
-                    [] {});
+      channel->runBlocking(
+          self == size / 2 + 1 ? otherShape().call : shared(makeCall(Op::AllReduce, {4})), [] {});
     } catch (const ReportError&) {
       const std::scoped_lock lock(mutex);
-      most = {std::max(most.tallies, own.tallies), std::max(most.connections, own.connections)};
+      most = {std::max(most.voteMessages, own.voteMessages),
+              std::max(most.connections, own.connections)};
       faultAt = std::min(faultAt, start);
       lastRaise = monotonicNow();
     }
@@ -100,8 +101,8 @@ void printReal(Rank size) {
     std::ranges::for_each(members, [&](Rank self) { threads.emplace_back(rank, self); });
   }
   const Outcome simulated = simulateAgreement(largeJob(size, kCalls));
-  std::cout << "| " << size << " | " << most.tallies / kCalls << " ("
-            << simulated.mostTallies / kCalls << ") | " << most.connections << " | "
+  std::cout << "| " << size << " | " << most.voteMessages / kCalls << " ("
+            << simulated.mostVoteMessages / kCalls << ") | " << most.connections << " | "
             << store.mostTransfers() << " | " << std::setprecision(2)
             << inSeconds(lastRaise - faultAt) << " s ("
             << inSeconds(simulateFault(size, size / 2 + 1, otherShape()).lastRaise) << " s) |\n";

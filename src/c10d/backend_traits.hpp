@@ -12,7 +12,7 @@ namespace checked_nccl {
 using OptionsPtr = c10::intrusive_ptr<c10d::Backend::Options>;
 
 /// What has to be known of an inner backend to check it.
-struct Inner {
+struct BackendTraits {
   Dialect dialect = Dialect::Other;
   c10::DeviceType device = c10::kCPU;  ///< The type that it serves; Gloo serves all at once.
   std::shared_ptr<void> owner;         ///< Kept as long as the backend: Python's needs its object.

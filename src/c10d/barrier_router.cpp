@@ -6,18 +6,18 @@
 namespace checked_nccl {
 
 std::optional<c10::Device> BarrierRouter::ownGpu(const c10d::BarrierOptions& options) {
-  const Inner& inner = gpu_->checker().inner();
+  const BackendTraits& traits = gpu_->checker().traits();
   const Job& job = *gpu_->channel()->job();
   const std::optional<c10::Device> device =
       options.device_ids.empty()
-          ? inner.gpu->chosen(job.rank())
-          : c10::Device(inner.device, static_cast<c10::DeviceIndex>(options.device_ids.front()));
+          ? traits.gpu->chosen(job.rank())
+          : c10::Device(traits.device, static_cast<c10::DeviceIndex>(options.device_ids.front()));
   if (!device || device->index() == taken_) {
     return std::nullopt;
   }
   // Apart from the claims of collectives, since the program may yet move to another GPU.
   const Id claims = hashOf(gpu_->channel()->group(), std::string_view("barrier"));
-  if (job.firstOnGpu(*inner.store, claims, {inner.gpu->identity(*device)}) != job.rank()) {
+  if (job.firstOnGpu(*traits.store, claims, {traits.gpu->identity(*device)}) != job.rank()) {
     taken_ = device->index();
     return std::nullopt;
   }
@@ -31,19 +31,19 @@ WorkPtr BarrierRouter::barrier(c10d::BarrierOptions options) {
   } else {
     const std::optional<c10::Device> own = ownGpu(options);
     c10d::BarrierOptions onCpu{.timeout = options.timeout, .asyncOp = options.asyncOp};
-    WorkPtr work = cpu_->ownBarrier(onCpu, own ? Ballot::Yes : Ballot::No);
+    WorkPtr work = cpu_->ownBarrier(onCpu, own ? GpuChoice::Chosen : GpuChoice::NotChosen);
     if (own && work) {
       work->wait();
     }
-    if (!own || !cpu_->channel()->carried()) {
+    if (!own || !cpu_->channel()->allChoseGpu()) {
       return work;
     }
     options.device_ids = {own->index()};  // NCCL would guess it from the rank.
   }
   if (options.device && options.device->is_cpu()) {
-    options.device = gpu_->checker().inner().gpu->current();
+    options.device = gpu_->checker().traits().gpu->current();
   }
-  return gpu_->ownBarrier(options, Ballot::None);
+  return gpu_->ownBarrier(options, GpuChoice::Unasked);
 }
 
 }  // namespace checked_nccl

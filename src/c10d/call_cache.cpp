@@ -19,7 +19,7 @@ class Key {
     add(operands.peer.value_or(INT64_MIN));
     add(operands.rootTensor);
     add(operands.tag);
-    add(operands.ballot);
+    add(operands.gpuChoice);
     add(operands.outputsAlias());
     add(operands.reduction != nullptr ? int{operands.reduction->op_} : -1);
     usable_ =

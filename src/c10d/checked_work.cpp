@@ -95,7 +95,7 @@ bool InnerOperation::settle(const std::exception_ptr& error, bool mayBlock) {
     result->markCompleted(resultOf(error));
   }
   if (future) {
-    const Context context{.anyLabel = true, .unchecked = unchecked_};
+    const Context context{{.anyLabel = true, .unchecked = unchecked_}};
     ContextPtr before = std::exchange(threadContext(), std::make_shared<Context>(context));
     const auto restore = c10::make_scope_exit([&] { threadContext() = std::move(before); });
     complete(*future, error);
@@ -211,7 +211,7 @@ float CheckedWork::getDuration() const {
 
 uint64_t CheckedWork::getSequencenumber() const {
   const WorkPtr work = launched();
-  return work ? work->getSequencenumber() : operation_->ticket().number;
+  return work ? work->getSequencenumber() : operation_->callId().number;
 }
 
 }  // namespace checked_nccl

@@ -46,10 +46,7 @@ void attribute(Call& call, const Caller& caller) {
   call.site = caller.site;
   call.purpose = caller.purpose;
   if (caller.context) {
-    call.label = caller.context->label;
-    call.anyLabel = caller.context->anyLabel;
-    call.unchecked = caller.context->unchecked;
-    call.parameters = caller.context->parameters;
+    call.marks = caller.context->marks;
   }
 }
 
@@ -95,9 +92,10 @@ class Checker::CpuAttempt final : public Attempt {
       }
     }
     const bool sends = operands_.op == Op::Send;
-    operation_ = std::make_shared<InnerOperation>(
-        std::move(launcher), checker_.completionFor(call_),
-        (sends ? operands_.inputs : operands_.outputs).vec(), call_.unchecked, std::move(probe_));
+    operation_ =
+        std::make_shared<InnerOperation>(std::move(launcher), checker_.completionFor(call_),
+                                         (sends ? operands_.inputs : operands_.outputs).vec(),
+                                         call_.marks.unchecked, std::move(probe_));
     return operation_;
   }
 
@@ -138,12 +136,12 @@ class Checker::CpuAttempt final : public Attempt {
   std::shared_ptr<InnerOperation> operation_;
 };
 
-Checker::Checker(const BackendPtr& backend, std::shared_ptr<Channel> channel, Inner inner)
+Checker::Checker(const BackendPtr& backend, std::shared_ptr<Channel> channel, BackendTraits traits)
     : channel_(std::move(channel)),
-      inner_(std::move(inner)),
+      traits_(std::move(traits)),
       index_(static_cast<std::size_t>(backend->getRank())),
-      describer_(inner_.dialect, channel_->members(), index_),
-      gpuPath_(backend, channel_, inner_) {}
+      describer_(traits_.dialect, channel_->members(), index_),
+      gpuPath_(backend, channel_, traits_) {}
 
 WorkPtr Checker::run(const BackendPtr& backend, const Operands& operands,
                      FunctionRef<WorkPtr()> now, FunctionRef<Start()> later) {
@@ -151,20 +149,20 @@ WorkPtr Checker::run(const BackendPtr& backend, const Operands& operands,
     return now();
   }
   const at::Tensor* sample = operands.sample();
-  const c10::DeviceType device = sample != nullptr ? sample->device().type() : inner_.device;
-  const bool queued = device != c10::kCPU || isNccl(inner_.dialect);
+  const c10::DeviceType device = sample != nullptr ? sample->device().type() : traits_.device;
+  const bool onGpu = device != c10::kCPU || isNccl(traits_.dialect);
   const Caller caller = interpreter().caller(
       channel_->group(), operands.op,
-      sample != nullptr ? dtypeName(sample->scalar_type()) : std::string_view(), !queued);
+      sample != nullptr ? dtypeName(sample->scalar_type()) : std::string_view(), !onGpu);
   CallPtr call;
   try {
-    call = describe(operands, caller, device, queued);
+    call = describe(operands, caller, device, onGpu);
   } catch (const Malformed& error) {
     TORCH_CHECK(false, error.what());
   }
   WorkPtr work;
   interpreter().unlocked([&] {
-    if (queued) {
+    if (onGpu) {
       work =
           gpuPath_.run(operands, call, now, [&] { return probeValues(operands, caller, *call); });
       return;
@@ -174,7 +172,7 @@ WorkPtr Checker::run(const BackendPtr& backend, const Operands& operands,
       call = probe->call();
     }
     CpuAttempt attempt(*this, backend, operands, *call, now, later, std::move(probe));
-    const Launch policy = settings().launch.value_or(Launch::Defer);
+    const LaunchPolicy policy = settings().launch.value_or(LaunchPolicy::Defer);
     if (operands.transfer()) {
       channel_->submit(call, attempt.keep(), policy);
     } else {
@@ -186,20 +184,21 @@ WorkPtr Checker::run(const BackendPtr& backend, const Operands& operands,
 }
 
 CallPtr Checker::describe(const Operands& operands, const Caller& caller, c10::DeviceType device,
-                          bool queued) {
+                          bool onGpu) {
   return calls_.find(operands, caller, [&] {
-    Call call = isNccl(inner_.dialect)
-                    ? describeForNccl(operands, inner_.dialect, channel_->members(), index_)
+    Call call = isNccl(traits_.dialect)
+                    ? describeForNccl(operands, traits_.dialect, channel_->members(), index_)
                     : describer_.describe(operands);
     if (operands.reduction != nullptr) {
       describeReduction(call, *operands.reduction);
     }
     call.bytes = bytesPassed(operands);
-    call.ballot = operands.ballot;
+    call.creation.gpuChoice = operands.gpuChoice;
     call.device = c10::DeviceTypeName(device, true);
-    call.queued = queued;
-    call.mayRunAhead = queued || (settings().launch.value_or(Launch::Defer) != Launch::Defer &&
-                                  !operands.transfer());
+    call.onGpu = onGpu;
+    call.mayRunAhead =
+        onGpu || (settings().launch.value_or(LaunchPolicy::Defer) != LaunchPolicy::Defer &&
+                  !operands.transfer());
     attribute(call, caller);
     return call;
   });
@@ -210,7 +209,7 @@ std::unique_ptr<ValueProbe> Checker::probeValues(const Operands& operands, const
   std::uint64_t number = operands.transfer() ? 0 : collectives_++;
   const ValueChecks& checks =
       caller.context && caller.context->values ? *caller.context->values : settings().values;
-  if (!checks.any() || (call.queued && operands.transfer())) {
+  if (!checks.any() || (call.onGpu && operands.transfer())) {
     return nullptr;
   }
   if (operands.transfer()) {
@@ -221,29 +220,29 @@ std::unique_ptr<ValueProbe> Checker::probeValues(const Operands& operands, const
   if ((hashOf(number) >> 1U) % checks.every != 0) {
     return nullptr;
   }
-  return ValueProbe::start(operands, inner_.dialect, channel_->members(), index_, checks, call);
+  return ValueProbe::start(operands, traits_.dialect, channel_->members(), index_, checks, call);
 }
 
 void Checker::runBlocking(Op op, std::chrono::milliseconds timeout, FunctionRef<void()> now) {
   Call call{.op = op};
   attribute(call, interpreter().caller(channel_->group(), op, {}, true));
   interpreter().unlocked([&] {
-    channel_->pass(std::make_shared<const Call>(std::move(call)), now, ownTimeout(timeout));
+    channel_->runBlocking(std::make_shared<const Call>(std::move(call)), now, ownTimeout(timeout));
   });
 }
 
 void Checker::agreeOnSplit(Op op, const std::vector<int>& child,
                            std::chrono::milliseconds timeout) {
   const Ranks& members = channel_->members();
-  Call call{.op = op, .device = c10::DeviceTypeName(inner_.device, true)};
+  Call call{.op = op, .device = c10::DeviceTypeName(traits_.device, true)};
   for (const int place : child) {
     TORCH_CHECK_VALUE(place >= 0 && std::cmp_less(place, members.size()),
                       "checked_nccl: ", info(op).name, " lists rank ", place, " of a group of ",
                       members.size());
     if (std::cmp_equal(place, index_)) {
-      call.childPlace = static_cast<int>(call.child.size());
+      call.creation.childPlace = static_cast<int>(call.creation.child.size());
     }
-    call.child.push_back(members[static_cast<std::size_t>(place)]);
+    call.creation.child.push_back(members[static_cast<std::size_t>(place)]);
   }
   attribute(call, interpreter().caller(channel_->group(), op, {}, true));
   interpreter().unlocked([&] {

@@ -20,10 +20,10 @@ class Checker {
   /// Makes a call on the inner backend. For a recv, it is told whose message it was matched with.
   using Start = std::function<WorkPtr(c10d::Backend&, Rank)>;
 
-  Checker(const BackendPtr& backend, std::shared_ptr<Channel> channel, Inner inner);
+  Checker(const BackendPtr& backend, std::shared_ptr<Channel> channel, BackendTraits traits);
 
   const std::shared_ptr<Channel>& channel() const { return channel_; }
-  const Inner& inner() const { return inner_; }
+  const BackendTraits& traits() const { return traits_; }
   GpuPath& gpuPath() { return gpuPath_; }
 
   /// `now` makes the call with the caller's arguments. `later` copies them, for a deferred launch.
@@ -43,14 +43,14 @@ class Checker {
   class CpuAttempt;
 
   CallPtr describe(const Operands& operands, const Caller& caller, c10::DeviceType device,
-                   bool queued);
+                   bool onGpu);
   std::unique_ptr<ValueProbe> probeValues(const Operands& operands, const Caller& caller,
                                           const Call& call);
   const std::shared_ptr<Completion>& completionFor(const Call& call);
   const Settings& settings() const { return channel_->job()->settings(); }
 
   const std::shared_ptr<Channel> channel_;
-  const Inner inner_;
+  const BackendTraits traits_;
   const std::size_t index_;
   const Describer describer_;
   CallCache calls_;

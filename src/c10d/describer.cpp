@@ -88,7 +88,7 @@ Call Describer::inPlaceCall(Op op, List tensors) const {
     call.tensors.push_back(inPlace(call, tensor));
   }
   if (members_.size() == 1 && tensors.size() == 1) {
-    call.invalid.clear();  // Nothing is moved.
+    call.flaw.why.clear();  // Nothing is moved.
   }
   return call;
 }
@@ -97,7 +97,8 @@ Call Describer::allReduce(List tensors, const c10d::ReduceOp& op) const {
   Call call = inPlaceCall(Op::AllReduce, tensors);
   require(!gloo() || !tensors.front().is_sparse() || op.op_ == c10d::ReduceOp::SUM, call,
           "unsupported reduction operation: sparse tensors only work with ReduceOp.SUM");
-  call.perRank = tensors.size() > 1;  // These are summed with each other, unlike coalesced ones.
+  call.form.perRank =
+      tensors.size() > 1;  // These are summed with each other, unlike coalesced ones.
   return call;
 }
 
@@ -136,13 +137,13 @@ Call Describer::allGather(Lists outputs, List inputs) const {
     call.tensors.push_back(copiedByGloo(call, inputs[i]));
   }
   if (uneven(outputs.front())) {
-    call.perRank = true;
+    call.form.perRank = true;
     call.tensors.clear();
     for (const at::Tensor& output : outputs.front()) {
       call.tensors.push_back(inPlace(call, output));
     }
     if (!partsFit(clonedSpec(inputs.front()), call.tensors[index_])) {
-      call.invalid =
+      call.flaw.why =
           cat("the input is ", spell(clonedSpec(inputs.front())),
               ", but this rank's place in the output list is ", spell(call.tensors[index_]));
     }
@@ -175,7 +176,7 @@ Call Describer::allGatherIntoTensor(Op op, List outputs, List inputs) const {
       requireMultiple(call, outputs[i], inputs[i], members_.size(), true);
     }
     call.tensors.push_back(copiedByGloo(call, inputs[i]));
-    call.whole.push_back(copiedByGloo(call, outputs[i]));
+    call.form.whole.push_back(copiedByGloo(call, outputs[i]));
   }
   return call;
 }
@@ -239,8 +240,8 @@ Call Describer::reduceScatter(List outputs, Lists inputs) const {
   requirePerMember(call, list.size(), "input");
   const TensorSpec output = inPlace(call, outputs.front());
   // Gloo runs one all_reduce for each member: on the output for its own, on a clone for the others.
-  call.perRank = gloo() || uneven(list);
-  if (!call.perRank) {
+  call.form.perRank = gloo() || uneven(list);
+  if (!call.form.perRank) {
     call.tensors = {output};
     return call;
   }
@@ -252,7 +253,7 @@ Call Describer::reduceScatter(List outputs, Lists inputs) const {
   }
   call.tensors[index_] = output;
   if (members_.size() == 1) {
-    call.invalid.clear();
+    call.flaw.why.clear();
   }
   return call;
 }
@@ -265,9 +266,9 @@ Call Describer::reduceScatterTensor(Op op, List outputs, List inputs) const {
       requireMultiple(call, inputs[i], outputs[i], members_.size(), true);
     }
     // What is summed is the input, or on Gloo its clone, so that is whose layout must agree.
-    call.whole.push_back(gloo() ? clonedSpec(inputs[i]) : inPlace(call, inputs[i]));
+    call.form.whole.push_back(gloo() ? clonedSpec(inputs[i]) : inPlace(call, inputs[i]));
     call.tensors.push_back(copiedByGloo(call, outputs[i]));
-    call.tensors.back().order = std::exchange(call.whole.back().order, {});
+    call.tensors.back().order = std::exchange(call.form.whole.back().order, {});
   }
   return call;
 }
@@ -285,8 +286,8 @@ Call Describer::allToAll(List outputs, List inputs) const {
     return call;
   }
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    call.sends.push_back(inPlace(call, inputs[i]));
-    call.recvs.push_back(inPlace(call, outputs[i]));
+    call.form.sends.push_back(inPlace(call, inputs[i]));
+    call.form.recvs.push_back(inPlace(call, outputs[i]));
   }
   return call;
 }
@@ -309,7 +310,7 @@ TensorSpecs Describer::parts(Call& call, const at::Tensor& tensor, at::IntArrayR
   TensorSpecs list =
       rowsForEach(call, inPlace(call, tensor), tensor.strides(), splits, members_.size());
   if (!gloo()) {
-    call.invalid.clear();  // It is not known how the backend reads them.
+    call.flaw.why.clear();  // It is not known how the backend reads them.
   }
   return list;
 }
@@ -318,9 +319,9 @@ Call Describer::allToAllSingle(const Operands& operands) const {
   const at::Tensor& input = operands.inputs.front();
   const at::Tensor& output = operands.outputs.front();
   Call call{.op = Op::AllToAllSingle};
-  call.sends = parts(call, input, operands.inputSplits);
-  call.recvs = parts(call, output, operands.outputSplits);
-  call.whole = {specOf(input)};
+  call.form.sends = parts(call, input, operands.inputSplits);
+  call.form.recvs = parts(call, output, operands.outputSplits);
+  call.form.whole = {specOf(input)};
   if (gloo()) {
     TORCH_CHECK_VALUE(input.is_contiguous(input.suggest_memory_format()),
                       "all_to_all_single: Tensors must be contiguous");

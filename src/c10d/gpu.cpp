@@ -74,15 +74,15 @@ class Pool {
 
  private:
   std::mutex mutex_;
-  Ring<std::shared_ptr<T>> items_;
+  RingBuffer<std::shared_ptr<T>> items_;
 };
 
-class EventMarker final : public Marker {
+class EventProgress final : public GpuProgress {
  public:
-  EventMarker() = default;
-  EventMarker(const EventMarker&) = delete;
-  EventMarker& operator=(const EventMarker&) = delete;
-  ~EventMarker() override { drop(); }
+  EventProgress() = default;
+  EventProgress(const EventProgress&) = delete;
+  EventProgress& operator=(const EventProgress&) = delete;
+  ~EventProgress() override { drop(); }
 
   void record(const c10::Stream& stream) {
     if (!event_ || event_->device() != stream.device()) {
@@ -116,7 +116,7 @@ class EventMarker final : public Marker {
   std::optional<c10::Event> event_;
 };
 
-struct ResultMarker final : Marker {
+struct ResultProgress final : GpuProgress {
   State poll() override {
     if (!result || !result->completed()) {
       return result ? State::Pending : State::Done;
@@ -186,11 +186,11 @@ class CudaGpu final : public Gpu {
     return runtime().isCapturing(runtime().handleOf(&stream), &status) != 0 || status != 0;
   }
 
-  Launched mark(c10::Device device) override {
+  GpuLaunch mark(c10::Device device) override {
     const c10::Stream stream = currentStream(device);
-    std::shared_ptr<EventMarker> marker = perProcess<Pool<EventMarker>>().take();
-    marker->record(stream);
-    return {std::move(marker), stream.hash()};
+    std::shared_ptr<EventProgress> progress = perProcess<Pool<EventProgress>>().take();
+    progress->record(stream);
+    return {std::move(progress), stream.hash()};
   }
 
   std::string identity(c10::Device device) override {
@@ -224,21 +224,22 @@ bool cudaFunctionsFound() {
          runtime().captureInfo != nullptr && runtime().exchangeCaptureMode != nullptr;
 }
 
-std::shared_ptr<Marker> markerFor(c10d::Work& work) {
+std::shared_ptr<GpuProgress> progressOf(c10d::Work& work) {
   try {
     if (auto result = work.getFutureResult()) {
-      std::shared_ptr<ResultMarker> marker = perProcess<Pool<ResultMarker>>().take();
-      marker->result = std::move(result);
-      return marker;
+      std::shared_ptr<ResultProgress> progress = perProcess<Pool<ResultProgress>>().take();
+      progress->result = std::move(result);
+      return progress;
     }
   } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): it has no such future.
   }
   return nullptr;
 }
 
-const std::shared_ptr<Marker>& doneMarker() {
-  static const auto* const marker = new std::shared_ptr<Marker>(std::make_shared<ResultMarker>());
-  return *marker;
+const std::shared_ptr<GpuProgress>& alreadyDone() {
+  static const auto* const progress =
+      new std::shared_ptr<GpuProgress>(std::make_shared<ResultProgress>());
+  return *progress;
 }
 
 }  // namespace checked_nccl

@@ -41,17 +41,17 @@ class Gpu {
   virtual bool capturing(c10::Device device) = 0;
 
   /// Marks the end of the work that is on the device's current stream. Not while capturing.
-  virtual Launched mark(c10::Device device) = 0;
+  virtual GpuLaunch mark(c10::Device device) = 0;
 
   /// Equal for two ranks that NCCL would refuse to put in one group. Empty if that is not known.
   virtual std::string identity(c10::Device device) = 0;
 };
 
 /// Follows one of NCCL's async Works without keeping it, or its tensors, alive. Null if it cannot.
-std::shared_ptr<Marker> markerFor(c10d::Work& work);
+std::shared_ptr<GpuProgress> progressOf(c10d::Work& work);
 
 /// For work that is over.
-const std::shared_ptr<Marker>& doneMarker();
+const std::shared_ptr<GpuProgress>& alreadyDone();
 
 /// Whether the functions that `Gpu::cuda` needs were found. They need no GPU for that.
 bool cudaFunctionsFound();

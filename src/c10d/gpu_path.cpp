@@ -17,7 +17,7 @@ namespace {
 
 /// Puts off the waiting part of this thread's NCCL calls until it is destroyed.
 ///
-/// An abort waits for its communicator's kernels, which may be queued behind another's. The new
+/// An abort waits for its communicator's kernels, which may be onGpu behind another's. The new
 /// backend calls it under a lock that a group shares with its splits, so the other's could not
 /// begin.
 class NcclGroup {
@@ -45,11 +45,11 @@ class NcclGroup {
 /// The inner backend, for threads that are not the program's and that may outlive its wrapper.
 class GpuPath::Remote {
  public:
-  Remote(BackendPtr backend, const Inner& inner, Rank rank)
-      : owner_(inner.owner),
+  Remote(BackendPtr backend, const BackendTraits& traits, Rank rank)
+      : owner_(traits.owner),
         backend_(std::move(backend)),
-        dialect_(inner.dialect),
-        gpu_(*inner.gpu),
+        dialect_(traits.dialect),
+        gpu_(*traits.gpu),
         rank_(rank) {}
 
   void noteDevice(c10::Device device) { device_.store(device, std::memory_order_relaxed); }
@@ -102,14 +102,15 @@ class GpuPath::Remote {
   std::atomic<c10::Device> device_{c10::kCPU};  ///< The last that it has been used on.
 };
 
-GpuPath::GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel, const Inner& inner)
+GpuPath::GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel,
+                 const BackendTraits& traits)
     : channel_(std::move(channel)),
-      inner_(inner),
-      remote_(std::make_shared<Remote>(backend, inner, channel_->job()->rank())),
-      watched_(isNccl(inner.dialect) && watchdog::exists()),
-      batchesApart_(inner.dialect == Dialect::LazyNccl || inner.dialect == Dialect::OldNccl) {
+      traits_(traits),
+      remote_(std::make_shared<Remote>(backend, traits, channel_->job()->rank())),
+      watched_(isNccl(traits.dialect) && watchdog::exists()),
+      batchesApart_(traits.dialect == Dialect::LazyNccl || traits.dialect == Dialect::OldNccl) {
   BackendHooks hooks{.abort = [remote = remote_] { remote->abort(); }};
-  if (isNccl(inner.dialect)) {
+  if (isNccl(traits.dialect)) {
     hooks.broken = std::make_shared<const std::function<bool()>>(
         [remote = remote_] { return remote->broken(); });
     hooks.failed = [remote = remote_](const ReportPtr& report) { remote->dump(*report); };
@@ -123,13 +124,13 @@ GpuPath::GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel, co
 
 void GpuPath::noteConnected(c10::Device device) {
   remote_->noteDevice(device);
-  batchesApart_ = inner_.dialect == Dialect::LazyNccl;
+  batchesApart_ = traits_.dialect == Dialect::LazyNccl;
 }
 
 void GpuPath::claimNameLate(const std::string& name, const std::string& description) {
   const ChannelSpec spec{name, description, "", channel_->members(), channel_->timeout(), true};
   claimName_ = [this, spec, creation = channel_->job()->noteCreation(name, spec.members)] {
-    channel_->job()->claimLate(*inner_.store, spec, creation);
+    channel_->job()->claimLate(*traits_.store, spec, creation);
   };
   nameClaimed_ = false;
 }
@@ -138,7 +139,7 @@ void GpuPath::connectLate(c10::Device device) {
   unconnected_ = true;
   channel_->connectLate(
       std::make_shared<LateConnection>([remote = remote_, device] { remote->connect(device); },
-                                       [gpu = inner_.gpu] { return gpu->inUse(); }));
+                                       [gpu = traits_.gpu] { return gpu->inUse(); }));
 }
 
 void GpuPath::connect() {
@@ -149,7 +150,7 @@ void GpuPath::connect() {
 }
 
 void GpuPath::abortSoon() const {
-  const bool onGpu = inner_.device != c10::kCPU;
+  const bool onGpu = traits_.device != c10::kCPU;
   Workers::instance().run([remote = remote_, busy = onGpu ? process_exit::skipTeardown()
                                                           : nullptr] { remote->abort(); });
 }
@@ -158,8 +159,8 @@ WorkPtr GpuPath::run(const Operands& operands, CallPtr call, FunctionRef<WorkPtr
                      Probe probe) {
   const at::Tensor* sample = operands.sample();
   const std::optional<c10::Device> device =
-      sample != nullptr ? sample->device() : inner_.gpu->current();
-  const bool capturing = device && inner_.gpu->capturing(*device);
+      sample != nullptr ? sample->device() : traits_.gpu->current();
+  const bool capturing = device && traits_.gpu->capturing(*device);
   if (device) {
     remote_->noteDevice(*device);
   }
@@ -171,7 +172,7 @@ WorkPtr GpuPath::run(const Operands& operands, CallPtr call, FunctionRef<WorkPtr
     }
     return work;
   };
-  if (const auto graph = capturing ? GraphRecording::find(*inner_.gpu, *device) : nullptr) {
+  if (const auto graph = capturing ? GraphRecording::find(*traits_.gpu, *device) : nullptr) {
     WorkPtr work = connectAndLaunch();
     graph->add(channel_, std::move(call), *device);
     return work;
@@ -198,21 +199,21 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, CallPtr call, Function
   const bool hasTensors = operands.sample() != nullptr;
   const bool batched = batching_ && hasTensors;
   WorkPtr work;
-  const auto launch = [&]() -> Launched {
+  const auto launch = [&]() -> GpuLaunch {
     work = now();
-    if (batched || capturing || !isNccl(inner_.dialect)) {
+    if (batched || capturing || !isNccl(traits_.dialect)) {
       return {.batched = batched};
     }
     if (hasTensors && (!work || !operands.async)) {
-      return inner_.gpu->mark(*device);
+      return traits_.gpu->mark(*device);
     }
-    return work ? markerOf(*work) : Launched{doneMarker()};  // A barrier with no Work has waited.
+    return work ? launchOf(*work) : GpuLaunch{alreadyDone()};  // A barrier with no Work has waited.
   };
   if (!nameClaimed_ && !operands.transfer()) {
     nameClaimed_ = true;
     claimName_();
   }
-  if (call->refusable) {
+  if (call->flaw.refusable) {
     // The backend makes its checks on this thread, so a refusal comes in its own words and takes no
     // number. If it takes the call after all, that is counted and checked like any other.
     channel_->raiseIfFailed();
@@ -223,17 +224,17 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, CallPtr call, Function
   if (probe) {
     call = probe->call();
   }
-  if (inner_.store && hasTensors && !operands.transfer() && !gpuClaimed_) {
+  if (traits_.store && hasTensors && !operands.transfer() && !gpuClaimed_) {
     gpuClaimed_ = true;
-    const GpuClaim claim{inner_.gpu->identity(*device), device->str()};
-    call = channel_->job()->claimGpu(*inner_.store, channel_->group(), claim, std::move(call));
+    const GpuClaim claim{traits_.gpu->identity(*device), device->str()};
+    call = channel_->job()->claimGpu(*traits_.store, channel_->group(), claim, std::move(call));
   }
   const std::optional<Time> timeout = ownTimeout(operands.timeout);
   if (!probe) {
     // A blocking barrier waits for the peers anyway, and at the gate an error can still reach it.
     const Time patience = channel_->gatePatience();
     const bool waits = operands.op == Op::Barrier && !operands.async && patience != Time{};
-    channel_->enqueue(std::move(call), launch, waits ? kForever : patience, timeout);
+    channel_->launchOnGpu(std::move(call), launch, waits ? kForever : patience, timeout);
     return work;
   }
   const auto summarise = [&] {
@@ -243,20 +244,21 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, CallPtr call, Function
     return probe->finish();
   };
   // An async call may be what a peer is waiting for before it makes its own, so its gate gives way.
-  channel_->enqueue(std::move(call), launch, operands.async ? Channel::kGatePatience : kForever,
-                    timeout, summarise);
+  channel_->launchOnGpu(std::move(call), launch, operands.async ? Channel::kGatePatience : kForever,
+                        timeout, summarise);
   return work;
 }
 
-Launched GpuPath::markerOf(c10d::Work& work) const {
-  return {watched_ ? markerFor(work) : nullptr};
+GpuLaunch GpuPath::launchOf(c10d::Work& work) const {
+  return {watched_ ? progressOf(work) : nullptr};
 }
 
 void GpuPath::agreeOnSplit(CallPtr call, Time timeout) {
   if (channel_->errorSeen()) {  // A program may go on in a new group once it has caught the error.
     return;
   }
-  channel_->pass(std::move(call), [&] { connect(); }, std::max(timeout, channel_->timeout()));
+  channel_->runBlocking(
+      std::move(call), [&] { connect(); }, std::max(timeout, channel_->timeout()));
   usedByAll_ = true;
 }
 
@@ -272,12 +274,12 @@ WorkPtr GpuPath::endBatch(FunctionRef<WorkPtr()> now) {
     return now();
   }
   WorkPtr work;
-  channel_->endBatch([&]() -> Launched {
+  channel_->endBatch([&]() -> GpuLaunch {
     work = now();
-    if (inner_.gpu->capturing(remote_->device()) || !isNccl(inner_.dialect)) {
+    if (traits_.gpu->capturing(remote_->device()) || !isNccl(traits_.dialect)) {
       return {};
     }
-    return work ? markerOf(*work) : inner_.gpu->mark(remote_->device());
+    return work ? launchOf(*work) : traits_.gpu->mark(remote_->device());
   });
   return work;
 }

@@ -17,8 +17,8 @@ class GpuPath {
  public:
   using Probe = FunctionRef<std::unique_ptr<ValueProbe>()>;
 
-  /// Gives the channel its hooks into `backend`. `inner` must outlive it.
-  GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel, const Inner& inner);
+  /// Gives the channel its hooks into `backend`. `traits` must outlive it.
+  GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel, const BackendTraits& traits);
 
   WorkPtr run(const Operands& operands, CallPtr call, FunctionRef<WorkPtr()> now, Probe probe);
 
@@ -53,10 +53,10 @@ class GpuPath {
 
   WorkPtr launchAndCheck(const Operands& operands, CallPtr call, FunctionRef<WorkPtr()> now,
                          Probe probe, const std::optional<c10::Device>& device, bool capturing);
-  Launched markerOf(c10d::Work& work) const;
+  GpuLaunch launchOf(c10d::Work& work) const;
 
   const std::shared_ptr<Channel> channel_;
-  const Inner& inner_;
+  const BackendTraits& traits_;
   const std::shared_ptr<Remote> remote_;
   const bool watched_;              ///< A watchdog completes the result futures of Works.
   std::atomic<bool> batchesApart_;  ///< Single messages have communicators of their own.

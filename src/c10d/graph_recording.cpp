@@ -21,9 +21,10 @@ CallPtr replayed(const Call& captured, const SitePtr& site, const ContextPtr& co
   call.site = site;
   const Stack& stack = captured.site->stack;
   call.purpose = {.text = stack.empty() ? "" : "captured at " + place(stack)};
-  call.anyLabel = call.anyLabel || !call.label.empty();  // It is that of the capture's step.
-  call.label = context ? context->label : "";
-  call.unchecked = call.unchecked || (context && context->unchecked);
+  call.marks.anyLabel =
+      call.marks.anyLabel || !call.marks.label.empty();  // It is that of the capture's step.
+  call.marks.label = context ? context->marks.label : "";
+  call.marks.unchecked = call.marks.unchecked || (context && context->marks.unchecked);
   return std::make_shared<const Call>(std::move(call));
 }
 
@@ -79,7 +80,7 @@ void GraphRecording::replay(const Caller& caller, FunctionRef<void()> launch) {
   const std::shared_ptr<const Calls> calls = callsFor(caller);
   const auto launchAndMark = [&] {
     launch();
-    return gpu_.capturing(*device_) ? Launched{} : gpu_.mark(*device_);
+    return gpu_.capturing(*device_) ? GpuLaunch{} : gpu_.mark(*device_);
   };
   Channel::replay(*calls, launchAndMark, calls->front().channel->gatePatience());
 }

@@ -50,9 +50,7 @@ class NcclDescription {
     } catch (const Meaningless& error) {
       call_ = {.op = given_.op,
                .peer = call_.peer,
-               .invalid = error.what(),
-               .malformed = true,
-               .refusable = call_.refusable};
+               .flaw = {.why = error.what(), .malformed = true, .refusable = call_.flaw.refusable}};
       if (const at::Tensor* sample = given_.sample()) {
         call_.tensors = {specOf(*sample)};
       }
@@ -72,7 +70,7 @@ class NcclDescription {
 
   /// For a check of the backend's that arguments with a clear meaning can fail.
   void expect(bool condition, CheckedBy by) {
-    call_.refusable = call_.refusable || (!condition && (by == Both || isNew_));
+    call_.flaw.refusable = call_.flaw.refusable || (!condition && (by == Both || isNew_));
   }
 
   template <typename... Parts>
@@ -132,9 +130,9 @@ class NcclDescription {
   /// For a tensor whose bytes NCCL moves to or from a contiguous buffer of the backend's.
   TensorSpec besideBuffer(const at::Tensor& tensor) {
     TensorSpec spec = raw(tensor, Both);
-    if (!tensor.is_contiguous() && call_.invalid.empty()) {
-      call_.invalid = cat("the backend copies between ", spell(spec),
-                          " and a contiguous buffer as the bytes lie");
+    if (!tensor.is_contiguous() && call_.flaw.why.empty()) {
+      call_.flaw.why = cat("the backend copies between ", spell(spec),
+                           " and a contiguous buffer as the bytes lie");
     }
     return spec;
   }
@@ -184,8 +182,8 @@ class NcclDescription {
     needMultiple(list[index_], own, 1, Both);
     matchLayouts(list[index_], own, 1, listIsOutput);
     const bool alike = std::ranges::none_of(list, differs);
-    call_.perRank = call_.perRank || !alike;
-    call_.piecewise = call_.piecewise || !alike || own.numel() != 0;
+    call_.form.perRank = call_.form.perRank || !alike;
+    call_.form.piecewise = call_.form.piecewise || !alike || own.numel() != 0;
     specs.resize(alike ? 1 : specs.size());
     std::ranges::move(specs, std::back_inserter(call_.tensors));
   }
@@ -237,7 +235,7 @@ class NcclDescription {
     need(wholes.size() == parts.size(), NewOnly, "there is not one output for each input");
     for (std::size_t i = 0; i < parts.size(); ++i) {
       raw(wholes[i], contiguity);
-      call_.whole.push_back(specOf(wholes[i]));
+      call_.form.whole.push_back(specOf(wholes[i]));
       call_.tensors.push_back(raw(parts[i], contiguity));
       needMultiple(wholes[i], parts[i], size(), alone ? Both : NewOnly);
       matchLayouts(wholes[i], parts[i], size(), gathers);
@@ -279,8 +277,8 @@ class NcclDescription {
   }
 
   void allToAll() {
-    for (const auto& [list, specs] :
-         {std::pair(given_.inputs, &call_.sends), std::pair(given_.outputs, &call_.recvs)}) {
+    for (const auto& [list, specs] : {std::pair(given_.inputs, &call_.form.sends),
+                                      std::pair(given_.outputs, &call_.form.recvs)}) {
       needOnePerMember(list, list.size() > members_.size() ? Both : NewOnly);
       for (const at::Tensor& tensor : list) {
         specs->push_back(raw(tensor, Both));
@@ -310,9 +308,9 @@ class NcclDescription {
     const at::Tensor& input = given_.inputs.front();
     const at::Tensor& output = given_.outputs.front();
     const bool anySplits = !given_.inputSplits.empty() || !given_.outputSplits.empty();
-    call_.sends = parts(input, given_.inputSplits, anySplits);
-    call_.recvs = parts(output, given_.outputSplits, anySplits);
-    call_.whole = {specOf(input)};
+    call_.form.sends = parts(input, given_.inputSplits, anySplits);
+    call_.form.recvs = parts(output, given_.outputSplits, anySplits);
+    call_.form.whole = {specOf(input)};
     if (!anySplits) {
       needMultiple(output, input, 1, NewOnly);
     }
@@ -377,8 +375,8 @@ Call describeForNccl(const Operands& operands, Dialect dialect, const Ranks& mem
   Call call = NcclDescription(operands, dialect, members, index).build();
   const bool inPlace = operands.inputs.data() == operands.outputs.data();
   const bool copied = operands.op == Op::Gather || operands.op == Op::Scatter;
-  if (members.size() == 1 && (inPlace || copied) && !call.malformed) {
-    call.invalid.clear();  // NCCL moves nothing.
+  if (members.size() == 1 && (inPlace || copied) && !call.flaw.malformed) {
+    call.flaw.why.clear();  // NCCL moves nothing.
   }
   return call;
 }

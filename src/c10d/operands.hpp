@@ -27,7 +27,7 @@ struct Operands {
   int tag = 0;
   std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
   bool async = true;
-  Ballot ballot = Ballot::None;
+  GpuChoice gpuChoice = GpuChoice::Unasked;
 
   bool transfer() const { return isTransfer(op); }
 

@@ -34,9 +34,9 @@ void absorb(Operands& operands, const Argument& options) {
 }  // namespace
 
 ProcessGroupChecked::ProcessGroupChecked(BackendPtr backend, std::shared_ptr<Channel> channel,
-                                         Inner inner)
+                                         BackendTraits traits)
     : ForwardingBackend(std::move(backend)) {
-  checker_.emplace(inner_, std::move(channel), std::move(inner));
+  checker_.emplace(inner_, std::move(channel), std::move(traits));
 }
 
 ProcessGroupChecked::~ProcessGroupChecked() {
@@ -53,8 +53,8 @@ ProcessGroupChecked::~ProcessGroupChecked() {
     } catch (const std::exception&) {  // Interrupted, with work still in flight.
       std::ignore = inner_.release();
     }
-    const bool mayBlock = failed && checker_->inner().dialect == Dialect::OldNccl;
-    std::shared_ptr<void> owner = checker_->inner().owner;
+    const bool mayBlock = failed && checker_->traits().dialect == Dialect::OldNccl;
+    std::shared_ptr<void> owner = checker_->traits().owner;
     checker_.reset();
     if (mayBlock) {
       // Its destructor joins a monitor that sleeps for minutes once any rank's watchdog has fired.
@@ -187,19 +187,19 @@ void ProcessGroupChecked::shareBarriers(ProcessGroupChecked& cpu, ProcessGroupCh
 }
 
 WorkPtr ProcessGroupChecked::barrier(const c10d::BarrierOptions& options) {
-  return sharesBarriers() ? router_->barrier(options) : ownBarrier(options, Ballot::None);
+  return sharesBarriers() ? router_->barrier(options) : ownBarrier(options, GpuChoice::Unasked);
 }
 
-WorkPtr ProcessGroupChecked::ownBarrier(const c10d::BarrierOptions& options, Ballot ballot) {
-  Operands operands{.op = Op::Barrier, .ballot = ballot};
-  Gpu& gpu = *checker_->inner().gpu;
-  const auto device = checker_->inner().barrierWaitsForGpu ? gpu.current() : std::nullopt;
+WorkPtr ProcessGroupChecked::ownBarrier(const c10d::BarrierOptions& options, GpuChoice gpuChoice) {
+  Operands operands{.op = Op::Barrier, .gpuChoice = gpuChoice};
+  Gpu& gpu = *checker_->traits().gpu;
+  const auto device = checker_->traits().barrierWaitsForGpu ? gpu.current() : std::nullopt;
   if (!device || gpu.capturing(*device)) {
     return run(operands, &Backend::barrier, options);
   }
   // By the launch every rank has come, and so has made the GPU calls that this one's may need.
-  const auto start = [options, marker = gpu.mark(*device).marker](Backend& to, Rank) {
-    while (marker->poll() == Marker::State::Pending) {
+  const auto start = [options, progress = gpu.mark(*device).progress](Backend& to, Rank) {
+    while (progress->poll() == GpuProgress::State::Pending) {
       std::this_thread::sleep_for(std::chrono::microseconds(50));
     }
     return to.barrier(options);
@@ -218,7 +218,7 @@ void ProcessGroupChecked::monitoredBarrier(const c10d::BarrierOptions& options, 
 }
 
 int ProcessGroupChecked::tagFor(int given) {
-  return isNccl(checker_->inner().dialect) ? checker_->gpuPath().transferTag() : given;
+  return isNccl(checker_->traits().dialect) ? checker_->gpuPath().transferTag() : given;
 }
 
 WorkPtr ProcessGroupChecked::send(Tensors& tensors, int destination, int tag) {
@@ -280,7 +280,7 @@ void ProcessGroupChecked::eagerConnectSingleDevice(at::Device device) {
 
 void ProcessGroupChecked::announceSplit(const std::vector<int>& ranks,
                                         std::chrono::milliseconds timeout) {
-  if (isNccl(checker_->inner().dialect)) {  // Gloo's split concerns only the child's members.
+  if (isNccl(checker_->traits().dialect)) {  // Gloo's split concerns only the child's members.
     passSettingsInward();
     checker_->agreeOnSplit(Op::SplitGroup, ranks, timeout);
     announcedSplit_ = ranks;
@@ -294,7 +294,7 @@ BackendPtr ProcessGroupChecked::split(const c10::intrusive_ptr<c10d::Store>& sto
     announceSplit(ranks, options->timeout);
   }
   announcedSplit_.reset();
-  const auto& makeOptions = checker_->inner().childOptions;
+  const auto& makeOptions = checker_->traits().childOptions;
   const OptionsPtr own = makeOptions ? makeOptions() : options;
   own->timeout = options->timeout;
   own->group_name = options->group_name;
@@ -304,15 +304,15 @@ BackendPtr ProcessGroupChecked::split(const c10::intrusive_ptr<c10d::Store>& sto
   }
   ChannelSpec spec{.name = options->group_name,
                    .description = descriptionOf(*options),
-                   .device = c10::DeviceTypeName(checker_->inner().device, true),
+                   .device = c10::DeviceTypeName(checker_->traits().device, true),
                    .timeout = clampedTime(options->timeout)};
   for (const int index : ranks) {
     spec.members.push_back(channel()->members().at(static_cast<std::size_t>(index)));
   }
-  Inner inner = checker_->inner();
-  inner.owner = nullptr;
+  BackendTraits traits = checker_->traits();
+  traits.owner = nullptr;
   auto checked = c10::make_intrusive<ProcessGroupChecked>(
-      std::move(child), channel()->job()->open(spec), std::move(inner));
+      std::move(child), channel()->job()->open(spec), std::move(traits));
   if (const std::optional<at::Device> device = checked->inner_->getBoundDeviceId()) {
     checked->checker_->gpuPath().noteConnected(*device);
   }
@@ -330,7 +330,7 @@ void ProcessGroupChecked::extendTimeout(std::chrono::milliseconds extra) {
 
 Channel::Closed ProcessGroupChecked::leave(const std::optional<Raised>& raised, Stack at) {
   Channel::Closed closed = channel()->close(raised, std::move(at));
-  if (closed.stranded) {
+  if (closed.backendBusy) {
     // Its destructor would wait for that work, so it is kept until the process ends.
     std::ignore = BackendPtr(inner_).release();
   }
@@ -343,7 +343,7 @@ void ProcessGroupChecked::shutdown() {
   Channel::Closed closed;
   interpreter().unlocked([&] {
     closed = leave(raised, std::move(at));
-    if (!closed.failed && !closed.stranded) {
+    if (!closed.failed && !closed.backendBusy) {
       inner_->shutdown();
     } else if (!closed.aborting && !channel()->job()->inherited()) {
       // A clean shutdown would wait for the peers.

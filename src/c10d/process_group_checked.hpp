@@ -13,7 +13,7 @@ namespace checked_nccl {
 /// As thread-safe as the inner backend: calls from several threads are taken in some order.
 class ProcessGroupChecked final : public ForwardingBackend {
  public:
-  ProcessGroupChecked(BackendPtr backend, std::shared_ptr<Channel> channel, Inner inner);
+  ProcessGroupChecked(BackendPtr backend, std::shared_ptr<Channel> channel, BackendTraits traits);
   ProcessGroupChecked(const ProcessGroupChecked&) = delete;
   ProcessGroupChecked& operator=(const ProcessGroupChecked&) = delete;
   ~ProcessGroupChecked() override;
@@ -26,7 +26,7 @@ class ProcessGroupChecked final : public ForwardingBackend {
   bool sharesBarriers() const { return router_ && router_->whole(); }
 
   /// A barrier on this very backend.
-  WorkPtr ownBarrier(const c10d::BarrierOptions& options, Ballot ballot);
+  WorkPtr ownBarrier(const c10d::BarrierOptions& options, GpuChoice gpuChoice);
 
   /// Checks the `split` that is to follow, so that the group's other backends need not go first.
   void announceSplit(const std::vector<int>& ranks, std::chrono::milliseconds timeout);

@@ -55,17 +55,17 @@ std::string spell(const at::Tensor& tensor) { return spell(specOf(tensor)); }
 
 TensorSpec readAsItLies(Call& call, const at::Tensor& tensor, const char* backend) {
   if (!tensor.is_sparse() && !tensor.is_non_overlapping_and_dense()) {
-    call.invalid = cat(spell(tensor), " has strides ", bracketed(tensor.strides()), ", but ",
-                       backend, " ignores strides, and would use the ", tensor.numel(),
-                       " adjacent elements that start at the first");
+    call.flaw.why = cat(spell(tensor), " has strides ", bracketed(tensor.strides()), ", but ",
+                        backend, " ignores strides, and would use the ", tensor.numel(),
+                        " adjacent elements that start at the first");
   }
   return clonedSpec(tensor);
 }
 
 void noteLayoutsDiffer(Call& call, const TensorSpec& input, const TensorSpec& output) {
-  if (call.invalid.empty()) {
-    call.invalid = cat("the input is ", spell(input), " and the output is ", spell(output),
-                       ", but the backend copies bytes from one to the other as they lie");
+  if (call.flaw.why.empty()) {
+    call.flaw.why = cat("the input is ", spell(input), " and the output is ", spell(output),
+                        ", but the backend copies bytes from one to the other as they lie");
   }
 }
 
@@ -78,7 +78,7 @@ TensorSpecs rowsForEach(Call& call, const TensorSpec& whole, at::IntArrayRef str
     list[i].order = whole.order.empty() ? whole.order : memoryOrder(list[i].shape, strides);
   }
   if (rows > 1 && !whole.order.empty() && whole.order.front() != 0 && members > 1) {
-    call.invalid = cat("the rows of ", spell(whole), " do not lie one after another in memory");
+    call.flaw.why = cat("the rows of ", spell(whole), " do not lie one after another in memory");
   }
   return list;
 }
@@ -86,12 +86,13 @@ TensorSpecs rowsForEach(Call& call, const TensorSpec& whole, at::IntArrayRef str
 void describeReduction(Call& call, const c10d::ReduceOp& op) {
   constexpr std::array<const char*, 9> kNames = {"SUM",  "AVG", "PRODUCT", "MIN",       "MAX",
                                                  "BAND", "BOR", "BXOR",    "PREMUL_SUM"};
-  call.reduction = op.op_ < kNames.size() ? kNames.at(op.op_) : cat("ReduceOp(", int{op.op_}, ")");
+  call.reduction.name =
+      op.op_ < kNames.size() ? kNames.at(op.op_) : cat("ReduceOp(", int{op.op_}, ")");
   if (op.op_ == c10d::ReduceOp::PREMUL_SUM) {
     const std::optional<double> factor = scalarPremultiplier(op);
     std::array<char, 32> text{};
     std::to_chars(text.data(), text.data() + text.size() - 1, factor.value_or(0));
-    call.factor = factor ? text.data() : "a tensor";
+    call.reduction.factor = factor ? text.data() : "a tensor";
   }
 }
 

@@ -154,7 +154,7 @@ class ValueProbe::Layout {
 std::unique_ptr<ValueProbe> ValueProbe::start(const Operands& operands, Dialect dialect,
                                               const Ranks& members, std::size_t index,
                                               const ValueChecks& checks, const Call& call) {
-  if (call.unchecked || !call.invalid.empty() || !checkable(operands, dialect)) {
+  if (call.marks.unchecked || !call.flaw.why.empty() || !checkable(operands, dialect)) {
     return nullptr;
   }
   auto probe = std::make_unique<ValueProbe>();
@@ -163,7 +163,7 @@ std::unique_ptr<ValueProbe> ValueProbe::start(const Operands& operands, Dialect 
   probe->inPlace_ = operands.inputs.data() == operands.outputs.data();
   probe->async_ = operands.async;
   probe->version_ = probe->version();
-  Summary& summary = probe->summary_;
+  ValueSummary& summary = probe->summary_;
   summary.checks = checks;
   summary.scaled = lossIsScaled();
   if (checks.finite || checks.result) {
@@ -178,12 +178,9 @@ std::unique_ptr<ValueProbe> ValueProbe::start(const Operands& operands, Dialect 
   if (probe->moves_ && checks.result) {
     summary.sent = pieces(probe->inputs_);
   }
-  Call audited = call;
-  audited.audited = true;
-  if (call.op == Op::Send && checks.result) {
-    audited.checksum = summary.sent.front().checksum;
-  }
-  summary.call = std::make_shared<const Call>(std::move(audited));
+  Call checked = call;
+  checked.valueCheck = call.op == Op::Send && checks.result ? summary.sent.front().checksum : 0;
+  summary.call = std::make_shared<const Call>(std::move(checked));
   return probe;
 }
 
@@ -273,7 +270,7 @@ SummaryPtr ValueProbe::finish() {
   summary_.rewritten = op != Op::AllReduceCoalesced && version() != version_;
   inputs_.clear();
   outputs_.clear();
-  return std::make_shared<const Summary>(summary_);
+  return std::make_shared<const ValueSummary>(summary_);
 }
 
 }  // namespace checked_nccl

@@ -49,7 +49,7 @@ class ValueProbe {
   Sketch sketch(const Parts& parts, bool withWords, NonFinite& flaws) const;
   std::int64_t version() const;
 
-  Summary summary_;
+  ValueSummary summary_;
   Parts inputs_;
   Parts outputs_;
   bool moves_ = false;

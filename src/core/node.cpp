@@ -20,22 +20,22 @@ constexpr Time kJudgeLag = 1s;  ///< A ruling can trail the news that its judge 
 
 void Node::meet(Rank rank) {
   const auto place = static_cast<std::size_t>(rank);
-  if (acquainted(rank)) {
+  if (knows(rank)) {
     departures_.erase(rank);
   }
-  acquaintances_.resize(std::max(acquaintances_.size(), place + 1));
-  acquaintances_[place] = true;
+  known_.resize(std::max(known_.size(), place + 1));
+  known_[place] = true;
 }
 
-bool Node::acquainted(Rank rank) const {
+bool Node::knows(Rank rank) const {
   const auto place = static_cast<std::size_t>(rank);
-  return place < acquaintances_.size() && acquaintances_[place];
+  return place < known_.size() && known_[place];
 }
 
-Ranks Node::acquaintances() const {
+Ranks Node::knownRanks() const {
   Ranks ranks;
-  for (Rank rank = 0; std::cmp_less(rank, acquaintances_.size()); ++rank) {
-    if (acquainted(rank)) {
+  for (Rank rank = 0; std::cmp_less(rank, known_.size()); ++rank) {
+    if (knows(rank)) {
       ranks.push_back(rank);
     }
   }
@@ -71,7 +71,7 @@ Lane* Node::find(Id lane) {
   return found == lanes_.end() ? nullptr : &found->second;
 }
 
-Ticket Node::nextTicket(Lane& lane, const Call& call) {
+CallId Node::nextCallId(Lane& lane, const Call& call) {
   const bool transfer = isTransfer(call.op);
   return {lane.spec().id, transfer ? lane.mailbox().nextNumber() : lane.nextSeq(), transfer};
 }
@@ -86,61 +86,61 @@ bool Node::post(Lane& lane, CallPtr call, Time now, std::optional<Time> timeout)
     lane.post(std::move(call), now, timeout);
     return true;
   }
-  const Ticket ticket = nextTicket(lane, *call);
-  if (const auto misfit = lane.postTransfer(call, now)) {
-    reportMisfit(lane, *misfit, now);
+  const CallId callId = nextCallId(lane, *call);
+  if (const auto mismatch = lane.postTransfer(call, now)) {
+    reportTransferMismatch(lane, *mismatch, now);
     return false;
   }
-  if (call->stopsItself()) {
-    reportAlone(lane, ticket, *describeInvalidTransfer(self_, call), now);
+  if (call->isInvalid()) {
+    reportAlone(lane, callId, *describeInvalidTransfer(self_, call), now);
   }
-  return !call->stopsItself();
+  return !call->isInvalid();
 }
 
-void Node::finish(const Ticket& ticket, Time now) {
+void Node::finish(const CallId& callId, Time now) {
   ++activity_;
-  if (Lane* lane = find(ticket.lane)) {
-    lane->finish(ticket, now);
+  if (Lane* lane = find(callId.lane)) {
+    lane->finish(callId, now);
     judge(*lane, now);
   }
 }
 
-void Node::release(const Ticket& ticket, Time now) {
-  finish(ticket, now);
-  environment_.ended(ticket, nullptr);
+void Node::release(const CallId& callId, Time now) {
+  finish(callId, now);
+  environment_.ended(callId, nullptr);
 }
 
-std::uint64_t Node::beginWait(std::int64_t thread, const Ticket& ticket, bool bounded, Time now) {
-  Lane* lane = find(ticket.lane);
-  if (lane != nullptr && ticket.transfer && lane->closing()) {
+std::uint64_t Node::beginWait(std::int64_t thread, const CallId& callId, bool bounded, Time now) {
+  Lane* lane = find(callId.lane);
+  if (lane != nullptr && callId.transfer && lane->closing()) {
     bounded = true;  // A closing lane gives up a send that would deadlock it.
-  } else if (lane != nullptr && ticket.transfer && lane->call(ticket)) {
-    lane->markWaited(ticket.number, now);
+  } else if (lane != nullptr && callId.transfer && lane->call(callId)) {
+    lane->markWaited(callId.number, now);
   }
-  waiters_.push_back({++activity_, thread, ticket, bounded});
+  waiters_.push_back({++activity_, thread, callId, bounded});
   return activity_;
 }
 
 void Node::endWait(std::uint64_t handle) {
   ++activity_;
   const auto waiter = std::ranges::find(waiters_, handle, &Waiter::handle);
-  const Ticket ticket = waiter->ticket;
+  const CallId callId = waiter->callId;
   waiters_.erase(waiter);
-  if (Lane* lane = find(ticket.lane); lane != nullptr && ticket.transfer) {
-    lane->markWaited(ticket.number, std::nullopt);
+  if (Lane* lane = find(callId.lane); lane != nullptr && callId.transfer) {
+    lane->markWaited(callId.number, std::nullopt);
   }
 }
 
-std::optional<Wait> Node::describeWait(std::int64_t thread, const Ticket& ticket) {
-  const Lane* lane = find(ticket.lane);
-  CallPtr call = lane != nullptr && !lane->failure() ? lane->call(ticket) : nullptr;
+std::optional<Wait> Node::describeWait(std::int64_t thread, const CallId& callId) {
+  const Lane* lane = find(callId.lane);
+  CallPtr call = lane != nullptr && !lane->failure() ? lane->call(callId) : nullptr;
   if (!call) {
     return std::nullopt;
   }
   return Wait{.thread = thread,
-              .ticket = ticket,
+              .callId = callId,
               .call = std::move(call),
-              .matched = lane->isMatched(ticket)};
+              .matched = lane->isMatched(callId)};
 }
 
 void Node::close(Id id) {
@@ -153,7 +153,7 @@ void Node::close(Id id) {
     recentlyClosed_.pop_front();
   }
   const Lane& lane = entry.mapped();
-  LaneStatus& status = recentlyClosed_.emplace_back(lane.status(Ticket{id, lane.nextSeq()}, true));
+  LaneStatus& status = recentlyClosed_.emplace_back(lane.status(CallId{id, lane.nextSeq()}, true));
   status.closing = true;
   status.open.clear();
   status.finishedBy.clear();
@@ -181,7 +181,7 @@ std::vector<LaneTrace> Node::traces() const {
 
 void Node::sayFarewell() {
   // The nearest ranks keep the farewell, and pass it to any other that misses this one later.
-  Ranks ranks = acquaintances();
+  Ranks ranks = knownRanks();
   std::rotate(ranks.begin(), std::ranges::upper_bound(ranks, self_), ranks.end());
   ranks.resize(std::min(ranks.size(), kMostFarewells));
   ranks.insert(ranks.end(), correspondents_.begin(), correspondents_.end());
@@ -212,9 +212,9 @@ Lane* Node::addressee(Id id, Rank from, const Message& message) {
   return lane;
 }
 
-void Node::handle(Rank from, const Tally& tally, Time now) {
-  if (Lane* lane = addressee(tally.lane, from, tally)) {
-    lane->agreement().receive(from, tally);
+void Node::handle(Rank from, const MergedVotes& merged, Time now) {
+  if (Lane* lane = addressee(merged.lane, from, merged)) {
+    lane->agreement().receive(from, merged);
     lane->poll(now, false);
   }
 }
@@ -229,8 +229,8 @@ void Node::handle(Rank from, const Offer& offer, Time now) {
     return;
   }
   ++activity_;
-  if (const auto misfit = lane->mailbox().receive(from, offer, now)) {
-    reportMisfit(*lane, *misfit, now);
+  if (const auto mismatch = lane->mailbox().receive(from, offer, now)) {
+    reportTransferMismatch(*lane, *mismatch, now);
   }
 }
 
@@ -294,17 +294,17 @@ void Node::handle(Rank from, const Farewell& farewell, Time now) {
 
 void Node::handle(Rank from, const FarewellHeard& /*heard*/, Time /*now*/) { unheard_.erase(from); }
 
-void Node::handle(Rank from, const Audit& audit, Time now) {
+void Node::handle(Rank from, const SubmitValues& audit, Time now) {
   if (Lane* lane = find(audit.lane)) {
     lane->poll(now, false);
-    lane->auditor().receive(from, audit);
+    lane->valueChecker().receive(from, audit);
     judge(*lane, now);
   }
 }
 
-void Node::handle(Rank /*from*/, const Cleared& cleared, Time /*now*/) {
+void Node::handle(Rank /*from*/, const ValuesCleared& cleared, Time /*now*/) {
   if (Lane* lane = find(cleared.lane)) {
-    lane->auditor().clear(cleared.end);
+    lane->valueChecker().clear(cleared.end);
   }
 }
 
@@ -369,13 +369,13 @@ void Node::tick(Time now) {
   for (auto& [id, lane] : lanes_) {
     abandonStuckCalls(lane, now);
     judge(lane, now);
-    const Departure* gone = departure(lane.auditor().judge());
+    const Departure* gone = departure(lane.valueChecker().judge());
     if (gone != nullptr && now >= gone->at + kJudgeLag && !lane.failure()) {
-      lane.auditor().clear(lane.nextSeq());
+      lane.valueChecker().clear(lane.nextSeq());
     }
   }
   inquiry_.tick(now);
-  advanceRollCalls(now);
+  advanceAbortBarriers(now);
 }
 
 /// Calls from before a fault may finish, but not for ever, and not once a member has gone.
@@ -390,11 +390,11 @@ void Node::abandonStuckCalls(Lane& lane, Time now) {
   }
 }
 
-std::vector<Need> Node::needs() const {
-  std::vector<Need> all;
+std::vector<PendingCall> Node::needs() const {
+  std::vector<PendingCall> all;
   for (const auto& [id, lane] : lanes_) {
-    for (Need& need : lane.needs()) {
-      all.push_back(std::move(need));
+    for (PendingCall& pending : lane.needs()) {
+      all.push_back(std::move(pending));
     }
   }
   return all;
@@ -407,16 +407,16 @@ StatusPtr Node::status(const Query& query) {
                 .raised = raised_,
                 .cause = cause_};
   const auto asked = [&](Id lane) {
-    const auto found = std::ranges::find(query.about, lane, &Ticket::lane);
+    const auto found = std::ranges::find(query.about, lane, &CallId::lane);
     return found == query.about.end() ? std::nullopt : std::optional(*found);
   };
   for (const auto& [id, lane] : lanes_) {
     LaneStatus& described = status.lanes.emplace_back(lane.status(asked(id), query.history));
     status.busy = status.busy || lane.running();
-    for (const Ticket& ticket : query.about) {  // A lane can have several needs at once.
-      if (ticket.lane == id && !ticket.transfer && !described.call(ticket.number)) {
-        if (CallPtr call = lane.call(ticket)) {
-          described.calls.push_back({ticket.number, std::move(call)});
+    for (const CallId& callId : query.about) {  // A lane can have several needs at once.
+      if (callId.lane == id && !callId.transfer && !described.call(callId.number)) {
+        if (CallPtr call = lane.call(callId)) {
+          described.calls.push_back({callId.number, std::move(call)});
         }
       }
     }
@@ -426,13 +426,13 @@ StatusPtr Node::status(const Query& query) {
       status.lanes.push_back(lane);
     }
   }
-  for (const Ticket& ticket : query.about) {
-    if (closed_.contains(ticket.lane) && status.lane(ticket.lane) == nullptr) {
-      status.forgotten.push_back(ticket.lane);
+  for (const CallId& callId : query.about) {
+    if (closed_.contains(callId.lane) && status.lane(callId.lane) == nullptr) {
+      status.forgotten.push_back(callId.lane);
     }
   }
   for (const Waiter& waiter : waiters_) {
-    if (std::optional<Wait> wait = describeWait(waiter.thread, waiter.ticket)) {
+    if (std::optional<Wait> wait = describeWait(waiter.thread, waiter.callId)) {
       wait->bounded = waiter.bounded;
       status.waits.push_back(std::move(*wait));
     } else {
@@ -449,7 +449,7 @@ StatusPtr Node::status(const Query& query) {
   }
   environment_.complete(status);
   for (LaneStatus& lane : status.lanes) {
-    const auto here = [&](const Wait& wait) { return wait.ticket.lane == lane.id; };
+    const auto here = [&](const Wait& wait) { return wait.callId.lane == lane.id; };
     if (!asked(lane.id) &&
         (std::ranges::any_of(status.waits, here) || std::ranges::any_of(status.queue, here))) {
       lane.members = find(lane.id)->spec().members;

@@ -52,22 +52,22 @@ class Node {
   Lane* find(Id lane);
 
   /// The number that `post` will give this call.
-  static Ticket nextTicket(Lane& lane, const Call& call);
+  static CallId nextCallId(Lane& lane, const Call& call);
 
   /// Returns false for a transfer that is invalid or does not fit its message. A report follows.
   bool post(Lane& lane, CallPtr call, Time now, std::optional<Time> timeout = std::nullopt);
-  void finish(const Ticket& ticket, Time now);
+  void finish(const CallId& callId, Time now);
 
   /// The inner backend has ended an audited call. `Environment::cleared` or a report follows.
-  void audit(const Ticket& ticket, SummaryPtr summary, Time now);
+  void audit(const CallId& callId, SummaryPtr summary, Time now);
 
   /// Brings about `Environment::connectBackend` on every member.
   void askToConnect(Lane& lane);
 
   /// Returns a handle for `endWait`.
-  std::uint64_t beginWait(std::int64_t thread, const Ticket& ticket, bool bounded, Time now);
+  std::uint64_t beginWait(std::int64_t thread, const CallId& callId, bool bounded, Time now);
   void endWait(std::uint64_t handle);
-  std::optional<Wait> describeWait(std::int64_t thread, const Ticket& ticket);
+  std::optional<Wait> describeWait(std::int64_t thread, const CallId& callId);
 
   /// The program has been given this error. If it now leaves, that is why.
   void noteDelivered(const ReportPtr& report) { cause_ = report; }
@@ -76,11 +76,11 @@ class Node {
   void noteExiting() { exiting_ = true; }
   void close(Id lane);
 
-  /// Fails a sound lane from `ticket` on, since that call's input depends on one that has failed.
-  void failBehind(const Lane& lane, const Ticket& ticket, const ReportPtr& report, Time now);
+  /// Fails a sound lane from `callId` on, since that call's input depends on one that has failed.
+  void failBehind(const Lane& lane, const CallId& callId, const ReportPtr& report, Time now);
 
-  /// See `RollCall::answer`. The roll call goes on after the lane has closed.
-  void brace(const Lane& lane, Time patience);
+  /// See `AbortBarrier::answer`. The roll call goes on after the lane has closed.
+  void markReadyToAbort(const Lane& lane, Time patience);
   Time abortsHeldUntil() const;
 
   /// Of the open lanes, and of the last few that were closed.
@@ -103,16 +103,16 @@ class Node {
   // The inquiry's side.
 
   std::uint64_t activity() const { return activity_; }
-  std::vector<Need> needs() const;
+  std::vector<PendingCall> needs() const;
   StatusPtr status(const Query& query);
   const Departure* departure(Rank rank) const;
   bool anyDeparture() const { return !departures_.empty(); }
-  bool acquainted(Rank rank) const;
-  Ranks acquaintances() const;
+  bool knows(Rank rank) const;
+  Ranks knownRanks() const;
   void propose(Verdict verdict, Rank arbiter, Time now);
 
   /// Ends a call without a report.
-  void release(const Ticket& ticket, Time now);
+  void release(const CallId& callId, Time now);
 
  private:
   struct EarlyBoard {
@@ -126,13 +126,13 @@ class Node {
   struct Waiter {
     std::uint64_t handle;
     std::int64_t thread;
-    Ticket ticket;
+    CallId callId;
     bool bounded;
   };
 
   /// The lane that a message is for. One that comes before its lane is kept until that opens.
   Lane* addressee(Id lane, Rank from, const Message& message);
-  void handle(Rank from, const Tally& tally, Time now);
+  void handle(Rank from, const MergedVotes& merged, Time now);
   void handle(Rank from, const Offer& offer, Time now);
   void handle(Rank from, const Accept& accept, Time now);
   void handle(Rank from, const Query& query, Time now);
@@ -140,17 +140,17 @@ class Node {
   void handle(Rank from, const Verdict& verdict, Time now);
   void handle(Rank from, const Farewell& farewell, Time now);
   void handle(Rank from, const FarewellHeard& heard, Time now);
-  void handle(Rank from, const Audit& audit, Time now);
-  void handle(Rank from, const Cleared& cleared, Time now);
-  void handle(Rank from, const Braced& braced, Time now);
+  void handle(Rank from, const SubmitValues& audit, Time now);
+  void handle(Rank from, const ValuesCleared& cleared, Time now);
+  void handle(Rank from, const ReadyToAbort& ready, Time now);
   void handle(Rank from, const Connect& connect, Time now);
-  RollCall& rollCall(Id lane);
-  void advanceRollCalls(Time now);
+  AbortBarrier& abortBarrier(Id lane);
+  void advanceAbortBarriers(Time now);
   void judge(Lane& lane, Time now);
 
   /// Reports a fault that this rank has found with no inquiry.
-  void reportAlone(Lane& lane, const Ticket& ticket, Finding finding, Time now);
-  void reportMisfit(Lane& lane, const Misfit& misfit, Time now);
+  void reportAlone(Lane& lane, const CallId& callId, Finding finding, Time now);
+  void reportTransferMismatch(Lane& lane, const TransferMismatch& mismatch, Time now);
   void arbitrate(Verdict verdict, Time now);
   void apply(const Verdict& verdict, Time now);
   void abandonStuckCalls(Lane& lane, Time now);
@@ -159,8 +159,8 @@ class Node {
   Rank self_;
   NodeOptions options_;
   Inquiry inquiry_;
-  std::vector<bool> acquaintances_;  ///< By rank.
-  std::set<Rank> correspondents_;    ///< Ranks that have asked or offered us something.
+  std::vector<bool> known_;        ///< By rank.
+  std::set<Rank> correspondents_;  ///< Ranks that have asked or offered us something.
   std::map<Id, Lane> lanes_;
   std::deque<LaneStatus> recentlyClosed_;
   std::deque<LaneTrace> closedTraces_;
@@ -171,7 +171,7 @@ class Node {
   std::vector<Waiter> waiters_;
   std::map<Rank, Departure> departures_;
   std::map<Id, ReportPtr> failedGroups_;
-  std::map<Id, RollCall> rollCalls_;
+  std::map<Id, AbortBarrier> abortBarriers_;
   std::set<std::uint64_t> authored_;
   std::vector<Proposal> proposals_;
   std::set<Rank> unheard_;

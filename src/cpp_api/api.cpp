@@ -153,7 +153,8 @@ BackendPtr check(BackendPtr inner, c10::intrusive_ptr<c10d::Store> store,
   }
   auto checked = c10::make_intrusive<ProcessGroupChecked>(
       std::move(inner), job->open(spec),
-      Inner{.dialect = dialect, .device = device, .store = isNccl(dialect) ? adapter : nullptr});
+      BackendTraits{
+          .dialect = dialect, .device = device, .store = isNccl(dialect) ? adapter : nullptr});
   checked->setGroupUid(options.name);
   if (options.device && isNccl(dialect)) {
     agreeOnGpus(*job, spec, *adapter, *options.device);
@@ -162,12 +163,13 @@ BackendPtr check(BackendPtr inner, c10::intrusive_ptr<c10d::Store> store,
 }
 
 Scope Scope::label(const std::string& text) {
-  return Scope(changeContext(
-      [&](Context& context) { context.label += (context.label.empty() ? "" : "/") + text; }));
+  return Scope(changeContext([&](Context& context) {
+    context.marks.label += (context.marks.label.empty() ? "" : "/") + text;
+  }));
 }
 
 Scope Scope::unchecked() {
-  return Scope(changeContext([](Context& context) { context.unchecked = true; }));
+  return Scope(changeContext([](Context& context) { context.marks.unchecked = true; }));
 }
 
 Scope Scope::checkValues(const std::string& checks, std::uint64_t every) {

@@ -55,12 +55,12 @@ std::shared_ptr<Context> extendedContext(const py::object& label, bool unchecked
   const ContextPtr outer = PythonInterpreter::context();
   auto context = std::make_shared<Context>(outer ? *outer : Context{});
   if (!label.is_none()) {
-    context->label += (context->label.empty() ? "" : "/") + text(label);
+    context->marks.label += (context->marks.label.empty() ? "" : "/") + text(label);
   }
-  context->unchecked = context->unchecked || unchecked;
+  context->marks.unchecked = context->marks.unchecked || unchecked;
   for (const py::handle item : parameters) {
     const auto pair = item.cast<py::tuple>();
-    context->parameters.push_back({text(pair[0]), spell(pair[1].cast<at::Tensor>())});
+    context->marks.parameters.push_back({text(pair[0]), spell(pair[1].cast<at::Tensor>())});
   }
   return context;
 }
@@ -132,15 +132,15 @@ void bindChannel(py::module_& module) {
       .def(
           "agree_on_creation",
           [](Channel& channel, const std::optional<StorePtr>& store, const std::string& name,
-             const std::optional<c10::Device>& gpu, std::optional<bool> ballot) {
+             const std::optional<c10::Device>& gpu, std::optional<bool> gpuChoice) {
             StoreAdapter adapter(store.value_or(StorePtr()));
             channel.agreeOnCreation(
                 store ? &adapter : nullptr, name,
                 gpu ? GpuClaim{Gpu::cuda().identity(*gpu), gpu->str()} : GpuClaim{},
-                !ballot   ? Ballot::None
-                : *ballot ? Ballot::Yes
-                          : Ballot::No);
-            return channel.carried();
+                !gpuChoice   ? GpuChoice::Unasked
+                : *gpuChoice ? GpuChoice::Chosen
+                             : GpuChoice::NotChosen);
+            return channel.allChoseGpu();
           },
           Unlocked())
       .def("abandon",
@@ -165,10 +165,10 @@ void bindChannel(py::module_& module) {
       .def("drop_model", [](const Channel& channel,
                             const py::str& name) { channel.job()->dropModel(text(name)); })
       .def("report_unreduced", [](Channel& channel, const py::str& why, const py::object& frames) {
-        Call call{.op = Op::Unreduced, .invalid = text(why)};
+        Call call{.op = Op::Unreduced, .flaw = {text(why)}};
         call.site = frames.is_none() ? interpreter().site() : makeSite(toStack(frames));
         const py::gil_scoped_release released;
-        channel.pass(std::make_shared<const Call>(std::move(call)), [] {});
+        channel.runBlocking(std::make_shared<const Call>(std::move(call)), [] {});
       });
 }
 
@@ -183,20 +183,20 @@ c10::intrusive_ptr<ProcessGroupChecked> makeChecked(const py::object& object,
   auto backend = object.cast<BackendPtr>();
   // Not every backend has a name of its own, but "nccl" is registered for different ones.
   const Dialect dialect = dialectOf(isNccl(dialectOf(name)) ? backend->getBackendName() : name);
-  Inner inner{.dialect = dialect,
-              .device = c10::Device(device).type(),
-              .owner = PythonInterpreter::instance().keep(object),
-              .store = isNccl(dialect) ? std::make_shared<StoreAdapter>(store) : nullptr,
-              .barrierWaitsForGpu = barrierWaitsForGpu};
+  BackendTraits traits{.dialect = dialect,
+                       .device = c10::Device(device).type(),
+                       .owner = PythonInterpreter::instance().keep(object),
+                       .store = isNccl(dialect) ? std::make_shared<StoreAdapter>(store) : nullptr,
+                       .barrierWaitsForGpu = barrierWaitsForGpu};
   if (!childOptions.is_none()) {
-    inner.childOptions = [make = py::handle(childOptions),
-                          kept = PythonInterpreter::instance().keep(childOptions)] {
+    traits.childOptions = [make = py::handle(childOptions),
+                           kept = PythonInterpreter::instance().keep(childOptions)] {
       const py::gil_scoped_acquire gil;
       return make().cast<OptionsPtr>();
     };
   }
   return c10::make_intrusive<ProcessGroupChecked>(std::move(backend), std::move(channel),
-                                                  std::move(inner));
+                                                  std::move(traits));
 }
 
 void bindBackend(py::module_& module) {
@@ -210,7 +210,7 @@ void bindBackend(py::module_& module) {
       .def_property_readonly(
           "options", [](const Checked& self) { return py::object(innerOf(self).attr("options")); })
       .def_property_readonly("over_nccl",
-                             [](Checked& self) { return isNccl(self.checker().inner().dialect); })
+                             [](Checked& self) { return isNccl(self.checker().traits().dialect); })
       .def("share_barriers", &Checked::shareBarriers)
       .def_property_readonly("shares_barriers", &Checked::sharesBarriers)
       .def("announce_split", &Checked::announceSplit)

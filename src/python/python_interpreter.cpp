@@ -148,7 +148,7 @@ Caller PythonInterpreter::caller(Id group, Op op, std::string_view dtype, bool o
   PythonSite site = currentSite(torch::autograd::get_current_graph_task_id());
   Caller caller{std::move(site.site), context(), ddpPurpose(group, op, dtype, site)};
   if (site.warmsUp && !onCpu && isTransfer(op)) {
-    caller.context = std::make_shared<const Context>(Context{.unchecked = true});
+    caller.context = std::make_shared<const Context>(Context{{.unchecked = true}});
   }
   if (site.inFsdp) {
     const py::gil_scoped_acquire gil;

@@ -35,7 +35,7 @@ using Stream = asio::generic::stream_protocol;
 using Datagram = asio::local::datagram_protocol;
 
 /// Connections that have not shown a token. Beyond this many, the oldest is dropped.
-constexpr std::size_t kMostStrangers = 128;
+constexpr std::size_t kMostUnverified = 128;
 
 /// An Asio socket that forked children do not keep.
 template <typename Base>
@@ -101,7 +101,7 @@ struct Incoming {
   Hello hello;
   std::size_t helloBytes = 0;
   Descriptor board;
-  FrameReader frames;
+  PacketReader packets;
 };
 using IncomingPtr = std::shared_ptr<Incoming>;
 
@@ -115,10 +115,10 @@ class Network::State {
         handlers_(std::move(handlers)),
         contact_{host, randomNumber(), {randomNumber(), randomNumber()}} {
     listen(localEndpoint(contact_));
-    bell_.open();
-    bell_.guard();
-    bell_.bind(Datagram::endpoint(localName(contact_, "bell")));
-    awaitBell();
+    wakeSocket_.open();
+    wakeSocket_.guard();
+    wakeSocket_.bind(Datagram::endpoint(localName(contact_, "wake")));
+    awaitWakeUp();
     awaitTick();
     // The program's signals must interrupt the program's threads, so the monitor takes none.
     sigset_t all;
@@ -158,10 +158,10 @@ class Network::State {
     });
   }
 
-  void awaitBell() {
-    bell_.async_receive(asio::buffer(scratch_.data(), 1), [this](const Error&, std::size_t) {
-      handlers_.bell();
-      awaitBell();
+  void awaitWakeUp() {
+    wakeSocket_.async_receive(asio::buffer(scratch_.data(), 1), [this](const Error&, std::size_t) {
+      handlers_.woken();
+      awaitWakeUp();
     });
   }
 
@@ -174,10 +174,10 @@ class Network::State {
       }
       incoming->socket.guard();
       incoming_.push_back(incoming);
-      strangers_.push_back(incoming);
+      unverified_.push_back(incoming);
       readHello(incoming);
-      if (strangers_.size() > kMostStrangers) {
-        drop(IncomingPtr(strangers_.front()));
+      if (unverified_.size() > kMostUnverified) {
+        drop(IncomingPtr(unverified_.front()));
       }
       awaitConnection(acceptor);
     });
@@ -185,7 +185,7 @@ class Network::State {
 
   void drop(const IncomingPtr& incoming) {
     incoming->socket.shut();
-    std::erase(strangers_, incoming);
+    std::erase(unverified_, incoming);
     incoming_.remove(incoming);
   }
 
@@ -207,8 +207,8 @@ class Network::State {
     const Token& token = contact_.token;
     const bool admitted = alive && ((hello.token[0] ^ token[0]) | (hello.token[1] ^ token[1])) == 0;
     if (admitted && hello.lane == 0) {
-      std::erase(strangers_, incoming);
-      readFrames(incoming);
+      std::erase(unverified_, incoming);
+      readPackets(incoming);
       return;
     }
     drop(incoming);
@@ -217,20 +217,20 @@ class Network::State {
     }
   }
 
-  void readFrames(const IncomingPtr& incoming) {
+  void readPackets(const IncomingPtr& incoming) {
     const auto from = static_cast<Rank>(incoming->hello.from);
     Error error;
     std::ignore = incoming->socket.non_blocking(true, error);
-    while (!error && !incoming->frames.broken()) {
+    while (!error && !incoming->packets.broken()) {
       const std::size_t count = incoming->socket.read_some(asio::buffer(scratch_), error);
-      incoming->frames.feed({scratch_.data(), count});
-      while (const auto payload = incoming->frames.next()) {
+      incoming->packets.feed({scratch_.data(), count});
+      while (const auto payload = incoming->packets.next()) {
         handlers_.message(from, *payload);
       }
     }
     if (error == asio::error::would_block) {
       incoming->socket.async_wait(Socket::wait_read,
-                                  [this, incoming](const Error&) { readFrames(incoming); });
+                                  [this, incoming](const Error&) { readPackets(incoming); });
       return;
     }
     drop(incoming);
@@ -317,7 +317,7 @@ class Network::State {
         return;
       }
       if (peer->stage == Outgoing::Stage::Open || meansGone(error)) {
-        peer->unsent.clear();  // It may begin in the middle of a frame.
+        peer->unsent.clear();  // It may begin in the middle of a packet.
       }
       peer->socket.shut();
       peer->stage = meansGone(error) ? Outgoing::Stage::Closed : Outgoing::Stage::Idle;
@@ -338,13 +338,13 @@ class Network::State {
   Contact contact_;           ///< Only its address and port ever change.
   std::unordered_map<Rank, OutgoingPtr> outgoing_;
   std::list<Acceptor> acceptors_;
-  Guarded<Datagram::socket> bell_{io_};
+  Guarded<Datagram::socket> wakeSocket_{io_};
   bool stopped_ = false;
 
   // The monitor thread's own.
   asio::steady_timer timer_{io_};
   std::list<IncomingPtr> incoming_;
-  std::deque<IncomingPtr> strangers_;
+  std::deque<IncomingPtr> unverified_;
   std::vector<Acceptor*> resting_;
   std::vector<OutgoingPtr> retries_;
   std::array<char, 65536> scratch_{};
@@ -400,19 +400,19 @@ void Network::watch(Rank rank) {
 void Network::send(Rank to, std::string_view payload) {
   const std::scoped_lock lock(state_->mutex_);
   const OutgoingPtr peer = state_->want(to);
-  if (peer && payload.size() <= kLargestFrame) {
-    peer->unsent += frame(payload);
+  if (peer && payload.size() <= kLargestPacket) {
+    peer->unsent += packet(payload);
     state_->write(peer);
   }
 }
 
-void Network::ring(Rank rank) {
+void Network::wake(Rank rank) {
   const std::scoped_lock lock(state_->mutex_);
   if (!state_->stopped_) {
-    // If the bell's queue is full, the rank has been rung already.
-    const Datagram::endpoint bell(localName(state_->outgoing_.at(rank)->contact, "bell"));
-    ::sendto(state_->bell_.native_handle(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL, bell.data(),
-             static_cast<socklen_t>(bell.size()));
+    // If the socket's queue is full, the rank has been woken already.
+    const Datagram::endpoint woken(localName(state_->outgoing_.at(rank)->contact, "wake"));
+    ::sendto(state_->wakeSocket_.native_handle(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL, woken.data(),
+             static_cast<socklen_t>(woken.size()));
   }
 }
 
@@ -473,7 +473,7 @@ void Network::stop() {
   const std::scoped_lock lock(state_->mutex_);
   state_->stopped_ = true;
   std::ranges::for_each(state_->acceptors_, &Acceptor::shut);
-  state_->bell_.shut();
+  state_->wakeSocket_.shut();
   for (const auto& [rank, peer] : state_->outgoing_) {
     peer->socket.shut();
   }

@@ -30,7 +30,7 @@ class Network {
     std::function<void(Rank, std::string_view)> message;
     std::function<void(Id, std::shared_ptr<void>, std::size_t)> board;
     std::function<void(Rank)> gone;
-    std::function<void()> bell;
+    std::function<void()> woken;
     std::function<void()> tick;
   };
 
@@ -51,7 +51,7 @@ class Network {
 
   /// Never blocks.
   void send(Rank to, std::string_view payload);
-  void ring(Rank rank);
+  void wake(Rank rank);
   std::shared_ptr<void> shareBoard(Id lane, std::size_t bytes, const Ranks& others);
 
   bool reachable(Rank rank) const;

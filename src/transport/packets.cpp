@@ -4,26 +4,26 @@
 
 namespace checked_nccl {
 
-std::string frame(std::string_view payload) {
+std::string packet(std::string_view payload) {
   const auto length = static_cast<std::uint32_t>(payload.size());
   return std::string(reinterpret_cast<const char*>(&length), sizeof length).append(payload);
 }
 
-void FrameReader::feed(std::string_view bytes) {
+void PacketReader::feed(std::string_view bytes) {
   if (!broken_) {
     buffer_.erase(0, consumed_).append(bytes);
     consumed_ = 0;
   }
 }
 
-std::optional<std::string_view> FrameReader::next() {
+std::optional<std::string_view> PacketReader::next() {
   const std::string_view rest = std::string_view(buffer_).substr(consumed_);
   std::uint32_t length = 0;
   if (rest.size() < sizeof length) {
     return std::nullopt;
   }
   std::memcpy(&length, rest.data(), sizeof length);
-  broken_ = length > kLargestFrame;
+  broken_ = length > kLargestPacket;
   if (broken_ || rest.size() < sizeof length + length) {
     return std::nullopt;
   }

@@ -21,20 +21,20 @@ struct Hello {
   std::uint64_t boardBytes = 0;  ///< of this size.
 };
 
-inline constexpr std::size_t kLargestFrame = std::size_t{16} << 20U;
+inline constexpr std::size_t kLargestPacket = std::size_t{16} << 20U;
 
 /// Puts the payload's length before it.
-std::string frame(std::string_view payload);
+std::string packet(std::string_view payload);
 
 /// Cuts a stream of bytes back into payloads.
-class FrameReader {
+class PacketReader {
  public:
   void feed(std::string_view bytes);
 
   /// The next whole payload. It is valid until the next `feed`.
   std::optional<std::string_view> next();
 
-  /// The stream announced a frame above the cap, and cannot be read any further.
+  /// The stream announced a packet above the cap, and cannot be read any further.
   bool broken() const { return broken_; }
 
  private:

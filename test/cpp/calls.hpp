@@ -12,7 +12,7 @@ inline Call makeCall(Op op, std::vector<std::int64_t> shape, int line = 1, Rank 
   return {.op = op,
           .device = "cpu",
           .tensors = {{.dtype = "float32", .shape = std::move(shape)}},
-          .reduction = op == Op::AllReduce ? "SUM" : "",
+          .reduction = {op == Op::AllReduce ? "SUM" : ""},
           .peer = peer,
           .tag = tag,
           .site = makeSite({{"/src/train.py", line, "main"}})};

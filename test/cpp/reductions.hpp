@@ -59,7 +59,7 @@ inline Sketch sketchOf(const Values& values) {
 /// The summaries of an all_reduce that left `result` on every rank.
 inline Summaries summarise(const std::vector<Values>& inputs, const Values& result, Element type,
                            double factor = 1) {
-  Summary summary{
+  ValueSummary summary{
       .call = shared(makeCall(Op::AllReduce, {static_cast<std::int64_t>(result.size())})),
       .checks = {.result = true},
       .arithmetic = arithmeticOf(type),
@@ -70,7 +70,7 @@ inline Summaries summarise(const std::vector<Values>& inputs, const Values& resu
   for (const Values& input : inputs) {
     summary.input = sketchOf(input);
     summaries.emplace(static_cast<Rank>(summaries.size()),
-                      std::make_shared<const Summary>(summary));
+                      std::make_shared<const ValueSummary>(summary));
   }
   return summaries;
 }

@@ -8,7 +8,7 @@ namespace checked_nccl {
 
 /// A queue that, unlike std::deque, allocates nothing while its length is steady.
 template <typename T>
-class Ring : public boost::circular_buffer<T> {
+class RingBuffer : public boost::circular_buffer<T> {
  public:
   void push(T value) {
     constexpr std::size_t kSmallest = 8;

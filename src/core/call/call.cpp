@@ -150,17 +150,17 @@ std::string splitSizes(const TensorSpecs& parts) {
 }
 
 void spellTensors(const Call& call, Speller& out) {
-  if (call.tensors.empty() && call.whole.empty()) {
+  if (call.tensors.empty() && call.form.whole.empty()) {
     return;
   }
   out.argument("");
-  if (call.tensors.empty() || call.whole.empty()) {
-    out.tensors(call.whole.empty() ? call.tensors : call.whole);
+  if (call.tensors.empty() || call.form.whole.empty()) {
+    out.tensors(call.form.whole.empty() ? call.tensors : call.form.whole);
     return;
   }
   const bool scatters = info(call.op).family == Op::ReduceScatter;
   Speller whole(Field::None);
-  whole.tensors(call.whole);
+  whole.tensors(call.form.whole);
   const std::string shown = whole.take().text;
   out.write(scatters ? shown + " -> " : "");
   out.tensors(call.tensors);
@@ -191,32 +191,33 @@ Field difference(const Call& a, const Call& b) {
   if (info(a.op).family != info(b.op).family) {
     return Field::Op;
   }
-  if (a.members != b.members) {
+  if (a.creation.members != b.creation.members) {
     return Field::Members;
   }
-  if (!std::ranges::equal(a.parameters, b.parameters, {}, &Parameter::spec, &Parameter::spec)) {
+  if (!std::ranges::equal(a.marks.parameters, b.marks.parameters, {}, &Parameter::spec,
+                          &Parameter::spec)) {
     return Field::Model;
   }
-  if (a.label != b.label && !a.anyLabel && !b.anyLabel) {
+  if (a.marks.label != b.marks.label && !a.marks.anyLabel && !b.marks.anyLabel) {
     return Field::Label;
   }
-  if (a.perRank != b.perRank) {
+  if (a.form.perRank != b.form.perRank) {
     return a.op == b.op ? Field::Shape : Field::Op;
   }
   if (const Field field = difference(a.tensors, b.tensors); field != Field::None) {
     return field;
   }
-  if (a.reduction != b.reduction) {
+  if (a.reduction.name != b.reduction.name) {
     return Field::Reduction;
   }
   if (a.peer != b.peer) {
     return Field::Root;
   }
-  return a.piecewise == b.piecewise ? Field::None : Field::Form;
+  return a.form.piecewise == b.form.piecewise ? Field::None : Field::Form;
 }
 
 Field transferDifference(const Call& send, const Call& recv) {
-  if (send.unchecked || recv.unchecked) {
+  if (send.marks.unchecked || recv.marks.unchecked) {
     return Field::None;
   }
   // Labels are not compared: the two ends of a message are different steps of a program.
@@ -237,18 +238,20 @@ Spelling spell(const Call& call, Field marked) {
   out.write("(");
   if (call.op == Op::NewGroup || op.family == Op::SplitGroup) {
     std::vector<std::string> members;
-    for (const Rank member : call.op == Op::NewGroup ? call.members : call.child) {
+    for (const Rank member :
+         call.op == Op::NewGroup ? call.creation.members : call.creation.child) {
       members.push_back(cat(member));
     }
     out.argument("[" + joinSome(members, 16) + "]", Field::Members);
   }
   spellTensors(call, out);
-  if (!call.sends.empty()) {
-    out.argument("sends " + splitSizes(call.sends));
-    out.argument("receives " + splitSizes(call.recvs));
+  if (!call.form.sends.empty()) {
+    out.argument("sends " + splitSizes(call.form.sends));
+    out.argument("receives " + splitSizes(call.form.recvs));
   }
-  if (!call.reduction.empty()) {
-    out.argument(call.reduction + (call.factor.empty() ? "" : "(" + call.factor + ")"),
+  if (!call.reduction.name.empty()) {
+    out.argument(call.reduction.name +
+                     (call.reduction.factor.empty() ? "" : "(" + call.reduction.factor + ")"),
                  Field::Reduction);
   }
   if (!op.peer.empty()) {
@@ -256,17 +259,18 @@ Spelling spell(const Call& call, Field marked) {
   }
   if (call.tag == kBatchTag) {
     out.argument("in a batch");
-  } else if (isTransfer(call.op) && !call.queued) {
+  } else if (isTransfer(call.op) && !call.onGpu) {
     out.argument(cat("tag=", call.tag));
   }
   if (!call.device.empty()) {
     out.argument(call.device, Field::Device);
   }
-  if (!call.label.empty() || marked == Field::Label) {
-    out.argument(call.label.empty() ? "no label" : cat("label=\"", printable(call.label), "\""),
-                 Field::Label);
+  if (!call.marks.label.empty() || marked == Field::Label) {
+    out.argument(
+        call.marks.label.empty() ? "no label" : cat("label=\"", printable(call.marks.label), "\""),
+        Field::Label);
   }
-  if (call.unchecked) {
+  if (call.marks.unchecked) {
     out.argument("unchecked");
   }
   out.write(")");

@@ -80,55 +80,78 @@ struct Parameter {
 };
 
 /// A rank's answer to a question that rides on a call: whether all ranks have chosen a GPU.
-enum class Ballot : std::uint8_t { None, Yes, No };
+enum class GpuChoice : std::uint8_t { Unasked, Chosen, NotChosen };
+
+/// How a call's tensors are arranged, where a plain list of equal ones does not say it all.
+struct Form {
+  TensorSpecs whole;     ///< The gathered or scattered side. Follows from `tensors`; only shown.
+  bool perRank = false;  ///< `tensors` holds one entry per member, not one per operation.
+  /// The backend moves a list one tensor at a time, which the op's flat forms cannot meet.
+  bool piecewise = false;
+  TensorSpecs sends;  ///< all_to_all: what goes to each member.
+  TensorSpecs recvs;  ///< all_to_all: what is expected from each member.
+};
+
+struct Reduction {
+  std::string name;
+  std::string factor;  ///< Of a PREMUL_SUM. Each rank applies its own, so it is only shown.
+};
+
+/// The arguments of a call that makes or connects a group.
+struct Creation {
+  Ranks members;        ///< new_group only.
+  Ranks child;          ///< A split: the group that this rank names, which need not include it.
+  int childPlace = -1;  ///< This rank's place in `child`.
+  GpuChoice gpuChoice = GpuChoice::Unasked;
+};
+
+/// What the program has marked its thread's calls with.
+struct Marks {
+  std::string label;
+  bool anyLabel = false;  ///< Made in a future's callback, whose thread is up to timing.
+  bool unchecked = false;
+  std::vector<Parameter> parameters;  ///< The first call of DDP's constructor only.
+};
+
+/// What is wrong with a call whatever the other ranks do.
+struct Flaw {
+  std::string why;         ///< Empty if nothing is.
+  std::string remedy;      ///< What to do about it, where `why` is a headline of its own.
+  bool malformed = false;  ///< It is about lengths, sizes or types, and not about layout.
+  bool refusable = false;  ///< The inner backend is expected to refuse the call.
+};
 
 /// Everything known about one rank's call.
 struct Call {
   Op op = Op::Barrier;
   std::string device;
-  TensorSpecs tensors;   ///< Must be equal on every rank.
-  TensorSpecs whole;     ///< The gathered or scattered side. Follows from `tensors`; only shown.
-  bool perRank = false;  ///< `tensors` holds one entry per member, not one per operation.
-  /// The backend moves a list one tensor at a time, which the op's flat forms cannot meet.
-  bool piecewise = false;
-  TensorSpecs sends;  ///< all_to_all: what goes to each member,
-  TensorSpecs recvs;  ///< and what is expected from each.
-  std::string reduction;
-  std::string factor;    ///< Of a PREMUL_SUM. Each rank applies its own, so it is only shown.
+  TensorSpecs tensors;  ///< Must be equal on every rank.
+  Form form;
+  Reduction reduction;
   Rank peer = kAnyRank;  ///< The root, or the other end of a send or recv.
   int tag = 0;           ///< 0 or kBatchTag on NCCL, which ignores the tags that it is given.
-  Ranks members;         ///< new_group only.
-  Ranks child;           ///< A split: the group that this rank names, which need not include it,
-  int childPlace = -1;   ///< and its place there.
-  Ballot ballot = Ballot::None;
-  std::vector<Parameter> parameters;  ///< The first call of DDP's constructor only.
-  std::string label;
-  /// Made in a future's callback. Whether that runs on the thread that set a label is up to timing.
-  bool anyLabel = false;
-  bool unchecked = false;
+  Creation creation;
+  Marks marks;
   bool mayRunAhead = false;  ///< Its launch policy can start it before the ranks have agreed.
-  bool queued = false;       ///< It returns before a GPU has run it, and its end is learnt late.
-  std::string invalid;       ///< Why the call is wrong whatever the other ranks do, if it is.
-  std::string remedy;        ///< What to do about that, where `invalid` is a headline of its own.
-  bool malformed = false;    ///< `invalid` is about lengths, sizes or types, and not about layout.
-  bool refusable = false;  ///< The inner backend is expected to refuse it before it sends anything.
+  bool onGpu = false;        ///< It returns before a GPU has run it, and its end is learnt late.
+  Flaw flaw;
   SitePtr site = unknownSite();
   Purpose purpose;
   std::uint64_t bytes = 0;  ///< Of the tensors that this rank passes in; for a recv, of its buffer.
-  bool audited = false;     ///< This rank has value checks on for it.
-  std::optional<std::uint64_t> checksum;  ///< Of the message, for a send that is audited.
+  /// Present if this rank checks the call's values: for a send the message's checksum, or else 0.
+  std::optional<std::uint64_t> valueCheck;
 
-  bool stopsItself() const { return !invalid.empty() && !unchecked; }
+  bool isInvalid() const { return !flaw.why.empty() && !marks.unchecked; }
 };
 using CallPtr = std::shared_ptr<const Call>;
 
 /// Names a call of one rank: a collective by its sequence number, a send or recv by a local count.
-struct Ticket {
+struct CallId {
   Id lane = 0;
   Seq number = 0;
   bool transfer = false;
 
-  auto operator<=>(const Ticket&) const = default;
+  auto operator<=>(const CallId&) const = default;
 };
 
 /// The respects in which two calls can differ, most telling first.

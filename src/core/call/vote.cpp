@@ -49,8 +49,12 @@ std::uint64_t partDigest(std::size_t from, std::size_t to, const TensorSpec& par
 Vote voteFor(const Call& call, std::size_t index) {
   const OpInfo& op = info(call.op);
   Hasher fields;
-  fields.add(call.members).add(call.perRank).add(call.piecewise).add(call.reduction).add(call.peer);
-  for (const Parameter& parameter : call.parameters) {
+  fields.add(call.creation.members)
+      .add(call.form.perRank)
+      .add(call.form.piecewise)
+      .add(call.reduction.name)
+      .add(call.peer);
+  for (const Parameter& parameter : call.marks.parameters) {
     fields.add(parameter.spec);
   }
   for (const TensorSpec& tensor : call.tensors) {
@@ -61,30 +65,32 @@ Vote voteFor(const Call& call, std::size_t index) {
             .site = call.site->key,
             .lowSite = call.site->hash,
             .highSite = call.site->hash,
-            .label = call.anyLabel ? 0 : static_cast<std::uint32_t>(hashOf(call.label)),
+            .label = call.marks.anyLabel ? 0 : static_cast<std::uint32_t>(hashOf(call.marks.label)),
             .family = static_cast<std::uint8_t>(op.family),
-            .saidNo = call.ballot == Ballot::No};
-  for (std::size_t peer = 0; peer < call.sends.size(); ++peer) {
-    vote.balance += partDigest(index, peer, call.sends[peer]);
+            .lacksGpu = call.creation.gpuChoice == GpuChoice::NotChosen};
+  for (std::size_t peer = 0; peer < call.form.sends.size(); ++peer) {
+    vote.balance += partDigest(index, peer, call.form.sends[peer]);
   }
-  for (std::size_t peer = 0; peer < call.recvs.size(); ++peer) {
-    vote.balance -= partDigest(peer, index, call.recvs[peer]);
+  for (std::size_t peer = 0; peer < call.form.recvs.size(); ++peer) {
+    vote.balance -= partDigest(peer, index, call.form.recvs[peer]);
   }
-  if (call.childPlace >= 0 && std::cmp_less(call.childPlace, call.child.size())) {
-    const auto place = static_cast<std::size_t>(call.childPlace);
-    vote.balance += hashOf(call.child, place) - hashOf(call.child, (place + 1) % call.child.size());
+  if (call.creation.childPlace >= 0 &&
+      std::cmp_less(call.creation.childPlace, call.creation.child.size())) {
+    const auto place = static_cast<std::size_t>(call.creation.childPlace);
+    vote.balance += hashOf(call.creation.child, place) -
+                    hashOf(call.creation.child, (place + 1) % call.creation.child.size());
   }
-  vote.raise(Vote::Unchecked, call.unchecked);
+  vote.raise(Vote::Unchecked, call.marks.unchecked);
   vote.raise(Vote::AnySite, op.anySite || call.site->exempt);
-  vote.raise(Vote::Invalid, call.stopsItself());
-  vote.raise(call.audited ? Vote::Audited : Vote::Unaudited, true);
+  vote.raise(Vote::Invalid, call.isInvalid());
+  vote.raise(call.valueCheck ? Vote::ChecksValues : Vote::SkipsValues, true);
   return vote;
 }
 
 void Vote::merge(const Vote& other) {
   const auto clash = [](auto a, auto b) { return a != 0 && b != 0 && a != b; };
   flags |= other.flags;
-  saidNo |= other.saidNo;
+  lacksGpu |= other.lacksGpu;
   raise(OpDiffers, family != other.family);
   raise(FieldsDiffer,
         fields != other.fields || clash(shapes, other.shapes) || clash(label, other.label));

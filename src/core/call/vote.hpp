@@ -21,8 +21,8 @@ struct Vote {
     Unchecked = 8,
     AnySite = 16,
     Invalid = 32,
-    Audited = 64,
-    Unaudited = 128,
+    ChecksValues = 64,
+    SkipsValues = 128,
   };
 
   std::uint64_t fields = 0;  ///< Of all that must be equal, with shapes reduced to their size.
@@ -37,7 +37,7 @@ struct Vote {
   /// The place in the group, plus 1, of the member that all others were waiting for; 0 if none was.
   std::uint16_t last = 0;
   std::uint8_t family : 7 = 0;
-  std::uint8_t saidNo : 1 = 0;  ///< Some rank's ballot is `Ballot::No`.
+  std::uint8_t lacksGpu : 1 = 0;  ///< Some rank's ballot is `GpuChoice::NotChosen`.
   std::uint8_t flags = 0;
 
   bool has(Flag flag) const { return (flags & flag) != 0; }

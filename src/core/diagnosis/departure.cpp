@@ -20,66 +20,67 @@ constexpr Time kGpuPatience = 1200ms;
 
 /// Whether a departed rank had done its share of a collective.
 bool didItsShare(const Evidence& evidence, Rank rank) {
-  const Census& census = evidence.census;
-  if (const LaneStatus* lane = census.lane(rank, evidence.lane.id)) {
+  const Snapshot& snapshot = evidence.snapshot;
+  if (const LaneStatus* lane = snapshot.lane(rank, evidence.lane.id)) {
     // A rank that still answers is finishing the calls that it has made.
-    const bool finishing = census.presence(rank) == Presence::Answered;
+    const bool finishing = snapshot.presence(rank) == Presence::Answered;
     return (finishing ? lane->posted : lane->finished) > evidence.seq();
   }
-  if (census.presence(rank) != Presence::Vanished) {
+  if (snapshot.presence(rank) != Presence::Vanished) {
     // It has no record of the lane. If the votes are in, it closed it long ago, with all done.
-    return evidence.need.matched;
+    return evidence.pending.matched;
   }
   return std::ranges::any_of(evidence.lane.members, [&](Rank witness) {
-    const LaneStatus* lane = census.lane(witness, evidence.lane.id);
+    const LaneStatus* lane = snapshot.lane(witness, evidence.lane.id);
     return lane != nullptr && contains(lane->finishedBy, rank);
   });
 }
 
 /// Whether a departed rank may still be the other end of a transfer.
 bool mayYetTransfer(const Evidence& evidence, Rank rank) {
-  const Need& need = evidence.need;
-  const Census& census = evidence.census;
-  const Status* status = census.status(rank);
+  const PendingCall& pending = evidence.pending;
+  const Snapshot& snapshot = evidence.snapshot;
+  const Status* status = snapshot.status(rank);
   if (status == nullptr) {
     return false;
   }
-  if (need.matched) {  // A rank that leaves in good order finishes its matched transfers first.
-    return census.presence(rank) == Presence::Answered || !status->raised;
+  if (pending.matched) {  // A rank that leaves in good order finishes its matched transfers first.
+    return snapshot.presence(rank) == Presence::Answered || !status->raised;
   }
-  const LaneStatus* lane = census.lane(rank, evidence.lane.id);
-  if (lane == nullptr || census.presence(rank) == Presence::Left) {
+  const LaneStatus* lane = snapshot.lane(rank, evidence.lane.id);
+  if (lane == nullptr || snapshot.presence(rank) == Presence::Left) {
     return false;
   }
   // Its answer follows all that it sent before, so only what we have sent can still be on its way.
   const auto listens = [&](const OpenTransfer& open) {
     return open.from == rank && open.call->op == Op::Recv &&
-           (open.call->peer == census.self || open.call->peer == kAnyRank) &&
-           open.call->tag == need.call->tag;
+           (open.call->peer == snapshot.self || open.call->peer == kAnyRank) &&
+           open.call->tag == pending.call->tag;
   };
-  return need.call->op == Op::Send && (lane->openCut || std::ranges::any_of(lane->open, listens));
+  return pending.call->op == Op::Send &&
+         (lane->openCut || std::ranges::any_of(lane->open, listens));
 }
 
 Ranks missedRanks(const Evidence& evidence) {
-  const Need& need = evidence.need;
-  const bool onePeer = need.ticket.transfer && need.peer != kAnyRank;
+  const PendingCall& pending = evidence.pending;
+  const bool onePeer = pending.callId.transfer && pending.peer != kAnyRank;
   const Ranks needed =
-      without(onePeer ? Ranks{need.peer} : evidence.lane.members, {evidence.census.self});
+      without(onePeer ? Ranks{pending.peer} : evidence.lane.members, {evidence.snapshot.self});
   Ranks missed;
   for (const Rank rank : needed) {
-    if (evidence.census.departed(rank, evidence.lane.id) &&
-        !(need.ticket.transfer ? mayYetTransfer(evidence, rank) : didItsShare(evidence, rank))) {
+    if (evidence.snapshot.departed(rank, evidence.lane.id) &&
+        !(pending.callId.transfer ? mayYetTransfer(evidence, rank) : didItsShare(evidence, rank))) {
       missed.push_back(rank);
     }
   }
   // Any one sender would do for an any-source recv.
-  return need.ticket.transfer && missed.size() < needed.size() ? Ranks{} : sorted(missed);
+  return pending.callId.transfer && missed.size() < needed.size() ? Ranks{} : sorted(missed);
 }
 
 void describeLoss(const Evidence& evidence, const Ranks& lost, Finding& finding) {
   Ranks raised;
   for (const Rank rank : lost) {
-    if (evidence.census.status(rank) != nullptr) {
+    if (evidence.snapshot.status(rank) != nullptr) {
       raised.push_back(rank);
     }
   }
@@ -100,11 +101,12 @@ void describeLoss(const Evidence& evidence, const Ranks& lost, Finding& finding)
 
 void describeSkip(const Evidence& evidence, const Ranks& missed, const Ranks& callers,
                   Finding& finding) {
-  const std::string_view op = info(evidence.need.call->op).name;
-  if (evidence.need.ticket.transfer) {
+  const std::string_view op = info(evidence.pending.call->op).name;
+  if (evidence.pending.callId.transfer) {
     finding.suspects = missed;
-    finding.summary = cat(rankList(missed), " left without the ",
-                          evidence.need.call->op == Op::Send ? "recv" : "send", " for this ", op);
+    finding.summary =
+        cat(rankList(missed), " left without the ",
+            evidence.pending.call->op == Op::Send ? "recv" : "send", " for this ", op);
     finding.helps.emplace_back("Every send needs one recv, with the same peer and tag.");
     return;
   }
@@ -121,8 +123,8 @@ void describeSkip(const Evidence& evidence, const Ranks& missed, const Ranks& ca
 }  // namespace
 
 std::optional<Diagnosis> diagnoseDeparture(const Evidence& evidence) {
-  const Census& census = evidence.census;
-  const Need& need = evidence.need;
+  const Snapshot& snapshot = evidence.snapshot;
+  const PendingCall& pending = evidence.pending;
   const Ranks missed = missedRanks(evidence);
   if (missed.empty()) {
     return std::nullopt;
@@ -131,7 +133,7 @@ std::optional<Diagnosis> diagnoseDeparture(const Evidence& evidence) {
   Finding& finding = diagnosis.finding;
   Ranks lost;
   for (const Rank rank : missed) {
-    const Status* status = census.status(rank);
+    const Status* status = snapshot.status(rank);
     if (status != nullptr && status->cause) {
       diagnosis.known = status->cause;
       return diagnosis;
@@ -141,18 +143,18 @@ std::optional<Diagnosis> diagnoseDeparture(const Evidence& evidence) {
     }
   }
 
-  Ranks callers = {census.self};
+  Ranks callers = {snapshot.self};
   Ranks absent = missed;
-  if (need.ticket.transfer) {
-    finding.rows = {{.ranks = callers, .call = need.call}};
+  if (pending.callId.transfer) {
+    finding.rows = {{.ranks = callers, .call = pending.call}};
   } else {
     callers = sorted(without(evidence.lane.members, missed));
     std::erase_if(callers,
-                  [&](Rank r) { return !census.call(r, evidence.lane.id, evidence.seq()); });
-    finding.rows = census.rows(callers, evidence.lane.id, evidence.seq());
-    absent = need.matched ? missed : without(evidence.lane.members, callers);
+                  [&](Rank r) { return !snapshot.call(r, evidence.lane.id, evidence.seq()); });
+    finding.rows = snapshot.rows(callers, evidence.lane.id, evidence.seq());
+    absent = pending.matched ? missed : without(evidence.lane.members, callers);
   }
-  for (Row& row : census.absences(absent, evidence.lane.id)) {
+  for (Row& row : snapshot.absences(absent, evidence.lane.id)) {
     finding.rows.push_back(std::move(row));
   }
   if (lost.empty()) {
@@ -160,8 +162,8 @@ std::optional<Diagnosis> diagnoseDeparture(const Evidence& evidence) {
   } else {
     describeLoss(evidence, lost, finding);
   }
-  if (absent.size() > missed.size() || (need.matched && !need.broken)) {
-    diagnosis.patience = need.matched && need.call->queued ? kGpuPatience : kPatience;
+  if (absent.size() > missed.size() || (pending.matched && !pending.broken)) {
+    diagnosis.patience = pending.matched && pending.call->onGpu ? kGpuPatience : kPatience;
   }
   return diagnosis;
 }

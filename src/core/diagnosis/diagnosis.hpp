@@ -45,7 +45,7 @@ std::optional<Cycle> diagnoseCycle(const Evidence& evidence);
 std::optional<Cycle> diagnoseQueues(const Evidence& evidence);
 
 /// Whether `rank` is blocked until the asker does something, directly or through other ranks.
-bool waitsForAsker(const Census& census, Rank rank);
+bool waitsForAsker(const Snapshot& snapshot, Rank rank);
 
 /// Says who is late and where they are. This always has an answer.
 Diagnosis diagnoseLateness(const Evidence& evidence, Time waited);
@@ -53,7 +53,8 @@ Diagnosis diagnoseLateness(const Evidence& evidence, Time waited);
 /// A send or recv is wrong by itself.
 std::optional<Finding> describeInvalidTransfer(Rank rank, const CallPtr& call);
 
-Finding describeMisfit(const LaneSpec& lane, Rank receiver, const Misfit& misfit);
+Finding describeTransferMismatch(const LaneSpec& lane, Rank receiver,
+                                 const TransferMismatch& mismatch);
 
 /// Adds the calls before this one, where the ranks parted, and what that suggests.
 void addHistory(const Evidence& evidence, Finding& finding);

@@ -11,7 +11,7 @@ namespace checked_nccl {
 namespace {
 
 constexpr Seq kMostPastCalls = 8;
-constexpr std::size_t kMostEarlierPartings = 2;
+constexpr std::size_t kMostEarlierDivergences = 2;
 
 /// The line that tells `site` from `others`: the innermost one, and the caller where they fork.
 std::string placeAmong(const Site& site, const std::vector<Row>& others) {
@@ -54,7 +54,7 @@ void explainShift(const Evidence& evidence, Seq parted, Finding& finding) {
     return;
   }
   const auto call = [&](const Ranks& ranks, Seq seq) {
-    return evidence.census.call(ranks.front(), evidence.lane.id, seq);
+    return evidence.snapshot.call(ranks.front(), evidence.lane.id, seq);
   };
   const auto leads = [&](const Ranks& ahead, const Ranks& behind) {
     const CallPtr early = call(ahead, evidence.seq() - 1);
@@ -64,7 +64,7 @@ void explainShift(const Evidence& evidence, Seq parted, Finding& finding) {
   const bool skipped = leads(finding.suspects, others);
   const CallPtr odd = call(skipped ? others : finding.suspects, parted);
   if (odd && skipped != leads(others, finding.suspects)) {
-    const auto rows = evidence.census.rows(evidence.lane.members, evidence.lane.id, parted);
+    const auto rows = evidence.snapshot.rows(evidence.lane.members, evidence.lane.id, parted);
     finding.helps.insert(finding.helps.begin(),
                          cat(rankList(finding.suspects), agree(finding.suspects, " seems", " seem"),
                              skipped ? " to have skipped " : " to have made an extra call at ",
@@ -72,9 +72,9 @@ void explainShift(const Evidence& evidence, Seq parted, Finding& finding) {
   }
 }
 
-void notePartings(const Evidence& evidence, const LaneStatus& own, Finding& finding) {
+void noteDivergences(const Evidence& evidence, const LaneStatus& own, Finding& finding) {
   const auto rowsAt = [&](Seq seq) {
-    return evidence.census.rows(evidence.lane.members, evidence.lane.id, seq);
+    return evidence.snapshot.rows(evidence.lane.members, evidence.lane.id, seq);
   };
   const auto noteMeeting = [&](const Numbered& met) {
     if (met.call && met.seq != 0) {
@@ -86,19 +86,19 @@ void notePartings(const Evidence& evidence, const LaneStatus& own, Finding& find
   std::optional<Seq> parted;
   std::vector<std::string> earlier;
   std::set<std::string> told;
-  for (const Parting& parting : own.partings) {
-    if (parting.at.seq >= seq) {
+  for (const SiteDivergence& divergence : own.divergences) {
+    if (divergence.at.seq >= seq) {
       break;
     }
-    const std::string where = whoWasWhere(rowsAt(parting.at.seq));
-    if (parting.end == 0 || parting.end >= seq) {
-      noteMeeting(parting.lastMet);
+    const std::string where = whoWasWhere(rowsAt(divergence.at.seq));
+    if (divergence.end == 0 || divergence.end >= seq) {
+      noteMeeting(divergence.lastMet);
       finding.notes.push_back(cat(parted ? "they were still apart" : "they parted", " at call ",
-                                  parting.at.seq, ": ", where));
-      parted = parting.at.seq;
+                                  divergence.at.seq, ": ", where));
+      parted = divergence.at.seq;
     } else if (told.insert(where).second) {
       earlier.push_back(
-          cat("earlier, they met from different lines at call ", parting.at.seq, ": ", where));
+          cat("earlier, they met from different lines at call ", divergence.at.seq, ": ", where));
     }
   }
   if (parted) {
@@ -106,7 +106,7 @@ void notePartings(const Evidence& evidence, const LaneStatus& own, Finding& find
   } else if (apart(rowsAt(seq))) {
     noteMeeting({seq - 1, own.call(seq - 1)});
   }
-  if (earlier.size() > kMostEarlierPartings) {
+  if (earlier.size() > kMostEarlierDivergences) {
     earlier = {earlier.front(), earlier.back()};
   }
   finding.notes.insert(finding.notes.end(), earlier.begin(), earlier.end());
@@ -115,9 +115,9 @@ void notePartings(const Evidence& evidence, const LaneStatus& own, Finding& find
 /// A rank that falls one call short in a loop may have dropped any turn of it, not just the last.
 void noteLoop(const Evidence& evidence, const LaneStatus& own, Finding& finding) {
   const bool repeats = std::ranges::any_of(own.calls, [&](const Numbered& past) {
-    return past.seq < evidence.seq() && past.call->site->hash == evidence.need.call->site->hash;
+    return past.seq < evidence.seq() && past.call->site->hash == evidence.pending.call->site->hash;
   });
-  if (finding.kind == Kind::Skipped && repeats && evidence.need.call->op != Op::Unreduced) {
+  if (finding.kind == Kind::Skipped && repeats && evidence.pending.call->op != Op::Unreduced) {
     finding.notes.emplace_back(
         "this line runs in a loop, and it is not known which turn was missed. If it was an earlier "
         "one, the results since then mix different turns; checked_nccl.label(str(step)) stops "
@@ -128,21 +128,21 @@ void noteLoop(const Evidence& evidence, const LaneStatus& own, Finding& finding)
 }  // namespace
 
 void addHistory(const Evidence& evidence, Finding& finding) {
-  const LaneStatus* own = evidence.census.lane(evidence.census.self, evidence.lane.id);
-  if (own == nullptr || evidence.need.call->op == Op::NewGroup) {
+  const LaneStatus* own = evidence.snapshot.lane(evidence.snapshot.self, evidence.lane.id);
+  if (own == nullptr || evidence.pending.call->op == Op::NewGroup) {
     return;
   }
   // Messages have no place in the sequence, so theirs is the history of the group's collectives.
-  const bool transfer = evidence.need.ticket.transfer;
+  const bool transfer = evidence.pending.callId.transfer;
   const Seq seq = transfer ? own->posted : evidence.seq();
   for (Seq past = seq - std::min(seq - 1, kMostPastCalls); past < seq; ++past) {
-    auto rows = evidence.census.rows(evidence.lane.members, evidence.lane.id, past);
+    auto rows = evidence.snapshot.rows(evidence.lane.members, evidence.lane.id, past);
     if (!rows.empty()) {
       finding.history.push_back({past, std::move(rows)});
     }
   }
   if (finding.kind != Kind::Deadlock && finding.kind != Kind::BadValue && !transfer) {
-    notePartings(evidence, *own, finding);
+    noteDivergences(evidence, *own, finding);
     noteLoop(evidence, *own, finding);
   }
 }

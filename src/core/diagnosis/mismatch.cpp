@@ -36,7 +36,7 @@ struct Classes {
 template <typename Agree>
 Classes classify(std::vector<Row> rows, Agree agree) {
   std::ranges::stable_sort(rows, std::greater{}, [](const Row& row) {
-    return std::tuple(voteFor(*row.call, 0).shapes != 0, !row.call->anyLabel,
+    return std::tuple(voteFor(*row.call, 0).shapes != 0, !row.call->marks.anyLabel,
                       row.call->site->stack.size());
   });
   Classes classes;
@@ -62,12 +62,12 @@ Diagnosis withAbsent(const Evidence& evidence, Finding finding, bool needsMajori
   const Ranks present = ranksOf(finding.rows);
   const Ranks absent = without(evidence.lane.members, present);
   std::ranges::stable_sort(finding.rows, std::greater{}, [](auto& r) { return r.ranks.size(); });
-  for (Row& row : evidence.census.absences(absent, evidence.lane.id)) {
+  for (Row& row : evidence.snapshot.absences(absent, evidence.lane.id)) {
     finding.rows.push_back(std::move(row));
   }
   Diagnosis diagnosis{.finding = std::move(finding)};
-  if (!std::ranges::all_of(absent,
-                           [&](Rank r) { return evidence.census.departed(r, evidence.lane.id); })) {
+  if (!std::ranges::all_of(
+          absent, [&](Rank r) { return evidence.snapshot.departed(r, evidence.lane.id); })) {
     const Ranks& suspects = diagnosis.finding.suspects;
     const bool decided =
         !needsMajority || (!suspects.empty() &&
@@ -121,15 +121,15 @@ void noteFirstDifference(const Classes& classes, Finding& finding) {
   if (finding.marked == Field::Form) {
     finding.notes.push_back(
         a.op == b.op
-            ? cat("the first two outputs on ", rankList(classes.ranks[a.piecewise ? 1 : 0]),
+            ? cat("the first two outputs on ", rankList(classes.ranks[a.form.piecewise ? 1 : 0]),
                   " are one tensor, which makes this NCCL backend gather in another way")
             : "this NCCL backend moves a list one tensor at a time, so a list cannot meet a flat "
               "tensor");
   } else if (finding.marked == Field::Model) {
-    const auto [x, y] =
-        std::ranges::mismatch(a.parameters, b.parameters, {}, &Parameter::spec, &Parameter::spec);
+    const auto [x, y] = std::ranges::mismatch(a.marks.parameters, b.marks.parameters, {},
+                                              &Parameter::spec, &Parameter::spec);
     const auto shown = [](auto at, const Call& call) {
-      return at == call.parameters.end() ? "missing" : at->name + " " + at->spec;
+      return at == call.marks.parameters.end() ? "missing" : at->name + " " + at->spec;
     };
     contrast("parameter", shown(x, a), shown(y, b));
   } else if (a.tensors.size() > 1 && a.tensors.size() == b.tensors.size()) {
@@ -141,7 +141,8 @@ void noteFirstDifference(const Classes& classes, Finding& finding) {
 }
 
 std::optional<Finding> differingCalls(const Evidence& evidence, const std::vector<Row>& rows) {
-  const bool opOnly = std::ranges::any_of(rows, [](auto& row) { return row.call->unchecked; });
+  const bool opOnly =
+      std::ranges::any_of(rows, [](auto& row) { return row.call->marks.unchecked; });
   const Classes classes = classify(rows, [&](const Call& a, const Call& b) {
     return opOnly ? info(a.op).family == info(b.op).family : difference(a, b) == Field::None;
   });
@@ -170,41 +171,41 @@ std::optional<Finding> differingCalls(const Evidence& evidence, const std::vecto
 
 std::optional<Finding> differingParts(const Evidence& evidence, const std::vector<Row>& rows) {
   constexpr std::size_t kMostShown = 4;
-  if (std::ranges::any_of(rows, [](auto& row) { return row.call->unchecked; })) {
+  if (std::ranges::any_of(rows, [](auto& row) { return row.call->marks.unchecked; })) {
     return std::nullopt;
   }
   const Ranks& members = evidence.lane.members;
   std::vector<CallPtr> calls;
   for (const Rank member : members) {
-    calls.push_back(evidence.census.call(member, evidence.lane.id, evidence.seq()));
+    calls.push_back(evidence.snapshot.call(member, evidence.lane.id, evidence.seq()));
   }
   Finding finding = evidence.finding(Kind::Mismatch);
   std::map<Rank, std::size_t> involved;
-  std::size_t misfits = 0;
+  std::size_t mismatches = 0;
   for (std::size_t from = 0; from < calls.size(); ++from) {
-    for (std::size_t to = 0; calls[from] && to < std::min(calls[from]->sends.size(), calls.size());
-         ++to) {
-      if (!calls[to] || from >= calls[to]->recvs.size() ||
-          partsFit(calls[from]->sends[to], calls[to]->recvs[from])) {
+    for (std::size_t to = 0;
+         calls[from] && to < std::min(calls[from]->form.sends.size(), calls.size()); ++to) {
+      if (!calls[to] || from >= calls[to]->form.recvs.size() ||
+          partsFit(calls[from]->form.sends[to], calls[to]->form.recvs[from])) {
         continue;
       }
       ++involved[members[from]];
       involved[members[to]] += from == to ? 0 : 1;
-      if (++misfits <= kMostShown) {
+      if (++mismatches <= kMostShown) {
         finding.notes.push_back(cat("rank ", members[from], " sends ",
-                                    spell(calls[from]->sends[to]), " to rank ", members[to],
-                                    ", which expects ", spell(calls[to]->recvs[from])));
+                                    spell(calls[from]->form.sends[to]), " to rank ", members[to],
+                                    ", which expects ", spell(calls[to]->form.recvs[from])));
       }
     }
   }
-  if (misfits == 0) {
+  if (mismatches == 0) {
     return std::nullopt;
   }
-  if (misfits > kMostShown) {
-    finding.notes.push_back(cat(misfits - kMostShown, " more pairs disagree"));
+  if (mismatches > kMostShown) {
+    finding.notes.push_back(cat(mismatches - kMostShown, " more pairs disagree"));
   }
   for (const auto& [rank, count] : involved) {
-    if (count == misfits) {
+    if (count == mismatches) {
       finding.suspects.push_back(rank);
     }
   }
@@ -226,15 +227,16 @@ std::optional<Finding> differingParts(const Evidence& evidence, const std::vecto
 
 /// Every rank that a split lists for a child must list the same ranks itself.
 std::optional<Finding> differingChildren(const Evidence& evidence, const std::vector<Row>& rows) {
-  if (std::ranges::any_of(rows, [](auto& row) { return row.call->unchecked; })) {
+  if (std::ranges::any_of(rows, [](auto& row) { return row.call->marks.unchecked; })) {
     return std::nullopt;
   }
   for (const Row& row : rows) {
-    const Ranks& child = row.call->child;
+    const Ranks& child = row.call->creation.child;
     const auto own = std::ranges::find_first_of(row.ranks, child);
     for (const Row& other : rows) {
       const auto listed = std::ranges::find_first_of(other.ranks, child);
-      if (own != row.ranks.end() && listed != other.ranks.end() && other.call->child != child) {
+      if (own != row.ranks.end() && listed != other.ranks.end() &&
+          other.call->creation.child != child) {
         Finding finding = evidence.finding(Kind::Mismatch);
         finding.rows = rows;
         finding.marked = Field::Members;
@@ -267,20 +269,20 @@ std::optional<Finding> invalidCalls(Finding finding, const std::vector<Row>& row
   if (first->op == Op::Unreduced) {
     finding.kind = Kind::Skipped;
     finding.summary = rankList(finding.suspects) + " did not finish DDP's all_reduce of gradients";
-    finding.notes.push_back(first->invalid);
+    finding.notes.push_back(first->flaw.why);
     return finding;
   }
-  if (!first->remedy.empty()) {
-    finding.summary = first->invalid;
-    finding.helps.push_back(first->remedy);
+  if (!first->flaw.remedy.empty()) {
+    finding.summary = first->flaw.why;
+    finding.helps.push_back(first->flaw.remedy);
     return finding;
   }
   finding.summary = cat(rankList(finding.suspects), " passed ", info(first->op).name,
-                        first->malformed ? " arguments that do not fit together"
-                                         : " a tensor that the backend would misread");
-  finding.notes.push_back(first->invalid);
+                        first->flaw.malformed ? " arguments that do not fit together"
+                                              : " a tensor that the backend would misread");
+  finding.notes.push_back(first->flaw.why);
   finding.helps.emplace_back(
-      first->malformed
+      first->flaw.malformed
           ? "Correct the arguments. This NCCL backend does not check them, and would move the "
             "wrong bytes."
           : "Pass tensor.contiguous(), and copy the result back if it is needed in the view.");
@@ -290,7 +292,7 @@ std::optional<Finding> invalidCalls(Finding finding, const std::vector<Row>& row
 }  // namespace
 
 std::optional<Diagnosis> diagnoseMismatch(const Evidence& evidence) {
-  const auto rows = evidence.census.rows(evidence.lane.members, evidence.lane.id, evidence.seq());
+  const auto rows = evidence.snapshot.rows(evidence.lane.members, evidence.lane.id, evidence.seq());
   if (auto finding = invalidCalls(evidence.finding(Kind::InvalidCall), rows)) {
     return withAbsent(evidence, std::move(*finding), false);
   }
@@ -308,7 +310,7 @@ std::optional<Diagnosis> diagnoseMismatch(const Evidence& evidence) {
           evidence.policy == SitePolicy::Error ? diagnoseSites(evidence, false) : std::nullopt) {
     return diagnosis;
   }
-  if (!evidence.need.votedDown) {
+  if (!evidence.pending.votedDown) {
     return std::nullopt;
   }
   // The call will never run, so it must end even if the ranks that could say why are silent.
@@ -321,7 +323,7 @@ std::optional<Diagnosis> diagnoseMismatch(const Evidence& evidence) {
 
 std::optional<Diagnosis> diagnoseSites(const Evidence& evidence, bool warning) {
   Finding finding = evidence.finding(Kind::Callsite);
-  finding.rows = evidence.census.rows(evidence.lane.members, evidence.lane.id, evidence.seq());
+  finding.rows = evidence.snapshot.rows(evidence.lane.members, evidence.lane.id, evidence.seq());
   const Classes classes =
       classify(finding.rows, [](auto& a, auto& b) { return sameSite(a.site->key, b.site->key); });
   const bool exempt = std::ranges::any_of(finding.rows, [](const Row& row) {
@@ -345,26 +347,26 @@ std::optional<Diagnosis> diagnoseSites(const Evidence& evidence, bool warning) {
 }
 
 std::optional<Diagnosis> diagnoseCreation(const Evidence& evidence) {
-  const auto made = evidence.census.rows(evidence.lane.members, evidence.lane.id, 0);
-  if (std::ranges::any_of(made, [](const Row& row) { return !row.call->remedy.empty(); })) {
+  const auto made = evidence.snapshot.rows(evidence.lane.members, evidence.lane.id, 0);
+  if (std::ranges::any_of(made, [](const Row& row) { return !row.call->flaw.remedy.empty(); })) {
     return withAbsent(evidence, *invalidCalls(evidence.finding(Kind::InvalidCall), made), false);
   }
-  const Call& own = *evidence.need.call;
+  const Call& own = *evidence.pending.call;
   std::vector<Row> rows;
   // Ranks outside the group may have any idea of it, unless they have made it for themselves.
-  bool proven = !own.invalid.empty();
+  bool proven = !own.flaw.why.empty();
   bool complete = true;
   Diagnosis diagnosis;
-  for (const auto& [rank, entry] : evidence.census.ranks) {
+  for (const auto& [rank, entry] : evidence.snapshot.ranks) {
     if (!entry.status || !entry.status->creation) {
-      complete = complete && evidence.census.departed(rank, evidence.lane.id);
+      complete = complete && evidence.snapshot.departed(rank, evidence.lane.id);
       continue;
     }
     addRow(rows, {.ranks = {rank}, .call = entry.status->creation});
-    proven =
-        proven || (contains(own.members, rank) && entry.status->creation->members != own.members);
+    proven = proven || (contains(own.creation.members, rank) &&
+                        entry.status->creation->creation.members != own.creation.members);
     for (const Wait& wait : entry.status->waits) {
-      const LaneStatus* lane = entry.status->lane(wait.ticket.lane);
+      const LaneStatus* lane = entry.status->lane(wait.callId.lane);
       if (wait.call->op == Op::NewGroup && lane != nullptr && lane->name == evidence.lane.name) {
         diagnosis.groups.push_back(lane->group);
         diagnosis.audience.push_back(rank);
@@ -380,7 +382,7 @@ std::optional<Diagnosis> diagnoseCreation(const Evidence& evidence) {
     diagnosis.finding = evidence.finding(Kind::Mismatch);
     diagnosis.finding.rows = std::move(rows);
     diagnosis.finding.summary = "the ranks differ in members";
-    diagnosis.finding.notes.push_back(own.invalid);
+    diagnosis.finding.notes.push_back(own.flaw.why);
     diagnosis.finding.helps.push_back(helpFor(Field::Members));
   }
   diagnosis.patience = complete ? Time{} : kPatienceWithMajority;
@@ -391,10 +393,10 @@ std::optional<Diagnosis> diagnoseRejection(const Evidence& evidence) {
   Finding finding = evidence.finding(Kind::InvalidCall);
   std::string reason;
   for (const Rank member : sorted(evidence.lane.members)) {
-    if (evidence.census.presence(member) == Presence::Vanished) {
+    if (evidence.snapshot.presence(member) == Presence::Vanished) {
       return std::nullopt;  // NCCL throws at the launch if a peer dies while it connects.
     }
-    const LaneStatus* lane = evidence.census.lane(member, evidence.lane.id);
+    const LaneStatus* lane = evidence.snapshot.lane(member, evidence.lane.id);
     if (lane != nullptr && lane->rejected == evidence.seq()) {
       finding.suspects.push_back(member);
       reason = lane->rejection;
@@ -402,11 +404,11 @@ std::optional<Diagnosis> diagnoseRejection(const Evidence& evidence) {
   }
   // Where every rank's backend refuses a call, as for an op that it lacks, all stay in step.
   if (finding.suspects.empty() || finding.suspects.size() == evidence.lane.members.size() ||
-      contains(finding.suspects, evidence.census.self)) {
+      contains(finding.suspects, evidence.snapshot.self)) {
     return std::nullopt;
   }
   finding.summary = cat("the backend refused the call on ", rankList(finding.suspects), " only");
-  finding.rows = evidence.census.rows(evidence.lane.members, evidence.lane.id, evidence.seq());
+  finding.rows = evidence.snapshot.rows(evidence.lane.members, evidence.lane.id, evidence.seq());
   finding.notes.push_back("it said: " + reason);
   return Diagnosis{.finding = std::move(finding), .patience = kPatienceWithMajority};
 }
@@ -420,17 +422,18 @@ std::optional<Finding> describeInvalidTransfer(Rank rank, const CallPtr& call) {
   return finding;
 }
 
-Finding describeMisfit(const LaneSpec& lane, Rank receiver, const Misfit& misfit) {
+Finding describeTransferMismatch(const LaneSpec& lane, Rank receiver,
+                                 const TransferMismatch& mismatch) {
   Finding finding{.kind = Kind::Mismatch, .group = lane.name};
-  finding.marked = transferDifference(*misfit.send, *misfit.recv);
-  finding.summary = cat("the send on rank ", misfit.sender, " and the recv on rank ", receiver,
+  finding.marked = transferDifference(*mismatch.send, *mismatch.recv);
+  finding.summary = cat("the send on rank ", mismatch.sender, " and the recv on rank ", receiver,
                         " differ in ", name(finding.marked));
-  finding.rows = {{.ranks = {misfit.sender}, .call = misfit.send},
-                  {.ranks = {receiver}, .call = misfit.recv}};
+  finding.rows = {{.ranks = {mismatch.sender}, .call = mismatch.send},
+                  {.ranks = {receiver}, .call = mismatch.recv}};
   finding.helps.emplace_back(
       "The buffer must have the size, dtype and layout of the message. If the size varies, send "
       "it first.");
-  finding.outcome = misfit.recv->queued
+  finding.outcome = mismatch.recv->onGpu
                         ? "The transfer may have started, so do not trust the buffer."
                         : "The buffer was not written.";
   return finding;

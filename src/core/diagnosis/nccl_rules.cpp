@@ -11,8 +11,8 @@ namespace {
 /// Whether the peer has an unpaired send or recv that would be the other end of `call`, which
 /// `caller` made, if only both or neither were in a batch.
 bool missesByBatching(const Evidence& evidence, Rank caller, const Call& call) {
-  const LaneStatus* lane = evidence.census.lane(call.peer, evidence.lane.id);
-  const LaneStatus* own = evidence.census.lane(caller, evidence.lane.id);
+  const LaneStatus* lane = evidence.snapshot.lane(call.peer, evidence.lane.id);
+  const LaneStatus* own = evidence.snapshot.lane(caller, evidence.lane.id);
   const auto misses = [&](const OpenTransfer& open) {
     return open.from == call.peer && open.call->peer == caller && open.call->op != call.op &&
            (open.call->tag == kBatchTag) != (call.tag == kBatchTag);

@@ -23,7 +23,8 @@ bool needsEveryone(const Call& call) {
 class Search {
  public:
   /// With `proven`, it follows only edges that no later call can remove.
-  Search(const Census& census, bool proven) : census_(census), graph_(census), proven_(proven) {}
+  Search(const Snapshot& snapshot, bool proven)
+      : snapshot_(snapshot), graph_(snapshot), proven_(proven) {}
 
   /// Returns whether a cycle was found, which is then `path`.
   bool visit(Rank rank) {
@@ -35,8 +36,8 @@ class Search {
       path.erase(path.begin(), start);
       return true;
     }
-    const auto entry = census_.ranks.find(rank);
-    if (entry == census_.ranks.end() || entry->second.presence != Presence::Answered ||
+    const auto entry = snapshot_.ranks.find(rank);
+    if (entry == snapshot_.ranks.end() || entry->second.presence != Presence::Answered ||
         (!proven_ && !entry->second.steady) || !visited_.insert(rank).second) {
       return false;
     }
@@ -52,7 +53,7 @@ class Search {
 
  private:
   bool follow(Rank rank, const Wait& wait) {
-    if (wait.bounded || (!wait.ticket.transfer && exhausted_.contains(wait.ticket))) {
+    if (wait.bounded || (!wait.callId.transfer && exhausted_.contains(wait.callId))) {
       return false;
     }
     path.push_back({rank, &wait});
@@ -62,7 +63,7 @@ class Search {
       return true;
     }
     path.pop_back();
-    exhausted_.insert(wait.ticket);
+    exhausted_.insert(wait.callId);
     return false;
   }
 
@@ -72,14 +73,15 @@ class Search {
       return {};
     }
     const auto sameCall = [&](const Wait& other) {
-      return wait.ticket.transfer
-                 ? other.ticket.lane == wait.ticket.lane && other.ticket.transfer &&
+      return wait.callId.transfer
+                 ? other.callId.lane == wait.callId.lane && other.callId.transfer &&
                        other.call->op != wait.call->op && other.call->peer == rank
-                 : other.ticket == wait.ticket;
+                 : other.callId == wait.callId;
     };
-    Ranks ranks = wait.ticket.transfer ? Ranks{wait.call->peer} : census_.members(wait.ticket.lane);
+    Ranks ranks =
+        wait.callId.transfer ? Ranks{wait.call->peer} : snapshot_.members(wait.callId.lane);
     std::erase_if(ranks, [&](Rank other) {
-      const Status* status = census_.status(other);
+      const Status* status = snapshot_.status(other);
       if (status == nullptr) {
         return true;
       }
@@ -90,19 +92,19 @@ class Search {
     return ranks;
   }
 
-  const Census& census_;
+  const Snapshot& snapshot_;
   WaitGraph graph_;
   bool proven_;
   std::set<Rank> visited_;
-  std::set<Ticket> exhausted_;
+  std::set<CallId> exhausted_;
 };
 
 }  // namespace
 
 std::optional<Cycle> diagnoseQueues(const Evidence& evidence) {
   for (const Proof proof : {Proof::Certain, Proof::Gpu}) {
-    Search search(evidence.census, proof == Proof::Certain);
-    if (!search.visit(evidence.census.self)) {
+    Search search(evidence.snapshot, proof == Proof::Certain);
+    if (!search.visit(evidence.snapshot.self)) {
       continue;
     }
     Cycle cycle{describeCycle(evidence, std::move(search.path)), proof};

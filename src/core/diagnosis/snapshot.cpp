@@ -18,7 +18,7 @@ const ThreadState* leadThread(const ThreadSample& sample) {
 Row livingRow(const Status& status) {
   if (!status.waits.empty()) {
     const Wait& wait = status.waits.front();
-    const LaneStatus* lane = status.lane(wait.ticket.lane);
+    const LaneStatus* lane = status.lane(wait.callId.lane);
     return {.state = cat("waits in ", info(wait.call->op).name,
                          lane != nullptr ? cat(" of group \"", lane->name, "\"") : ""),
             .stack = wait.call->site->stack};
@@ -31,8 +31,8 @@ Row livingRow(const Status& status) {
           .stack = thread->stack};
 }
 
-Row absenceRow(const Census& census, Rank rank, Id laneId) {
-  switch (census.presence(rank)) {
+Row absenceRow(const Snapshot& snapshot, Rank rank, Id laneId) {
+  switch (snapshot.presence(rank)) {
     case Presence::Vanished:
       return {.state = "ended without a word (killed, crashed or os._exit)"};
     case Presence::Frozen:
@@ -45,8 +45,8 @@ Row absenceRow(const Census& census, Rank rank, Id laneId) {
     case Presence::Left:
       break;
   }
-  const Status& status = *census.status(rank);
-  if (!census.departed(rank, laneId)) {
+  const Status& status = *snapshot.status(rank);
+  if (!snapshot.departed(rank, laneId)) {
     return livingRow(status);
   }
   if (status.raised) {
@@ -61,33 +61,33 @@ Row absenceRow(const Census& census, Rank rank, Id laneId) {
 
 }  // namespace
 
-const Ranks& Census::members(Id lane) const {
+const Ranks& Snapshot::members(Id lane) const {
   static const Ranks kNone;
   const auto found = lanes.find(lane);
   return found == lanes.end() ? kNone : *found->second;
 }
 
-Presence Census::presence(Rank rank) const {
+Presence Snapshot::presence(Rank rank) const {
   const auto found = ranks.find(rank);
   return found == ranks.end() ? Presence::Unasked : found->second.presence;
 }
 
-const Status* Census::status(Rank rank) const {
+const Status* Snapshot::status(Rank rank) const {
   const auto found = ranks.find(rank);
   return found == ranks.end() ? nullptr : found->second.status.get();
 }
 
-const LaneStatus* Census::lane(Rank rank, Id lane) const {
+const LaneStatus* Snapshot::lane(Rank rank, Id lane) const {
   const Status* found = status(rank);
   return found != nullptr ? found->lane(lane) : nullptr;
 }
 
-CallPtr Census::call(Rank rank, Id laneId, Seq seq) const {
+CallPtr Snapshot::call(Rank rank, Id laneId, Seq seq) const {
   const LaneStatus* found = lane(rank, laneId);
   return found != nullptr ? found->call(seq) : nullptr;
 }
 
-bool Census::departed(Rank rank, Id laneId) const {
+bool Snapshot::departed(Rank rank, Id laneId) const {
   if (presence(rank) == Presence::Left || presence(rank) == Presence::Vanished) {
     return true;
   }
@@ -97,7 +97,7 @@ bool Census::departed(Rank rank, Id laneId) const {
                               std::ranges::count(found->forgotten, laneId) != 0);
 }
 
-std::vector<Row> Census::rows(const Ranks& members, Id laneId, Seq seq) const {
+std::vector<Row> Snapshot::rows(const Ranks& members, Id laneId, Seq seq) const {
   std::vector<Row> rows;
   for (const Rank member : sorted(members)) {
     if (CallPtr made = call(member, laneId, seq)) {
@@ -107,7 +107,7 @@ std::vector<Row> Census::rows(const Ranks& members, Id laneId, Seq seq) const {
   return rows;
 }
 
-std::vector<Row> Census::absences(const Ranks& absent, Id laneId) const {
+std::vector<Row> Snapshot::absences(const Ranks& absent, Id laneId) const {
   std::vector<Row> rows;
   for (const Rank rank : sorted(absent)) {
     Row row = absenceRow(*this, rank, laneId);
@@ -119,7 +119,7 @@ std::vector<Row> Census::absences(const Ranks& absent, Id laneId) const {
 
 Finding Evidence::finding(Kind kind) const {
   Finding finding{.kind = kind, .group = lane.name};
-  if (!need.ticket.transfer) {
+  if (!pending.callId.transfer) {
     finding.seq = seq();
   }
   return finding;

@@ -20,7 +20,7 @@ enum class Presence : std::uint8_t {
 };
 
 /// What one round of questions found out about some ranks, the asker among them.
-struct Census {
+struct Snapshot {
   struct Entry {
     Presence presence = Presence::Unasked;
     StatusPtr status;
@@ -50,12 +50,12 @@ struct Census {
 
 /// A need, with the lane that has it and all that is known of the other ranks.
 struct Evidence {
-  const Census& census;
+  const Snapshot& snapshot;
   const LaneSpec& lane;
-  const Need& need;
+  const PendingCall& pending;
   SitePolicy policy;
 
-  Seq seq() const { return need.ticket.number; }
+  Seq seq() const { return pending.callId.number; }
 
   /// A finding about this need, with its group and number filled in.
   Finding finding(Kind kind) const;

@@ -104,7 +104,7 @@ std::string passHelp(const std::string& model, const Replicas& replicas, bool in
 void addTraining(const Evidence& evidence, Finding& finding) {
   std::map<std::string, Replicas> models;
   for (const Rank member : evidence.lane.members) {
-    if (const Status* status = evidence.census.status(member)) {
+    if (const Status* status = evidence.snapshot.status(member)) {
       for (const ModelState& model : status->models) {
         if (model.group == evidence.lane.group) {
           models[model.name][member] = &model;

@@ -8,24 +8,24 @@
 namespace checked_nccl {
 namespace {
 
-Blockers collectiveBlockers(const Census& census, const Wait& wait) {
+Blockers collectiveBlockers(const Snapshot& snapshot, const Wait& wait) {
   Blockers blockers;
-  for (const Rank member : census.members(wait.ticket.lane)) {
-    const LaneStatus* lane = census.lane(member, wait.ticket.lane);
-    if (lane == nullptr || lane->posted <= wait.ticket.number) {
+  for (const Rank member : snapshot.members(wait.callId.lane)) {
+    const LaneStatus* lane = snapshot.lane(member, wait.callId.lane);
+    if (lane == nullptr || lane->posted <= wait.callId.number) {
       blockers.ranks.push_back(member);
     }
   }
   return blockers;
 }
 
-Blockers transferBlockers(const Census& census, Rank rank, const Wait& wait) {
+Blockers transferBlockers(const Snapshot& snapshot, Rank rank, const Wait& wait) {
   const Call& call = *wait.call;
-  Blockers blockers{
-      call.peer == kAnyRank ? without(census.members(wait.ticket.lane), {rank}) : Ranks{call.peer},
-      true};
+  Blockers blockers{call.peer == kAnyRank ? without(snapshot.members(wait.callId.lane), {rank})
+                                          : Ranks{call.peer},
+                    true};
   for (const Rank peer : blockers.ranks) {
-    const LaneStatus* lane = census.lane(peer, wait.ticket.lane);
+    const LaneStatus* lane = snapshot.lane(peer, wait.callId.lane);
     if (lane == nullptr) {
       continue;
     }
@@ -33,7 +33,7 @@ Blockers transferBlockers(const Census& census, Rank rank, const Wait& wait) {
     // the sender has no send for it. In any other state, a message of ours is still on its way.
     const bool listed = std::ranges::any_of(lane->open, [&](const OpenTransfer& open) {
       const bool sameTag = open.call->op == Op::Send && open.call->tag == call.tag;
-      return call.op == Op::Send ? sameTag && open.from == rank && open.number <= wait.ticket.number
+      return call.op == Op::Send ? sameTag && open.from == rank && open.number <= wait.callId.number
                                  : sameTag && open.from == peer && open.call->peer == rank;
     });
     if (lane->openCut || listed != (call.op == Op::Send)) {
@@ -44,17 +44,17 @@ Blockers transferBlockers(const Census& census, Rank rank, const Wait& wait) {
 }
 
 /// Two ranks that wait in different lanes of one group have chosen different devices.
-void blameDevices(const Census& census, const Wait& a, const Wait& b, Finding& finding) {
+void blameDevices(const Snapshot& snapshot, const Wait& a, const Wait& b, Finding& finding) {
   std::vector<Ranks> sides(2);
   finding.rows.clear();
-  for (const auto& [rank, entry] : census.ranks) {
+  for (const auto& [rank, entry] : snapshot.ranks) {
     const auto calling = [&, &status = entry.status](const Wait& wait) {
-      return status && (std::ranges::count(status->waits, wait.ticket, &Wait::ticket) != 0 ||
-                        std::ranges::count(status->queue, wait.ticket, &Wait::ticket) != 0);
+      return status && (std::ranges::count(status->waits, wait.callId, &Wait::callId) != 0 ||
+                        std::ranges::count(status->queue, wait.callId, &Wait::callId) != 0);
     };
     if (calling(a) || calling(b)) {
-      const Ticket& ticket = (calling(a) ? a : b).ticket;
-      const CallPtr call = census.call(rank, ticket.lane, ticket.number);
+      const CallId& callId = (calling(a) ? a : b).callId;
+      const CallPtr call = snapshot.call(rank, callId.lane, callId.number);
       sides[calling(a) ? 0 : 1].push_back(rank);
       addRow(finding.rows, {.ranks = {rank}, .call = call ? call : (calling(a) ? a : b).call});
     }
@@ -76,32 +76,33 @@ const Blockers& WaitGraph::blockers(Rank rank, const Wait& wait) {
   if (wait.matched) {
     return none_;
   }
-  const bool transfer = wait.ticket.transfer;
-  const auto [found, fresh] = known_.try_emplace({wait.ticket, transfer ? rank : kAnyRank});
+  const bool transfer = wait.callId.transfer;
+  const auto [found, fresh] = known_.try_emplace({wait.callId, transfer ? rank : kAnyRank});
   if (fresh) {
     found->second =
-        transfer ? transferBlockers(census_, rank, wait) : collectiveBlockers(census_, wait);
+        transfer ? transferBlockers(snapshot_, rank, wait) : collectiveBlockers(snapshot_, wait);
   }
   return found->second;
 }
 
 Wait ownWait(const Evidence& evidence) {
-  return {
-      .ticket = evidence.need.ticket, .call = evidence.need.call, .matched = evidence.need.matched};
+  return {.callId = evidence.pending.callId,
+          .call = evidence.pending.call,
+          .matched = evidence.pending.matched};
 }
 
-Row edgeRow(const Census& census, Rank rank, const Wait& wait, const Ranks& awaited) {
-  const LaneStatus* lane = census.lane(rank, wait.ticket.lane);
+Row edgeRow(const Snapshot& snapshot, Rank rank, const Wait& wait, const Ranks& awaited) {
+  const LaneStatus* lane = snapshot.lane(rank, wait.callId.lane);
   const std::string group = lane != nullptr ? lane->name : "?";
   return {.ranks = {rank},
           .call = wait.call,
           .state = cat(wait.launch != 0 ? "its GPU " : "", "waits for ", rankList(awaited), " in ",
-                       wait.ticket.transfer ? cat("group \"", group, "\"")
-                                            : callName(group, wait.ticket.number))};
+                       wait.callId.transfer ? cat("group \"", group, "\"")
+                                            : callName(group, wait.callId.number))};
 }
 
 Diagnosis describeCycle(const Evidence& evidence, std::vector<Edge> cycle) {
-  const Census& census = evidence.census;
+  const Snapshot& snapshot = evidence.snapshot;
   std::rotate(cycle.begin(), std::ranges::min_element(cycle, {}, &Edge::rank), cycle.end());
   Diagnosis diagnosis{.finding = evidence.finding(Kind::Deadlock)};
   Finding& finding = diagnosis.finding;
@@ -109,29 +110,29 @@ Diagnosis describeCycle(const Evidence& evidence, std::vector<Edge> cycle) {
   for (std::size_t i = 0; i < cycle.size(); ++i) {
     const auto [rank, wait] = cycle[i];
     ranks.push_back(rank);
-    finding.rows.push_back(edgeRow(census, rank, *wait, {cycle[(i + 1) % cycle.size()].rank}));
-    const Ranks& members = census.members(wait->ticket.lane);
+    finding.rows.push_back(edgeRow(snapshot, rank, *wait, {cycle[(i + 1) % cycle.size()].rank}));
+    const Ranks& members = snapshot.members(wait->callId.lane);
     diagnosis.audience.insert(diagnosis.audience.end(), members.begin(), members.end());
-    if (const LaneStatus* lane = census.lane(rank, wait->ticket.lane)) {
+    if (const LaneStatus* lane = snapshot.lane(rank, wait->callId.lane)) {
       diagnosis.groups.push_back(lane->group);
     }
   }
   finding.summary = rankList(ranks) + agree(ranks, " waits for itself", " wait for each other");
   const auto transfers =
-      std::ranges::count_if(cycle, [](auto& e) { return e.wait->ticket.transfer; });
+      std::ranges::count_if(cycle, [](auto& e) { return e.wait->callId.transfer; });
   const Wait& a = *cycle.front().wait;
   const Wait& b = *cycle.back().wait;
-  if (transfers == 0 && diagnosis.groups.size() == 2 && a.ticket.lane != b.ticket.lane &&
+  if (transfers == 0 && diagnosis.groups.size() == 2 && a.callId.lane != b.callId.lane &&
       diagnosis.groups[0] == diagnosis.groups[1] && a.call->device != b.call->device) {
-    blameDevices(census, a, b, finding);
+    blameDevices(snapshot, a, b, finding);
   } else if (transfers == 2 && cycle.size() == 2 && a.call->op != b.call->op &&
-             a.ticket.lane == b.ticket.lane && a.call->tag != b.call->tag) {
+             a.callId.lane == b.callId.lane && a.call->tag != b.call->tag) {
     finding.helps.push_back(cat("A send and its recv must have the same tag, and these have ",
                                 a.call->tag, " and ", b.call->tag, "."));
   } else if (std::cmp_equal(transfers, cycle.size())) {
     finding.helps.push_back(
         cat("send and recv both block. Let one rank send first and its peer receive first, or use ",
-            a.call->queued ? "batch_isend_irecv." : "isend and irecv."));
+            a.call->onGpu ? "batch_isend_irecv." : "isend and irecv."));
   } else {
     finding.helps.emplace_back(
         "Ranks must make their blocking calls in the same order, across groups and including send "

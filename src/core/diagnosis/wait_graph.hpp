@@ -18,15 +18,15 @@ struct Blockers {
 
 class WaitGraph {
  public:
-  explicit WaitGraph(const Census& census) : census_(census) {}
+  explicit WaitGraph(const Snapshot& snapshot) : snapshot_(snapshot) {}
 
   /// The ranks that have yet to make the call that `rank` waits for. Each answer is worked out
   /// once, and all who wait for one collective get the same object.
   const Blockers& blockers(Rank rank, const Wait& wait);
 
  private:
-  const Census& census_;
-  std::map<std::pair<Ticket, Rank>, Blockers> known_;
+  const Snapshot& snapshot_;
+  std::map<std::pair<CallId, Rank>, Blockers> known_;
   Blockers none_;
 };
 
@@ -39,7 +39,7 @@ struct Edge {
 Wait ownWait(const Evidence& evidence);
 
 /// "waits for rank 2 in call 3 of group ..."
-Row edgeRow(const Census& census, Rank rank, const Wait& wait, const Ranks& awaited);
+Row edgeRow(const Snapshot& snapshot, Rank rank, const Wait& wait, const Ranks& awaited);
 
 /// A deadlock with a row for each edge. Each rank waits for the next, and the last for the first.
 Diagnosis describeCycle(const Evidence& evidence, std::vector<Edge> cycle);

@@ -14,14 +14,14 @@ namespace checked_nccl {
 namespace {
 
 /// Like `WaitGraph::blockers`, but an operation that is running is held up by silent ranks.
-Ranks delayersOf(const Census& census, WaitGraph& graph, Rank rank, const Wait& wait) {
+Ranks delayersOf(const Snapshot& snapshot, WaitGraph& graph, Rank rank, const Wait& wait) {
   if (!wait.matched) {
     return graph.blockers(rank, wait).ranks;
   }
-  const bool onePeer = wait.ticket.transfer && wait.call->peer != kAnyRank;
-  Ranks ranks = onePeer ? Ranks{wait.call->peer} : census.members(wait.ticket.lane);
+  const bool onePeer = wait.callId.transfer && wait.call->peer != kAnyRank;
+  Ranks ranks = onePeer ? Ranks{wait.call->peer} : snapshot.members(wait.callId.lane);
   std::erase_if(ranks, [&](Rank other) {
-    return census.status(other) != nullptr || census.presence(other) == Presence::Unasked;
+    return snapshot.status(other) != nullptr || snapshot.presence(other) == Presence::Unasked;
   });
   return ranks;
 }
@@ -45,15 +45,16 @@ Proof proofFor(const Status& status) {
 /// with no activity between, so there was one moment at which all were in these waits together.
 class StuckRanks {
  public:
-  StuckRanks(const Census& census, WaitGraph& graph, Proof proof) : census_(census), graph_(graph) {
-    for (const auto& [rank, entry] : census.ranks) {
+  StuckRanks(const Snapshot& snapshot, WaitGraph& graph, Proof proof)
+      : snapshot_(snapshot), graph_(graph) {
+    for (const auto& [rank, entry] : snapshot.ranks) {
       if (entry.presence == Presence::Answered && entry.steady && !entry.status->busy &&
           !entry.status->waits.empty() && proofFor(*entry.status) <= proof) {
         ranks_.insert(rank);
       }
     }
     const auto mayMove = [&](Rank rank) {
-      return std::ranges::any_of(census.status(rank)->waits, [&](const Wait& wait) {
+      return std::ranges::any_of(snapshot.status(rank)->waits, [&](const Wait& wait) {
         return wait.bounded || !holder(rank, wait);
       });
     };
@@ -73,9 +74,10 @@ class StuckRanks {
     if (fresh) {
       const auto first =
           std::ranges::find_if(blockers.ranks, [&](Rank r) { return ranks_.contains(r); });
-      const bool rescuable = blockers.anyOne && std::ranges::any_of(blockers.ranks, [&](Rank r) {
-                               return !ranks_.contains(r) && !census_.departed(r, wait.ticket.lane);
-                             });
+      const bool rescuable =
+          blockers.anyOne && std::ranges::any_of(blockers.ranks, [&](Rank r) {
+            return !ranks_.contains(r) && !snapshot_.departed(r, wait.callId.lane);
+          });
       known->second =
           first == blockers.ranks.end() || rescuable ? std::nullopt : std::optional(*first);
     }
@@ -86,7 +88,7 @@ class StuckRanks {
   std::vector<Edge> cycleFrom(Rank rank) {
     std::vector<Edge> path;
     while (std::ranges::count(path, rank, &Edge::rank) == 0) {
-      path.push_back({rank, &census_.status(rank)->waits.front()});
+      path.push_back({rank, &snapshot_.status(rank)->waits.front()});
       rank = holder(rank, *path.back().wait).value_or(rank);
     }
     path.erase(path.begin(), std::ranges::find(path, rank, &Edge::rank));
@@ -94,7 +96,7 @@ class StuckRanks {
   }
 
  private:
-  const Census& census_;
+  const Snapshot& snapshot_;
   WaitGraph& graph_;
   std::set<Rank> ranks_;
   std::map<const Blockers*, std::optional<Rank>> holders_;
@@ -102,7 +104,7 @@ class StuckRanks {
 
 /// Notes calls that a late rank has made and that nobody has met, which often explain its lateness.
 void noteOpenCalls(const Evidence& evidence, Rank rank, Finding& finding) {
-  const Status* status = evidence.census.status(rank);
+  const Status* status = evidence.snapshot.status(rank);
   for (const LaneStatus& lane : status != nullptr ? status->lanes : std::vector<LaneStatus>{}) {
     const CallPtr open = lane.calls.empty() ? nullptr : lane.calls.back().call;
     if (lane.failure) {
@@ -118,23 +120,23 @@ void noteOpenCalls(const Evidence& evidence, Rank rank, Finding& finding) {
 }  // namespace
 
 std::optional<Cycle> diagnoseCycle(const Evidence& evidence) {
-  const Census& census = evidence.census;
-  WaitGraph graph(census);
+  const Snapshot& snapshot = evidence.snapshot;
+  WaitGraph graph(snapshot);
   for (const Proof proof : {Proof::Certain, Proof::IdleThreads, Proof::OtherThreads}) {
-    StuckRanks stuck(census, graph, proof);
-    if (const auto start = stuck.holder(census.self, ownWait(evidence))) {
+    StuckRanks stuck(snapshot, graph, proof);
+    if (const auto start = stuck.holder(snapshot.self, ownWait(evidence))) {
       return Cycle{describeCycle(evidence, stuck.cycleFrom(*start)), proof};
     }
   }
   return std::nullopt;
 }
 
-bool waitsForAsker(const Census& census, Rank rank) {
-  WaitGraph graph(census);
+bool waitsForAsker(const Snapshot& snapshot, Rank rank) {
+  WaitGraph graph(snapshot);
   std::set<Rank> seen = {rank};
   for (std::deque<Rank> queue = {rank}; !queue.empty(); queue.pop_front()) {
-    const auto entry = census.ranks.find(queue.front());
-    if (entry == census.ranks.end() || !entry->second.steady) {
+    const auto entry = snapshot.ranks.find(queue.front());
+    if (entry == snapshot.ranks.end() || !entry->second.steady) {
       continue;
     }
     for (const Wait& wait : entry->second.status->waits) {
@@ -145,37 +147,37 @@ bool waitsForAsker(const Census& census, Rank rank) {
       }
     }
   }
-  return seen.contains(census.self);
+  return seen.contains(snapshot.self);
 }
 
 Diagnosis diagnoseLateness(const Evidence& evidence, Time waited) {
   constexpr std::size_t kMostNotes = 4;
-  const Census& census = evidence.census;
-  const Need& need = evidence.need;
+  const Snapshot& snapshot = evidence.snapshot;
+  const PendingCall& pending = evidence.pending;
   Finding finding = evidence.finding(Kind::Timeout);
-  finding.rows = need.ticket.transfer
-                     ? std::vector<Row>{{.ranks = {census.self}, .call = need.call}}
-                     : census.rows(evidence.lane.members, evidence.lane.id, evidence.seq());
-  WaitGraph graph(census);
-  const Ranks first = delayersOf(census, graph, census.self, ownWait(evidence));
+  finding.rows = pending.callId.transfer
+                     ? std::vector<Row>{{.ranks = {snapshot.self}, .call = pending.call}}
+                     : snapshot.rows(evidence.lane.members, evidence.lane.id, evidence.seq());
+  WaitGraph graph(snapshot);
+  const Ranks first = delayersOf(snapshot, graph, snapshot.self, ownWait(evidence));
 
   // A rank that is itself waiting is only passing the delay on.
   std::set<Rank> seen(first.begin(), first.end());
   for (std::deque<Rank> queue(first.begin(), first.end()); !queue.empty(); queue.pop_front()) {
     const Rank rank = queue.front();
-    const Status* status = census.status(rank);
+    const Status* status = snapshot.status(rank);
     const Wait* wait = status != nullptr && !status->waits.empty() ? status->waits.data() : nullptr;
-    const Ranks awaited = wait != nullptr ? delayersOf(census, graph, rank, *wait) : Ranks{};
+    const Ranks awaited = wait != nullptr ? delayersOf(snapshot, graph, rank, *wait) : Ranks{};
     if (awaited.empty()) {
       finding.suspects.push_back(rank);
       continue;
     }
-    addRow(finding.rows, edgeRow(census, rank, *wait, awaited));
+    addRow(finding.rows, edgeRow(snapshot, rank, *wait, awaited));
     std::ranges::copy_if(awaited, std::back_inserter(queue),
                          [&](Rank next) { return seen.insert(next).second; });
   }
   finding.suspects = sorted(finding.suspects);
-  for (Row& row : census.absences(finding.suspects, evidence.lane.id)) {
+  for (Row& row : snapshot.absences(finding.suspects, evidence.lane.id)) {
     finding.rows.push_back(std::move(row));
   }
   for (const Rank rank : finding.suspects) {
@@ -183,7 +185,7 @@ Diagnosis diagnoseLateness(const Evidence& evidence, Time waited) {
   }
   // A rank that has just been given an error of its own is a victim, and has only timed out first.
   const auto victim = [&](Rank rank) {
-    return census.status(rank) != nullptr && census.status(rank)->cause;
+    return snapshot.status(rank) != nullptr && snapshot.status(rank)->cause;
   };
   if (!std::ranges::all_of(finding.suspects, victim)) {
     std::erase_if(finding.suspects, victim);

@@ -6,7 +6,7 @@
 
 namespace checked_nccl {
 
-void RollCall::answer(const Ranks& members, Time patience) {
+void AbortBarrier::answer(const Ranks& members, Time patience) {
   if (members_.empty()) {
     members_ = members;
     patience_ = patience;
@@ -14,15 +14,15 @@ void RollCall::answer(const Ranks& members, Time patience) {
   }
 }
 
-void RollCall::receive(const Braced& braced) {
-  heard_.insert(braced.ranks.begin(), braced.ranks.end());
-  if (braced.all) {
+void AbortBarrier::receive(const ReadyToAbort& ready) {
+  heard_.insert(ready.ranks.begin(), ready.ranks.end());
+  if (ready.all) {
     complete_ = true;
-    spread(environment_, braced, braced.onward);
+    spread(environment_, ready, ready.onward);
   }
 }
 
-void RollCall::advance(FunctionRef<bool(Rank)> gone) {
+void AbortBarrier::advance(FunctionRef<bool(Rank)> gone) {
   constexpr std::ptrdiff_t kFanIn = 8;
   if (complete_ || members_.empty()) {
     return;
@@ -36,7 +36,7 @@ void RollCall::advance(FunctionRef<bool(Rank)> gone) {
   } else if (own != living.begin()) {
     const std::pair news(*(living.begin() + (own - living.begin() - 1) / kFanIn), heard_.size());
     if (std::exchange(passed_, news) != news) {
-      environment_.send(news.first, Braced{lane_, {heard_.begin(), heard_.end()}});
+      environment_.send(news.first, ReadyToAbort{lane_, {heard_.begin(), heard_.end()}});
     }
   }
 }

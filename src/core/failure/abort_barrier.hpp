@@ -13,14 +13,14 @@ namespace checked_nccl {
 ///
 /// Answers go up a tree of the living members. They name their ranks, so members who disagree about
 /// the tree can delay the end but never hasten it.
-class RollCall {
+class AbortBarrier {
  public:
-  RollCall(Environment& environment, Id lane, Rank self)
+  AbortBarrier(Environment& environment, Id lane, Rank self)
       : environment_(environment), lane_(lane), self_(self) {}
 
   /// This rank can take one. Its own abort waits for the others until `patience` at most.
   void answer(const Ranks& members, Time patience);
-  void receive(const Braced& braced);
+  void receive(const ReadyToAbort& ready);
 
   /// Passes on what is new.
   void advance(FunctionRef<bool(Rank)> gone);

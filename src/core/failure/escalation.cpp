@@ -13,9 +13,9 @@ namespace {
 /// The longest that an inner error waits for its cause.
 constexpr Time kBrokenHold = std::chrono::seconds(1);
 
-std::string needName(const LaneSpec& lane, const Need& need) {
+std::string needName(const LaneSpec& lane, const PendingCall& pending) {
   return callName(lane.name,
-                  need.ticket.transfer ? std::nullopt : std::optional(need.ticket.number));
+                  pending.callId.transfer ? std::nullopt : std::optional(pending.callId.number));
 }
 
 std::string after(Time timeout, const char* only = "") {
@@ -26,11 +26,11 @@ std::string after(Time timeout, const char* only = "") {
 /// A report that another member has already accepted for this lane.
 std::optional<Diagnosis> existingReport(const Evidence& evidence) {
   // A running call may be one that the report lets finish.
-  if (evidence.need.matched && !evidence.need.broken) {
+  if (evidence.pending.matched && !evidence.pending.broken) {
     return std::nullopt;
   }
   for (const Rank member : evidence.lane.members) {
-    const LaneStatus* lane = evidence.census.lane(member, evidence.lane.id);
+    const LaneStatus* lane = evidence.snapshot.lane(member, evidence.lane.id);
     if (lane != nullptr && lane->failure) {
       return Diagnosis{.known = lane->failure};
     }
@@ -39,10 +39,10 @@ std::optional<Diagnosis> existingReport(const Evidence& evidence) {
 }
 
 std::optional<Diagnosis> diagnoseFault(const Evidence& evidence) {
-  const Need& need = evidence.need;
+  const PendingCall& pending = evidence.pending;
   std::optional<Diagnosis> found = existingReport(evidence);
-  if (!found && !need.ticket.transfer) {
-    if (need.matched) {
+  if (!found && !pending.callId.transfer) {
+    if (pending.matched) {
       found = diagnoseRejection(evidence);
     } else {
       found = evidence.seq() == 0 ? diagnoseCreation(evidence) : diagnoseMismatch(evidence);
@@ -52,18 +52,18 @@ std::optional<Diagnosis> diagnoseFault(const Evidence& evidence) {
 }
 
 /// Whether every rank that answered has also said where its threads are.
-bool sampled(const Census& census) {
-  return std::ranges::all_of(census.ranks, [](const auto& entry) {
+bool sampled(const Snapshot& snapshot) {
+  return std::ranges::all_of(snapshot.ranks, [](const auto& entry) {
     return entry.second.presence != Presence::Answered || entry.second.status->sample;
   });
 }
 
 /// Whether another round may find that a suspect is only held up itself: it has not been asked yet,
 /// is in a call that nobody was seen to block, or has an error that it is likely to leave with.
-bool mayBeCleared(const Census& census, const Ranks& suspects) {
+bool mayBeCleared(const Snapshot& snapshot, const Ranks& suspects) {
   return std::ranges::any_of(suspects, [&](Rank rank) {
-    const Status* status = census.status(rank);
-    return census.presence(rank) == Presence::Unasked ||
+    const Status* status = snapshot.status(rank);
+    return snapshot.presence(rank) == Presence::Unasked ||
            (status != nullptr && (status->cause || !status->waits.empty()));
   });
 }
@@ -72,7 +72,7 @@ std::string outcomeOf(const Evidence& evidence, const Finding& finding) {
   if (finding.warning) {
     return "The call ran, and the job goes on.";
   }
-  if (evidence.need.call->op == Op::NewGroup) {
+  if (evidence.pending.call->op == Op::NewGroup) {
     return "The group was not made.";
   }
   if (std::ranges::any_of(finding.rows,
@@ -84,9 +84,10 @@ std::string outcomeOf(const Evidence& evidence, const Finding& finding) {
       })) {
     return "The group was not made.";
   }
-  const bool launched = evidence.need.matched || std::ranges::any_of(finding.rows, [](auto& row) {
-                          return row.call && row.call->mayRunAhead;
-                        });
+  const bool launched =
+      evidence.pending.matched || std::ranges::any_of(finding.rows, [](auto& row) {
+        return row.call && row.call->mayRunAhead;
+      });
   return launched ? "The operation may have started, so do not trust its tensors."
                   : "Nothing was sent, and your tensors are unchanged.";
 }
@@ -94,18 +95,18 @@ std::string outcomeOf(const Evidence& evidence, const Finding& finding) {
 }  // namespace
 
 void Inquiry::weigh(const Evidence& evidence, const Query& query, Time now) {
-  const Need& need = evidence.need;
-  Case& record = cases_[need.ticket];
-  record.name = needName(evidence.lane, need);
-  record.since = need.since;
-  if (need.warning) {
+  const PendingCall& pending = evidence.pending;
+  Case& record = cases_[pending.callId];
+  record.name = needName(evidence.lane, pending);
+  record.since = pending.since;
+  if (pending.warning) {
     if (!query.history) {
       return;
     }
     if (auto diagnosis = diagnoseSites(evidence, true)) {
       conclude(evidence, std::move(*diagnosis), now);
     }
-    node_.find(need.ticket.lane)->dropWarning(need.ticket.number);
+    node_.find(pending.callId.lane)->dropWarning(pending.callId.number);
   } else if (auto diagnosis = diagnoseFault(evidence)) {
     weighFault(evidence, std::move(*diagnosis), query, now);
   } else {
@@ -116,17 +117,17 @@ void Inquiry::weigh(const Evidence& evidence, const Query& query, Time now) {
 
 void Inquiry::weighFault(const Evidence& evidence, Diagnosis diagnosis, const Query& query,
                          Time now) {
-  Case& record = cases_[evidence.need.ticket];
+  Case& record = cases_[evidence.pending.callId];
   const Time since = record.evidenceSince.value_or(now);
   record.evidenceSince = since;
-  if (evidence.need.droppable) {
-    node_.release(evidence.need.ticket, now);
+  if (evidence.pending.droppable) {
+    node_.release(evidence.pending.callId, now);
   } else if (diagnosis.known || (query.history && now >= since + diagnosis.patience)) {
     conclude(evidence, std::move(diagnosis), now);
   } else {
     nextRound_ = std::min(nextRound_, now + diagnosis.patience / 8);
     // NCCL may notice the loss too, and torch then ends the process before the report is due.
-    if (evidence.need.call->queued && evidence.need.matched &&
+    if (evidence.pending.call->onGpu && evidence.pending.matched &&
         diagnosis.finding.kind == Kind::RankLost && !std::exchange(record.lossNoticed, true)) {
       environment_.notice(renderNotice(
           diagnosis.finding,
@@ -136,35 +137,35 @@ void Inquiry::weighFault(const Evidence& evidence, Diagnosis diagnosis, const Qu
 }
 
 void Inquiry::weighWait(const Evidence& evidence, const Query& query, Time now) {
-  const Need& need = evidence.need;
-  const Time waited = now - need.since;
-  const bool expired = waited >= need.timeout;
-  Case& record = cases_[need.ticket];
-  if (need.broken && !expired) {
+  const PendingCall& pending = evidence.pending;
+  const Time waited = now - pending.since;
+  const bool expired = waited >= pending.timeout;
+  Case& record = cases_[pending.callId];
+  if (pending.broken && !expired) {
     const Time since = record.brokenSince.value_or(now);
     record.brokenSince = since;
-    const bool allHeard = std::ranges::all_of(neededRanks(evidence.lane, need), [&](Rank rank) {
-      return evidence.census.status(rank) != nullptr;
+    const bool allHeard = std::ranges::all_of(neededRanks(evidence.lane, pending), [&](Rank rank) {
+      return evidence.snapshot.status(rank) != nullptr;
     });
     if (allHeard || now >= since + kBrokenHold) {
-      node_.release(need.ticket, now);
+      node_.release(pending.callId, now);
     }
     return;
   }
 
   // Waiting to deliver a message that nobody has asked for must not become a fault itself.
-  if (need.droppable && !need.matched) {
-    if (expired || waitsForAsker(evidence.census, need.peer)) {
-      node_.release(need.ticket, now);
+  if (pending.droppable && !pending.matched) {
+    if (expired || waitsForAsker(evidence.snapshot, pending.peer)) {
+      node_.release(pending.callId, now);
     }
     return;
   }
 
   const auto ready = [&](Time deadline) {
     return query.threads && waited >= deadline &&
-           (sampled(evidence.census) || waited >= deadline + kSampleLead);
+           (sampled(evidence.snapshot) || waited >= deadline + kSampleLead);
   };
-  const bool timedOut = query.history && ready(need.timeout);
+  const bool timedOut = query.history && ready(pending.timeout);
   std::optional<Cycle> cycle = diagnoseCycle(evidence);
   if (!cycle) {
     cycle = diagnoseQueues(evidence);
@@ -177,16 +178,17 @@ void Inquiry::weighWait(const Evidence& evidence, const Query& query, Time now) 
     record.cycleSince.reset();
     record.wantsThreads = false;
     if (timedOut) {
-      Diagnosis late = diagnoseLateness(evidence, need.timeout);
+      Diagnosis late = diagnoseLateness(evidence, pending.timeout);
       // Short enough to stay ahead of NCCL's watchdog.
-      const Time grace = std::min(kSampleLead, need.timeout / 2);
-      if (!need.broken && waited < need.timeout + grace &&
-          mayBeCleared(evidence.census, late.finding.suspects)) {
+      const Time grace = std::min(kSampleLead, pending.timeout / 2);
+      if (!pending.broken && waited < pending.timeout + grace &&
+          mayBeCleared(evidence.snapshot, late.finding.suspects)) {
         return;
       }
       // A running operation that nobody holds up may just be long. Gloo is the judge of that, but
       // NCCL's watchdog would end the process with no word of where the call is from.
-      if (!need.matched || need.broken || need.call->queued || !late.finding.suspects.empty()) {
+      if (!pending.matched || pending.broken || pending.call->onGpu ||
+          !late.finding.suspects.empty()) {
         conclude(evidence, std::move(late), now);
       }
     } else if (!record.stallNoticed && !expired && ready(node_.options().stall)) {
@@ -194,7 +196,7 @@ void Inquiry::weighWait(const Evidence& evidence, const Query& query, Time now) 
       Finding finding = diagnoseLateness(evidence, waited).finding;
       addNcclRules(evidence, finding);
       finding.helps.clear();
-      finding.outcome = cat("Still waiting; this becomes an error ", after(need.timeout), ".");
+      finding.outcome = cat("Still waiting; this becomes an error ", after(pending.timeout), ".");
       environment_.notice(
           renderNotice(finding, cat("notice: stall at ", record.name, ": ", finding.summary)));
     }
@@ -204,9 +206,9 @@ void Inquiry::weighWait(const Evidence& evidence, const Query& query, Time now) 
 }
 
 void Inquiry::weighCycle(const Evidence& evidence, Cycle cycle, bool timedOut, Time now) {
-  const Need& need = evidence.need;
-  const Time waited = now - need.since;
-  Case& record = cases_[need.ticket];
+  const PendingCall& pending = evidence.pending;
+  const Time waited = now - pending.since;
+  Case& record = cases_[pending.callId];
   const Time since = record.cycleSince.value_or(now);
   record.cycleSince = since;
   record.wantsThreads = true;
@@ -219,28 +221,28 @@ void Inquiry::weighCycle(const Evidence& evidence, Cycle cycle, bool timedOut, T
                                   " broke the cycle in ", seconds(waited)));
     }
     conclude(evidence, std::move(cycle.diagnosis), now);
-  } else if (!record.cycleNoticed && (gpu || sampled(evidence.census)) &&
+  } else if (!record.cycleNoticed && (gpu || sampled(evidence.snapshot)) &&
              now >= since + kSampleLead) {
     record.cycleNoticed = record.stallNoticed = true;
     finding.outcome = cat(
         gpu ? "These ranks" : "Other threads of these ranks",
         " may still break the cycle, so this becomes an error ",
-        after(std::min(need.timeout, patient ? node_.options().stall : kForever), "only "), ".");
+        after(std::min(pending.timeout, patient ? node_.options().stall : kForever), "only "), ".");
     addNcclRules(evidence, finding);
     environment_.notice(renderNotice(finding, "notice: possible deadlock: " + finding.summary));
   }
 }
 
 void Inquiry::conclude(const Evidence& evidence, Diagnosis diagnosis, Time now) {
-  cases_[evidence.need.ticket].concluded = true;
+  cases_[evidence.pending.callId].concluded = true;
   ReportPtr report = diagnosis.known;
   if (!report) {
     Finding& finding = diagnosis.finding;
     addHistory(evidence, finding);
     addTraining(evidence, finding);
     addNcclRules(evidence, finding);
-    if (evidence.need.call->op != Op::NewGroup &&
-        evidence.lane.members.size() < node_.acquaintances().size()) {
+    if (evidence.pending.call->op != Op::NewGroup &&
+        evidence.lane.members.size() < node_.knownRanks().size()) {
       finding.notes.push_back(cat("group \"", finding.group, "\" is ",
                                   rankList(evidence.lane.members), "; all ranks here are global"));
     }
@@ -251,20 +253,22 @@ void Inquiry::conclude(const Evidence& evidence, Diagnosis diagnosis, Time now) 
       return;
     }
   }
-  const Census& census = evidence.census;
-  Verdict verdict{report, std::move(diagnosis.groups), evidence.need.ticket, evidence.lane.members};
+  const Snapshot& snapshot = evidence.snapshot;
+  Verdict verdict{report, std::move(diagnosis.groups), evidence.pending.callId,
+                  evidence.lane.members};
   verdict.groups.push_back(evidence.lane.group);
   verdict.audience.insert(verdict.audience.end(), diagnosis.audience.begin(),
                           diagnosis.audience.end());
   verdict.audience = sorted(std::move(verdict.audience));
   std::erase_if(verdict.audience, [&](Rank rank) { return node_.departure(rank) != nullptr; });
   std::ranges::copy_if(verdict.audience, std::back_inserter(verdict.silent), [&](Rank rank) {
-    return census.presence(rank) == Presence::Frozen ||
-           census.presence(rank) == Presence::Unreachable;
+    return snapshot.presence(rank) == Presence::Frozen ||
+           snapshot.presence(rank) == Presence::Unreachable;
   });
   // Ranks that conclude at the same time pick the same arbiter, and so end with the same report.
   const auto arbiter = std::ranges::find_if(verdict.audience, [&](Rank rank) {
-    return census.presence(rank) == Presence::Answered && !census.departed(rank, evidence.lane.id);
+    return snapshot.presence(rank) == Presence::Answered &&
+           !snapshot.departed(rank, evidence.lane.id);
   });
   const Rank chosen = arbiter == verdict.audience.end() ? node_.self() : *arbiter;
   node_.propose(std::move(verdict), chosen, now);

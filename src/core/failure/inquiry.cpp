@@ -32,15 +32,15 @@ Time standBy(std::size_t index) {
 
 }  // namespace
 
-Ranks Inquiry::neededRanks(const LaneSpec& lane, const Need& need) {
-  return need.ticket.transfer && need.peer != kAnyRank ? Ranks{need.peer} : lane.members;
+Ranks Inquiry::neededRanks(const LaneSpec& lane, const PendingCall& pending) {
+  return pending.callId.transfer && pending.peer != kAnyRank ? Ranks{pending.peer} : lane.members;
 }
 
 void Inquiry::tick(Time now) {
-  std::vector<Need> needs = node_.needs();
+  std::vector<PendingCall> needs = node_.needs();
   closeCases(needs, now);
   advance(now);
-  std::erase_if(needs, [&](const Need& need) { return !due(need, now); });
+  std::erase_if(needs, [&](const PendingCall& pending) { return !due(pending, now); });
   if (needs.empty()) {
     implicated_.clear();
   } else if (!round_ && now >= nextRound_) {
@@ -48,17 +48,17 @@ void Inquiry::tick(Time now) {
   }
 }
 
-void Inquiry::closeCases(const std::vector<Need>& needs, Time now) {
-  std::set<Ticket> open;
-  for (const Need& need : needs) {
-    open.insert(need.ticket);
+void Inquiry::closeCases(const std::vector<PendingCall>& needs, Time now) {
+  std::set<CallId> open;
+  for (const PendingCall& pending : needs) {
+    open.insert(pending.callId);
   }
   std::erase_if(cases_, [&](const auto& entry) {
-    const auto& [ticket, record] = entry;
-    if (open.contains(ticket)) {
+    const auto& [callId, record] = entry;
+    if (open.contains(callId)) {
       return false;
     }
-    const Lane* lane = node_.find(ticket.lane);
+    const Lane* lane = node_.find(callId.lane);
     if ((record.stallNoticed || record.lossNoticed) && (lane == nullptr || !lane->failure())) {
       environment_.notice(printable(cat("checked_nccl: notice withdrawn: ", record.name,
                                         " went ahead after ", seconds(now - record.since))));
@@ -67,32 +67,34 @@ void Inquiry::closeCases(const std::vector<Need>& needs, Time now) {
   });
 }
 
-bool Inquiry::due(const Need& need, Time now) {
-  const Lane* lane = node_.find(need.ticket.lane);
+bool Inquiry::due(const PendingCall& pending, Time now) {
+  const Lane* lane = node_.find(pending.callId.lane);
   if (lane == nullptr) {
     return false;
   }
-  const Time waited = now - need.since;
-  const bool urgent = need.halted || need.broken || need.warning || waited >= need.timeout;
-  const Time delay = need.ticket.transfer || need.broken ? Time{} : standBy(lane->index());
-  const bool onGpu = need.matched && need.call->queued && !node_.anyDeparture();
+  const Time waited = now - pending.since;
+  const bool urgent =
+      pending.ruledOut || pending.broken || pending.warning || waited >= pending.timeout;
+  const Time delay = pending.callId.transfer || pending.broken ? Time{} : standBy(lane->index());
+  const bool onGpu = pending.matched && pending.call->onGpu && !node_.anyDeparture();
   if (waited < delay + (urgent ? Time{} : onGpu ? kFirstGpuRound : kFirstRound)) {
     return false;
   }
-  const auto [found, fresh] = cases_.try_emplace(need.ticket);
+  const auto [found, fresh] = cases_.try_emplace(pending.callId);
   Case& record = found->second;
   if (fresh || (urgent && !record.urgent)) {
     hurry();
   }
   record.urgent = urgent;
-  const bool deferred = now < record.deferredUntil && !need.broken && waited < need.timeout + delay;
+  const bool deferred =
+      now < record.deferredUntil && !pending.broken && waited < pending.timeout + delay;
   return !record.concluded && !deferred;
 }
 
 void Inquiry::noteQuery(Rank from, const Query& query, Time now) {
-  for (const Ticket& ticket : query.about) {
-    const Lane* lane = node_.find(ticket.lane);
-    if (lane == nullptr || ticket.transfer) {
+  for (const CallId& callId : query.about) {
+    const Lane* lane = node_.find(callId.lane);
+    if (lane == nullptr || callId.transfer) {
       continue;
     }
     const Ranks& members = lane->spec().members;
@@ -100,34 +102,36 @@ void Inquiry::noteQuery(Rank from, const Query& query, Time now) {
     const auto asker = static_cast<std::size_t>(std::ranges::find(members, from) - members.begin());
     if (own > Time{} && std::pair(standBy(asker), from) < std::pair(own, node_.self())) {
       const auto size = static_cast<long>(members.size());
-      cases_[ticket].deferredUntil = now + kLongestPause + kSilence + kPausePerRank * size + own;
+      cases_[callId].deferredUntil = now + kLongestPause + kSilence + kPausePerRank * size + own;
     }
   }
 }
 
-void Inquiry::begin(const std::vector<Need>& needs, Time now) {
+void Inquiry::begin(const std::vector<PendingCall>& needs, Time now) {
   Round round{.query = {.round = ++rounds_}, .scope = implicated_};
   std::set<Rank> direct;
   Query& query = round.query;
   Time pause = kLongestPause;
-  for (const Need& need : needs) {
-    const LaneSpec& lane = node_.find(need.ticket.lane)->spec();
-    const Case& record = cases_[need.ticket];
-    const Time waited = now - need.since;
-    const bool creating = need.call->op == Op::NewGroup;
-    const Ranks ranks = creating && need.halted ? node_.acquaintances() : neededRanks(lane, need);
+  for (const PendingCall& pending : needs) {
+    const LaneSpec& lane = node_.find(pending.callId.lane)->spec();
+    const Case& record = cases_[pending.callId];
+    const Time waited = now - pending.since;
+    const bool creating = pending.call->op == Op::NewGroup;
+    const Ranks ranks =
+        creating && pending.ruledOut ? node_.knownRanks() : neededRanks(lane, pending);
     round.scope.insert(ranks.begin(), ranks.end());
-    if (need.ticket.transfer) {  // Their answers must follow their offers, on the same connection.
+    if (pending.callId
+            .transfer) {  // Their answers must follow their offers, on the same connection.
       direct.insert(ranks.begin(), ranks.end());
     }
-    query.about.push_back(need.ticket);
+    query.about.push_back(pending.callId);
     query.creation = creating ? lane.creation : query.creation;
-    const bool ending = waited + kSampleLead >= need.timeout;
+    const bool ending = waited + kSampleLead >= pending.timeout;
     const bool stalling = !record.stallNoticed && waited + kSampleLead >= node_.options().stall;
     query.threads = query.threads || ending || stalling || record.wantsThreads;
     query.history =
         query.history || ending || record.urgent || record.evidenceSince || record.wantsThreads;
-    pause = std::min({pause, waited / 2, need.timeout - waited});
+    pause = std::min({pause, waited / 2, pending.timeout - waited});
   }
   round.scope.erase(node_.self());
   nextRound_ =
@@ -185,30 +189,30 @@ void Inquiry::receive(Rank from, const Reply& reply, Time now) {
   }
 }
 
-std::optional<Census> Inquiry::census(const Round& round, Time now) const {
-  Census census{.self = node_.self()};
+std::optional<Snapshot> Inquiry::snapshot(const Round& round, Time now) const {
+  Snapshot snapshot{.self = node_.self()};
   for (const Rank rank : round.scope) {
     const Departure* gone = node_.departure(rank);
     const auto answer = round.answers.find(rank);
     const auto asked = unanswered_.find(rank);
     if (gone != nullptr && gone->farewell) {
-      census.ranks[rank] = {Presence::Left, gone->farewell};
+      snapshot.ranks[rank] = {Presence::Left, gone->farewell};
     } else if (gone != nullptr) {
       if (now < gone->at + kFarewellLag) {
         return std::nullopt;
       }
-      census.ranks[rank] = {Presence::Vanished};
+      snapshot.ranks[rank] = {Presence::Vanished};
     } else if (answer != round.answers.end()) {
-      census.ranks[rank] = {Presence::Answered, answer->second};
+      snapshot.ranks[rank] = {Presence::Answered, answer->second};
     } else if (now < (asked != unanswered_.end() ? asked->second : round.heard) + kSilence) {
       return std::nullopt;
     } else {
-      census.ranks[rank] = {environment_.reachable(rank) ? Presence::Frozen
-                                                         : Presence::Unreachable};
+      snapshot.ranks[rank] = {environment_.reachable(rank) ? Presence::Frozen
+                                                           : Presence::Unreachable};
     }
   }
-  census.ranks[node_.self()] = {Presence::Answered, node_.status(round.query)};
-  return census;
+  snapshot.ranks[node_.self()] = {Presence::Answered, node_.status(round.query)};
+  return snapshot;
 }
 
 void Inquiry::advance(Time now) {
@@ -218,7 +222,7 @@ void Inquiry::advance(Time now) {
   if (!round_->relayed.empty() && now >= round_->heard + kRelayLag) {
     askThroughOthers(now);
   }
-  std::optional<Census> found = census(*round_, now);
+  std::optional<Snapshot> found = snapshot(*round_, now);
   if (!found) {
     return;
   }
@@ -243,30 +247,31 @@ void Inquiry::advance(Time now) {
     hurry();
     return;
   }
-  for (const Need& need : node_.needs()) {
-    const Lane* lane = node_.find(need.ticket.lane);
-    if (std::ranges::count(query.about, need.ticket) != 0 && (need.warning || !lane->failure())) {
-      weigh({*found, lane->spec(), need, node_.options().sites}, query, now);
+  for (const PendingCall& pending : node_.needs()) {
+    const Lane* lane = node_.find(pending.callId.lane);
+    if (std::ranges::count(query.about, pending.callId) != 0 &&
+        (pending.warning || !lane->failure())) {
+      weigh({*found, lane->spec(), pending, node_.options().sites}, query, now);
     }
   }
 }
 
-void Inquiry::noteLanes(Census& census) {
+void Inquiry::noteLanes(Snapshot& snapshot) {
   const auto note = [&](const Status& status, const Wait& wait) {
-    const Id id = wait.ticket.lane;
+    const Id id = wait.callId.lane;
     const Lane* own = node_.find(id);
     const LaneStatus* theirs = status.lane(id);
-    if (census.lanes.contains(id) || (own == nullptr && theirs == nullptr)) {
+    if (snapshot.lanes.contains(id) || (own == nullptr && theirs == nullptr)) {
       return;
     }
-    census.lanes[id] = own != nullptr ? &own->spec().members : &theirs->members;
-    for (const Rank member : census.members(id)) {
-      if (!census.ranks.contains(member) && node_.acquainted(member)) {
+    snapshot.lanes[id] = own != nullptr ? &own->spec().members : &theirs->members;
+    for (const Rank member : snapshot.members(id)) {
+      if (!snapshot.ranks.contains(member) && node_.knows(member)) {
         implicated_.insert(member);
       }
     }
   };
-  for (const auto& [rank, entry] : census.ranks) {
+  for (const auto& [rank, entry] : snapshot.ranks) {
     if (entry.presence == Presence::Answered) {
       for (const Wait& wait : entry.status->waits) {
         note(*entry.status, wait);
@@ -276,8 +281,8 @@ void Inquiry::noteLanes(Census& census) {
       }
     }
   }
-  for (const Need& need : node_.needs()) {
-    census.lanes[need.ticket.lane] = &node_.find(need.ticket.lane)->spec().members;
+  for (const PendingCall& pending : node_.needs()) {
+    snapshot.lanes[pending.callId.lane] = &node_.find(pending.callId.lane)->spec().members;
   }
 }
 

@@ -58,14 +58,14 @@ class Inquiry {
     Time heard{};           ///< When that was, or when the last answer came.
   };
 
-  static Ranks neededRanks(const LaneSpec& lane, const Need& need);
-  void closeCases(const std::vector<Need>& needs, Time now);
-  bool due(const Need& need, Time now);
-  void begin(const std::vector<Need>& needs, Time now);
+  static Ranks neededRanks(const LaneSpec& lane, const PendingCall& pending);
+  void closeCases(const std::vector<PendingCall>& needs, Time now);
+  bool due(const PendingCall& pending, Time now);
+  void begin(const std::vector<PendingCall>& needs, Time now);
   void askThroughOthers(Time now);
   void advance(Time now);
-  void noteLanes(Census& census);
-  std::optional<Census> census(const Round& round, Time now) const;
+  void noteLanes(Snapshot& snapshot);
+  std::optional<Snapshot> snapshot(const Round& round, Time now) const;
   void weigh(const Evidence& evidence, const Query& query, Time now);
   void weighFault(const Evidence& evidence, Diagnosis diagnosis, const Query& query, Time now);
   void weighWait(const Evidence& evidence, const Query& query, Time now);
@@ -74,7 +74,7 @@ class Inquiry {
 
   Node& node_;
   Environment& environment_;
-  std::map<Ticket, Case> cases_;
+  std::map<CallId, Case> cases_;
   std::optional<Round> round_;
   std::uint64_t rounds_ = 0;
   Time nextRound_{};

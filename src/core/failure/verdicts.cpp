@@ -13,58 +13,58 @@ constexpr Time kArbiterDeadline = std::chrono::milliseconds(500);
 
 }  // namespace
 
-void Node::audit(const Ticket& ticket, SummaryPtr summary, Time now) {
-  Lane* lane = find(ticket.lane);
-  if (lane == nullptr || lane->isOver(ticket)) {
+void Node::audit(const CallId& callId, SummaryPtr summary, Time now) {
+  Lane* lane = find(callId.lane);
+  if (lane == nullptr || lane->isOver(callId)) {
     return;
   }
-  if (!ticket.transfer) {
-    lane->auditor().submit(ticket.number, std::move(summary));
+  if (!callId.transfer) {
+    lane->valueChecker().submit(callId.number, std::move(summary));
     judge(*lane, now);
     return;
   }
   // A message concerns two ranks, and its receiver has heard from both.
-  const Mailbox::Transfer& transfer = lane->mailbox().transfers().at(ticket.number);
+  const Mailbox::Transfer& transfer = lane->mailbox().transfers().at(callId.number);
   Summaries ends;
-  if (transfer.sent && transfer.sent->checksum && transfer.peer != self_) {
-    Summary received = *summary;
+  if (transfer.sent && transfer.sent->valueCheck.value_or(0) != 0 && transfer.peer != self_) {
+    ValueSummary received = *summary;
     std::ranges::for_each(received.received, [&](Piece& piece) { piece.peer = transfer.peer; });
-    summary = std::make_shared<const Summary>(std::move(received));
-    ends[transfer.peer] =
-        std::make_shared<const Summary>(Summary{.call = transfer.sent,
-                                                .checks = summary->checks,
-                                                .sent = {{self_, *transfer.sent->checksum}}});
+    summary = std::make_shared<const ValueSummary>(std::move(received));
+    ends[transfer.peer] = std::make_shared<const ValueSummary>(
+        ValueSummary{.call = transfer.sent,
+                     .checks = summary->checks,
+                     .sent = {{self_, *transfer.sent->valueCheck}}});
   }
   ends[self_] = std::move(summary);
   if (std::optional<Finding> finding = diagnoseValues(ends)) {
-    reportAlone(*lane, ticket, std::move(*finding), now);
+    reportAlone(*lane, callId, std::move(*finding), now);
   } else {
-    environment_.cleared(ticket);
+    environment_.cleared(callId);
   }
 }
 
 void Node::judge(Lane& lane, Time now) {
-  if (std::optional<Auditor::Fault> fault = lane.auditor().rule()) {
+  if (std::optional<ValueChecker::Fault> fault = lane.valueChecker().rule()) {
     fault->finding.seq = fault->seq;
     reportAlone(lane, {lane.spec().id, fault->seq}, std::move(fault->finding), now);
   }
 }
 
-void Node::reportMisfit(Lane& lane, const Misfit& misfit, Time now) {
-  reportAlone(lane, {lane.spec().id, misfit.recvNumber, true},
-              describeMisfit(lane.spec(), self_, misfit), now);
+void Node::reportTransferMismatch(Lane& lane, const TransferMismatch& mismatch, Time now) {
+  reportAlone(lane, {lane.spec().id, mismatch.recvNumber, true},
+              describeTransferMismatch(lane.spec(), self_, mismatch), now);
 }
 
-void Node::reportAlone(Lane& lane, const Ticket& ticket, Finding finding, Time now) {
+void Node::reportAlone(Lane& lane, const CallId& callId, Finding finding, Time now) {
   const LaneSpec& spec = lane.spec();
   const Ranks audience = sorted(spec.members);
   const auto arbiter = std::ranges::find_if(audience, [&](Rank r) { return !departure(r); });
-  const Need need{.ticket = ticket, .call = lane.call(ticket)};
-  const Census census{
-      self_, {{self_, {Presence::Answered, status({.about = {ticket}, .history = true})}}}};
+  const PendingCall pending{.callId = callId, .call = lane.call(callId)};
+  const Snapshot snapshot{
+      self_, {{self_, {Presence::Answered, status({.about = {callId}, .history = true})}}}};
   finding.group = spec.name;
-  addHistory({census, spec, need, options_.sites}, finding);
-  propose({render(finding, environment_.random()), {spec.group}, ticket, audience}, *arbiter, now);
+  addHistory({snapshot, spec, pending, options_.sites}, finding);
+  propose({render(finding, environment_.random()), {spec.group}, callId, audience}, *arbiter, now);
 }
 
 void Node::propose(Verdict verdict, Rank arbiter, Time now) {
@@ -90,7 +90,7 @@ void Node::arbitrate(Verdict verdict, Time now) {
   }
   Ranks audience = std::exchange(verdict.audience, {});
   std::erase_if(audience, [&](Rank rank) {
-    return rank == self_ || !acquainted(rank) || departures_.contains(rank);
+    return rank == self_ || !knows(rank) || departures_.contains(rank);
   });
   const Ranks reliable = without(audience, std::exchange(verdict.silent, {}));
   spread(environment_, verdict, reliable);

@@ -68,18 +68,18 @@ void Agreement::flush() {
     complete = std::min(complete, board_->row(member).posted.load());
   }
   for (std::size_t member = 0; member < (hosts_ > 1 ? 1 : local_.size()); ++member) {
-    ringIfDue(member, complete);
+    wakeIfDue(member, complete);
   }
 }
 
-void Agreement::ringIfDue(std::size_t member, Seq available) {
+void Agreement::wakeIfDue(std::size_t member, Seq available) {
   if (member == index_ || !board_) {
     return;
   }
   std::atomic<Seq>& wakeAt = board_->row(member).wakeAt;
   Seq wanted = wakeAt.load();
   if (wanted != 0 && wanted <= available && wakeAt.compare_exchange_strong(wanted, 0)) {
-    environment_.ring(local_[member]);
+    environment_.wake(local_[member]);
   }
 }
 
@@ -112,11 +112,11 @@ std::optional<Vote> Agreement::hostVote(Seq seq) const {
 }
 
 void Agreement::relay() {
-  auto& tally = std::get<Tally>(outgoing_);
-  tally.lane = lane_;
-  tally.first = relayed_;
-  tally.down = !parent_;
-  tally.votes.clear();
+  auto& merged = std::get<MergedVotes>(outgoing_);
+  merged.lane = lane_;
+  merged.first = relayed_;
+  merged.down = !parent_;
+  merged.votes.clear();
   while (std::ranges::none_of(children_, [](auto& child) { return child.second.empty(); })) {
     std::optional<Vote> vote = hostVote(relayed_);
     if (!vote) {
@@ -127,10 +127,10 @@ void Agreement::relay() {
       vote->merge(votes.front());
       votes.pop_front();
     }
-    tally.votes.push_back(*vote);
+    merged.votes.push_back(*vote);
     ++relayed_;
   }
-  if (tally.votes.empty()) {
+  if (merged.votes.empty()) {
     return;
   }
   if (parent_) {
@@ -144,32 +144,32 @@ void Agreement::announce(const Message& results) {
   if (!board_) {
     return;
   }
-  const auto& tally = std::get<Tally>(results);
-  Seq first = tally.first;
+  const auto& merged = std::get<MergedVotes>(results);
+  Seq first = merged.first;
   for (const auto& [child, votes] : children_) {
     environment_.send(child, results);
   }
-  for (const Vote& result : tally.votes) {
+  for (const Vote& result : merged.votes) {
     board_->results().post(first++, result);
   }
   for (std::size_t member = 1; member < local_.size(); ++member) {
-    ringIfDue(member, first);
+    wakeIfDue(member, first);
   }
 }
 
-void Agreement::receive(Rank from, const Tally& tally) {
+void Agreement::receive(Rank from, const MergedVotes& merged) {
   // A tally that does not continue the sequence follows a lost one. Dropping it stalls the lane,
   // where taking it would pair the wrong calls.
-  if (tally.down && from == parent_ && board_) {
-    if (tally.first == std::max(board_->results().posted.load(), decided_)) {
-      std::get<Tally>(outgoing_) = tally;
+  if (merged.down && from == parent_ && board_) {
+    if (merged.first == std::max(board_->results().posted.load(), decided_)) {
+      std::get<MergedVotes>(outgoing_) = merged;
       announce(outgoing_);
     }
-  } else if (const auto child = children_.find(from); !tally.down && child != children_.end()) {
-    if (tally.first != relayed_ + child->second.size()) {
+  } else if (const auto child = children_.find(from); !merged.down && child != children_.end()) {
+    if (merged.first != relayed_ + child->second.size()) {
       return;
     }
-    for (Vote vote : tally.votes) {
+    for (Vote vote : merged.votes) {
       // The child's last member is the last of all only if the rest were in before it.
       const std::size_t queued = child->second.size();
       const bool late = hostVote(relayed_ + queued) && std::ranges::all_of(children_, [&](auto& c) {

@@ -30,7 +30,7 @@ class Agreement {
   /// Adds this rank's vote for the next call.
   void post(Vote vote);
 
-  void receive(Rank from, const Tally& tally);
+  void receive(Rank from, const MergedVotes& merged);
 
   /// The result for the next undecided call, once every member has voted on it.
   std::optional<Vote> next();
@@ -67,7 +67,7 @@ class Agreement {
   void flush();
   void relay();
   void announce(const Message& results);
-  void ringIfDue(std::size_t member, Seq available);
+  void wakeIfDue(std::size_t member, Seq available);
 
   Environment& environment_;
   Id lane_;
@@ -76,10 +76,10 @@ class Agreement {
   std::uint16_t mark_ = 0;  ///< What stands for it in `Vote::last`.
   std::size_t hosts_ = 0;
   std::optional<Rank> parent_;
-  std::map<Rank, Ring<Vote>> children_;  ///< What each child has sent, from `relayed_` on.
+  std::map<Rank, RingBuffer<Vote>> children_;  ///< What each child has sent, from `relayed_` on.
   std::optional<Board> board_;
-  Message outgoing_ = Tally{};  ///< Kept for its memory.
-  Ring<Vote> backlog_;          ///< Own votes from `written_` on, waiting for room on the board.
+  Message outgoing_ = MergedVotes{};  ///< Kept for its memory.
+  RingBuffer<Vote> backlog_;  ///< Own votes from `written_` on, waiting for room on the board.
   Seq written_;
   Seq relayed_;
   Seq decided_;

@@ -41,7 +41,7 @@ Lane::Lane(Environment& environment, LaneSpec spec, Rank self, SitePolicy policy
       agreed_(first_),
       agreement_(environment, spec_.id, spec_.members, self, first_),
       mailbox_(environment, spec_.id, self),
-      auditor_(environment, spec_.id, spec_.members, self) {}
+      valueChecker_(environment, spec_.id, spec_.members, self) {}
 
 Ranks Lane::watched() const {
   constexpr std::size_t kSmallGroup = 16;
@@ -72,11 +72,11 @@ void Lane::post(CallPtr call, Time now, std::optional<Time> timeout) {
   if (nextSeq() != 0) {
     traffic_.count(*call);
   }
-  parts_ += call->sends.size();
+  parts_ += call->form.sends.size();
   entries_.push({std::move(call), vote, now, timeout});
 }
 
-std::optional<Misfit> Lane::postTransfer(CallPtr call, Time now) {
+std::optional<TransferMismatch> Lane::postTransfer(CallPtr call, Time now) {
   traffic_.count(*call);
   return mailbox_.post(std::move(call), now, extension_);
 }
@@ -84,7 +84,7 @@ std::optional<Misfit> Lane::postTransfer(CallPtr call, Time now) {
 void Lane::poll(Time now, bool listen) {
   wanted_ = listen ? nextSeq() : wanted_;
   bool listening = false;
-  while (!halted_ && agreed_ < nextSeq()) {
+  while (!votedDown_ && agreed_ < nextSeq()) {
     if (const std::optional<Vote> result = agreement_.next()) {
       decide(*result, now);
       listening = false;
@@ -100,29 +100,30 @@ void Lane::poll(Time now, bool listen) {
 void Lane::decide(const Vote& result, Time now) {
   lastProgress_ = now;
   if (!result.approves(policy_)) {
-    halted_ = true;
+    votedDown_ = true;
     return;
   }
   const Seq seq = agreed_++;
   Entry& approved = entries_[seq - first_];
   approved.agreed = now;
   approved.apart = result.has(Vote::SitesDiffer);
-  carried_ = carried_ || (approved.call->ballot == Ballot::Yes && result.saidNo == 0);
+  allChoseGpu_ = allChoseGpu_ ||
+                 (approved.call->creation.gpuChoice == GpuChoice::Chosen && result.lacksGpu == 0);
   if (seq != 0) {
     noteWait(approved, result, now);
   }
-  if (result.has(Vote::Audited)) {
-    noteAudit(seq, result);
+  if (result.has(Vote::ChecksValues)) {
+    noteValueCheck(seq, result);
   }
-  const Ticket ticket{spec_.id, seq};
+  const CallId callId{spec_.id, seq};
   if (seq != 0 && siteLog_.record(seq, approved.call, result) && policy_ == SitePolicy::Warn &&
       index_ == 0) {
-    warnings_.push_back({.ticket = ticket, .call = approved.call, .since = now, .warning = true});
+    warnings_.push_back({.callId = callId, .call = approved.call, .since = now, .warning = true});
   }
   if (approved.finished) {
     retire();
   }
-  environment_.matched(ticket, kAnyRank);
+  environment_.matched(callId, kAnyRank);
 }
 
 void Lane::noteWait(const Entry& entry, const Vote& result, Time now) {
@@ -135,21 +136,22 @@ void Lane::noteWait(const Entry& entry, const Vote& result, Time now) {
   }
 }
 
-void Lane::noteAudit(Seq seq, const Vote& result) {
-  if (!result.has(Vote::Unaudited)) {
-    auditor_.expect(seq);
+void Lane::noteValueCheck(Seq seq, const Vote& result) {
+  if (!result.has(Vote::SkipsValues)) {
+    valueChecker_.expect(seq);
     if (entry(seq).finished) {
-      auditor_.submit(seq, nullptr);
+      valueChecker_.submit(seq, nullptr);
     }
-  } else if (index_ == 0 && !result.has(Vote::Unchecked) && !std::exchange(auditsDiffered_, true)) {
+  } else if (index_ == 0 && !result.has(Vote::Unchecked) &&
+             !std::exchange(valueChecksDiffered_, true)) {
     environment_.notice(
         printable(cat("checked_nccl: notice: only some ranks have value checks on at ",
                       callName(spec_.name, seq), ", so none are made")));
   }
 }
 
-bool Lane::doomed(Seq seq) const {
-  if (halted_ || seq < agreed_) {
+bool Lane::ruledOut(Seq seq) const {
+  if (votedDown_ || seq < agreed_) {
     return seq >= agreed_;
   }
   // Whatever follows a doomed call would be paired with the wrong partner.
@@ -161,14 +163,14 @@ bool Lane::doomed(Seq seq) const {
   return entry(seq).vote.has(Vote::Invalid);
 }
 
-void Lane::finish(const Ticket& ticket, Time now) {
-  broken_.erase(ticket);
-  if (ticket.number >= (ticket.transfer ? firstExtendedTransfer_ : firstExtended_)) {
+void Lane::finish(const CallId& callId, Time now) {
+  broken_.erase(callId);
+  if (callId.number >= (callId.transfer ? firstExtendedTransfer_ : firstExtended_)) {
     extension_ = {};
   }
-  if (ticket.transfer) {
-    waitedTransfers_.erase(ticket.number);
-    const auto found = mailbox_.transfers().find(ticket.number);
+  if (callId.transfer) {
+    waitedTransfers_.erase(callId.number);
+    const auto found = mailbox_.transfers().find(callId.number);
     if (found == mailbox_.transfers().end()) {
       return;
     }
@@ -181,18 +183,18 @@ void Lane::finish(const Ticket& ticket, Time now) {
     }
     pastTransfers_.push(traced(transfer));
     pastTransfers_.back().ended = failure_ ? std::nullopt : std::optional(now);
-    mailbox_.finish(ticket.number);
+    mailbox_.finish(callId.number);
     return;
   }
-  if (ticket.number < finished_ || ticket.number >= nextSeq()) {
+  if (callId.number < finished_ || callId.number >= nextSeq()) {
     return;
   }
-  entries_[ticket.number - first_].finished = true;
-  entries_[ticket.number - first_].ended = now;
-  if (auditor_.owes(ticket.number)) {
-    auditor_.submit(ticket.number, nullptr);
+  entries_[callId.number - first_].finished = true;
+  entries_[callId.number - first_].ended = now;
+  if (valueChecker_.owes(callId.number)) {
+    valueChecker_.submit(callId.number, nullptr);
   }
-  if (ticket.number < agreed_) {
+  if (callId.number < agreed_) {
     lastProgress_ = now;
     retire();
   }
@@ -204,15 +206,15 @@ void Lane::retire() {
   }
   agreement_.noteFinished(finished_);
   for (; first_ + (parts_ > kMostPartsKept ? kHistory : kTraceLength) < finished_; ++first_) {
-    parts_ -= entries_.front().call->sends.size();
+    parts_ -= entries_.front().call->form.sends.size();
     entries_.pop_front();
   }
 }
 
-void Lane::markBroken(const Ticket& ticket, Time now, const std::string& rejection) {
-  broken_.emplace(ticket, now);
-  if (!ticket.transfer && !rejection.empty()) {
-    rejected_ = ticket.number;
+void Lane::markBroken(const CallId& callId, Time now, const std::string& rejection) {
+  broken_.emplace(callId, now);
+  if (!callId.transfer && !rejection.empty()) {
+    rejected_ = callId.number;
     rejection_ = rejection;
   }
 }
@@ -250,9 +252,9 @@ void Lane::fail(const ReportPtr& report, Seq keep, Time now) {
     }
   }
   while (!mailbox_.transfers().empty()) {
-    const Ticket ticket{spec_.id, mailbox_.transfers().begin()->first, true};
-    finish(ticket, now);
-    environment_.ended(ticket, failure_);
+    const CallId callId{spec_.id, mailbox_.transfers().begin()->first, true};
+    finish(callId, now);
+    environment_.ended(callId, failure_);
   }
 }
 
@@ -263,114 +265,116 @@ void Lane::beginClose(Stack at, Time now) {
   }
 }
 
-std::optional<Ticket> Lane::firstUnfinished(bool startedOnly) const {
+std::optional<CallId> Lane::firstUnfinished(bool startedOnly) const {
   for (Seq seq = finished_; seq < (startedOnly ? agreed_ : nextSeq()); ++seq) {
     if (!entry(seq).finished || (seq >= agreed_ && !failure_)) {
-      return Ticket{spec_.id, seq};
+      return CallId{spec_.id, seq};
     }
   }
   for (const auto& [number, transfer] : mailbox_.transfers()) {
     if (transfer.matched || (transfer.call->op == Op::Send && !startedOnly)) {
-      return Ticket{spec_.id, number, true};
+      return CallId{spec_.id, number, true};
     }
   }
   return std::nullopt;
 }
 
 void Lane::dropWarning(Seq seq) {
-  std::erase_if(warnings_, [&](const Need& need) { return need.ticket.number == seq; });
+  std::erase_if(warnings_,
+                [&](const PendingCall& pending) { return pending.callId.number == seq; });
 }
 
-Need Lane::need(Seq seq) const {
+PendingCall Lane::pending(Seq seq) const {
   const Entry& open = entry(seq);
   const Time since = std::max(open.posted, lastProgress_);
   const Time timeout = open.timeout.value_or(spec_.timeout);
-  return {.ticket = {spec_.id, seq},
+  return {.callId = {spec_.id, seq},
           .call = open.call,
           .since = since,
-          .timeout = open.call->queued ? aheadOfWatchdog(timeout, open.posted, since) : timeout,
+          .timeout = open.call->onGpu ? aheadOfWatchdog(timeout, open.posted, since) : timeout,
           .matched = seq < agreed_,
-          .halted = seq == agreed_ && doomed(seq),
-          .votedDown = seq == agreed_ && halted_,
+          .ruledOut = seq == agreed_ && ruledOut(seq),
+          .votedDown = seq == agreed_ && votedDown_,
           .broken = broken_.contains({spec_.id, seq})};
 }
 
-std::vector<Need> Lane::needs() const {
-  std::vector<Need> needs = warnings_;
+std::vector<PendingCall> Lane::needs() const {
+  std::vector<PendingCall> needs = warnings_;
   if (failure_) {
     return needs;
   }
   if (finished_ < agreed_) {
-    needs.push_back(need(finished_));
+    needs.push_back(pending(finished_));
   }
-  for (const auto& [ticket, since] : broken_) {
-    if (!ticket.transfer && ticket.number > finished_ && ticket.number < agreed_) {
-      needs.push_back(need(ticket.number));
+  for (const auto& [callId, since] : broken_) {
+    if (!callId.transfer && callId.number > finished_ && callId.number < agreed_) {
+      needs.push_back(pending(callId.number));
     }
   }
   if (agreed_ < nextSeq()) {
-    needs.push_back(need(agreed_));
+    needs.push_back(pending(agreed_));
   }
   for (const auto& [number, transfer] : mailbox_.transfers()) {
-    const Ticket ticket{spec_.id, number, true};
+    const CallId callId{spec_.id, number, true};
     const auto waited = waitedTransfers_.find(number);
-    const auto broken = broken_.find(ticket);
+    const auto broken = broken_.find(callId);
     const Time timeout = spec_.timeout + transfer.extension;
-    Need need{.ticket = ticket,
-              .call = transfer.call,
-              .peer = transfer.peer,
-              .timeout = transfer.call->queued ? aheadOfWatchdog(timeout, {}, {}) : timeout,
-              .matched = transfer.matched,
-              .broken = broken != broken_.end()};
+    PendingCall pending{
+        .callId = callId,
+        .call = transfer.call,
+        .peer = transfer.peer,
+        .timeout = transfer.call->onGpu ? aheadOfWatchdog(timeout, {}, {}) : timeout,
+        .matched = transfer.matched,
+        .broken = broken != broken_.end()};
     if (waited != waitedTransfers_.end()) {
-      need.since = waited->second;
-    } else if (need.broken) {
-      need.since = broken->second;
+      pending.since = waited->second;
+    } else if (pending.broken) {
+      pending.since = broken->second;
     } else if (closingSince_ && (transfer.matched || transfer.call->op == Op::Send)) {
-      need.since = *closingSince_;
-      need.droppable = true;
+      pending.since = *closingSince_;
+      pending.droppable = true;
     } else {
       continue;
     }
-    needs.push_back(std::move(need));
+    needs.push_back(std::move(pending));
   }
   return needs;
 }
 
 bool Lane::running() const {
   // The end of a GPU operation runs none of the program's code, so it cannot break a deadlock.
-  return !failure_ && ((finished_ < agreed_ && !entry(agreed_ - 1).call->queued) ||
+  return !failure_ && ((finished_ < agreed_ && !entry(agreed_ - 1).call->onGpu) ||
                        std::ranges::any_of(mailbox_.transfers(), [](auto& t) {
-                         return t.second.matched && !t.second.call->queued;
+                         return t.second.matched && !t.second.call->onGpu;
                        }));
 }
 
-CallPtr Lane::call(const Ticket& ticket) const {
-  if (ticket.transfer) {
-    const auto found = mailbox_.transfers().find(ticket.number);
+CallPtr Lane::call(const CallId& callId) const {
+  if (callId.transfer) {
+    const auto found = mailbox_.transfers().find(callId.number);
     return found == mailbox_.transfers().end() ? nullptr : found->second.call;
   }
-  const bool held = ticket.number >= first_ && ticket.number < nextSeq();
-  return held ? entry(ticket.number).call : nullptr;
+  const bool held = callId.number >= first_ && callId.number < nextSeq();
+  return held ? entry(callId.number).call : nullptr;
 }
 
-bool Lane::isMatched(const Ticket& ticket) const {
-  if (ticket.transfer) {
-    const auto found = mailbox_.transfers().find(ticket.number);
+bool Lane::isMatched(const CallId& callId) const {
+  if (callId.transfer) {
+    const auto found = mailbox_.transfers().find(callId.number);
     return found == mailbox_.transfers().end() || found->second.matched;
   }
-  return ticket.number < agreed_;
+  return callId.number < agreed_;
 }
 
-bool Lane::isSighted(const Ticket& ticket) const {
-  const auto found = mailbox_.transfers().find(ticket.number);
+bool Lane::isOfferSeen(const CallId& callId) const {
+  const auto found = mailbox_.transfers().find(callId.number);
   return found == mailbox_.transfers().end() || found->second.call->op == Op::Recv ||
          found->second.held || found->second.matched;
 }
 
-bool Lane::isOver(const Ticket& ticket) const {
-  return ticket.transfer ? !mailbox_.transfers().contains(ticket.number)
-                         : ticket.number < finished_ || entry(ticket.number).finished;
+bool Lane::isOver(const CallId& callId) const {
+  return callId.transfer ? !mailbox_.transfers().contains(callId.number)
+                         : callId.number < finished_ || entry(callId.number).finished;
 }
 
 LaneTrace Lane::trace() const {
@@ -387,7 +391,7 @@ LaneTrace Lane::trace() const {
     if (seq < agreed_) {
       call.outcome = made.apart ? Outcome::Apart : Outcome::Agreed;
       call.agreed = made.agreed;
-    } else if (seq == agreed_ && doomed(seq)) {
+    } else if (seq == agreed_ && ruledOut(seq)) {
       call.outcome = Outcome::Refused;
     }
     call.ended = made.ended != Time{} ? std::optional(made.ended) : std::nullopt;
@@ -402,7 +406,7 @@ LaneTrace Lane::trace() const {
   return trace;
 }
 
-LaneStatus Lane::status(std::optional<Ticket> about, bool history) const {
+LaneStatus Lane::status(std::optional<CallId> about, bool history) const {
   LaneStatus status{.id = spec_.id,
                     .group = spec_.group,
                     .name = spec_.name,
@@ -427,7 +431,7 @@ LaneStatus Lane::status(std::optional<Ticket> about, bool history) const {
     status.finishedBy = agreement_.finishedBy(subject);
   }
   if (about && history) {
-    status.partings = siteLog_.partings();
+    status.divergences = siteLog_.divergences();
     status.warned = siteLog_.warned();
   }
   return status;

@@ -23,7 +23,7 @@ class Lane {
   const LaneSpec& spec() const { return spec_; }
   Agreement& agreement() { return agreement_; }
   Mailbox& mailbox() { return mailbox_; }
-  Auditor& auditor() { return auditor_; }
+  ValueChecker& valueChecker() { return valueChecker_; }
   std::size_t index() const { return index_; }
 
   /// The ranks to connect to ahead of any message, so that their deaths are noticed at once.
@@ -39,20 +39,20 @@ class Lane {
   /// Numbers a collective and votes on it. A `timeout` replaces the lane's for this call.
   void post(CallPtr call, Time now, std::optional<Time> timeout);
 
-  std::optional<Misfit> postTransfer(CallPtr call, Time now);
+  std::optional<TransferMismatch> postTransfer(CallPtr call, Time now);
 
   /// Takes in the results that are ready. With `listen`, arranges to be rung for those of all
   /// the calls made so far.
   void poll(Time now, bool listen);
 
   /// Whether a peer's vote, or the call itself, is already known to rule it out.
-  bool doomed(Seq seq) const;
+  bool ruledOut(Seq seq) const;
 
   /// The inner backend has ended the call, or there is no more reason to follow it.
-  void finish(const Ticket& ticket, Time now);
+  void finish(const CallId& callId, Time now);
 
   /// The inner backend failed the call. Its error is held back while the cause is looked for.
-  void markBroken(const Ticket& ticket, Time now, const std::string& rejection);
+  void markBroken(const CallId& callId, Time now, const std::string& rejection);
 
   /// A transfer is needed only while a thread waits for it.
   void markWaited(Seq number, std::optional<Time> since);
@@ -65,8 +65,8 @@ class Lane {
   /// When the first of the calls that were open at the failure reaches its whole timeout.
   Time firstExpiry() const { return firstExpiry_; }
 
-  /// Whether a call has been agreed at which every member's ballot was `Ballot::Yes`.
-  bool carried() const { return carried_; }
+  /// Whether a call has been agreed at which every member's ballot was `GpuChoice::Chosen`.
+  bool allChoseGpu() const { return allChoseGpu_; }
 
   /// Notes that a member needs the inner backend connected. Returns whether that is news.
   bool noteConnectRequest() { return !std::exchange(connectRequested_, true); }
@@ -75,23 +75,23 @@ class Lane {
   bool closing() const { return closingSince_.has_value(); }
 
   /// A call that should end before the lane closes; with `startedOnly`, one that is running.
-  std::optional<Ticket> firstUnfinished(bool startedOnly) const;
+  std::optional<CallId> firstUnfinished(bool startedOnly) const;
   bool owesWarnings() const { return !warnings_.empty(); }
   void dropWarning(Seq seq);
 
-  std::vector<Need> needs() const;
+  std::vector<PendingCall> needs() const;
   bool running() const;
-  CallPtr call(const Ticket& ticket) const;
-  bool isMatched(const Ticket& ticket) const;
+  CallPtr call(const CallId& callId) const;
+  bool isMatched(const CallId& callId) const;
 
   /// Whether a transfer may be launched without the risk of meeting one that does not fit, unseen.
-  bool isSighted(const Ticket& ticket) const;
+  bool isOfferSeen(const CallId& callId) const;
 
   /// Whether the call has been finished, or ended by a failure.
-  bool isOver(const Ticket& ticket) const;
+  bool isOver(const CallId& callId) const;
 
   /// With `about`, adds the details of that call; with `history`, also those of the calls before.
-  LaneStatus status(std::optional<Ticket> about, bool history) const;
+  LaneStatus status(std::optional<CallId> about, bool history) const;
   LaneTrace trace() const;
 
  private:
@@ -109,9 +109,9 @@ class Lane {
   const Entry& entry(Seq seq) const { return entries_[seq - first_]; }
   void decide(const Vote& result, Time now);
   void noteWait(const Entry& entry, const Vote& result, Time now);
-  void noteAudit(Seq seq, const Vote& result);
+  void noteValueCheck(Seq seq, const Vote& result);
   void retire();
-  Need need(Seq seq) const;
+  PendingCall pending(Seq seq) const;
 
   Environment& environment_;
   LaneSpec spec_;
@@ -122,26 +122,26 @@ class Lane {
   Seq finished_;
   Seq agreed_;
   Seq wanted_ = 0;  ///< Someone is waiting for the results of the calls below this.
-  Ring<Entry> entries_;
-  std::size_t parts_ = 0;  ///< The all_to_all parts that they describe, which grow with the group.
-  bool halted_ = false;    ///< Call `agreed_` was voted down.
+  RingBuffer<Entry> entries_;
+  std::size_t parts_ = 0;   ///< The all_to_all parts that they describe, which grow with the group.
+  bool votedDown_ = false;  ///< Call `agreed_` was voted down.
   Time lastProgress_{};
   Time lastAgreed_{};
   std::array<std::pair<CallPtr, Vote>, 13> votes_;  ///< Of recent calls, by their addresses.
   Time extension_{};
   Seq firstExtended_ = 0;  ///< The end of this collective or a later one ends the extension,
   Seq firstExtendedTransfer_ = 0;  ///< and so does that of this transfer or a later one.
-  bool carried_ = false;
+  bool allChoseGpu_ = false;
   bool connectRequested_ = false;
   Agreement agreement_;
   Mailbox mailbox_;
-  Auditor auditor_;
-  bool auditsDiffered_ = false;
+  ValueChecker valueChecker_;
+  bool valueChecksDiffered_ = false;
   SiteLog siteLog_;
   Traffic traffic_;
-  Ring<TracedCall> pastTransfers_;
-  std::vector<Need> warnings_;
-  std::map<Ticket, Time> broken_;
+  RingBuffer<TracedCall> pastTransfers_;
+  std::vector<PendingCall> warnings_;
+  std::map<CallId, Time> broken_;
   std::map<Seq, Time> waitedTransfers_;
   std::optional<Seq> rejected_;
   std::string rejection_;

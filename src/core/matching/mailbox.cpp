@@ -11,10 +11,10 @@ bool Mailbox::pairs(const OpenTransfer& offer, const Call& recv) {
   return (recv.peer == kAnyRank || recv.peer == offer.from) && recv.tag == offer.call->tag;
 }
 
-std::optional<Misfit> Mailbox::post(CallPtr call, Time now, Time extension) {
+std::optional<TransferMismatch> Mailbox::post(CallPtr call, Time now, Time extension) {
   const Seq number = next_++;
   transfers_[number] = {.call = call, .peer = call->peer, .posted = now, .extension = extension};
-  if (call->stopsItself() || call->malformed) {  // It may not even have a peer.
+  if (call->isInvalid() || call->flaw.malformed) {  // It may not even have a peer.
     return std::nullopt;
   }
   if (call->op == Op::Send) {
@@ -33,12 +33,12 @@ std::optional<Misfit> Mailbox::post(CallPtr call, Time now, Time extension) {
 }
 
 void Mailbox::noteHeld(Environment& environment, Rank sender, const Offer& offer) {
-  if (offer.call->queued) {
+  if (offer.call->onGpu) {
     environment.send(sender, Accept{offer.lane, offer.number, true});
   }
 }
 
-std::optional<Misfit> Mailbox::receive(Rank from, const Offer& offer, Time now) {
+std::optional<TransferMismatch> Mailbox::receive(Rank from, const Offer& offer, Time now) {
   OpenTransfer open{offer.number, from, offer.call};
   const auto recv =
       std::ranges::find_if(recvs_, [&](Seq n) { return pairs(open, *transfers_.at(n).call); });
@@ -52,10 +52,11 @@ std::optional<Misfit> Mailbox::receive(Rank from, const Offer& offer, Time now) 
   return match(open, number, now);
 }
 
-std::optional<Misfit> Mailbox::match(const OpenTransfer& offer, Seq recvNumber, Time now) {
+std::optional<TransferMismatch> Mailbox::match(const OpenTransfer& offer, Seq recvNumber,
+                                               Time now) {
   Transfer& recv = transfers_.at(recvNumber);
   if (transferDifference(*offer.call, *recv.call) != Field::None) {
-    return Misfit{offer.from, offer.call, recvNumber, recv.call};
+    return TransferMismatch{offer.from, offer.call, recvNumber, recv.call};
   }
   recv.peer = offer.from;
   recv.matched = true;

@@ -29,8 +29,8 @@ class Mailbox {
       : environment_(environment), lane_(lane), self_(self) {}
 
   Seq nextNumber() const { return next_; }
-  std::optional<Misfit> post(CallPtr call, Time now, Time extension);
-  std::optional<Misfit> receive(Rank from, const Offer& offer, Time now);
+  std::optional<TransferMismatch> post(CallPtr call, Time now, Time extension);
+  std::optional<TransferMismatch> receive(Rank from, const Offer& offer, Time now);
   void receive(Rank from, const Accept& accept, Time now);
 
   /// Answers an offer that no recv has met, if its sender waits for that.
@@ -44,7 +44,7 @@ class Mailbox {
 
  private:
   static bool pairs(const OpenTransfer& offer, const Call& recv);
-  std::optional<Misfit> match(const OpenTransfer& offer, Seq recvNumber, Time now);
+  std::optional<TransferMismatch> match(const OpenTransfer& offer, Seq recvNumber, Time now);
 
   Environment& environment_;
   Id lane_;

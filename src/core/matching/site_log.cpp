@@ -25,8 +25,9 @@ bool SiteLog::record(Seq seq, const CallPtr& call, const Vote& result) {
     }
     return warn;
   }
-  for (auto parting = partings_.rbegin(); apart_ && parting != partings_.rend(); ++parting) {
-    parting->end = parting->end == 0 ? seq : parting->end;
+  for (auto divergence = divergences_.rbegin(); apart_ && divergence != divergences_.rend();
+       ++divergence) {
+    divergence->end = divergence->end == 0 ? seq : divergence->end;
   }
   apart_ = apartWhereItMatters_ = false;
   lastMet_.seq = seq;
@@ -42,10 +43,10 @@ void SiteLog::part(const Numbered& entry, const Vote& result) {
   // A run often opens with a barrier or broadcast that is apart by design, so the first call in it
   // at which ranks should have met is kept as well.
   if (!apart_ || (!apartWhereItMatters_ && result.sitesMatter())) {
-    if (partings_.size() == kMostKept) {
-      partings_.erase(partings_.begin() + kFirstKept);
+    if (divergences_.size() == kMostKept) {
+      divergences_.erase(divergences_.begin() + kFirstKept);
     }
-    partings_.push_back({.at = entry, .lastMet = apart_ ? Numbered{} : lastMet_});
+    divergences_.push_back({.at = entry, .lastMet = apart_ ? Numbered{} : lastMet_});
   }
   apart_ = true;
   apartWhereItMatters_ = apartWhereItMatters_ || result.sitesMatter();

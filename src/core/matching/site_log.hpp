@@ -18,7 +18,7 @@ class SiteLog {
   /// Records an approved call. Returns whether the evidence deserves a warning.
   bool record(Seq seq, const CallPtr& call, const Vote& result);
 
-  const std::vector<Parting>& partings() const { return partings_; }
+  const std::vector<SiteDivergence>& divergences() const { return divergences_; }
   const std::vector<Numbered>& warned() const { return warned_; }
 
  private:
@@ -27,7 +27,7 @@ class SiteLog {
   Numbered lastMet_;
   bool apart_ = false;
   bool apartWhereItMatters_ = false;
-  std::vector<Parting> partings_;
+  std::vector<SiteDivergence> divergences_;
   std::vector<Numbered> warned_;
   std::unordered_set<std::uint32_t> meetingPlaces_;
   std::set<std::pair<std::uint32_t, std::uint32_t>> warnedPairs_;

@@ -5,20 +5,20 @@
 
 namespace checked_nccl {
 
-void Auditor::expect(Seq seq) {
+void ValueChecker::expect(Seq seq) {
   owed_.insert(seq);
   if (self_ == judge()) {
-    docket_.insert(seq);
+    undecided_.insert(seq);
   }
 }
 
-void Auditor::submit(Seq seq, SummaryPtr summary) {
+void ValueChecker::submit(Seq seq, SummaryPtr summary) {
   if (owed_.erase(seq) == 0 || seq < cleared_) {
     environment_.cleared({lane_, seq});
     return;
   }
   held_.insert(seq);
-  const Audit audit{lane_, seq, std::move(summary)};
+  const SubmitValues audit{lane_, seq, std::move(summary)};
   if (self_ == judge()) {
     receive(self_, audit);
   } else {
@@ -26,22 +26,22 @@ void Auditor::submit(Seq seq, SummaryPtr summary) {
   }
 }
 
-void Auditor::receive(Rank from, const Audit& audit) {
+void ValueChecker::receive(Rank from, const SubmitValues& audit) {
   if (audit.seq >= cleared_ && !faulted_) {
     gathered_[audit.seq][from] = audit.summary;
   }
 }
 
-void Auditor::clear(Seq end) {
+void ValueChecker::clear(Seq end) {
   cleared_ = std::max(cleared_, end);
   while (!held_.empty() && *held_.begin() < cleared_) {
     environment_.cleared({lane_, held_.extract(held_.begin()).value()});
   }
 }
 
-std::optional<Auditor::Fault> Auditor::rule() {
-  while (!docket_.empty() && !faulted_) {
-    const Seq seq = *docket_.begin();
+std::optional<ValueChecker::Fault> ValueChecker::rule() {
+  while (!undecided_.empty() && !faulted_) {
+    const Seq seq = *undecided_.begin();
     const Summaries& summaries = gathered_[seq];
     const bool abstained =
         std::ranges::any_of(summaries, [](auto& entry) { return !entry.second; });
@@ -53,11 +53,11 @@ std::optional<Auditor::Fault> Auditor::rule() {
       gathered_.clear();
       return Fault{seq, std::move(*finding)};
     }
-    docket_.erase(seq);
+    undecided_.erase(seq);
     gathered_.erase(seq);
     for (const Rank member : members_) {
       if (member != self_) {
-        environment_.send(member, Cleared{lane_, seq + 1});
+        environment_.send(member, ValuesCleared{lane_, seq + 1});
       }
     }
     clear(seq + 1);

@@ -13,7 +13,7 @@ namespace checked_nccl {
 ///
 /// Every member sends its summary to the first, the judge, which clears the calls in order. A
 /// member that has no summary abstains, and that clears the call unchecked.
-class Auditor {
+class ValueChecker {
  public:
   /// A call whose values are at fault.
   struct Fault {
@@ -22,7 +22,7 @@ class Auditor {
   };
 
   /// `members` must outlive it.
-  Auditor(Environment& environment, Id lane, const Ranks& members, Rank self)
+  ValueChecker(Environment& environment, Id lane, const Ranks& members, Rank self)
       : environment_(environment), lane_(lane), members_(members), self_(self) {}
 
   Rank judge() const { return members_.front(); }
@@ -36,7 +36,7 @@ class Auditor {
   /// Passes in this rank's summary, or null. `Environment::cleared` follows unless there is a
   /// fault.
   void submit(Seq seq, SummaryPtr summary);
-  void receive(Rank from, const Audit& audit);
+  void receive(Rank from, const SubmitValues& audit);
 
   /// Clears the calls that are numbered below `end`.
   void clear(Seq end);
@@ -52,7 +52,7 @@ class Auditor {
   std::set<Seq> owed_;
   std::set<Seq> held_;  ///< Submitted, and not cleared.
   Seq cleared_ = 0;
-  std::set<Seq> docket_;  ///< The judge's: calls that await a ruling,
+  std::set<Seq> undecided_;  ///< The judge's: calls that await a ruling,
   std::map<Seq, Summaries> gathered_;
   bool faulted_ = false;  ///< and whether one has ended them all.
 };

@@ -19,7 +19,7 @@ class Environment {
   virtual void send(Rank to, const Message& message) = 0;
 
   /// Makes a rank on this host call `Node::poll`.
-  virtual void ring(Rank rank) = 0;
+  virtual void wake(Rank rank) = 0;
 
   /// Returns zeroed memory, and hands it to `Node::attachBoard` on each of `others`.
   virtual std::shared_ptr<void> shareBoard(Id lane, std::size_t bytes, const Ranks& others) = 0;
@@ -31,16 +31,16 @@ class Environment {
   virtual bool reachable(Rank rank) = 0;
 
   /// Every rank that the call needs has made a fitting one. For a recv, `sender` says who.
-  virtual void matched(const Ticket& ticket, Rank sender) = 0;
+  virtual void matched(const CallId& callId, Rank sender) = 0;
 
   /// The receiver of a GPU send has its offer, and no recv for it yet.
-  virtual void held(const Ticket& /*ticket*/) {}
+  virtual void held(const CallId& /*callId*/) {}
 
   /// The values of a call that was given to `Node::audit` may be used.
-  virtual void cleared(const Ticket& ticket) = 0;
+  virtual void cleared(const CallId& callId) = 0;
 
   /// The call is over: by a report, or, where that is null, by the inner backend's own error.
-  virtual void ended(const Ticket& ticket, const ReportPtr& report) = 0;
+  virtual void ended(const CallId& callId, const ReportPtr& report) = 0;
 
   /// A lane has failed. `ended` follows for the calls that this dooms.
   virtual void failed(Id lane, const ReportPtr& report) = 0;

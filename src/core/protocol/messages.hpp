@@ -13,7 +13,7 @@
 namespace checked_nccl {
 
 /// Merged votes for consecutive calls, on their way up or down the tree of hosts.
-struct Tally {
+struct MergedVotes {
   Id lane = 0;
   Seq first = 0;
   bool down = false;
@@ -37,7 +37,7 @@ struct Accept {
 
 struct Query {
   std::uint64_t round = 0;
-  std::vector<Ticket> about;
+  std::vector<CallId> about;
   bool history = false;
   bool threads = false;
   std::string creation;  ///< The name of a group that is being made.
@@ -57,27 +57,27 @@ struct Reply {
 struct Verdict {
   ReportPtr report;
   std::vector<Id> groups;
-  Ticket subject;  ///< Earlier collectives of this lane are sound, and may finish.
+  CallId subject;  ///< Earlier collectives of this lane are sound, and may finish.
   Ranks audience;  ///< Whom the arbiter is to tell; empty once it has.
   Ranks silent;    ///< Those of them that cannot be relied on to pass it on.
   Ranks onward;    ///< Ranks to pass it on to, once the arbiter has.
 };
 
 /// A member's summary of a collective's values, for the judge. Without one, it abstains.
-struct Audit {
+struct SubmitValues {
   Id lane = 0;
   Seq seq = 0;
   SummaryPtr summary;
 };
 
 /// The judge has found no fault in the calls that are numbered below `end`.
-struct Cleared {
+struct ValuesCleared {
   Id lane = 0;
   Seq end = 0;
 };
 
 /// These members of a lane can take an abort: their programs have the error, or nothing on a GPU.
-struct Braced {
+struct ReadyToAbort {
   Id lane = 0;
   Ranks ranks;
   bool all = false;  ///< So can every other that is alive.
@@ -97,7 +97,7 @@ struct Farewell {
 
 struct FarewellHeard {};
 
-using Message = std::variant<Tally, Offer, Accept, Query, Reply, Verdict, Farewell, FarewellHeard,
-                             Audit, Cleared, Braced, Connect>;
+using Message = std::variant<MergedVotes, Offer, Accept, Query, Reply, Verdict, Farewell,
+                             FarewellHeard, SubmitValues, ValuesCleared, ReadyToAbort, Connect>;
 
 }  // namespace checked_nccl

@@ -10,8 +10,8 @@ CallPtr LaneStatus::call(Seq seq) const {
       }
     }
   }
-  for (const Parting& parting : partings) {
-    for (const Numbered& entry : {parting.at, parting.lastMet}) {
+  for (const SiteDivergence& divergence : divergences) {
+    for (const Numbered& entry : {divergence.at, divergence.lastMet}) {
       if (entry.seq == seq && entry.call) {
         return entry.call;
       }

@@ -23,14 +23,14 @@ struct LaneSpec {
 };
 
 /// A call that cannot end until other ranks do something.
-struct Need {
-  Ticket ticket;
+struct PendingCall {
+  CallId callId;
   CallPtr call;
   Rank peer = kAnyRank;  ///< For a transfer: the other end, where known.
   Time since{};
   Time timeout = kForever;
   bool matched = false;    ///< The peers have made their calls, so it is running.
-  bool halted = false;     ///< The votes so far show that it must not run.
+  bool ruledOut = false;   ///< The votes so far show that it must not run.
   bool votedDown = false;  ///< So do the votes of all members together, which is final.
   bool broken = false;     ///< The inner backend failed it.
   bool droppable = false;  ///< A send that nobody waited for, so no fault if never received.
@@ -38,7 +38,7 @@ struct Need {
 };
 
 /// A message and the buffer that was paired with it, which do not fit.
-struct Misfit {
+struct TransferMismatch {
   Rank sender;
   CallPtr send;
   Seq recvNumber;
@@ -51,7 +51,7 @@ struct Numbered {
 };
 
 /// The first of a run of calls that the ranks agreed on but made from different lines.
-struct Parting {
+struct SiteDivergence {
   Numbered at;
   Numbered lastMet;  ///< The call before it; without a call where there was none.
   Seq end = 0;       ///< The first call at which they met again; 0 while they are apart.
@@ -76,7 +76,7 @@ struct LaneStatus {
   Ranks members;  ///< Given where the rank waits in a lane that the asker may not know.
   // Most of the rest is filled in only where a query asks about this lane, and in a farewell.
   std::vector<Numbered> calls;
-  std::vector<Parting> partings;
+  std::vector<SiteDivergence> divergences;
   std::vector<Numbered> warned;
   std::optional<Seq> rejected;  ///< A call that the inner backend refused after agreement.
   std::string rejection;
@@ -90,7 +90,7 @@ struct LaneStatus {
 /// A thread, or a stream of a GPU, that is blocked until a call ends.
 struct Wait {
   std::int64_t thread = 0;
-  Ticket ticket;
+  CallId callId;
   CallPtr call;
   bool bounded = false;      ///< It has a time limit of its own, so it ends whatever the peers do.
   bool matched = false;      ///< Every rank that it needs has made its call.

@@ -1,6 +1,6 @@
-// A message is one byte for its type, then its body: raw votes for a Tally, and else JSON, which
-// in an Offer follows a raw header.
-// A struct is a JSON array of its fields, since both ends run the same protocol version.
+// A message is one byte for its type, then its body: raw votes for a MergedVotes, and else JSON,
+// which in an Offer follows a raw header. A struct is a JSON array of its fields, since both ends
+// run the same protocol version.
 
 #include "core/protocol/wire.hpp"
 
@@ -30,9 +30,9 @@ template <typename T>
 void validate(const T& /*value*/) {}
 void validate(const OpenTransfer& open) { require(open.call != nullptr); }
 void validate(const Wait& wait) { require(wait.call != nullptr); }
-void validate(const Parting& parting) { require(parting.at.call != nullptr); }
+void validate(const SiteDivergence& divergence) { require(divergence.at.call != nullptr); }
 void validate(const Call& call) { require(call.site != nullptr); }
-void validate(const Summary& summary) {
+void validate(const ValueSummary& summary) {
   require(summary.call != nullptr && (!summary.arithmetic || !summary.call->tensors.empty()));
 }
 void validate(const Arithmetic& arithmetic) {
@@ -78,12 +78,12 @@ struct Codec {
     op = static_cast<Op>(number);
   }
 
-  static WireJson put(Ballot ballot) { return static_cast<int>(ballot); }
-  static void get(const WireJson& json, Ballot& ballot) {
+  static WireJson put(GpuChoice gpuChoice) { return static_cast<int>(gpuChoice); }
+  static void get(const WireJson& json, GpuChoice& gpuChoice) {
     std::size_t number = 0;
     get(json, number);
-    require(number <= static_cast<std::size_t>(Ballot::No));
-    ballot = static_cast<Ballot>(number);
+    require(number <= static_cast<std::size_t>(GpuChoice::NotChosen));
+    gpuChoice = static_cast<GpuChoice>(number);
   }
 
   static WireJson put(const SitePtr& site) {
@@ -152,27 +152,27 @@ struct Codec {
   }
 };
 
-struct TallyHeader {
+struct VotesHeader {
   Id lane;
   Seq first;
   std::uint64_t down;
 };
 
-std::string body(const Tally& tally) {
-  const TallyHeader header{tally.lane, tally.first, tally.down ? 1U : 0U};
+std::string body(const MergedVotes& merged) {
+  const VotesHeader header{merged.lane, merged.first, merged.down ? 1U : 0U};
   std::string bytes(reinterpret_cast<const char*>(&header), sizeof header);
-  return bytes.append(reinterpret_cast<const char*>(tally.votes.data()),
-                      tally.votes.size() * sizeof(Vote));
+  return bytes.append(reinterpret_cast<const char*>(merged.votes.data()),
+                      merged.votes.size() * sizeof(Vote));
 }
 
-void parse(std::string_view bytes, Tally& tally) {
-  TallyHeader header{};
+void parse(std::string_view bytes, MergedVotes& merged) {
+  VotesHeader header{};
   require(bytes.size() > sizeof header && (bytes.size() - sizeof header) % sizeof(Vote) == 0);
   std::memcpy(&header, bytes.data(), sizeof header);
   bytes.remove_prefix(sizeof header);
-  tally = {header.lane, header.first, header.down != 0,
-           std::vector<Vote>(bytes.size() / sizeof(Vote))};
-  std::memcpy(tally.votes.data(), bytes.data(), bytes.size());
+  merged = {header.lane, header.first, header.down != 0,
+            std::vector<Vote>(bytes.size() / sizeof(Vote))};
+  std::memcpy(merged.votes.data(), bytes.data(), bytes.size());
 }
 
 struct OfferHeader {

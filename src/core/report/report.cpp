@@ -31,9 +31,10 @@ bool sameRow(const Row& a, const Row& b) {
   const Call& x = *a.call;
   const Call& y = *b.call;
   return x.site->hash == y.site->hash && x.op == y.op && x.device == y.device &&
-         x.tensors == y.tensors && x.whole == y.whole && x.sends == y.sends && x.recvs == y.recvs &&
-         x.tag == y.tag && x.child == y.child && x.factor == y.factor &&
-         x.unchecked == y.unchecked && x.invalid == y.invalid && x.label == y.label &&
+         x.tensors == y.tensors && x.form.whole == y.form.whole && x.form.sends == y.form.sends &&
+         x.form.recvs == y.form.recvs && x.tag == y.tag && x.creation.child == y.creation.child &&
+         x.reduction.factor == y.reduction.factor && x.marks.unchecked == y.marks.unchecked &&
+         x.flaw.why == y.flaw.why && x.marks.label == y.marks.label &&
          x.purpose.text == y.purpose.text && difference(x, y) == Field::None;
 }
 
@@ -159,7 +160,7 @@ Json rowsToJson(const std::vector<Row>& rows, bool withCall) {
       list.push_back({{"ranks", row.ranks},
                       {"op", info(row.call->op).name},
                       {"call", spell(*row.call).text},
-                      {"label", row.call->label},
+                      {"label", row.call->marks.label},
                       {"purpose", row.call->purpose.text},
                       {"state", row.state},
                       {"stack", toJson(row.call->site->stack)}});

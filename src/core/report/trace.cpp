@@ -24,7 +24,7 @@ Json callToJson(const TracedCall& traced, std::size_t site, const TraceHeader& h
   return {{"seq", traced.seq ? Json(*traced.seq) : Json()},
           {"op", info(call.op).name},
           {"call", spell(call).text},
-          {"label", call.label},
+          {"label", call.marks.label},
           {"purpose", call.purpose.text},
           {"site", site},
           {"site_key", hex(call.site->hash)},

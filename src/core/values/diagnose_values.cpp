@@ -27,7 +27,7 @@ Ranks ranksWhere(const Summaries& summaries, Test test) {
   return ranks;
 }
 
-const Summary& anyOne(const Summaries& summaries) { return *summaries.begin()->second; }
+const ValueSummary& anyOne(const Summaries& summaries) { return *summaries.begin()->second; }
 std::string_view opName(const Summaries& summaries) {
   return info(anyOne(summaries).call->op).name;
 }
@@ -68,7 +68,7 @@ std::optional<Finding> nonFiniteInputs(const Summaries& summaries) {
   finding.summary = cat(rankList(finding.suspects), " brought ", nan ? "NaN" : "Inf", " to this ",
                         opName(summaries));
   for (std::size_t i = 0; i < std::min(finding.suspects.size(), kMostNotes); ++i) {
-    const Summary& summary = *summaries.at(finding.suspects[i]);
+    const ValueSummary& summary = *summaries.at(finding.suspects[i]);
     const std::vector<std::string>& names = summary.parameters;
     finding.notes.push_back(
         cat("rank ", finding.suspects[i], " has ", describe(summary.inputFlaws),
@@ -82,7 +82,7 @@ std::optional<Finding> nonFiniteInputs(const Summaries& summaries) {
   return finding;
 }
 
-Finding overflow(const Summaries& summaries, const Summary& holder) {
+Finding overflow(const Summaries& summaries, const ValueSummary& holder) {
   return {.summary = cat("the sum overflows ", holder.call->tensors.front().dtype,
                          ", although every rank's input is finite"),
           .notes = {"the result has " + describe(holder.outputFlaws)},

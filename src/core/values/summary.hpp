@@ -47,7 +47,7 @@ struct Piece {
   std::uint64_t checksum = 0;
 };
 
-struct Summary {
+struct ValueSummary {
   CallPtr call;
   ValueChecks checks;
   bool scaled = false;  ///< A GradScaler is in the middle of a step, and expects overflows.
@@ -66,6 +66,6 @@ struct Summary {
   std::string touched;     ///< "tensor", "input" or "output", if that changed before the launch.
   bool rewritten = false;  ///< Its storage was written in place while the operation ran.
 };
-using SummaryPtr = std::shared_ptr<const Summary>;
+using SummaryPtr = std::shared_ptr<const ValueSummary>;
 
 }  // namespace checked_nccl

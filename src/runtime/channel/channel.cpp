@@ -72,7 +72,7 @@ void Channel::setHooks(BackendHooks hooks) {
 }
 
 Time Channel::gatePatience() const {
-  return job_->settings().launch == Launch::Watch ? Time{} : kGatePatience;
+  return job_->settings().launch == LaunchPolicy::Watch ? Time{} : kGatePatience;
 }
 
 bool Channel::hasFailed() {
@@ -90,9 +90,9 @@ void Channel::raiseIfFailed() {
   raiseIfOver(lock);
 }
 
-bool Channel::carried() {
+bool Channel::allChoseGpu() {
   const Lock lock = enter();
-  return lane_ != nullptr && lane_->carried();
+  return lane_ != nullptr && lane_->allChoseGpu();
 }
 
 void Channel::extendTimeout(Time extra) {
@@ -125,27 +125,27 @@ void Channel::raiseIfClosing(Lock& lock) {
   }
 }
 
-Ticket Channel::post(Lock& lock, CallPtr call, std::optional<Time> timeout,
+CallId Channel::post(Lock& lock, CallPtr call, std::optional<Time> timeout,
                      const OperationPtr& operation) {
   raiseIfClosing(lock);
-  const Ticket ticket = Node::nextTicket(*lane_, *call);
+  const CallId callId = Node::nextCallId(*lane_, *call);
   job_->callers_.insert(threadId());
   job_->hurriedUntil_.reset();
   if (operation) {
-    operation->ticket_ = ticket;
+    operation->callId_ = callId;
     operation->thread_ = threadId();
-    open_.emplace(ticket, operation);
+    open_.emplace(callId, operation);
   }
-  if (!ticket.transfer) {
-    collectives_.push({ticket.number, operation});
+  if (!callId.transfer) {
+    collectives_.push({callId.number, operation});
   }
   if (timeout) {
     timeout = std::min(*timeout, job_->settings().longestTimeout);
   }
   if (!job_->node_.post(*lane_, std::move(call), monotonicNow(), timeout)) {
-    misfit_ = true;
+    reportDue_ = true;
   }
-  return ticket;
+  return callId;
 }
 
 void Channel::poll(Lock& lock, bool listen) {
@@ -156,41 +156,41 @@ void Channel::poll(Lock& lock, bool listen) {
   launchReady(lock);
 }
 
-void Channel::submit(CallPtr call, const OperationPtr& operation, Launch policy,
+void Channel::submit(CallPtr call, const OperationPtr& operation, LaunchPolicy policy,
                      std::optional<Time> timeout) {
   Lock lock = enter();
-  const Ticket ticket = post(lock, std::move(call), timeout, operation);
-  if (policy != Launch::Defer && !ticket.transfer) {
-    gate(lock, ticket, policy == Launch::Gate ? kGatePatience : Time{});
+  const CallId callId = post(lock, std::move(call), timeout, operation);
+  if (policy != LaunchPolicy::Defer && !callId.transfer) {
+    gate(lock, callId, policy == LaunchPolicy::Gate ? kGatePatience : Time{});
   }
   poll(lock, true);
 }
 
-OperationPtr Channel::submit(CallPtr call, Attempt& attempt, Launch policy, bool blocking,
+OperationPtr Channel::submit(CallPtr call, Attempt& attempt, LaunchPolicy policy, bool blocking,
                              std::optional<Time> timeout) {
   Lock lock = enter();
-  const Ticket ticket = post(lock, std::move(call), timeout, nullptr);
-  if (policy != Launch::Defer) {
-    gate(lock, ticket, policy == Launch::Gate ? kGatePatience : Time{});
+  const CallId callId = post(lock, std::move(call), timeout, nullptr);
+  if (policy != LaunchPolicy::Defer) {
+    gate(lock, callId, policy == LaunchPolicy::Gate ? kGatePatience : Time{});
   } else if (blocking) {
-    spin(lock, ticket);
+    spin(lock, callId);
   } else {
     poll(lock, false);
   }
   const auto sound = [&] { return lane_ != nullptr && !failure_; };
-  const bool launched = sound() && !launching_ && collectives_.front().seq == ticket.number &&
-                        ticket.number < std::max(agreed_, released_);
+  const bool launched = sound() && !launching_ && collectives_.front().seq == callId.number &&
+                        callId.number < std::max(agreed_, released_);
   if (launched) {
     bool over = false;
     launching_ = true;
     collectives_.pop_front();
     attemptUnlocked(lock, [&] { over = attempt.launch(); });
     if (over && blocking) {
-      spin(lock, ticket);
+      spin(lock, callId);
     }
-    if (over && sound() && ticket.number < agreed_) {
+    if (over && sound() && callId.number < agreed_) {
       launching_ = false;
-      job_->node_.finish(ticket, monotonicNow());
+      job_->node_.finish(callId, monotonicNow());
       changed_.notify_all();
       launchReady(lock);
       return nullptr;
@@ -199,69 +199,69 @@ OperationPtr Channel::submit(CallPtr call, Attempt& attempt, Launch policy, bool
   lock.unlock();
   OperationPtr operation = attempt.keep();
   lock.lock();
-  adopt(lock, ticket, operation, launched);
+  adopt(lock, callId, operation, launched);
   poll(lock, true);
   return operation;
 }
 
 /// Follows a collective that was posted without an operation, and catches up on what it has missed.
-void Channel::adopt(Lock& lock, const Ticket& ticket, const OperationPtr& operation,
+void Channel::adopt(Lock& lock, const CallId& callId, const OperationPtr& operation,
                     bool launched) {
-  operation->ticket_ = ticket;
+  operation->callId_ = callId;
   operation->thread_ = threadId();
-  operation->matched_ = ticket.number < agreed_;
-  open_.emplace(ticket, operation);
-  if (lane_ == nullptr || lane_->isOver(ticket)) {
-    ended(ticket, failure_);
+  operation->matched_ = callId.number < agreed_;
+  open_.emplace(callId, operation);
+  if (lane_ == nullptr || lane_->isOver(callId)) {
+    ended(callId, failure_);
   } else if (!launched) {
-    std::ranges::lower_bound(collectives_, ticket.number, {}, &Queued::seq)->operation = operation;
+    std::ranges::lower_bound(collectives_, callId.number, {}, &Queued::seq)->operation = operation;
   }
   if (launched) {
     launch(lock, operation);
   }
 }
 
-void Channel::gate(Lock& lock, const Ticket& ticket, Time patience) {
-  const auto decided = [&] { return failure_ || lane_ == nullptr || ticket.number < agreed_; };
+void Channel::gate(Lock& lock, const CallId& callId, Time patience) {
+  const auto decided = [&] { return failure_ || lane_ == nullptr || callId.number < agreed_; };
   if (patience == Time{} || released_ > agreed_) {
     poll(lock, false);
   }
   // Without the board, each of two differing calls could be launched unseen by the other.
   const auto sighted = [&] { return decided() || lane_->agreement().attached(); };
   if (patience == Time{} && released_ <= agreed_ && !sighted()) {
-    await(lock, ticket, kGatePatience, false, sighted);
+    await(lock, callId, kGatePatience, false, sighted);
   }
   // A gate that has given way stays open until the peers have caught up.
   if (patience == kForever || (patience != Time{} && released_ <= agreed_)) {
     try {
-      await(lock, ticket, patience, patience == kForever, decided);
+      await(lock, callId, patience, patience == kForever, decided);
     } catch (const std::exception&) {
-      leaveLine(ticket);
+      leaveLine(callId);
       throw;
     }
   }
-  if (!decided() && lane_->doomed(ticket.number)) {
-    await(lock, ticket, kForever, false, decided);
+  if (!decided() && lane_->ruledOut(callId.number)) {
+    await(lock, callId, kForever, false, decided);
   }
   if (failure_) {
     raise(lock, failure_);
   }
-  released_ = std::max(released_, ticket.number + 1);
+  released_ = std::max(released_, callId.number + 1);
   launchReady(lock);
 }
 
 /// Takes a collective that will not be launched out of the line of those that are to be.
-void Channel::leaveLine(const Ticket& ticket) {
-  const auto queued = std::ranges::lower_bound(collectives_, ticket.number, {}, &Queued::seq);
-  if (!ticket.transfer && queued != collectives_.end() && queued->seq == ticket.number) {
+void Channel::leaveLine(const CallId& callId) {
+  const auto queued = std::ranges::lower_bound(collectives_, callId.number, {}, &Queued::seq);
+  if (!callId.transfer && queued != collectives_.end() && queued->seq == callId.number) {
     collectives_.erase(queued);
   }
 }
 
 /// Peers that are in step vote within microseconds, which is less than it takes to be woken.
-void Channel::spin(Lock& lock, const Ticket& ticket) {
-  const auto open = [&] { return lane_ != nullptr && !failure_ && ticket.number >= agreed_; };
-  if (ticket.transfer || !open()) {
+void Channel::spin(Lock& lock, const CallId& callId) {
+  const auto open = [&] { return lane_ != nullptr && !failure_ && callId.number >= agreed_; };
+  if (callId.transfer || !open()) {
     return;
   }
   const Agreement& agreement = lane_->agreement();
@@ -278,7 +278,7 @@ void Channel::spin(Lock& lock, const Ticket& ticket) {
   }
 }
 
-bool Channel::await(Lock& lock, const Ticket& ticket, Time limit, bool interruptible,
+bool Channel::await(Lock& lock, const CallId& callId, Time limit, bool interruptible,
                     FunctionRef<bool()> done) {
   const auto step = [&](bool listen) {
     poll(lock, listen);
@@ -287,12 +287,12 @@ bool Channel::await(Lock& lock, const Ticket& ticket, Time limit, bool interrupt
   if (done()) {
     return true;
   }
-  spin(lock, ticket);
+  spin(lock, callId);
   if (done()) {
     return true;
   }
   const Time start = monotonicNow();
-  const std::uint64_t handle = job_->node_.beginWait(threadId(), ticket, limit != kForever, start);
+  const std::uint64_t handle = job_->node_.beginWait(threadId(), callId, limit != kForever, start);
   job_->waitingCallbacks_ += insideCallback() ? 1 : 0;
   std::exception_ptr interrupt;
   Time nextCheck = start + kInterruptCheck;
@@ -321,7 +321,7 @@ bool Channel::wait(Operation& operation, std::optional<Time> limit) {
     return true;
   }
   Lock lock = enter();
-  if (!await(lock, operation.ticket_, limit.value_or(kForever), true,
+  if (!await(lock, operation.callId_, limit.value_or(kForever), true,
              [&] { return operation.ended(); })) {
     return false;
   }
@@ -341,26 +341,26 @@ void Channel::awaitOwnCalls() {
   };
   for (auto open = std::ranges::find_if(open_, own); open != open_.end();
        open = std::ranges::find_if(open_, own)) {
-    const Ticket ticket = open->first;
-    await(lock, ticket, kForever, true, [&] { return !open_.contains(ticket); });
+    const CallId callId = open->first;
+    await(lock, callId, kForever, true, [&] { return !open_.contains(callId); });
   }
 }
 
-void Channel::matched(const Ticket& ticket, Rank sender) {
-  if (!ticket.transfer) {
-    agreed_ = ticket.number + 1;
+void Channel::matched(const CallId& callId, Rank sender) {
+  if (!callId.transfer) {
+    agreed_ = callId.number + 1;
   }
-  if (const auto found = open_.find(ticket); found != open_.end()) {
+  if (const auto found = open_.find(callId); found != open_.end()) {
     Operation& operation = *found->second;
     operation.matched_ = true;
     operation.sender_ = sender;
-    if (ticket.transfer) {
+    if (callId.transfer) {
       transfers_.push_back(found->second);
     } else if (operation.returned_ && !operation.error_ && conclude(operation)) {
       settleLater(std::move(open_.extract(found).mapped()));
     }
-  } else if (ticket.transfer && findOnGpu(ticket) == nullptr) {
-    job_->node_.finish(ticket, monotonicNow());
+  } else if (callId.transfer && findOnGpu(callId) == nullptr) {
+    job_->node_.finish(callId, monotonicNow());
   }
   changed_.notify_all();
 }
@@ -368,17 +368,17 @@ void Channel::matched(const Ticket& ticket, Rank sender) {
 /// Ends an operation that is agreed and has run. Returns false if `cleared` is to do that.
 bool Channel::conclude(Operation& operation) {
   if (operation.summary_) {
-    job_->node_.audit(operation.ticket_, std::move(operation.summary_), monotonicNow());
+    job_->node_.audit(operation.callId_, std::move(operation.summary_), monotonicNow());
     return false;
   }
-  job_->node_.finish(operation.ticket_, monotonicNow());
+  job_->node_.finish(operation.callId_, monotonicNow());
   return true;
 }
 
-void Channel::cleared(const Ticket& ticket) {
-  auditing_.erase(ticket);
-  if (auto entry = open_.extract(ticket)) {
-    job_->node_.finish(ticket, monotonicNow());
+void Channel::cleared(const CallId& callId) {
+  checkingValues_.erase(callId);
+  if (auto entry = open_.extract(callId)) {
+    job_->node_.finish(callId, monotonicNow());
     settleLater(std::move(entry.mapped()));
   }
   changed_.notify_all();

@@ -63,22 +63,22 @@ class Channel : public std::enable_shared_from_this<Channel> {
   Time timeout();
 
   /// Makes a call that is followed to its end. A send or recv is always deferred.
-  void submit(CallPtr call, const OperationPtr& operation, Launch policy,
+  void submit(CallPtr call, const OperationPtr& operation, LaunchPolicy policy,
               std::optional<Time> timeout = std::nullopt);
 
   /// The same for a collective. Returns null if it is over, which then has allocated nothing. With
   /// `blocking` the caller is about to wait for it, so this waits a few microseconds for the peers.
-  OperationPtr submit(CallPtr call, Attempt& attempt, Launch policy, bool blocking,
+  OperationPtr submit(CallPtr call, Attempt& attempt, LaunchPolicy policy, bool blocking,
                       std::optional<Time> timeout);
 
   /// Makes a call for a GPU: `launch` starts it on this thread, after a wait for the peers of at
   /// most `patience`. If they have agreed by then and all want an audit, it returns after that.
-  void enqueue(CallPtr call, FunctionRef<Launched()> launch, Time patience,
-               std::optional<Time> timeout,
-               std::optional<FunctionRef<SummaryPtr()>> summarise = {});
+  void launchOnGpu(CallPtr call, FunctionRef<GpuLaunch()> launch, Time patience,
+                   std::optional<Time> timeout,
+                   std::optional<FunctionRef<SummaryPtr()>> summarise = {});
 
   /// Counts a call that is on the GPU already, and then waits at its gate.
-  void follow(CallPtr call, const Launched& launched, Time patience);
+  void follow(CallPtr call, const GpuLaunch& launched, Time patience);
 
   struct Recorded {
     std::shared_ptr<Channel> channel;
@@ -86,22 +86,23 @@ class Channel : public std::enable_shared_from_this<Channel> {
   };
 
   /// Makes the calls of a CUDA graph, which `launch` starts all at once. There is at least one.
-  static void replay(std::span<const Recorded> calls, FunctionRef<Launched()> launch,
+  static void replay(std::span<const Recorded> calls, FunctionRef<GpuLaunch()> launch,
                      Time patience);
 
   /// Runs `launch`, which starts all the calls that were `batched`.
-  void endBatch(FunctionRef<Launched()> launch);
+  void endBatch(FunctionRef<GpuLaunch()> launch);
 
   /// Makes a call that `run` carries out on this thread, once the peers have agreed.
-  void pass(CallPtr call, FunctionRef<void()> run, std::optional<Time> timeout = std::nullopt);
+  void runBlocking(CallPtr call, FunctionRef<void()> run,
+                   std::optional<Time> timeout = std::nullopt);
 
   /// Makes call 0 of a lane that was opened to check a group's creation. Given a store, it claims
   /// the group's name and the GPU there.
   void agreeOnCreation(Store* store, const std::string& name, const GpuClaim& gpu = {},
-                       Ballot ballot = Ballot::None);
+                       GpuChoice gpuChoice = GpuChoice::Unasked);
 
-  /// See `Lane::carried`.
-  bool carried();
+  /// See `Lane::allChoseGpu`.
+  bool allChoseGpu();
 
   /// Waits for the collectives that this thread has made and not waited for.
   void awaitOwnCalls();
@@ -128,9 +129,9 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   struct Closed {
     bool failed = false;
-    bool stranded = false;  ///< The inner backend is still busy with work that may never end.
-    bool aborting = false;  ///< The job will abort it, once the peers can take that.
-    ReportPtr unseen;       ///< One of this rank's calls failed, and the program never asked.
+    bool backendBusy = false;  ///< The inner backend is still busy with work that may never end.
+    bool aborting = false;     ///< The job will abort it, once the peers can take that.
+    ReportPtr unseen;          ///< One of this rank's calls failed, and the program never asked.
   };
 
   /// Finishes this rank's share of the calls in flight, and leaves the lane. Given `raised`, it
@@ -149,21 +150,21 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   /// A call that has been handed to a GPU, or is being.
   struct OnGpu {
-    Ticket ticket;
+    CallId callId;
     std::uint64_t launch = 0;  ///< From `Job::launches_`; 0 while it waits in a batch.
     std::uint64_t stream = 0;
-    std::shared_ptr<Marker> marker;
+    std::shared_ptr<GpuProgress> progress;
   };
 
   struct Posted {
     Channel* channel;
-    Ticket ticket;
+    CallId callId;
   };
 
   // The job passes on what its node has decided.
-  void matched(const Ticket& ticket, Rank sender);
-  void cleared(const Ticket& ticket);
-  void ended(const Ticket& ticket, const ReportPtr& report);
+  void matched(const CallId& callId, Rank sender);
+  void cleared(const CallId& callId);
+  void ended(const CallId& callId, const ReportPtr& report);
   void failed(const ReportPtr& report);
   void connectRequested();
   void launchSoon();
@@ -171,17 +172,17 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void watchInterrupt();
   void describe(Status& status);
 
-  std::vector<Ticket> awaitedFutures() const;
+  std::vector<CallId> awaitedFutures() const;
   static bool& insideCallback();
   static std::exception_ptr destroyedError();
   Lock enter();
-  Ticket post(Lock& lock, CallPtr call, std::optional<Time> timeout, const OperationPtr& operation);
+  CallId post(Lock& lock, CallPtr call, std::optional<Time> timeout, const OperationPtr& operation);
   void poll(Lock& lock, bool listen);
-  void gate(Lock& lock, const Ticket& ticket, Time patience);
-  void spin(Lock& lock, const Ticket& ticket);
-  bool await(Lock& lock, const Ticket& ticket, Time limit, bool interruptible,
+  void gate(Lock& lock, const CallId& callId, Time patience);
+  void spin(Lock& lock, const CallId& callId);
+  bool await(Lock& lock, const CallId& callId, Time limit, bool interruptible,
              FunctionRef<bool()> done);
-  void adopt(Lock& lock, const Ticket& ticket, const OperationPtr& operation, bool launched);
+  void adopt(Lock& lock, const CallId& callId, const OperationPtr& operation, bool launched);
   void launch(Lock& lock, OperationPtr operation);
   bool conclude(Operation& operation);
   bool launchable() const;
@@ -195,35 +196,35 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void raiseIfOver(Lock& lock);
   void raiseIfClosing(Lock& lock);
   void raiseAfterLaunch(Lock& lock, const std::exception_ptr& error, bool inDoubt);
-  void awaitTurn(Lock& lock, const Ticket& ticket);
-  void endTurn(const Ticket& ticket);
-  void leaveLine(const Ticket& ticket);
-  void admit(Lock& lock, const Ticket& ticket, Time patience);
-  void enterGpu(const Ticket& ticket, std::uint64_t launch);
-  void refused(Lock& lock, const Ticket& ticket, const std::exception_ptr& error, Time patience);
+  void awaitTurn(Lock& lock, const CallId& callId);
+  void endTurn(const CallId& callId);
+  void leaveLine(const CallId& callId);
+  void admit(Lock& lock, const CallId& callId, Time patience);
+  void enterGpu(const CallId& callId, std::uint64_t launch);
+  void refused(Lock& lock, const CallId& callId, const std::exception_ptr& error, Time patience);
   static void withdraw(Lock& lock, std::span<const Posted> posted);
   bool mayConnect() const;
-  bool connectBeforeLeaving(bool hurried);
-  void audit(Lock& lock, const Ticket& ticket, FunctionRef<SummaryPtr()> summarise);
-  OnGpu* findOnGpu(const Ticket& ticket);
-  void track(const Ticket& ticket, const Launched& launched);
-  void untrack(const Ticket& ticket);
-  void leftGpu(const Ticket& ticket, Time now);
+  bool connectBeforeLeaving(bool inError);
+  void audit(Lock& lock, const CallId& callId, FunctionRef<SummaryPtr()> summarise);
+  OnGpu* findOnGpu(const CallId& callId);
+  void track(const CallId& callId, const GpuLaunch& launched);
+  void untrack(const CallId& callId);
+  void leftGpu(const CallId& callId, Time now);
   void pollGpuSoon();
   void pollGpu(Lock& lock);
   bool blocksGpu() const;
   void failLaterLaunches(Time now);
-  void brace(Time now, bool leaving);
+  void markReadyToAbort(Time now, bool leaving);
   void awaitCallbacks(Lock& lock);
-  void drain(Lock& lock, bool hurried);
+  void drain(Lock& lock, bool inError);
 
   const std::shared_ptr<Job> job_;
   const Ranks members_;
   const Id group_;
   Lane* lane_;  ///< Null once closed.
   std::condition_variable changed_;
-  std::map<Ticket, OperationPtr> open_;
-  Ring<Queued> collectives_;
+  std::map<CallId, OperationPtr> open_;
+  RingBuffer<Queued> collectives_;
   std::deque<OperationPtr> transfers_;  ///< Matched, and to be launched in this order.
   std::deque<OperationPtr> unsettled_;
   Seq agreed_ = 0;    ///< Collectives below this have been approved,
@@ -234,17 +235,17 @@ class Channel : public std::enable_shared_from_this<Channel> {
   std::size_t settlers_ = 0;
   std::size_t settling_ = 0;  ///< Operations that are over, but whose callbacks are not.
   std::size_t inFlight_ = 0;  ///< Operations that the inner backend has not returned.
-  std::optional<Ticket> oldestAtLastTick_;
+  std::optional<CallId> oldestAtLastTick_;
   bool watchingInterrupt_ = false;
-  Ring<OnGpu> onGpu_;
+  RingBuffer<OnGpu> onGpu_;
   std::vector<OnGpu> polled_;  ///< The polling thread's own, kept for its memory.
   std::size_t sincePoll_ = 0;
   bool pollingGpu_ = false;
   bool connected_ = false;  ///< A collective has been enqueued.
   bool untracked_ = false;  ///< Something has been enqueued whose end cannot be learnt.
   bool ranAhead_ = false;   ///< A call failed that had been enqueued.
-  bool misfit_ = false;     ///< A transfer is invalid or does not fit, so a report is on its way.
-  std::set<Ticket> auditing_;  ///< Enqueued calls whose threads await the judge.
+  bool reportDue_ = false;  ///< A transfer is invalid or does not fit, so a report is on its way.
+  std::set<CallId> checkingValues_;  ///< Enqueued calls whose threads await the judge.
   bool ownCallFailed_ = false;
   bool told_ = false;  ///< The program has been given `failure_`, here or by another group.
   bool aborting_ = false;

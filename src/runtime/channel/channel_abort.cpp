@@ -27,7 +27,7 @@ void Channel::failLaterLaunches(Time now) {
     return;
   }
   const auto first = std::ranges::find_if(
-      onGpu_, [&](const OnGpu& entry) { return entry.launch != 0 && lane_->isOver(entry.ticket); });
+      onGpu_, [&](const OnGpu& entry) { return entry.launch != 0 && lane_->isOver(entry.callId); });
   if (first == onGpu_.end()) {
     return;
   }
@@ -35,26 +35,27 @@ void Channel::failLaterLaunches(Time now) {
     const auto later = std::ranges::find_if(
         other->onGpu_, [&](const OnGpu& entry) { return entry.launch > first->launch; });
     if (later != other->onGpu_.end() && other->lane_ != nullptr && !other->lane_->failure()) {
-      job_->node_.failBehind(*other->lane_, later->ticket, failure_, now);
+      job_->node_.failBehind(*other->lane_, later->callId, failure_, now);
     }
   }
 }
 
 /// Tells the peers if this rank can take their aborts, and asks for its own if that is needed.
-void Channel::brace(Time now, bool leaving) {
+void Channel::markReadyToAbort(Time now, bool leaving) {
   if (lane_ == nullptr || !(failure_ || leaving)) {
     return;
   }
   if (!blocksGpu()) {
     const std::string& device = lane_->spec().device;
     if (failure_ && !device.empty() && device != "cpu") {
-      job_->node_.brace(*lane_, Time{});
+      job_->node_.markReadyToAbort(*lane_, Time{});
     }
   } else if (leaving || (told_ && ranAhead_)) {
     // A peer that has not answered by then has been ended.
     const Time exitAfter = job_->settings().exitAfter;
     const Time since = failure_ ? lane_->failedAt() : now;
-    job_->node_.brace(*lane_, since + (exitAfter != Time{} ? exitAfter + kPeerLag : kForever));
+    job_->node_.markReadyToAbort(*lane_,
+                                 since + (exitAfter != Time{} ? exitAfter + kPeerLag : kForever));
     if (hooks_.abort) {
       job_->aborts_.emplace_back([abort = std::exchange(hooks_.abort, nullptr),
                                   busy = process_exit::skipTeardown()] { abort(); });

@@ -52,10 +52,10 @@ void Channel::connect() {
 
 /// On plain NCCL the others could go on without this rank, so one that uses a GPU connects first.
 /// Returns false if the backend is left in the middle of that.
-bool Channel::connectBeforeLeaving(bool hurried) {
+bool Channel::connectBeforeLeaving(bool inError) {
   Lock lock(job_->mutex_);
   const std::shared_ptr<LateConnection> connection = connection_;
-  if (!connection || hurried || !mayConnect()) {
+  if (!connection || inError || !mayConnect()) {
     return !connection || !connectRequested_ || connection->connected();
   }
   lock.unlock();

@@ -18,58 +18,59 @@ constexpr Time kCausePatience = std::chrono::seconds(3);
 }  // namespace
 
 /// Waits until the collectives before this one have been launched, and takes it out of their line.
-void Channel::awaitTurn(Lock& lock, const Ticket& ticket) {
-  await(lock, ticket, kForever, false, [&] {
+void Channel::awaitTurn(Lock& lock, const CallId& callId) {
+  await(lock, callId, kForever, false, [&] {
     return failure_ || lane_ == nullptr ||
-           (!launching_ && collectives_.front().seq == ticket.number);
+           (!launching_ && collectives_.front().seq == callId.number);
   });
   raiseIfOver(lock);
   collectives_.pop_front();
   launching_ = true;
 }
 
-void Channel::endTurn(const Ticket& ticket) {
-  if (!ticket.transfer) {
+void Channel::endTurn(const CallId& callId) {
+  if (!callId.transfer) {
     launching_ = false;
     changed_.notify_all();
   }
 }
 
 /// Returns when a call that has been posted may be launched. `endTurn` must follow.
-void Channel::admit(Lock& lock, const Ticket& ticket, Time patience) {
-  if (!ticket.transfer) {
-    gate(lock, ticket, patience);
-    awaitTurn(lock, ticket);
+void Channel::admit(Lock& lock, const CallId& callId, Time patience) {
+  if (!callId.transfer) {
+    gate(lock, callId, patience);
+    awaitTurn(lock, callId);
     return;
   }
   // A send waits for the receiver's monitor, never for its program. If there is a recv by then, the
   // two are compared before this launch, and else before that of the recv.
-  if (misfit_ || patience != Time{}) {
-    await(lock, ticket, misfit_ ? kForever : std::min(patience, kGatePatience), false,
-          [&] { return failure_ || lane_ == nullptr || (!misfit_ && lane_->isSighted(ticket)); });
+  if (reportDue_ || patience != Time{}) {
+    await(lock, callId, reportDue_ ? kForever : std::min(patience, kGatePatience), false, [&] {
+      return failure_ || lane_ == nullptr || (!reportDue_ && lane_->isOfferSeen(callId));
+    });
   }
   raiseIfOver(lock);
 }
 
-void Channel::enterGpu(const Ticket& ticket, std::uint64_t launch) {
-  onGpu_.push({ticket, launch});
-  if (ticket.transfer) {
-    lane_->markWaited(ticket.number, monotonicNow());
+void Channel::enterGpu(const CallId& callId, std::uint64_t launch) {
+  onGpu_.push({callId, launch});
+  if (callId.transfer) {
+    lane_->markWaited(callId.number, monotonicNow());
   }
 }
 
 /// The inner backend has thrown, and launched nothing. That is often the echo of a peer's death,
 /// which has a better report, so the inquiry gets `patience` to look for one.
-void Channel::refused(Lock& lock, const Ticket& ticket, const std::exception_ptr& error,
+void Channel::refused(Lock& lock, const CallId& callId, const std::exception_ptr& error,
                       Time patience) {
   std::string rejection;
   attemptUnlocked(lock, [&] { rejection = firstLine(error); });
-  untrack(ticket);
+  untrack(callId);
   if (lane_ != nullptr) {
-    lane_->markBroken(ticket, monotonicNow(), rejection);
-    await(lock, ticket, patience, false,
-          [&] { return failure_ || lane_ == nullptr || lane_->isOver(ticket); });
-    job_->node_.finish(ticket, monotonicNow());
+    lane_->markBroken(callId, monotonicNow(), rejection);
+    await(lock, callId, patience, false,
+          [&] { return failure_ || lane_ == nullptr || lane_->isOver(callId); });
+    job_->node_.finish(callId, monotonicNow());
   }
 }
 
@@ -84,58 +85,58 @@ void Channel::raiseAfterLaunch(Lock& lock, const std::exception_ptr& error, bool
   }
 }
 
-void Channel::pass(CallPtr call, FunctionRef<void()> run, std::optional<Time> timeout) {
+void Channel::runBlocking(CallPtr call, FunctionRef<void()> run, std::optional<Time> timeout) {
   Lock lock = enter();
-  const Ticket ticket = post(lock, std::move(call), timeout, nullptr);
-  gate(lock, ticket, kForever);
-  awaitTurn(lock, ticket);
+  const CallId callId = post(lock, std::move(call), timeout, nullptr);
+  gate(lock, callId, kForever);
+  awaitTurn(lock, callId);
   const std::exception_ptr error = attemptUnlocked(lock, run);
   launching_ = false;
-  job_->node_.finish(ticket, monotonicNow());
+  job_->node_.finish(callId, monotonicNow());
   changed_.notify_all();
   launchReady(lock);
   raiseAfterLaunch(lock, error, false);
 }
 
 void Channel::agreeOnCreation(Store* store, const std::string& name, const GpuClaim& gpu,
-                              Ballot ballot) {
+                              GpuChoice gpuChoice) {
   const CallPtr call = job_->noteCreation(name, members_);
   Call own =
       store != nullptr ? *job_->claimGpu(*store, group_, gpu, job_->claim(*store, call)) : *call;
-  own.ballot = ballot;
-  pass(std::make_shared<const Call>(std::move(own)), [] {});
+  own.creation.gpuChoice = gpuChoice;
+  runBlocking(std::make_shared<const Call>(std::move(own)), [] {});
 }
 
-void Channel::enqueue(CallPtr call, FunctionRef<Launched()> launch, Time patience,
-                      std::optional<Time> timeout,
-                      std::optional<FunctionRef<SummaryPtr()>> summarise) {
+void Channel::launchOnGpu(CallPtr call, FunctionRef<GpuLaunch()> launch, Time patience,
+                          std::optional<Time> timeout,
+                          std::optional<FunctionRef<SummaryPtr()>> summarise) {
   Lock lock = enter();
-  const Ticket ticket = post(lock, std::move(call), timeout, nullptr);
-  admit(lock, ticket, patience);
-  enterGpu(ticket, ++job_->launches_);
-  const bool ahead = !lane_->isMatched(ticket);
-  if (ticket.transfer) {
+  const CallId callId = post(lock, std::move(call), timeout, nullptr);
+  admit(lock, callId, patience);
+  enterGpu(callId, ++job_->launches_);
+  const bool ahead = !lane_->isMatched(callId);
+  if (callId.transfer) {
     job_->dispatch(lock, this);
   }
   // NCCL blocks in a group's first collective until the peers come, which is a wait like any.
-  const bool blocks = !ticket.transfer && !std::exchange(connected_, true) && ahead;
+  const bool blocks = !callId.transfer && !std::exchange(connected_, true) && ahead;
   const std::uint64_t wait =
-      blocks ? job_->node_.beginWait(threadId(), ticket, false, monotonicNow()) : 0;
-  Launched launched;
+      blocks ? job_->node_.beginWait(threadId(), callId, false, monotonicNow()) : 0;
+  GpuLaunch launched;
   const std::exception_ptr error = attemptUnlocked(lock, [&] { launched = launch(); });
   if (blocks) {
     job_->node_.endWait(wait);
   }
-  endTurn(ticket);
+  endTurn(callId);
   if (error) {
-    refused(lock, ticket, error, kCausePatience);
-  } else if (summarise && lane_ != nullptr && lane_->auditor().owes(ticket.number)) {
-    audit(lock, ticket, *summarise);
+    refused(lock, callId, error, kCausePatience);
+  } else if (summarise && lane_ != nullptr && lane_->valueChecker().owes(callId.number)) {
+    audit(lock, callId, *summarise);
   } else {
-    track(ticket, launched);
+    track(callId, launched);
     // A tick's worth of calls could be many, and waking a worker costs more than these few queries.
     constexpr std::size_t kCallsPerPoll = 128;
-    if (launched.marker && ++sincePoll_ >= kCallsPerPoll && !std::exchange(pollingGpu_, true)) {
+    if (launched.progress && ++sincePoll_ >= kCallsPerPoll && !std::exchange(pollingGpu_, true)) {
       pollGpu(lock);
     }
   }
@@ -143,97 +144,97 @@ void Channel::enqueue(CallPtr call, FunctionRef<Launched()> launch, Time patienc
   raiseAfterLaunch(lock, error, ahead || summarise);
 }
 
-void Channel::follow(CallPtr call, const Launched& launched, Time patience) {
+void Channel::follow(CallPtr call, const GpuLaunch& launched, Time patience) {
   Lock lock = enter();
-  const Ticket ticket = post(lock, std::move(call), std::nullopt, nullptr);
-  enterGpu(ticket, ++job_->launches_);
-  track(ticket, launched);
-  admit(lock, ticket, patience);
-  endTurn(ticket);
+  const CallId callId = post(lock, std::move(call), std::nullopt, nullptr);
+  enterGpu(callId, ++job_->launches_);
+  track(callId, launched);
+  admit(lock, callId, patience);
+  endTurn(callId);
   job_->dispatch(lock);
   raiseAfterLaunch(lock, nullptr, true);
 }
 
-void Channel::audit(Lock& lock, const Ticket& ticket, FunctionRef<SummaryPtr()> summarise) {
+void Channel::audit(Lock& lock, const CallId& callId, FunctionRef<SummaryPtr()> summarise) {
   SummaryPtr summary;
   const std::exception_ptr error = attemptUnlocked(lock, [&] { summary = summarise(); });
-  untrack(ticket);
+  untrack(callId);
   if (!failure_) {
-    auditing_.insert(ticket);
-    job_->node_.audit(ticket, std::move(summary), monotonicNow());
-    await(lock, ticket, kForever, false,
-          [&] { return failure_ || lane_ == nullptr || !auditing_.contains(ticket); });
+    checkingValues_.insert(callId);
+    job_->node_.audit(callId, std::move(summary), monotonicNow());
+    await(lock, callId, kForever, false,
+          [&] { return failure_ || lane_ == nullptr || !checkingValues_.contains(callId); });
   }
-  job_->node_.finish(ticket, monotonicNow());
+  job_->node_.finish(callId, monotonicNow());
   if (error && !failure_) {
     std::rethrow_exception(error);
   }
 }
 
-void Channel::endBatch(FunctionRef<Launched()> launch) {
+void Channel::endBatch(FunctionRef<GpuLaunch()> launch) {
   Lock lock = enter();
   const std::uint64_t number = ++job_->launches_;
-  std::vector<Ticket> batch;
+  std::vector<CallId> batch;
   for (OnGpu& entry : onGpu_) {
     if (entry.launch == 0) {
       entry.launch = number;
-      batch.push_back(entry.ticket);
-      if (entry.ticket.transfer && lane_ != nullptr) {
-        lane_->markWaited(entry.ticket.number, monotonicNow());
+      batch.push_back(entry.callId);
+      if (entry.callId.transfer && lane_ != nullptr) {
+        lane_->markWaited(entry.callId.number, monotonicNow());
       }
     }
   }
-  Launched launched;
+  GpuLaunch launched;
   const std::exception_ptr error = attemptUnlocked(lock, [&] { launched = launch(); });
-  for (const Ticket& ticket : batch) {
-    if (error && ticket == batch.front()) {
-      refused(lock, ticket, error, kCausePatience);
+  for (const CallId& callId : batch) {
+    if (error && callId == batch.front()) {
+      refused(lock, callId, error, kCausePatience);
     } else {
-      track(ticket, launched);
+      track(callId, launched);
     }
   }
   job_->dispatch(lock);
   raiseAfterLaunch(lock, error, true);
 }
 
-Channel::OnGpu* Channel::findOnGpu(const Ticket& ticket) {
+Channel::OnGpu* Channel::findOnGpu(const CallId& callId) {
   const auto found = std::find_if(onGpu_.rbegin(), onGpu_.rend(),
-                                  [&](const OnGpu& entry) { return entry.ticket == ticket; });
+                                  [&](const OnGpu& entry) { return entry.callId == callId; });
   return found == onGpu_.rend() ? nullptr : &*found;
 }
 
-void Channel::untrack(const Ticket& ticket) {
-  if (const auto found = std::ranges::find(onGpu_, ticket, &OnGpu::ticket); found != onGpu_.end()) {
+void Channel::untrack(const CallId& callId) {
+  if (const auto found = std::ranges::find(onGpu_, callId, &OnGpu::callId); found != onGpu_.end()) {
     onGpu_.erase(found);
   }
 }
 
-void Channel::track(const Ticket& ticket, const Launched& launched) {
-  OnGpu* entry = findOnGpu(ticket);
+void Channel::track(const CallId& callId, const GpuLaunch& launched) {
+  OnGpu* entry = findOnGpu(callId);
   if (entry == nullptr) {  // The lane has been closed.
     return;
   }
   if (launched.batched) {
     entry->launch = 0;
-    if (ticket.transfer && lane_ != nullptr) {
-      lane_->markWaited(ticket.number, std::nullopt);
+    if (callId.transfer && lane_ != nullptr) {
+      lane_->markWaited(callId.number, std::nullopt);
     }
-  } else if (launched.marker) {
-    entry->marker = launched.marker;
+  } else if (launched.progress) {
+    entry->progress = launched.progress;
     entry->stream = launched.stream;
   } else {
     untracked_ = true;
-    untrack(ticket);
-    leftGpu(ticket, monotonicNow());
+    untrack(callId);
+    leftGpu(callId, monotonicNow());
   }
 }
 
 /// A small send can be over before its recv is made. `matched` then finishes it.
-void Channel::leftGpu(const Ticket& ticket, Time now) {
-  if (ticket.transfer && lane_ != nullptr && !lane_->isMatched(ticket)) {
-    lane_->markWaited(ticket.number, std::nullopt);
+void Channel::leftGpu(const CallId& callId, Time now) {
+  if (callId.transfer && lane_ != nullptr && !lane_->isMatched(callId)) {
+    lane_->markWaited(callId.number, std::nullopt);
   } else {
-    job_->node_.finish(ticket, now);
+    job_->node_.finish(callId, now);
   }
 }
 
@@ -248,36 +249,36 @@ void Channel::pollGpuSoon() {
 
 /// The caller has set `pollingGpu_`.
 void Channel::pollGpu(Lock& lock) {
-  using State = Marker::State;
+  using State = GpuProgress::State;
   sincePoll_ = 0;
   std::ranges::copy_if(onGpu_, std::back_inserter(polled_),
-                       [](auto& e) { return e.marker != nullptr; });
+                       [](auto& e) { return e.progress != nullptr; });
   Seq collectivesDone = 0;
-  std::set<Ticket> done;
-  std::vector<Ticket> failed;
+  std::set<CallId> done;
+  std::vector<CallId> failed;
   bool broken = false;
   auto isBroken = hooks_.broken;
   attemptUnlocked(lock, [&] {
     broken = isBroken && (*std::exchange(isBroken, nullptr))();
     const auto isDone = [&](const OnGpu& entry) {
-      const State state = entry.marker->poll();
+      const State state = entry.progress->poll();
       if (state == State::Failed) {
-        failed.push_back(entry.ticket);
+        failed.push_back(entry.callId);
       }
       return state == State::Done;
     };
     const auto collectives =
         std::remove_if(polled_.begin(), polled_.end(), [&](const OnGpu& entry) {
-          if (entry.ticket.transfer && isDone(entry)) {
-            done.insert(entry.ticket);
+          if (entry.callId.transfer && isDone(entry)) {
+            done.insert(entry.callId);
           }
-          return entry.ticket.transfer;
+          return entry.callId.transfer;
         });
     // A communicator runs its collectives in order, so the end of one is that of all before it.
     for (auto low = polled_.begin(), high = collectives; low != high;) {
       const auto middle = low + (high - low) / 2;
       if (isDone(*middle)) {
-        collectivesDone = middle->ticket.number + 1;
+        collectivesDone = middle->callId.number + 1;
         low = middle + 1;
       } else {
         high = middle;
@@ -287,26 +288,26 @@ void Channel::pollGpu(Lock& lock) {
   polled_.clear();
   const Time now = monotonicNow();
   const auto ended = [&](const OnGpu& entry) {
-    const Ticket& ticket = entry.ticket;
-    return entry.marker && std::ranges::count(failed, ticket) == 0 &&
-           (ticket.transfer ? done.contains(ticket) : ticket.number < collectivesDone);
+    const CallId& callId = entry.callId;
+    return entry.progress && std::ranges::count(failed, callId) == 0 &&
+           (callId.transfer ? done.contains(callId) : callId.number < collectivesDone);
   };
   // Work that has failed is still on the GPU until it is aborted, and may block the program there.
   for (OnGpu& entry : onGpu_) {
-    if (entry.marker && !ended(entry) &&
-        (broken || std::ranges::count(failed, entry.ticket) != 0)) {
-      entry.marker = aborting_ ? entry.marker : nullptr;
-      if (lane_ != nullptr && !lane_->isOver(entry.ticket)) {
-        lane_->markBroken(entry.ticket, now, {});
+    if (entry.progress && !ended(entry) &&
+        (broken || std::ranges::count(failed, entry.callId) != 0)) {
+      entry.progress = aborting_ ? entry.progress : nullptr;
+      if (lane_ != nullptr && !lane_->isOver(entry.callId)) {
+        lane_->markBroken(entry.callId, now, {});
       }
     }
   }
   const auto over = [&](const OnGpu& entry) {
     if (ended(entry)) {
-      leftGpu(entry.ticket, now);
+      leftGpu(entry.callId, now);
       return true;
     }
-    return aborting_ && std::ranges::count(failed, entry.ticket) != 0;
+    return aborting_ && std::ranges::count(failed, entry.callId) != 0;
   };
   onGpu_.erase(std::remove_if(onGpu_.begin(), onGpu_.end(), over), onGpu_.end());
   pollingGpu_ = false;

@@ -22,8 +22,8 @@ void Channel::awaitCallbacks(Lock& lock) {
       return !entry.first.transfer && !entry.second->future().empty();
     });
     if (found != open_.end()) {
-      const Ticket ticket = found->first;
-      await(lock, ticket, kForever, true, [&] { return failure_ || !open_.contains(ticket); });
+      const CallId callId = found->first;
+      await(lock, callId, kForever, true, [&] { return failure_ || !open_.contains(callId); });
     } else if (settling_ == 0 || !changed_.wait_for(lock, lane_->spec().timeout,
                                                     [&] { return settling_ == 0 || failure_; })) {
       return;
@@ -31,24 +31,24 @@ void Channel::awaitCallbacks(Lock& lock) {
   }
 }
 
-void Channel::drain(Lock& lock, bool hurried) {
+void Channel::drain(Lock& lock, bool inError) {
   std::optional<Time> deadline;
   while (lane_ != nullptr) {
     const Time now = monotonicNow();
-    if ((hurried || failure_) && !deadline) {
+    if ((inError || failure_) && !deadline) {
       deadline = job_->hurriedUntil_ = job_->hurriedUntil_.value_or(now + kHurriedDrain);
     }
-    const std::optional<Ticket> ticket = lane_->firstUnfinished(hurried);
-    if ((!ticket && !lane_->owesWarnings()) || (deadline && now >= *deadline)) {
+    const std::optional<CallId> callId = lane_->firstUnfinished(inError);
+    if ((!callId && !lane_->owesWarnings()) || (deadline && now >= *deadline)) {
       return;
     }
-    if (!ticket) {
+    if (!callId) {
       changed_.wait_for(lock, Node::kTick);
       continue;
     }
     const bool hadFailed = failure_ != nullptr;
-    await(lock, *ticket, deadline ? *deadline - now : kForever, true, [&] {
-      return lane_ == nullptr || lane_->firstUnfinished(hurried) != ticket ||
+    await(lock, *callId, deadline ? *deadline - now : kForever, true, [&] {
+      return lane_ == nullptr || lane_->firstUnfinished(inError) != callId ||
              (failure_ && !hadFailed);
     });
   }
@@ -56,7 +56,7 @@ void Channel::drain(Lock& lock, bool hurried) {
 
 Channel::Closed Channel::close(const std::optional<Raised>& raised, Stack at) {
   if (job_->inherited()) {
-    return {.stranded = true};
+    return {.backendBusy = true};
   }
   const bool connecting = !connectBeforeLeaving(raised.has_value());
   Lock lock(job_->mutex_);
@@ -70,22 +70,22 @@ Channel::Closed Channel::close(const std::optional<Raised>& raised, Stack at) {
     lane_->beginClose(std::move(at), monotonicNow());
     for (const OnGpu& entry : onGpu_) {
       if (entry.launch == 0) {  // Its batch was never ended, so it will never run.
-        job_->node_.finish(entry.ticket, monotonicNow());
+        job_->node_.finish(entry.callId, monotonicNow());
       }
     }
     drain(lock, raised.has_value());
   }
   Closed closed{.failed = failure_ != nullptr,
-                .stranded = inFlight_ != 0 || !onGpu_.empty() || connecting};
+                .backendBusy = inFlight_ != 0 || !onGpu_.empty() || connecting};
   if (lane_ == nullptr) {
     return closed;
   }
   failLaterLaunches(monotonicNow());
-  brace(monotonicNow(), true);
+  markReadyToAbort(monotonicNow(), true);
   closed.aborting = aborting_;
   const Id id = std::exchange(lane_, nullptr)->spec().id;
   while (!open_.empty()) {
-    ended(Ticket(open_.begin()->first), failure_);
+    ended(CallId(open_.begin()->first), failure_);
   }
   collectives_.clear();
   job_->node_.close(id);

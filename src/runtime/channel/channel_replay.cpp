@@ -10,7 +10,7 @@
 
 namespace checked_nccl {
 
-void Channel::replay(std::span<const Recorded> calls, FunctionRef<Launched()> launch,
+void Channel::replay(std::span<const Recorded> calls, FunctionRef<GpuLaunch()> launch,
                      Time patience) {
   Job& job = *calls.front().channel->job_;
   Lock lock = job.enter();
@@ -30,9 +30,9 @@ void Channel::replay(std::span<const Recorded> calls, FunctionRef<Launched()> la
     posted.push_back({channel.get(), channel->post(lock, call, std::nullopt, nullptr)});
   }
   try {
-    for (const auto& [channel, ticket] : posted) {
-      channel->admit(lock, ticket, patience);
-      channel->endTurn(ticket);
+    for (const auto& [channel, callId] : posted) {
+      channel->admit(lock, callId, patience);
+      channel->endTurn(callId);
     }
     std::ranges::for_each(channels, [&](Channel* channel) { channel->raiseIfOver(lock); });
   } catch (const std::exception&) {
@@ -40,22 +40,22 @@ void Channel::replay(std::span<const Recorded> calls, FunctionRef<Launched()> la
     throw;
   }
   const std::uint64_t number = ++job.launches_;
-  for (const auto& [channel, ticket] : posted) {
-    channel->enterGpu(ticket, number);
+  for (const auto& [channel, callId] : posted) {
+    channel->enterGpu(callId, number);
   }
   job.dispatch(lock);
-  Launched launched;
+  GpuLaunch launched;
   const std::exception_ptr error = attemptUnlocked(lock, [&] { launched = launch(); });
   if (error) {
-    for (const auto& [channel, ticket] : posted) {
-      channel->refused(lock, ticket, error, Time{});
+    for (const auto& [channel, callId] : posted) {
+      channel->refused(lock, callId, error, Time{});
     }
   }
   for (Channel* channel : channels) {
     for (auto entry = channel->onGpu_.rbegin();
          entry != channel->onGpu_.rend() && entry->launch >= number; ++entry) {
       if (entry->launch == number) {
-        entry->marker = launched.marker;
+        entry->progress = launched.progress;
         entry->stream = launched.stream;
       }
     }
@@ -70,17 +70,17 @@ void Channel::withdraw(Lock& lock, std::span<const Posted> posted) {
   Job& job = *posted.front().channel->job_;
   const auto failed =
       std::ranges::find_if(posted, [](auto& call) { return call.channel->failure_ != nullptr; });
-  for (const auto& [channel, ticket] : posted) {
+  for (const auto& [channel, callId] : posted) {
     Lane* lane = channel->lane_;
     if (lane == nullptr || lane->failure()) {
       continue;
     }
     if (failed != posted.end()) {
-      job.node_.failBehind(*lane, ticket, failed->channel->failure_, monotonicNow());
+      job.node_.failBehind(*lane, callId, failed->channel->failure_, monotonicNow());
     } else {
-      channel->leaveLine(ticket);
-      lane->markBroken(ticket, monotonicNow(), "another group of this CUDA graph was destroyed");
-      job.node_.finish(ticket, monotonicNow());
+      channel->leaveLine(callId);
+      lane->markBroken(callId, monotonicNow(), "another group of this CUDA graph was destroyed");
+      job.node_.finish(callId, monotonicNow());
     }
   }
   job.dispatch(lock);

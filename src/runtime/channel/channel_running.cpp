@@ -82,23 +82,23 @@ void Channel::returned(const OperationPtr& operation, const std::exception_ptr& 
   SummaryPtr summary = error ? nullptr : operation->summarise();
   Lock lock(job_->mutex_);
   operation->summary_ = std::move(summary);
-  const Ticket ticket = operation->ticket_;
+  const CallId callId = operation->callId_;
   operation->returned_ = true;
   --inFlight_;
   changed_.notify_all();
-  if (!open_.contains(ticket)) {
+  if (!open_.contains(callId)) {
     return;
   }
   if (error) {
     // The inner backend's error is often the echo of a peer's death, which has a better report.
     operation->error_ = error;
-    lane_->markBroken(ticket, monotonicNow(), rejection);
+    lane_->markBroken(callId, monotonicNow(), rejection);
     if (failure_) {
-      job_->node_.finish(ticket, monotonicNow());
-      ended(ticket, failure_);
+      job_->node_.finish(callId, monotonicNow());
+      ended(callId, failure_);
     }
   } else if (operation->matched_ && conclude(*operation)) {  // No result precedes agreement.
-    open_.erase(ticket);
+    open_.erase(callId);
     ++settling_;
     const bool settled = settle(lock, *operation, !insideLaunch);
     if (!settled) {
@@ -108,17 +108,17 @@ void Channel::returned(const OperationPtr& operation, const std::exception_ptr& 
   job_->dispatch(lock);
 }
 
-void Channel::ended(const Ticket& ticket, const ReportPtr& report) {
+void Channel::ended(const CallId& callId, const ReportPtr& report) {
   ownCallFailed_ = ownCallFailed_ || report;
-  auditing_.erase(ticket);
-  if (report && !open_.contains(ticket) && (untracked_ || findOnGpu(ticket) != nullptr)) {
+  checkingValues_.erase(callId);
+  if (report && !open_.contains(callId) && (untracked_ || findOnGpu(callId) != nullptr)) {
     ranAhead_ = true;
   }
   if (!report) {
-    untrack(ticket);
+    untrack(callId);
   }
-  leaveLine(ticket);
-  if (auto entry = open_.extract(ticket)) {
+  leaveLine(callId);
+  if (auto entry = open_.extract(callId)) {
     OperationPtr& operation = entry.mapped();
     std::erase(transfers_, operation);
     operation->report_ = report;

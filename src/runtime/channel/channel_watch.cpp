@@ -29,7 +29,7 @@ void Channel::watch(Time now) {
   // The report may have reached the program by another group, before it failed this one.
   told_ = told_ || (failure_ && job_->reporter_.delivered(failure_));
   failLaterLaunches(now);
-  brace(now, false);
+  markReadyToAbort(now, false);
   if (!ranAhead_ || told_) {
     return;
   }
@@ -51,9 +51,9 @@ void Channel::watch(Time now) {
 void Channel::watchInterrupt() {
   const auto oldest = open_.empty() ? std::nullopt : std::optional(open_.begin()->first);
   const bool stalled = std::exchange(oldestAtLastTick_, oldest) == oldest && oldest;
-  const std::vector<Ticket> awaited = stalled ? awaitedFutures() : std::vector<Ticket>{};
+  const std::vector<CallId> awaited = stalled ? awaitedFutures() : std::vector<CallId>{};
   const auto main = std::ranges::find(awaited, std::int64_t{::getpid()},
-                                      [&](const Ticket& t) { return open_.at(t)->thread_; });
+                                      [&](const CallId& t) { return open_.at(t)->thread_; });
   const bool wanted = main != awaited.end();
   if ((std::exchange(watchingInterrupt_, wanted) || wanted) && interruption::watch(wanted) &&
       wanted) {
@@ -66,9 +66,9 @@ void Channel::watchInterrupt() {
 }
 
 /// A wait on a future never enters this library, but the kernel knows what a thread sleeps on.
-std::vector<Ticket> Channel::awaitedFutures() const {
+std::vector<CallId> Channel::awaitedFutures() const {
   constexpr std::size_t kMostProbed = 64;
-  std::vector<Ticket> awaited;
+  std::vector<CallId> awaited;
   std::map<std::int64_t, std::uintptr_t> sleepers;
   std::size_t probed = 0;
   for (auto entry = open_.begin(); entry != open_.end() && ++probed <= kMostProbed; ++entry) {
@@ -87,15 +87,15 @@ std::vector<Ticket> Channel::awaitedFutures() const {
 }
 
 void Channel::describe(Status& status) {
-  for (const Ticket& ticket : awaitedFutures()) {
-    if (std::optional<Wait> wait = job_->node_.describeWait(open_.at(ticket)->thread_, ticket)) {
+  for (const CallId& callId : awaitedFutures()) {
+    if (std::optional<Wait> wait = job_->node_.describeWait(open_.at(callId)->thread_, callId)) {
       status.waits.push_back(std::move(*wait));
     }
   }
   constexpr std::size_t kMostListed = 16;
   for (std::size_t i = 0; i < std::min(onGpu_.size(), kMostListed); ++i) {
     const OnGpu& entry = onGpu_[i];
-    if (auto wait = entry.launch != 0 ? job_->node_.describeWait(0, entry.ticket) : std::nullopt) {
+    if (auto wait = entry.launch != 0 ? job_->node_.describeWait(0, entry.callId) : std::nullopt) {
       wait->launch = entry.launch;
       wait->stream = entry.stream;
       status.queue.push_back(std::move(*wait));

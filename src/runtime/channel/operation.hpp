@@ -40,7 +40,7 @@ class Operation {
   /// For an audited call that has ended without an error: looks at its result, which takes a while.
   virtual SummaryPtr summarise() { return nullptr; }
 
-  const Ticket& ticket() const { return ticket_; }
+  const CallId& callId() const { return callId_; }
   bool ended() const { return ended_.load(); }
 
   /// Valid once `ended`.
@@ -50,7 +50,7 @@ class Operation {
   friend class Channel;
 
   // Guarded by the job's lock.
-  Ticket ticket_;
+  CallId callId_;
   Rank sender_ = kAnyRank;
   std::int64_t thread_ = 0;
   bool matched_ = false;
@@ -75,21 +75,21 @@ class Attempt {
 };
 
 /// Tells whether a GPU has got past some point, without waiting for it.
-class Marker {
+class GpuProgress {
  public:
   enum class State : std::uint8_t { Pending, Done, Failed };
 
-  virtual ~Marker() = default;
+  virtual ~GpuProgress() = default;
 
   /// Calls into the GPU's driver, which can hang, so the monitor never asks.
   virtual State poll() = 0;
 };
 
 /// What is known of a launch that returned before its work was done.
-struct Launched {
-  std::shared_ptr<Marker> marker;  ///< Null where its end cannot be learnt.
-  std::uint64_t stream = 0;        ///< Launches with the same one run in turn. 0 if not known.
-  bool batched = false;            ///< It reaches the GPU only at `Channel::endBatch`.
+struct GpuLaunch {
+  std::shared_ptr<GpuProgress> progress;  ///< Null where its end cannot be learnt.
+  std::uint64_t stream = 0;  ///< Launches with the same one run in turn. 0 if not known.
+  bool batched = false;      ///< It reaches the GPU only at `Channel::endBatch`.
 };
 
 }  // namespace checked_nccl

@@ -131,7 +131,7 @@ Network::Handlers Job::handlers() {
                 termination::hold();
                 monitor([&](Time now) { node_.peerGone(rank, now); });
               },
-          .bell = [this] { monitor([&](Time now) { node_.poll(now); }); },
+          .woken = [this] { monitor([&](Time now) { node_.poll(now); }); },
           .tick = [this] { monitor([&](Time now) { tick(now); }); }};
 }
 
@@ -173,7 +173,7 @@ void Job::startAborts(Time delay) {
 
 void Job::yieldToTermination() {
   if (termination::requested() && !reporter_.printAll()) {
-    Ranks gone = node_.acquaintances();
+    Ranks gone = node_.knownRanks();
     std::erase_if(gone, [&](Rank other) { return node_.departure(other) == nullptr; });
     printLine(cat("checked_nccl: notice: rank ", rank(), " was terminated after ", rankList(gone),
                   " had ended"));
@@ -196,19 +196,19 @@ void Job::abandonProcess(const ReportPtr& report, const std::string& why) {
 void Job::dispatch(Lock& lock, const Channel* active) {
   for (std::size_t i = 0; i < events_.size(); ++i) {  // Acting on one can add more.
     const Event event = events_[i];
-    const auto found = channels_.find(event.ticket.lane);
+    const auto found = channels_.find(event.callId.lane);
     if (found == channels_.end()) {
       continue;
     }
     Channel& channel = *found->second;
     if (event.type == Event::Type::Matched) {
-      channel.matched(event.ticket, event.sender);
+      channel.matched(event.callId, event.sender);
     } else if (event.type == Event::Type::Held) {
       channel.changed_.notify_all();
-    } else if (event.type == Event::Type::Cleared) {
-      channel.cleared(event.ticket);
+    } else if (event.type == Event::Type::ValuesCleared) {
+      channel.cleared(event.callId);
     } else if (event.type == Event::Type::Ended) {
-      channel.ended(event.ticket, event.report);
+      channel.ended(event.callId, event.report);
     } else if (event.type == Event::Type::Connect) {
       channel.connectRequested();
     } else {
@@ -217,7 +217,7 @@ void Job::dispatch(Lock& lock, const Channel* active) {
   }
   // Only now, so that nothing is launched that a later event of the same step has ended.
   for (const Event& event : events_) {
-    const auto found = channels_.find(event.ticket.lane);
+    const auto found = channels_.find(event.callId.lane);
     if (found != channels_.end() && found->second.get() != active) {
       found->second->launchSoon();
     }
@@ -243,7 +243,7 @@ void Job::dispatch(Lock& lock, const Channel* active) {
 }
 
 void Job::send(Rank to, const Message& message) {
-  tallies_ += std::holds_alternative<Tally>(message) ? 1 : 0;
+  voteMessages_ += std::holds_alternative<MergedVotes>(message) ? 1 : 0;
   network_.send(to, encode(message));
 }
 
@@ -251,14 +251,14 @@ std::shared_ptr<void> Job::shareBoard(Id lane, std::size_t bytes, const Ranks& o
   return network_.shareBoard(lane, bytes, others);
 }
 
-void Job::matched(const Ticket& ticket, Rank sender) {
-  events_.push_back({Event::Type::Matched, ticket, sender});
+void Job::matched(const CallId& callId, Rank sender) {
+  events_.push_back({Event::Type::Matched, callId, sender});
 }
 
-void Job::cleared(const Ticket& ticket) { events_.push_back({Event::Type::Cleared, ticket}); }
+void Job::cleared(const CallId& callId) { events_.push_back({Event::Type::ValuesCleared, callId}); }
 
-void Job::ended(const Ticket& ticket, const ReportPtr& report) {
-  events_.push_back({Event::Type::Ended, ticket, kAnyRank, report});
+void Job::ended(const CallId& callId, const ReportPtr& report) {
+  events_.push_back({Event::Type::Ended, callId, kAnyRank, report});
 }
 
 void Job::failed(Id lane, const ReportPtr& report) {
@@ -348,7 +348,7 @@ std::shared_ptr<Channel> Job::open(const ChannelSpec& spec) {
 TraceFile Job::trace(const char* reason) {
   const TraceHeader header{.job = firstMeeting_,
                            .rank = rank(),
-                           .worldSize = node_.acquaintances().size(),
+                           .worldSize = node_.knownRanks().size(),
                            .host = hostName(),
                            .reason = reason,
                            .reports = reports_,
@@ -378,7 +378,7 @@ std::string Job::stats() {
 
 Job::Footprint Job::footprint() {
   const Lock lock(mutex_);
-  return {tallies_, network_.connections()};
+  return {voteMessages_, network_.connections()};
 }
 
 void Job::setModel(ModelState model) {

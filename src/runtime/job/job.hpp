@@ -80,7 +80,7 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
 
   /// What this rank has asked of the network, for comparing real jobs with the simulation.
   struct Footprint {
-    std::size_t tallies = 0;
+    std::size_t voteMessages = 0;
     std::size_t connections = 0;
   };
   Footprint footprint();
@@ -93,21 +93,21 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   using Lock = std::unique_lock<std::mutex>;
 
   struct Event {
-    enum class Type : std::uint8_t { Matched, Held, Cleared, Ended, Failed, Connect } type;
-    Ticket ticket;
+    enum class Type : std::uint8_t { Matched, Held, ValuesCleared, Ended, Failed, Connect } type;
+    CallId callId;
     Rank sender = kAnyRank;
     ReportPtr report;
   };
 
   void send(Rank to, const Message& message) override;
-  void ring(Rank rank) override { network_.ring(rank); }
+  void wake(Rank rank) override { network_.wake(rank); }
   std::shared_ptr<void> shareBoard(Id lane, std::size_t bytes, const Ranks& others) override;
   std::uint64_t hostOf(Rank rank) override { return network_.hostOf(rank); }
   bool reachable(Rank rank) override { return network_.reachable(rank); }
-  void matched(const Ticket& ticket, Rank sender) override;
-  void held(const Ticket& ticket) override { events_.push_back({Event::Type::Held, ticket}); }
-  void cleared(const Ticket& ticket) override;
-  void ended(const Ticket& ticket, const ReportPtr& report) override;
+  void matched(const CallId& callId, Rank sender) override;
+  void held(const CallId& callId) override { events_.push_back({Event::Type::Held, callId}); }
+  void cleared(const CallId& callId) override;
+  void ended(const CallId& callId, const ReportPtr& report) override;
   void failed(Id lane, const ReportPtr& report) override;
   void connectBackend(Id lane) override { events_.push_back({Event::Type::Connect, {lane}}); }
   void publish(const ReportPtr& report, bool author) override;
@@ -154,7 +154,7 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   std::vector<std::string> notices_;
   std::vector<std::uint64_t> reports_;  ///< The ids of all that were published.
   std::uint64_t launches_ = 0;
-  std::size_t tallies_ = 0;
+  std::size_t voteMessages_ = 0;
   std::unordered_set<std::int64_t> callers_;
   std::size_t waitingCallbacks_ = 0;
   std::map<std::string, ModelState> models_;

@@ -11,29 +11,30 @@ namespace checked_nccl {
 
 CallPtr Job::noteCreation(const std::string& name, Ranks members) {
   auto call = std::make_shared<const Call>(
-      Call{.op = Op::NewGroup, .members = std::move(members), .site = interpreter().site()});
+      Call{.op = Op::NewGroup, .creation = {std::move(members)}, .site = interpreter().site()});
   const Lock lock(mutex_);
   node_.noteCreation(name, call);
   return call;
 }
 
 CallPtr Job::claim(Store& store, const CallPtr& creation) {
-  const std::string value = cat(hashOf(creation->members), " ", rankList(creation->members));
+  const std::string value =
+      cat(hashOf(creation->creation.members), " ", rankList(creation->creation.members));
   Call call = *creation;
   Lock lock(mutex_);
   const std::string key = cat("checked_nccl/", meeting_, "/members");
   lock.unlock();
   if (const std::string first = store.claim(key, value); first != value) {
-    call.invalid = cat("other ranks made this group of ", first.substr(first.find(' ') + 1));
+    call.flaw.why = cat("other ranks made this group of ", first.substr(first.find(' ') + 1));
   }
   return std::make_shared<const Call>(std::move(call));
 }
 
 void Job::claimLate(Store& store, const ChannelSpec& spec, const CallPtr& creation) {
-  if (CallPtr call = claim(store, creation); !call->invalid.empty()) {
+  if (CallPtr call = claim(store, creation); !call->flaw.why.empty()) {
     const std::shared_ptr<Channel> channel = open(spec);
     try {
-      channel->pass(std::move(call), [] {});
+      channel->runBlocking(std::move(call), [] {});
     } catch (const std::exception&) {
       channel->close(std::nullopt);
       throw;
@@ -52,8 +53,8 @@ CallPtr Job::claimGpu(Store& store, Id group, const GpuClaim& gpu, CallPtr call)
     return call;
   }
   Call clash = *call;
-  clash.invalid = cat("rank ", rank(), " uses the same GPU as rank ", first, ", its ", gpu.name);
-  clash.remedy =
+  clash.flaw.why = cat("rank ", rank(), " uses the same GPU as rank ", first, ", its ", gpu.name);
+  clash.flaw.remedy =
       "NCCL needs a GPU for each rank. Call torch.cuda.set_device(local_rank) before making "
       "tensors, and start no more ranks on a host than it has GPUs.";
   return std::make_shared<const Call>(std::move(clash));

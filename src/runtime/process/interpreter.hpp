@@ -17,10 +17,7 @@ namespace checked_nccl {
 
 /// What a thread's calls are marked with.
 struct Context {
-  std::string label;
-  bool anyLabel = false;
-  bool unchecked = false;
-  std::vector<Parameter> parameters;  ///< Of the model that DDP is being built around.
+  Marks marks;
   std::optional<ValueChecks> values;  ///< In place of those of the settings.
 };
 using ContextPtr = std::shared_ptr<const Context>;

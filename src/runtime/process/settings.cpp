@@ -176,7 +176,7 @@ Settings Settings::parse(const std::map<std::string, std::string>& environment) 
   settings.reportDir = reader.text("CHECKED_NCCL_REPORT_DIR");
   settings.sites =
       reader.choice<SitePolicy>("CHECKED_NCCL_CALLSITES", kSiteNames).value_or(settings.sites);
-  settings.launch = reader.choice<Launch>("CHECKED_NCCL_LAUNCH", kLaunchNames);
+  settings.launch = reader.choice<LaunchPolicy>("CHECKED_NCCL_LAUNCH", kLaunchNames);
   settings.stall = reader.duration("CHECKED_NCCL_STALL_S", settings.stall, false);
   settings.exitAfter = reader.duration("CHECKED_NCCL_EXIT_S", settings.exitAfter, true);
   settings.hostLabel = lowered(reader.text("CHECKED_NCCL_HOST_ID"));

@@ -11,14 +11,14 @@
 
 namespace checked_nccl {
 
-enum class Launch : std::uint8_t { Defer, Gate, Watch };
+enum class LaunchPolicy : std::uint8_t { Defer, Gate, Watch };
 
 /// The CHECKED_NCCL* environment variables. docs/reference.md describes each.
 struct Settings {
   std::optional<bool> enabled;
   std::string reportDir;
   SitePolicy sites = SitePolicy::Warn;
-  std::optional<Launch> launch;
+  std::optional<LaunchPolicy> launch;
   Time stall = std::chrono::seconds(30);
   Time exitAfter = std::chrono::seconds(10);
   Time longestTimeout = kForever;

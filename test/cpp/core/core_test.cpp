@@ -24,8 +24,8 @@ Call randomCall(std::mt19937& random) {
   const std::vector<std::vector<std::int64_t>> shapes = {{6}, {2, 3}, {3, 2}, {1, 6}, {2, 1, 3},
                                                          {},  {1},    {0},    {0, 3}, {7}};
   Call call = makeCall(rarely() ? Op::AllGather : Op::AllReduce, {});
-  call.piecewise = rarely();
-  call.factor = rarely() ? "0.5" : "";
+  call.form.piecewise = rarely();
+  call.reduction.factor = rarely() ? "0.5" : "";
   call.tensors.resize(rarely() ? 2 : 1);
   for (TensorSpec& tensor : call.tensors) {
     tensor = {.dtype = rarely() ? "int32" : "float32",
@@ -33,13 +33,13 @@ Call randomCall(std::mt19937& random) {
               .order = rarely() ? std::vector{1, 0} : std::vector<int>{},
               .sparseDims = rarely() ? 1 : -1};
   }
-  call.reduction = rarely() ? "MAX" : "SUM";
-  call.label = rarely() ? "loss" : "";
-  call.anyLabel = rarely();
-  call.perRank = rarely();
+  call.reduction.name = rarely() ? "MAX" : "SUM";
+  call.marks.label = rarely() ? "loss" : "";
+  call.marks.anyLabel = rarely();
+  call.form.perRank = rarely();
   call.peer = rarely() ? 1 : 0;
-  call.members = rarely() ? Ranks{0, 1} : Ranks{};
-  call.parameters.resize(rarely() ? 1 : 0, {rarely() ? "a" : "b", "float32[2]"});
+  call.creation.members = rarely() ? Ranks{0, 1} : Ranks{};
+  call.marks.parameters.resize(rarely() ? 1 : 0, {rarely() ? "a" : "b", "float32[2]"});
   return call;
 }
 
@@ -69,8 +69,8 @@ TEST(Vote, AllToAllPartsMustAgreePairwiseNotJustInTotal) {
   const auto call = [](const std::vector<int>& sends, const std::vector<int>& recvs) {
     Call made{.op = Op::AllToAllSingle};
     for (std::size_t i = 0; i < sends.size(); ++i) {
-      made.sends.push_back({"float32", {sends[i]}});
-      made.recvs.push_back({"float32", {recvs[i]}});
+      made.form.sends.push_back({"float32", {sends[i]}});
+      made.form.recvs.push_back({"float32", {recvs[i]}});
     }
     return made;
   };
@@ -85,8 +85,9 @@ TEST(Vote, TheMembersOfEachChildOfASplitMustListTheSameRanks) {
       const auto own = std::ranges::find(child, static_cast<Rank>(calls.size()));
       calls.push_back(
           {.op = Op::SplitGroup,
-           .child = child,
-           .childPlace = own == child.end() ? -1 : static_cast<int>(own - child.begin())});
+           .creation = {
+               .child = child,
+               .childPlace = own == child.end() ? -1 : static_cast<int>(own - child.begin())}});
     }
     return merged(calls).approves(SitePolicy::Warn);
   };

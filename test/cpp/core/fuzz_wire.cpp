@@ -28,7 +28,7 @@ void check(std::string_view payload) {
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   const std::string_view bytes(reinterpret_cast<const char*>(data), size);
-  checked_nccl::FrameReader reader;
+  checked_nccl::PacketReader reader;
   for (const std::string_view half : {bytes.substr(0, size / 2), bytes.substr(size / 2)}) {
     reader.feed(half);
     while (const auto payload = reader.next()) {

@@ -92,9 +92,9 @@ TEST(Values, EachRankMayHaveAFactorOfItsOwn) {
     }
     Summaries summaries = summarise(inputs, reduce(terms, Element::Float32), Element::Float32);
     for (auto& [rank, summary] : summaries) {
-      Summary own = *summary;
+      ValueSummary own = *summary;
       own.arithmetic->factor = meant.at(static_cast<std::size_t>(rank));
-      summary = std::make_shared<const Summary>(own);
+      summary = std::make_shared<const ValueSummary>(own);
     }
     return diagnoseValues(summaries);
   };

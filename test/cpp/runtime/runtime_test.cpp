@@ -50,17 +50,18 @@ struct Member {
   std::shared_ptr<Channel> channel;
 
   OperationPtr start(
-      Call call, Launch policy = Launch::Defer, std::function<void()> onLaunch = [] {}) const {
+      Call call, LaunchPolicy policy = LaunchPolicy::Defer,
+      std::function<void()> onLaunch = [] {}) const {
     auto operation = std::make_shared<FakeOperation>(std::move(onLaunch));
     channel->submit(shared(std::move(call)), operation, policy);
     return operation;
   }
-  void enqueue(Call call, const std::function<void()>& launch, Time patience) const {
+  void launchOnGpu(Call call, const std::function<void()>& launch, Time patience) const {
     const auto untracked = [&] {
       launch();
-      return Launched{};
+      return GpuLaunch{};
     };
-    channel->enqueue(shared(std::move(call)), untracked, patience, std::nullopt);
+    channel->launchOnGpu(shared(std::move(call)), untracked, patience, std::nullopt);
   }
   void run(Call call) const { channel->wait(*start(std::move(call))); }
 };
@@ -105,7 +106,7 @@ TEST_P(Runtime, LaunchesInCallOrderUnderAMixOfPolicies) {
     std::atomic<int> launched = 0;
     std::vector<OperationPtr> operations;
     for (int i = 0; i < kCalls; ++i) {
-      const auto policy = static_cast<Launch>((i / 100 + member.rank) % 3);
+      const auto policy = static_cast<LaunchPolicy>((i / 100 + member.rank) % 3);
       operations.push_back(member.start(makeCall(Op::AllReduce, {i}), policy,
                                         [&launched, i] { EXPECT_EQ(launched++, i); }));
     }
@@ -123,7 +124,7 @@ TEST_P(Runtime, EveryRankGetsOneReportAndNoneLaunches) {
     const OperationPtr sound = member.start(makeCall(Op::AllReduce, {1}));
     const std::string error = errorOf([&] {
       member.channel->wait(*member.start(makeCall(Op::AllReduce, {member.rank == 2 ? 3 : 4}),
-                                         Launch::Defer, [] { ADD_FAILURE() << "launched"; }));
+                                         LaunchPolicy::Defer, [] { ADD_FAILURE() << "launched"; }));
     });
     EXPECT_TRUE(member.channel->wait(*sound));
     EXPECT_EQ(errorOf([&] { member.run(makeCall(Op::Barrier, {})); }), error);
@@ -140,7 +141,7 @@ TEST_P(Runtime, AGateGivesWayAndThenTheLastRankHoldsBack) {
   std::latch judged(2);
   runJob(2, GetParam(), [&](const Member& member) {
     const auto pass = [&](std::int64_t size, const std::function<void()>& launch) {
-      member.enqueue(makeCall(Op::AllReduce, {size}), launch, Channel::kGatePatience);
+      member.launchOnGpu(makeCall(Op::AllReduce, {size}), launch, Channel::kGatePatience);
     };
     if (member.rank == 0) {
       member.channel->setHooks({.abort = [&] { aborted.set_value(); }});
@@ -169,7 +170,7 @@ TEST(NewGroup, OneRankHoldsBackUnderWatchEvenIfTheBoardComesAfterTheCall) {
       std::this_thread::sleep_for(member.rank == 0 ? 10ms : 0ms);  // Rank 0 makes the board.
       const Member fresh{member.rank, member.job, member.job->open({"1", "", "cuda", {0, 1}, 30s})};
       errorOf([&] {
-        fresh.enqueue(makeCall(Op::AllReduce, {member.rank + 1}), [&] { ++launched; }, Time{});
+        fresh.launchOnGpu(makeCall(Op::AllReduce, {member.rank + 1}), [&] { ++launched; }, Time{});
       });
       step.arrive_and_wait();
       fresh.channel->close(std::nullopt);
@@ -183,35 +184,35 @@ TEST(Abort, WaitsForEveryMemberOfALargeGroupThatHasLaunched) {
   std::latch launched(kSize - 1);
   std::atomic<int> told = 0;
   std::latch finished(kSize);
-  runJob(kSize, 1,
-         [&](const Member& member) {
-           Member gpu = member;
-           gpu.channel =
-               member.job->open({"0", "default_pg", "cuda", member.channel->members(), 30s});
-           std::promise<void> aborted;
-           gpu.channel->setHooks({.abort = [&] {
-             EXPECT_EQ(told, kSize - 1);
-             aborted.set_value();
-           }});
-           const auto call = [&](std::int64_t size) {
-             return errorOf([&] { gpu.enqueue(makeCall(Op::AllReduce, {size}), [] {}, Time{}); });
-           };
-           if (member.rank == 1) {
-             launched.wait();
-             EXPECT_THAT(call(2), HasSubstr("rank 1 differs"));
-           } else {
-             call(1);
-             launched.count_down();
-             std::this_thread::sleep_for(member.rank == kSize - 1 ? 1500ms : 0ms);
-             for (++told; call(1) == "no error";) {
-               std::this_thread::sleep_for(50ms);
-             }
-             EXPECT_EQ(aborted.get_future().wait_for(30s), std::future_status::ready);
-           }
-           finished.arrive_and_wait();
-           gpu.channel->close(std::nullopt);
-         },
-         {.exitAfter = {}});
+  runJob(
+      kSize, 1,
+      [&](const Member& member) {
+        Member gpu = member;
+        gpu.channel = member.job->open({"0", "default_pg", "cuda", member.channel->members(), 30s});
+        std::promise<void> aborted;
+        gpu.channel->setHooks({.abort = [&] {
+          EXPECT_EQ(told, kSize - 1);
+          aborted.set_value();
+        }});
+        const auto call = [&](std::int64_t size) {
+          return errorOf([&] { gpu.launchOnGpu(makeCall(Op::AllReduce, {size}), [] {}, Time{}); });
+        };
+        if (member.rank == 1) {
+          launched.wait();
+          EXPECT_THAT(call(2), HasSubstr("rank 1 differs"));
+        } else {
+          call(1);
+          launched.count_down();
+          std::this_thread::sleep_for(member.rank == kSize - 1 ? 1500ms : 0ms);
+          for (++told; call(1) == "no error";) {
+            std::this_thread::sleep_for(50ms);
+          }
+          EXPECT_EQ(aborted.get_future().wait_for(30s), std::future_status::ready);
+        }
+        finished.arrive_and_wait();
+        gpu.channel->close(std::nullopt);
+      },
+      {.exitAfter = {}});
 }
 
 TEST(Abort, OfARankThatLeavesComesWhenABlockedPeerWouldHaveBeenEnded) {
@@ -223,11 +224,12 @@ TEST(Abort, OfARankThatLeavesComesWhenABlockedPeerWouldHaveBeenEnded) {
              left.wait();
              return;
            }
-           struct Stuck final : Marker {
+           struct Stuck final : GpuProgress {
              State poll() override { return State::Pending; }
            };
-           member.channel->enqueue(shared(makeCall(Op::AllReduce, {1})),
-                                   [] { return Launched{std::make_shared<Stuck>()}; }, Time{}, {});
+           member.channel->launchOnGpu(shared(makeCall(Op::AllReduce, {1})),
+                                       [] { return GpuLaunch{std::make_shared<Stuck>()}; }, Time{},
+                                       {});
            member.channel->setHooks({.abort = [&, start = monotonicNow()] {
              aborted.set_value(monotonicNow() - start);
            }});
@@ -245,7 +247,7 @@ TEST_P(Runtime, ThreadsExchangeMessagesBesideCollectives) {
     std::atomic<int> launched = 0;
     const auto repeat = [&](const Call& call) {
       for (int i = 0; i < 200; ++i) {
-        member.channel->wait(*member.start(call, Launch::Defer, [&] { ++launched; }));
+        member.channel->wait(*member.start(call, LaunchPolicy::Defer, [&] { ++launched; }));
       }
     };
     {
@@ -275,9 +277,10 @@ TEST_P(Runtime, ACallThatOnlyOneRanksBackendRefusesFailsTheOthers) {
     const Call call = makeCall(Op::AllReduce, {1});
     OperationPtr operation = std::make_shared<FakeOperation>([] {}, kForever);
     if (member.rank == 1) {
-      operation = member.start(call, Launch::Defer, [] { throw std::runtime_error("no memory"); });
+      operation =
+          member.start(call, LaunchPolicy::Defer, [] { throw std::runtime_error("no memory"); });
     } else {
-      member.channel->submit(shared(call), operation, Launch::Defer);
+      member.channel->submit(shared(call), operation, LaunchPolicy::Defer);
     }
     EXPECT_THAT(errorOf([&] { member.channel->wait(*operation); }), HasSubstr("no memory"));
   });
@@ -286,7 +289,8 @@ TEST_P(Runtime, ACallThatOnlyOneRanksBackendRefusesFailsTheOthers) {
 TEST(LongOperation, IsNoTimeoutWhileEveryRankIsInIt) {
   runJob(2, 1, [](const Member& member) {
     const auto operation = std::make_shared<FakeOperation>([] {}, 3s);
-    member.channel->submit(shared(makeCall(Op::AllReduce, {1})), operation, Launch::Defer, 1s);
+    member.channel->submit(shared(makeCall(Op::AllReduce, {1})), operation, LaunchPolicy::Defer,
+                           1s);
     EXPECT_TRUE(member.channel->wait(*operation));
   });
 }
@@ -297,9 +301,10 @@ TEST_P(Runtime, RanksThatChooseDifferentDevicesGetAMismatch) {
     member.channel->setTimeout(2s);
     Call call = makeCall(Op::AllReduce, {1});
     call.device = member.rank == 1 ? "cpu" : "cuda";
-    EXPECT_THAT(
-        errorOf([&] { member.rank == 1 ? member.run(call) : gpu->pass(shared(call), [] {}); }),
-        HasSubstr("rank 1 differs in device"));
+    EXPECT_THAT(errorOf([&] {
+                  member.rank == 1 ? member.run(call) : gpu->runBlocking(shared(call), [] {});
+                }),
+                HasSubstr("rank 1 differs in device"));
     gpu->close(std::nullopt);
   });
 }
@@ -309,7 +314,7 @@ TEST(RuntimeDeathTest, AProgramThatIsBlockedBehindItsLaunchIsEnded) {
   const auto program = [](const Member& member) {
     errorOf([&] {
       const auto blockOnTheGpu = [] { std::this_thread::sleep_for(60s); };
-      member.enqueue(makeCall(Op::AllReduce, {member.rank}), blockOnTheGpu, Time{});
+      member.launchOnGpu(makeCall(Op::AllReduce, {member.rank}), blockOnTheGpu, Time{});
     });
   };
   EXPECT_EXIT(runJob(2, 2, program, {.exitAfter = 200ms}), testing::ExitedWithCode(70),

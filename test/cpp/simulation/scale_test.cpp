@@ -11,7 +11,7 @@ using testing::HasSubstr;
 TEST(Scale, AgreementDeepensWithTheLogarithmOfTheHostsAndNoRankSendsMore) {
   const auto hops = [](Rank hosts) {
     const Outcome outcome = simulateAgreement(largeJob(hosts, 1, 1));
-    EXPECT_LE(outcome.mostTallies, Agreement::kFanOut + 1);
+    EXPECT_LE(outcome.mostVoteMessages, Agreement::kFanOut + 1);
     EXPECT_LE(outcome.mostPeers, Agreement::kFanOut + 1);
     return outcome.lastMatch / kHop;
   };

@@ -25,7 +25,7 @@ using namespace std::chrono_literals;
 enum class Fault : std::uint8_t {
   None,
   Shape,
-  Misfit,
+  TransferMismatch,
   Exit,
   Raise,
   Die,
@@ -93,7 +93,9 @@ class Author {
     const std::size_t audit = values ? 0 : below(16);  // Mostly none; at times on some ranks only.
     for (const Rank rank : scenario.groups[group]) {
       Call call = makeCall(Op::AllReduce, {rank == odd && !values ? 9 : size}, line);
-      call.audited = audit < 3 || (audit == 3 && below(2) == 0);
+      if (audit < 3 || (audit == 3 && below(2) == 0)) {
+        call.valueCheck = 0;
+      }
       add(rank, {.group = group,
                  .call = shared(std::move(call)),
                  .blocking = mayBlock && (fault_ != Fault::None || below(2) == 0),
@@ -138,7 +140,7 @@ class Author {
       case Fault::Shape:
       case Fault::Value:
         return collective(1, true, culprit);
-      case Fault::Misfit:
+      case Fault::TransferMismatch:
         return message(0, culprit, partner, 5);
       case Fault::Exit:
         return add(culprit, {Step::Type::Exit});
@@ -182,7 +184,7 @@ bool rightVerdict(Fault fault, const Author& author, const Report& report) {
       return is("mismatch", {author.culprit});
     case Fault::Value:
       return is("bad_value", {author.culprit});
-    case Fault::Misfit:
+    case Fault::TransferMismatch:
       return is("mismatch", {});
     case Fault::Exit:
       return is("skipped", {author.culprit});
@@ -281,7 +283,7 @@ TEST(Simulation, EveryKindOfMessageSurvivesTheWire) {
     ASSERT_TRUE(decoded);
     EXPECT_EQ(encode(*decoded), bytes);
     if (const int count = ++seen[message.index()]; corpus != nullptr && count % 50 == 1) {
-      std::ofstream(cat(corpus, "/", message.index(), "-", count)) << frame(bytes);
+      std::ofstream(cat(corpus, "/", message.index(), "-", count)) << packet(bytes);
     }
   };
   for (std::uint64_t seed = 0; seed < 4 * kFaultCount; ++seed) {

@@ -21,7 +21,7 @@ class Process final : public Environment {
   enum class Life : std::uint8_t {
     Running,
     Stopped,
-    Braced,
+    ReadyToAbort,
     Draining,
     SayingFarewell,
     Frozen,
@@ -33,20 +33,20 @@ class Process final : public Environment {
   void start();
   void resume();
   void tick();
-  void complete(const Ticket& ticket);
+  void complete(const CallId& callId);
   bool awake() const { return life_ != Life::Frozen && life_ != Life::Gone; }
   Life life() const { return life_; }
   Node& node() { return node_; }
   void connect(Rank other);
 
   void send(Rank to, const Message& message) override;
-  void ring(Rank rank) override;
+  void wake(Rank rank) override;
   std::shared_ptr<void> shareBoard(Id lane, std::size_t bytes, const Ranks& others) override;
   std::uint64_t hostOf(Rank rank) override;
   bool reachable(Rank rank) override;
-  void matched(const Ticket& ticket, Rank sender) override;
-  void cleared(const Ticket& ticket) override;
-  void ended(const Ticket& ticket, const ReportPtr& report) override;
+  void matched(const CallId& callId, Rank sender) override;
+  void cleared(const CallId& callId) override;
+  void ended(const CallId& callId, const ReportPtr& report) override;
   void failed(Id /*lane*/, const ReportPtr& /*report*/) override {}
   void connectBackend(Id lane) override;
   void publish(const ReportPtr& /*report*/, bool /*author*/) override {}
@@ -56,11 +56,11 @@ class Process final : public Environment {
   std::uint64_t random() override;
 
  private:
-  void succeed(const Ticket& ticket);
+  void succeed(const CallId& callId);
   bool perform(const Step& step);
-  bool await(const Ticket& ticket);
+  bool await(const CallId& callId);
   void raise(const ReportPtr& report);
-  void brace();
+  void markReadyToAbort();
   void abortIfAllowed();
   void leave(std::optional<Raised> raised);
   void continueLeaving();
@@ -71,20 +71,20 @@ class Process final : public Environment {
   Node node_;
   Life life_ = Life::Running;
   std::size_t next_ = 0;
-  std::optional<Ticket> posted_;  ///< The current step's call, once it has been made.
-  std::optional<Ticket> touched_;
+  std::optional<CallId> posted_;  ///< The current step's call, once it has been made.
+  std::optional<CallId> touched_;
   std::optional<std::uint64_t> wait_;
-  std::deque<Ticket> unwaited_;
-  std::map<Ticket, CallPtr> calls_;
-  std::map<Ticket, ReportPtr> results_;
+  std::deque<CallId> unwaited_;
+  std::map<CallId, CallPtr> calls_;
+  std::map<CallId, ReportPtr> results_;
   std::vector<Id> lanes_;
   std::set<Id> braced_;
   std::set<Rank> connected_;  ///< The ranks that will notice its end.
   std::set<Rank> addressed_;
-  std::size_t tallies_ = 0;
+  std::size_t voteMessages_ = 0;
   std::optional<Time> wakeAt_;
   Time deadline_ = kForever;
-  bool hurried_ = false;
+  bool inError_ = false;
 };
 
 class World {
@@ -123,10 +123,10 @@ class World {
     });
   }
 
-  void launchCollective(Rank rank, const Ticket& ticket) {
-    const Ranks& members = scenario.groups[ticket.lane - 1];
-    const std::map<Rank, CallPtr>& calls = made[ticket];
-    std::vector<std::pair<Rank, Ticket>>& parties = running_[{ticket.lane, ticket.number, 0, 0}];
+  void launchCollective(Rank rank, const CallId& callId) {
+    const Ranks& members = scenario.groups[callId.lane - 1];
+    const std::map<Rank, CallPtr>& calls = made[callId];
+    std::vector<std::pair<Rank, CallId>>& parties = running_[{callId.lane, callId.number, 0, 0}];
     const Call& own = *calls.at(rank);
     const bool alike = !parties.empty() || std::ranges::all_of(calls, [&](const auto& entry) {
       return entry.second->op == own.op && entry.second->tensors == own.tensors;
@@ -135,15 +135,15 @@ class World {
     if (calls.size() != members.size() || !alike) {
       outcome.violations.push_back(cat("rank ", rank, " launched a call that was not agreed"));
     }
-    parties.emplace_back(rank, ticket);
+    parties.emplace_back(rank, callId);
     finishIfAll(parties, members.size());
   }
 
-  void launchTransfer(Rank rank, const Ticket& ticket, const CallPtr& call, Rank sender) {
+  void launchTransfer(Rank rank, const CallId& callId, const CallPtr& call, Rank sender) {
     const Rank receiver = call->op == Op::Send ? call->peer : rank;
     // Every message of a generated program has a tag of its own.
-    auto& parties = running_[{ticket.lane, static_cast<Seq>(call->tag), sender + 1, receiver + 1}];
-    parties.emplace_back(rank, ticket);
+    auto& parties = running_[{callId.lane, static_cast<Seq>(call->tag), sender + 1, receiver + 1}];
+    parties.emplace_back(rank, callId);
     if (sizes_.emplace(call->tag, call->tensors).first->second != call->tensors) {
       outcome.violations.push_back(cat("rank ", rank, " launched a message that does not fit"));
     }
@@ -176,27 +176,27 @@ class World {
   Tap tap;
   Time now{};
   std::optional<std::uint64_t> cutOff;
-  std::optional<Ticket> spoilt;
-  std::map<Ticket, std::map<Rank, CallPtr>> made;
+  std::optional<CallId> spoilt;
+  std::map<CallId, std::map<Rank, CallPtr>> made;
   Outcome outcome;
   std::size_t stopped = 0;  ///< Ranks that have ended or frozen without an error.
   std::deque<Process> processes;
 
  private:
-  void finishIfAll(const std::vector<std::pair<Rank, Ticket>>& parties, std::size_t count) {
+  void finishIfAll(const std::vector<std::pair<Rank, CallId>>& parties, std::size_t count) {
     const auto healthy = [&](const auto& party) {
       return at(party.first).awake() && linked(party.first, parties.front().first);
     };
     if (parties.size() == count && std::ranges::all_of(parties, healthy)) {
-      for (const auto& [rank, ticket] : parties) {
-        post(rank, now + delay(), [done = ticket](Process& process) { process.complete(done); });
+      for (const auto& [rank, callId] : parties) {
+        post(rank, now + delay(), [done = callId](Process& process) { process.complete(done); });
       }
     }
   }
 
   std::multimap<Time, std::pair<Rank, std::function<void(Process&)>>> events_;
   std::map<std::pair<Rank, Rank>, Time> lastDelivery_;
-  std::map<std::tuple<Id, Seq, Rank, Rank>, std::vector<std::pair<Rank, Ticket>>> running_;
+  std::map<std::tuple<Id, Seq, Rank, Rank>, std::vector<std::pair<Rank, CallId>>> running_;
   std::map<int, TensorSpecs> sizes_;
 };
 
@@ -265,7 +265,7 @@ bool Process::perform(const Step& step) {
           raise(lane.failure());
           return false;
         }
-        posted_ = Node::nextTicket(lane, *step.call);
+        posted_ = Node::nextCallId(lane, *step.call);
         calls_[*posted_] = world_.made[*posted_][rank_] = step.call;
         unwaited_.push_back(*posted_);
         if (step.touched) {
@@ -307,10 +307,10 @@ bool Process::perform(const Step& step) {
   return true;
 }
 
-bool Process::await(const Ticket& ticket) {
-  const auto result = results_.find(ticket);
+bool Process::await(const CallId& callId) {
+  const auto result = results_.find(callId);
   if (result == results_.end()) {
-    wait_ = wait_ ? *wait_ : node_.beginWait(0, ticket, false, world_.now);
+    wait_ = wait_ ? *wait_ : node_.beginWait(0, callId, false, world_.now);
     return false;
   }
   if (wait_) {
@@ -331,24 +331,24 @@ void Process::raise(const ReportPtr& report) {
   if (world_.scenario.untilRaised) {
     life_ = Life::Stopped;
   } else if (world_.scenario.aborts) {
-    brace();
+    markReadyToAbort();
   } else {
     leave(Raised{"CollectiveError", {}});
   }
 }
 
-void Process::brace() {
-  life_ = Life::Braced;
+void Process::markReadyToAbort() {
+  life_ = Life::ReadyToAbort;
   for (const Id id : lanes_) {
     if (const Lane& lane = *node_.find(id); lane.failure()) {
-      node_.brace(lane, kForever);
+      node_.markReadyToAbort(lane, kForever);
       braced_.insert(id);
     }
   }
 }
 
 void Process::abortIfAllowed() {
-  if (life_ != Life::Braced || world_.now < node_.abortsHeldUntil()) {
+  if (life_ != Life::ReadyToAbort || world_.now < node_.abortsHeldUntil()) {
     return;
   }
   for (const Id id : braced_) {
@@ -363,8 +363,8 @@ void Process::abortIfAllowed() {
 
 void Process::leave(std::optional<Raised> raised) {
   life_ = Life::Draining;
-  hurried_ = raised.has_value();
-  deadline_ = hurried_ ? world_.now + 700ms : kForever;
+  inError_ = raised.has_value();
+  deadline_ = inError_ ? world_.now + 700ms : kForever;
   node_.noteExiting();
   node_.noteRaised(std::move(raised));
   for (const Id id : lanes_) {
@@ -375,12 +375,12 @@ void Process::leave(std::optional<Raised> raised) {
 void Process::continueLeaving() {
   const auto drained = [&](Id id) {
     const Lane& lane = *node_.find(id);
-    return !lane.firstUnfinished(hurried_) && !lane.owesWarnings();
+    return !lane.firstUnfinished(inError_) && !lane.owesWarnings();
   };
   if (life_ == Life::Draining &&
       (world_.now >= deadline_ || std::ranges::all_of(lanes_, drained))) {
     for (const Id id : lanes_) {
-      if (const ReportPtr& failure = node_.find(id)->failure(); failure && !hurried_) {
+      if (const ReportPtr& failure = node_.find(id)->failure(); failure && !inError_) {
         world_.outcome.reports[failure->id] = failure;
         node_.noteDelivered(failure);
       }
@@ -410,8 +410,8 @@ void Process::vanish() {
 void Process::send(Rank to, const Message& message) {
   connect(to);
   addressed_.insert(to);
-  tallies_ += std::holds_alternative<Tally>(message) ? 1 : 0;
-  world_.outcome.mostTallies = std::max(world_.outcome.mostTallies, tallies_);
+  voteMessages_ += std::holds_alternative<MergedVotes>(message) ? 1 : 0;
+  world_.outcome.mostVoteMessages = std::max(world_.outcome.mostVoteMessages, voteMessages_);
   world_.outcome.mostPeers = std::max(world_.outcome.mostPeers, addressed_.size());
   if (world_.tap) {
     world_.tap(message);
@@ -427,7 +427,7 @@ void Process::send(Rank to, const Message& message) {
   });
 }
 
-void Process::ring(Rank rank) {
+void Process::wake(Rank rank) {
   world_.post(rank, world_.now + world_.delay(),
               [&world = world_](Process& process) { process.node().poll(world.now); });
 }
@@ -447,41 +447,41 @@ std::uint64_t Process::hostOf(Rank rank) { return world_.hostOf(rank); }
 bool Process::reachable(Rank rank) { return world_.linked(rank_, rank); }
 std::uint64_t Process::random() { return world_.generator(); }
 
-void Process::matched(const Ticket& ticket, Rank sender) {
-  if (results_.contains(ticket)) {
+void Process::matched(const CallId& callId, Rank sender) {
+  if (results_.contains(callId)) {
     return;
   }
-  if (ticket.transfer) {
-    world_.launchTransfer(rank_, ticket, calls_.at(ticket), sender);
+  if (callId.transfer) {
+    world_.launchTransfer(rank_, callId, calls_.at(callId), sender);
   } else {
-    world_.launchCollective(rank_, ticket);
+    world_.launchCollective(rank_, callId);
   }
 }
 
-void Process::complete(const Ticket& ticket) {
-  if (const CallPtr& call = calls_.at(ticket); call->audited) {
-    const Summary summary{.call = call, .touched = ticket == touched_ ? "tensor" : ""};
-    node_.audit(ticket, std::make_shared<const Summary>(summary), world_.now);
+void Process::complete(const CallId& callId) {
+  if (const CallPtr& call = calls_.at(callId); call->valueCheck) {
+    const ValueSummary summary{.call = call, .touched = callId == touched_ ? "tensor" : ""};
+    node_.audit(callId, std::make_shared<const ValueSummary>(summary), world_.now);
   } else {
-    succeed(ticket);
+    succeed(callId);
   }
 }
 
-void Process::cleared(const Ticket& ticket) {
-  world_.post(rank_, world_.now, [ticket](Process& process) { process.succeed(ticket); });
+void Process::cleared(const CallId& callId) {
+  world_.post(rank_, world_.now, [callId](Process& process) { process.succeed(callId); });
 }
 
-void Process::succeed(const Ticket& ticket) {
-  if (ticket == world_.spoilt && !results_.contains(ticket)) {
+void Process::succeed(const CallId& callId) {
+  if (callId == world_.spoilt && !results_.contains(callId)) {
     world_.outcome.violations.push_back(cat("rank ", rank_, " was given a bad value"));
   }
-  if (results_.emplace(ticket, nullptr).second) {
-    node_.finish(ticket, world_.now);
+  if (results_.emplace(callId, nullptr).second) {
+    node_.finish(callId, world_.now);
   }
 }
 
-void Process::ended(const Ticket& ticket, const ReportPtr& report) {
-  results_.emplace(ticket, report);
+void Process::ended(const CallId& callId, const ReportPtr& report) {
+  results_.emplace(callId, report);
 }
 
 }  // namespace

@@ -44,9 +44,9 @@ struct Outcome {
   std::vector<std::string> violations;
   Ranks connected;  ///< A rank for each time that one was told to connect a backend.
   Time lastRaise{};
-  Time lastMatch{};             ///< When the last rank learnt that a collective was agreed.
-  std::size_t mostTallies = 0;  ///< The most that any one rank sent,
-  std::size_t mostPeers = 0;    ///< and the most ranks that any one sent messages to.
+  Time lastMatch{};                  ///< When the last rank learnt that a collective was agreed.
+  std::size_t mostVoteMessages = 0;  ///< The most that any one rank sent,
+  std::size_t mostPeers = 0;         ///< and the most ranks that any one sent messages to.
 };
 
 using Tap = std::function<void(const Message&)>;

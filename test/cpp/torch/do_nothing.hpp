@@ -26,13 +26,13 @@ class IdleGpu final : public Gpu {
  public:
   std::optional<c10::Device> current() override { return std::nullopt; }
   bool capturing(c10::Device /*device*/) override { return false; }
-  Launched mark(c10::Device /*device*/) override { return {doneMarker(), 1}; }
+  GpuLaunch mark(c10::Device /*device*/) override { return {alreadyDone(), 1}; }
   std::string identity(c10::Device /*device*/) override { return {}; }
 };
 
 /// With `asNccl`, its calls take the path of a GPU's.
 inline BackendPtr checkedDoNothing(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-                                   Launch policy, bool asNccl) {
+                                   LaunchPolicy policy, bool asNccl) {
   static IdleGpu gpu;
   Ranks members(static_cast<std::size_t>(size));
   std::iota(members.begin(), members.end(), 0);
@@ -42,7 +42,7 @@ inline BackendPtr checkedDoNothing(const c10::intrusive_ptr<c10d::Store>& store,
   return c10::make_intrusive<ProcessGroupChecked>(
       c10::make_intrusive<DoNothing>(rank, size),
       job->open({"0", "", "cpu", members, std::chrono::seconds(60)}),
-      Inner{.dialect = asNccl ? Dialect::OldNccl : Dialect::Other, .gpu = &gpu});
+      BackendTraits{.dialect = asNccl ? Dialect::OldNccl : Dialect::Other, .gpu = &gpu});
 }
 
 }  // namespace checked_nccl::test

@@ -12,8 +12,8 @@ using c10::ivalue::Future;
 
 constexpr std::uint64_t kProgramsStream = 1;
 
-struct FlagMarker final : Marker {
-  explicit FlagMarker(FakeStream::Flag given) : flag(std::move(given)) {}
+struct FlagProgress final : GpuProgress {
+  explicit FlagProgress(FakeStream::Flag given) : flag(std::move(given)) {}
   State poll() override { return *flag ? State::Done : State::Pending; }
   FakeStream::Flag flag;
 };
@@ -106,9 +106,9 @@ void FakeStream::await(const std::atomic<bool>& flag) const {
   }
 }
 
-Launched FakeGpu::mark(c10::Device /*device*/) {
+GpuLaunch FakeGpu::mark(c10::Device /*device*/) {
   EXPECT_FALSE(graph) << "an event was recorded during a capture";
-  return {std::make_shared<FlagMarker>(stream.push([] {})), kProgramsStream};
+  return {std::make_shared<FlagProgress>(stream.push([] {})), kProgramsStream};
 }
 
 float FakeGpu::item(const at::Tensor& tensor) {

@@ -42,7 +42,7 @@ class FakeGpu final : public Gpu {
  public:
   std::optional<c10::Device> current() override { return c10::kCPU; }
   bool capturing(c10::Device /*device*/) override { return graph.has_value(); }
-  Launched mark(c10::Device device) override;
+  GpuLaunch mark(c10::Device device) override;
   std::string identity(c10::Device /*device*/) override { return {}; }
 
   /// As .item() does: waits for the stream, then reads the first element.

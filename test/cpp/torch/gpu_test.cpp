@@ -87,10 +87,10 @@ class OverFakeNccl : public testing::Test {
                                                   rank, size);
       group->checked = c10::make_intrusive<ProcessGroupChecked>(
           group->nccl, member.job->open({name, name, "cuda", members, 60s}),
-          Inner{.dialect = Dialect::OldNccl,
-                .device = c10::kCUDA,
-                .store = adapter,
-                .gpu = &member.gpu});
+          BackendTraits{.dialect = Dialect::OldNccl,
+                        .device = c10::kCUDA,
+                        .store = adapter,
+                        .gpu = &member.gpu});
     }
     EXPECT_NO_THROW(program(member));
     member.a.checked.reset();
@@ -139,11 +139,12 @@ class OverFakeNccl : public testing::Test {
                                                     std::make_shared<Fabric>()};
 };
 
-class EachPolicy : public OverFakeNccl, public testing::WithParamInterface<Launch> {
+class EachPolicy : public OverFakeNccl, public testing::WithParamInterface<LaunchPolicy> {
  protected:
   EachPolicy() { settings.launch = GetParam(); }
 };
-INSTANTIATE_TEST_SUITE_P(Policies, EachPolicy, testing::Values(Launch::Gate, Launch::Watch));
+INSTANTIATE_TEST_SUITE_P(Policies, EachPolicy,
+                         testing::Values(LaunchPolicy::Gate, LaunchPolicy::Watch));
 
 TEST_P(EachPolicy, WorksGoBackUntouchedAndNoCallWaitsForTheGpu) {
   run(3, [](Member& member) {
@@ -341,7 +342,7 @@ TEST_F(OverFakeNccl, ABarrierOnTheCpuWaitsForTheGpuWhereItStandsInForNccl) {
   run(2, [](Member& member) {
     const auto cpu = c10::make_intrusive<ProcessGroupChecked>(
         c10::make_intrusive<Cpu>(member.rank, 2), member.job->open({"a", "a", "cpu", {0, 1}, 60s}),
-        Inner{.gpu = &member.gpu, .barrierWaitsForGpu = true});
+        BackendTraits{.gpu = &member.gpu, .barrierWaitsForGpu = true});
     const FakeStream::Flag ran = member.gpu.stream.push([] { std::this_thread::sleep_for(300ms); });
     cpu->barrier({})->wait();
     EXPECT_TRUE(*ran);
@@ -363,10 +364,11 @@ TEST_F(OverFakeNccl, ValuesAreJudgedBeforeTheCallReturns) {
       Member& member;
     };
     const Group group{
-        nullptr, c10::make_intrusive<ProcessGroupChecked>(
-                     c10::make_intrusive<Waiting>(member),
-                     member.job->open({"c", "c", "cuda", {0, 1, 2}, 60s}),
-                     Inner{.dialect = Dialect::OldNccl, .device = c10::kCUDA, .gpu = &member.gpu})};
+        nullptr,
+        c10::make_intrusive<ProcessGroupChecked>(
+            c10::make_intrusive<Waiting>(member),
+            member.job->open({"c", "c", "cuda", {0, 1, 2}, 60s}),
+            BackendTraits{.dialect = Dialect::OldNccl, .device = c10::kCUDA, .gpu = &member.gpu})};
     group.sum(at::rand({300}));
     group.sum(at::rand({4}), true);
     member.b.nccl->error = member.rank == 1 ? 0.01F : 0;

@@ -110,7 +110,7 @@ TEST(CallCache, ACallIsReusedOnlyForTheSameArgumentsAndCaller) {
 
 TEST(FastPath, AllocatesNothing) {
   Tensors tensors = {at::ones({4})};
-  for (const Launch policy : {Launch::Defer, Launch::Gate, Launch::Watch}) {
+  for (const LaunchPolicy policy : {LaunchPolicy::Defer, LaunchPolicy::Gate, LaunchPolicy::Watch}) {
     for (const bool asNccl : {false, true}) {
       const BackendPtr group =
           checkedDoNothing(c10::make_intrusive<c10d::HashStore>(), 0, 1, policy, asNccl);

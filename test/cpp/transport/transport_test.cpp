@@ -24,7 +24,7 @@ class Listener {
                        note("written");
                      },
                  .gone = [this](Rank) { note("gone"); },
-                 .bell = [this] { note("bell"); },
+                 .woken = [this] { note("bell"); },
                  .tick = [] {}}) {
     network.listenOnTcp("127.0.0.1");
   }
@@ -84,13 +84,13 @@ TEST(Network, SharesABoardAndRingsOnOneHost) {
   const std::shared_ptr<void> board = a.network.shareBoard(7, 4096, {1});
   ASSERT_EQ(b.await(2).size(), 2);
   EXPECT_EQ(*static_cast<char*>(board.get()), 'x');
-  a.network.ring(1);
+  a.network.wake(1);
   EXPECT_EQ(b.await(3).back(), "bell");
 }
 
-TEST(Frames, AnOversizedOneEndsTheStream) {
-  FrameReader reader;
-  reader.feed(frame("ok") + "\xff\xff\xff\x7f" + frame("after"));
+TEST(Packets, AnOversizedOneEndsTheStream) {
+  PacketReader reader;
+  reader.feed(packet("ok") + "\xff\xff\xff\x7f" + packet("after"));
   EXPECT_EQ(reader.next(), "ok");
   EXPECT_EQ(reader.next(), std::nullopt);
   EXPECT_TRUE(reader.broken());
