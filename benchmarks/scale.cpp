@@ -68,7 +68,7 @@ void printReal(Rank size) {
   std::iota(members.begin(), members.end(), 0);
   MemoryStore store;
   std::mutex mutex;
-  Job::Footprint most;
+  Network::Footprint most;
   Time faultAt = kForever;
   Time lastRaise{};
   std::latch counted(size);
@@ -80,7 +80,7 @@ void printReal(Rank size) {
     for (std::size_t i = 0; i < kCalls; ++i) {
       channel->runBlocking(shared(makeCall(Op::AllReduce, {4})), [] {});
     }
-    const Job::Footprint own = job->footprint();
+    const Network::Footprint own = job->footprint();
     counted.arrive_and_wait();
     const Time start = monotonicNow();
     try {

@@ -5,7 +5,7 @@
 
 #include "c10d/dialect.hpp"
 #include "c10d/gpu.hpp"
-#include "runtime/job/rendezvous.hpp"
+#include "transport/rendezvous.hpp"
 
 namespace checked_nccl {
 

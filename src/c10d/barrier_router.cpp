@@ -17,7 +17,7 @@ std::optional<c10::Device> BarrierRouter::ownGpu(const c10d::BarrierOptions& opt
   }
   // Apart from the claims of collectives, since the program may yet move to another GPU.
   const Id claims = hashOf(gpu_->channel()->group(), std::string_view("barrier"));
-  if (job.firstOnGpu(*traits.store, claims, {traits.gpu->identity(*device)}) != job.rank()) {
+  if (firstOnGpu(job, *traits.store, claims, {traits.gpu->identity(*device)}) != job.rank()) {
     taken_ = device->index();
     return std::nullopt;
   }

@@ -130,7 +130,7 @@ void GpuPath::noteConnected(c10::Device device) {
 void GpuPath::claimNameLate(const std::string& name, const std::string& description) {
   const ChannelSpec spec{name, description, "", channel_->members(), channel_->timeout(), true};
   claimName_ = [this, spec, creation = channel_->job()->noteCreation(name, spec.members)] {
-    channel_->job()->claimLate(*traits_.store, spec, creation);
+    claimLate(*channel_->job(), *traits_.store, spec, creation);
   };
   nameClaimed_ = false;
 }
@@ -227,7 +227,7 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, CallPtr call, Function
   if (traits_.store && hasTensors && !operands.transfer() && !gpuClaimed_) {
     gpuClaimed_ = true;
     const GpuClaim claim{traits_.gpu->identity(*device), device->str()};
-    call = channel_->job()->claimGpu(*traits_.store, channel_->group(), claim, std::move(call));
+    call = claimGpu(*channel_->job(), *traits_.store, channel_->group(), claim, std::move(call));
   }
   const std::optional<Time> timeout = ownTimeout(operands.timeout);
   if (!probe) {

@@ -7,7 +7,7 @@
 #include "c10d/backend_traits.hpp"
 #include "c10d/operands.hpp"
 #include "c10d/value_probe.hpp"
-#include "runtime/job/job.hpp"
+#include "runtime/job/claims.hpp"
 
 namespace checked_nccl {
 

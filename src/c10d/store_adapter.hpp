@@ -3,7 +3,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <utility>
 
-#include "runtime/job/rendezvous.hpp"
+#include "transport/rendezvous.hpp"
 
 namespace checked_nccl {
 

@@ -89,7 +89,7 @@ void agreeOnGpus(Job& job, ChannelSpec spec, Store& store, c10::Device device) {
   spec.checkCreation = true;
   const std::shared_ptr<Channel> channel = job.open(spec);
   const auto close = c10::make_scope_exit([&] { channel->close(std::nullopt); });
-  channel->agreeOnCreation(&store, spec.name, {Gpu::cuda().identity(device), device.str()});
+  agreeOnCreation(*channel, &store, spec.name, {Gpu::cuda().identity(device), device.str()});
 }
 
 BackendPtr connected(BackendPtr backend, const std::optional<c10::Device>& device) {
@@ -126,7 +126,8 @@ BackendPtr check(BackendPtr inner, c10::intrusive_ptr<c10d::Store> store,
   const Time timeout = clampedTime(options.timeout);
   if (settings.enabled == false) {
     if (!options.world) {
-      meet(*adapter, membersOf(*inner, options, nullptr), inner->getRank(), settings, timeout,
+      meet(*adapter,
+           settings.meetingOf(membersOf(*inner, options, nullptr), inner->getRank(), timeout),
            nullptr);
     }
     return connected(std::move(inner), options.device);

@@ -93,7 +93,7 @@ void bindJob(py::module_& module) {
           [](const Settings& settings, StorePtr store, const Ranks& members, Rank rank,
              Milliseconds timeout) {
             StoreAdapter adapter(std::move(store));
-            meet(adapter, members, rank, settings, clampedTime(timeout), nullptr);
+            meet(adapter, settings.meetingOf(members, rank, clampedTime(timeout)), nullptr);
           },
           Unlocked());
 
@@ -134,12 +134,11 @@ void bindChannel(py::module_& module) {
           [](Channel& channel, const std::optional<StorePtr>& store, const std::string& name,
              const std::optional<c10::Device>& gpu, std::optional<bool> gpuChoice) {
             StoreAdapter adapter(store.value_or(StorePtr()));
-            channel.agreeOnCreation(
-                store ? &adapter : nullptr, name,
-                gpu ? GpuClaim{Gpu::cuda().identity(*gpu), gpu->str()} : GpuClaim{},
-                !gpuChoice   ? GpuChoice::Unasked
-                : *gpuChoice ? GpuChoice::Chosen
-                             : GpuChoice::NotChosen);
+            agreeOnCreation(channel, store ? &adapter : nullptr, name,
+                            gpu ? GpuClaim{Gpu::cuda().identity(*gpu), gpu->str()} : GpuClaim{},
+                            !gpuChoice   ? GpuChoice::Unasked
+                            : *gpuChoice ? GpuChoice::Chosen
+                                         : GpuChoice::NotChosen);
             return channel.allChoseGpu();
           },
           Unlocked())

@@ -22,6 +22,7 @@
 #include <utility>
 
 #include "core/base/text.hpp"
+#include "core/protocol/wire.hpp"
 #include "os/fork_guard.hpp"
 #include "transport/host.hpp"
 #include "transport/shared_memory.hpp"
@@ -225,7 +226,9 @@ class Network::State {
       const std::size_t count = incoming->socket.read_some(asio::buffer(scratch_), error);
       incoming->packets.feed({scratch_.data(), count});
       while (const auto payload = incoming->packets.next()) {
-        handlers_.message(from, *payload);
+        if (const std::optional<Message> message = decode(*payload)) {
+          handlers_.message(from, *message);
+        }
       }
     }
     if (error == asio::error::would_block) {
@@ -340,6 +343,7 @@ class Network::State {
   std::list<Acceptor> acceptors_;
   Guarded<Datagram::socket> wakeSocket_{io_};
   bool stopped_ = false;
+  std::size_t voteMessages_ = 0;
 
   // The monitor thread's own.
   asio::steady_timer timer_{io_};
@@ -397,8 +401,10 @@ void Network::watch(Rank rank) {
   state_->want(rank);
 }
 
-void Network::send(Rank to, std::string_view payload) {
+void Network::send(Rank to, const Message& message) {
+  const std::string payload = encode(message);
   const std::scoped_lock lock(state_->mutex_);
+  state_->voteMessages_ += std::holds_alternative<MergedVotes>(message) ? 1 : 0;
   const OutgoingPtr peer = state_->want(to);
   if (peer && payload.size() <= kLargestPacket) {
     peer->unsent += packet(payload);
@@ -452,10 +458,11 @@ bool Network::reachable(Rank rank) const {
           unacknowledged == 0);
 }
 
-std::size_t Network::connections() const {
+Network::Footprint Network::footprint() const {
   const std::scoped_lock lock(state_->mutex_);
-  return static_cast<std::size_t>(
-      std::ranges::count_if(state_->outgoing_, [](auto& peer) { return peer.second->wanted; }));
+  return {state_->voteMessages_,
+          static_cast<std::size_t>(std::ranges::count_if(
+              state_->outgoing_, [](auto& peer) { return peer.second->wanted; }))};
 }
 
 bool Network::flushed() const {

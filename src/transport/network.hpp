@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "core/base/types.hpp"
+#include "core/protocol/messages.hpp"
 #include "transport/packets.hpp"
 
 namespace checked_nccl {
@@ -27,11 +27,13 @@ class Network {
  public:
   /// Called on the monitor thread, with no lock of the Network's held.
   struct Handlers {
-    std::function<void(Rank, std::string_view)> message;
+    std::function<void(Rank, const Message&)> message;
     std::function<void(Id, std::shared_ptr<void>, std::size_t)> board;
     std::function<void(Rank)> gone;
     std::function<void()> woken;
     std::function<void()> tick;
+    /// A message or a board has been lost. The text says which, and why.
+    std::function<void(const std::string&)> lost;
   };
 
   Network(Rank self, std::uint64_t host, Time tickEvery, Handlers handlers);
@@ -50,14 +52,18 @@ class Network {
   void watch(Rank rank);
 
   /// Never blocks.
-  void send(Rank to, std::string_view payload);
+  void send(Rank to, const Message& message);
   void wake(Rank rank);
   std::shared_ptr<void> shareBoard(Id lane, std::size_t bytes, const Ranks& others);
 
   bool reachable(Rank rank) const;
 
-  /// To how many ranks it has opened one.
-  std::size_t connections() const;
+  /// What this rank has asked of the network, for comparing real jobs with the simulation.
+  struct Footprint {
+    std::size_t voteMessages = 0;
+    std::size_t connections = 0;
+  };
+  Footprint footprint() const;
 
   /// Whether the kernel has taken all that was sent.
   bool flushed() const;

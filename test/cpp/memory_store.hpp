@@ -5,7 +5,7 @@
 #include <mutex>
 #include <thread>
 
-#include "runtime/job/rendezvous.hpp"
+#include "transport/rendezvous.hpp"
 
 namespace checked_nccl::test {
 

@@ -174,9 +174,9 @@ Json rowsToJson(const std::vector<Row>& rows, bool withCall) {
 }  // namespace
 
 std::string_view name(Kind kind) {
-  constexpr std::array<std::string_view, 8> kNames = {"mismatch",     "skipped",   "callsite",
-                                                      "invalid_call", "rank_lost", "deadlock",
-                                                      "timeout",      "bad_value"};
+  constexpr std::array<std::string_view, 9> kNames = {
+      "mismatch", "skipped", "callsite",  "invalid_call",  "rank_lost",
+      "deadlock", "timeout", "bad_value", "internal_error"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 

@@ -19,6 +19,7 @@ enum class Kind : std::uint8_t {
   Deadlock,
   Timeout,
   BadValue,
+  InternalError,
 };
 std::string_view name(Kind kind);
 

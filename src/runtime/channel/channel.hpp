@@ -19,12 +19,6 @@
 namespace checked_nccl {
 
 class Job;
-class Store;
-
-struct GpuClaim {
-  std::string identity;  ///< Equal for ranks that cannot be in one group. Empty for no claim.
-  std::string name;      ///< "cuda:0"
-};
 
 /// What a channel asks of its inner backend. Each is called without the job's lock, and may be
 /// empty.
@@ -95,11 +89,6 @@ class Channel : public std::enable_shared_from_this<Channel> {
   /// Makes a call that `run` carries out on this thread, once the peers have agreed.
   void runBlocking(CallPtr call, FunctionRef<void()> run,
                    std::optional<Time> timeout = std::nullopt);
-
-  /// Makes call 0 of a lane that was opened to check a group's creation. Given a store, it claims
-  /// the group's name and the GPU there.
-  void agreeOnCreation(Store* store, const std::string& name, const GpuClaim& gpu = {},
-                       GpuChoice gpuChoice = GpuChoice::Unasked);
 
   /// See `Lane::allChoseGpu`.
   bool allChoseGpu();

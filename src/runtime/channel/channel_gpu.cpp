@@ -98,15 +98,6 @@ void Channel::runBlocking(CallPtr call, FunctionRef<void()> run, std::optional<T
   raiseAfterLaunch(lock, error, false);
 }
 
-void Channel::agreeOnCreation(Store* store, const std::string& name, const GpuClaim& gpu,
-                              GpuChoice gpuChoice) {
-  const CallPtr call = job_->noteCreation(name, members_);
-  Call own =
-      store != nullptr ? *job_->claimGpu(*store, group_, gpu, job_->claim(*store, call)) : *call;
-  own.creation.gpuChoice = gpuChoice;
-  runBlocking(std::make_shared<const Call>(std::move(own)), [] {});
-}
-
 void Channel::launchOnGpu(CallPtr call, FunctionRef<GpuLaunch()> launch, Time patience,
                           std::optional<Time> timeout,
                           std::optional<FunctionRef<SummaryPtr()>> summarise) {

@@ -109,13 +109,11 @@ void Job::monitor(Step step) {
 
 Network::Handlers Job::handlers() {
   return {.message =
-              [this](Rank from, std::string_view bytes) {
-                if (const std::optional<Message> message = decode(bytes)) {
-                  if (std::holds_alternative<Farewell>(*message)) {
-                    termination::hold();
-                  }
-                  monitor([&](Time now) { node_.receive(from, *message, now); });
+              [this](Rank from, const Message& message) {
+                if (std::holds_alternative<Farewell>(message)) {
+                  termination::hold();
                 }
+                monitor([&](Time now) { node_.receive(from, message, now); });
               },
           .board =
               [this](Id lane, std::shared_ptr<void> memory, std::size_t bytes) {
@@ -132,7 +130,8 @@ Network::Handlers Job::handlers() {
                 monitor([&](Time now) { node_.peerGone(rank, now); });
               },
           .woken = [this] { monitor([&](Time now) { node_.poll(now); }); },
-          .tick = [this] { monitor([&](Time now) { tick(now); }); }};
+          .tick = [this] { monitor([&](Time now) { tick(now); }); },
+          .lost = printLine};
 }
 
 void Job::tick(Time now) {
@@ -242,10 +241,7 @@ void Job::dispatch(Lock& lock, const Channel* active) {
   lock.lock();
 }
 
-void Job::send(Rank to, const Message& message) {
-  voteMessages_ += std::holds_alternative<MergedVotes>(message) ? 1 : 0;
-  network_.send(to, encode(message));
-}
+void Job::send(Rank to, const Message& message) { network_.send(to, message); }
 
 std::shared_ptr<void> Job::shareBoard(Id lane, std::size_t bytes, const Ranks& others) {
   return network_.shareBoard(lane, bytes, others);
@@ -312,17 +308,14 @@ void Job::complete(Status& status) {
 
 void Job::meet(Store& store, const Ranks& members, Time timeout, Carriers carriers) {
   const Meeting meeting =
-      checked_nccl::meet(store, members, rank(), settings_,
-                         std::min(timeout, settings_.longestTimeout), &network_, carriers);
+      checked_nccl::meet(store, settings_.meetingOf(members, rank(), timeout, carriers), &network_);
   const Lock lock(mutex_);
   meeting_ = meeting.id;
   glooAddress_ = meeting.glooAddress;
   firstMeeting_ = firstMeeting_ != 0 ? firstMeeting_ : meeting_;
   timesOpened_.clear();
-  for (std::size_t i = 0; i < members.size(); ++i) {
-    if (network_.add(members[i], meeting.contacts.at(i))) {
-      node_.meet(members[i]);
-    }
+  for (const Rank rank : meeting.newcomers) {
+    node_.meet(rank);
   }
 }
 
@@ -343,6 +336,14 @@ std::shared_ptr<Channel> Job::open(const ChannelSpec& spec) {
   }
   dispatch(lock);
   return channel;
+}
+
+CallPtr Job::noteCreation(const std::string& name, Ranks members) {
+  auto call = std::make_shared<const Call>(
+      Call{.op = Op::NewGroup, .creation = {std::move(members)}, .site = interpreter().site()});
+  const Lock lock(mutex_);
+  node_.noteCreation(name, call);
+  return call;
 }
 
 TraceFile Job::trace(const char* reason) {
@@ -374,11 +375,6 @@ TraceFile Job::trace() {
 std::string Job::stats() {
   const Lock lock = enter();
   return renderStats(rank(), node_.traces());
-}
-
-Job::Footprint Job::footprint() {
-  const Lock lock(mutex_);
-  return {voteMessages_, network_.connections()};
 }
 
 void Job::setModel(ModelState model) {

@@ -11,9 +11,9 @@
 
 #include "core/node.hpp"
 #include "runtime/channel/channel.hpp"
-#include "runtime/job/rendezvous.hpp"
 #include "runtime/monitor/errands.hpp"
 #include "runtime/monitor/reporter.hpp"
+#include "transport/rendezvous.hpp"
 
 namespace checked_nccl {
 
@@ -60,30 +60,11 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   /// Records a `new_group` call, also of a group that this rank is not in.
   CallPtr noteCreation(const std::string& name, Ranks members);
 
-  /// Returns that `new_group` call, marked invalid if other ranks have made a different group under
-  /// the same name. Their inner backends would find each other in the store.
-  CallPtr claim(Store& store, const CallPtr& creation);
-
-  /// Makes that claim late, for a group whose backend looks in the store only when it is first
-  /// used. If it fails, this throws the report that the group's making would have had.
-  void claimLate(Store& store, const ChannelSpec& spec, const CallPtr& creation);
-
-  /// Returns the rank that was the first to claim this GPU under this number.
-  Rank firstOnGpu(Store& store, Id group, const GpuClaim& gpu) const;
-
-  /// Returns `call`, marked invalid if another member of the group has claimed the same GPU.
-  CallPtr claimGpu(Store& store, Id group, const GpuClaim& gpu, CallPtr call);
-
   /// This rank's recent calls, and its totals as JSON.
   TraceFile trace();
   std::string stats();
 
-  /// What this rank has asked of the network, for comparing real jobs with the simulation.
-  struct Footprint {
-    std::size_t voteMessages = 0;
-    std::size_t connections = 0;
-  };
-  Footprint footprint();
+  Network::Footprint footprint() const { return network_.footprint(); }
 
   void setModel(ModelState model);
   void dropModel(const std::string& name);
@@ -154,7 +135,6 @@ class Job final : public std::enable_shared_from_this<Job>, private Environment 
   std::vector<std::string> notices_;
   std::vector<std::uint64_t> reports_;  ///< The ids of all that were published.
   std::uint64_t launches_ = 0;
-  std::size_t voteMessages_ = 0;
   std::unordered_set<std::int64_t> callers_;
   std::size_t waitingCallbacks_ = 0;
   std::map<std::string, ModelState> models_;

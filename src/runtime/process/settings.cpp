@@ -13,6 +13,7 @@
 #include <stdexcept>
 
 #include "core/base/text.hpp"
+#include "runtime/process/interpreter.hpp"
 #include "transport/nccl_config.hpp"
 
 namespace checked_nccl {
@@ -213,7 +214,8 @@ Settings Settings::fromEnvironment() {
   return settings;
 }
 
-std::map<std::string, std::string> Settings::shared() const {
+MeetingRequest Settings::meetingOf(const Ranks& members, Rank self, Time timeout,
+                                   Carriers carriers) const {
   std::vector<std::string> checks;
   for (const auto& [on, name] : {std::pair(values.finite, "finite"),
                                  {values.result, "result"},
@@ -222,12 +224,21 @@ std::map<std::string, std::string> Settings::shared() const {
       checks.emplace_back(name);
     }
   }
-  return {{"CHECKED_NCCL_VALUES", checks.empty() ? "0" : join(checks, ",")},
-          {"CHECKED_NCCL_VALUES_EVERY", cat(values.every)},
-          {"CHECKED_NCCL", enabled == false ? "0" : "1 or unset"},
-          {"CHECKED_NCCL_CALLSITES", std::string(kSiteNames.at(static_cast<std::size_t>(sites)))},
-          {"CHECKED_NCCL_LAUNCH",
-           launch ? std::string(kLaunchNames.at(static_cast<std::size_t>(*launch))) : "unset"}};
+  std::map<std::string, std::string> shared = {
+      {"CHECKED_NCCL_VALUES", checks.empty() ? "0" : join(checks, ",")},
+      {"CHECKED_NCCL_VALUES_EVERY", cat(values.every)},
+      {"CHECKED_NCCL", enabled == false ? "0" : "1 or unset"},
+      {"CHECKED_NCCL_CALLSITES", std::string(kSiteNames.at(static_cast<std::size_t>(sites)))},
+      {"CHECKED_NCCL_LAUNCH",
+       launch ? std::string(kLaunchNames.at(static_cast<std::size_t>(*launch))) : "unset"}};
+  return {members,
+          self,
+          std::move(shared),
+          interfaces,
+          carriers,
+          stall,
+          std::min(timeout, longestTimeout),
+          [] { interpreter().checkInterrupt(); }};
 }
 
 }  // namespace checked_nccl

@@ -7,7 +7,7 @@
 
 #include "core/call/vote.hpp"
 #include "core/values/summary.hpp"
-#include "transport/interface_choice.hpp"
+#include "transport/rendezvous.hpp"
 
 namespace checked_nccl {
 
@@ -32,8 +32,9 @@ struct Settings {
   static Settings parse(const std::map<std::string, std::string>& environment);
   static Settings fromEnvironment();
 
-  /// The settings on which all ranks must agree, by name, as users would write them.
-  std::map<std::string, std::string> shared() const;
+  /// For meeting `members` under these settings, which the meeting compares.
+  MeetingRequest meetingOf(const Ranks& members, Rank self, Time timeout,
+                           Carriers carriers = {}) const;
 };
 
 /// From "1", "0" or a list such as "finite,result". Returns nothing for any other text.

@@ -15,17 +15,19 @@ using namespace std::chrono_literals;
 class Listener {
  public:
   Listener(Rank rank, std::uint64_t host)
-      : network(rank, host, 10ms,
-                {.message = [this](Rank, std::string_view bytes) { note(std::string(bytes)); },
-                 .board =
-                     [this](Id, const std::shared_ptr<void>& memory, std::size_t) {
-                       note("board");
-                       *static_cast<char*>(memory.get()) = 'x';
-                       note("written");
-                     },
-                 .gone = [this](Rank) { note("gone"); },
-                 .woken = [this] { note("bell"); },
-                 .tick = [] {}}) {
+      : network(
+            rank, host, 10ms,
+            {.message = [this](Rank,
+                               const Message& message) { note(std::get<Query>(message).creation); },
+             .board =
+                 [this](Id, const std::shared_ptr<void>& memory, std::size_t) {
+                   note("board");
+                   *static_cast<char*>(memory.get()) = 'x';
+                   note("written");
+                 },
+             .gone = [this](Rank) { note("gone"); },
+             .woken = [this] { note("bell"); },
+             .tick = [] {}}) {
     network.listenOnTcp("127.0.0.1");
   }
 
@@ -61,7 +63,7 @@ TEST_P(Link, CarriesMessagesInOrderAndThenTheNewsOfItsEnd) {
   a.network.add(1, b.network.contact());
   std::vector<std::string> sent = {"first", std::string(5'000'000, 'x'), "", "last"};
   for (const std::string& message : sent) {
-    a.network.send(1, message);
+    a.network.send(1, Query{.creation = message});
   }
   EXPECT_TRUE(b.await(4) == sent);
   a.network.stop();
@@ -72,7 +74,7 @@ TEST_P(Link, HearsNothingFromAPeerWithTheWrongToken) {
   Contact contact = b.network.contact();
   ++contact.token[1];
   a.network.add(1, contact);
-  a.network.send(1, "forged");
+  a.network.send(1, Query{.creation = "forged"});
   EXPECT_THAT(a.await(1), testing::ElementsAre("gone"));
   EXPECT_THAT(b.await(0), testing::IsEmpty());
 }

@@ -1,4 +1,4 @@
-#include "runtime/job/rendezvous.hpp"
+#include "transport/rendezvous.hpp"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -6,7 +6,7 @@
 
 #include "core/base/text.hpp"
 #include "core/protocol/wire.hpp"
-#include "runtime/process/interpreter.hpp"
+#include "os/os.hpp"
 #include "transport/host.hpp"
 
 namespace checked_nccl {
@@ -22,9 +22,9 @@ using namespace std::chrono_literals;
 /// so the others each make the same few store calls however large the group is.
 class Exchange {
  public:
-  Exchange(Store& store, const Ranks& members, Rank self, Time stall, Time timeout)
-      : store_(store), members_(members), self_(self), stall_(stall), timeout_(timeout) {
-    if (collects() && members.size() > 1) {
+  Exchange(Store& store, const MeetingRequest& request)
+      : store_(store), request_(request), members_(request.members), self_(request.self) {
+    if (collects() && members_.size() > 1) {
       store.set("checked_nccl/meeting", id_);
     }
   }
@@ -126,22 +126,21 @@ class Exchange {
             " to make this group. Every rank must make it with the same backend name and the "
             "same CHECKED_NCCL setting.");
       };
-      if (waited >= timeout_) {
+      if (waited >= request_.timeout) {
         throw std::runtime_error("checked_nccl: " + complaint());
       }
-      if (waited >= stall_ && !std::exchange(noticed, true)) {
+      if (waited >= request_.stall && !std::exchange(noticed, true)) {
         printLine("checked_nccl: notice: " + complaint());
       }
-      interpreter().checkInterrupt();
+      request_.checkInterrupt();
       std::this_thread::sleep_for(std::clamp<Time>(waited / 16, 200us, 100ms));
     }
   }
 
   Store& store_;
+  const MeetingRequest& request_;
   const Ranks& members_;
   Rank self_;
-  Time stall_;
-  Time timeout_;
   std::uint64_t nonce_ = randomNumber();
   std::string id_ = cat(nonce_);
   int round_ = 0;
@@ -168,10 +167,10 @@ std::string disagreement(const Ranks& members, const std::vector<Json>& cards) {
 
 }  // namespace
 
-Meeting meet(Store& store, const Ranks& members, Rank self, const Settings& settings, Time timeout,
-             Network* network, Carriers carriers) {
-  Exchange exchange(store, members, self, settings.stall, timeout);
-  Json shared = settings.shared();
+Meeting meet(Store& store, const MeetingRequest& request, Network* network) {
+  const Ranks& members = request.members;
+  Exchange exchange(store, request);
+  Json shared = request.shared;
   shared["the version of checked_nccl"] = cat("protocol ", kProtocolVersion);
   const std::vector<Json> cards =
       exchange.gather({{"settings", shared},
@@ -182,21 +181,28 @@ Meeting meet(Store& store, const Ranks& members, Rank self, const Settings& sett
     throw std::invalid_argument(complaint);
   }
   Meeting meeting{.id = exchange.id()};
+  std::vector<Contact> contacts;
   bool oneHost = true;
   bool oneNetwork = true;
   for (const Json& card : cards) {
-    meeting.contacts.push_back(card.at("contact").get<Contact>());
-    oneHost = oneHost && meeting.contacts.back().host == meeting.contacts.front().host;
+    contacts.push_back(card.at("contact").get<Contact>());
+    oneHost = oneHost && contacts.back().host == contacts.front().host;
     oneNetwork = oneNetwork && card.at("network") == cards.front().at("network");
   }
-  const InterfaceChoice choice(networkInterfaces(), settings.interfaces, carriers, oneNetwork);
+  const InterfaceChoice choice(networkInterfaces(), request.interfaces, request.carriers,
+                               oneNetwork);
   const auto resolve = [] { return hostNameAddresses(); };
   if (choice.overridesGloo()) {
     meeting.glooAddress = choice.address(resolve);
   }
   if (!oneHost && network != nullptr) {
     network->listenOnTcp(choice.address(resolve));
-    meeting.contacts = Json(exchange.gather(network->contact())).get<std::vector<Contact>>();
+    contacts = Json(exchange.gather(network->contact())).get<std::vector<Contact>>();
+  }
+  for (std::size_t i = 0; network != nullptr && i < members.size(); ++i) {
+    if (network->add(members[i], contacts.at(i))) {
+      meeting.newcomers.push_back(members[i]);
+    }
   }
   exchange.adjourn();
   return meeting;

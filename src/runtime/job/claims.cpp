@@ -1,0 +1,63 @@
+#include "runtime/job/claims.hpp"
+
+#include <utility>
+
+#include "core/base/hash.hpp"
+#include "core/base/text.hpp"
+
+namespace checked_nccl {
+
+CallPtr claim(Job& job, Store& store, const CallPtr& creation) {
+  const std::string value =
+      cat(hashOf(creation->creation.members), " ", rankList(creation->creation.members));
+  Call call = *creation;
+  const std::string key = cat("checked_nccl/", job.meetingId(), "/members");
+  if (const std::string first = store.claim(key, value); first != value) {
+    call.flaw.why = cat("other ranks made this group of ", first.substr(first.find(' ') + 1));
+  }
+  return std::make_shared<const Call>(std::move(call));
+}
+
+void claimLate(Job& job, Store& store, const ChannelSpec& spec, const CallPtr& creation) {
+  if (CallPtr call = claim(job, store, creation); !call->flaw.why.empty()) {
+    const std::shared_ptr<Channel> channel = job.open(spec);
+    try {
+      channel->runBlocking(std::move(call), [] {});
+    } catch (const std::exception&) {
+      channel->close(std::nullopt);
+      throw;
+    }
+  }
+}
+
+Rank firstOnGpu(const Job& job, Store& store, Id group, const GpuClaim& gpu) {
+  const std::string key = cat("checked_nccl/", group, "/gpu/", gpu.identity);
+  return gpu.identity.empty() ? job.rank() : std::stoi(store.claim(key, cat(job.rank())));
+}
+
+CallPtr claimGpu(Job& job, Store& store, Id group, const GpuClaim& gpu, CallPtr call) {
+  const Rank first = firstOnGpu(job, store, group, gpu);
+  if (first == job.rank()) {
+    return call;
+  }
+  Call clash = *call;
+  clash.flaw.why =
+      cat("rank ", job.rank(), " uses the same GPU as rank ", first, ", its ", gpu.name);
+  clash.flaw.remedy =
+      "NCCL needs a GPU for each rank. Call torch.cuda.set_device(local_rank) before making "
+      "tensors, and start no more ranks on a host than it has GPUs.";
+  return std::make_shared<const Call>(std::move(clash));
+}
+
+void agreeOnCreation(Channel& channel, Store* store, const std::string& name, const GpuClaim& gpu,
+                     GpuChoice gpuChoice) {
+  Job& job = *channel.job();
+  const CallPtr call = job.noteCreation(name, channel.members());
+  Call own = store != nullptr
+                 ? *claimGpu(job, *store, channel.group(), gpu, claim(job, *store, call))
+                 : *call;
+  own.creation.gpuChoice = gpuChoice;
+  channel.runBlocking(std::make_shared<const Call>(std::move(own)), [] {});
+}
+
+}  // namespace checked_nccl

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "transport/interface_choice.hpp"
+#include "transport/network.hpp"
+
+namespace checked_nccl {
+
+/// The part of a c10d Store that is needed to meet.
+class Store {
+ public:
+  virtual ~Store() = default;
+  virtual void set(const std::string& key, const std::string& value) = 0;
+
+  /// The values of all the keys, or nothing if any is absent. Does not wait.
+  virtual std::optional<std::vector<std::string>> tryGet(const std::vector<std::string>& keys) = 0;
+
+  /// Sets the key unless it is set, and returns what it then holds.
+  virtual std::string claim(const std::string& key, const std::string& value) = 0;
+};
+
+struct MeetingRequest {
+  Ranks members;
+  Rank self = 0;
+  std::map<std::string, std::string> shared;  ///< Settings that must be equal on all, by name.
+  InterfaceSettings interfaces;
+  Carriers carriers;
+  Time stall{};  ///< After this long, a notice says who is awaited.
+  Time timeout{};
+  std::function<void()> checkInterrupt;  ///< Called while waiting, and may throw.
+};
+
+struct Meeting {
+  std::uint64_t id = 0;     ///< The same on every member, and new each time.
+  Ranks newcomers;          ///< The members that the network did not know under their contacts.
+  std::string glooAddress;  ///< Where Gloo is to listen. Empty if that is left to it.
+};
+
+/// Gives `network` the contacts, and checks that the members' versions and settings agree. If they
+/// are on several hosts, `network` starts to listen on TCP. With checking off, `network` is null
+/// and only the settings are compared.
+///
+/// Keys left in the store by an earlier job, as torchrun's are after a restart, do no harm.
+Meeting meet(Store& store, const MeetingRequest& request, Network* network);
+
+}  // namespace checked_nccl
