@@ -1,5 +1,7 @@
 #include "python/sites.hpp"
 
+#include <pybind11/pybind11.h>
+
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -38,16 +40,7 @@ Configuration& configuration() {
   return *value;
 }
 
-class Gil {
- public:
-  Gil() : state_(PyGILState_Ensure()) {}
-  Gil(const Gil&) = delete;
-  Gil& operator=(const Gil&) = delete;
-  ~Gil() { PyGILState_Release(state_); }
-
- private:
-  PyGILState_STATE state_;
-};
+using Gil = pybind11::gil_scoped_acquire;
 
 std::string_view bytesOf(Frames frames) {
   return {reinterpret_cast<const char*>(frames.data()), frames.size_bytes()};

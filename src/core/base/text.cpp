@@ -1,6 +1,7 @@
 #include "core/base/text.hpp"
 
 #include <algorithm>
+#include <boost/locale/utf.hpp>
 #include <cmath>
 
 namespace checked_nccl {
@@ -8,28 +9,12 @@ namespace {
 
 /// The length of the printable UTF-8 character that `text` starts with, or 0.
 std::size_t printableLength(std::string_view text) {
-  const auto byte = [&](std::size_t i) {
-    return i < text.size() ? static_cast<unsigned char>(text[i]) : 0U;
-  };
-  const unsigned lead = byte(0);
-  if (lead < 0x80) {
-    return lead >= 0x20 && lead != 0x7f ? 1 : 0;
-  }
-  if (lead < 0xc2 || lead > 0xf4) {
-    return 0;
-  }
-  const std::size_t length = 2U + (lead >= 0xe0 ? 1U : 0U) + (lead >= 0xf0 ? 1U : 0U);
-  unsigned code = lead & (0xffU >> (length + 1));
-  for (std::size_t i = 1; i < length; ++i) {
-    if ((byte(i) & 0xc0U) != 0x80) {
-      return 0;
-    }
-    code = code << 6U | (byte(i) & 0x3fU);
-  }
-  const bool overlong = (length == 3 && code < 0x800) || (length == 4 && code < 0x10000);
-  const bool invalid = overlong || (code >= 0xd800 && code <= 0xdfff) || code > 0x10ffff;
+  auto end = text.begin();
+  const auto code = boost::locale::utf::utf_traits<char>::decode(end, text.end());
+  const bool control = code < 0x20 || (code >= 0x7f && code < 0xa0);
   const bool reorders = (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
-  return invalid || reorders || code < 0xa0 ? 0 : length;
+  const bool shown = boost::locale::utf::is_valid_codepoint(code) && !control && !reorders;
+  return shown ? static_cast<std::size_t>(end - text.begin()) : 0;
 }
 
 }  // namespace
