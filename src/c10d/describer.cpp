@@ -388,9 +388,15 @@ Call Describer::describe(const Operands& given) const {
     case Op::Send:
     case Op::Recv:
       return transfer(given);
-    default:
-      return {.op = given.op};
+    case Op::Barrier:
+    case Op::MonitoredBarrier:
+    case Op::NewGroup:
+    case Op::SplitGroup:
+    case Op::SplittingNewGroup:
+    case Op::Unreduced:
+      break;
   }
+  return {.op = given.op};
 }
 
 }  // namespace checked_nccl

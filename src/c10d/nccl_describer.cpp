@@ -356,7 +356,12 @@ class NcclDescription {
       case Op::Send:
       case Op::Recv:
         return transfer();
-      default:
+      case Op::Barrier:
+      case Op::MonitoredBarrier:
+      case Op::NewGroup:
+      case Op::SplitGroup:
+      case Op::SplittingNewGroup:
+      case Op::Unreduced:
         return;
     }
   }

@@ -92,9 +92,20 @@ class ValueProbe::Layout {
         return {listed(given.inputs), listed(given.outputs)};
       case Op::AllToAllSingle:
         return {split(given.inputs, given.inputSplits), split(given.outputs, given.outputSplits)};
-      default:
+      case Op::AllReduce:
+      case Op::AllReduceCoalesced:
+      case Op::Send:
+      case Op::Recv:
         return {whole(given.inputs, root), whole(given.outputs, root)};
+      case Op::Barrier:
+      case Op::MonitoredBarrier:
+      case Op::NewGroup:
+      case Op::SplitGroup:
+      case Op::SplittingNewGroup:
+      case Op::Unreduced:
+        break;
     }
+    return {};
   }
 
  private:

@@ -9,32 +9,76 @@
 namespace checked_nccl {
 namespace {
 
-constexpr std::array<OpInfo, kOpCount> kOps = {{
-    {"all_reduce", Op::AllReduce, false, ""},
-    {"all_reduce_coalesced", Op::AllReduce, false, ""},
-    {"broadcast", Op::Broadcast, true, "src"},
-    {"reduce", Op::Reduce, true, "dst"},
-    {"all_gather", Op::AllGather, false, ""},
-    {"all_gather_into_tensor", Op::AllGather, false, ""},
-    {"all_gather_coalesced", Op::AllGather, false, ""},
-    {"all_gather_into_tensor_coalesced", Op::AllGather, false, ""},
-    {"gather", Op::Gather, true, "dst"},
-    {"gather_into_tensor", Op::GatherIntoTensor, true, "dst"},
-    {"scatter", Op::Scatter, true, "src"},
-    {"reduce_scatter", Op::ReduceScatter, false, ""},
-    {"reduce_scatter_tensor", Op::ReduceScatter, false, ""},
-    {"reduce_scatter_tensor_coalesced", Op::ReduceScatter, false, ""},
-    {"all_to_all", Op::AllToAll, false, ""},
-    {"all_to_all_single", Op::AllToAllSingle, false, ""},
-    {"barrier", Op::Barrier, true, ""},
-    {"monitored_barrier", Op::MonitoredBarrier, true, ""},
-    {"new_group", Op::NewGroup, true, ""},
-    {"split_group", Op::SplitGroup, true, ""},
-    {"new_group", Op::SplitGroup, true, ""},
-    {"DDP", Op::Unreduced, true, ""},
-    {"send", Op::Send, true, "dst"},
-    {"recv", Op::Recv, true, "src"},
-}};
+// clang-format off
+constexpr auto kOps = std::to_array<OpInfo>({
+    {.op = Op::AllReduce, .name = "all_reduce", .waitsForAll = true},
+    {.op = Op::AllReduceCoalesced, .name = "all_reduce_coalesced",
+     .family = Op::AllReduce, .waitsForAll = true},
+    {.op = Op::Broadcast, .name = "broadcast", .peer = "src", .anySite = true},
+    {.op = Op::Reduce, .name = "reduce", .peer = "dst", .anySite = true},
+    {.op = Op::AllGather, .name = "all_gather", .waitsForAll = true},
+    {.op = Op::AllGatherIntoTensor, .name = "all_gather_into_tensor",
+     .family = Op::AllGather, .waitsForAll = true},
+    {.op = Op::AllGatherCoalesced, .name = "all_gather_coalesced",
+     .family = Op::AllGather, .waitsForAll = true},
+    {.op = Op::AllGatherIntoTensorCoalesced, .name = "all_gather_into_tensor_coalesced",
+     .family = Op::AllGather, .waitsForAll = true},
+    {.op = Op::Gather, .name = "gather", .peer = "dst", .anySite = true},
+    {.op = Op::GatherIntoTensor, .name = "gather_into_tensor", .peer = "dst", .anySite = true},
+    {.op = Op::Scatter, .name = "scatter", .peer = "src", .anySite = true},
+    {.op = Op::ReduceScatter, .name = "reduce_scatter", .waitsForAll = true},
+    {.op = Op::ReduceScatterTensor, .name = "reduce_scatter_tensor",
+     .family = Op::ReduceScatter, .waitsForAll = true},
+    {.op = Op::ReduceScatterTensorCoalesced, .name = "reduce_scatter_tensor_coalesced",
+     .family = Op::ReduceScatter, .waitsForAll = true},
+    {.op = Op::AllToAll, .name = "all_to_all"},
+    {.op = Op::AllToAllSingle, .name = "all_to_all_single"},
+    {.op = Op::Barrier, .name = "barrier", .anySite = true, .waitsForAll = true},
+    {.op = Op::MonitoredBarrier, .name = "monitored_barrier", .anySite = true},
+    {.op = Op::NewGroup, .name = "new_group", .anySite = true, .makesGroup = true},
+    {.op = Op::SplitGroup, .name = "split_group", .anySite = true, .makesGroup = true},
+    // A `new_group` for which NCCL splits this group's communicator.
+    {.op = Op::SplittingNewGroup, .name = "new_group",
+     .family = Op::SplitGroup, .anySite = true, .makesGroup = true},
+    // Stands where DDP should have reduced gradients and did not.
+    {.op = Op::Unreduced, .name = "DDP", .anySite = true},
+    {.op = Op::Send, .name = "send", .peer = "dst", .anySite = true},
+    {.op = Op::Recv, .name = "recv", .peer = "src", .anySite = true},
+});
+static_assert(coversEnum(kOps, &OpInfo::op), "kOps needs one row for each Op, in order");
+
+constexpr auto kFields = std::to_array<FieldInfo>({
+    {.field = Field::Op, .name = "op", .help = kSameOrder},
+    {.field = Field::Device, .name = "device",
+     .help = "Move the tensor to the same type of device on every rank."},
+    {.field = Field::Members, .name = "members",
+     .help = "Every rank must call new_group for every group, with the same ranks and in the same "
+             "order, even for groups that it is not in.", .helpsAtAnySite = true},
+    {.field = Field::Model, .name = "model",
+     .help = "Build the same model on every rank. Sizes taken from a rank's own data can differ.",
+     .helpsAtAnySite = true},
+    {.field = Field::Label, .name = "label",
+     .help = "The ranks are at different steps, or only some are inside checked_nccl.label().",
+     .helpsAtAnySite = true},
+    {.field = Field::Count, .name = "number of tensors",
+     .help = "Every rank must list the same tensors in the same order."},
+    {.field = Field::Sparsity, .name = "sparsity",
+     .help = "Pass a sparse tensor on every rank, or a dense one on every rank."},
+    {.field = Field::Dtype, .name = "dtype",
+     .help = "Give the tensor an explicit dtype; one inferred from data can differ by rank."},
+    {.field = Field::Shape, .name = "shape",
+     .help = "Pad or resize the tensors so that every rank passes the same shape."},
+    {.field = Field::Layout, .name = "memory layout",
+     .help = "The backend pairs elements by their place in memory. Call .contiguous() first."},
+    {.field = Field::Reduction, .name = "reduce op", .help = "Pass the same op= on every rank."},
+    {.field = Field::Root, .name = "root",
+     .help = "Every rank must name the same root. src= and dst= are global ranks."},
+    {.field = Field::Form, .name = "form",
+     .help = "Use the same form of the call on every rank.", .helpsAtAnySite = true},
+    {.field = Field::None, .name = "nothing", .help = kSameOrder},
+});
+static_assert(coversEnum(kFields, &FieldInfo::field), "kFields needs one row for each Field");
+// clang-format on
 
 std::vector<std::int64_t> squeezed(const TensorSpec& tensor) {
   std::vector<std::int64_t> shape;
@@ -170,6 +214,7 @@ void spellTensors(const Call& call, Speller& out) {
 }  // namespace
 
 const OpInfo& info(Op op) { return kOps.at(static_cast<std::size_t>(op)); }
+const FieldInfo& info(Field field) { return kFields.at(static_cast<std::size_t>(field)); }
 
 std::int64_t TensorSpec::numel() const {
   std::uint64_t count = 1;  // Unsigned, as a peer's record may hold any sizes.
@@ -177,14 +222,6 @@ std::int64_t TensorSpec::numel() const {
     count *= static_cast<std::uint64_t>(size);
   }
   return static_cast<std::int64_t>(count);
-}
-
-std::string_view name(Field field) {
-  constexpr std::array<std::string_view, 14> kNames = {
-      "op",       "device", "members", "model",         "label",     "number of tensors",
-      "sparsity", "dtype",  "shape",   "memory layout", "reduce op", "root",
-      "form",     "nothing"};
-  return kNames.at(static_cast<std::size_t>(field));
 }
 
 Field difference(const Call& a, const Call& b) {
@@ -236,7 +273,7 @@ Spelling spell(const Call& call, Field marked) {
   Speller out(marked);
   out.write(op.name, marked == Field::Form ? Field::Form : Field::Op);
   out.write("(");
-  if (call.op == Op::NewGroup || op.family == Op::SplitGroup) {
+  if (op.makesGroup) {
     std::vector<std::string> members;
     for (const Rank member :
          call.op == Op::NewGroup ? call.creation.members : call.creation.child) {

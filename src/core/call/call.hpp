@@ -7,38 +7,20 @@
 #include <string_view>
 #include <vector>
 
+#include "core/base/table.hpp"
 #include "core/base/types.hpp"
 #include "core/call/site.hpp"
 
 namespace checked_nccl {
 
-enum class Op : std::uint8_t {
-  AllReduce,
-  AllReduceCoalesced,
-  Broadcast,
-  Reduce,
-  AllGather,
-  AllGatherIntoTensor,
-  AllGatherCoalesced,
-  AllGatherIntoTensorCoalesced,
-  Gather,
-  GatherIntoTensor,
-  Scatter,
-  ReduceScatter,
-  ReduceScatterTensor,
-  ReduceScatterTensorCoalesced,
-  AllToAll,
-  AllToAllSingle,
-  Barrier,
-  MonitoredBarrier,
-  NewGroup,
-  SplitGroup,
-  SplittingNewGroup,  ///< A `new_group` for which NCCL splits this group's communicator.
-  Unreduced,          ///< Stands where DDP should have reduced gradients and did not.
-  Send,
-  Recv,
-};
-inline constexpr std::size_t kOpCount = static_cast<std::size_t>(Op::Recv) + 1;
+/// Each op has a row in `kOps`, in call.cpp.
+BOOST_DEFINE_FIXED_ENUM_CLASS(Op, std::uint8_t, AllReduce, AllReduceCoalesced, Broadcast, Reduce,
+                              AllGather, AllGatherIntoTensor, AllGatherCoalesced,
+                              AllGatherIntoTensorCoalesced, Gather, GatherIntoTensor, Scatter,
+                              ReduceScatter, ReduceScatterTensor, ReduceScatterTensorCoalesced,
+                              AllToAll, AllToAllSingle, Barrier, MonitoredBarrier, NewGroup,
+                              SplitGroup, SplittingNewGroup, Unreduced, Send, Recv);
+inline constexpr std::size_t kOpCount = kValueCount<Op>;
 
 constexpr bool isTransfer(Op op) { return op == Op::Send || op == Op::Recv; }
 
@@ -47,10 +29,13 @@ constexpr bool isTransfer(Op op) { return op == Op::Send || op == Op::Recv; }
 inline constexpr int kBatchTag = -1;
 
 struct OpInfo {
-  std::string_view name;  ///< As users type it.
-  Op family;              ///< Ops of one family move the same bytes, so ranks may mix them.
-  bool anySite;           ///< Correct programs commonly reach it from different lines.
-  std::string_view peer;  ///< What users call `Call::peer`; empty where the op has none.
+  Op op;
+  std::string_view name;     ///< As users type it.
+  Op family = op;            ///< Ops of one family move the same bytes, so ranks may mix them.
+  std::string_view peer;     ///< What users call `Call::peer`; empty where the op has none.
+  bool anySite = false;      ///< Correct programs commonly reach the op from different lines.
+  bool waitsForAll = false;  ///< With no empty tensor, no member ends before all have started.
+  bool makesGroup = false;
 };
 const OpInfo& info(Op op);
 
@@ -154,24 +139,20 @@ struct CallId {
   auto operator<=>(const CallId&) const = default;
 };
 
-/// The respects in which two calls can differ, most telling first.
-enum class Field : std::uint8_t {
-  Op,
-  Device,
-  Members,
-  Model,
-  Label,
-  Count,
-  Sparsity,
-  Dtype,
-  Shape,
-  Layout,
-  Reduction,
-  Root,
-  Form,
-  None,
+/// The respects in which two calls can differ, most telling first. Each has a row in `kFields`.
+BOOST_DEFINE_FIXED_ENUM_CLASS(Field, std::uint8_t, Op, Device, Members, Model, Label, Count,
+                              Sparsity, Dtype, Shape, Layout, Reduction, Root, Form, None);
+
+struct FieldInfo {
+  Field field;
+  std::string_view name;
+  std::string_view help;
+  bool helpsAtAnySite = false;  ///< `help` holds even if the ranks called from different lines.
 };
-std::string_view name(Field field);
+const FieldInfo& info(Field field);
+inline std::string_view name(Field field) { return info(field).name; }
+
+inline constexpr const char* kSameOrder = "Every rank must make the same calls in the same order.";
 
 /// The first difference that can change the result of a collective. Devices are not compared:
 /// calls meet in one lane only if their devices can work together.

@@ -8,8 +8,6 @@
 
 namespace checked_nccl {
 
-inline constexpr const char* kSameOrder = "Every rank must make the same calls in the same order.";
-
 /// The members' calls differ, or one is wrong by itself.
 std::optional<Diagnosis> diagnoseMismatch(const Evidence& evidence);
 

@@ -141,7 +141,7 @@ void addHistory(const Evidence& evidence, Finding& finding) {
       finding.history.push_back({past, std::move(rows)});
     }
   }
-  if (finding.kind != Kind::Deadlock && finding.kind != Kind::BadValue && !transfer) {
+  if (info(finding.kind).notesDivergence && !transfer) {
     noteDivergences(evidence, *own, finding);
     noteLoop(evidence, *own, finding);
   }

@@ -79,36 +79,6 @@ Diagnosis withAbsent(const Evidence& evidence, Finding finding, bool needsMajori
   return diagnosis;
 }
 
-std::string helpFor(Field field) {
-  switch (field) {
-    case Field::Shape:
-      return "Pad or resize the tensors so that every rank passes the same shape.";
-    case Field::Dtype:
-      return "Give the tensor an explicit dtype; one inferred from data can differ by rank.";
-    case Field::Layout:
-      return "The backend pairs elements by their place in memory. Call .contiguous() first.";
-    case Field::Sparsity:
-      return "Pass a sparse tensor on every rank, or a dense one on every rank.";
-    case Field::Count:
-      return "Every rank must list the same tensors in the same order.";
-    case Field::Reduction:
-      return "Pass the same op= on every rank.";
-    case Field::Root:
-      return "Every rank must name the same root. src= and dst= are global ranks.";
-    case Field::Label:
-      return "The ranks are at different steps, or only some are inside checked_nccl.label().";
-    case Field::Members:
-      return "Every rank must call new_group for every group, with the same ranks and in the same "
-             "order, even for groups that it is not in.";
-    case Field::Model:
-      return "Build the same model on every rank. Sizes taken from a rank's own data can differ.";
-    case Field::Form:
-      return "Use the same form of the call on every rank.";
-    default:
-      return kSameOrder;
-  }
-}
-
 /// Names the first entry of a list that differs, where the table would cut it off or not show it.
 void noteFirstDifference(const Classes& classes, Finding& finding) {
   const Call& a = *classes.calls[0];
@@ -162,10 +132,8 @@ std::optional<Finding> differingCalls(const Evidence& evidence, const std::vecto
           agree(finding.suspects, " differs in ", " differ in "), name(finding.marked));
   noteFirstDifference(classes, finding);
   // Calls from different lines are different calls, and no change to an argument would mend that.
-  const bool argument = oneLine || finding.marked == Field::Members ||
-                        finding.marked == Field::Model || finding.marked == Field::Label ||
-                        finding.marked == Field::Form;
-  finding.helps.push_back(argument ? helpFor(finding.marked) : kSameOrder);
+  const FieldInfo& field = info(finding.marked);
+  finding.helps.emplace_back(oneLine || field.helpsAtAnySite ? field.help : kSameOrder);
   return finding;
 }
 
@@ -243,9 +211,9 @@ std::optional<Finding> differingChildren(const Evidence& evidence, const std::ve
         finding.summary = "the ranks differ in members";
         finding.notes.push_back(cat("rank ", *own, " lists rank ", *listed,
                                     " in its new group, but rank ", *listed, " has another list"));
-        finding.helps.push_back(row.call->op == Op::SplitGroup
-                                    ? "Pass the same split_ranks on every rank."
-                                    : helpFor(Field::Members));
+        finding.helps.emplace_back(row.call->op == Op::SplitGroup
+                                       ? "Pass the same split_ranks on every rank."
+                                       : info(Field::Members).help);
         return finding;
       }
     }
@@ -383,7 +351,7 @@ std::optional<Diagnosis> diagnoseCreation(const Evidence& evidence) {
     diagnosis.finding.rows = std::move(rows);
     diagnosis.finding.summary = "the ranks differ in members";
     diagnosis.finding.notes.push_back(own.flaw.why);
-    diagnosis.finding.helps.push_back(helpFor(Field::Members));
+    diagnosis.finding.helps.emplace_back(info(Field::Members).help);
   }
   diagnosis.patience = complete ? Time{} : kPatienceWithMajority;
   return diagnosis;

@@ -13,11 +13,8 @@ namespace {
 
 /// Whether no member can finish the call before all have started it.
 bool needsEveryone(const Call& call) {
-  const Op family = info(call.op).family;
-  const bool symmetric =
-      family == Op::AllReduce || family == Op::AllGather || family == Op::ReduceScatter;
-  return family == Op::Barrier ||
-         (symmetric && std::ranges::all_of(call.tensors, [](auto& t) { return t.numel() != 0; }));
+  return info(call.op).waitsForAll &&
+         std::ranges::all_of(call.tensors, [](auto& t) { return t.numel() != 0; });
 }
 
 class Search {

@@ -113,7 +113,7 @@ void addTraining(const Evidence& evidence, Finding& finding) {
     }
   }
   // A rank that is merely late or dead has made fewer passes too, through no fault of the loop.
-  const bool outOfStep = finding.kind == Kind::Mismatch || finding.kind == Kind::Skipped;
+  const bool outOfStep = info(finding.kind).outOfStep;
   for (const auto& entry : models) {
     const std::string& model = entry.first;
     const auto madeBy = [&](const char* phase) {

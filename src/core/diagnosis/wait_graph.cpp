@@ -66,8 +66,7 @@ void blameDevices(const Snapshot& snapshot, const Wait& a, const Wait& b, Findin
   finding.summary =
       cat(finding.suspects.empty() ? "the ranks" : rankList(finding.suspects),
           agree(finding.suspects, " differs", " differ"), " in ", name(finding.marked));
-  finding.helps = {oneOp ? "Move the tensor to the same type of device on every rank."
-                         : kSameOrder};
+  finding.helps = {std::string(info(finding.marked).help)};
 }
 
 }  // namespace

@@ -15,6 +15,19 @@ constexpr std::size_t kMostFrames = 4;
 constexpr std::size_t kMostPastCallsShown = 3;
 constexpr std::size_t kWidestCall = 64;
 
+constexpr auto kKinds = std::to_array<KindInfo>({
+    {.kind = Kind::Mismatch, .name = "mismatch", .outOfStep = true},
+    {.kind = Kind::Skipped, .name = "skipped", .outOfStep = true},
+    {.kind = Kind::Callsite, .name = "callsite"},
+    {.kind = Kind::InvalidCall, .name = "invalid_call"},
+    {.kind = Kind::RankLost, .name = "rank_lost", .urgent = true},
+    {.kind = Kind::Deadlock, .name = "deadlock", .namesCall = false, .notesDivergence = false},
+    {.kind = Kind::Timeout, .name = "timeout"},
+    {.kind = Kind::BadValue, .name = "bad_value", .notesDivergence = false},
+    {.kind = Kind::InternalError, .name = "internal_error", .urgent = true, .namesCall = false},
+});
+static_assert(coversEnum(kKinds, &KindInfo::kind), "kKinds needs one row for each Kind, in order");
+
 bool sameStack(const Stack& a, const Stack& b) {
   return std::ranges::equal(a, b, [](const Frame& x, const Frame& y) {
     return x.line == y.line && baseName(x.file) == baseName(y.file);
@@ -173,12 +186,7 @@ Json rowsToJson(const std::vector<Row>& rows, bool withCall) {
 
 }  // namespace
 
-std::string_view name(Kind kind) {
-  constexpr std::array<std::string_view, 9> kNames = {
-      "mismatch", "skipped", "callsite",  "invalid_call",  "rank_lost",
-      "deadlock", "timeout", "bad_value", "internal_error"};
-  return kNames.at(static_cast<std::size_t>(kind));
-}
+const KindInfo& info(Kind kind) { return kKinds.at(static_cast<std::size_t>(kind)); }
 
 void addRow(std::vector<Row>& rows, Row row) {
   const auto same = std::ranges::find_if(rows, [&](const Row& old) { return sameRow(old, row); });
@@ -197,11 +205,11 @@ std::string callName(const std::string& group, std::optional<Seq> seq) {
 }
 
 ReportPtr render(const Finding& finding, std::uint64_t id) {
-  const std::string at =
-      finding.kind == Kind::Deadlock ? "" : " at " + callName(finding.group, finding.seq);
+  const KindInfo& kind = info(finding.kind);
+  const std::string at = kind.namesCall ? " at " + callName(finding.group, finding.seq) : "";
   const std::string headline =
-      cat(name(finding.kind), finding.warning ? " warning" : "", at, ": ", finding.summary);
-  const bool urgent = finding.warning || finding.kind == Kind::RankLost;
+      cat(kind.name, finding.warning ? " warning" : "", at, ": ", finding.summary);
+  const bool urgent = finding.warning || kind.urgent;
   Report report{.id = id, .urgent = urgent, .text = layOut(finding, headline, true)};
 
   Json history = Json::array();
@@ -209,7 +217,7 @@ ReportPtr render(const Finding& finding, std::uint64_t id) {
     history.push_back({{"seq", past.seq}, {"calls", rowsToJson(past.rows, true)}});
   }
   const Json json = {{"format", kReportFormat},
-                     {"kind", name(finding.kind)},
+                     {"kind", kind.name},
                      {"severity", finding.warning ? "warning" : "error"},
                      {"suspects", finding.suspects},
                      {"group", finding.group},

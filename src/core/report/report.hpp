@@ -10,18 +10,20 @@
 
 namespace checked_nccl {
 
-enum class Kind : std::uint8_t {
-  Mismatch,
-  Skipped,
-  Callsite,
-  InvalidCall,
-  RankLost,
-  Deadlock,
-  Timeout,
-  BadValue,
-  InternalError,
+/// Each kind has a row in `kKinds`, in report.cpp.
+BOOST_DEFINE_FIXED_ENUM_CLASS(Kind, std::uint8_t, Mismatch, Skipped, Callsite, InvalidCall,
+                              RankLost, Deadlock, Timeout, BadValue, InternalError);
+
+struct KindInfo {
+  Kind kind;
+  std::string_view name;
+  bool urgent = false;          ///< See `Report::urgent`.
+  bool namesCall = true;        ///< The headline says at which call the fault is.
+  bool notesDivergence = true;  ///< Earlier calls from different lines can explain the fault.
+  bool outOfStep = false;       ///< The ranks' calls differ, so their training loops may too.
 };
-std::string_view name(Kind kind);
+const KindInfo& info(Kind kind);
+inline std::string_view name(Kind kind) { return info(kind).name; }
 
 /// One line of a report's table: what some ranks did, or why they did nothing.
 struct Row {
