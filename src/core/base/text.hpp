@@ -55,6 +55,8 @@ std::string seconds(Time duration);
 
 std::string_view baseName(std::string_view path);
 
+inline std::string_view firstLine(std::string_view text) { return text.substr(0, text.find('\n')); }
+
 /// Escapes control characters and broken UTF-8, so that a label, path or exception message can
 /// neither drive a terminal nor forge a line of a report.
 std::string printable(std::string_view text);

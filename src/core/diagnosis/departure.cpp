@@ -63,9 +63,7 @@ bool mayYetTransfer(const Evidence& evidence, Rank rank) {
 
 Ranks missedRanks(const Evidence& evidence) {
   const PendingCall& pending = evidence.pending;
-  const bool onePeer = pending.callId.transfer && pending.peer != kAnyRank;
-  const Ranks needed =
-      without(onePeer ? Ranks{pending.peer} : evidence.lane.members, {evidence.snapshot.self});
+  const Ranks needed = without(neededRanks(evidence.lane, pending), {evidence.snapshot.self});
   Ranks missed;
   for (const Rank rank : needed) {
     if (evidence.snapshot.departed(rank, evidence.lane.id) &&

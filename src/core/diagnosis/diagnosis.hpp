@@ -8,6 +8,9 @@
 
 namespace checked_nccl {
 
+/// The other end of a send or recv where that end is known, and else all members of the lane.
+Ranks neededRanks(const LaneSpec& lane, const PendingCall& pending);
+
 /// The members' calls differ, or one is wrong by itself.
 std::optional<Diagnosis> diagnoseMismatch(const Evidence& evidence);
 

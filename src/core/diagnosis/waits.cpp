@@ -18,8 +18,8 @@ Ranks delayersOf(const Snapshot& snapshot, WaitGraph& graph, Rank rank, const Wa
   if (!wait.matched) {
     return graph.blockers(rank, wait).ranks;
   }
-  const bool onePeer = wait.callId.transfer && wait.call->peer != kAnyRank;
-  Ranks ranks = onePeer ? Ranks{wait.call->peer} : snapshot.members(wait.callId.lane);
+  Ranks ranks = neededRanks({.members = snapshot.members(wait.callId.lane)},
+                            {.callId = wait.callId, .peer = wait.call->peer});
   std::erase_if(ranks, [&](Rank other) {
     return snapshot.status(other) != nullptr || snapshot.presence(other) == Presence::Unasked;
   });
@@ -108,8 +108,8 @@ void noteOpenCalls(const Evidence& evidence, Rank rank, Finding& finding) {
   for (const LaneStatus& lane : status != nullptr ? status->lanes : std::vector<LaneStatus>{}) {
     const CallPtr open = lane.calls.empty() ? nullptr : lane.calls.back().call;
     if (lane.failure) {
-      finding.notes.push_back(cat("rank ", rank, " had an earlier error: ",
-                                  lane.failure->text.substr(0, lane.failure->text.find('\n'))));
+      finding.notes.push_back(
+          cat("rank ", rank, " had an earlier error: ", firstLine(lane.failure->text)));
     } else if (open && lane.id != evidence.lane.id && lane.calls.back().seq >= lane.finished) {
       finding.notes.push_back(cat("rank ", rank, " has an open ", spell(*open).text, " in group \"",
                                   lane.name, "\", from ", place(open->site->stack)));
@@ -118,6 +118,10 @@ void noteOpenCalls(const Evidence& evidence, Rank rank, Finding& finding) {
 }
 
 }  // namespace
+
+Ranks neededRanks(const LaneSpec& lane, const PendingCall& pending) {
+  return pending.callId.transfer && pending.peer != kAnyRank ? Ranks{pending.peer} : lane.members;
+}
 
 std::optional<Cycle> diagnoseCycle(const Evidence& evidence) {
   const Snapshot& snapshot = evidence.snapshot;
