@@ -1,4 +1,4 @@
-// Faults in which a rank is gone.
+// Faults in which a rank is gone, or the checker has failed.
 
 #include <algorithm>
 #include <utility>
@@ -164,6 +164,16 @@ std::optional<Diagnosis> diagnoseDeparture(const Evidence& evidence) {
     diagnosis.patience = pending.matched && pending.call->onGpu ? kGpuPatience : kPatience;
   }
   return diagnosis;
+}
+
+Finding describeInternalError(Rank rank, const std::string& what) {
+  return {.kind = Kind::InternalError,
+          .summary = "the checker cannot go on",
+          .notes = {cat("rank ", rank, " found that ", what),
+                    "this is not a finding about your program"},
+          .helps = {"Run again with CHECKED_NCCL_DEBUG=1, which logs the protocol, to tell a lost "
+                    "connection from a bug in checked_nccl. CHECKED_NCCL=0 runs unchecked."},
+          .outcome = "Calls in flight may have started, so do not trust their tensors."};
 }
 
 }  // namespace checked_nccl

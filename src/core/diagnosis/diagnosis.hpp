@@ -57,6 +57,9 @@ std::optional<Finding> describeInvalidTransfer(Rank rank, const CallPtr& call);
 Finding describeTransferMismatch(const LaneSpec& lane, Rank receiver,
                                  const TransferMismatch& mismatch);
 
+/// The checker itself has failed. `rank` noticed that, and `what` is a clause that gives the cause.
+Finding describeInternalError(Rank rank, const std::string& what);
+
 /// Adds the calls before this one, where the ranks parted, and what that suggests.
 void addHistory(const Evidence& evidence, Finding& finding);
 

@@ -152,7 +152,8 @@ std::string recentCalls(const std::vector<PastCall>& history) {
 }
 
 std::string layOut(const Finding& finding, const std::string& headline, bool withHistory) {
-  std::string text = cat("checked_nccl: ", printable(headline), "\n\n", table(finding), "\n");
+  std::string text = cat("checked_nccl: ", printable(headline), "\n\n");
+  text += finding.rows.empty() ? "" : table(finding) + "\n";
   text += withHistory ? recentCalls(finding.history) : "";
   for (const std::string& note : finding.notes) {
     text += "  note: " + printable(note) + "\n";
