@@ -1,9 +1,11 @@
 set(helpers ${PROJECT_SOURCE_DIR}/test/cpp)
 include_directories(${helpers})
 
-add_executable(scale scale.cpp ${helpers}/simulation/simulator.cpp)
+add_executable(scale scale.cpp)
+add_executable(real_scale real_scale.cpp)
 add_executable(detection detection.cpp)
-target_link_libraries(scale PRIVATE checked_nccl_runtime)
+target_link_libraries(scale PRIVATE simulator)
+target_link_libraries(real_scale PRIVATE checked_nccl_runtime checked_nccl_transport)
 target_link_libraries(detection PRIVATE checked_nccl_core)
 
 if(CHECKED_NCCL_TORCH)

@@ -27,7 +27,7 @@ std::optional<c10::Device> BarrierRouter::ownGpu(const c10d::BarrierOptions& opt
 WorkPtr BarrierRouter::barrier(c10d::BarrierOptions options) {
   if (gpu_->checker().gpuPath().usedByAll()) {
     // As Gloo's barrier would.
-    interpreter().unlocked([&] { cpu_->channel()->awaitOwnCalls(); });
+    interpreter().unlocked([&] { cpu_->channel()->cpu().awaitOwnCalls(); });
   } else {
     const std::optional<c10::Device> own = ownGpu(options);
     c10d::BarrierOptions onCpu{.timeout = options.timeout, .asyncOp = options.asyncOp};

@@ -51,7 +51,7 @@ void InnerOperation::launch(Rank sender, Done done) {
     });
     return;
   }
-  completion_->waiter->run([self = shared_from_this(), work, done = std::move(done)] {
+  completion_->waiter.run([self = shared_from_this(), work, done = std::move(done)] {
     std::exception_ptr error;
     try {
       const at::ThreadLocalStateGuard guard(self->threadState_);  // Gloo copies inside `wait`.
@@ -162,10 +162,11 @@ WorkPtr InnerOperation::launched() const {
 
 bool CheckedWork::isCompleted() {
   // A program that only polls would take a failed call for a finished one, and use its tensors.
-  if (operation_->ended() && operation_->error()) {
-    channel_->raiseIfReported(*operation_);
+  const bool ended = operation_->ended();
+  if (ended && operation_->report()) {
+    interpreter().unlocked([&] { channel_->cpu().wait(*operation_); });
   }
-  return operation_->ended();
+  return ended;
 }
 
 bool CheckedWork::isSuccess() const { return exception() == nullptr; }
@@ -178,7 +179,7 @@ bool CheckedWork::wait(std::chrono::milliseconds timeout) {
   bool ended = operation_->ended() && !operation_->error();
   if (!ended) {
     const auto limit = timeout > kNoTimeout ? std::optional(clampedTime(timeout)) : std::nullopt;
-    interpreter().unlocked([&] { ended = channel_->wait(*operation_, limit); });
+    interpreter().unlocked([&] { ended = channel_->cpu().wait(*operation_, limit); });
   }
   TORCH_CHECK(ended, "Operation timed out!");
   synchronize();  // Takes this Work out of the registry of functional collectives.

@@ -8,7 +8,6 @@
 
 #include "c10d/forwarding_backend.hpp"
 #include "c10d/value_probe.hpp"
-#include "os/workers.hpp"
 #include "runtime/channel/channel.hpp"
 
 namespace checked_nccl {
@@ -19,7 +18,7 @@ struct Completion {
   c10::intrusive_ptr<c10::ivalue::Future> futureOf(c10d::Work& work);
 
   std::atomic<bool> hasFuture = true;
-  std::shared_ptr<Strand> waiter = std::make_shared<Strand>();
+  Strand waiter;
 };
 
 /// A call on the inner backend that may be launched later, and on another thread.

@@ -1,8 +1,5 @@
 #include "c10d/checker.hpp"
 
-#include <algorithm>
-#include <array>
-
 #include "c10d/checked_work.hpp"
 #include "c10d/nccl_describer.hpp"
 #include "c10d/tensor_spec.hpp"
@@ -15,31 +12,46 @@ using c10d::OpType;
 
 OpType opTypeOf(Op op) {
   switch (op) {
+    case Op::AllReduce:
+      return OpType::ALLREDUCE;
     case Op::AllReduceCoalesced:
       return OpType::ALLREDUCE_COALESCED;
+    case Op::Broadcast:
+      return OpType::BROADCAST;
+    case Op::Reduce:
+      return OpType::REDUCE;
+    case Op::AllGather:
+    case Op::AllGatherIntoTensor:
+      return OpType::ALLGATHER;
     case Op::AllGatherCoalesced:
     case Op::AllGatherIntoTensorCoalesced:
       return OpType::ALLGATHER_COALESCED;
-    default:
-      break;
+    case Op::Gather:
+    case Op::GatherIntoTensor:
+      return OpType::GATHER;
+    case Op::Scatter:
+      return OpType::SCATTER;
+    case Op::ReduceScatter:
+    case Op::ReduceScatterTensor:
+    case Op::ReduceScatterTensorCoalesced:
+      return OpType::REDUCE_SCATTER;
+    case Op::AllToAll:
+    case Op::AllToAllSingle:
+      return OpType::ALLTOALL;
+    case Op::Barrier:
+      return OpType::BARRIER;
+    case Op::Send:
+      return OpType::SEND;
+    case Op::Recv:
+      return OpType::RECV;
+    case Op::MonitoredBarrier:
+    case Op::NewGroup:
+    case Op::SplitGroup:
+    case Op::SplittingNewGroup:
+    case Op::Unreduced:
+      break;  // These have no Work.
   }
-  constexpr std::array<std::pair<Op, OpType>, 13> kFamilies = {{
-      {Op::AllReduce, OpType::ALLREDUCE},
-      {Op::Broadcast, OpType::BROADCAST},
-      {Op::Reduce, OpType::REDUCE},
-      {Op::AllGather, OpType::ALLGATHER},
-      {Op::Gather, OpType::GATHER},
-      {Op::GatherIntoTensor, OpType::GATHER},
-      {Op::Scatter, OpType::SCATTER},
-      {Op::ReduceScatter, OpType::REDUCE_SCATTER},
-      {Op::AllToAll, OpType::ALLTOALL},
-      {Op::AllToAllSingle, OpType::ALLTOALL},
-      {Op::Barrier, OpType::BARRIER},
-      {Op::Send, OpType::SEND},
-      {Op::Recv, OpType::RECV},
-  }};
-  const auto* found = std::ranges::find(kFamilies, info(op).family, &std::pair<Op, OpType>::first);
-  return found == kFamilies.end() ? OpType::UNKNOWN : found->second;
+  return OpType::UNKNOWN;
 }
 
 void attribute(Call& call, const Caller& caller) {
@@ -174,9 +186,9 @@ WorkPtr Checker::run(const BackendPtr& backend, const Operands& operands,
     CpuAttempt attempt(*this, backend, operands, *call, now, later, std::move(probe));
     const LaunchPolicy policy = settings().launch.value_or(LaunchPolicy::Defer);
     if (operands.transfer()) {
-      channel_->submit(call, attempt.keep(), policy);
+      channel_->cpu().submit(call, attempt.keep(), policy);
     } else {
-      channel_->submit(call, attempt, policy, !operands.async, ownTimeout(operands.timeout));
+      channel_->cpu().submit(call, attempt, policy, !operands.async, ownTimeout(operands.timeout));
     }
     work = attempt.work();
   });

@@ -8,7 +8,8 @@
 
 #include "c10d/forwarding_backend.hpp"
 #include "core/base/function_ref.hpp"
-#include "runtime/channel/operation.hpp"
+#include "core/base/types.hpp"
+#include "runtime/channel/gpu_progress.hpp"
 
 namespace checked_nccl {
 

@@ -9,7 +9,6 @@
 #include "core/base/text.hpp"
 #include "os/exit_handler.hpp"
 #include "os/workers.hpp"
-#include "runtime/process/unlocked.hpp"
 
 namespace checked_nccl {
 
@@ -89,7 +88,7 @@ class GpuPath::Remote {
       gpu_.visit(device_, work);
     } catch (const std::exception&) {
       printLine(cat("checked_nccl: warning: rank ", rank_, " could not ", what, ": ",
-                    printable(firstLine(std::current_exception()))));
+                    printable(firstLineOf(std::current_exception()))));
     }
   }
 
@@ -110,8 +109,9 @@ GpuPath::GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel,
       watched_(isNccl(traits.dialect) && watchdog::exists()),
       batchesApart_(traits.dialect == Dialect::LazyNccl || traits.dialect == Dialect::OldNccl) {
   BackendHooks hooks{.abort = [remote = remote_] { remote->abort(); }};
+  GpuLauncher::BrokenTest isBroken;
   if (isNccl(traits.dialect)) {
-    hooks.broken = std::make_shared<const std::function<bool()>>(
+    isBroken = std::make_shared<const std::function<bool()>>(
         [remote = remote_] { return remote->broken(); });
     hooks.failed = [remote = remote_](const ReportPtr& report) { remote->dump(*report); };
     hooks.grace = watchdog::grace();
@@ -119,7 +119,7 @@ GpuPath::GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel,
       channel_->dropTimeout();
     }
   }
-  channel_->setHooks(std::move(hooks));
+  channel_->setHooks(std::move(hooks), std::move(isBroken));
 }
 
 void GpuPath::noteConnected(c10::Device device) {
@@ -137,14 +137,13 @@ void GpuPath::claimNameLate(const std::string& name, const std::string& descript
 
 void GpuPath::connectLate(c10::Device device) {
   unconnected_ = true;
-  channel_->connectLate(
-      std::make_shared<LateConnection>([remote = remote_, device] { remote->connect(device); },
-                                       [gpu = traits_.gpu] { return gpu->inUse(); }));
+  channel_->connection().prepare({[remote = remote_, device] { remote->connect(device); },
+                                  [gpu = traits_.gpu] { return gpu->inUse(); }});
 }
 
 void GpuPath::connect() {
   if (unconnected_) {
-    channel_->connect();
+    channel_->connection().connect();
     unconnected_ = false;
   }
 }
@@ -217,7 +216,7 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, CallPtr call, Function
     // The backend makes its checks on this thread, so a refusal comes in its own words and takes no
     // number. If it takes the call after all, that is counted and checked like any other.
     channel_->raiseIfFailed();
-    channel_->follow(std::move(call), launch(), channel_->gatePatience());
+    channel_->gpu().follow(std::move(call), launch());
     return work;
   }
   const std::unique_ptr<ValueProbe> probe = capturing || batched ? nullptr : probeValues();
@@ -232,9 +231,9 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, CallPtr call, Function
   const std::optional<Time> timeout = ownTimeout(operands.timeout);
   if (!probe) {
     // A blocking barrier waits for the peers anyway, and at the gate an error can still reach it.
-    const Time patience = channel_->gatePatience();
+    const Time patience = channel_->gpu().patience();
     const bool waits = operands.op == Op::Barrier && !operands.async && patience != Time{};
-    channel_->launchOnGpu(std::move(call), launch, waits ? kForever : patience, timeout);
+    channel_->gpu().launch(std::move(call), launch, waits ? kForever : patience, timeout);
     return work;
   }
   const auto summarise = [&] {
@@ -244,8 +243,8 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, CallPtr call, Function
     return probe->finish();
   };
   // An async call may be what a peer is waiting for before it makes its own, so its gate gives way.
-  channel_->launchOnGpu(std::move(call), launch, operands.async ? Channel::kGatePatience : kForever,
-                        timeout, summarise);
+  channel_->gpu().launch(std::move(call), launch, operands.async ? kGatePatience : kForever,
+                         timeout, summarise);
   return work;
 }
 
@@ -274,7 +273,7 @@ WorkPtr GpuPath::endBatch(FunctionRef<WorkPtr()> now) {
     return now();
   }
   WorkPtr work;
-  channel_->endBatch([&]() -> GpuLaunch {
+  channel_->gpu().endBatch([&]() -> GpuLaunch {
     work = now();
     if (traits_.gpu->capturing(remote_->device()) || !isNccl(traits_.dialect)) {
       return {};

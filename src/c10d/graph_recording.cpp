@@ -5,7 +5,6 @@
 
 #include "core/base/text.hpp"
 #include "os/fork_guard.hpp"
-#include "runtime/job/job.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -50,9 +49,10 @@ std::shared_ptr<GraphRecording> GraphRecording::find(Gpu& gpu, c10::Device devic
   return found == all.byCapture.end() ? nullptr : found->second.lock();
 }
 
-void GraphRecording::add(std::shared_ptr<Channel> channel, CallPtr call, c10::Device device) {
+void GraphRecording::add(const std::shared_ptr<Channel>& channel, CallPtr call,
+                         c10::Device device) {
   const std::scoped_lock lock(mutex_);
-  captured_.push_back({std::move(channel), std::move(call)});
+  captured_.push_back({{channel, &channel->gpu()}, std::move(call)});
   device_ = device;
   lastCalls_ = nullptr;
 }
@@ -67,8 +67,8 @@ std::shared_ptr<const GraphRecording::Calls> GraphRecording::callsFor(const Call
   if (!lastCalls_ || caller.site != lastCaller_.site || caller.context != lastCaller_.context) {
     const SitePtr site = makeSite(caller.site->stack, "a CUDA graph's replay", true);
     Calls calls;
-    for (const auto& [channel, call] : captured_) {
-      calls.push_back({channel, replayed(*call, site, caller.context)});
+    for (const auto& [launcher, call] : captured_) {
+      calls.push_back({launcher, replayed(*call, site, caller.context)});
     }
     lastCalls_ = std::make_shared<const Calls>(std::move(calls));
     lastCaller_ = caller;
@@ -82,7 +82,7 @@ void GraphRecording::replay(const Caller& caller, FunctionRef<void()> launch) {
     launch();
     return gpu_.capturing(*device_) ? GpuLaunch{} : gpu_.mark(*device_);
   };
-  Channel::replay(*calls, launchAndMark, calls->front().channel->gatePatience());
+  GpuLauncher::replay(*calls, launchAndMark);
 }
 
 }  // namespace checked_nccl

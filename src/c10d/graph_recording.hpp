@@ -22,14 +22,14 @@ class GraphRecording {
 
   explicit GraphRecording(Gpu& gpu) : gpu_(gpu) {}
 
-  void add(std::shared_ptr<Channel> channel, CallPtr call, c10::Device device);
+  void add(const std::shared_ptr<Channel>& channel, CallPtr call, c10::Device device);
   bool empty();
 
   /// Checks the calls, and has `launch` replay the graph.
   void replay(const Caller& caller, FunctionRef<void()> launch);
 
  private:
-  using Calls = std::vector<Channel::Recorded>;
+  using Calls = std::vector<GpuLauncher::Replayed>;
 
   std::shared_ptr<const Calls> callsFor(const Caller& caller);
 

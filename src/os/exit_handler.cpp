@@ -31,6 +31,8 @@ void addHandler() {
 
 }  // namespace
 
+void now() { ::_exit(kStatus); }
+
 void fail() {
   perProcess<Wishes>().fail = true;
   addHandler();

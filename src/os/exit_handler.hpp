@@ -9,6 +9,9 @@ namespace checked_nccl::process_exit {
 /// The status of a process that is ended because an error cannot reach its program.
 inline constexpr int kStatus = 70;
 
+/// Ends the process with `kStatus`, and runs nothing.
+void now();
+
 /// Turns status 0 into `kStatus`.
 void fail();
 

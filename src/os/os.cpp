@@ -5,6 +5,7 @@
 
 #include <cerrno>
 #include <fstream>
+#include <thread>
 
 #include "core/base/text.hpp"
 #include "os/fork_guard.hpp"
@@ -21,6 +22,18 @@ std::int64_t threadId() {
     generation = forkGeneration();
   }
   return id;
+}
+
+void sleepFor(Time duration) { std::this_thread::sleep_for(duration); }
+
+void yieldCore() { std::this_thread::yield(); }
+
+void relaxCore() {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
 }
 
 std::uintptr_t sleepAddress(std::int64_t thread) {

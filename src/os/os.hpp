@@ -9,6 +9,13 @@ namespace checked_nccl {
 
 Time monotonicNow();
 std::int64_t threadId();
+void sleepFor(Time duration);
+
+/// Lets another thread have this core.
+void yieldCore();
+
+/// One turn of a loop that spins.
+void relaxCore();
 
 /// The address of the lock or condition on which a thread of this process is asleep, or 0.
 std::uintptr_t sleepAddress(std::int64_t thread);

@@ -15,12 +15,37 @@ void Workers::run(std::function<void()> task) {
   {
     const std::scoped_lock lock(mutex_);
     tasks_.push_back(std::move(task));
-    if (busy_ + tasks_.size() > threads_) {
-      std::thread([this] { serve(); }).detach();
-      ++threads_;
-    }
+    startThreads();
   }
   work_.notify_one();
+}
+
+void Workers::runAfter(Time delay, std::function<void()> task) {
+  auto later = [task = std::move(task), delay] {
+    std::this_thread::sleep_for(delay);
+    task();
+  };
+  if (delay < kForever / 2) {
+    run(std::move(later));
+  } else {  // A task that is never due is kept all the same, but `awaitIdle` must not wait for it.
+    std::thread(std::move(later)).detach();
+  }
+}
+
+std::string Workers::shortage() {
+  const std::scoped_lock lock(mutex_);
+  return startThreads();
+}
+
+std::string Workers::startThreads() {
+  try {
+    for (; busy_ + tasks_.size() > threads_; ++threads_) {
+      std::thread([this] { serve(); }).detach();
+    }
+    return {};
+  } catch (const std::system_error& error) {
+    return error.what();
+  }
 }
 
 void Workers::serve() {
@@ -44,27 +69,6 @@ void Workers::serve() {
 void Workers::awaitIdle(Time limit) {
   std::unique_lock lock(mutex_);
   done_.wait_for(lock, limit, [&] { return busy_ == 0 && tasks_.empty(); });
-}
-
-void Strand::run(std::function<void()> task) {
-  const std::scoped_lock lock(mutex_);
-  tasks_.push_back(std::move(task));
-  if (!std::exchange(draining_, true)) {
-    Workers::instance().run([self = shared_from_this()] { self->drain(); });
-  }
-}
-
-void Strand::drain() {
-  std::unique_lock lock(mutex_);
-  while (!tasks_.empty()) {
-    std::function<void()> task = std::move(tasks_.front());
-    tasks_.pop_front();
-    lock.unlock();
-    task();
-    task = nullptr;
-    lock.lock();
-  }
-  draining_ = false;
 }
 
 }  // namespace checked_nccl

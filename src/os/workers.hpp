@@ -3,8 +3,8 @@
 #include <condition_variable>
 #include <deque>
 #include <functional>
-#include <memory>
 #include <mutex>
+#include <string>
 
 #include "core/base/types.hpp"
 
@@ -17,12 +17,18 @@ class Workers {
  public:
   static Workers& instance();
 
+  /// If no thread can be started, the task waits for `shortage` to try again.
   void run(std::function<void()> task);
+  void runAfter(Time delay, std::function<void()> task);
+
+  /// Why some task has no thread to run on, or nothing.
+  std::string shortage();
 
   /// Waits until no task is running, or for `limit`.
   void awaitIdle(Time limit);
 
  private:
+  std::string startThreads();
   void serve();
 
   std::mutex mutex_;
@@ -31,19 +37,6 @@ class Workers {
   std::deque<std::function<void()>> tasks_;
   std::size_t threads_ = 0;
   std::size_t busy_ = 0;
-};
-
-/// Runs tasks one after another on the workers, so that many waits take only one thread.
-class Strand : public std::enable_shared_from_this<Strand> {
- public:
-  void run(std::function<void()> task);
-
- private:
-  void drain();
-
-  std::mutex mutex_;
-  std::deque<std::function<void()>> tasks_;
-  bool draining_ = false;
 };
 
 }  // namespace checked_nccl

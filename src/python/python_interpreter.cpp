@@ -15,6 +15,7 @@
 
 #include "core/base/text.hpp"
 #include "os/fork_guard.hpp"
+#include "os/mutex.hpp"
 #include "os/workers.hpp"
 #include "python/sites.hpp"
 
@@ -75,7 +76,10 @@ Purpose ddpPurpose(Id group, Op op, std::string_view dtype, const PythonSite& si
   return purpose;
 }
 
-std::string_view headline(std::string_view text) { return text.substr(0, text.find('\n')); }
+py::gil_scoped_acquire takeGil() {
+  assertMayBlock();
+  return {};
+}
 
 }  // namespace
 
@@ -151,7 +155,7 @@ Caller PythonInterpreter::caller(Id group, Op op, std::string_view dtype, bool o
     caller.context = std::make_shared<const Context>(Context{{.unchecked = true}});
   }
   if (site.inFsdp) {
-    const py::gil_scoped_acquire gil;
+    const auto gil = takeGil();
     caller.purpose = {.text = utf8(py::str(hooks_.fsdpPurpose()).ptr())};
   }
   return caller;
@@ -160,7 +164,7 @@ Caller PythonInterpreter::caller(Id group, Op op, std::string_view dtype, bool o
 std::vector<std::string> PythonInterpreter::nonFiniteGradients(const std::string& model) {
   std::vector<std::string> names;
   if (!retired_) {
-    const py::gil_scoped_acquire gil;
+    const auto gil = takeGil();
     for (const py::handle name : hooks_.nonFiniteGradients(py::bytes(model))) {
       names.push_back(utf8(py::str(name).ptr()));
     }
@@ -172,7 +176,7 @@ std::optional<Raised> PythonInterpreter::raised() {
   if (retired_) {
     return std::nullopt;
   }
-  const py::gil_scoped_acquire gil;
+  const auto gil = takeGil();
   return toRaised(hooks_.currentException());
 }
 
@@ -182,7 +186,7 @@ void PythonInterpreter::checkInterrupt() {
     return;
   }
   // Only Ctrl-C. A handler for any other signal does not expect to run in the middle of a call.
-  const py::gil_scoped_acquire gil;
+  const auto gil = takeGil();
   if (PyOS_InterruptOccurred() != 0) {
     PyErr_SetInterrupt();
     if (PyErr_CheckSignals() != 0) {
@@ -195,7 +199,7 @@ bool PythonInterpreter::interruptRaises() {
   if (retired_) {
     return false;
   }
-  const py::gil_scoped_acquire gil;
+  const auto gil = takeGil();
   const py::module_ signal = py::module_::import("signal");
   return signal.attr("getsignal")(signal.attr("SIGINT")).is(signal.attr("default_int_handler"));
 }
@@ -235,7 +239,7 @@ std::optional<ThreadSample> PythonInterpreter::listThreads() {
   if (retired_) {
     return std::nullopt;
   }
-  const py::gil_scoped_acquire gil;
+  const auto gil = takeGil();
   try {
     ThreadSample sample;
     for (const py::handle item : hooks_.threads()) {
@@ -268,7 +272,7 @@ std::optional<std::string> PythonInterpreter::reportFor(const std::string& text)
   auto found = std::ranges::find_if(raised.reports, [&](auto& r) { return r->text == text; });
   if (found == raised.reports.end()) {  // torch rewrites a few type names in what it raises.
     found = std::ranges::find_if(raised.reports,
-                                 [&](auto& r) { return headline(r->text) == headline(text); });
+                                 [&](auto& r) { return firstLine(r->text) == firstLine(text); });
   }
   return found == raised.reports.end() ? std::nullopt : std::optional((*found)->json);
 }

@@ -1,44 +1,62 @@
 #include "core/failure/abort_barrier.hpp"
 
-#include <algorithm>
-
+#include "core/base/timing.hpp"
 #include "core/protocol/spread.hpp"
 
 namespace checked_nccl {
 
-void AbortBarrier::answer(const Ranks& members, Time patience) {
-  if (members_.empty()) {
-    members_ = members;
-    patience_ = patience;
-    heard_.insert(self_);
+void AbortBarrier::markReady(const LaneSpec& lane, Time deadline) {
+  Progress& progress = lanes_[lane.id];
+  if (progress.members.empty()) {
+    progress.members = lane.members;
+    progress.ready.insert(peers_.self());
   }
+  progress.deadline = std::max(progress.deadline, deadline);
 }
 
 void AbortBarrier::receive(const ReadyToAbort& ready) {
-  heard_.insert(ready.ranks.begin(), ready.ranks.end());
+  Progress& progress = lanes_[ready.lane];
+  progress.ready.insert(ready.ranks.begin(), ready.ranks.end());
   if (ready.all) {
-    complete_ = true;
+    progress.complete = true;
     spread(environment_, ready, ready.onward);
   }
 }
 
-void AbortBarrier::advance(FunctionRef<bool(Rank)> gone) {
+void AbortBarrier::tick(Time now) {
   constexpr std::ptrdiff_t kFanIn = 8;
-  if (complete_ || members_.empty()) {
-    return;
-  }
-  Ranks living = members_;
-  std::erase_if(living, gone);
-  const auto own = std::ranges::find(living, self_);
-  if (std::ranges::all_of(living, [&](Rank rank) { return heard_.contains(rank); })) {
-    std::erase(living, self_);
-    receive({.lane = lane_, .all = true, .onward = std::move(living)});
-  } else if (own != living.begin()) {
-    const std::pair news(*(living.begin() + (own - living.begin() - 1) / kFanIn), heard_.size());
-    if (std::exchange(passed_, news) != news) {
-      environment_.send(news.first, ReadyToAbort{lane_, {heard_.begin(), heard_.end()}});
+  // A process that is being ended says farewell while its program is still blocked.
+  const auto gone = [&](Rank rank) {
+    const Departure* left = peers_.departure(rank);
+    return left != nullptr &&
+           (!left->farewell || !left->farewell->exiting || now > left->at + kFarewellLimit + kTick);
+  };
+  for (auto& [lane, progress] : lanes_) {
+    if (progress.complete || progress.members.empty()) {
+      continue;
+    }
+    Ranks living = progress.members;
+    std::erase_if(living, gone);
+    const std::set<Rank>& ready = progress.ready;
+    const auto own = std::ranges::find(living, peers_.self());
+    if (std::ranges::all_of(living, [&](Rank rank) { return ready.contains(rank); })) {
+      std::erase(living, peers_.self());
+      receive({.lane = lane, .all = true, .onward = std::move(living)});
+    } else if (own != living.begin()) {
+      const std::pair news(*(living.begin() + (own - living.begin() - 1) / kFanIn), ready.size());
+      if (std::exchange(progress.passed, news) != news) {
+        environment_.send(news.first, ReadyToAbort{lane, {ready.begin(), ready.end()}});
+      }
     }
   }
+}
+
+Time AbortBarrier::heldUntil() const {
+  Time until{};
+  for (const auto& [lane, progress] : lanes_) {
+    until = std::max(until, progress.complete ? Time{} : progress.deadline);
+  }
+  return until;
 }
 
 }  // namespace checked_nccl

@@ -1,42 +1,42 @@
 #pragma once
 
-#include <set>
-#include <utility>
-
-#include "core/base/function_ref.hpp"
-#include "core/protocol/environment.hpp"
+#include "core/failure/peers.hpp"
 
 namespace checked_nccl {
 
-/// Finds out when every living member of a lane can take an abort. An aborted kernel hands
+/// Finds out when every living member of a lane is ready for an abort. An aborted kernel hands
 /// unfinished data to its peers' kernels, which then end as if all were well.
 ///
-/// Answers go up a tree of the living members. They name their ranks, so members who disagree about
-/// the tree can delay the end but never hasten it.
+/// Readiness goes up a tree of the living members. Each message names its ranks, so members who
+/// disagree about the tree can delay the end but never hasten it. It goes on after the lane has
+/// closed.
 class AbortBarrier {
  public:
-  AbortBarrier(Environment& environment, Id lane, Rank self)
-      : environment_(environment), lane_(lane), self_(self) {}
+  AbortBarrier(Environment& environment, const Peers& peers)
+      : environment_(environment), peers_(peers) {}
 
-  /// This rank can take one. Its own abort waits for the others until `patience` at most.
-  void answer(const Ranks& members, Time patience);
+  /// This rank is ready. Its own aborts wait for the lane's other members until `deadline` at most.
+  void markReady(const LaneSpec& lane, Time deadline);
   void receive(const ReadyToAbort& ready);
 
   /// Passes on what is new.
-  void advance(FunctionRef<bool(Rank)> gone);
+  void tick(Time now);
 
   /// Until when this rank must not abort, unless more is heard.
-  Time holdsUntil() const { return complete_ ? Time{} : patience_; }
+  Time heldUntil() const;
 
  private:
+  struct Progress {
+    Ranks members;  ///< Empty until this rank is ready.
+    std::set<Rank> ready;
+    std::pair<Rank, std::size_t> passed;  ///< To whom how many ready ranks were last sent.
+    Time deadline{};
+    bool complete = false;
+  };
+
   Environment& environment_;
-  Id lane_;
-  Rank self_;
-  Ranks members_;  ///< Empty until this rank has answered.
-  std::set<Rank> heard_;
-  std::pair<Rank, std::size_t> passed_;  ///< To whom how many of those were last sent.
-  Time patience_{};
-  bool complete_ = false;
+  const Peers& peers_;
+  std::map<Id, Progress> lanes_;
 };
 
 }  // namespace checked_nccl

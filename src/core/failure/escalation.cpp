@@ -1,19 +1,36 @@
-// What an inquiry makes of the answers to a round: nothing yet, a notice, or a verdict.
+#include "core/failure/escalation.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
+#include "core/base/check.hpp"
 #include "core/base/text.hpp"
-#include "core/failure/inquiry.hpp"
-#include "core/node.hpp"
+#include "core/base/timing.hpp"
 
 namespace checked_nccl {
 namespace {
 
+using namespace std::chrono_literals;
+
+constexpr Time kFirstRound = 100ms;
+constexpr Time kFirstGpuRound = 2s;  ///< A GPU is often this far behind its host, or seems to be.
+constexpr Time kShortestPause = 50ms;
+constexpr Time kLongestPause = 400ms;
+constexpr Time kPausePerRank = 50us;  ///< Keeps the asker's load flat in a large group.
+
+/// The first members of a group ask at once. The others stand by, in case those are the problem.
+constexpr std::size_t kEagerMembers = 8;
+constexpr Time kStandBy = 300ms;
+
+Time standBy(std::size_t index) {
+  return kStandBy * static_cast<int>(std::bit_width(index / kEagerMembers));
+}
+
 /// The longest that an inner error waits for its cause.
 constexpr Time kBrokenHold = std::chrono::seconds(1);
 
-std::string needName(const LaneSpec& lane, const PendingCall& pending) {
+std::string pendingName(const LaneSpec& lane, const PendingCall& pending) {
   return callName(lane.name,
                   pending.callId.transfer ? std::nullopt : std::optional(pending.callId.number));
 }
@@ -94,36 +111,191 @@ std::string outcomeOf(const Evidence& evidence, const Finding& finding) {
 
 }  // namespace
 
-void Inquiry::weigh(const Evidence& evidence, const Query& query, Time now) {
+void Escalation::tick(Time now) {
+  std::vector<PendingCall> calls = lanes_.pendingCalls();
+  closeCases(calls, now);
+  advance(now);
+  std::erase_if(calls, [&](const PendingCall& pending) { return !due(pending, now); });
+  if (calls.empty()) {
+    implicated_.clear();
+  } else if (!round_.running() && now >= nextRound_) {
+    beginRound(calls, now);
+  }
+}
+
+void Escalation::closeCases(const std::vector<PendingCall>& calls, Time now) {
+  std::set<CallId> open;
+  for (const PendingCall& pending : calls) {
+    open.insert(pending.callId);
+  }
+  std::erase_if(cases_, [&](const auto& entry) {
+    const auto& [callId, record] = entry;
+    if (open.contains(callId)) {
+      return false;
+    }
+    const Lane* lane = lanes_.find(callId.lane);
+    if ((record.stallNoticed || record.lossNoticed) && (lane == nullptr || !lane->failed())) {
+      environment_.notice(printable(cat("checked_nccl: notice withdrawn: ", record.name,
+                                        " went ahead after ", seconds(now - record.since))));
+    }
+    return true;
+  });
+}
+
+bool Escalation::due(const PendingCall& pending, Time now) {
+  const Lane* lane = lanes_.find(pending.callId.lane);
+  if (lane == nullptr) {
+    return false;
+  }
+  const Time waited = now - pending.since;
+  const bool urgent =
+      pending.ruledOut || pending.broken || pending.warning || waited >= pending.timeout;
+  const Time delay =
+      pending.callId.transfer || pending.broken ? Time{} : standBy(lane->collectives().index());
+  const bool onGpu = pending.matched && pending.call->onGpu && peers_.departures().empty();
+  if (waited < delay + (urgent ? Time{} : onGpu ? kFirstGpuRound : kFirstRound)) {
+    return false;
+  }
+  const auto [found, fresh] = cases_.try_emplace(pending.callId);
+  Case& record = found->second;
+  if (fresh || (urgent && !record.urgent)) {
+    hurry();
+  }
+  record.urgent = urgent;
+  const bool deferred =
+      now < record.deferredUntil && !pending.broken && waited < pending.timeout + delay;
+  return !record.reported && !deferred;
+}
+
+void Escalation::noteQuery(Rank asker, const Query& query, Time now) {
+  for (const CallId& callId : query.about) {
+    const Lane* lane = lanes_.find(callId.lane);
+    if (lane == nullptr || callId.transfer) {
+      continue;
+    }
+    const Ranks& members = lane->spec().members;
+    const Time own = standBy(lane->collectives().index());
+    const auto place =
+        static_cast<std::size_t>(std::ranges::find(members, asker) - members.begin());
+    if (own > Time{} && std::pair(standBy(place), asker) < std::pair(own, peers_.self())) {
+      const auto size = static_cast<long>(members.size());
+      cases_[callId].deferredUntil = now + kLongestPause + kSilence + kPausePerRank * size + own;
+    }
+  }
+}
+
+void Escalation::beginRound(const std::vector<PendingCall>& calls, Time now) {
+  std::set<Rank> scope = implicated_;
+  std::set<Rank> direct;
+  Query query;
+  Time pause = kLongestPause;
+  for (const PendingCall& pending : calls) {
+    const LaneSpec& lane = lanes_.find(pending.callId.lane)->spec();
+    const Case& record = cases_[pending.callId];
+    const Time waited = now - pending.since;
+    const bool creating = pending.call->op == Op::NewGroup;
+    const Ranks ranks = creating && pending.ruledOut ? peers_.known() : neededRanks(lane, pending);
+    scope.insert(ranks.begin(), ranks.end());
+    if (pending.callId
+            .transfer) {  // Their answers must follow their offers, on the same connection.
+      direct.insert(ranks.begin(), ranks.end());
+    }
+    query.about.push_back(pending.callId);
+    query.creation = creating ? lane.creation : query.creation;
+    const bool ending = waited + kSampleLead >= pending.timeout;
+    const bool stalling = !record.stallNoticed && waited + kSampleLead >= options_.stall;
+    query.threads = query.threads || ending || stalling || record.wantsThreads;
+    query.history =
+        query.history || ending || record.urgent || record.evidenceSince || record.wantsThreads;
+    pause = std::min({pause, waited / 2, pending.timeout - waited});
+  }
+  nextRound_ =
+      now + std::max(pause, kShortestPause) + kPausePerRank * static_cast<long>(scope.size());
+  round_.begin(std::move(query), std::move(scope), direct, now);
+  advance(now);
+}
+
+void Escalation::advance(Time now) {
+  std::optional<StatusRound::Result> result = round_.advance(now);
+  if (!result) {
+    return;
+  }
+  noteLanes(result->snapshot);
+  if (!result->complete) {
+    RARE_BRANCH("a rank is found gone during a round");
+    hurry();
+    return;
+  }
+  for (const PendingCall& pending : lanes_.pendingCalls()) {
+    const Lane* lane = lanes_.find(pending.callId.lane);
+    if (std::ranges::count(result->query.about, pending.callId) != 0 &&
+        (pending.warning || !lane->failed())) {
+      assess({result->snapshot, lane->spec(), pending, options_.sites}, result->query, now);
+    }
+  }
+}
+
+/// Adds the members of the lanes in which ranks wait. The next round asks those too.
+void Escalation::noteLanes(Snapshot& snapshot) {
+  const auto note = [&](const Status& status, const Wait& wait) {
+    const Id id = wait.callId.lane;
+    const Lane* own = lanes_.find(id);
+    const LaneStatus* theirs = status.lane(id);
+    if (snapshot.lanes.contains(id) || (own == nullptr && theirs == nullptr)) {
+      return;
+    }
+    snapshot.lanes[id] = own != nullptr ? &own->spec().members : &theirs->members;
+    for (const Rank member : snapshot.members(id)) {
+      if (!snapshot.ranks.contains(member) && peers_.knows(member)) {
+        implicated_.insert(member);
+      }
+    }
+  };
+  for (const auto& [rank, entry] : snapshot.ranks) {
+    if (entry.presence == Presence::Answered) {
+      for (const Wait& wait : entry.status->waits) {
+        note(*entry.status, wait);
+      }
+      if (!entry.status->queue.empty()) {
+        note(*entry.status, entry.status->queue.front());
+      }
+    }
+  }
+  for (const PendingCall& pending : lanes_.pendingCalls()) {
+    snapshot.lanes[pending.callId.lane] = &lanes_.find(pending.callId.lane)->spec().members;
+  }
+}
+
+void Escalation::assess(const Evidence& evidence, const Query& query, Time now) {
   const PendingCall& pending = evidence.pending;
   Case& record = cases_[pending.callId];
-  record.name = needName(evidence.lane, pending);
+  record.name = pendingName(evidence.lane, pending);
   record.since = pending.since;
   if (pending.warning) {
     if (!query.history) {
       return;
     }
     if (auto diagnosis = diagnoseSites(evidence, true)) {
-      conclude(evidence, std::move(*diagnosis), now);
+      report(evidence, std::move(*diagnosis), now);
     }
-    node_.find(pending.callId.lane)->dropWarning(pending.callId.number);
+    lanes_.find(pending.callId.lane)->dropWarning(pending.callId.number);
   } else if (auto diagnosis = diagnoseFault(evidence)) {
-    weighFault(evidence, std::move(*diagnosis), query, now);
+    assessFault(evidence, std::move(*diagnosis), query, now);
   } else {
     record.evidenceSince.reset();
-    weighWait(evidence, query, now);
+    assessWait(evidence, query, now);
   }
 }
 
-void Inquiry::weighFault(const Evidence& evidence, Diagnosis diagnosis, const Query& query,
-                         Time now) {
+void Escalation::assessFault(const Evidence& evidence, Diagnosis diagnosis, const Query& query,
+                             Time now) {
   Case& record = cases_[evidence.pending.callId];
   const Time since = record.evidenceSince.value_or(now);
   record.evidenceSince = since;
   if (evidence.pending.droppable) {
-    node_.release(evidence.pending.callId, now);
+    endWithoutReport(evidence.pending.callId, now);
   } else if (diagnosis.known || (query.history && now >= since + diagnosis.patience)) {
-    conclude(evidence, std::move(diagnosis), now);
+    report(evidence, std::move(diagnosis), now);
   } else {
     nextRound_ = std::min(nextRound_, now + diagnosis.patience / 8);
     // NCCL may notice the loss too, and torch then ends the process before the report is due.
@@ -136,7 +308,7 @@ void Inquiry::weighFault(const Evidence& evidence, Diagnosis diagnosis, const Qu
   }
 }
 
-void Inquiry::weighWait(const Evidence& evidence, const Query& query, Time now) {
+void Escalation::assessWait(const Evidence& evidence, const Query& query, Time now) {
   const PendingCall& pending = evidence.pending;
   const Time waited = now - pending.since;
   const bool expired = waited >= pending.timeout;
@@ -148,7 +320,8 @@ void Inquiry::weighWait(const Evidence& evidence, const Query& query, Time now) 
       return evidence.snapshot.status(rank) != nullptr;
     });
     if (allHeard || now >= since + kBrokenHold) {
-      node_.release(pending.callId, now);
+      RARE_BRANCH("an inner error has no other cause, and goes to the program");
+      endWithoutReport(pending.callId, now);
     }
     return;
   }
@@ -156,7 +329,8 @@ void Inquiry::weighWait(const Evidence& evidence, const Query& query, Time now) 
   // Waiting to deliver a message that nobody has asked for must not become a fault itself.
   if (pending.droppable && !pending.matched) {
     if (expired || waitsForAsker(evidence.snapshot, pending.peer)) {
-      node_.release(pending.callId, now);
+      RARE_BRANCH("a leaving rank gives up a send");
+      endWithoutReport(pending.callId, now);
     }
     return;
   }
@@ -170,7 +344,7 @@ void Inquiry::weighWait(const Evidence& evidence, const Query& query, Time now) 
   if (!cycle) {
     cycle = diagnoseQueues(evidence);
     // Until a stall, one that is not proven is most likely a host that has other work to do first.
-    if (cycle && cycle->proof == Proof::Gpu && !expired && waited < node_.options().stall) {
+    if (cycle && cycle->proof == Proof::Gpu && !expired && waited < options_.stall) {
       cycle.reset();
     }
   }
@@ -183,15 +357,16 @@ void Inquiry::weighWait(const Evidence& evidence, const Query& query, Time now) 
       const Time grace = std::min(kSampleLead, pending.timeout / 2);
       if (!pending.broken && waited < pending.timeout + grace &&
           mayBeCleared(evidence.snapshot, late.finding.suspects)) {
+        RARE_BRANCH("a timeout asks again, since its suspect may be held up itself");
         return;
       }
       // A running operation that nobody holds up may just be long. Gloo is the judge of that, but
       // NCCL's watchdog would end the process with no word of where the call is from.
       if (!pending.matched || pending.broken || pending.call->onGpu ||
           !late.finding.suspects.empty()) {
-        conclude(evidence, std::move(late), now);
+        report(evidence, std::move(late), now);
       }
-    } else if (!record.stallNoticed && !expired && ready(node_.options().stall)) {
+    } else if (!record.stallNoticed && !expired && ready(options_.stall)) {
       record.stallNoticed = true;
       Finding finding = diagnoseLateness(evidence, waited).finding;
       addNcclRules(evidence, finding);
@@ -202,10 +377,10 @@ void Inquiry::weighWait(const Evidence& evidence, const Query& query, Time now) 
     }
     return;
   }
-  weighCycle(evidence, std::move(*cycle), timedOut, now);
+  assessCycle(evidence, std::move(*cycle), timedOut, now);
 }
 
-void Inquiry::weighCycle(const Evidence& evidence, Cycle cycle, bool timedOut, Time now) {
+void Escalation::assessCycle(const Evidence& evidence, Cycle cycle, bool timedOut, Time now) {
   const PendingCall& pending = evidence.pending;
   const Time waited = now - pending.since;
   Case& record = cases_[pending.callId];
@@ -215,63 +390,64 @@ void Inquiry::weighCycle(const Evidence& evidence, Cycle cycle, bool timedOut, T
   Finding& finding = cycle.diagnosis.finding;
   const bool patient = cycle.proof == Proof::IdleThreads;
   const bool gpu = cycle.proof == Proof::Gpu;
-  if (cycle.proof == Proof::Certain || timedOut || (patient && waited >= node_.options().stall)) {
+  if (cycle.proof == Proof::Certain || timedOut || (patient && waited >= options_.stall)) {
     if (cycle.proof != Proof::Certain) {
       finding.notes.push_back(cat(gpu ? "nothing" : "these ranks have other threads, but none",
                                   " broke the cycle in ", seconds(waited)));
     }
-    conclude(evidence, std::move(cycle.diagnosis), now);
+    report(evidence, std::move(cycle.diagnosis), now);
   } else if (!record.cycleNoticed && (gpu || sampled(evidence.snapshot)) &&
              now >= since + kSampleLead) {
     record.cycleNoticed = record.stallNoticed = true;
-    finding.outcome = cat(
-        gpu ? "These ranks" : "Other threads of these ranks",
-        " may still break the cycle, so this becomes an error ",
-        after(std::min(pending.timeout, patient ? node_.options().stall : kForever), "only "), ".");
+    finding.outcome =
+        cat(gpu ? "These ranks" : "Other threads of these ranks",
+            " may still break the cycle, so this becomes an error ",
+            after(std::min(pending.timeout, patient ? options_.stall : kForever), "only "), ".");
     addNcclRules(evidence, finding);
     environment_.notice(renderNotice(finding, "notice: possible deadlock: " + finding.summary));
   }
 }
 
-void Inquiry::conclude(const Evidence& evidence, Diagnosis diagnosis, Time now) {
-  cases_[evidence.pending.callId].concluded = true;
-  ReportPtr report = diagnosis.known;
-  if (!report) {
+void Escalation::report(const Evidence& evidence, Diagnosis diagnosis, Time now) {
+  cases_[evidence.pending.callId].reported = true;
+  ReportPtr known = diagnosis.known;
+  if (!known) {
     Finding& finding = diagnosis.finding;
     addHistory(evidence, finding);
     addTraining(evidence, finding);
     addNcclRules(evidence, finding);
     if (evidence.pending.call->op != Op::NewGroup &&
-        evidence.lane.members.size() < node_.knownRanks().size()) {
+        evidence.lane.members.size() < peers_.known().size()) {
       finding.notes.push_back(cat("group \"", finding.group, "\" is ",
                                   rankList(evidence.lane.members), "; all ranks here are global"));
     }
     finding.outcome = outcomeOf(evidence, finding);
-    report = render(finding, environment_.random());
+    known = render(finding, environment_.random());
     if (finding.warning) {
-      environment_.publish(report, true);
+      environment_.notify({Event::Type::Authored, {}, known});
       return;
     }
   }
   const Snapshot& snapshot = evidence.snapshot;
-  Verdict verdict{report, std::move(diagnosis.groups), evidence.pending.callId,
+  Verdict verdict{known, std::move(diagnosis.groups), evidence.pending.callId,
                   evidence.lane.members};
   verdict.groups.push_back(evidence.lane.group);
   verdict.audience.insert(verdict.audience.end(), diagnosis.audience.begin(),
                           diagnosis.audience.end());
-  verdict.audience = sorted(std::move(verdict.audience));
-  std::erase_if(verdict.audience, [&](Rank rank) { return node_.departure(rank) != nullptr; });
   std::ranges::copy_if(verdict.audience, std::back_inserter(verdict.silent), [&](Rank rank) {
     return snapshot.presence(rank) == Presence::Frozen ||
            snapshot.presence(rank) == Presence::Unreachable;
   });
-  // Ranks that conclude at the same time pick the same arbiter, and so end with the same report.
-  const auto arbiter = std::ranges::find_if(verdict.audience, [&](Rank rank) {
+  const auto usable = [&](Rank rank) {
     return snapshot.presence(rank) == Presence::Answered &&
            !snapshot.departed(rank, evidence.lane.id);
-  });
-  const Rank chosen = arbiter == verdict.audience.end() ? node_.self() : *arbiter;
-  node_.propose(std::move(verdict), chosen, now);
+  };
+  verdicts_.propose(std::move(verdict), usable, now);
+}
+
+void Escalation::endWithoutReport(const CallId& id, Time now) {
+  lanes_.find(id.lane)->finish(id, now);
+  environment_.notify({Event::Type::Ended, id});
 }
 
 }  // namespace checked_nccl

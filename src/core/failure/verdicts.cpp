@@ -1,127 +1,102 @@
-// How a fault that one rank has found becomes the one report of all.
+#include "core/failure/verdicts.hpp"
 
-#include <algorithm>
-#include <utility>
-
-#include "core/node.hpp"
+#include "core/base/check.hpp"
+#include "core/base/ranks.hpp"
 #include "core/protocol/spread.hpp"
 
 namespace checked_nccl {
-namespace {
 
-constexpr Time kArbiterDeadline = std::chrono::milliseconds(500);
-
-}  // namespace
-
-void Node::audit(const CallId& callId, SummaryPtr summary, Time now) {
-  Lane* lane = find(callId.lane);
-  if (lane == nullptr || lane->isOver(callId)) {
-    return;
-  }
-  if (!callId.transfer) {
-    lane->valueChecker().submit(callId.number, std::move(summary));
-    judge(*lane, now);
-    return;
-  }
-  // A message concerns two ranks, and its receiver has heard from both.
-  const Mailbox::Transfer& transfer = lane->mailbox().transfers().at(callId.number);
-  Summaries ends;
-  if (transfer.sent && transfer.sent->valueCheck.value_or(0) != 0 && transfer.peer != self_) {
-    ValueSummary received = *summary;
-    std::ranges::for_each(received.received, [&](Piece& piece) { piece.peer = transfer.peer; });
-    summary = std::make_shared<const ValueSummary>(std::move(received));
-    ends[transfer.peer] = std::make_shared<const ValueSummary>(
-        ValueSummary{.call = transfer.sent,
-                     .checks = summary->checks,
-                     .sent = {{self_, *transfer.sent->valueCheck}}});
-  }
-  ends[self_] = std::move(summary);
-  if (std::optional<Finding> finding = diagnoseValues(ends)) {
-    reportAlone(*lane, callId, std::move(*finding), now);
-  } else {
-    environment_.cleared(callId);
-  }
+ReportPtr Verdicts::failureOf(Id group) const {
+  const auto found = failedGroups_.find(group);
+  return found != failedGroups_.end() ? found->second : jobFailure_;
 }
 
-void Node::judge(Lane& lane, Time now) {
-  if (std::optional<ValueChecker::Fault> fault = lane.valueChecker().rule()) {
-    fault->finding.seq = fault->seq;
-    reportAlone(lane, {lane.spec().id, fault->seq}, std::move(fault->finding), now);
-  }
-}
-
-void Node::reportTransferMismatch(Lane& lane, const TransferMismatch& mismatch, Time now) {
-  reportAlone(lane, {lane.spec().id, mismatch.recvNumber, true},
-              describeTransferMismatch(lane.spec(), self_, mismatch), now);
-}
-
-void Node::reportAlone(Lane& lane, const CallId& callId, Finding finding, Time now) {
-  const LaneSpec& spec = lane.spec();
-  const Ranks audience = sorted(spec.members);
-  const auto arbiter = std::ranges::find_if(audience, [&](Rank r) { return !departure(r); });
-  const PendingCall pending{.callId = callId, .call = lane.call(callId)};
-  const Snapshot snapshot{
-      self_, {{self_, {Presence::Answered, status({.about = {callId}, .history = true})}}}};
-  finding.group = spec.name;
-  addHistory({snapshot, spec, pending, options_.sites}, finding);
-  propose({render(finding, environment_.random()), {spec.group}, callId, audience}, *arbiter, now);
-}
-
-void Node::propose(Verdict verdict, Rank arbiter, Time now) {
-  if (!std::ranges::any_of(departures_, [&](const auto& entry) {
+void Verdicts::propose(Verdict verdict, FunctionRef<bool(Rank)> usable, Time now) {
+  constexpr Time kArbiterDeadline = std::chrono::milliseconds(500);
+  // A report that a rank has left with is only being passed on.
+  if (std::ranges::none_of(peers_.departures(), [&](const auto& entry) {
         const StatusPtr& farewell = entry.second.farewell;
         return farewell && farewell->cause && farewell->cause->id == verdict.report->id;
       })) {
     authored_.insert(verdict.report->id);
   }
-  if (arbiter == self_) {
+  verdict.audience = sorted(std::move(verdict.audience));
+  std::erase_if(verdict.audience, [&](Rank rank) { return peers_.gone(rank); });
+  const auto arbiter = std::ranges::find_if(verdict.audience, usable);
+  if (arbiter == verdict.audience.end() || *arbiter == peers_.self()) {
     arbitrate(std::move(verdict), now);
   } else {
-    environment_.send(arbiter, verdict);
-    proposals_.push_back({std::move(verdict), now + kArbiterDeadline});
+    environment_.send(*arbiter, verdict);
+    proposals_.emplace(now + kArbiterDeadline, std::move(verdict));
   }
 }
 
-void Node::arbitrate(Verdict verdict, Time now) {
+void Verdicts::impose(Verdict verdict, bool author, Time now) {
+  if (author) {
+    authored_.insert(verdict.report->id);
+  }
+  arbitrate(std::move(verdict), now);
+}
+
+void Verdicts::receive(const Verdict& verdict, Time now) {
+  if (verdict.audience.empty()) {
+    spread(environment_, verdict, verdict.onward);
+    lanes_.poll(now);
+    apply(verdict, now);
+  } else {
+    arbitrate(verdict, now);
+  }
+}
+
+void Verdicts::tick(Time now) {
+  while (!proposals_.empty() && now >= proposals_.begin()->first) {
+    Verdict verdict = std::move(proposals_.extract(proposals_.begin()).mapped());
+    if (!failureOf(verdict.groups.back())) {
+      RARE_BRANCH("an arbiter is silent, so the author passes its verdict on");
+      arbitrate(std::move(verdict), now);
+    }
+  }
+}
+
+void Verdicts::arbitrate(Verdict verdict, Time now) {
   for (const Id group : verdict.groups) {
-    if (const auto failed = failedGroups_.find(group); failed != failedGroups_.end()) {
-      verdict.report = failed->second;
+    if (ReportPtr earlier = failureOf(group)) {
+      verdict.report = std::move(earlier);
     }
   }
   Ranks audience = std::exchange(verdict.audience, {});
   std::erase_if(audience, [&](Rank rank) {
-    return rank == self_ || !knows(rank) || departures_.contains(rank);
+    return rank == peers_.self() || !peers_.knows(rank) || peers_.gone(rank);
   });
   const Ranks reliable = without(audience, std::exchange(verdict.silent, {}));
   spread(environment_, verdict, reliable);
   for (const Rank rank : without(audience, reliable)) {
     environment_.send(rank, verdict);
   }
+  if (!verdict.wholeJob) {  // After an internal error, polling may be what throws.
+    lanes_.poll(now);
+  }
   apply(verdict, now);
 }
 
-void Node::apply(const Verdict& verdict, Time now) {
-  poll(now);
-  std::set<Id> fresh;
+void Verdicts::apply(const Verdict& verdict, Time now) {
+  bool fresh = verdict.wholeJob && !jobFailure_;
   for (const Id group : verdict.groups) {
-    if (failedGroups_.try_emplace(group, verdict.report).second) {
-      fresh.insert(group);
-    }
+    fresh = (!jobFailure_ && failedGroups_.try_emplace(group, verdict.report).second) || fresh;
   }
-  if (fresh.empty()) {
-    // An earlier report let this call finish, but its values have been found wrong since.
-    if (Lane* lane = find(verdict.subject.lane);
-        lane != nullptr && lane->failure() && !verdict.subject.transfer) {
-      lane->fail(lane->failure(), verdict.subject.number, now);
-    }
-    return;
+  if (fresh) {
+    jobFailure_ = verdict.wholeJob ? verdict.report : nullptr;
+    own_.noteActivity();
+    const bool author = authored_.erase(verdict.report->id) != 0;
+    environment_.notify(
+        {author ? Event::Type::Authored : Event::Type::Reported, {}, verdict.report});
   }
-  ++activity_;
-  environment_.publish(verdict.report, authored_.erase(verdict.report->id) != 0);
   for (auto& [id, lane] : lanes_) {
-    if (fresh.contains(lane.spec().group)) {
-      const bool subject = id == verdict.subject.lane && !verdict.subject.transfer;
-      lane.fail(verdict.report, subject ? verdict.subject.number : 0, now);
+    // A second verdict can stop a call that the first let finish, when its values are wrong.
+    const bool subject = id == verdict.subject.lane && !verdict.subject.transfer;
+    const ReportPtr report = failureOf(lane.spec().group);
+    if (report && (!lane.failed() || subject || verdict.wholeJob)) {
+      lane.fail(report, subject ? verdict.subject.number : 0, now);
     }
   }
 }

@@ -5,6 +5,8 @@
 #include <unordered_set>
 #include <utility>
 
+#include "core/base/check.hpp"
+
 namespace checked_nccl {
 
 Agreement::Agreement(Environment& environment, Id lane, const Ranks& members, Rank self, Seq first)
@@ -158,8 +160,8 @@ void Agreement::announce(const Message& results) {
 }
 
 void Agreement::receive(Rank from, const MergedVotes& merged) {
-  // A tally that does not continue the sequence follows a lost one. Dropping it stalls the lane,
-  // where taking it would pair the wrong calls.
+  // Votes that do not continue the sequence follow a lost message, which fails the job. Taking them
+  // would pair the wrong calls.
   if (merged.down && from == parent_ && board_) {
     if (merged.first == std::max(board_->results().posted.load(), decided_)) {
       std::get<MergedVotes>(outgoing_) = merged;
@@ -192,6 +194,7 @@ std::optional<Vote> Agreement::next() {
     result = board_->results().at(decided_);
   }
   if (result) {
+    INVARIANT(decided_ < written_);
     ++decided_;
     flush();
   }

@@ -44,11 +44,11 @@ class Agreement {
   /// Whether all the votes come by shared memory, and so need no thread of ours to run.
   bool oneHost() const { return hosts_ == 1; }
 
-  /// Asks to be rung when `next` will have a result. Call `next` afterwards, as it may have one
-  /// already. Unless `promptly`, the ring comes only when the backlog needs it.
+  /// Asks to be woken when `next` will have a result. Call `next` afterwards, as it may have one
+  /// already. Unless `promptly`, the wake-up comes only when the backlog needs it.
   void listen(bool promptly);
 
-  /// Whether the protocol itself needs this rank to be rung, whatever its program wants.
+  /// Whether the protocol itself needs this rank to be woken, whatever its program wants.
   bool mustListen() const { return relays() || !backlog_.empty(); }
 
   /// This rank's vote `own` for `seq`, merged with those that its host has posted so far.

@@ -15,7 +15,7 @@ namespace checked_nccl {
 class Board {
  public:
   /// A rank posts at most this many votes beyond the last result that it has read. Reading result
-  /// k proves that every member has posted k, and so has read k - kWindow. A ring of more than two
+  /// k proves that every member has posted k, and so has read k - kWindow. A row of more than two
   /// windows therefore never overwrites a slot that is still needed.
   static constexpr Seq kWindow = 31;
   static constexpr Seq kSlots = 64;
@@ -23,7 +23,7 @@ class Board {
 
   struct Row {
     alignas(64) std::atomic<Seq> posted;    ///< Every vote numbered below this is in `votes`.
-    alignas(64) std::atomic<Seq> wakeAt;    ///< Ring the owner once this many are in; 0: do not.
+    alignas(64) std::atomic<Seq> wakeAt;    ///< Wake the owner once this many are in; 0: do not.
     alignas(64) std::atomic<Seq> finished;  ///< Outlives the owner, to say how far it got.
     alignas(64) std::array<Vote, kSlots> votes;
 

@@ -63,7 +63,7 @@ std::optional<TransferMismatch> Mailbox::match(const OpenTransfer& offer, Seq re
   recv.matchedAt = now;
   recv.sent = offer.call;
   environment_.send(offer.from, Accept{lane_, offer.number});
-  environment_.matched({lane_, recvNumber, true}, offer.from);
+  environment_.notify({Event::Type::Matched, {lane_, recvNumber, true}, nullptr, offer.from});
   return std::nullopt;
 }
 
@@ -74,23 +74,42 @@ void Mailbox::receive(Rank from, const Accept& accept, Time now) {
   }
   if (accept.onlyHeld) {
     found->second.held = true;
-    environment_.held({lane_, accept.number, true});
+    environment_.notify({Event::Type::Progress, {lane_, accept.number, true}});
   } else {
     found->second.matched = true;
     found->second.matchedAt = now;
-    environment_.matched({lane_, accept.number, true}, self_);
+    environment_.notify({Event::Type::Matched, {lane_, accept.number, true}, nullptr, self_});
   }
 }
 
 void Mailbox::finish(Seq number) {
-  const auto found = transfers_.find(number);
-  if (found == transfers_.end()) {
-    return;
-  }
-  if (!found->second.matched) {
+  if (const auto finished = transfers_.extract(number); finished && !finished.mapped().matched) {
     recvs_.remove(number);
   }
-  transfers_.erase(found);
+}
+
+const Mailbox::Transfer* Mailbox::find(Seq number) const {
+  const auto found = transfers_.find(number);
+  return found == transfers_.end() ? nullptr : &found->second;
+}
+
+void Mailbox::markWaited(Seq number, std::optional<Time> since) {
+  if (const auto found = transfers_.find(number);
+      found != transfers_.end() && !(since && found->second.waitedSince)) {
+    found->second.waitedSince = since;
+  }
+}
+
+void Mailbox::markBroken(Seq number, Time now) {
+  if (const auto found = transfers_.find(number); found != transfers_.end()) {
+    found->second.brokenSince = found->second.brokenSince.value_or(now);
+  }
+}
+
+bool Mailbox::isOfferSeen(Seq number) const {
+  const Transfer* transfer = find(number);
+  return transfer == nullptr || transfer->call->op == Op::Recv || transfer->held ||
+         transfer->matched;
 }
 
 void Mailbox::describe(LaneStatus& status) const {

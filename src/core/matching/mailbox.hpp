@@ -23,6 +23,8 @@ class Mailbox {
     Time extension{};  ///< Of the lane's timeout.
     Time matchedAt{};
     CallPtr sent;  ///< For a recv that is matched: the send.
+    std::optional<Time> waitedSince;
+    std::optional<Time> brokenSince;  ///< The inner backend failed it.
   };
 
   Mailbox(Environment& environment, Id lane, Rank self)
@@ -37,7 +39,15 @@ class Mailbox {
   static void noteHeld(Environment& environment, Rank sender, const Offer& offer);
   void finish(Seq number);
 
-  /// The transfers that have not finished.
+  /// A transfer is pending only while a thread or a GPU waits for it.
+  void markWaited(Seq number, std::optional<Time> since);
+  void markBroken(Seq number, Time now);
+
+  /// Whether a transfer may be launched without the risk of meeting one that does not fit, unseen.
+  bool isOfferSeen(Seq number) const;
+
+  /// Transfers are forgotten when they finish.
+  const Transfer* find(Seq number) const;
   const std::map<Seq, Transfer>& transfers() const { return transfers_; }
 
   void describe(LaneStatus& status) const;
@@ -51,8 +61,8 @@ class Mailbox {
   Rank self_;
   Seq next_ = 0;
   std::map<Seq, Transfer> transfers_;
-  std::list<OpenTransfer> offers_;  ///< Sends for which there is no recv yet,
-  std::list<Seq> recvs_;            ///< and recvs for which there is no send.
+  std::list<OpenTransfer> offers_;  ///< Sends for which there is no recv yet.
+  std::list<Seq> recvs_;            ///< Recvs for which there is no send yet.
 };
 
 }  // namespace checked_nccl

@@ -7,48 +7,48 @@ namespace checked_nccl {
 
 void ValueChecker::expect(Seq seq) {
   owed_.insert(seq);
-  if (self_ == judge()) {
+  if (self_ == decider()) {
     undecided_.insert(seq);
   }
 }
 
 void ValueChecker::submit(Seq seq, SummaryPtr summary) {
   if (owed_.erase(seq) == 0 || seq < cleared_) {
-    environment_.cleared({lane_, seq});
+    environment_.notify({Event::Type::ValuesCleared, {lane_, seq}});
     return;
   }
   held_.insert(seq);
-  const SubmitValues audit{lane_, seq, std::move(summary)};
-  if (self_ == judge()) {
-    receive(self_, audit);
+  const SubmitValues values{lane_, seq, std::move(summary)};
+  if (self_ == decider()) {
+    receive(self_, values);
   } else {
-    environment_.send(judge(), audit);
+    environment_.send(decider(), values);
   }
 }
 
-void ValueChecker::receive(Rank from, const SubmitValues& audit) {
-  if (audit.seq >= cleared_ && !faulted_) {
-    gathered_[audit.seq][from] = audit.summary;
+void ValueChecker::receive(Rank from, const SubmitValues& values) {
+  if (values.seq >= cleared_ && !faulted_) {
+    gathered_[values.seq][from] = values.summary;
   }
 }
 
 void ValueChecker::clear(Seq end) {
   cleared_ = std::max(cleared_, end);
   while (!held_.empty() && *held_.begin() < cleared_) {
-    environment_.cleared({lane_, held_.extract(held_.begin()).value()});
+    environment_.notify(
+        {Event::Type::ValuesCleared, {lane_, held_.extract(held_.begin()).value()}});
   }
 }
 
-std::optional<ValueChecker::Fault> ValueChecker::rule() {
+std::optional<ValueChecker::Fault> ValueChecker::decide() {
   while (!undecided_.empty() && !faulted_) {
     const Seq seq = *undecided_.begin();
     const Summaries& summaries = gathered_[seq];
-    const bool abstained =
-        std::ranges::any_of(summaries, [](auto& entry) { return !entry.second; });
-    if (!abstained && summaries.size() < members_.size()) {
+    const bool skipped = std::ranges::any_of(summaries, [](auto& entry) { return !entry.second; });
+    if (!skipped && summaries.size() < members_.size()) {
       break;
     }
-    if (auto finding = abstained ? std::nullopt : diagnoseValues(summaries)) {
+    if (auto finding = skipped ? std::nullopt : diagnoseValues(summaries)) {
       faulted_ = true;
       gathered_.clear();
       return Fault{seq, std::move(*finding)};

@@ -9,10 +9,10 @@
 
 namespace checked_nccl {
 
-/// Holds back the audited collectives of one lane until their values have been judged.
+/// Holds back the value-checked collectives of one lane until their values have been cleared.
 ///
-/// Every member sends its summary to the first, the judge, which clears the calls in order. A
-/// member that has no summary abstains, and that clears the call unchecked.
+/// Every member sends its summary to the first member, the decider, which clears the calls in
+/// order. A call for which any member has no summary is cleared unchecked.
 class ValueChecker {
  public:
   /// A call whose values are at fault.
@@ -25,24 +25,23 @@ class ValueChecker {
   ValueChecker(Environment& environment, Id lane, const Ranks& members, Rank self)
       : environment_(environment), lane_(lane), members_(members), self_(self) {}
 
-  Rank judge() const { return members_.front(); }
+  Rank decider() const { return members_.front(); }
 
-  /// All members have asked for this call to be audited. Calls must come in order.
+  /// All members want this call's values checked. Calls must come in order.
   void expect(Seq seq);
 
-  /// Whether this rank has yet to submit or abstain for a call.
+  /// Whether this rank has yet to `submit` for a call.
   bool owes(Seq seq) const { return !owed_.empty() && owed_.contains(seq); }
 
-  /// Passes in this rank's summary, or null. `Environment::cleared` follows unless there is a
-  /// fault.
+  /// Passes in this rank's summary, or null. `ValuesCleared` follows unless there is a fault.
   void submit(Seq seq, SummaryPtr summary);
-  void receive(Rank from, const SubmitValues& audit);
+  void receive(Rank from, const SubmitValues& values);
 
   /// Clears the calls that are numbered below `end`.
   void clear(Seq end);
 
-  /// On the judge, rules on the calls whose summaries are in.
-  std::optional<Fault> rule();
+  /// On the decider, checks the calls whose summaries are in.
+  std::optional<Fault> decide();
 
  private:
   Environment& environment_;
@@ -52,9 +51,10 @@ class ValueChecker {
   std::set<Seq> owed_;
   std::set<Seq> held_;  ///< Submitted, and not cleared.
   Seq cleared_ = 0;
-  std::set<Seq> undecided_;  ///< The judge's: calls that await a ruling,
+  // Only the decider uses the rest.
+  std::set<Seq> undecided_;
   std::map<Seq, Summaries> gathered_;
-  bool faulted_ = false;  ///< and whether one has ended them all.
+  bool faulted_ = false;  ///< A call was at fault, so no later one is cleared.
 };
 
 }  // namespace checked_nccl

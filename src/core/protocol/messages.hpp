@@ -1,6 +1,7 @@
 #pragma once
 
-// What ranks tell each other. Tallies carry the fast path; the rest explains a wait or a fault.
+// What ranks tell each other. Merged votes carry the fast path; the rest explains a wait or a
+// fault.
 
 #include <string>
 #include <variant>
@@ -42,8 +43,8 @@ struct Query {
   bool threads = false;
   std::string creation;  ///< The name of a group that is being made.
   Ranks vanished;        ///< Ranks whose farewell the asker lacks.
-  Ranks onward;          ///< Ranks to pass it on to,
-  Ranks route;           ///< and those that it came through before the sender, the asker first.
+  Ranks onward;          ///< Ranks to pass it on to.
+  Ranks route;           ///< Those that it came through before the sender, the asker first.
 };
 
 struct Reply {
@@ -57,20 +58,21 @@ struct Reply {
 struct Verdict {
   ReportPtr report;
   std::vector<Id> groups;
-  CallId subject;  ///< Earlier collectives of this lane are sound, and may finish.
-  Ranks audience;  ///< Whom the arbiter is to tell; empty once it has.
-  Ranks silent;    ///< Those of them that cannot be relied on to pass it on.
-  Ranks onward;    ///< Ranks to pass it on to, once the arbiter has.
+  CallId subject;         ///< Earlier collectives of this lane are sound, and may finish.
+  Ranks audience;         ///< Whom the arbiter is to tell; empty once it has.
+  Ranks silent;           ///< Those of them that cannot be relied on to pass it on.
+  Ranks onward;           ///< Ranks to pass it on to, once the arbiter has.
+  bool wholeJob = false;  ///< It fails every group of every rank.
 };
 
-/// A member's summary of a collective's values, for the judge. Without one, it abstains.
+/// A member's summary of a collective's values, for the decider. It may have none.
 struct SubmitValues {
   Id lane = 0;
   Seq seq = 0;
   SummaryPtr summary;
 };
 
-/// The judge has found no fault in the calls that are numbered below `end`.
+/// The decider has found no fault in the calls that are numbered below `end`.
 struct ValuesCleared {
   Id lane = 0;
   Seq end = 0;

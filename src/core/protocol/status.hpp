@@ -31,7 +31,7 @@ struct PendingCall {
   Time timeout = kForever;
   bool matched = false;    ///< The peers have made their calls, so it is running.
   bool ruledOut = false;   ///< The votes so far show that it must not run.
-  bool votedDown = false;  ///< So do the votes of all members together, which is final.
+  bool votedDown = false;  ///< The votes of all members show that, which is final.
   bool broken = false;     ///< The inner backend failed it.
   bool droppable = false;  ///< A send that nobody waited for, so no fault if never received.
   bool warning = false;    ///< A finished call whose sites deserve a warning.
@@ -68,8 +68,8 @@ struct LaneStatus {
   Id id = 0;
   Id group = 0;
   std::string name;
-  Seq posted = 0;        ///< Calls numbered below this have been made,
-  Seq finished = 0;      ///< and those below this have ended.
+  Seq posted = 0;        ///< Calls numbered below this have been made.
+  Seq finished = 0;      ///< Calls numbered below this have run to their end.
   bool closing = false;  ///< The rank will make no further call here.
   Stack closedAt;
   ReportPtr failure;
@@ -115,9 +115,9 @@ struct ThreadSample {
 struct ModelState {
   std::string name;
   Id group = 0;
-  std::uint64_t forwards = 0;       ///< Forward passes that recorded gradients,
-  std::uint64_t unsynced = 0;       ///< those among them made under `no_sync`,
-  std::uint64_t steps = 0;          ///< and backward passes that reduced gradients.
+  std::uint64_t forwards = 0;       ///< Forward passes that recorded gradients.
+  std::uint64_t unsynced = 0;       ///< Those among `forwards` that were made under `no_sync`.
+  std::uint64_t steps = 0;          ///< Backward passes that reduced gradients.
   std::uint64_t dropped = 0;        ///< Forward passes outside `no_sync` that no backward followed.
   bool inNoSync = false;            ///< The latest forward pass was under `no_sync`.
   bool evaluating = false;          ///< The latest forward pass recorded no gradients.

@@ -1,387 +1,226 @@
 #include "runtime/channel/channel.hpp"
 
-#include <algorithm>
-#include <thread>
-#include <utility>
-
-#include "runtime/job/job.hpp"
-#include "runtime/process/interpreter.hpp"
-#include "runtime/process/unlocked.hpp"
+#include "core/base/timing.hpp"
 
 namespace checked_nccl {
-namespace {
 
-using namespace std::chrono_literals;
-
-constexpr Time kSpin = 30us;
-constexpr Time kSpinAcrossHosts = 200us;
-constexpr int kBusyTurns = 300;  ///< A few microseconds.
-constexpr Time kInterruptCheck = 125ms;
-
-void pause() {
-#ifdef __x86_64__
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("isb");
-#endif
-}
-
-}  // namespace
-
-std::exception_ptr Channel::destroyedError() {
-  return std::make_exception_ptr(std::runtime_error("checked_nccl: this group has been destroyed"));
-}
-
-bool& Channel::insideCallback() {
-  thread_local bool inside = false;
-  return inside;
-}
-
-Channel::Channel(std::shared_ptr<Job> job, Lane& lane, Time timeout)
+Channel::Channel(std::shared_ptr<Job> job, Monitor& monitor, Lane& lane, Time timeout)
     : job_(std::move(job)),
       members_(lane.spec().members),
       group_(lane.spec().group),
-      lane_(&lane),
+      sequencer_(monitor, *this, lane,
+                 [this](Lock& lock, const CallId& id) { cpu_.launch(lock, id); }),
       backendTimeout_(timeout) {}
 
-Channel::Lock Channel::enter() { return job_->enter(); }
+void Channel::runBlocking(CallPtr call, FunctionRef<void()> run, std::optional<Time> timeout) {
+  monitor().run([&](Lock& lock) {
+    const CallId id = sequencer_.post(lock, std::move(call), timeout);
+    sequencer_.admit(lock, id, kForever);
+    const Sequencer::Turn turn(sequencer_, id);
+    const std::exception_ptr error = lock.without(run);
+    sequencer_.finish(id);
+    sequencer_.raiseAfterLaunch(lock, error, false);
+  });
+}
+
+void Channel::setHooks(BackendHooks hooks, GpuLauncher::BrokenTest isBroken) {
+  const Lock lock(monitor());
+  hooks = abortPolicy_.swapHooks(std::move(hooks));  // The old ones outlive the lock.
+  isBroken = gpu_.swapBrokenTest(std::move(isBroken));
+}
 
 void Channel::setTimeout(Time timeout) {
-  const Lock lock = enter();
+  const Lock lock(monitor());
   backendTimeout_ = timeoutDropped_ ? kForever : timeout;
-  if (lane_ != nullptr) {
-    lane_->setTimeout(std::min(backendTimeout_, job_->settings().longestTimeout));
+  if (Lane* lane = sequencer_.lane()) {
+    lane->setTimeout(std::min(backendTimeout_, monitor().settings().longestTimeout));
+  }
+}
+
+void Channel::extendTimeout(Time extra) {
+  const Lock lock(monitor());
+  if (Lane* lane = sequencer_.lane()) {
+    lane->extendTimeout(extra);
   }
 }
 
 void Channel::dropTimeout() {
-  Lock lock = enter();
-  timeoutDropped_ = true;
-  lock.unlock();
+  monitor().run([&](Lock&) { timeoutDropped_ = true; });
   setTimeout(kForever);
 }
 
 Time Channel::timeout() {
-  const Lock lock = enter();
-  return backendTimeout_;
-}
-
-void Channel::setHooks(BackendHooks hooks) {
-  const Lock lock = enter();
-  hooks_ = std::move(hooks);
-}
-
-Time Channel::gatePatience() const {
-  return job_->settings().launch == LaunchPolicy::Watch ? Time{} : kGatePatience;
-}
-
-bool Channel::hasFailed() {
-  const Lock lock = enter();
-  return failure_ != nullptr;
-}
-
-bool Channel::errorSeen() {
-  const Lock lock = enter();
-  return told_;
-}
-
-void Channel::raiseIfFailed() {
-  Lock lock = enter();
-  raiseIfOver(lock);
+  return monitor().run([&](Lock&) { return backendTimeout_; });
 }
 
 bool Channel::allChoseGpu() {
-  const Lock lock = enter();
-  return lane_ != nullptr && lane_->allChoseGpu();
+  const Lock lock(monitor());
+  return sequencer_.lane() != nullptr && sequencer_.lane()->allChoseGpu();
 }
 
-void Channel::extendTimeout(Time extra) {
-  const Lock lock = enter();
-  if (lane_ != nullptr) {
-    lane_->extendTimeout(extra);
-  }
+bool Channel::hasFailed() {
+  return monitor().run([&](Lock&) { return sequencer_.failure() != nullptr; });
 }
 
-void Channel::raiseIfReported(const Operation& operation) {
-  Lock lock = enter();
-  if (operation.report_) {
-    raise(lock, operation.report_);
-  }
+void Channel::raiseIfFailed() {
+  monitor().run([&](Lock& lock) { sequencer_.raiseIfOver(lock); });
 }
 
-void Channel::raiseIfOver(Lock& lock) {
-  if (failure_) {
-    raise(lock, failure_);
-  }
-  if (lane_ == nullptr) {
-    std::rethrow_exception(destroyedError());
-  }
+bool Channel::errorSeen() {
+  return monitor().run([&](Lock&) { return monitor().reporter().delivered(sequencer_.failure()); });
 }
 
-void Channel::raiseIfClosing(Lock& lock) {
-  raiseIfOver(lock);
-  if (lane_->closing()) {
-    std::rethrow_exception(destroyedError());
-  }
-}
-
-CallId Channel::post(Lock& lock, CallPtr call, std::optional<Time> timeout,
-                     const OperationPtr& operation) {
-  raiseIfClosing(lock);
-  const CallId callId = Node::nextCallId(*lane_, *call);
-  job_->callers_.insert(threadId());
-  job_->hurriedUntil_.reset();
-  if (operation) {
-    operation->callId_ = callId;
-    operation->thread_ = threadId();
-    open_.emplace(callId, operation);
-  }
-  if (!callId.transfer) {
-    collectives_.push({callId.number, operation});
-  }
-  if (timeout) {
-    timeout = std::min(*timeout, job_->settings().longestTimeout);
-  }
-  if (!job_->node_.post(*lane_, std::move(call), monotonicNow(), timeout)) {
-    reportDue_ = true;
-  }
-  return callId;
-}
-
-void Channel::poll(Lock& lock, bool listen) {
-  if (lane_ != nullptr) {
-    lane_->poll(monotonicNow(), listen);
-  }
-  job_->dispatch(lock, this);
-  launchReady(lock);
-}
-
-void Channel::submit(CallPtr call, const OperationPtr& operation, LaunchPolicy policy,
-                     std::optional<Time> timeout) {
-  Lock lock = enter();
-  const CallId callId = post(lock, std::move(call), timeout, operation);
-  if (policy != LaunchPolicy::Defer && !callId.transfer) {
-    gate(lock, callId, policy == LaunchPolicy::Gate ? kGatePatience : Time{});
-  }
-  poll(lock, true);
-}
-
-OperationPtr Channel::submit(CallPtr call, Attempt& attempt, LaunchPolicy policy, bool blocking,
-                             std::optional<Time> timeout) {
-  Lock lock = enter();
-  const CallId callId = post(lock, std::move(call), timeout, nullptr);
-  if (policy != LaunchPolicy::Defer) {
-    gate(lock, callId, policy == LaunchPolicy::Gate ? kGatePatience : Time{});
-  } else if (blocking) {
-    spin(lock, callId);
-  } else {
-    poll(lock, false);
-  }
-  const auto sound = [&] { return lane_ != nullptr && !failure_; };
-  const bool launched = sound() && !launching_ && collectives_.front().seq == callId.number &&
-                        callId.number < std::max(agreed_, released_);
-  if (launched) {
-    bool over = false;
-    launching_ = true;
-    collectives_.pop_front();
-    attemptUnlocked(lock, [&] { over = attempt.launch(); });
-    if (over && blocking) {
-      spin(lock, callId);
+void Channel::handle(const Event& event) {
+  const CallId& id = event.call;
+  if (event.type == Event::Type::Matched && !id.transfer) {
+    sequencer_.order().noteAgreed(id.number);
+  } else if (event.type == Event::Type::Ended) {
+    ownCallFailed_ = ownCallFailed_ || event.report;
+    sequencer_.order().remove(id);
+    if (event.report && !cpu_.open().contains(id)) {
+      abortPolicy_.noteEnded(id);
     }
-    if (over && sound() && callId.number < agreed_) {
-      launching_ = false;
-      job_->node_.finish(callId, monotonicNow());
-      changed_.notify_all();
-      launchReady(lock);
-      return nullptr;
+  } else if (event.type == Event::Type::LaneFailed) {
+    sequencer_.noteFailure(event.report);
+    abortPolicy_.noteFailure(event.report, sequencer_.order().runsAhead());
+  } else if (event.type == Event::Type::Connect) {
+    connection_.start();
+  }
+  sequencer_.notify();
+  cpu_.handle(event);
+  gpu_.handle(event);
+}
+
+void Channel::tick(Time now) {
+  if (const Lane* lane = sequencer_.lane(); lane != nullptr && sequencer_.failure()) {
+    abortPolicy_.failLaterLaunches(*lane);
+    abortPolicy_.advance(*lane, false, now);
+    abortPolicy_.enforceDeadline(*lane, backendTimeout_, now);
+  }
+  cpu_.tick();
+  gpu_.tick();
+  futureWaits_.tick();
+}
+
+void Channel::beforeDelivery(const ReportPtr& report) {
+  if (sequencer_.lane() != nullptr && sequencer_.failure() &&
+      sequencer_.failure()->id == report->id) {
+    abortPolicy_.failLaterLaunches(*sequencer_.lane());
+  }
+}
+
+void Channel::failLaunchesAfter(std::uint64_t launch, const ReportPtr& report) {
+  const auto later =
+      std::ranges::find_if(queue_.entries(), [&](auto& e) { return e.launch > launch; });
+  if (const Lane* lane = sequencer_.lane();
+      later != queue_.entries().end() && lane != nullptr && !lane->failed()) {
+    RARE_BRANCH("a group fails because its call is queued behind a failed one");
+    monitor().node().failBehind(*lane, later->call, report, monotonicNow());
+  }
+}
+
+void Channel::describe(Status& status) {
+  constexpr std::size_t kMostListed = 16;
+  OwnStatus& own = monitor().node().own();
+  for (const Completions::Open* open : futureWaits_.awaited()) {
+    if (auto wait = own.describeWait(open->operation->thread(), open->operation->callId())) {
+      status.waits.push_back(std::move(*wait));
     }
   }
-  lock.unlock();
-  OperationPtr operation = attempt.keep();
-  lock.lock();
-  adopt(lock, callId, operation, launched);
-  poll(lock, true);
-  return operation;
-}
-
-/// Follows a collective that was posted without an operation, and catches up on what it has missed.
-void Channel::adopt(Lock& lock, const CallId& callId, const OperationPtr& operation,
-                    bool launched) {
-  operation->callId_ = callId;
-  operation->thread_ = threadId();
-  operation->matched_ = callId.number < agreed_;
-  open_.emplace(callId, operation);
-  if (lane_ == nullptr || lane_->isOver(callId)) {
-    ended(callId, failure_);
-  } else if (!launched) {
-    std::ranges::lower_bound(collectives_, callId.number, {}, &Queued::seq)->operation = operation;
-  }
-  if (launched) {
-    launch(lock, operation);
-  }
-}
-
-void Channel::gate(Lock& lock, const CallId& callId, Time patience) {
-  const auto decided = [&] { return failure_ || lane_ == nullptr || callId.number < agreed_; };
-  if (patience == Time{} || released_ > agreed_) {
-    poll(lock, false);
-  }
-  // Without the board, each of two differing calls could be launched unseen by the other.
-  const auto sighted = [&] { return decided() || lane_->agreement().attached(); };
-  if (patience == Time{} && released_ <= agreed_ && !sighted()) {
-    await(lock, callId, kGatePatience, false, sighted);
-  }
-  // A gate that has given way stays open until the peers have caught up.
-  if (patience == kForever || (patience != Time{} && released_ <= agreed_)) {
-    try {
-      await(lock, callId, patience, patience == kForever, decided);
-    } catch (const std::exception&) {
-      leaveLine(callId);
-      throw;
+  for (std::size_t i = 0; i < std::min(queue_.entries().size(), kMostListed); ++i) {
+    const GpuQueue::Entry& entry = queue_.entries()[i];
+    if (auto wait = entry.launch != 0 ? own.describeWait(0, entry.call) : std::nullopt) {
+      wait->launch = entry.launch;
+      wait->stream = entry.stream;
+      status.queue.push_back(std::move(*wait));
     }
   }
-  if (!decided() && lane_->ruledOut(callId.number)) {
-    await(lock, callId, kForever, false, decided);
-  }
-  if (failure_) {
-    raise(lock, failure_);
-  }
-  released_ = std::max(released_, callId.number + 1);
-  launchReady(lock);
 }
 
-/// Takes a collective that will not be launched out of the line of those that are to be.
-void Channel::leaveLine(const CallId& callId) {
-  const auto queued = std::ranges::lower_bound(collectives_, callId.number, {}, &Queued::seq);
-  if (!callId.transfer && queued != collectives_.end() && queued->seq == callId.number) {
-    collectives_.erase(queued);
+Channel::Closed Channel::close(const std::optional<Raised>& raised, Stack at) {
+  if (monitor().inherited()) {
+    return {.backendBusy = true};
   }
+  return monitor().run([&](Lock& lock) {
+    if (!raised) {
+      connection_.beforeLeaving(lock);
+      cpu_.awaitCallbacks(lock);
+    }
+    if (Lane* lane = sequencer_.lane()) {
+      if (raised) {
+        monitor().node().own().noteRaised(raised);
+      }
+      lane->beginClose(std::move(at), monotonicNow());
+      for (const GpuQueue::Entry& entry : queue_.entries()) {
+        if (entry.launch == 0) {  // Its batch was never ended, so it will never run.
+          sequencer_.finish(entry.call);
+        }
+      }
+      drain(lock, raised.has_value());
+    }
+    return leave(lock, raised.has_value());
+  });
 }
 
-/// Peers that are in step vote within microseconds, which is less than it takes to be woken.
-void Channel::spin(Lock& lock, const CallId& callId) {
-  const auto open = [&] { return lane_ != nullptr && !failure_ && callId.number >= agreed_; };
-  if (callId.transfer || !open()) {
-    return;
-  }
-  const Agreement& agreement = lane_->agreement();
-  for (int turn = 0; turn < kBusyTurns && agreement.oneHost() && !agreement.ready(); ++turn) {
-    pause();
-  }
-  const Time patience = agreement.oneHost() ? kSpin : kSpinAcrossHosts;
-  poll(lock, false);
-  // The peer, or the monitor that brings its vote, may need this very core.
-  for (const Time end = open() ? monotonicNow() + patience : Time{};
-       open() && monotonicNow() < end;) {
-    attemptUnlocked(lock, std::this_thread::yield);
-    poll(lock, false);
-  }
-}
-
-bool Channel::await(Lock& lock, const CallId& callId, Time limit, bool interruptible,
-                    FunctionRef<bool()> done) {
-  const auto step = [&](bool listen) {
-    poll(lock, listen);
-    return done();
-  };
-  if (done()) {
-    return true;
-  }
-  spin(lock, callId);
-  if (done()) {
-    return true;
-  }
-  const Time start = monotonicNow();
-  const std::uint64_t handle = job_->node_.beginWait(threadId(), callId, limit != kForever, start);
-  job_->waitingCallbacks_ += insideCallback() ? 1 : 0;
-  std::exception_ptr interrupt;
-  Time nextCheck = start + kInterruptCheck;
-  for (Time now = start; !interrupt && !step(true) && now < start + limit; now = monotonicNow()) {
-    if (now < nextCheck) {
-      ++sleepers_;
-      changed_.wait_for(lock, std::min(nextCheck, start + limit) - now);
-      --sleepers_;
+/// Waits for the calls that the peers need this rank for, so that none is left a partial result.
+void Channel::drain(Lock& lock, bool inError) {
+  std::optional<Time> deadline;
+  while (const Lane* lane = sequencer_.lane()) {
+    const Time now = monotonicNow();
+    const ReportPtr failure = sequencer_.failure();
+    if ((inError || failure) && !deadline) {
+      deadline = monitor().drainDeadline(now);
+    }
+    const std::optional<CallId> id = lane->firstUnfinished(inError);
+    if ((!id && !lane->owesWarnings()) || (deadline && now >= *deadline)) {
+      return;
+    }
+    if (!id) {
+      sequencer_.sleep(lock, kTick);
       continue;
     }
-    nextCheck = now + kInterruptCheck;
-    if (interruptible) {
-      interrupt = attemptUnlocked(lock, [] { interpreter().checkInterrupt(); });
-    }
-  }
-  job_->waitingCallbacks_ -= insideCallback() ? 1 : 0;
-  job_->node_.endWait(handle);
-  if (interrupt) {
-    std::rethrow_exception(interrupt);
-  }
-  return done();
-}
-
-bool Channel::wait(Operation& operation, std::optional<Time> limit) {
-  if (operation.ended() && !operation.error()) {
-    return true;
-  }
-  Lock lock = enter();
-  if (!await(lock, operation.callId_, limit.value_or(kForever), true,
-             [&] { return operation.ended(); })) {
-    return false;
-  }
-  if (operation.report_) {
-    raise(lock, operation.report_);
-  }
-  if (operation.error_) {
-    std::rethrow_exception(operation.error_);
-  }
-  return true;
-}
-
-void Channel::awaitOwnCalls() {
-  Lock lock = enter();
-  const auto own = [&](const auto& entry) {
-    return !entry.first.transfer && entry.second->thread_ == threadId();
-  };
-  for (auto open = std::ranges::find_if(open_, own); open != open_.end();
-       open = std::ranges::find_if(open_, own)) {
-    const CallId callId = open->first;
-    await(lock, callId, kForever, true, [&] { return !open_.contains(callId); });
+    sequencer_.await(lock, *id, deadline ? *deadline - now : kForever, true, [&] {
+      return sequencer_.lane() == nullptr || lane->firstUnfinished(inError) != id ||
+             sequencer_.failure() != failure;
+    });
   }
 }
 
-void Channel::matched(const CallId& callId, Rank sender) {
-  if (!callId.transfer) {
-    agreed_ = callId.number + 1;
+Channel::Closed Channel::leave(Lock& lock, bool inError) {
+  monitor().dispatch();
+  const ReportPtr failure = sequencer_.failure();
+  Closed closed{
+      .failed = failure != nullptr,
+      .backendBusy = cpu_.backendBusy() || !queue_.entries().empty() || connection_.backendBusy()};
+  const Lane* lane = sequencer_.lane();
+  if (lane == nullptr) {
+    return closed;
   }
-  if (const auto found = open_.find(callId); found != open_.end()) {
-    Operation& operation = *found->second;
-    operation.matched_ = true;
-    operation.sender_ = sender;
-    if (callId.transfer) {
-      transfers_.push_back(found->second);
-    } else if (operation.returned_ && !operation.error_ && conclude(operation)) {
-      settleLater(std::move(open_.extract(found).mapped()));
-    }
-  } else if (callId.transfer && findOnGpu(callId) == nullptr) {
-    job_->node_.finish(callId, monotonicNow());
+  const Id id = lane->spec().id;
+  abortPolicy_.failLaterLaunches(*lane);
+  abortPolicy_.advance(*lane, true, monotonicNow());
+  monitor().dispatch();
+  closed.aborting = queue_.aborting();
+  while (!cpu_.open().empty()) {
+    ownCallFailed_ = ownCallFailed_ || failure;
+    cpu_.fail(CallId(cpu_.open().begin()->first), failure);
   }
-  changed_.notify_all();
-}
-
-/// Ends an operation that is agreed and has run. Returns false if `cleared` is to do that.
-bool Channel::conclude(Operation& operation) {
-  if (operation.summary_) {
-    job_->node_.audit(operation.callId_, std::move(operation.summary_), monotonicNow());
-    return false;
+  sequencer_.noteClosed();
+  sequencer_.notify();
+  monitor().node().lanes().close(id);
+  monitor().node().own().noteActivity();
+  queue_.clear();
+  if (failure && !monitor().reporter().delivered(failure)) {
+    closed.unseen = ownCallFailed_ && !inError ? failure : nullptr;
+    monitor().reporter().print(failure);
+    monitor().deliver(lock, failure);
   }
-  job_->node_.finish(operation.callId_, monotonicNow());
-  return true;
-}
-
-void Channel::cleared(const CallId& callId) {
-  checkingValues_.erase(callId);
-  if (auto entry = open_.extract(callId)) {
-    job_->node_.finish(callId, monotonicNow());
-    settleLater(std::move(entry.mapped()));
-  }
-  changed_.notify_all();
+  // These hold the inner backend, whose end may take the GIL.
+  std::optional unused(
+      std::tuple(abortPolicy_.swapHooks({}), gpu_.swapBrokenTest(nullptr), connection_.cancel()));
+  lock.without([&] { unused.reset(); });
+  monitor().remove(lock, id);
+  return closed;
 }
 
 }  // namespace checked_nccl

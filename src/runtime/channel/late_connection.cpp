@@ -1,67 +1,74 @@
 #include "runtime/channel/late_connection.hpp"
 
-#include <optional>
-#include <utility>
-
+#include "core/base/timing.hpp"
 #include "os/exit_handler.hpp"
-#include "os/workers.hpp"
-#include "runtime/process/interpreter.hpp"
-#include "runtime/process/unlocked.hpp"
 
 namespace checked_nccl {
 
+void LateConnection::prepare(Steps steps) {
+  const Lock lock(sequencer_.monitor());
+  steps_ = std::move(steps);
+  if (sequencer_.lane() != nullptr && sequencer_.lane()->connectRequested()) {
+    start();
+  }
+}
+
 void LateConnection::start() {
-  const std::scoped_lock lock(mutex_);
-  if (stage_ != Stage::Idle) {
+  if (!steps_.connect) {
     return;
   }
   stage_ = Stage::Running;
-  Workers::instance().run([self = shared_from_this(), connect = std::exchange(connect_, nullptr),
-                           busy = process_exit::skipTeardown()]() mutable {
-    std::unique_lock own(self->mutex_);
-    self->error_ = attemptUnlocked(own, connect);
-    busy.reset();
-    self->stage_ = Stage::Over;
-    self->changed_.notify_all();
+  sequencer_.runOnWorker(
+      [this, steps = cancel(), busy = process_exit::skipTeardown()](Lock& lock) mutable {
+        error_ = lock.without(steps.connect);
+        busy.reset();
+        stage_ = Stage::Over;
+        sequencer_.notify();
+      });
+}
+
+bool LateConnection::possible() {
+  const Peers& peers = sequencer_.monitor().node().peers();
+  return sequencer_.sound() && std::ranges::none_of(sequencer_.lane()->spec().members,
+                                                    [&](Rank rank) { return peers.gone(rank); });
+}
+
+void LateConnection::connect() {
+  constexpr Time kGrace = std::chrono::seconds(3);  // A member can connect, and leave, first.
+  sequencer_.monitor().run([&](Lock& lock) {
+    sequencer_.raiseIfOver(lock);
+    sequencer_.monitor().node().askToConnect(*sequencer_.lane());
+    for (Time deadline = monotonicNow() + kForever; stage_ != Stage::Over;) {
+      sequencer_.raiseIfOver(lock);
+      deadline = possible() ? deadline : std::min(deadline, monotonicNow() + kGrace);
+      if (monotonicNow() >= deadline) {
+        throw std::runtime_error(
+            "checked_nccl: NCCL cannot connect, since a rank left this group before any had used a "
+            "GPU in it. Call torch.cuda.set_device before init_process_group.");
+      }
+      sequencer_.sleep(lock, kTick);
+      if (const auto interrupt = lock.without([] { interpreter().checkInterrupt(); })) {
+        std::rethrow_exception(interrupt);
+      }
+    }
+    if (error_) {
+      std::rethrow_exception(error_);
+    }
   });
 }
 
-bool LateConnection::decline() {
-  const bool wanted = usesGpu_();
-  std::function<void()> unused;
-  const std::scoped_lock lock(mutex_);
-  if (stage_ == Stage::Idle && !wanted) {
-    stage_ = Stage::Declined;
-    unused = std::exchange(connect_, nullptr);
+void LateConnection::beforeLeaving(Lock& lock) {
+  if ((stage_ != Stage::Running && !steps_.connect) || !possible()) {
+    return;
   }
-  return stage_ == Stage::Declined;
-}
-
-bool LateConnection::connected() const {
-  const std::scoped_lock lock(mutex_);
-  return stage_ == Stage::Over && !error_;
-}
-
-bool LateConnection::await(FunctionRef<bool()> hopeless) {
-  using namespace std::chrono_literals;
-  constexpr Time kLookAgain = 50ms;
-  constexpr Time kGrace = 3s;  // A member that has connected can leave before this one has.
-  std::optional<Time> deadline;
-  std::unique_lock lock(mutex_);
-  while (!changed_.wait_for(lock, kLookAgain, [&] { return stage_ == Stage::Over; })) {
-    lock.unlock();
-    if (!deadline && hopeless()) {
-      deadline = monotonicNow() + kGrace;
-    }
-    if (deadline && monotonicNow() >= *deadline) {
-      return false;
-    }
-    lock.lock();
+  bool wanted = false;
+  lock.without([&, usesGpu = steps_.usesGpu] { wanted = usesGpu && usesGpu(); });
+  if (wanted || stage_ == Stage::Running) {
+    lock.without([&] { connect(); });  // This rank does not need it, so an error is of no concern.
+  } else {
+    Steps unused = cancel();
+    lock.without([&] { unused = {}; });
   }
-  if (error_) {
-    std::rethrow_exception(error_);
-  }
-  return true;
 }
 
 }  // namespace checked_nccl

@@ -1,45 +1,48 @@
 #pragma once
 
-#include <condition_variable>
-#include <exception>
-#include <functional>
-#include <memory>
-#include <mutex>
-
-#include "core/base/function_ref.hpp"
-#include "core/base/types.hpp"
+#include "runtime/channel/sequencer.hpp"
 
 namespace checked_nccl {
 
 /// Connects an inner backend that was made unconnected, since its job may never use a GPU.
 ///
-/// Connecting takes every member, so it runs on a spare thread, whatever the program is doing.
-/// Thread-safe, and calls nothing under its lock.
-class LateConnection : public std::enable_shared_from_this<LateConnection> {
+/// Connecting takes every member, so it runs on a worker, whatever the program is doing.
+class LateConnection {
  public:
-  /// `usesGpu` says whether this process has begun to.
-  LateConnection(std::function<void()> connect, std::function<bool()> usesGpu)
-      : connect_(std::move(connect)), usesGpu_(std::move(usesGpu)) {}
+  struct Steps {
+    std::function<void()> connect;
+    std::function<bool()> usesGpu;  ///< Whether this process has begun to.
+  };
 
-  /// Does nothing after the first time, or after `decline`.
+  explicit LateConnection(Sequencer& sequencer) : sequencer_(sequencer) {}
+
+  // For the program's threads. These take the job's lock.
+
+  /// The backend is unconnected, and is to connect when any member asks.
+  void prepare(Steps steps);
+
+  /// Asks all members to connect, and waits until this one has.
+  void connect();
+
+  // For the channel, which holds the lock.
+
+  /// Does nothing unless it is prepared, and has not started.
   void start();
 
-  /// Unless it has started or the process uses a GPU, makes sure that it never starts.
-  bool decline();
+  /// On plain NCCL the others could go on without this rank, so one that uses a GPU connects first.
+  void beforeLeaving(Lock& lock);
 
-  bool connected() const;
-
-  /// Waits for its end, and throws its error. `hopeless` is asked now and then, and may throw. Once
-  /// that has held for a while, this returns false.
-  bool await(FunctionRef<bool()> hopeless);
+  /// Makes sure that it never starts. The result must be dropped without the lock.
+  Steps cancel() { return std::exchange(steps_, {}); }
+  bool backendBusy() const { return stage_ == Stage::Running || error_; }
 
  private:
-  enum class Stage : std::uint8_t { Idle, Declined, Running, Over };
+  enum class Stage : std::uint8_t { Idle, Running, Over };
 
-  mutable std::mutex mutex_;
-  std::condition_variable changed_;
-  std::function<void()> connect_;
-  const std::function<bool()> usesGpu_;
+  bool possible();
+
+  Sequencer& sequencer_;
+  Steps steps_;
   Stage stage_ = Stage::Idle;
   std::exception_ptr error_;
 };

@@ -6,18 +6,30 @@
 #include <memory>
 #include <span>
 
-#include "core/protocol/messages.hpp"
+#include "core/base/check.hpp"
+#include "core/report/report.hpp"
+#include "core/values/summary.hpp"
 
 namespace checked_nccl {
 
-class Channel;
-
-/// A call whose launch and end the checker sees to, so that waiting for it can always be woken.
+/// A CPU call that the checker launches and follows, so that a wait for it can always be woken.
 ///
 /// It may hold tensors, and dropping one can take the GIL. So it is never destroyed under the
 /// job's lock or on the monitor thread.
 class Operation {
  public:
+  /// A stage can be skipped, but never returned to. Under `defer` the ranks agree before the
+  /// launch, and under `gate` and `watch` perhaps only after the return.
+  enum class Stage : std::uint8_t {
+    Posted,          ///< It has its number, and waits for the peers and for its turn.
+    Launched,        ///< The inner backend has it.
+    Returned,        ///< It waits for agreement, or for the cause of the inner backend's error.
+    CheckingValues,  ///< It waits until its values are cleared.
+    Settling,        ///< It has succeeded, and the program's callbacks are due or running.
+    Succeeded,
+    Failed,  ///< From any stage before Settling. No callback may delay an error.
+  };
+
   /// Takes the inner backend's error, or null. May be called on any thread, once.
   using Done = std::function<void(std::exception_ptr)>;
 
@@ -37,28 +49,48 @@ class Operation {
   /// Ends that future with an error, so that its waiter sees Ctrl-C. The call itself goes on.
   virtual void interrupt() {}
 
-  /// For an audited call that has ended without an error: looks at its result, which takes a while.
+  /// For a value-checked call that has returned without an error: reads its result, which is slow.
   virtual SummaryPtr summarise() { return nullptr; }
 
-  const CallId& callId() const { return callId_; }
-  bool ended() const { return ended_.load(); }
+  const CallId& callId() const { return id_; }
+  std::int64_t thread() const { return thread_; }
+  Stage stage() const { return stage_.load(); }
+  bool ended() const { return stage() >= Stage::Succeeded; }
 
-  /// Valid once `ended`.
+  /// Both are valid once `ended`. The report is null unless the error was made from one.
   const std::exception_ptr& error() const { return error_; }
+  const ReportPtr& report() const { return report_; }
+
+  // The rest needs the job's lock.
+
+  void begin(const CallId& id, std::int64_t thread) {
+    id_ = id;
+    thread_ = thread;
+  }
+
+  void advance(Stage next) {
+    INVARIANT(stage() < next && !ended());
+    stage_ = next;
+  }
+
+  /// Kept apart from `error`, since a report must not replace and so drop it under the lock.
+  void noteBackendError(const std::exception_ptr& error) { backendError_ = error; }
+  const std::exception_ptr& backendError() const { return backendError_; }
+
+  void fail(ReportPtr report, std::exception_ptr error) {
+    INVARIANT(stage() < Stage::Settling);
+    report_ = std::move(report);
+    error_ = std::move(error);
+    stage_ = Stage::Failed;
+  }
 
  private:
-  friend class Channel;
-
-  // Guarded by the job's lock.
-  CallId callId_;
-  Rank sender_ = kAnyRank;
+  CallId id_;
   std::int64_t thread_ = 0;
-  bool matched_ = false;
-  bool returned_ = false;  ///< The inner backend is done with it.
-  SummaryPtr summary_;
+  std::atomic<Stage> stage_ = Stage::Posted;
+  std::exception_ptr backendError_;
   std::exception_ptr error_;
   ReportPtr report_;
-  std::atomic<bool> ended_ = false;
 };
 using OperationPtr = std::shared_ptr<Operation>;
 
@@ -72,24 +104,6 @@ class Attempt {
 
   /// After `launch`, the operation's own launch only picks up where that left off.
   virtual OperationPtr keep() = 0;
-};
-
-/// Tells whether a GPU has got past some point, without waiting for it.
-class GpuProgress {
- public:
-  enum class State : std::uint8_t { Pending, Done, Failed };
-
-  virtual ~GpuProgress() = default;
-
-  /// Calls into the GPU's driver, which can hang, so the monitor never asks.
-  virtual State poll() = 0;
-};
-
-/// What is known of a launch that returned before its work was done.
-struct GpuLaunch {
-  std::shared_ptr<GpuProgress> progress;  ///< Null where its end cannot be learnt.
-  std::uint64_t stream = 0;  ///< Launches with the same one run in turn. 0 if not known.
-  bool batched = false;      ///< It reaches the GPU only at `Channel::endBatch`.
 };
 
 }  // namespace checked_nccl

@@ -6,13 +6,14 @@
 #include <utility>
 
 #include "core/base/text.hpp"
-#include "runtime/process/interpreter.hpp"
 #include "transport/host.hpp"
 
 namespace checked_nccl {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr Time kOutputPatience = std::chrono::seconds(10);
 
 std::error_code writeAtomically(const fs::path& target, const std::string& text) {
   const fs::path folder = target.parent_path();
@@ -45,76 +46,54 @@ std::string saveTraceFile(const std::string& folder, const TraceFile& trace) {
   return path.string();
 }
 
-void Reporter::write(const std::string& name, const std::string& text, const char* what) {
-  const std::error_code error = writeAtomically(fs::path(folder_) / name, text);
-  if (error && !std::exchange(complained_, true)) {
-    printLine(cat("checked_nccl: warning: cannot write the ", what,
-                  " to CHECKED_NCCL_REPORT_DIR=", printable(folder_), ": ", error.message()));
+void Reporter::write(std::string name, std::string text, bool isTrace) {
+  if (folder_.empty()) {
+    return;
   }
+  auto task = [folder = folder_, name = std::move(name), text = std::move(text), isTrace,
+               complained = complained_] {
+    // Every rank writes the same report under the same name, so a shared folder ends with one file.
+    std::error_code error;
+    if (isTrace || !fs::exists(fs::path(folder) / name, error)) {
+      error = writeAtomically(fs::path(folder) / name, text);
+    }
+    if (error && !std::exchange(*complained, true)) {
+      printLine(cat("checked_nccl: warning: cannot write the ", isTrace ? "trace" : "report",
+                    " to CHECKED_NCCL_REPORT_DIR=", printable(folder), ": ", error.message()));
+    }
+  };
+  files_.run(std::move(task), kOutputPatience);
 }
 
 Reporter::Record& Reporter::record(const ReportPtr& report) {
   const auto [found, fresh] = records_.try_emplace(report->id, Record{report});
-  if (fresh && !folder_.empty()) {
-    // Every rank writes the same bytes under the same name, so a shared folder ends with one file.
-    const std::string name = cat("report-", std::hex, report->id, ".json");
-    if (std::error_code ignored; !fs::exists(fs::path(folder_) / name, ignored)) {
-      write(name, report->json, "report");
-    }
+  if (fresh) {
+    saved_.push_back(report->id);
+    write(cat("report-", std::hex, report->id, ".json"), report->json, false);
   }
-  writeTrace();
   return found->second;
 }
 
-void Reporter::writeTrace() {
-  if (const std::optional<TraceFile> trace = std::exchange(trace_, std::nullopt)) {
-    write(trace->name, trace->json, "trace");
-  }
-}
-
-void Reporter::attach(TraceFile trace) {
-  const std::scoped_lock lock(mutex_);
-  trace_ = std::move(trace);
-}
-
-void Reporter::save(TraceFile trace) {
-  const std::scoped_lock lock(mutex_);
-  trace_ = std::move(trace);
-  writeTrace();
-}
-
-void Reporter::save(const ReportPtr& report) {
-  const std::scoped_lock lock(mutex_);
-  record(report);
-}
-
-void Reporter::Record::printOnce() {
-  if (!std::exchange(printed, true)) {
-    printLine(report->text);
-  }
+void Reporter::print(std::string line) {
+  lines_.run([line = std::move(line)] { printLine(line); }, kOutputPatience);
 }
 
 void Reporter::print(const ReportPtr& report) {
-  const std::scoped_lock lock(mutex_);
-  record(report).printOnce();
+  if (!std::exchange(record(report).printed, true)) {
+    print(report->text);
+  }
 }
 
 bool Reporter::printAll() {
-  const std::scoped_lock lock(mutex_);
-  for (auto& [id, entry] : records_) {
-    entry.printOnce();
+  for (const auto& [id, entry] : records_) {
+    print(entry.report);
   }
   return !records_.empty();
 }
 
-void Reporter::markDelivered(const ReportPtr& report) {
-  const std::scoped_lock lock(mutex_);
-  record(report).delivered = true;
-}
-
-bool Reporter::delivered(const ReportPtr& report) {
-  const std::scoped_lock lock(mutex_);
-  return record(report).delivered;
+void Reporter::await() const {
+  files_.await();
+  lines_.await();
 }
 
 }  // namespace checked_nccl

@@ -1,11 +1,10 @@
 #pragma once
 
 #include <map>
-#include <mutex>
-#include <optional>
 #include <string>
 
 #include "core/report/report.hpp"
+#include "runtime/process/strand.hpp"
 
 namespace checked_nccl {
 
@@ -17,48 +16,51 @@ struct TraceFile {
 /// Returns the file's path. Throws std::system_error if it cannot be written.
 std::string saveTraceFile(const std::string& folder, const TraceFile& trace);
 
-/// Gets reports to the user: into the report folder, and onto stderr where no exception will.
-/// Thread-safe.
+/// Gets text to the user: onto stderr, and into the report folder. Either can stall, so workers do
+/// the writing. Guarded by the job's lock, except for `await`.
 class Reporter {
  public:
   explicit Reporter(std::string folder) : folder_(std::move(folder)) {}
 
-  /// Writes the report's file, once. A failure to do so is printed, never thrown.
-  void save(const ReportPtr& report);
-  void save(TraceFile trace);
+  void print(std::string line);
 
-  /// Has a trace written with the next report, before the program can get that.
-  void attach(TraceFile trace);
-
-  /// Prints the report, once.
+  /// Prints a report, once.
   void print(const ReportPtr& report);
 
   /// Prints every saved report that has not been. Returns whether there are any at all.
   bool printAll();
 
-  void markDelivered(const ReportPtr& report);
+  /// Writes a file, if there is a report folder. A failure to do so is printed, never thrown.
+  void save(const ReportPtr& report) { record(report); }
+  void save(TraceFile trace) { write(std::move(trace.name), std::move(trace.json), true); }
 
-  /// Whether the program has been given this report as an exception.
-  bool delivered(const ReportPtr& report);
+  /// The ids of the saved reports, oldest first.
+  const std::vector<std::uint64_t>& saved() const { return saved_; }
+
+  /// The program has been given this report as an exception.
+  void markDelivered(const ReportPtr& report) { record(report).delivered = true; }
+  bool delivered(const ReportPtr& report) { return report && record(report).delivered; }
+
+  /// Whether some text is not out yet, and is still worth waiting for.
+  bool pending() const { return files_.pending() || lines_.pending(); }
+  void await() const;
 
  private:
   struct Record {
-    void printOnce();
-
     ReportPtr report;
     bool printed = false;
     bool delivered = false;
   };
 
   Record& record(const ReportPtr& report);
-  void write(const std::string& name, const std::string& text, const char* what);
-  void writeTrace();
+  void write(std::string name, std::string text, bool isTrace);
 
   const std::string folder_;
-  std::mutex mutex_;
   std::map<std::uint64_t, Record> records_;
-  std::optional<TraceFile> trace_;
-  bool complained_ = false;
+  std::vector<std::uint64_t> saved_;
+  Strand lines_;
+  Strand files_;
+  const std::shared_ptr<bool> complained_ = std::make_shared<bool>();  ///< Used on `files_` only.
 };
 
 }  // namespace checked_nccl

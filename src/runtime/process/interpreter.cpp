@@ -1,5 +1,7 @@
 #include "runtime/process/interpreter.hpp"
 
+#include "os/mutex.hpp"
+
 namespace checked_nccl {
 namespace {
 
@@ -21,6 +23,15 @@ std::atomic<bool>& lossIsScaled() {
 }
 
 Interpreter& interpreter() { return *currentInterpreter().load(); }
+
+std::string firstLineOf(const std::exception_ptr& error) {
+  assertMayBlock();
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& caught) {
+    return std::string(*caught.what() == '\0' ? "(no message)" : firstLine(caught.what()));
+  }
+}
 
 void setInterpreter(Interpreter& replacement) { currentInterpreter().store(&replacement); }
 

@@ -10,7 +10,8 @@
 #include <string>
 
 #include "core/base/function_ref.hpp"
-#include "core/protocol/messages.hpp"
+#include "core/protocol/status.hpp"
+#include "core/values/summary.hpp"
 #include "os/os.hpp"
 
 namespace checked_nccl {
@@ -81,6 +82,9 @@ class Interpreter {
 };
 
 Interpreter& interpreter();
+
+/// Of the error's message. For an error from Python this takes the GIL.
+std::string firstLineOf(const std::exception_ptr& error);
 
 /// `replacement` must live as long as the process.
 void setInterpreter(Interpreter& replacement);

@@ -4,7 +4,8 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
+#include <boost/algorithm/string/case_conv.hpp>
+#include <boost/algorithm/string/trim.hpp>
 #include <charconv>
 #include <filesystem>
 #include <numeric>
@@ -23,15 +24,12 @@ constexpr std::string_view kPrefix = "CHECKED_NCCL";
 constexpr std::array<std::string_view, 3> kSiteNames = {"off", "warn", "error"};
 constexpr std::array<std::string_view, 3> kLaunchNames = {"defer", "gate", "watch"};
 
-std::string lowered(std::string text) {
-  std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
-  return text;
+std::string lowered(const std::string& text) {
+  return boost::to_lower_copy(text, std::locale::classic());
 }
 
-std::string trimmed(std::string text) {
-  constexpr const char* kSpace = " \t\r\n";
-  text.erase(text.find_last_not_of(kSpace) + 1);
-  return text.erase(0, text.find_first_not_of(kSpace));
+std::string trimmed(const std::string& text) {
+  return boost::trim_copy(text, std::locale::classic());
 }
 
 std::optional<bool> asBoolean(const std::string& value) {
@@ -183,6 +181,7 @@ Settings Settings::parse(const std::map<std::string, std::string>& environment) 
   settings.hostLabel = lowered(reader.text("CHECKED_NCCL_HOST_ID"));
   settings.longestTimeout = reader.duration("CHECKED_NCCL_TIMEOUT_S", kForever, false);
   settings.traceAtExit = reader.boolean("CHECKED_NCCL_TRACE").value_or(false);
+  settings.debug = reader.boolean("CHECKED_NCCL_DEBUG").value_or(false);
   settings.values = reader.valueChecks("CHECKED_NCCL_VALUES", "CHECKED_NCCL_VALUES_EVERY");
   settings.warnings = reader.misspelt();
   if (settings.traceAtExit && settings.reportDir.empty()) {

@@ -23,6 +23,7 @@ struct Settings {
   Time exitAfter = std::chrono::seconds(10);
   Time longestTimeout = kForever;
   bool traceAtExit = false;
+  bool debug = false;
   ValueChecks values;
   std::string hostLabel;
   InterfaceSettings interfaces;

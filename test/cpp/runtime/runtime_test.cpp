@@ -53,7 +53,7 @@ struct Member {
       Call call, LaunchPolicy policy = LaunchPolicy::Defer,
       std::function<void()> onLaunch = [] {}) const {
     auto operation = std::make_shared<FakeOperation>(std::move(onLaunch));
-    channel->submit(shared(std::move(call)), operation, policy);
+    channel->cpu().submit(shared(std::move(call)), operation, policy);
     return operation;
   }
   void launchOnGpu(Call call, const std::function<void()>& launch, Time patience) const {
@@ -61,9 +61,9 @@ struct Member {
       launch();
       return GpuLaunch{};
     };
-    channel->launchOnGpu(shared(std::move(call)), untracked, patience, std::nullopt);
+    channel->gpu().launch(shared(std::move(call)), untracked, patience, std::nullopt);
   }
-  void run(Call call) const { channel->wait(*start(std::move(call))); }
+  void run(Call call) const { channel->cpu().wait(*start(std::move(call))); }
 };
 
 std::string errorOf(const std::function<void()>& action) {
@@ -111,7 +111,7 @@ TEST_P(Runtime, LaunchesInCallOrderUnderAMixOfPolicies) {
                                         [&launched, i] { EXPECT_EQ(launched++, i); }));
     }
     for (const OperationPtr& operation : operations) {
-      member.channel->wait(*operation);
+      member.channel->cpu().wait(*operation);
     }
     EXPECT_EQ(launched, kCalls);
   });
@@ -123,10 +123,11 @@ TEST_P(Runtime, EveryRankGetsOneReportAndNoneLaunches) {
   runJob(4, GetParam(), [&](const Member& member) {
     const OperationPtr sound = member.start(makeCall(Op::AllReduce, {1}));
     const std::string error = errorOf([&] {
-      member.channel->wait(*member.start(makeCall(Op::AllReduce, {member.rank == 2 ? 3 : 4}),
-                                         LaunchPolicy::Defer, [] { ADD_FAILURE() << "launched"; }));
+      member.channel->cpu().wait(*member.start(makeCall(Op::AllReduce, {member.rank == 2 ? 3 : 4}),
+                                               LaunchPolicy::Defer,
+                                               [] { ADD_FAILURE() << "launched"; }));
     });
-    EXPECT_TRUE(member.channel->wait(*sound));
+    EXPECT_TRUE(member.channel->cpu().wait(*sound));
     EXPECT_EQ(errorOf([&] { member.run(makeCall(Op::Barrier, {})); }), error);
     const std::scoped_lock lock(mutex);
     errors.insert(error);
@@ -141,7 +142,7 @@ TEST_P(Runtime, AGateGivesWayAndThenTheLastRankHoldsBack) {
   std::latch judged(2);
   runJob(2, GetParam(), [&](const Member& member) {
     const auto pass = [&](std::int64_t size, const std::function<void()>& launch) {
-      member.launchOnGpu(makeCall(Op::AllReduce, {size}), launch, Channel::kGatePatience);
+      member.launchOnGpu(makeCall(Op::AllReduce, {size}), launch, kGatePatience);
     };
     if (member.rank == 0) {
       member.channel->setHooks({.abort = [&] { aborted.set_value(); }});
@@ -227,9 +228,9 @@ TEST(Abort, OfARankThatLeavesComesWhenABlockedPeerWouldHaveBeenEnded) {
            struct Stuck final : GpuProgress {
              State poll() override { return State::Pending; }
            };
-           member.channel->launchOnGpu(shared(makeCall(Op::AllReduce, {1})),
-                                       [] { return GpuLaunch{std::make_shared<Stuck>()}; }, Time{},
-                                       {});
+           member.channel->gpu().launch(shared(makeCall(Op::AllReduce, {1})),
+                                        [] { return GpuLaunch{std::make_shared<Stuck>()}; }, Time{},
+                                        {});
            member.channel->setHooks({.abort = [&, start = monotonicNow()] {
              aborted.set_value(monotonicNow() - start);
            }});
@@ -247,7 +248,7 @@ TEST_P(Runtime, ThreadsExchangeMessagesBesideCollectives) {
     std::atomic<int> launched = 0;
     const auto repeat = [&](const Call& call) {
       for (int i = 0; i < 200; ++i) {
-        member.channel->wait(*member.start(call, LaunchPolicy::Defer, [&] { ++launched; }));
+        member.channel->cpu().wait(*member.start(call, LaunchPolicy::Defer, [&] { ++launched; }));
       }
     };
     {
@@ -280,18 +281,18 @@ TEST_P(Runtime, ACallThatOnlyOneRanksBackendRefusesFailsTheOthers) {
       operation =
           member.start(call, LaunchPolicy::Defer, [] { throw std::runtime_error("no memory"); });
     } else {
-      member.channel->submit(shared(call), operation, LaunchPolicy::Defer);
+      member.channel->cpu().submit(shared(call), operation, LaunchPolicy::Defer);
     }
-    EXPECT_THAT(errorOf([&] { member.channel->wait(*operation); }), HasSubstr("no memory"));
+    EXPECT_THAT(errorOf([&] { member.channel->cpu().wait(*operation); }), HasSubstr("no memory"));
   });
 }
 
 TEST(LongOperation, IsNoTimeoutWhileEveryRankIsInIt) {
   runJob(2, 1, [](const Member& member) {
     const auto operation = std::make_shared<FakeOperation>([] {}, 3s);
-    member.channel->submit(shared(makeCall(Op::AllReduce, {1})), operation, LaunchPolicy::Defer,
-                           1s);
-    EXPECT_TRUE(member.channel->wait(*operation));
+    member.channel->cpu().submit(shared(makeCall(Op::AllReduce, {1})), operation,
+                                 LaunchPolicy::Defer, 1s);
+    EXPECT_TRUE(member.channel->cpu().wait(*operation));
   });
 }
 

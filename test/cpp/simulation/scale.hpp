@@ -16,7 +16,7 @@ inline Scenario largeJob(Rank size, std::size_t calls, Rank ranksPerHost = 8) {
   const Step call{.call = shared(makeCall(Op::AllReduce, {4}))};
   for (Rank rank = 0; rank < size; ++rank) {
     scenario.hosts.push_back(static_cast<std::uint64_t>(rank / ranksPerHost));
-    scenario.groups[0].push_back(rank);
+    scenario.groups[0].members.push_back(rank);
     scenario.programs.emplace_back(calls, call);
   }
   return scenario;

@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include "core/matching/agreement.hpp"
+
 namespace checked_nccl::test {
 namespace {
 
@@ -13,33 +15,33 @@ TEST(Scale, AgreementDeepensWithTheLogarithmOfTheHostsAndNoRankSendsMore) {
     const Outcome outcome = simulateAgreement(largeJob(hosts, 1, 1));
     EXPECT_LE(outcome.mostVoteMessages, Agreement::kFanOut + 1);
     EXPECT_LE(outcome.mostPeers, Agreement::kFanOut + 1);
-    return outcome.lastMatch / kHop;
+    return outcome.lastLaunch / kHop;
   };
   EXPECT_EQ(hops(73) - hops(9), 2);
   EXPECT_EQ(hops(585) - hops(73), 2);
 }
 
-struct Planted {
+struct Case {
   const char* name;
   Rank culprit;
   Step step;
   const char* verdict;
 };
 
-class ScaleFault : public testing::TestWithParam<Planted> {};
+class ScaleFault : public testing::TestWithParam<Case> {};
 
 // Rank 0 is the root of the tree and the arbiter. Rank 17 is a relay of its questions.
 INSTANTIATE_TEST_SUITE_P(
     Faults, ScaleFault,
-    testing::Values(Planted{"shape", 417, otherShape(), "rank 417 differs in shape"},
-                    Planted{"exit", 417, {Step::Type::Exit}, "rank 417 left without"},
-                    Planted{"deathOfRoot", 0, {Step::Type::Die}, "rank 0 died"},
-                    Planted{"deathOfRelay", 17, {Step::Type::Die}, "rank 17 died"}),
+    testing::Values(Case{"shape", 417, otherShape(), "rank 417 differs in shape"},
+                    Case{"exit", 417, {Step::Type::Exit}, "rank 417 left without"},
+                    Case{"deathOfRoot", 0, {Step::Type::Die}, "rank 0 died"},
+                    Case{"deathOfRelay", 17, {Step::Type::Die}, "rank 17 died"}),
     [](const auto& info) { return info.param.name; });
 
 TEST_P(ScaleFault, IsDiagnosedInTwoSecondsOverFewConnectionsAndFitsOneScreen) {
   constexpr Rank kSize = 512;
-  const Planted& planted = GetParam();
+  const Case& planted = GetParam();
   const Outcome outcome = simulateFault(kSize, planted.culprit, planted.step);
   EXPECT_THAT(outcome.violations, testing::IsEmpty());
   EXPECT_GE(outcome.raisers, kSize - 1);

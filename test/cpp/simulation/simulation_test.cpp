@@ -1,210 +1,85 @@
-// Generated programs, correct and with one fault each, on the simulator.
+// Generated programs, correct and faulty, on the simulator.
 //
-// SIMULATION_SEEDS sets how many are run, and SIMULATION_FIRST where they start. SIMULATION_CORPUS
-// names a folder in which to leave sample messages for the fuzzer.
+// SIMULATION_SEEDS sets how many are run, SIMULATION_FIRST where they start, and
+// SIMULATION_FAILURES after how many failures they stop. SIMULATION_CORPUS names a folder in which
+// to leave sample messages for the fuzzer.
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
-#include <algorithm>
 #include <cstdlib>
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <numeric>
 
 #include "calls.hpp"
-#include "core/base/text.hpp"
+#include "core/base/check.hpp"
+#include "core/base/ranks.hpp"
 #include "core/protocol/wire.hpp"
-#include "simulation/simulator.hpp"
+#include "simulation/author.hpp"
 #include "transport/packets.hpp"
 
 namespace checked_nccl::test {
 namespace {
 
 using namespace std::chrono_literals;
+using Json = nlohmann::json;
 
-enum class Fault : std::uint8_t {
-  None,
-  Shape,
-  TransferMismatch,
-  Exit,
-  Raise,
-  Die,
-  Freeze,
-  Partition,
-  Cycle,
-  Value
-};
-constexpr std::uint64_t kFaultCount = 10;
+constexpr std::array kFaultNames = {"shape",     "buffer", "exit",  "raise",   "death",   "freeze",
+                                    "partition", "cycle",  "value", "refusal", "members", "loss"};
+static_assert(kFaultNames.size() == kFaultCount);
 
-/// Writes one global order of calls and gives each rank its part, which makes a correct program.
-class Author {
- public:
-  Author(std::uint64_t seed, Fault fault) : random_(seed), fault_(fault) {
-    const std::size_t size = 3 + below(below(50) == 0 ? below(8) == 0 ? 90 : 22 : 4);
-    const std::size_t hosts = fault == Fault::Partition ? 2 + below(size - 1) : 1 + below(size);
-    Ranks all(size);
-    std::iota(all.begin(), all.end(), 0);
-    for (std::size_t rank = 0; rank < size; ++rank) {
-      scenario.hosts.push_back(rank % hosts);
-    }
-    scenario.groups = {all, all};
-    for (std::size_t count = below(3); count > 0; --count) {
-      std::ranges::shuffle(all, random_);
-      scenario.groups.emplace_back(all.begin(), all.begin() + static_cast<long>(1 + below(size)));
-    }
-    scenario.programs.resize(size);
-    scenario.timeout = 6s;
-    scenario.longestDelay = std::array<Time, 3>{100us, 5ms, 60ms}.at(below(3));
-    scenario.throughWire = below(20) == 0;
-    scenario.aborts = fault == Fault::Shape && below(2) == 0;
-    culprit = all[0];
-    partner = all[1];
-
-    writeSteps();
-    plant();
-    writeSteps();
-    for (const Rank rank : all) {
-      add(rank, {Step::Type::WaitAll});
-    }
-    collective(0, true);
-    if (fault == Fault::None) {  // Some calls are left for the exit to finish.
-      writeSteps();
-    }
-  }
-
-  Scenario scenario;
-  Rank culprit = 0;
-  Rank partner = 0;
-
- private:
-  std::size_t below(std::size_t bound) { return random_() % bound; }
-  Rank anyOf(const Ranks& ranks) { return ranks[below(ranks.size())]; }
-  void add(Rank rank, Step step) {
-    scenario.programs[static_cast<std::size_t>(rank)].push_back(std::move(step));
-  }
-  void add(Rank rank, std::size_t group, Call call, bool blocking) {
-    add(rank, {Step::Type::Call, group, shared(std::move(call)), blocking});
-  }
-
-  void collective(std::size_t group, bool mayBlock, Rank odd = kAnyRank) {
-    const auto size = static_cast<std::int64_t>(1 + below(3));
-    const int line = ++line_;
-    const bool values = odd != kAnyRank && fault_ == Fault::Value;
-    const std::size_t audit = values ? 0 : below(16);  // Mostly none; at times on some ranks only.
-    for (const Rank rank : scenario.groups[group]) {
-      Call call = makeCall(Op::AllReduce, {rank == odd && !values ? 9 : size}, line);
-      if (audit < 3 || (audit == 3 && below(2) == 0)) {
-        call.valueCheck = 0;
-      }
-      add(rank, {.group = group,
-                 .call = shared(std::move(call)),
-                 .blocking = mayBlock && (fault_ != Fault::None || below(2) == 0),
-                 .touched = values && rank == odd});
-    }
-  }
-
-  void message(std::size_t group, Rank from, Rank to, std::int64_t room) {
-    const int tag = ++line_;
-    add(from, group, makeCall(Op::Send, {4}, tag, to, tag), below(2) == 0);
-    const bool anySource = fault_ == Fault::None && below(3) == 0;
-    add(to, group, makeCall(Op::Recv, {room}, tag, anySource ? kAnyRank : from, tag), true);
-  }
-
-  void writeSteps() {
-    for (std::size_t count = below(8); count > 0; --count) {
-      const std::size_t group = below(scenario.groups.size());
-      const Rank one = anyOf(scenario.groups[group]);
-      const Rank other = anyOf(scenario.groups[group]);
-      const std::size_t choice = below(40);
-      if (choice == 0) {  // More than a board holds.
-        for (std::size_t burst = 3 * Board::kWindow; burst > 0; --burst) {
-          collective(group, false);
-        }
-      } else if (choice < 6) {  // A slow rank is not a faulty one.
-        const std::size_t most = fault_ == Fault::None ? 700 : 100;
-        add(one, {.type = Step::Type::Sleep, .duration = std::chrono::milliseconds(below(most))});
-      } else if (choice < 10) {
-        add(one, {Step::Type::WaitAll});
-      } else if (choice < 20 && one != other) {
-        message(group, one, other, 4);
-      } else {
-        collective(group, below(3) != 0);
-      }
-    }
-  }
-
-  void plant() {
-    switch (fault_) {
-      case Fault::None:
-        return;
-      case Fault::Shape:
-      case Fault::Value:
-        return collective(1, true, culprit);
-      case Fault::TransferMismatch:
-        return message(0, culprit, partner, 5);
-      case Fault::Exit:
-        return add(culprit, {Step::Type::Exit});
-      case Fault::Raise:
-        return add(culprit, {Step::Type::Raise});
-      case Fault::Die:
-        return add(culprit, {Step::Type::Die});
-      case Fault::Freeze:
-        return add(culprit, {Step::Type::Freeze});
-      case Fault::Partition:
-        return add(culprit, {Step::Type::CutOffHost});
-      case Fault::Cycle:
-        break;
-    }
-    const bool collectives = below(2) == 0;
-    for (const Rank rank : scenario.groups[0]) {
-      if (collectives) {
-        for (const std::size_t group : {rank == culprit ? 1U : 0U, rank == culprit ? 0U : 1U}) {
-          add(rank, group, makeCall(Op::AllReduce, {1}), true);
-        }
-      } else if (rank == culprit || rank == partner) {
-        add(rank, 0, makeCall(Op::Recv, {1}, 1, culprit + partner - rank), true);
-      }
-    }
-  }
-
-  std::mt19937_64 random_;
-  Fault fault_;
-  int line_ = 1;
-};
-
-bool rightVerdict(Fault fault, const Author& author, const Report& report) {
-  const auto json = nlohmann::json::parse(report.json);
-  const auto is = [&](const char* kind, const Ranks& suspects) {
-    return json["kind"] == kind && json["suspects"] == suspects;
-  };
+/// The kind of report for each fault, and whether it names the culprit.
+std::pair<const char*, bool> expected(Fault fault) {
   switch (fault) {
-    case Fault::None:
-      return false;
     case Fault::Shape:
-      return is("mismatch", {author.culprit});
-    case Fault::Value:
-      return is("bad_value", {author.culprit});
-    case Fault::TransferMismatch:
-      return is("mismatch", {});
+    case Fault::Members:
+      return {"mismatch", true};
+    case Fault::Buffer:
+      return {"mismatch", false};
     case Fault::Exit:
-      return is("skipped", {author.culprit});
+      return {"skipped", true};
     case Fault::Raise:
     case Fault::Die:
-      return is("rank_lost", {author.culprit});
+      return {"rank_lost", true};
     case Fault::Freeze:
-      return is("timeout", {author.culprit});
-    case Fault::Cycle:
-      return is("deadlock", {});
     case Fault::Partition:
+      return {"timeout", true};
+    case Fault::Cycle:
+      return {"deadlock", false};
+    case Fault::Value:
+      return {"bad_value", true};
+    case Fault::Refusal:
+      return {"invalid_call", true};
+    case Fault::Loss:
       break;
   }
-  // Each side blames ranks of the other, and none of its own.
-  std::set<bool> sides;
-  for (const std::size_t suspect : json["suspects"]) {
-    const auto& hosts = author.scenario.hosts;
-    sides.insert(hosts[suspect] == hosts[static_cast<std::size_t>(author.culprit)]);
+  return {"internal_error", false};
+}
+
+bool explains(const Author& author, const Planted& planted, const Report& report) {
+  const Json json = Json::parse(report.json);
+  const auto suspects = json["suspects"].get<Ranks>();
+  const auto [kind, namesCulprit] = expected(planted.fault);
+  Ranks culprits;
+  std::ranges::transform(author.planted, std::back_inserter(culprits), &Planted::culprit);
+  if (planted.fault ==
+      Fault::Partition) {  // Each side blames ranks of the other, and none of its own.
+    const auto hostOf = [&](Rank rank) {
+      return author.scenario.hosts[static_cast<std::size_t>(rank)];
+    };
+    std::set<bool> sides;
+    for (const Rank suspect : without(suspects, without(culprits, {planted.culprit}))) {
+      sides.insert(hostOf(suspect) == hostOf(planted.culprit));
+    }
+    return json["kind"] == kind && !suspects.empty() && sides.size() <= 1;
   }
-  return json["kind"] == "timeout" && sides.size() == 1;
+  if (planted.fault == Fault::Loss) {
+    return json["kind"] == kind && report.text.find("messages were lost") != std::string::npos;
+  }
+  // A second fault can hide the ranks that would show which side of a difference is the odd one.
+  return json["kind"] == kind &&
+         (culprits.size() > 1 ? without(suspects, culprits).empty()
+                              : suspects == (namesCulprit ? culprits : Ranks{}));
 }
 
 std::uint64_t setting(const char* name, std::uint64_t fallback) {
@@ -212,31 +87,47 @@ std::uint64_t setting(const char* name, std::uint64_t fallback) {
   return value != nullptr ? std::stoull(value) : fallback;
 }
 
+/// Of ten programs, four are correct, five have one fault and one has two.
+std::vector<Fault> faultsOf(std::uint64_t seed) {
+  const std::uint64_t place = seed % 10;
+  const std::uint64_t turn = seed / 10;
+  const auto fault = [](std::uint64_t number) { return static_cast<Fault>(number % kFaultCount); };
+  if (place < 4) {
+    return {};
+  }
+  return place < 9 ? std::vector{fault(turn + place)}
+                   : std::vector{fault(turn), fault(turn / kFaultCount)};
+}
+
 /// What went wrong with the program of this seed, or nothing.
 std::string violationOf(std::uint64_t seed) {
-  // Half of the programs are correct.
-  const auto fault = static_cast<Fault>(seed % 2 == 0 ? 0 : 1 + seed / 2 % (kFaultCount - 1));
-  const Author author(seed, fault);
+  const Author author(seed, faultsOf(seed));
   Outcome outcome = simulate(author.scenario, seed);
-  if (fault != Fault::None && outcome.reports.empty()) {
+  const bool faulty = std::ranges::any_of(author.planted, [&](const Planted& planted) {
+    return planted.fault != Fault::Loss || outcome.lostMessages != 0;
+  });
+  if (faulty && outcome.reports.empty()) {
     outcome.violations.emplace_back("the fault was not reported");
   }
-  for (const auto& [id, report] : outcome.reports) {
-    if (!rightVerdict(fault, author, *report)) {
-      outcome.violations.push_back("a wrong report:\n" + report->text);
+  for (const auto& entry : outcome.reports) {
+    if (std::ranges::none_of(author.planted,
+                             [&](auto& p) { return explains(author, p, *entry.second); })) {
+      outcome.violations.push_back("a wrong report: " + entry.second->text);
     }
   }
-  return outcome.violations.empty()
-             ? ""
-             : cat("seed ", seed, ", fault ", static_cast<int>(fault), " on rank ", author.culprit,
-                   ": ", outcome.violations.front());
+  std::string faults;
+  for (const auto& [fault, culprit] : author.planted) {
+    faults += cat(", ", kFaultNames.at(static_cast<std::size_t>(fault)), " on rank ", culprit);
+  }
+  return outcome.violations.empty() ? ""
+                                    : cat("seed ", seed, faults, ": ", outcome.violations.front());
 }
 
 TEST(Simulation, EveryProgramEndsWithTheRightVerdictOrNone) {
   const std::uint64_t first = setting("SIMULATION_FIRST", 0);
   const std::uint64_t end = first + setting("SIMULATION_SEEDS", 3000);
-  int failures = 0;
-  for (std::uint64_t seed = first; seed < end && failures < 5; ++seed) {
+  const std::uint64_t mostFailures = setting("SIMULATION_FAILURES", 5);
+  for (std::uint64_t seed = first, failures = 0; seed < end && failures < mostFailures; ++seed) {
     if (const std::string violation = violationOf(seed); !violation.empty()) {
       ++failures;
       ADD_FAILURE() << violation;
@@ -244,33 +135,76 @@ TEST(Simulation, EveryProgramEndsWithTheRightVerdictOrNone) {
   }
 }
 
-// In these programs, the chain of waits changes just as a call times out.
+TEST(Simulation, ReachesEveryRareBranch) {
+  const auto unreached = [] {
+    std::vector<std::string> names;
+    for (const RareBranch* branch : RareBranch::all()) {
+      if (branch->count == 0) {
+        names.emplace_back(branch->name);
+      }
+    }
+    return names;
+  };
+  ASSERT_THAT(RareBranch::all(), testing::Not(testing::IsEmpty()));
+  for (std::uint64_t seed = 0; seed < 20000 && !unreached().empty(); ++seed) {
+    ASSERT_EQ(violationOf(seed), "");
+  }
+  EXPECT_THAT(unreached(), testing::IsEmpty());
+}
+
+TEST(Simulation, OneSeedAlwaysTakesTheSameSteps) {
+  const auto steps = [](std::uint64_t seed) {
+    std::string bytes;
+    simulate(Author(seed, faultsOf(seed)).scenario, seed,
+             [&](const Message& message) { bytes += encode(message); });
+    return bytes;
+  };
+  for (std::uint64_t seed = 0; seed < 100; ++seed) {
+    EXPECT_TRUE(steps(seed) == steps(seed)) << "seed " << seed;
+  }
+}
+
+// Rank 1 begins to wait for the frozen rank 2, in another group, just as rank 0's call times out.
 TEST(Simulation, ATimeoutDoesNotBlameARankThatIsHeldUpItself) {
-  for (const std::uint64_t seed : {81965U, 584707U, 851879U, 889429U}) {
-    EXPECT_EQ(violationOf(seed), "");
+  const CallPtr call = shared(makeCall(Op::AllReduce, {1}));
+  for (Time late = 5500ms; late < 6s; late += 10ms) {
+    const Scenario scenario{
+        .hosts = {0, 1, 2},
+        .groups = {{{0, 1}}, {{1, 2}}},
+        .programs = {{{.call = call}},
+                     {{.type = Step::Type::Sleep, .duration = late}, {.group = 1, .call = call}},
+                     {{Step::Type::Freeze}}},
+        .timeout = 6s,
+        .hop = 100us};
+    const Outcome outcome = simulate(scenario, 1);
+    ASSERT_THAT(outcome.reports, testing::Not(testing::IsEmpty()));
+    for (const auto& [id, report] : outcome.reports) {
+      EXPECT_EQ(Json::parse(report->json)["suspects"], Json{2}) << report->text;
+    }
   }
 }
 
 /// More ranks than one tells itself, which all outlast the news.
 Scenario connecting(const Ranks& connectors) {
-  using namespace std::chrono_literals;
   constexpr std::size_t kRanks = 70;
   Scenario scenario{.hosts = std::vector<std::uint64_t>(kRanks),
-                    .groups = {Ranks(kRanks)},
+                    .groups = {{Ranks(kRanks)}},
                     .programs = {kRanks, {{.type = Step::Type::Sleep, .duration = 2s}}},
                     .timeout = 60s,
-                    .longestDelay = 60ms,
-                    .connectors = connectors};
-  std::iota(scenario.groups[0].begin(), scenario.groups[0].end(), 0);
+                    .longestDelay = 60ms};
+  std::iota(scenario.groups[0].members.begin(), scenario.groups[0].members.end(), 0);
+  for (const Rank rank : connectors) {
+    auto& program = scenario.programs[static_cast<std::size_t>(rank)];
+    program.insert(program.begin(), {Step::Type::Connect});
+  }
   return scenario;
 }
 
-TEST(Simulation, EveryMemberIsToldOnceToConnectWhoeverAsks) {
+TEST(Simulation, EveryMemberConnectsOnceWhoeverAsks) {
   for (const Ranks& connectors : {Ranks{0}, {5}, {0, 5, 69}}) {
     const Scenario scenario = connecting(connectors);
-    Ranks connected = simulate(scenario, 1).connected;
-    std::ranges::sort(connected);
-    EXPECT_EQ(connected, scenario.groups[0]);
+    EXPECT_THAT(simulate(scenario, 1).connected,
+                testing::UnorderedElementsAreArray(scenario.groups[0].members));
   }
 }
 
@@ -286,12 +220,13 @@ TEST(Simulation, EveryKindOfMessageSurvivesTheWire) {
       std::ofstream(cat(corpus, "/", message.index(), "-", count)) << packet(bytes);
     }
   };
-  for (std::uint64_t seed = 0; seed < 4 * kFaultCount; ++seed) {
-    simulate(Author(seed, static_cast<Fault>(seed % kFaultCount)).scenario, seed, check);
+  for (std::uint64_t seed = 0; seed < 20 * kFaultCount; ++seed) {
+    simulate(Author(seed, faultsOf(seed)).scenario, seed, check);
   }
   simulate(connecting({5}), 0, check);
   EXPECT_EQ(seen.size(), std::variant_size_v<Message>);
 }
 
 }  // namespace
+
 }  // namespace checked_nccl::test

@@ -1,56 +1,90 @@
 #pragma once
 
-// Runs the real protocol code of many ranks on one thread, in simulated time. The seed fixes every
-// delay, so a failure can be replayed.
+// Runs whole jobs on one thread, in simulated time. All of src/core and src/runtime is the real
+// code. Only src/os and src/transport are replaced, by os.cpp and network.cpp here, and the inner
+// backends by backends.cpp.
 
 #include <functional>
 #include <map>
-#include <memory>
-#include <random>
 #include <string>
 #include <vector>
 
-#include "core/node.hpp"
+#include "core/protocol/messages.hpp"
+#include "runtime/process/settings.hpp"
 
 namespace checked_nccl::test {
 
 struct Step {
-  enum class Type : std::uint8_t { Call, WaitAll, Sleep, Exit, Raise, Die, Freeze, CutOffHost };
+  enum class Type : std::uint8_t {
+    Call,
+    Batched,  ///< A GPU call that is launched at the next EndBatch.
+    EndBatch,
+    Recorded,  ///< A GPU call that is made at the next Replay.
+    Replay,
+    WaitAll,  ///< For the CPU calls, and then for the GPU, as .item() does.
+    NewGroup,
+    Connect,
+    Sleep,
+    Exit,
+    Raise,
+    Die,
+    Freeze,
+    CutOffHost,
+    BreakLinks,  ///< For `duration`, messages to and from this rank's host are lost.
+  };
+  enum class Trouble : std::uint8_t {
+    None,
+    Differs,       ///< Some rank's call does not fit, so no rank may be given a result.
+    Touched,       ///< This rank spoils its buffer.
+    Refused,       ///< The inner backend throws at the launch.
+    RefusedByAll,  ///< So it does on every rank, and the program goes on.
+  };
 
   Type type = Type::Call;
   std::size_t group = 0;
   CallPtr call;
   bool blocking = true;
   Time duration{};
-  bool touched = false;  ///< The program spoils the buffer of this call, which is audited.
+  Trouble trouble = Trouble::None;
+  Ranks members;  ///< For NewGroup, in place of the group's.
+};
+
+struct Group {
+  Ranks members;
+  bool onGpu = false;
+  bool madeByProgram = false;  ///< By a NewGroup step, and not before the first step.
 };
 
 struct Scenario {
   std::vector<std::uint64_t> hosts;  ///< By rank.
-  std::vector<Ranks> groups;
+  std::vector<Group> groups;
   std::vector<std::vector<Step>> programs;  ///< By rank.
   Time timeout{};
   Time longestDelay{};
+  Time hop{};  ///< Where set, every delay is exactly this.
+  std::optional<LaunchPolicy> policy;
   bool throughWire = false;  ///< Encode and decode every message, which is slower.
-  Time hop{};                ///< Where set, every delay is exactly this.
-  bool aborts = false;  ///< A rank with an error leaves only once it may abort its failed groups.
-  Ranks connectors;     ///< These begin by asking the first group to connect its backend.
+  bool echoes = false;       ///< The inner backends fail their calls when a peer's process ends.
+  bool eagerSends = false;   ///< A GPU send ends without its recv.
+  bool lingers = false;      ///< After an error, a program waits for its GPU before it leaves.
   bool untilRaised = false;  ///< Stop once every living rank has raised, without the farewells.
 };
 
 struct Outcome {
-  std::map<std::uint64_t, ReportPtr> reports;  ///< Those that were raised, by id.
+  std::map<std::uint64_t, ReportPtr> reports;  ///< Those that were raised or printed, by id.
   std::size_t raisers = 0;
   std::vector<std::string> violations;
-  Ranks connected;  ///< A rank for each time that one was told to connect a backend.
-  Time lastRaise{};
-  Time lastMatch{};                  ///< When the last rank learnt that a collective was agreed.
-  std::size_t mostVoteMessages = 0;  ///< The most that any one rank sent,
-  std::size_t mostPeers = 0;         ///< and the most ranks that any one sent messages to.
+  Ranks connected;  ///< A rank for each time that one connected its backend late.
+  std::size_t lostMessages = 0;
+  Time lastRaise{};                  ///< Times are from the start.
+  Time lastLaunch{};                 ///< Of a collective.
+  std::size_t mostVoteMessages = 0;  ///< The most that any one rank sent.
+  std::size_t mostPeers = 0;         ///< The most ranks that any one rank sent messages to.
 };
 
 using Tap = std::function<void(const Message&)>;
 
+/// With SIMULATION_LOG set, the ranks' debug logs and all else that they print go to stderr.
 Outcome simulate(const Scenario& scenario, std::uint64_t seed, const Tap& tap = {});
 
 }  // namespace checked_nccl::test

@@ -1,0 +1,34 @@
+#pragma once
+
+// The time limits that depend on each other.
+
+#include "core/base/types.hpp"
+
+namespace checked_nccl {
+
+/// How often `Node::tick` is called.
+inline constexpr Time kTick = std::chrono::milliseconds(50);
+
+/// The longest that a leaving rank waits until its farewell has been heard.
+inline constexpr Time kFarewellLimit = std::chrono::milliseconds(500);
+
+/// The longest that a rank which leaves in error waits for the calls that have started.
+inline constexpr Time kDrainLimit = std::chrono::milliseconds(700);
+
+/// A rank that takes longer than this to answer counts as silent.
+inline constexpr Time kSilence = std::chrono::milliseconds(500);
+
+/// Stacks are asked for this long before a report needs them. A timeout may also be this late.
+inline constexpr Time kSampleLead = std::chrono::seconds(1);
+
+/// A GPU call times out this much earlier than in NCCL's watchdog, which ends the process.
+inline constexpr Time kWatchdogLead = std::chrono::seconds(3);
+
+/// A process that is blocked behind its GPU is ended this long before torch would act.
+inline constexpr Time kExitLead = std::chrono::seconds(1);
+
+static_assert(kDrainLimit + kFarewellLimit < std::chrono::seconds(2), "leaving after an error");
+static_assert(kSampleLead + kExitLead < kWatchdogLead, "a report must precede the watchdog");
+static_assert(kTick + kFarewellLimit < kExitLead, "a process that is ended must say farewell");
+
+}  // namespace checked_nccl

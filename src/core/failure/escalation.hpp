@@ -1,0 +1,78 @@
+#pragma once
+
+#include "core/diagnosis/diagnosis.hpp"
+#include "core/failure/status_round.hpp"
+#include "core/failure/verdicts.hpp"
+
+namespace checked_nccl {
+
+struct NodeOptions {
+  SitePolicy sites = SitePolicy::Warn;
+  Time stall = std::chrono::seconds(30);
+};
+
+/// Decides what to do about this rank's pending calls: when to ask the other ranks, and whether
+/// their answers call for waiting on, a notice or a verdict. Any waiting rank does this, so no rank
+/// is indispensable.
+class Escalation {
+ public:
+  Escalation(Environment& environment, Peers& peers, Lanes& lanes, StatusRound& round,
+             Verdicts& verdicts, NodeOptions options)
+      : environment_(environment),
+        peers_(peers),
+        lanes_(lanes),
+        round_(round),
+        verdicts_(verdicts),
+        options_(options) {}
+
+  void tick(Time now);
+
+  /// Acts on the round, if it has ended.
+  void advance(Time now);
+
+  /// Another rank is asking. In a large group, that spares this one from asking the same.
+  void noteQuery(Rank asker, const Query& query, Time now);
+
+  /// Something has happened that may explain a wait, so the next round should not be put off.
+  void hurry() { nextRound_ = {}; }
+
+ private:
+  /// What is remembered about a pending call from one round to the next.
+  struct Case {
+    std::optional<Time> evidenceSince;
+    std::optional<Time> cycleSince;
+    std::optional<Time> brokenSince;
+    bool wantsThreads = false;
+    bool cycleNoticed = false;
+    bool stallNoticed = false;
+    bool lossNoticed = false;
+    bool reported = false;
+    bool urgent = false;
+    Time deferredUntil{};
+    std::string name;  ///< For withdrawing a notice once the call is gone.
+    Time since{};
+  };
+
+  void closeCases(const std::vector<PendingCall>& calls, Time now);
+  bool due(const PendingCall& pending, Time now);
+  void beginRound(const std::vector<PendingCall>& calls, Time now);
+  void noteLanes(Snapshot& snapshot);
+  void assess(const Evidence& evidence, const Query& query, Time now);
+  void assessFault(const Evidence& evidence, Diagnosis diagnosis, const Query& query, Time now);
+  void assessWait(const Evidence& evidence, const Query& query, Time now);
+  void assessCycle(const Evidence& evidence, Cycle cycle, bool timedOut, Time now);
+  void report(const Evidence& evidence, Diagnosis diagnosis, Time now);
+  void endWithoutReport(const CallId& id, Time now);
+
+  Environment& environment_;
+  Peers& peers_;
+  Lanes& lanes_;
+  StatusRound& round_;
+  Verdicts& verdicts_;
+  const NodeOptions options_;
+  std::map<CallId, Case> cases_;
+  Time nextRound_{};
+  std::set<Rank> implicated_;  ///< Ranks that the awaited ranks were waiting for.
+};
+
+}  // namespace checked_nccl

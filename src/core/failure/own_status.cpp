@@ -1,0 +1,119 @@
+#include "core/failure/own_status.hpp"
+
+#include "core/base/check.hpp"
+
+namespace checked_nccl {
+
+void OwnStatus::noteCreation(const std::string& name, CallPtr call) {
+  constexpr std::size_t kMostKept = 256;
+  creations_.emplace_front(name, std::move(call));
+  creations_.resize(std::min(creations_.size(), kMostKept));
+}
+
+std::uint64_t OwnStatus::beginWait(std::int64_t thread, const CallId& id, bool bounded, Time now) {
+  Lane* lane = lanes_.find(id.lane);
+  if (lane != nullptr && id.transfer && lane->closing()) {
+    bounded = true;  // A closing lane gives up a send that would deadlock it.
+  } else if (lane != nullptr && id.transfer) {
+    lane->mailbox().markWaited(id.number, now);
+  }
+  waiters_.push_back({++activity_, thread, id, bounded});
+  return activity_;
+}
+
+void OwnStatus::endWait(std::uint64_t handle) {
+  ++activity_;
+  const auto waiter = std::ranges::find(waiters_, handle, &Waiter::handle);
+  INVARIANT(waiter != waiters_.end());
+  const CallId id = waiter->call;
+  waiters_.erase(waiter);
+  if (Lane* lane = lanes_.find(id.lane); lane != nullptr && id.transfer) {
+    lane->mailbox().markWaited(id.number, std::nullopt);
+  }
+}
+
+std::optional<Wait> OwnStatus::describeWait(std::int64_t thread, const CallId& id) {
+  const Lane* lane = lanes_.find(id.lane);
+  CallPtr call = lane != nullptr && !lane->failed() ? lane->call(id) : nullptr;
+  if (!call) {
+    return std::nullopt;
+  }
+  return Wait{
+      .thread = thread, .callId = id, .call = std::move(call), .matched = lane->isMatched(id)};
+}
+
+StatusPtr OwnStatus::answer(const Query& query) {
+  Status status{.rank = self_,
+                .activity = activity_,
+                .busy = callbacks_ > 0,
+                .exiting = exiting_,
+                .raised = raised_,
+                .cause = cause_};
+  const auto asked = [&](Id lane) {
+    const auto found = std::ranges::find(query.about, lane, &CallId::lane);
+    return found == query.about.end() ? std::nullopt : std::optional(*found);
+  };
+  for (const auto& [id, lane] : lanes_) {
+    LaneStatus& described = status.lanes.emplace_back(lane.status(asked(id), query.history));
+    status.busy = status.busy || lane.running();
+    for (const CallId& subject : query.about) {  // A lane can have several pending calls at once.
+      if (subject.lane == id && !subject.transfer && !described.call(subject.number)) {
+        if (CallPtr call = lane.call(subject)) {
+          described.calls.push_back({subject.number, std::move(call)});
+        }
+      }
+    }
+  }
+  for (const LaneStatus& lane : lanes_.recentlyClosed()) {
+    if (asked(lane.id)) {
+      status.lanes.push_back(lane);
+    }
+  }
+  for (const CallId& subject : query.about) {
+    if (lanes_.wasClosed(subject.lane) && status.lane(subject.lane) == nullptr) {
+      status.forgotten.push_back(subject.lane);
+    }
+  }
+  for (const Waiter& waiter : waiters_) {
+    if (std::optional<Wait> wait = describeWait(waiter.thread, waiter.call)) {
+      wait->bounded = waiter.bounded;
+      status.waits.push_back(std::move(*wait));
+    } else {
+      status.busy = true;  // Its call has ended, so the thread is about to go on.
+    }
+  }
+  for (const auto& [name, call] : creations_) {
+    if (name == query.creation && !status.creation) {
+      status.creation = call;
+    }
+  }
+  if (query.threads) {
+    status.sample = environment_.sampleThreads();
+  }
+  for (const auto& [name, model] : models_.all()) {
+    status.models.push_back(model);
+  }
+  environment_.complete(status);
+  std::ranges::stable_sort(status.queue, {}, &Wait::launch);
+  for (LaneStatus& lane : status.lanes) {
+    const auto here = [&](const Wait& wait) { return wait.callId.lane == lane.id; };
+    if (!asked(lane.id) &&
+        (std::ranges::any_of(status.waits, here) || std::ranges::any_of(status.queue, here))) {
+      lane.members = lanes_.find(lane.id)->spec().members;
+    }
+  }
+  return std::make_shared<const Status>(std::move(status));
+}
+
+StatusPtr OwnStatus::farewell() {
+  Query everything{.history = true};
+  for (const auto& [id, lane] : lanes_) {
+    everything.about.push_back({id, lane.collectives().next()});
+  }
+  for (const LaneStatus& lane : lanes_.recentlyClosed()) {
+    everything.about.push_back({lane.id});
+  }
+  return answer(everything);
+}
+
+}  // namespace checked_nccl

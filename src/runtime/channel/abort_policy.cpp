@@ -1,0 +1,85 @@
+#include "runtime/channel/abort_policy.hpp"
+
+#include "core/base/timing.hpp"
+#include "os/exit_handler.hpp"
+
+namespace checked_nccl {
+
+void AbortPolicy::noteFailure(const ReportPtr& report, bool ranAhead) {
+  launchedBeforeFailure_ = queue_.untracked() && ranAhead;
+  if (hooks_.failed) {
+    monitor_.aborts().addDump(
+        [failed = std::exchange(hooks_.failed, nullptr), report] { failed(report); });
+  }
+}
+
+AbortPolicy::GpuWork AbortPolicy::work() const {
+  const auto launched = [](const GpuQueue::Entry& entry) { return entry.launch != 0; };
+  if ((queue_.untracked() && launchedBeforeFailure_) ||
+      std::ranges::any_of(queue_.entries(), launched)) {
+    return GpuWork::Launched;
+  }
+  return queue_.entries().empty() ? GpuWork::None : GpuWork::InOpenBatch;
+}
+
+void AbortPolicy::failLaterLaunches(const Lane& lane) {
+  if (!launchedBeforeFailure_ || programHasError(lane)) {
+    return;
+  }
+  const auto first = std::ranges::find_if(queue_.entries(), [&](const GpuQueue::Entry& entry) {
+    return entry.launch != 0 && lane.isOver(entry.call);
+  });
+  if (first != queue_.entries().end()) {
+    for (const auto& [id, listener] : monitor_.listeners()) {
+      listener->failLaunchesAfter(first->launch, lane.failure().report);
+    }
+  }
+}
+
+void AbortPolicy::advance(const Lane& lane, bool leaving, Time now) {
+  // Added to `exitAfter` before this rank aborts without a peer's word. It covers the delay until
+  // the peer has the verdict, and the time that its process takes to end.
+  constexpr Time kPeerLag = std::chrono::seconds(2);
+  AbortBarrier& barrier = monitor_.node().abortBarrier();
+  const std::string& device = lane.spec().device;
+  const GpuWork onGpu = work();
+  if (onGpu == GpuWork::InOpenBatch && !leaving) {
+    RARE_BRANCH("a lane fails while a batch is open, which will yet be launched");
+  } else if (onGpu != GpuWork::Launched) {
+    if (lane.failed() && !device.empty() && device != "cpu") {
+      barrier.markReady(lane.spec(), Time{});
+    }
+  } else if (leaving || (launchedBeforeFailure_ && programHasError(lane))) {
+    const Time exitAfter = monitor_.settings().exitAfter;
+    const Time since = lane.failed() ? lane.failure().at : now;
+    barrier.markReady(lane.spec(), since + (exitAfter != Time{} ? exitAfter + kPeerLag : kForever));
+    if (hooks_.abort) {
+      monitor_.aborts().addAbort([abort = std::exchange(hooks_.abort, nullptr),
+                                  busy = process_exit::skipTeardown()] { abort(); });
+    }
+    queue_.noteAborting();
+  }
+}
+
+void AbortPolicy::enforceDeadline(const Lane& lane, Time backendTimeout, Time now) {
+  if (!launchedBeforeFailure_ || programHasError(lane)) {
+    return;
+  }
+  const Lane::Failure& failure = lane.failure();
+  monitor_.reporter().print(failure.report);
+  const Time exitAfter = monitor_.settings().exitAfter;
+  if (exitAfter == Time{} || work() != GpuWork::Launched) {
+    return;
+  }
+  // After the backend's own timeout, torch aborts the work or crashes the process.
+  const Time torchActs =
+      failure.firstExpiry + (backendTimeout - lane.spec().timeout) + hooks_.grace;
+  if (now >= failure.at + exitAfter) {
+    monitor_.processExit().begin(failure.report,
+                                 cat("after ", seconds(exitAfter), " (CHECKED_NCCL_EXIT_S)."), now);
+  } else if (now >= torchActs - std::min(kExitLead, backendTimeout / 4)) {
+    monitor_.processExit().begin(failure.report, "before torch's own timeout.", now);
+  }
+}
+
+}  // namespace checked_nccl

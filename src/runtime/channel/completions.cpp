@@ -1,0 +1,290 @@
+#include "runtime/channel/completions.hpp"
+
+#include <boost/scope/defer.hpp>
+
+namespace checked_nccl {
+namespace {
+
+using Stage = Operation::Stage;
+
+Time patienceOf(LaunchPolicy policy) {
+  return policy == LaunchPolicy::Gate ? kGatePatience : Time{};
+}
+
+/// Sets a flag of this thread until the result is destroyed.
+auto raiseFlag(bool& flag) {
+  return boost::scope::defer_guard([&flag, before = std::exchange(flag, true)] { flag = before; });
+}
+
+}  // namespace
+
+void Completions::follow(const CallId& id, const OperationPtr& operation) {
+  operation->begin(id, threadId());
+  open_.emplace(id, Open{operation});
+}
+
+void Completions::submit(CallPtr call, const OperationPtr& operation, LaunchPolicy policy,
+                         std::optional<Time> timeout) {
+  sequencer_.monitor().run([&](Lock& lock) {
+    const CallId id = sequencer_.post(lock, std::move(call), timeout);
+    follow(id, operation);
+    if (!id.transfer) {
+      sequencer_.order().defer(id);
+    }
+    if (!id.transfer && policy != LaunchPolicy::Defer) {
+      sequencer_.gate(lock, id, patienceOf(policy));
+    }
+    sequencer_.poll(lock, true);
+  });
+}
+
+OperationPtr Completions::submit(CallPtr call, Attempt& attempt, LaunchPolicy policy, bool blocking,
+                                 std::optional<Time> timeout) {
+  Monitor& monitor = sequencer_.monitor();
+  LaunchOrder& order = sequencer_.order();
+  OperationPtr operation;
+  monitor.run([&](Lock& lock) {
+    const CallId id = sequencer_.post(lock, std::move(call), timeout);
+    if (policy != LaunchPolicy::Defer) {
+      sequencer_.gate(lock, id, patienceOf(policy));
+    } else if (blocking) {
+      sequencer_.spin(lock, id);
+    } else {
+      sequencer_.poll(lock, false);
+    }
+    std::optional<Sequencer::Turn> turn;
+    if (sequencer_.sound() && order.isNext(id.number) && order.isAllowed(id.number)) {
+      turn.emplace(sequencer_, id);
+      monitor.log("launching ", id);
+      bool over = false;
+      lock.without([&] { over = attempt.launch(); });
+      if (over && blocking) {
+        sequencer_.spin(lock, id);
+      }
+      if (over && sequencer_.sound() && order.isAgreed(id.number)) {
+        return sequencer_.finish(id);
+      }
+    }
+    if (const std::exception_ptr error = lock.without([&] { operation = attempt.keep(); })) {
+      // The peers have this rank's vote, and would wait for a call that can never be launched.
+      std::string why;
+      lock.without([&] { why = firstLineOf(error); });
+      monitor.raise(lock, monitor.failInternally("a call could not be followed: " + why));
+    }
+    follow(id, operation);
+    if (sequencer_.lane() == nullptr || sequencer_.lane()->isOver(id)) {
+      RARE_BRANCH("a call ends before it has an operation");
+      fail(id, sequencer_.failure());
+    } else if (!turn) {
+      order.defer(id);
+    }
+    if (turn) {
+      start(lock, operation, kAnyRank);
+      turn.reset();
+    }
+    sequencer_.poll(lock, true);
+  });
+  return operation;
+}
+
+bool Completions::wait(Operation& operation, std::optional<Time> limit) {
+  return operation.stage() == Stage::Succeeded || sequencer_.monitor().run([&](Lock& lock) {
+    if (!sequencer_.await(lock, operation.callId(), limit.value_or(kForever), true,
+                          [&] { return operation.ended(); })) {
+      return false;
+    }
+    if (operation.report()) {
+      sequencer_.monitor().raise(lock, operation.report());
+    }
+    if (operation.error()) {
+      std::rethrow_exception(operation.error());
+    }
+    return true;
+  });
+}
+
+void Completions::awaitOwnCalls() {
+  const auto own = [](const auto& entry) {
+    return !entry.first.transfer && entry.second.operation->thread() == threadId();
+  };
+  sequencer_.monitor().run([&](Lock& lock) {
+    for (auto open = std::ranges::find_if(open_, own); open != open_.end();
+         open = std::ranges::find_if(open_, own)) {
+      const CallId id = open->first;
+      sequencer_.await(lock, id, kForever, true, [&] { return !open_.contains(id); });
+    }
+  });
+}
+
+void Completions::awaitCallbacks(Lock& lock) {
+  const auto hasFuture = [](const auto& entry) {
+    return !entry.first.transfer && !entry.second.operation->future().empty();
+  };
+  for (Time since = monotonicNow(); sequencer_.sound() && !thisThread().insideCallback;) {
+    const Time left = since + sequencer_.lane()->spec().timeout - monotonicNow();
+    if (const auto found = std::ranges::find_if(open_, hasFuture); found != open_.end()) {
+      const CallId id = found->first;
+      sequencer_.await(lock, id, kForever, true,
+                       [&] { return !sequencer_.sound() || !open_.contains(id); });
+      since = monotonicNow();
+    } else if (settling_ != 0 && left > Time{}) {
+      sequencer_.sleep(lock, left);
+    } else {
+      return;
+    }
+  }
+}
+
+void Completions::launch(Lock& lock, const CallId& id) {
+  INVARIANT(open_.contains(id));
+  sequencer_.monitor().log("launching ", id);
+  const Open& open = open_.at(id);
+  start(lock, open.operation, open.sender);
+}
+
+void Completions::start(Lock& lock, OperationPtr operation, Rank sender) {
+  ++inBackend_;
+  if (!operation->ended()) {
+    operation->advance(Stage::Launched);
+  }
+  lock.without([&] {
+    // Callbacks must not run in here: one that waited for a later call would block its launch.
+    const auto inside = raiseFlag(thisThread().insideLaunch);
+    const OperationPtr own = std::move(operation);
+    try {
+      own->launch(sender, [this, own, owner = sequencer_.keepAlive()](const auto& error) {
+        returned(own, error, false);
+      });
+    } catch (const std::exception&) {
+      returned(own, std::current_exception(), true);
+    }
+  });
+}
+
+/// Called without the lock, on any thread. `refused` says that the launch itself threw.
+void Completions::returned(const OperationPtr& operation, const std::exception_ptr& error,
+                           bool refused) {
+  const std::string rejection = refused ? firstLineOf(error) : "";
+  SummaryPtr summary = error ? nullptr : operation->summarise();
+  sequencer_.monitor().runInBackground([&](Lock& lock) {
+    const CallId& id = operation->callId();
+    --inBackend_;
+    sequencer_.notify();
+    if (operation->ended()) {
+      return;
+    }
+    operation->advance(Stage::Returned);
+    open_.at(id).summary = std::move(summary);
+    if (error) {
+      // The inner backend's error is often the echo of a peer's death, which has a better report.
+      operation->noteBackendError(error);
+      sequencer_.lane()->markBroken(id, monotonicNow(), rejection);
+      if (sequencer_.failure()) {
+        sequencer_.finish(id);
+        fail(id, sequencer_.failure());
+      }
+    } else if ((id.transfer || sequencer_.order().isAgreed(id.number)) && succeed(id)) {
+      ++settling_;
+      sequencer_.monitor().node().own().countCallbacks(1);
+      if (!settle(lock, *operation, !thisThread().insideLaunch)) {
+        settleLater(operation);
+      }
+    }
+  });
+}
+
+/// Takes on a call that is agreed and has run. Returns it if it is to be settled, and null if its
+/// values have to be cleared first.
+OperationPtr Completions::succeed(const CallId& id) {
+  Open& open = open_.at(id);
+  if (open.summary) {
+    open.operation->advance(Stage::CheckingValues);
+    sequencer_.monitor().node().checkValues(*sequencer_.lane(), id, std::move(open.summary),
+                                            monotonicNow());
+    return nullptr;
+  }
+  open.operation->advance(Stage::Settling);
+  sequencer_.finish(id);
+  return std::move(open_.extract(id).mapped().operation);
+}
+
+void Completions::handle(const Event& event) {
+  const auto found = open_.find(event.call);
+  if (found == open_.end()) {
+    return;
+  }
+  const Operation& operation = *found->second.operation;
+  const bool matched = event.type == Event::Type::Matched;
+  if (event.type == Event::Type::Ended) {
+    fail(event.call, event.report);
+  } else if (matched && event.call.transfer) {
+    found->second.sender = event.sender;
+    sequencer_.order().defer(event.call);
+  } else if ((matched && operation.stage() == Stage::Returned && !operation.backendError()) ||
+             (event.type == Event::Type::ValuesCleared &&
+              operation.stage() == Stage::CheckingValues)) {
+    if (OperationPtr succeeded = succeed(event.call)) {
+      settleLater(std::move(succeeded));
+    }
+  }
+}
+
+void Completions::fail(const CallId& id, const ReportPtr& report) {
+  Operation& operation = *open_.at(id).operation;
+  sequencer_.order().remove(id);
+  operation.fail(report, report                     ? interpreter().error(report)
+                         : operation.backendError() ? operation.backendError()
+                                                    : Sequencer::destroyedError());
+  settleLater(std::move(open_.extract(id).mapped().operation));
+  sequencer_.notify();
+}
+
+void Completions::settleLater(OperationPtr operation) {
+  ++settling_;
+  sequencer_.monitor().node().own().countCallbacks(1);
+  unsettled_.push_back(std::move(operation));
+  if (settlers_ == 0) {
+    addSettler();
+  }
+}
+
+/// One worker serves a burst. If a callback blocks it, each tick adds another.
+void Completions::tick() {
+  if (!unsettled_.empty()) {
+    addSettler();
+  }
+}
+
+void Completions::addSettler() {
+  ++settlers_;
+  sequencer_.runOnWorker([this](Lock& lock) {
+    while (!unsettled_.empty()) {
+      OperationPtr operation = std::move(unsettled_.front());
+      unsettled_.pop_front();
+      settle(lock, *operation, true);
+      lock.without([&] { operation.reset(); });
+    }
+    --settlers_;
+  });
+}
+
+/// Runs the program's callbacks. As on Gloo, a wait for a call that succeeded returns after them.
+bool Completions::settle(Lock& lock, Operation& operation, bool mayBlock) {
+  if (operation.report() && !operation.future().empty()) {
+    sequencer_.monitor().deliver(lock, operation.report());
+  }
+  bool settled = true;
+  lock.without([&] {
+    const auto inside = raiseFlag(thisThread().insideCallback);
+    settled = operation.settle(operation.error(), mayBlock);
+  });
+  if (settled && !operation.ended()) {
+    operation.advance(Stage::Succeeded);
+  }
+  --settling_;
+  sequencer_.monitor().node().own().countCallbacks(-1);
+  sequencer_.notify();
+  return settled;
+}
+
+}  // namespace checked_nccl

@@ -1,0 +1,69 @@
+#pragma once
+
+#include "runtime/channel/operation.hpp"
+#include "runtime/channel/sequencer.hpp"
+
+namespace checked_nccl {
+
+/// Carries a lane's CPU calls through the stages of an Operation, until the program has their
+/// outcomes.
+class Completions {
+ public:
+  struct Open {
+    OperationPtr operation;
+    Rank sender = kAnyRank;
+    SummaryPtr summary;
+  };
+
+  explicit Completions(Sequencer& sequencer) : sequencer_(sequencer) {}
+
+  // For the program's threads. These take the job's lock.
+
+  /// Makes a call that is followed to its end. A send or recv is always deferred.
+  void submit(CallPtr call, const OperationPtr& operation, LaunchPolicy policy,
+              std::optional<Time> timeout = std::nullopt);
+
+  /// The same for a collective. Returns null if it is over, which then has allocated nothing. With
+  /// `blocking` the caller is about to wait for it, so this waits a few microseconds for the peers.
+  OperationPtr submit(CallPtr call, Attempt& attempt, LaunchPolicy policy, bool blocking,
+                      std::optional<Time> timeout);
+
+  /// Throws the operation's error. Returns false if it has not ended within `limit`.
+  bool wait(Operation& operation, std::optional<Time> limit = std::nullopt);
+
+  /// Waits for the collectives that this thread has made and not waited for.
+  void awaitOwnCalls();
+
+  // For the channel, which holds the lock.
+
+  void launch(Lock& lock, const CallId& id);
+  void handle(const Event& event);
+
+  /// Fails a call: with `report`, or else with the backend's error, or else as destroyed.
+  void fail(const CallId& id, const ReportPtr& report);
+  void tick();
+
+  /// A callback can make further calls, so the lane cannot close before the callbacks have run.
+  void awaitCallbacks(Lock& lock);
+
+  const std::map<CallId, Open>& open() const { return open_; }
+  bool backendBusy() const { return inBackend_ != 0; }
+
+ private:
+  void follow(const CallId& id, const OperationPtr& operation);
+  void start(Lock& lock, OperationPtr operation, Rank sender);
+  void returned(const OperationPtr& operation, const std::exception_ptr& error, bool refused);
+  OperationPtr succeed(const CallId& id);
+  void settleLater(OperationPtr operation);
+  void addSettler();
+  bool settle(Lock& lock, Operation& operation, bool mayBlock);
+
+  Sequencer& sequencer_;
+  std::map<CallId, Open> open_;         ///< Operations in the stages before Settling.
+  std::deque<OperationPtr> unsettled_;  ///< Operations whose callbacks wait for a worker.
+  std::size_t settling_ = 0;            ///< Those, and the ones whose callbacks are running.
+  std::size_t settlers_ = 0;            ///< Workers that serve `unsettled_`.
+  std::size_t inBackend_ = 0;           ///< Launched and not returned, even if failed since.
+};
+
+}  // namespace checked_nccl

@@ -1,0 +1,249 @@
+#include "runtime/channel/gpu_launcher.hpp"
+
+namespace checked_nccl {
+namespace {
+
+/// How long the backend's error at a launch waits for a report of its cause.
+constexpr Time kCausePatience = std::chrono::seconds(3);
+
+}  // namespace
+
+Time GpuLauncher::patience() const {
+  return sequencer_.monitor().settings().launch == LaunchPolicy::Watch ? Time{} : kGatePatience;
+}
+
+void GpuLauncher::launch(CallPtr call, Launch launch, Time patience, std::optional<Time> timeout,
+                         std::optional<FunctionRef<SummaryPtr()>> summarise) {
+  sequencer_.monitor().run([&](Lock& lock) {
+    const CallId id = sequencer_.post(lock, std::move(call), timeout);
+    sequencer_.admit(lock, id, patience);
+    std::optional<Sequencer::Turn> turn;
+    if (!id.transfer) {
+      turn.emplace(sequencer_, id);
+    }
+    const std::uint64_t number = nextLaunch();
+    enter(id, number);
+    const bool ahead = !sequencer_.lane()->isMatched(id);
+    // NCCL blocks in a group's first collective until the peers come, which is a wait like any.
+    OwnStatus& own = sequencer_.monitor().node().own();
+    const bool blocks = !id.transfer && !std::exchange(connected_, true) && ahead;
+    const std::uint64_t wait = blocks ? own.beginWait(threadId(), id, false, monotonicNow()) : 0;
+    GpuLaunch launched;
+    const std::exception_ptr error = lock.without([&] { launched = launch(); });
+    if (blocks) {
+      own.endWait(wait);
+    }
+    turn.reset();
+    if (error) {
+      refused(lock, id, error, kCausePatience);
+    } else if (Lane* lane = sequencer_.lane();
+               summarise && lane != nullptr && lane->valueChecker().owes(id.number)) {
+      checkValues(lock, id, *summarise);
+    } else {
+      track(number, 1, launched);
+      // A tick's worth of calls could be many, and waking a worker costs more than these few
+      // queries.
+      constexpr std::size_t kCallsPerPoll = 128;
+      if (launched.progress && ++sincePoll_ >= kCallsPerPoll && !std::exchange(polling_, true)) {
+        poll(lock);
+      }
+    }
+    sequencer_.raiseAfterLaunch(lock, error, ahead || summarise);
+  });
+}
+
+/// For a call that is launched outside its turn.
+void GpuLauncher::passGate(Lock& lock, const CallId& id) {
+  sequencer_.admit(lock, id, patience());
+  if (!id.transfer) {
+    const Sequencer::Turn turn(sequencer_, id);
+  }
+}
+
+void GpuLauncher::follow(CallPtr call, const GpuLaunch& launched) {
+  sequencer_.monitor().run([&](Lock& lock) {
+    const CallId id = sequencer_.post(lock, std::move(call), std::nullopt);
+    const std::uint64_t number = nextLaunch();
+    enter(id, number);
+    track(number, 1, launched);
+    passGate(lock, id);
+    sequencer_.raiseAfterLaunch(lock, nullptr, true);
+  });
+}
+
+void GpuLauncher::endBatch(Launch launch) {
+  sequencer_.monitor().run([&](Lock& lock) {
+    const std::uint64_t number = nextLaunch();
+    const std::vector<CallId> batch = queue_.endBatch(number);
+    std::ranges::for_each(batch, [&](const CallId& id) { markWaited(id, true); });
+    GpuLaunch launched;
+    const std::exception_ptr error = lock.without([&] { launched = launch(); });
+    if (error && !batch.empty()) {
+      refused(lock, batch.front(), error, kCausePatience);
+    }
+    track(number, batch.size(), launched);
+    sequencer_.raiseAfterLaunch(lock, error, true);
+  });
+}
+
+void GpuLauncher::replay(std::span<const Replayed> calls, Launch launch) {
+  GpuLauncher& first = *calls.front().launcher;
+  Monitor& monitor = first.sequencer_.monitor();
+  monitor.run([&](Lock& lock) {
+    std::map<GpuLauncher*, std::size_t> counts;
+    for (const auto& [launcher, call] : calls) {
+      if (&launcher->sequencer_.monitor() != &monitor) {  // A process has one job at a time.
+        std::rethrow_exception(Sequencer::destroyedError());
+      }
+      launcher->sequencer_.raiseIfClosing(lock);
+      ++counts[launcher.get()];
+    }
+    // All votes go out before any gate, since a peer may make these calls one by one.
+    Posted posted;
+    for (const auto& [launcher, call] : calls) {
+      posted.emplace_back(launcher.get(), launcher->sequencer_.post(lock, call, std::nullopt));
+    }
+    try {
+      std::ranges::for_each(posted, [&](auto& own) { own.first->passGate(lock, own.second); });
+      std::ranges::for_each(posted, [&](auto& own) { own.first->sequencer_.raiseIfOver(lock); });
+    } catch (const std::exception&) {
+      withdraw(posted);
+      throw;
+    }
+    const std::uint64_t number = first.nextLaunch();
+    std::ranges::for_each(posted, [&](auto& own) { own.first->enter(own.second, number); });
+    GpuLaunch launched;
+    const std::exception_ptr error = lock.without([&] { launched = launch(); });
+    if (error) {
+      std::ranges::for_each(posted,
+                            [&](auto& own) { own.first->refused(lock, own.second, error, {}); });
+    }
+    for (const auto& [launcher, count] : counts) {
+      launcher->track(number, count, launched);
+    }
+    for (const auto& [launcher, id] : posted) {
+      launcher->sequencer_.raiseAfterLaunch(lock, error, true);
+    }
+  });
+}
+
+/// The graph will not run. Peers in its sound lanes have been promised its calls, so those fail
+/// too.
+void GpuLauncher::withdraw(const Posted& posted) {
+  const auto failed = std::ranges::find_if(
+      posted, [](auto& own) { return own.first->sequencer_.failure() != nullptr; });
+  for (const auto& [launcher, id] : posted) {
+    Sequencer& sequencer = launcher->sequencer_;
+    Lane* lane = sequencer.lane();
+    if (lane == nullptr || lane->failed()) {
+      continue;
+    }
+    if (failed != posted.end()) {
+      RARE_BRANCH("a graph that will not run fails its other groups");
+      sequencer.monitor().node().failBehind(*lane, id, failed->first->sequencer_.failure(),
+                                            monotonicNow());
+    } else {
+      sequencer.order().remove(id);
+      lane->markBroken(id, monotonicNow(), "another group of this CUDA graph was destroyed");
+      sequencer.finish(id);
+    }
+  }
+}
+
+void GpuLauncher::enter(const CallId& id, std::uint64_t launch) {
+  sequencer_.monitor().log("launching ", id, " on the GPU");
+  queue_.add(id, launch);
+  markWaited(id, true);
+}
+
+void GpuLauncher::markWaited(const CallId& id, bool waited) {
+  if (Lane* lane = sequencer_.lane(); lane != nullptr && id.transfer) {
+    lane->mailbox().markWaited(id.number, waited ? std::optional(monotonicNow()) : std::nullopt);
+  }
+}
+
+void GpuLauncher::track(std::uint64_t launch, std::size_t calls, const GpuLaunch& launched) {
+  queue_.noteLaunched(launch, calls, launched, [&](const CallId& id) {
+    launched.batched ? markWaited(id, false) : left(id);
+  });
+}
+
+void GpuLauncher::left(const CallId& id) {
+  if (Lane* lane = sequencer_.lane(); id.transfer && lane != nullptr && !lane->isMatched(id)) {
+    markWaited(id, false);
+    unmatched_.insert(id);
+  } else {
+    sequencer_.finish(id);
+  }
+}
+
+/// The inner backend has thrown, and launched nothing. That is often the echo of a peer's death,
+/// which has a better report, so this waits `patience` for one.
+void GpuLauncher::refused(Lock& lock, const CallId& id, const std::exception_ptr& error,
+                          Time patience) {
+  std::string rejection;
+  lock.without([&] { rejection = firstLineOf(error); });
+  queue_.remove(id);
+  if (Lane* lane = sequencer_.lane()) {
+    lane->markBroken(id, monotonicNow(), rejection);
+    sequencer_.await(lock, id, patience, false,
+                     [&] { return !sequencer_.sound() || lane->isOver(id); });
+    sequencer_.finish(id);
+  }
+}
+
+void GpuLauncher::checkValues(Lock& lock, const CallId& id, FunctionRef<SummaryPtr()> summarise) {
+  SummaryPtr summary;
+  const std::exception_ptr error = lock.without([&] { summary = summarise(); });
+  queue_.remove(id);
+  if (sequencer_.sound()) {
+    checkingValues_.insert(id);
+    sequencer_.monitor().node().checkValues(*sequencer_.lane(), id, std::move(summary),
+                                            monotonicNow());
+    sequencer_.await(lock, id, kForever, false,
+                     [&] { return !sequencer_.sound() || !checkingValues_.contains(id); });
+  }
+  sequencer_.finish(id);
+  if (error && !sequencer_.failure()) {
+    std::rethrow_exception(error);
+  }
+}
+
+void GpuLauncher::handle(const Event& event) {
+  const CallId& id = event.call;
+  if (event.type == Event::Type::Matched && id.transfer && unmatched_.erase(id) != 0) {
+    RARE_BRANCH("a send has left the GPU before its recv is made");
+    sequencer_.finish(id);
+  } else if (event.type == Event::Type::ValuesCleared || event.type == Event::Type::Ended) {
+    checkingValues_.erase(id);
+    unmatched_.erase(id);
+    if (event.type == Event::Type::Ended && !event.report) {
+      queue_.remove(id);
+    }
+  }
+}
+
+/// The GPU's driver can hang, so the monitor leaves the asking to a worker.
+void GpuLauncher::tick() {
+  if (!queue_.entries().empty() && !std::exchange(polling_, true)) {
+    sequencer_.runOnWorker([this](Lock& lock) { poll(lock); });
+  }
+}
+
+/// The caller has set `polling_`.
+void GpuLauncher::poll(Lock& lock) {
+  sincePoll_ = 0;
+  BrokenTest test = isBroken_;  // It holds the backend, so it is dropped without the lock.
+  const auto broken = [&](const CallId& id) {
+    if (Lane* lane = sequencer_.lane(); lane != nullptr && !lane->isOver(id)) {
+      lane->markBroken(id, monotonicNow(), {});
+    }
+  };
+  queue_.poll(
+      lock, [&] { return test && (*std::exchange(test, nullptr))(); },
+      [&](const CallId& id) { left(id); }, broken);
+  polling_ = false;
+  sequencer_.notify();
+}
+
+}  // namespace checked_nccl

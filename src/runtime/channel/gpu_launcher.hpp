@@ -1,0 +1,78 @@
+#pragma once
+
+#include <set>
+#include <span>
+
+#include "runtime/channel/gpu_queue.hpp"
+#include "runtime/channel/sequencer.hpp"
+
+namespace checked_nccl {
+
+/// Makes a lane's GPU calls: each is launched on its own thread, and the GPU runs it later.
+class GpuLauncher {
+ public:
+  using Launch = FunctionRef<GpuLaunch()>;
+
+  /// Says whether the backend has lost a connection. It is shared because every poll takes a copy,
+  /// which must not allocate.
+  using BrokenTest = std::shared_ptr<const std::function<bool()>>;
+
+  struct Replayed {
+    std::shared_ptr<GpuLauncher> launcher;
+    CallPtr call;
+  };
+
+  GpuLauncher(Sequencer& sequencer, GpuQueue& queue) : sequencer_(sequencer), queue_(queue) {}
+
+  // For the program's threads. These take the job's lock.
+
+  /// That of a gate under the job's launch policy.
+  Time patience() const;
+
+  /// Launches after a wait for the peers of at most `patience`. If they have agreed by then and all
+  /// check the call's values, this returns once those are cleared.
+  void launch(CallPtr call, Launch launch, Time patience, std::optional<Time> timeout,
+              std::optional<FunctionRef<SummaryPtr()>> summarise = {});
+
+  /// Counts a call that is on the GPU already, and then waits at its gate.
+  void follow(CallPtr call, const GpuLaunch& launched);
+
+  /// Runs `launch`, which starts all the calls that were batched.
+  void endBatch(Launch launch);
+
+  /// Makes the calls of a CUDA graph, which `launch` starts all at once. They may be of several
+  /// lanes, and there is at least one.
+  static void replay(std::span<const Replayed> calls, Launch launch);
+
+  // For the channel, which holds the lock.
+
+  BrokenTest swapBrokenTest(BrokenTest test) { return std::exchange(isBroken_, std::move(test)); }
+  void handle(const Event& event);
+  void tick();
+
+ private:
+  using Posted = std::vector<std::pair<GpuLauncher*, CallId>>;
+
+  static void withdraw(const Posted& posted);
+  std::uint64_t nextLaunch() { return sequencer_.monitor().node().own().noteActivity(); }
+  void enter(const CallId& id, std::uint64_t launch);
+  void passGate(Lock& lock, const CallId& id);
+  void markWaited(const CallId& id, bool waited);
+  void track(std::uint64_t launch, std::size_t calls, const GpuLaunch& launched);
+  void left(const CallId& id);
+  void refused(Lock& lock, const CallId& id, const std::exception_ptr& error, Time patience);
+  void checkValues(Lock& lock, const CallId& id, FunctionRef<SummaryPtr()> summarise);
+  void poll(Lock& lock);
+
+  Sequencer& sequencer_;
+  GpuQueue& queue_;
+  BrokenTest isBroken_;
+  std::set<CallId> checkingValues_;
+  std::set<CallId>
+      unmatched_;  ///< Transfers that have left the GPU, as a small send can, unpaired.
+  std::size_t sincePoll_ = 0;
+  bool polling_ = false;
+  bool connected_ = false;  ///< A collective has been launched.
+};
+
+}  // namespace checked_nccl

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <algorithm>
+#include <deque>
+
+#include "core/base/check.hpp"
+#include "core/base/ring_buffer.hpp"
+#include "core/call/call.hpp"
+
+namespace checked_nccl {
+
+/// Says which of a lane's calls may be launched next: collectives in call order, and transfers as
+/// they are matched, one at a time. It knows no lock and no thread.
+class LaunchOrder {
+ public:
+  /// The collective's own thread is to launch it, unless `defer` follows.
+  void add(Seq seq) { collectives_.push({seq}); }
+
+  /// Any thread may launch this call: a collective once it is allowed, and a transfer at once.
+  void defer(const CallId& id) {
+    if (id.transfer) {
+      transfers_.push_back(id.number);
+    } else {
+      INVARIANT(find(id.number) != collectives_.end());
+      find(id.number)->deferred = true;
+    }
+  }
+
+  /// The call will not be launched.
+  void remove(const CallId& id) {
+    if (id.transfer) {
+      std::erase(transfers_, id.number);
+    } else if (const auto found = find(id.number); found != collectives_.end()) {
+      collectives_.erase(found);
+    }
+  }
+
+  void noteAgreed(Seq seq) { agreed_ = seq + 1; }
+  bool isAgreed(Seq seq) const { return seq < agreed_; }
+
+  /// Allows the collectives up to `seq`, agreed or not.
+  void allow(Seq seq) { allowed_ = std::max(allowed_, seq + 1); }
+  bool isAllowed(Seq seq) const { return seq < std::max(agreed_, allowed_); }
+  bool runsAhead() const { return allowed_ > agreed_; }
+
+  /// Whether the calls before this collective have all been launched.
+  bool isNext(Seq seq) const {
+    return !launching_ && !collectives_.empty() && collectives_.front().seq == seq;
+  }
+
+  /// The deferred call that may be launched now, without its lane.
+  std::optional<CallId> ready() const {
+    if (launching_ || (transfers_.empty() && collectives_.empty())) {
+      return std::nullopt;
+    }
+    if (!transfers_.empty()) {
+      return CallId{.number = transfers_.front(), .transfer = true};
+    }
+    const Collective& next = collectives_.front();
+    return next.deferred && isAllowed(next.seq) ? std::optional(CallId{.number = next.seq})
+                                                : std::nullopt;
+  }
+
+  void beginLaunch(const CallId& id) {
+    INVARIANT(id.transfer ? !launching_ && transfers_.front() == id.number : isNext(id.number));
+    id.transfer ? transfers_.pop_front() : collectives_.pop_front();
+    launching_ = true;
+  }
+  void endLaunch() { launching_ = false; }
+
+ private:
+  struct Collective {
+    Seq seq;
+    bool deferred = false;
+  };
+
+  RingBuffer<Collective>::iterator find(Seq seq) {
+    const auto found = std::ranges::lower_bound(collectives_, seq, {}, &Collective::seq);
+    return found != collectives_.end() && found->seq == seq ? found : collectives_.end();
+  }
+
+  RingBuffer<Collective> collectives_;
+  std::deque<Seq> transfers_;
+  Seq agreed_ = 0;
+  Seq allowed_ = 0;
+  bool launching_ = false;
+};
+
+}  // namespace checked_nccl

@@ -1,0 +1,196 @@
+#include "runtime/channel/sequencer.hpp"
+
+#include <boost/scope/defer.hpp>
+
+namespace checked_nccl {
+
+std::exception_ptr Sequencer::destroyedError() {
+  return std::make_exception_ptr(std::runtime_error("checked_nccl: this group has been destroyed"));
+}
+
+void Sequencer::raiseIfOver(Lock& lock) {
+  if (failure_) {
+    monitor_.raise(lock, failure_);
+  }
+  if (lane_ == nullptr) {
+    std::rethrow_exception(destroyedError());
+  }
+}
+
+void Sequencer::raiseIfClosing(Lock& lock) {
+  raiseIfOver(lock);
+  if (lane_->closing()) {
+    std::rethrow_exception(destroyedError());
+  }
+}
+
+void Sequencer::raiseAfterLaunch(Lock& lock, const std::exception_ptr& error, bool inDoubt) {
+  monitor_.dispatch();
+  if (failure_ && (error || inDoubt)) {
+    monitor_.raise(lock, failure_);
+  }
+  if (error) {
+    std::rethrow_exception(error);
+  }
+}
+
+CallId Sequencer::post(Lock& lock, CallPtr call, std::optional<Time> timeout) {
+  raiseIfClosing(lock);
+  const CallId id = lane_->nextId(*call);
+  monitor_.noteCall(id, *call);
+  if (!id.transfer) {
+    order_.add(id.number);
+  }
+  if (timeout) {
+    timeout = std::min(*timeout, monitor_.settings().longestTimeout);
+  }
+  reportDue_ =
+      !monitor_.node().post(*lane_, std::move(call), monotonicNow(), timeout) || reportDue_;
+  return id;
+}
+
+void Sequencer::finish(const CallId& id) {
+  if (lane_ != nullptr) {
+    monitor_.node().finish(*lane_, id, monotonicNow());
+  }
+}
+
+void Sequencer::gate(Lock& lock, const CallId& id, Time patience) {
+  const auto decided = [&] { return !sound() || order_.isAgreed(id.number); };
+  if (patience == Time{} || order_.runsAhead()) {
+    poll(lock, false);
+  }
+  // A gate that has given way stays open until the peers have caught up.
+  if (patience == Time{} && !order_.runsAhead()) {
+    // Without the board, each of two differing calls could be launched unseen by the other.
+    await(lock, id, kGatePatience, false,
+          [&] { return decided() || lane_->agreement().attached(); });
+  } else if (patience == kForever || !order_.runsAhead()) {
+    try {
+      await(lock, id, patience, patience == kForever, decided);
+    } catch (const std::exception&) {  // Ctrl-C.
+      order_.remove(id);
+      notify();
+      launchSoon();
+      throw;
+    }
+  }
+  if (!decided() && lane_->collectives().ruledOut(id.number)) {
+    RARE_BRANCH("a gate stays shut, since a vote is known to differ");
+    await(lock, id, kForever, false, decided);
+  }
+  if (failure_) {
+    monitor_.raise(lock, failure_);
+  }
+  order_.allow(id.number);
+  launchReady(lock);
+}
+
+void Sequencer::admit(Lock& lock, const CallId& id, Time patience) {
+  if (!id.transfer) {
+    gate(lock, id, patience);
+    await(lock, id, kForever, false, [&] { return !sound() || order_.isNext(id.number); });
+  } else if (reportDue_ || patience != Time{}) {
+    // A send waits for the receiver's monitor, never for its program. If there is a recv by then,
+    // the two are compared before this launch, and else before that of the recv.
+    await(lock, id, reportDue_ ? kForever : std::min(patience, kGatePatience), false,
+          [&] { return !sound() || (!reportDue_ && lane_->mailbox().isOfferSeen(id.number)); });
+  }
+  raiseIfOver(lock);
+}
+
+void Sequencer::poll(Lock& lock, bool listen) {
+  if (lane_ != nullptr) {
+    lane_->poll(monotonicNow(), listen);
+  }
+  monitor_.dispatch(&owner_);
+  launchReady(lock);
+}
+
+/// Peers that are in step vote within microseconds, which is less than it takes to be woken.
+void Sequencer::spin(Lock& lock, const CallId& id) {
+  using namespace std::chrono_literals;
+  constexpr int kBusyTurns = 300;  // A few microseconds.
+  const auto open = [&] { return sound() && !order_.isAgreed(id.number); };
+  if (id.transfer || !open()) {
+    return;
+  }
+  const Agreement& agreement = lane_->agreement();
+  for (int turn = 0; turn < kBusyTurns && agreement.oneHost() && !agreement.ready(); ++turn) {
+    relaxCore();
+  }
+  const Time patience = agreement.oneHost() ? 30us : 200us;
+  poll(lock, false);
+  // The peer, or the monitor that brings its vote, may need this very core.
+  for (const Time end = open() ? monotonicNow() + patience : Time{};
+       open() && monotonicNow() < end;) {
+    lock.without([] { yieldCore(); });
+    poll(lock, false);
+  }
+}
+
+bool Sequencer::await(Lock& lock, const CallId& id, Time limit, bool interruptible,
+                      FunctionRef<bool()> done) {
+  constexpr Time kInterruptCheck = std::chrono::milliseconds(125);
+  if (done() || (spin(lock, id), done())) {
+    return true;
+  }
+  OwnStatus& own = monitor_.node().own();
+  const Time start = monotonicNow();
+  const int callbacks = thisThread().insideCallback ? 1 : 0;
+  const std::uint64_t handle = own.beginWait(threadId(), id, limit != kForever, start);
+  own.countCallbacks(-callbacks);
+  const boost::scope::defer_guard endWait([&] {
+    own.countCallbacks(callbacks);
+    own.endWait(handle);
+  });
+  Time nextCheck = start + kInterruptCheck;
+  for (Time now = start; poll(lock, true), !done() && now < start + limit; now = monotonicNow()) {
+    if (now < nextCheck) {
+      ++sleepers_;
+      sleep(lock, std::min(nextCheck, start + limit) - now);
+      --sleepers_;
+      continue;
+    }
+    nextCheck = now + kInterruptCheck;
+    if (const auto interrupt =
+            interruptible ? lock.without([] { interpreter().checkInterrupt(); }) : nullptr) {
+      std::rethrow_exception(interrupt);
+    }
+  }
+  return done();
+}
+
+void Sequencer::launchReady(Lock& lock) {
+  while (std::optional<CallId> id = lane_ != nullptr ? order_.ready() : std::nullopt) {
+    id->lane = lane_->spec().id;
+    order_.beginLaunch(*id);
+    const boost::scope::defer_guard endLaunch([&] {
+      order_.endLaunch();
+      notify();
+    });
+    launch_(lock, *id);
+  }
+}
+
+void Sequencer::endTurn() {
+  order_.endLaunch();
+  notify();
+  launchSoon();
+}
+
+void Sequencer::launchSoon() {
+  if (sleepers_ == 0 && order_.ready() && !std::exchange(launchScheduled_, true)) {
+    runOnWorker([this](Lock& lock) {
+      launchScheduled_ = false;
+      launchReady(lock);
+    });
+  }
+}
+
+void Sequencer::runOnWorker(std::function<void(Lock&)> work) {
+  Workers::instance().run(
+      [this, owner = keepAlive(), work = std::move(work)] { monitor_.runInBackground(work); });
+}
+
+}  // namespace checked_nccl

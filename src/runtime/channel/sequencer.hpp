@@ -1,0 +1,102 @@
+#pragma once
+
+#include "runtime/channel/launch_order.hpp"
+#include "runtime/monitor/monitor.hpp"
+
+namespace checked_nccl {
+
+/// How long a gate waits for the peers before it gives way.
+inline constexpr Time kGatePatience = std::chrono::seconds(1);
+
+/// Takes a lane's calls from the program's threads, and blocks each thread until its call may go
+/// on. CPU and GPU calls both pass through it. All its methods need the job's lock.
+class Sequencer {
+ public:
+  /// The right to launch. Its end wakes the threads that wait for theirs, and has the deferred
+  /// calls launched that have become ready meanwhile.
+  class Turn {
+   public:
+    Turn(Sequencer& sequencer, const CallId& id) : sequencer_(sequencer) {
+      sequencer.order().beginLaunch(id);
+    }
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn() { sequencer_.endTurn(); }
+
+   private:
+    Sequencer& sequencer_;
+  };
+
+  using Launch = std::function<void(Lock&, const CallId&)>;
+
+  /// `launch` starts a deferred call. Work on other threads keeps `owner` alive.
+  Sequencer(Monitor& monitor, LaneListener& owner, Lane& lane, Launch launch)
+      : monitor_(monitor), owner_(owner), lane_(&lane), launch_(std::move(launch)) {}
+
+  Monitor& monitor() { return monitor_; }
+  LaunchOrder& order() { return order_; }
+  std::shared_ptr<LaneListener> keepAlive() { return owner_.shared_from_this(); }
+
+  /// Null once closed.
+  Lane* lane() { return lane_; }
+  const ReportPtr& failure() const { return failure_; }
+  bool sound() const { return lane_ != nullptr && !failure_; }
+  void noteFailure(const ReportPtr& report) { failure_ = report; }
+  void noteClosed() { lane_ = nullptr; }
+
+  /// Numbers a call and votes on it.
+  CallId post(Lock& lock, CallPtr call, std::optional<Time> timeout);
+
+  /// Returns once the ranks have agreed on a collective, or after `patience` if no vote is known to
+  /// differ. Throws if the lane fails.
+  void gate(Lock& lock, const CallId& id, Time patience);
+
+  /// For a call that its own thread launches: the gate, and then the wait for a collective's turn.
+  void admit(Lock& lock, const CallId& id, Time patience);
+
+  /// Takes in votes and launches what is ready. With `listen`, asks to be woken for more votes.
+  void poll(Lock& lock, bool listen);
+  void spin(Lock& lock, const CallId& id);
+
+  /// Waits until `done`, or for `limit`, and lets the peers see that as a wait for `id`.
+  bool await(Lock& lock, const CallId& id, Time limit, bool interruptible,
+             FunctionRef<bool()> done);
+
+  /// Waits for any change, unseen by the peers.
+  void sleep(Lock& lock, Time limit) { lock.wait(changed_, limit); }
+  void notify() { monitor_.mutex().notify(changed_); }
+
+  void finish(const CallId& id);
+
+  /// Has a worker launch what is ready, unless a waiting thread is about to.
+  void launchSoon();
+  void runOnWorker(std::function<void(Lock&)> work);
+
+  /// Throws if the lane has failed or closed.
+  void raiseIfOver(Lock& lock);
+  void raiseIfClosing(Lock& lock);
+
+  /// In a failed lane, throws the report if the launch threw or the call is `inDoubt`: not yet
+  /// agreed, batched or value-checked. Otherwise throws the inner backend's error, if any.
+  void raiseAfterLaunch(Lock& lock, const std::exception_ptr& error, bool inDoubt);
+
+  static std::exception_ptr destroyedError();
+
+ private:
+  void launchReady(Lock& lock);
+  void endTurn();
+
+  Monitor& monitor_;
+  LaneListener& owner_;
+  Lane* lane_;
+  const Launch launch_;
+  LaunchOrder order_;
+  ReportPtr failure_;
+  std::condition_variable changed_;
+  std::size_t sleepers_ = 0;  ///< Threads in `await`, which launch what is ready when they wake.
+  bool launchScheduled_ = false;
+  bool reportDue_ =
+      false;  ///< A transfer is invalid or does not fit, so the lane is about to fail.
+};
+
+}  // namespace checked_nccl

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/process/strand.hpp"
+
+namespace checked_nccl {
+
+/// The aborts of inner backends that are waiting for the peers, and the dumps that must go first.
+class AbortQueue {
+ public:
+  void addAbort(std::function<void()> abort) { aborts_.push_back(std::move(abort)); }
+  void addDump(std::function<void()> dump) { dumps_.run(std::move(dump), std::chrono::seconds(5)); }
+
+  bool empty() const { return aborts_.empty(); }
+  const Strand& dumps() const { return dumps_; }
+
+  /// Even an abort that is never due is kept, since the last to let go of a backend would abort it.
+  void start(Time delay) {
+    for (std::function<void()>& abort : std::exchange(aborts_, {})) {
+      Workers::instance().runAfter(delay, std::move(abort));
+    }
+  }
+
+ private:
+  std::vector<std::function<void()>> aborts_;
+  Strand dumps_;
+};
+
+}  // namespace checked_nccl

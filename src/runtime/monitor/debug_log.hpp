@@ -1,0 +1,56 @@
+#pragma once
+
+// How the debug log spells the steps of the protocol.
+
+#include <array>
+
+#include "core/base/text.hpp"
+#include "core/protocol/environment.hpp"
+
+namespace checked_nccl {
+
+inline std::string logText(const CallId& id) {
+  return cat(id.transfer ? "transfer " : "call ", id.number, " of lane ", std::hex, id.lane);
+}
+
+inline std::string logText(const Message& message) {
+  constexpr std::array kNames = {"MergedVotes",  "Offer",         "Accept",       "Query",
+                                 "Reply",        "Verdict",       "Farewell",     "FarewellHeard",
+                                 "SubmitValues", "ValuesCleared", "ReadyToAbort", "Connect"};
+  static_assert(kNames.size() == std::variant_size_v<Message>);
+  const auto subject = [](const auto& content) -> std::string {
+    if constexpr (requires { content.votes; }) {
+      return " from " + logText(CallId{content.lane, content.first});
+    } else if constexpr (requires { content.lane; }) {
+      return cat(" for lane ", std::hex, content.lane);
+    } else if constexpr (requires { content.round; }) {
+      return cat(" of round ", content.round);
+    } else {
+      return {};
+    }
+  };
+  return kNames.at(message.index()) + std::visit(subject, message);
+}
+
+inline std::string logText(const Event& event) {
+  constexpr std::array kNames = {"matched ",         "progress in ",     "values cleared for ",
+                                 "ended ",           "failed ",          "received the report ",
+                                 "made the report ", "asked to connect "};
+  static_assert(kNames.size() == static_cast<std::size_t>(Event::Type::Connect) + 1);
+  const bool ofLane = event.type >= Event::Type::LaneFailed ||
+                      (event.type == Event::Type::Progress && !event.call.transfer);
+  return kNames.at(static_cast<std::size_t>(event.type)) +
+         (event.call.lane == 0 ? cat(std::hex, event.report->id)
+          : ofLane             ? cat("lane ", std::hex, event.call.lane)
+                               : logText(event.call));
+}
+
+/// Lets `Monitor::log` take these, and spell them only if it is on.
+template <typename Logged>
+  requires std::is_same_v<Logged, CallId> || std::is_same_v<Logged, Message> ||
+           std::is_same_v<Logged, Event>
+std::ostream& operator<<(std::ostream& out, const Logged& value) {
+  return out << logText(value);
+}
+
+}  // namespace checked_nccl

@@ -1,0 +1,244 @@
+#include "runtime/monitor/monitor.hpp"
+
+#include <boost/scope/defer.hpp>
+
+#include "core/base/timing.hpp"
+#include "os/fork_guard.hpp"
+#include "os/signals.hpp"
+#include "transport/host.hpp"
+
+namespace checked_nccl {
+
+Lock::Lock(Monitor& monitor) : monitor_(monitor) {
+  if (monitor.inherited()) {
+    throw std::runtime_error(
+        "checked_nccl: this group belongs to the parent process, so a forked child cannot use it");
+  }
+  monitor.mutex().lock();
+}
+
+Lock::~Lock() {
+  monitor_.dispatch();
+  monitor_.mutex().unlock();
+}
+
+std::exception_ptr Lock::without(FunctionRef<void()> work) {
+  monitor_.dispatch();
+  try {
+    monitor_.mutex().unlock();
+    const boost::scope::defer_guard relock([&] { monitor_.mutex().lock(); });
+    work();
+    return nullptr;
+  } catch (const BrokenInvariant& error) {
+    monitor_.failInternally(error.what());
+    return errors_.emplace_back(std::current_exception());
+  } catch (const std::exception&) {
+    return errors_.emplace_back(std::current_exception());
+  }
+}
+
+void Lock::wait(std::condition_variable& changed, Time limit) {
+  monitor_.dispatch();
+  monitor_.mutex().wait(changed, limit);
+}
+
+Monitor::Monitor(Rank self, Settings settings)
+    : settings_(std::move(settings)),
+      generation_(forkGeneration()),
+      node_(*this, self, {settings_.sites, settings_.stall}),
+      network_(self, hostIdentity(networkIdentity(), settings_.hostLabel), kTick, handlers()) {}
+
+bool Monitor::inherited() const { return generation_ != forkGeneration(); }
+
+Network::Handlers Monitor::handlers() {
+  const auto message = [this](Rank from, const Message& content) {
+    if (std::holds_alternative<Farewell>(content)) {
+      termination::hold();
+    }
+    onMonitor([&](Time now) {
+      log("got ", content, " from rank ", from);
+      node_.receive(from, content, now);
+    });
+  };
+  const auto board = [this](Id lane, std::shared_ptr<void> memory, std::size_t bytes) {
+    onMonitor([&](Time now) { node_.attachBoard(lane, std::move(memory), bytes, now); });
+  };
+  const auto gone = [this](Rank rank) {
+    termination::hold();
+    onMonitor([&](Time now) {
+      log("the connection with rank ", rank, " has closed");
+      node_.peerGone(rank, nullptr, now);
+    });
+  };
+  return {
+      .message = message,
+      .board = board,
+      .gone = gone,
+      .woken = [this] { onMonitor([&](Time now) { node_.lanes().poll(now); }); },
+      .tick = [this] { onMonitor([&](Time now) { tick(now); }); },
+      .lost = [this](const std::string& what) { onMonitor([&](Time) { failInternally(what); }); }};
+}
+
+void Monitor::onMonitor(FunctionRef<void(Time)> step) {
+  thisThread().isMonitor = true;
+  runInBackground([&](Lock&) {
+    step(monotonicNow());
+    mutex_.notify(stepped_);
+  });
+}
+
+void Monitor::runInBackground(FunctionRef<void(Lock&)> work) {
+  Lock lock(*this);
+  attempt([&] { work(lock); });
+}
+
+void Monitor::attempt(FunctionRef<void()> step) {
+  try {
+    step();
+  } catch (const std::exception& error) {
+    node_.failInternally(error.what(), monotonicNow());
+  }
+}
+
+ReportPtr Monitor::failInternally(const std::string& what) {
+  ReportPtr report = node_.failInternally(what, monotonicNow());
+  dispatch();
+  return report;
+}
+
+/// A part that throws at every tick must not keep the others from aborting or ending the process.
+void Monitor::tick(Time now) {
+  if (const std::string why = Workers::instance().shortage(); !why.empty()) {
+    failInternally("no thread could be started: " + why);
+  }
+  attempt([&] { node_.tick(now); });
+  dispatch();
+  for (const auto& entry : listeners_) {
+    attempt([&] { entry.second->tick(now); });
+  }
+  if (!aborts_.empty() && now >= node_.abortBarrier().heldUntil() && !aborts_.dumps().pending()) {
+    log("aborting the failed backends");
+    aborts_.start({});
+  }
+  exit_.tick(now, aborts_.dumps().pending());
+}
+
+void Monitor::dispatch(const LaneListener* active) {
+  if (events_.empty()) {
+    return;
+  }
+  const auto listener = [&](const Event& event) {
+    const auto found = listeners_.find(event.call.lane);
+    return found == listeners_.end() ? nullptr : found->second.get();
+  };
+  bool anyReport = false;
+  for (std::size_t i = 0; i < events_.size(); ++i) {  // Handling one can add more.
+    const Event event = events_[i];
+    log(event);
+    if (event.type == Event::Type::Reported || event.type == Event::Type::Authored) {
+      anyReport = true;
+      reporter_.save(event.report);
+      if (event.type == Event::Type::Authored && event.report->urgent) {
+        reporter_.print(event.report);
+      }
+    } else if (LaneListener* target = listener(event)) {
+      attempt([&] { target->handle(event); });
+    }
+  }
+  // Only now, so that nothing is launched that a later event of the same step has ended.
+  for (const Event& event : events_) {
+    if (LaneListener* target = listener(event); target != nullptr && target != active) {
+      target->afterEvents();
+    }
+  }
+  events_.clear();
+  if (anyReport && !settings_.reportDir.empty()) {
+    attempt([&] { reporter_.save(trace("finding")); });
+  }
+}
+
+void Monitor::send(Rank to, const Message& message) {
+  log("sending ", message, " to rank ", to);
+  network_.send(to, message);
+}
+
+void Monitor::complete(Status& status) {
+  for (const auto& [id, listener] : listeners_) {
+    listener->describe(status);
+  }
+}
+
+std::uint64_t Monitor::random() { return randomNumber(); }
+
+void Monitor::noteCall(const CallId& id, const Call& call) {
+  log("made ", info(call.op).name, " as ", id);
+  sampler_.noteCaller(threadId());
+  drainDeadline_.reset();
+}
+
+Time Monitor::drainDeadline(Time now) {
+  return *(drainDeadline_ = drainDeadline_.value_or(now + kDrainLimit));
+}
+
+void Monitor::deliver(Lock& lock, const ReportPtr& report) {
+  node_.own().noteDelivered(report);
+  for (const auto& entry : listeners_) {
+    attempt([&] { entry.second->beforeDelivery(report); });
+  }
+  reporter_.markDelivered(report);
+  lock.without([&] { reporter_.await(); });
+}
+
+void Monitor::raise(Lock& lock, const ReportPtr& report) {
+  deliver(lock, report);
+  std::rethrow_exception(interpreter().error(report));
+}
+
+TraceFile Monitor::trace(const char* reason) {
+  const TraceHeader header{.job = firstMeeting_,
+                           .rank = rank(),
+                           .worldSize = node_.peers().known().size(),
+                           .host = hostName(),
+                           .reason = reason,
+                           .reports = reporter_.saved(),
+                           .now = monotonicNow(),
+                           .sinceEpoch = std::chrono::system_clock::now().time_since_epoch()};
+  return {cat("trace-", std::hex, header.job, "-rank", std::dec, rank(), ".json"),
+          renderTrace(header, node_.lanes().traces())};
+}
+
+void Monitor::add(Lane& lane, std::shared_ptr<LaneListener> listener) {
+  log("opened lane ", std::hex, lane.spec().id, " for group \"", lane.spec().name, "\" ",
+      lane.spec().device);
+  listeners_[lane.spec().id] = std::move(listener);
+  for (const Rank member : lane.watched()) {
+    network_.watch(member);
+  }
+}
+
+void Monitor::remove(Lock& lock, Id lane) {
+  log("closed lane ", std::hex, lane);
+  listeners_.erase(lane);
+  lock.without([&] { aborts_.dumps().await(); });
+  if (listeners_.empty() && !std::exchange(over_, true)) {
+    node_.peers().sayFarewell(node_.own().farewell());
+    const auto done = [&] {
+      return node_.peers().farewellHeard() && network_.flushed() && aborts_.empty();
+    };
+    for (const Time end = monotonicNow() + kFarewellLimit; !done() && monotonicNow() < end;) {
+      lock.wait(stepped_, end - monotonicNow());
+    }
+    aborts_.start(node_.abortBarrier().heldUntil() - monotonicNow());
+    if ((settings_.traceAtExit || node_.own().leavesInError()) && !settings_.reportDir.empty()) {
+      reporter_.save(trace(reporter_.saved().empty() ? "exit" : "finding"));
+    }
+    lock.without([&] { network_.stop(); });
+    exit_.explainTermination();
+  }
+  lock.without([&] { reporter_.await(); });
+  if (over_) {
+    termination::release();
+  }
+}
+
+}  // namespace checked_nccl

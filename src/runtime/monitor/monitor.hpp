@@ -1,0 +1,168 @@
+#pragma once
+
+#include "os/mutex.hpp"
+#include "runtime/monitor/abort_queue.hpp"
+#include "runtime/monitor/debug_log.hpp"
+#include "runtime/monitor/process_exit.hpp"
+#include "runtime/monitor/thread_sampler.hpp"
+#include "runtime/process/settings.hpp"
+
+namespace checked_nccl {
+
+class Monitor;
+
+/// Holds a job's lock, and acts on the node's events before it lets go.
+///
+/// A function that takes a `Lock&` may drop the lock for a while, and so may come back to a lane
+/// that has failed or closed. No other function drops it.
+class Lock {
+ public:
+  /// Throws in a forked child.
+  explicit Lock(Monitor& monitor);
+  Lock(const Lock&) = delete;
+  Lock& operator=(const Lock&) = delete;
+  ~Lock();
+
+  /// Runs `work` without the lock, and returns what it threw.
+  std::exception_ptr without(FunctionRef<void()> work);
+  void wait(std::condition_variable& changed, Time limit);
+
+ private:
+  Monitor& monitor_;
+  /// Dropping an error from Python takes the GIL, so each is kept until the lock is free.
+  std::vector<std::exception_ptr> errors_;
+};
+
+/// The program's end of a lane, as the monitor sees it. No method may block.
+class LaneListener : public std::enable_shared_from_this<LaneListener> {
+ public:
+  virtual ~LaneListener() = default;
+  virtual void handle(const Event& event) = 0;
+
+  /// The events of one step have all been handled, so calls that they made ready may start.
+  virtual void afterEvents() = 0;
+  virtual void tick(Time now) = 0;
+  virtual void describe(Status& status) = 0;
+
+  /// The program is about to be given this report.
+  virtual void beforeDelivery(const ReportPtr& report) = 0;
+
+  /// A call of another lane, the GPU's launch number `launch`, has failed with `report`.
+  virtual void failLaunchesAfter(std::uint64_t launch, const ReportPtr& report) = 0;
+};
+
+/// Runs a job's node in a real process: it has the lock that guards the node, and the network whose
+/// thread feeds it. It lasts until its last lane closes.
+///
+/// Unless a method says otherwise, its caller holds the lock.
+class Monitor final : private Environment {
+ public:
+  Monitor(Rank self, Settings settings);
+
+  // These need no lock.
+
+  const Settings& settings() const { return settings_; }
+  Rank rank() { return node_.peers().self(); }
+  Mutex& mutex() { return mutex_; }
+  Network& network() { return network_; }
+
+  /// Whether this is a forked child of the process that made the job.
+  bool inherited() const;
+
+  /// Runs `work` under the lock, for the program. A broken invariant is raised as a report.
+  template <typename Work>
+  auto run(const Work& work) {
+    Lock lock(*this);
+    try {
+      return work(lock);
+    } catch (const BrokenInvariant& error) {
+      raise(lock, failInternally(error.what()));
+    }
+  }
+
+  /// The same on a thread of the checker's or the backend's, where any exception is our own fault.
+  void runInBackground(FunctionRef<void(Lock&)> work);
+
+  // These need it.
+
+  Node& node() {
+    INVARIANT(mutex_.held());
+    return node_;
+  }
+  Reporter& reporter() { return reporter_; }
+  AbortQueue& aborts() { return aborts_; }
+  ProcessExit& processExit() { return exit_; }
+  const std::map<Id, std::shared_ptr<LaneListener>>& listeners() const { return listeners_; }
+  bool over() const { return over_; }
+
+  void add(Lane& lane, std::shared_ptr<LaneListener> listener);
+
+  /// After the last lane, this says farewell and ends the job.
+  void remove(Lock& lock, Id lane);
+
+  /// Passes on the node's events. The caller of `active` will launch that lane's ready calls.
+  void dispatch(const LaneListener* active = nullptr);
+
+  void noteCall(const CallId& id, const Call& call);
+
+  /// One deadline for all the lanes that one error closes.
+  Time drainDeadline(Time now);
+
+  /// Notes that the program gets this report, and waits until its files are written.
+  void deliver(Lock& lock, const ReportPtr& report);
+  [[noreturn]] void raise(Lock& lock, const ReportPtr& report);
+  ReportPtr failInternally(const std::string& what);
+
+  /// Traces are named after the job's first meeting.
+  void noteMeeting(std::uint64_t id) { firstMeeting_ = firstMeeting_ != 0 ? firstMeeting_ : id; }
+  TraceFile trace(const char* reason);
+
+  /// For CHECKED_NCCL_DEBUG.
+  template <typename... Parts>
+  void log(const Parts&... parts) {
+    if (settings_.debug) {
+      const double now = std::chrono::duration<double>(monotonicNow()).count();
+      reporter_.print(printable(
+          cat("checked_nccl: debug: rank ", rank(), " at ", std::to_string(now), ": ", parts...)));
+    }
+  }
+
+ private:
+  void send(Rank to, const Message& message) override;
+  void wake(Rank rank) override { network_.wake(rank); }
+  std::shared_ptr<void> shareBoard(Id lane, std::size_t bytes, const Ranks& others) override {
+    return network_.shareBoard(lane, bytes, others);
+  }
+  std::uint64_t hostOf(Rank rank) override { return network_.hostOf(rank); }
+  bool reachable(Rank rank) override { return network_.reachable(rank); }
+  void notify(Event event) override { events_.push_back(std::move(event)); }
+  void notice(const std::string& text) override { reporter_.print(text); }
+  std::optional<ThreadSample> sampleThreads() override {
+    return sampler_.recent(node_.own().activity());
+  }
+  void complete(Status& status) override;
+  std::uint64_t random() override;
+
+  Network::Handlers handlers();
+  void onMonitor(FunctionRef<void(Time)> step);
+  void attempt(FunctionRef<void()> step);
+  void tick(Time now);
+
+  const Settings settings_;
+  const unsigned generation_;
+  Mutex mutex_;
+  std::condition_variable stepped_;  ///< Notified after each step of the monitor thread.
+  Node node_;
+  std::vector<Event> events_;
+  std::map<Id, std::shared_ptr<LaneListener>> listeners_;
+  Reporter reporter_{settings_.reportDir};
+  ThreadSampler sampler_;
+  AbortQueue aborts_;
+  ProcessExit exit_{node_, reporter_};
+  std::uint64_t firstMeeting_ = 0;
+  std::optional<Time> drainDeadline_;
+  bool over_ = false;
+  Network network_;  ///< Last, so that its thread starts after the rest and stops before it.
+};
+
+}  // namespace checked_nccl

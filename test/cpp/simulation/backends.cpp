@@ -1,0 +1,136 @@
+#include "simulation/backends.hpp"
+
+#include <algorithm>
+
+namespace checked_nccl::test {
+namespace {
+
+Ranks partiesOf(const World& world, const Pairing& pairing) {
+  return pairing.from == kAnyRank ? world.scenario.groups[pairing.group].members
+                                  : Ranks{pairing.from, pairing.to};
+}
+
+}  // namespace
+
+void CpuBackend::launch(Rank rank, const Pairing& pairing, Operation::Done done) {
+  running_[pairing][rank] = std::move(done);
+  const std::size_t parties =
+      pairing.from == kAnyRank ? world_.scenario.groups[pairing.group].members.size() : 2;
+  if (running_[pairing].size() == parties || world_.scenario.echoes) {
+    advance(pairing);
+  }
+}
+
+void CpuBackend::echo() {
+  for (auto entry = running_.begin(); entry != running_.end();) {
+    advance(Pairing((entry++)->first));
+  }
+}
+
+void CpuBackend::advance(const Pairing& pairing) {
+  Scheduler& scheduler = world_.scheduler;
+  const Ranks parties = partiesOf(world_, pairing);
+  const auto& launched = running_.at(pairing);
+  const bool closed =
+      world_.scenario.echoes && std::ranges::any_of(parties, [&](Rank party) {
+        return world_.at(party).ended && world_.connected(party, launched.begin()->first);
+      });
+  const bool runs =
+      launched.size() == parties.size() && std::ranges::all_of(parties, [&](Rank party) {
+        return !scheduler.stopped(party) && world_.connected(party, parties.front());
+      });
+  if (closed || runs) {
+    const auto error =
+        closed ? std::make_exception_ptr(std::runtime_error("connection closed")) : nullptr;
+    for (const auto& [rank, done] : launched) {
+      scheduler.spawn(rank, scheduler.now() + scheduler.delay(),
+                      [call = done, error] { call(error); });
+    }
+    running_.erase(pairing);
+  }
+}
+
+GpuLaunch GpuBackend::launch(Rank rank, const std::vector<std::pair<Pairing, CallPtr>>& calls) {
+  auto progress = std::make_shared<Progress>();
+  progress->state = calls.empty() ? GpuProgress::State::Done : GpuProgress::State::Pending;
+  for (const auto& call : calls) {
+    gpuOf(rank).stream.push_back(
+        {call.first, call.second, &call == &calls.back() ? progress : nullptr});
+  }
+  advance(rank);
+  return {std::move(progress), 1};
+}
+
+void GpuBackend::advance(Rank rank) {
+  Gpu& gpu = gpuOf(rank);
+  if (gpu.stream.empty() || gpu.stream.front().ending || world_.at(rank).ended) {
+    return;
+  }
+  const Kernel& kernel = gpu.stream.front();
+  const Pairing& pairing = kernel.pairing;
+  const Ranks parties = partiesOf(world_, pairing);
+  Ranks present;
+  std::ranges::copy_if(parties, std::back_inserter(present), [&](Rank party) {
+    const std::deque<Kernel>& stream = gpuOf(party).stream;
+    return !stream.empty() && stream.front().pairing == pairing && !stream.front().ending &&
+           !world_.at(party).ended && world_.connected(party, rank);
+  });
+  const bool alike = std::ranges::all_of(present, [&](Rank party) {
+    return gpuOf(party).stream.front().call->tensors == kernel.call->tensors;
+  });
+  const bool garbage =
+      std::ranges::any_of(present, [&](Rank party) { return gpuOf(party).garbage; });
+  if (gpu.aborted.contains(pairing.group)) {
+    std::ranges::for_each(present, [&](Rank party) { endKernel(party, true); });
+  } else if (world_.scenario.eagerSends && pairing.from == rank && alike) {
+    eagerlySent_[pairing] = gpu.garbage;
+    endKernel(rank, false);
+    advance(pairing.to);
+  } else if (const auto sent = eagerlySent_.find(pairing); sent != eagerlySent_.end()) {
+    endKernel(rank, sent->second);
+  } else if (present.size() == parties.size() && alike) {
+    std::ranges::for_each(present, [&](Rank party) { endKernel(party, garbage); });
+  }
+}
+
+void GpuBackend::endKernel(Rank rank, bool garbage) {
+  Scheduler& scheduler = world_.scheduler;
+  gpuOf(rank).stream.front().ending = true;
+  scheduler.post(Scheduler::kNoRank, scheduler.now() + scheduler.delay(), [this, rank, garbage] {
+    Gpu& gpu = gpuOf(rank);
+    gpu.garbage = gpu.garbage || garbage;
+    if (const auto& progress = gpu.stream.front().progress) {
+      progress->state = GpuProgress::State::Done;
+    }
+    gpu.stream.pop_front();
+    world_.scheduler.notify(rank, &gpu);
+    advance(rank);
+  });
+}
+
+void GpuBackend::abort(Rank rank, std::size_t group) {
+  gpuOf(rank).aborted.insert(group);
+  advance(rank);
+}
+
+bool GpuBackend::synchronise(Rank rank) {
+  Gpu& gpu = gpuOf(rank);
+  while (!gpu.stream.empty() && !world_.over) {
+    world_.scheduler.sleep(kForever, &gpu);
+  }
+  return !gpu.garbage;
+}
+
+bool GpuBackend::broken(std::size_t group) const {
+  return world_.scenario.echoes &&
+         std::ranges::any_of(world_.scenario.groups[group].members,
+                             [&](Rank member) { return world_.at(member).crashed; });
+}
+
+void GpuBackend::releaseAll() {
+  for (std::size_t rank = 0; rank < gpus_.size(); ++rank) {
+    world_.scheduler.notify(static_cast<Rank>(rank), &gpus_[rank]);
+  }
+}
+
+}  // namespace checked_nccl::test

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <deque>
+
+#include "runtime/channel/gpu_progress.hpp"
+#include "runtime/channel/operation.hpp"
+#include "simulation/world.hpp"
+
+namespace checked_nccl::test {
+
+/// Equal on the ranks whose calls the inner backend pairs with each other.
+struct Pairing {
+  std::size_t group = 0;
+  std::uint64_t number = 0;
+  Rank from = kAnyRank;  ///< Both are kAnyRank for a collective.
+  Rank to = kAnyRank;
+
+  auto operator<=>(const Pairing&) const = default;
+};
+
+/// Behaves as Gloo does: a call ends once all its parties have launched it, alike or not.
+class CpuBackend {
+ public:
+  explicit CpuBackend(World& world) : world_(world) {}
+
+  void launch(Rank rank, const Pairing& pairing, Operation::Done done);
+
+  /// Fails the calls that need a rank which has ended.
+  void echo();
+
+  /// Lets go of the calls that never ended.
+  void clear() { running_.clear(); }
+
+ private:
+  void advance(const Pairing& pairing);
+
+  World& world_;
+  std::map<Pairing, std::map<Rank, Operation::Done>> running_;
+};
+
+/// Behaves as NCCL does with one stream on each GPU. Calls that differ hang. An abort ends a rank's
+/// kernels, and its peers' with them, as if all were well.
+class GpuBackend {
+ public:
+  explicit GpuBackend(World& world) : world_(world), gpus_(world.scenario.hosts.size()) {}
+
+  /// The calls of one launch run in order. The result follows the last.
+  GpuLaunch launch(Rank rank, const std::vector<std::pair<Pairing, CallPtr>>& calls);
+  void abort(Rank rank, std::size_t group);
+
+  /// Blocks until the rank's GPU is idle. Returns whether all that it has computed is sound.
+  bool synchronise(Rank rank);
+
+  /// Whether a member of the group has ended, and the backend has noticed.
+  bool broken(std::size_t group) const;
+  void releaseAll();
+
+ private:
+  struct Progress final : GpuProgress {
+    State poll() override { return state; }
+    State state = State::Pending;
+  };
+  struct Kernel {
+    Pairing pairing;
+    CallPtr call;
+    std::shared_ptr<Progress> progress;
+    bool ending = false;
+  };
+  struct Gpu {
+    std::deque<Kernel> stream;
+    std::set<std::size_t> aborted;
+    bool garbage = false;
+  };
+
+  Gpu& gpuOf(Rank rank) { return gpus_[static_cast<std::size_t>(rank)]; }
+  void advance(Rank rank);
+  void endKernel(Rank rank, bool garbage);
+
+  World& world_;
+  std::vector<Gpu> gpus_;
+  std::map<Pairing, bool> eagerlySent_;  ///< Whether each message is garbage.
+};
+
+}  // namespace checked_nccl::test

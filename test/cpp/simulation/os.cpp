@@ -1,0 +1,74 @@
+// Stands in for src/os.
+
+#include "os/os.hpp"
+
+#include "os/exit_handler.hpp"
+#include "os/fork_guard.hpp"
+#include "os/signals.hpp"
+#include "os/workers.hpp"
+#include "simulation/world.hpp"
+
+namespace checked_nccl {
+namespace {
+
+using namespace std::chrono_literals;
+
+test::Scheduler& scheduler() { return test::Scheduler::current(); }
+
+}  // namespace
+
+Time monotonicNow() { return scheduler().now(); }
+std::int64_t threadId() { return scheduler().threadId(); }
+void sleepFor(Time duration) { scheduler().sleep(duration); }
+void yieldCore() { scheduler().sleep(100us); }
+void relaxCore() {}
+std::uintptr_t sleepAddress(std::int64_t /*thread*/) { return 0; }
+void printLine(const std::string& text) { test::World::current().print(text); }
+unsigned forkGeneration() { return 0; }
+
+ThisThread& thisThread() { return scheduler().thisThread(); }
+
+// A thread is never switched away from while it holds a lock, so none has to wait for one.
+void Mutex::lock() {
+  INVARIANT(thisThread().heldMutex == nullptr);
+  thisThread().heldMutex = this;
+}
+
+void Mutex::unlock() {
+  thisThread().heldMutex = nullptr;
+  scheduler().maybePreempt();
+}
+
+void Mutex::wait(std::condition_variable& changed, Time limit) {
+  INVARIANT(held());
+  scheduler().sleep(limit, &changed);
+}
+
+void Mutex::notify(std::condition_variable& changed) {
+  scheduler().notify(scheduler().rank(), &changed);
+}
+
+Workers& Workers::instance() {
+  static Workers workers;
+  return workers;
+}
+
+void Workers::run(std::function<void()> task) { runAfter({}, std::move(task)); }
+
+void Workers::runAfter(Time delay, std::function<void()> task) {
+  const Time when = monotonicNow() + std::max(delay, Time{}) + scheduler().wakeUpDelay();
+  scheduler().spawn(scheduler().rank(), when, std::move(task));
+}
+
+std::string Workers::shortage() { return {}; }
+void Workers::awaitIdle(Time /*limit*/) {}
+
+void process_exit::now() { test::World::current().end(scheduler().rank()); }
+std::shared_ptr<void> process_exit::skipTeardown() { return nullptr; }
+
+void termination::hold() {}
+bool termination::requested() { return false; }
+void termination::release() {}
+bool interruption::watch(bool /*wanted*/) { return false; }
+
+}  // namespace checked_nccl
