@@ -5,6 +5,14 @@
 #include "core/base/text.hpp"
 
 namespace checked_nccl {
+namespace {
+
+/// A GPU recv returns at once, so a correct program can leave before its sender has come.
+bool isLaunchedRecv(const Mailbox::Transfer& transfer) {
+  return transfer.call->op == Op::Recv && transfer.call->onGpu && transfer.waitedSince;
+}
+
+}  // namespace
 
 Lane::Lane(Environment& environment, LaneSpec spec, Rank self, SitePolicy policy)
     : environment_(environment),
@@ -151,7 +159,8 @@ std::optional<CallId> Lane::firstUnfinished(bool startedOnly) const {
     }
   }
   for (const auto& [number, transfer] : mailbox_.transfers()) {
-    if (transfer.matched || (transfer.call->op == Op::Send && !startedOnly)) {
+    if (transfer.matched ||
+        (!startedOnly && (transfer.call->op == Op::Send || isLaunchedRecv(transfer)))) {
       return CallId{spec_.id, number, true};
     }
   }
@@ -179,14 +188,15 @@ std::vector<PendingCall> Lane::pendingCalls() const {
         transfer.waitedSince ? transfer.waitedSince : transfer.brokenSince;
     const Time timeout = spec_.timeout + transfer.extension;
     if (since || (closing_ && (transfer.matched || transfer.call->op == Op::Send))) {
-      calls.push_back({.callId = {spec_.id, number, true},
-                       .call = transfer.call,
-                       .peer = transfer.peer,
-                       .since = since ? *since : closing_->since,
-                       .timeout = transfer.call->onGpu ? aheadOfWatchdog(timeout, {}, {}) : timeout,
-                       .matched = transfer.matched,
-                       .broken = transfer.brokenSince.has_value(),
-                       .droppable = !since});
+      calls.push_back(
+          {.callId = {spec_.id, number, true},
+           .call = transfer.call,
+           .peer = transfer.peer,
+           .since = since ? *since : closing_->since,
+           .timeout = transfer.call->onGpu ? aheadOfWatchdog(timeout, {}, {}) : timeout,
+           .matched = transfer.matched,
+           .broken = transfer.brokenSince.has_value(),
+           .droppable = !since || (closing_ && !transfer.matched && isLaunchedRecv(transfer))});
     }
   }
   return calls;

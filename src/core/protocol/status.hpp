@@ -33,7 +33,7 @@ struct PendingCall {
   bool ruledOut = false;   ///< The votes so far show that it must not run.
   bool votedDown = false;  ///< The votes of all members show that, which is final.
   bool broken = false;     ///< The inner backend failed it.
-  bool droppable = false;  ///< A send that nobody waited for, so no fault if never received.
+  bool droppable = false;  ///< A transfer that a leaving rank gives up if it is not paired.
   bool warning = false;    ///< A finished call whose sites deserve a warning.
 };
 

@@ -72,6 +72,7 @@ bool Channel::errorSeen() {
 
 void Channel::handle(const Event& event) {
   const CallId& id = event.call;
+  INVARIANT(sequencer_.lane() != nullptr);
   if (event.type == Event::Type::Matched && !id.transfer) {
     sequencer_.order().noteAgreed(id.number);
   } else if (event.type == Event::Type::Ended) {

@@ -217,7 +217,8 @@ void GpuLauncher::handle(const Event& event) {
   } else if (event.type == Event::Type::ValuesCleared || event.type == Event::Type::Ended) {
     checkingValues_.erase(id);
     unmatched_.erase(id);
-    if (event.type == Event::Type::Ended && !event.report) {
+    // A transfer that a closing lane has given up is still on the GPU.
+    if (event.type == Event::Type::Ended && !event.report && !sequencer_.lane()->closing()) {
       queue_.remove(id);
     }
   }

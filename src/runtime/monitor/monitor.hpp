@@ -117,12 +117,12 @@ class Monitor final : private Environment {
   void noteMeeting(std::uint64_t id) { firstMeeting_ = firstMeeting_ != 0 ? firstMeeting_ : id; }
   TraceFile trace(const char* reason);
 
-  /// For CHECKED_NCCL_DEBUG.
+  /// For CHECKED_NCCL_DEBUG. It writes at once, so that a crash loses no line.
   template <typename... Parts>
   void log(const Parts&... parts) {
     if (settings_.debug) {
       const double now = std::chrono::duration<double>(monotonicNow()).count();
-      reporter_.print(printable(
+      printLine(printable(
           cat("checked_nccl: debug: rank ", rank(), " at ", std::to_string(now), ": ", parts...)));
     }
   }

@@ -73,6 +73,9 @@ bool explains(const Author& author, const Planted& planted, const Report& report
     }
     return json["kind"] == kind && !suspects.empty() && sides.size() <= 1;
   }
+  if (planted.fault == Fault::Refusal && json["kind"] == "rank_lost") {  // It left with that error.
+    return contains(suspects, planted.culprit) && without(suspects, culprits).empty();
+  }
   if (planted.fault == Fault::Loss) {
     return json["kind"] == kind && report.text.find("messages were lost") != std::string::npos;
   }
