@@ -4,6 +4,12 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+void* checked_read(void* address, void* copy, size_t size) {
+  const struct iovec to = {copy, size};
+  const struct iovec from = {address, size};
+  return process_vm_readv(getpid(), &to, 1, &from, 1, 0) == (ssize_t)size ? copy : NULL;
+}
+
 #if PY_VERSION_HEX >= 0x030B0000 && PY_VERSION_HEX < 0x030E0000 && !defined(Py_GIL_DISABLED)
 
 #define Py_BUILD_CORE
@@ -14,12 +20,7 @@ int checked_walk_needs_gil(void) { return 0; }
 
 // Returns `address`, or with `careful` a copy of what is there; null if that cannot be read.
 static inline void* look(void* address, void* copy, size_t size, int careful) {
-  if (!careful || address == NULL) {
-    return address;
-  }
-  const struct iovec to = {copy, size};
-  const struct iovec from = {address, size};
-  return process_vm_readv(getpid(), &to, 1, &from, 1, 0) == (ssize_t)size ? copy : NULL;
+  return careful && address != NULL ? checked_read(address, copy, size) : address;
 }
 
 static inline int walk(PyThreadState* thread, struct CheckedFrame* frames, int most, int careful) {
@@ -65,7 +66,11 @@ int checked_peek_frames(PyThreadState* thread, struct CheckedFrame* frames, int 
 
 int checked_frame_line(const struct CheckedFrame* frame) {
   const int begun = frame->offset >= 2 * (Py_ssize_t)frame->code->_co_firsttraceable;
-  return begun ? PyCode_Addr2Line(frame->code, (int)frame->offset) : -1;
+  // `code` may be a copy, so Python gets the line table and none of the other pointers.
+  PyCodeObject lines = {.ob_base = frame->code->ob_base,
+                        .co_firstlineno = frame->code->co_firstlineno,
+                        .co_linetable = frame->code->co_linetable};
+  return begun ? PyCode_Addr2Line(&lines, (int)frame->offset) : -1;
 }
 
 #else  // Through the public interface. `offset` then holds the line.

@@ -14,6 +14,9 @@ struct CheckedFrame {
   Py_ssize_t offset;  // In bytes.
 };
 
+// Copies memory that may not be mapped. Returns `copy`, or null on failure.
+void* checked_read(void* address, void* copy, size_t size);
+
 // Whether checked_walk_frames needs the GIL on this version of Python.
 int checked_walk_needs_gil(void);
 

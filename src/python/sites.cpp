@@ -176,6 +176,47 @@ std::vector<CheckedFrame> backwardCallerFrames() {
   return found;
 }
 
+/// Copies of code objects that another thread may free at any moment. Only the file, the name and
+/// the line table of a copy may be followed.
+class CodeCopies {
+ public:
+  /// Points the frame at a copy of its code. Returns false if any part cannot be read.
+  bool replace(CheckedFrame& frame) {
+    const auto textBytes = [](const PyASCIIObject& text) {
+      const auto header = text.state.ascii ? sizeof text : sizeof(PyCompactUnicodeObject);
+      return text.state.compact ? header + text.length * std::size_t{text.state.kind} : 0;
+    };
+    const auto tableBytes = [](const PyVarObject& table) {
+      return offsetof(PyBytesObject, ob_sval) + table.ob_size;
+    };
+    PyCodeObject*& code = frame.code;
+    return copy<PyCodeObject>(code, PyCode_Type, [](auto& whole) { return sizeof whole; }) &&
+           copy<PyASCIIObject>(code->co_filename, PyUnicode_Type, textBytes) &&
+           copy<PyASCIIObject>(code->co_name, PyUnicode_Type, textBytes) &&
+           copy<PyVarObject>(code->co_linetable, PyBytes_Type, tableBytes);
+  }
+
+ private:
+  template <typename Header, typename Object, typename Size>
+  bool copy(Object*& object, const PyTypeObject& type, Size sizeFrom) {
+    constexpr std::size_t kMostBytes = 1U << 22U;
+    Header header;
+    const bool typed =
+        checked_read(object, &header, sizeof header) != nullptr && Py_TYPE(&header) == &type;
+    const std::size_t size = typed ? sizeFrom(header) : 0;
+    if (size < sizeof header || size > kMostBytes) {
+      return false;
+    }
+    // The spare zeros end any number in a torn line table. The header must be the one measured.
+    void* buffer = buffers_.emplace_back(size + sizeof(std::uint64_t)).data();
+    object = static_cast<Object*>(checked_read(object, buffer, size));
+    std::memcpy(buffer, &header, sizeof header);
+    return object != nullptr;
+  }
+
+  std::vector<std::vector<char>> buffers_;
+};
+
 }  // namespace
 
 void configureSites(std::vector<std::string> hidden, std::string stdlib, PyThreadState* main) {
@@ -248,11 +289,15 @@ std::optional<Stack> peekMainThread() {
   RawStack after;
   const Frames first = peek(before);
   std::this_thread::sleep_for(std::chrono::milliseconds(50));
-  const Frames second = peek(after);
-  if (first.empty() || bytesOf(first) != bytesOf(second)) {
+  CodeCopies copies;
+  std::vector<CheckedFrame> copied(first.begin(), first.end());
+  const bool whole =
+      std::ranges::all_of(copied, [&](auto& frame) { return copies.replace(frame); });
+  // Frames that are still there after the copying have kept their code alive throughout.
+  if (first.empty() || !whole || bytesOf(first) != bytesOf(peek(after))) {
     return std::nullopt;
   }
-  return userFrames(resolve(second));
+  return userFrames(resolve(copied));
 }
 
 }  // namespace checked_nccl
