@@ -10,18 +10,9 @@
 #include "core/base/text.hpp"
 
 namespace checked_nccl {
+namespace {
 
-const std::string& dtypeName(at::ScalarType type) {
-  static const auto* const names = [] {
-    auto* all = new std::array<std::string, static_cast<std::size_t>(at::ScalarType::NumOptions)>;
-    for (std::size_t i = 0; i < static_cast<std::size_t>(at::ScalarType::Undefined); ++i) {
-      (*all)[i] = c10::getDtypeNames(static_cast<at::ScalarType>(i)).first;
-    }
-    return all;
-  }();
-  return names->at(static_cast<std::size_t>(type));
-}
-
+/// See `TensorSpec::order`.
 std::vector<int> memoryOrder(at::IntArrayRef sizes, at::IntArrayRef strides) {
   std::vector<std::int64_t> telling;
   for (std::size_t dim = 0; dim < sizes.size(); ++dim) {
@@ -34,6 +25,19 @@ std::vector<int> memoryOrder(at::IntArrayRef sizes, at::IntArrayRef strides) {
   std::ranges::stable_sort(order, std::greater{},
                            [&](int dim) { return telling[static_cast<std::size_t>(dim)]; });
   return std::ranges::is_sorted(order) ? std::vector<int>{} : order;
+}
+
+}  // namespace
+
+const std::string& dtypeName(at::ScalarType type) {
+  static const auto* const names = [] {
+    auto* all = new std::array<std::string, static_cast<std::size_t>(at::ScalarType::NumOptions)>;
+    for (std::size_t i = 0; i < static_cast<std::size_t>(at::ScalarType::Undefined); ++i) {
+      (*all)[i] = c10::getDtypeNames(static_cast<at::ScalarType>(i)).first;
+    }
+    return all;
+  }();
+  return names->at(static_cast<std::size_t>(type));
 }
 
 TensorSpec specOf(const at::Tensor& tensor) {

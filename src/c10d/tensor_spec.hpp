@@ -15,9 +15,6 @@ const std::string& dtypeName(at::ScalarType type);
 /// "float32[3, 4]"
 std::string spell(const at::Tensor& tensor);
 
-/// See `TensorSpec::order`.
-std::vector<int> memoryOrder(at::IntArrayRef sizes, at::IntArrayRef strides);
-
 /// Without regard to layout.
 TensorSpec specOf(const at::Tensor& tensor);
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <iterator>
 #include <unordered_set>
 
 #include "core/base/types.hpp"
@@ -12,6 +11,17 @@ inline bool contains(const Ranks& ranks, Rank rank) {
   return std::ranges::find(ranks, rank) != ranks.end();
 }
 
+template <typename T>
+void append(std::vector<T>& items, const std::vector<T>& more) {
+  items.insert(items.end(), more.begin(), more.end());
+}
+
+template <typename Test>
+Ranks where(Ranks ranks, Test test) {
+  std::erase_if(ranks, [&](Rank rank) { return !test(rank); });
+  return ranks;
+}
+
 inline Ranks sorted(Ranks ranks) {
   std::ranges::sort(ranks);
   ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
@@ -20,9 +30,7 @@ inline Ranks sorted(Ranks ranks) {
 
 inline Ranks without(const Ranks& ranks, const Ranks& removed) {
   const std::unordered_set<Rank> gone(removed.begin(), removed.end());
-  Ranks rest;
-  std::ranges::copy_if(ranks, std::back_inserter(rest), [&](Rank r) { return !gone.contains(r); });
-  return rest;
+  return where(ranks, [&](Rank rank) { return !gone.contains(rank); });
 }
 
 /// The ranks outside the largest class; none where two classes tie for that.

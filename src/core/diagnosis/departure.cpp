@@ -64,24 +64,17 @@ bool mayYetTransfer(const Evidence& evidence, Rank rank) {
 Ranks missedRanks(const Evidence& evidence) {
   const PendingCall& pending = evidence.pending;
   const Ranks needed = without(neededRanks(evidence.lane, pending), {evidence.snapshot.self});
-  Ranks missed;
-  for (const Rank rank : needed) {
-    if (evidence.snapshot.departed(rank, evidence.lane.id) &&
-        !(pending.callId.transfer ? mayYetTransfer(evidence, rank) : didItsShare(evidence, rank))) {
-      missed.push_back(rank);
-    }
-  }
+  const Ranks missed = where(needed, [&](Rank rank) {
+    return evidence.snapshot.departed(rank, evidence.lane.id) &&
+           !(pending.callId.transfer ? mayYetTransfer(evidence, rank)
+                                     : didItsShare(evidence, rank));
+  });
   // Any one sender would do for an any-source recv.
   return pending.callId.transfer && missed.size() < needed.size() ? Ranks{} : sorted(missed);
 }
 
 void describeLoss(const Evidence& evidence, const Ranks& lost, Finding& finding) {
-  Ranks raised;
-  for (const Rank rank : lost) {
-    if (evidence.snapshot.status(rank) != nullptr) {
-      raised.push_back(rank);
-    }
-  }
+  const Ranks raised = where(lost, [&](Rank rank) { return evidence.snapshot.status(rank); });
   const Ranks vanished = without(lost, raised);
   finding.kind = Kind::RankLost;
   finding.suspects = lost;
@@ -149,12 +142,10 @@ std::optional<Diagnosis> diagnoseDeparture(const Evidence& evidence) {
     callers = sorted(without(evidence.lane.members, missed));
     std::erase_if(callers,
                   [&](Rank r) { return !snapshot.call(r, evidence.lane.id, evidence.seq()); });
-    finding.rows = snapshot.rows(callers, evidence.lane.id, evidence.seq());
+    finding.rows = evidence.rows(evidence.seq(), missed);
     absent = pending.matched ? missed : without(evidence.lane.members, callers);
   }
-  for (Row& row : snapshot.absences(absent, evidence.lane.id)) {
-    finding.rows.push_back(std::move(row));
-  }
+  append(finding.rows, evidence.absences(absent));
   if (lost.empty()) {
     describeSkip(evidence, missed, callers, finding);
   } else {

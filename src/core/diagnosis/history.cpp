@@ -32,11 +32,11 @@ std::string whoWasWhere(const std::vector<Row>& rows) {
   std::map<std::string, Ranks> places;
   for (const Row& row : rows) {
     Ranks& ranks = places[placeAmong(*row.call->site, rows)];
-    ranks.insert(ranks.end(), row.ranks.begin(), row.ranks.end());
+    append(ranks, row.ranks);
   }
   std::vector<std::string> parts;
-  for (const auto& [where, ranks] : places) {
-    parts.push_back(cat(rankList(ranks), " at ", where));
+  for (const auto& [line, ranks] : places) {
+    parts.push_back(cat(rankList(ranks), " at ", line));
   }
   return joinSome(parts, 4);
 }
@@ -64,7 +64,7 @@ void explainShift(const Evidence& evidence, Seq parted, Finding& finding) {
   const bool skipped = leads(finding.suspects, others);
   const CallPtr odd = call(skipped ? others : finding.suspects, parted);
   if (odd && skipped != leads(others, finding.suspects)) {
-    const auto rows = evidence.snapshot.rows(evidence.lane.members, evidence.lane.id, parted);
+    const auto rows = evidence.rows(parted);
     finding.helps.insert(finding.helps.begin(),
                          cat(rankList(finding.suspects), agree(finding.suspects, " seems", " seem"),
                              skipped ? " to have skipped " : " to have made an extra call at ",
@@ -73,9 +73,6 @@ void explainShift(const Evidence& evidence, Seq parted, Finding& finding) {
 }
 
 void noteDivergences(const Evidence& evidence, const LaneStatus& own, Finding& finding) {
-  const auto rowsAt = [&](Seq seq) {
-    return evidence.snapshot.rows(evidence.lane.members, evidence.lane.id, seq);
-  };
   const auto noteMeeting = [&](const Numbered& met) {
     if (met.call && met.seq != 0) {
       finding.notes.push_back(cat("the ranks were last at the same line at call ", met.seq, ", ",
@@ -90,26 +87,26 @@ void noteDivergences(const Evidence& evidence, const LaneStatus& own, Finding& f
     if (divergence.at.seq >= seq) {
       break;
     }
-    const std::string where = whoWasWhere(rowsAt(divergence.at.seq));
+    const std::string places = whoWasWhere(evidence.rows(divergence.at.seq));
     if (divergence.end == 0 || divergence.end >= seq) {
       noteMeeting(divergence.lastMet);
       finding.notes.push_back(cat(parted ? "they were still apart" : "they parted", " at call ",
-                                  divergence.at.seq, ": ", where));
+                                  divergence.at.seq, ": ", places));
       parted = divergence.at.seq;
-    } else if (told.insert(where).second) {
+    } else if (told.insert(places).second) {
       earlier.push_back(
-          cat("earlier, they met from different lines at call ", divergence.at.seq, ": ", where));
+          cat("earlier, they met from different lines at call ", divergence.at.seq, ": ", places));
     }
   }
   if (parted) {
     explainShift(evidence, *parted, finding);
-  } else if (apart(rowsAt(seq))) {
+  } else if (apart(evidence.rows(seq))) {
     noteMeeting({seq - 1, own.call(seq - 1)});
   }
   if (earlier.size() > kMostEarlierDivergences) {
     earlier = {earlier.front(), earlier.back()};
   }
-  finding.notes.insert(finding.notes.end(), earlier.begin(), earlier.end());
+  append(finding.notes, earlier);
 }
 
 /// A rank that falls one call short in a loop may have dropped any turn of it, not just the last.
@@ -136,7 +133,7 @@ void addHistory(const Evidence& evidence, Finding& finding) {
   const bool transfer = evidence.pending.callId.transfer;
   const Seq seq = transfer ? own->posted : evidence.seq();
   for (Seq past = seq - std::min(seq - 1, kMostPastCalls); past < seq; ++past) {
-    auto rows = evidence.snapshot.rows(evidence.lane.members, evidence.lane.id, past);
+    auto rows = evidence.rows(past);
     if (!rows.empty()) {
       finding.history.push_back({past, std::move(rows)});
     }

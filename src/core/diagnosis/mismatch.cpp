@@ -20,9 +20,13 @@ constexpr Time kPatienceForMajority = 3s;
 Ranks ranksOf(const std::vector<Row>& rows) {
   Ranks ranks;
   for (const Row& row : rows) {
-    ranks.insert(ranks.end(), row.ranks.begin(), row.ranks.end());
+    append(ranks, row.ranks);
   }
   return sorted(std::move(ranks));
+}
+
+bool anyUnchecked(const std::vector<Row>& rows) {
+  return std::ranges::any_of(rows, [](auto& row) { return row.call->marks.unchecked; });
 }
 
 struct Classes {
@@ -62,9 +66,7 @@ Diagnosis withAbsent(const Evidence& evidence, Finding finding, bool needsMajori
   const Ranks present = ranksOf(finding.rows);
   const Ranks absent = without(evidence.lane.members, present);
   std::ranges::stable_sort(finding.rows, std::greater{}, [](auto& r) { return r.ranks.size(); });
-  for (Row& row : evidence.snapshot.absences(absent, evidence.lane.id)) {
-    finding.rows.push_back(std::move(row));
-  }
+  append(finding.rows, evidence.absences(absent));
   Diagnosis diagnosis{.finding = std::move(finding)};
   if (!std::ranges::all_of(
           absent, [&](Rank r) { return evidence.snapshot.departed(r, evidence.lane.id); })) {
@@ -111,8 +113,7 @@ void noteFirstDifference(const Classes& classes, Finding& finding) {
 }
 
 std::optional<Finding> differingCalls(const Evidence& evidence, const std::vector<Row>& rows) {
-  const bool opOnly =
-      std::ranges::any_of(rows, [](auto& row) { return row.call->marks.unchecked; });
+  const bool opOnly = anyUnchecked(rows);
   const Classes classes = classify(rows, [&](const Call& a, const Call& b) {
     return opOnly ? info(a.op).family == info(b.op).family : difference(a, b) == Field::None;
   });
@@ -139,7 +140,7 @@ std::optional<Finding> differingCalls(const Evidence& evidence, const std::vecto
 
 std::optional<Finding> differingParts(const Evidence& evidence, const std::vector<Row>& rows) {
   constexpr std::size_t kMostShown = 4;
-  if (std::ranges::any_of(rows, [](auto& row) { return row.call->marks.unchecked; })) {
+  if (anyUnchecked(rows)) {
     return std::nullopt;
   }
   const Ranks& members = evidence.lane.members;
@@ -172,18 +173,12 @@ std::optional<Finding> differingParts(const Evidence& evidence, const std::vecto
   if (mismatches > kMostShown) {
     finding.notes.push_back(cat(mismatches - kMostShown, " more pairs disagree"));
   }
+  Ranks ranks;
   for (const auto& [rank, count] : involved) {
-    if (count == mismatches) {
-      finding.suspects.push_back(rank);
-    }
+    ranks.push_back(rank);
   }
-  finding.summary = cat("what is sent and what is expected differ on ", rankList([&] {
-                          Ranks ranks;
-                          for (const auto& [rank, count] : involved) {
-                            ranks.push_back(rank);
-                          }
-                          return ranks;
-                        }()));
+  finding.suspects = where(ranks, [&](Rank rank) { return involved[rank] == mismatches; });
+  finding.summary = "what is sent and what is expected differ on " + rankList(ranks);
   if (finding.suspects.size() != 1) {
     finding.suspects.clear();
   }
@@ -195,7 +190,7 @@ std::optional<Finding> differingParts(const Evidence& evidence, const std::vecto
 
 /// Every rank that a split lists for a child must list the same ranks itself.
 std::optional<Finding> differingChildren(const Evidence& evidence, const std::vector<Row>& rows) {
-  if (std::ranges::any_of(rows, [](auto& row) { return row.call->marks.unchecked; })) {
+  if (anyUnchecked(rows)) {
     return std::nullopt;
   }
   for (const Row& row : rows) {
@@ -225,7 +220,7 @@ std::optional<Finding> invalidCalls(Finding finding, const std::vector<Row>& row
   CallPtr first;
   for (const Row& row : rows) {
     if (voteFor(*row.call, 0).has(Vote::Invalid)) {
-      finding.suspects.insert(finding.suspects.end(), row.ranks.begin(), row.ranks.end());
+      append(finding.suspects, row.ranks);
       first = first ? first : row.call;
     }
   }
@@ -260,7 +255,7 @@ std::optional<Finding> invalidCalls(Finding finding, const std::vector<Row>& row
 }  // namespace
 
 std::optional<Diagnosis> diagnoseMismatch(const Evidence& evidence) {
-  const auto rows = evidence.snapshot.rows(evidence.lane.members, evidence.lane.id, evidence.seq());
+  const auto rows = evidence.rows(evidence.seq());
   if (auto finding = invalidCalls(evidence.finding(Kind::InvalidCall), rows)) {
     return withAbsent(evidence, std::move(*finding), false);
   }
@@ -291,7 +286,7 @@ std::optional<Diagnosis> diagnoseMismatch(const Evidence& evidence) {
 
 std::optional<Diagnosis> diagnoseSites(const Evidence& evidence, bool warning) {
   Finding finding = evidence.finding(Kind::Callsite);
-  finding.rows = evidence.snapshot.rows(evidence.lane.members, evidence.lane.id, evidence.seq());
+  finding.rows = evidence.rows(evidence.seq());
   const Classes classes =
       classify(finding.rows, [](auto& a, auto& b) { return sameSite(a.site->key, b.site->key); });
   const bool exempt = std::ranges::any_of(finding.rows, [](const Row& row) {
@@ -315,7 +310,7 @@ std::optional<Diagnosis> diagnoseSites(const Evidence& evidence, bool warning) {
 }
 
 std::optional<Diagnosis> diagnoseCreation(const Evidence& evidence) {
-  const auto made = evidence.snapshot.rows(evidence.lane.members, evidence.lane.id, 0);
+  const auto made = evidence.rows(0);
   if (std::ranges::any_of(made, [](const Row& row) { return !row.call->flaw.remedy.empty(); })) {
     return withAbsent(evidence, *invalidCalls(evidence.finding(Kind::InvalidCall), made), false);
   }
@@ -376,7 +371,7 @@ std::optional<Diagnosis> diagnoseRejection(const Evidence& evidence) {
     return std::nullopt;
   }
   finding.summary = cat("the backend refused the call on ", rankList(finding.suspects), " only");
-  finding.rows = evidence.snapshot.rows(evidence.lane.members, evidence.lane.id, evidence.seq());
+  finding.rows = evidence.rows(evidence.seq());
   finding.notes.push_back("it said: " + reason);
   return Diagnosis{.finding = std::move(finding), .patience = kPatienceWithMajority};
 }

@@ -97,20 +97,20 @@ bool Snapshot::departed(Rank rank, Id laneId) const {
                               std::ranges::count(found->forgotten, laneId) != 0);
 }
 
-std::vector<Row> Snapshot::rows(const Ranks& members, Id laneId, Seq seq) const {
+std::vector<Row> Evidence::rows(Seq seq, const Ranks& except) const {
   std::vector<Row> rows;
-  for (const Rank member : sorted(members)) {
-    if (CallPtr made = call(member, laneId, seq)) {
+  for (const Rank member : sorted(without(lane.members, except))) {
+    if (CallPtr made = snapshot.call(member, lane.id, seq)) {
       addRow(rows, {.ranks = {member}, .call = std::move(made)});
     }
   }
   return rows;
 }
 
-std::vector<Row> Snapshot::absences(const Ranks& absent, Id laneId) const {
+std::vector<Row> Evidence::absences(const Ranks& absent) const {
   std::vector<Row> rows;
   for (const Rank rank : sorted(absent)) {
-    Row row = absenceRow(*this, rank, laneId);
+    Row row = absenceRow(snapshot, rank, lane.id);
     row.ranks = {rank};
     addRow(rows, std::move(row));
   }

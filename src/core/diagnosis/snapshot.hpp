@@ -40,12 +40,6 @@ struct Snapshot {
 
   /// Whether the rank will never make another call in this lane.
   bool departed(Rank rank, Id lane) const;
-
-  /// The calls numbered `seq`, with ranks that made the same call from the same place together.
-  std::vector<Row> rows(const Ranks& members, Id lane, Seq seq) const;
-
-  /// Rows that say what these ranks are doing instead of making a call in `lane`.
-  std::vector<Row> absences(const Ranks& absent, Id lane) const;
 };
 
 /// A need, with the lane that has it and all that is known of the other ranks.
@@ -59,6 +53,12 @@ struct Evidence {
 
   /// A finding about this need, with its group and number filled in.
   Finding finding(Kind kind) const;
+
+  /// The members' calls numbered `seq`. Ranks that made one call from one place share a row.
+  std::vector<Row> rows(Seq seq, const Ranks& except = {}) const;
+
+  /// Rows that say what these ranks are doing instead of making a call in the lane.
+  std::vector<Row> absences(const Ranks& absent) const;
 };
 
 /// A conclusion that the evidence supports.

@@ -111,7 +111,7 @@ Diagnosis describeCycle(const Evidence& evidence, std::vector<Edge> cycle) {
     ranks.push_back(rank);
     finding.rows.push_back(edgeRow(snapshot, rank, *wait, {cycle[(i + 1) % cycle.size()].rank}));
     const Ranks& members = snapshot.members(wait->callId.lane);
-    diagnosis.audience.insert(diagnosis.audience.end(), members.begin(), members.end());
+    append(diagnosis.audience, members);
     if (const LaneStatus* lane = snapshot.lane(rank, wait->callId.lane)) {
       diagnosis.groups.push_back(lane->group);
     }

@@ -161,7 +161,7 @@ Diagnosis diagnoseLateness(const Evidence& evidence, Time waited) {
   Finding finding = evidence.finding(Kind::Timeout);
   finding.rows = pending.callId.transfer
                      ? std::vector<Row>{{.ranks = {snapshot.self}, .call = pending.call}}
-                     : snapshot.rows(evidence.lane.members, evidence.lane.id, evidence.seq());
+                     : evidence.rows(evidence.seq());
   WaitGraph graph(snapshot);
   const Ranks first = delayersOf(snapshot, graph, snapshot.self, ownWait(evidence));
 
@@ -181,9 +181,7 @@ Diagnosis diagnoseLateness(const Evidence& evidence, Time waited) {
                          [&](Rank next) { return seen.insert(next).second; });
   }
   finding.suspects = sorted(finding.suspects);
-  for (Row& row : snapshot.absences(finding.suspects, evidence.lane.id)) {
-    finding.rows.push_back(std::move(row));
-  }
+  append(finding.rows, evidence.absences(finding.suspects));
   for (const Rank rank : finding.suspects) {
     noteOpenCalls(evidence, rank, finding);
   }
