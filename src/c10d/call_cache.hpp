@@ -18,7 +18,9 @@ class CallCache {
  private:
   struct Slot {
     std::vector<std::uint64_t> key;
-    ContextPtr context;  ///< The key has its address, and the site's, which `call` keeps taken.
+    /// The key holds raw addresses of the context and of the call's site. Keeping both alive stops
+    /// a new object from reusing an address and hitting this slot.
+    ContextPtr context;
     CallPtr call;
   };
 

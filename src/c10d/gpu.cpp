@@ -102,8 +102,7 @@ class EventProgress final : public GpuProgress {
   }
 
  private:
-  /// torch ends an event's destruction by setting the device that the thread was on, with a
-  /// context.
+  /// After destroying an event, torch sets the thread's former device, which makes a context there.
   void drop() noexcept {
     try {
       if (event_) {

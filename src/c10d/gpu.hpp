@@ -24,18 +24,17 @@ class Gpu {
   /// The calling thread's device, unless the program has yet to use it.
   virtual std::optional<c10::Device> current() = 0;
 
-  /// The same, unless that may be only the default one, which the program has yet to change.
+  /// `current`, unless that may be only the default device, which the program has yet to change.
   virtual std::optional<c10::Device> chosen(Rank /*rank*/) { return current(); }
 
-  /// Whether the program has used any.
+  /// Whether the program has used any GPU.
   virtual bool inUse() { return current().has_value(); }
 
   /// Runs `work` on a thread that is not the program's. It leaves no context on another device, and
   /// disturbs no capture.
   virtual void visit(c10::Device /*device*/, FunctionRef<void()> work) { work(); }
 
-  /// Names the capture that the device's current stream is in. 0 if there is none, or none is
-  /// known.
+  /// Names the capture that the device's current stream is in; 0 if none is known.
   virtual std::uint64_t captureId(c10::Device /*device*/) { return 0; }
 
   /// Whether work on the device's current stream is recorded into a graph, or may be.

@@ -14,7 +14,7 @@ namespace {
 /// runs if their n-th elements, counted in logical order, lie at equal offsets.
 using Runs = std::vector<std::pair<std::int64_t, std::int64_t>>;
 
-/// Those of `copies` such tensors, one behind the other.
+/// The runs of `copies` such tensors, one behind the other.
 Runs runsOf(const at::Tensor& tensor, std::int64_t copies = 1) {
   Runs runs;
   const auto add = [&](std::int64_t size, std::int64_t stride) {
@@ -120,7 +120,7 @@ class NcclDescription {
     return readAsItLies(call_, tensor, "NCCL");
   }
 
-  /// The same where the old backend asks only that it has no gaps.
+  /// Like `raw`, where the old backend asks only that the tensor has no gaps.
   TensorSpec gapless(const at::Tensor& tensor) {
     TensorSpec spec = raw(tensor, NewOnly);
     expect(tensor.is_non_overlapping_and_dense(), Both);
@@ -167,7 +167,7 @@ class NcclDescription {
   }
 
   /// A list whose tensors each have a broadcast or reduce of their own. `own` is the other end of
-  /// this rank's.
+  /// this rank's entry in the list.
   void piecewise(List list, const at::Tensor& own, bool listIsOutput) {
     raw(own, Both);
     const auto differs = [&](const at::Tensor& tensor) {

@@ -15,7 +15,7 @@ const std::string& dtypeName(at::ScalarType type);
 /// "float32[3, 4]"
 std::string spell(const at::Tensor& tensor);
 
-/// Without regard to layout.
+/// The dtype and shape, without the layout.
 TensorSpec specOf(const at::Tensor& tensor);
 
 /// With the layout that the tensor has if it is dense, and that its clone has in any case.
@@ -24,7 +24,7 @@ TensorSpec clonedSpec(const at::Tensor& tensor);
 /// For a tensor whose memory the backend reads or writes directly. Gaps make the call invalid.
 TensorSpec readAsItLies(Call& call, const at::Tensor& tensor, const char* backend);
 
-/// Makes the call invalid, unless it is already.
+/// Makes the call invalid, unless the call has a flaw already.
 void noteLayoutsDiffer(Call& call, const TensorSpec& input, const TensorSpec& output);
 
 /// The parts of an all_to_all_single, which are equal where there are no `splits`. Rows that

@@ -22,8 +22,7 @@ bool checkable(const Operands& operands, Dialect dialect) {
   const Op op = operands.op;
   const bool several = operands.inputs.size() > 1 &&
                        (op == Op::AllReduce || op == Op::Broadcast || op == Op::AllGather);
-  // Tensors are read in their logical order. That is the backend's too, if it copies or stays in
-  // place.
+  // We read tensors in logical order. So does a backend that copies them or works in place.
   const bool anyLayout = (dialect == Dialect::Gloo && op != Op::AllToAllSingle) ||
                          operands.inputs.data() == operands.outputs.data();
   return operands.sample() != nullptr && !several && !operands.outputsAlias() &&

@@ -19,13 +19,13 @@ class ValueProbe {
                                            const Ranks& members, std::size_t index,
                                            const ValueChecks& checks, const Call& call);
 
-  /// The call, marked as audited.
+  /// The call, marked for a value check.
   const CallPtr& call() const { return summary_.call; }
 
   /// The program is about to go on, although the call has not been launched.
   void beforeReturn();
 
-  /// Returns whether the buffers are as they were then.
+  /// Returns whether the buffers are as they were at `beforeReturn`.
   bool beforeLaunch();
 
   /// Looks at the outputs.

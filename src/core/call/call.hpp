@@ -100,9 +100,9 @@ struct Marks {
 
 /// What is wrong with a call whatever the other ranks do.
 struct Flaw {
-  std::string why;         ///< Empty if nothing is.
+  std::string why;         ///< Empty if nothing is wrong.
   std::string remedy;      ///< What to do about it, where `why` is a headline of its own.
-  bool malformed = false;  ///< It is about lengths, sizes or types, and not about layout.
+  bool malformed = false;  ///< The flaw is about lengths, sizes or types, and not about layout.
   bool refusable = false;  ///< The inner backend is expected to refuse the call.
 };
 
@@ -117,8 +117,8 @@ struct Call {
   int tag = 0;           ///< 0 or kBatchTag on NCCL, which ignores the tags that it is given.
   Creation creation;
   Marks marks;
-  bool mayRunAhead = false;  ///< Its launch policy can start it before the ranks have agreed.
-  bool onGpu = false;        ///< It returns before a GPU has run it, and its end is learnt late.
+  bool mayRunAhead = false;  ///< The launch policy can start the call before the ranks have agreed.
+  bool onGpu = false;        ///< The call returns before a GPU has run it; its end is learnt late.
   Flaw flaw;
   SitePtr site = unknownSite();
   Purpose purpose;
@@ -158,7 +158,7 @@ inline constexpr const char* kSameOrder = "Every rank must make the same calls i
 /// calls meet in one lane only if their devices can work together.
 Field difference(const Call& a, const Call& b);
 
-/// The same for a message and the buffer that is to receive it.
+/// The first difference between a message and the buffer that is to receive it.
 Field transferDifference(const Call& send, const Call& recv);
 
 /// Whether what one rank sends in an all_to_all is what the other expects.

@@ -25,19 +25,19 @@ struct Vote {
     SkipsValues = 128,
   };
 
-  std::uint64_t fields = 0;  ///< Of all that must be equal, with shapes reduced to their size.
-  std::uint64_t shapes = 0;  ///< Of the shapes; 0 for flat tensors, which fit any shape.
+  std::uint64_t fields = 0;  ///< Hashes all that must be equal, with shapes reduced to sizes.
+  std::uint64_t shapes = 0;  ///< Hashes the shapes; 0 for flat tensors, which fit any shape.
   /// Each all_to_all part is added by its sender and subtracted by its receiver, so the total over
   /// all ranks is 0 if they agree. In a split, each member of a child passes a part to the next.
   std::uint64_t balance = 0;
   SiteKey site{};              ///< The deepest stack among the merged votes.
-  std::uint32_t lowSite = 0;   ///< The least and the greatest `Site::hash` among them, which
-  std::uint32_t highSite = 0;  ///< name a pair of sites in the same way on every rank.
+  std::uint32_t lowSite = 0;   ///< The least `Site::hash` among the merged votes.
+  std::uint32_t highSite = 0;  ///< The greatest. The two name a pair of sites alike on every rank.
   std::uint32_t label = 0;     ///< 0 fits any label.
   /// The place in the group, plus 1, of the member that all others were waiting for; 0 if none was.
   std::uint16_t last = 0;
   std::uint8_t family : 7 = 0;
-  std::uint8_t lacksGpu : 1 = 0;  ///< Some rank's ballot is `GpuChoice::NotChosen`.
+  std::uint8_t lacksGpu : 1 = 0;  ///< Some rank's answer is `GpuChoice::NotChosen`.
   std::uint8_t flags = 0;
 
   bool has(Flag flag) const { return (flags & flag) != 0; }

@@ -27,7 +27,7 @@ bool didItsShare(const Evidence& evidence, Rank rank) {
     return (finishing ? lane->posted : lane->finished) > evidence.seq();
   }
   if (snapshot.presence(rank) != Presence::Vanished) {
-    // It has no record of the lane. If the votes are in, it closed it long ago, with all done.
+    // The rank has no record of the lane. If the votes are in, it finished and closed it long ago.
     return evidence.pending.matched;
   }
   return std::ranges::any_of(evidence.lane.members, [&](Rank witness) {
@@ -51,7 +51,7 @@ bool mayYetTransfer(const Evidence& evidence, Rank rank) {
   if (lane == nullptr || snapshot.presence(rank) == Presence::Left) {
     return false;
   }
-  // Its answer follows all that it sent before, so only what we have sent can still be on its way.
+  // The rank's answer follows all its earlier messages, so only our offer can still be in transit.
   const auto listens = [&](const OpenTransfer& open) {
     return open.from == rank && open.call->op == Op::Recv &&
            (open.call->peer == snapshot.self || open.call->peer == kAnyRank) &&

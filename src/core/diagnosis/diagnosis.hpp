@@ -28,10 +28,10 @@ std::optional<Diagnosis> diagnoseDeparture(const Evidence& evidence);
 
 /// How sure it is that a cycle of waits will never be broken.
 enum class Proof : std::uint8_t {
-  Certain,       ///< Its ranks have no other threads.
-  IdleThreads,   ///< They have only daemon threads that never made a call.
-  OtherThreads,  ///< They have threads that may yet make the missing calls.
-  Gpu,  ///< It runs through GPUs' queues, and the ranks' threads may not be blocked at all.
+  Certain,       ///< The ranks in the cycle have no other threads.
+  IdleThreads,   ///< The ranks have only daemon threads that never made a call.
+  OtherThreads,  ///< The ranks have threads that may yet make the missing calls.
+  Gpu,           ///< The cycle runs through GPUs' queues, so the threads may not be blocked at all.
 };
 
 struct Cycle {
@@ -39,10 +39,10 @@ struct Cycle {
   Proof proof;
 };
 
-/// The need is held up by ranks that wait for each other.
+/// The pending call is held up by ranks that wait for each other.
 std::optional<Cycle> diagnoseCycle(const Evidence& evidence);
 
-/// The need is held up by a cycle that runs through the queues of GPUs.
+/// The pending call is held up by a cycle that runs through the queues of GPUs.
 std::optional<Cycle> diagnoseQueues(const Evidence& evidence);
 
 /// Whether `rank` is blocked until the asker does something, directly or through other ranks.
@@ -60,11 +60,10 @@ Finding describeTransferMismatch(const LaneSpec& lane, Rank receiver,
 /// The checker itself has failed. `rank` noticed that, and `what` is a clause that gives the cause.
 Finding describeInternalError(Rank rank, const std::string& what);
 
-/// Adds the calls before this one, where the ranks parted, and what that suggests.
+/// Adds the calls before this one, where the ranks' sites diverged, and what that suggests.
 void addHistory(const Evidence& evidence, Finding& finding);
 
-/// Adds that a split needs every rank of its parent, and that a batched message misses a single
-/// one.
+/// Adds NCCL's rules: a split needs all of its parent, and batched messages miss single ones.
 void addNcclRules(const Evidence& evidence, Finding& finding);
 
 /// Adds what DDP's state says of the cause.

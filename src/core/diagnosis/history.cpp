@@ -48,7 +48,7 @@ bool apart(const std::vector<Row>& rows) {
 }
 
 /// If the suspects are one call ahead of the others or behind them, says which call did that.
-void explainShift(const Evidence& evidence, Seq parted, Finding& finding) {
+void explainShift(const Evidence& evidence, Seq diverged, Finding& finding) {
   const Ranks others = without(evidence.lane.members, finding.suspects);
   if (finding.suspects.empty() || others.empty()) {
     return;
@@ -62,9 +62,9 @@ void explainShift(const Evidence& evidence, Seq parted, Finding& finding) {
     return early && late && early->site->hash == late->site->hash;
   };
   const bool skipped = leads(finding.suspects, others);
-  const CallPtr odd = call(skipped ? others : finding.suspects, parted);
+  const CallPtr odd = call(skipped ? others : finding.suspects, diverged);
   if (odd && skipped != leads(others, finding.suspects)) {
-    const auto rows = evidence.rows(parted);
+    const auto rows = evidence.rows(diverged);
     finding.helps.insert(finding.helps.begin(),
                          cat(rankList(finding.suspects), agree(finding.suspects, " seems", " seem"),
                              skipped ? " to have skipped " : " to have made an extra call at ",
@@ -80,7 +80,7 @@ void noteDivergences(const Evidence& evidence, const LaneStatus& own, Finding& f
     }
   };
   const Seq seq = evidence.seq();
-  std::optional<Seq> parted;
+  std::optional<Seq> diverged;
   std::vector<std::string> earlier;
   std::set<std::string> told;
   for (const SiteDivergence& divergence : own.divergences) {
@@ -90,16 +90,16 @@ void noteDivergences(const Evidence& evidence, const LaneStatus& own, Finding& f
     const std::string places = whoWasWhere(evidence.rows(divergence.at.seq));
     if (divergence.end == 0 || divergence.end >= seq) {
       noteMeeting(divergence.lastMet);
-      finding.notes.push_back(cat(parted ? "they were still apart" : "they parted", " at call ",
+      finding.notes.push_back(cat(diverged ? "they were still apart" : "they parted", " at call ",
                                   divergence.at.seq, ": ", places));
-      parted = divergence.at.seq;
+      diverged = divergence.at.seq;
     } else if (told.insert(places).second) {
       earlier.push_back(
           cat("earlier, they met from different lines at call ", divergence.at.seq, ": ", places));
     }
   }
-  if (parted) {
-    explainShift(evidence, *parted, finding);
+  if (diverged) {
+    explainShift(evidence, *diverged, finding);
   } else if (apart(evidence.rows(seq))) {
     noteMeeting({seq - 1, own.call(seq - 1)});
   }

@@ -1,5 +1,5 @@
 // Cycles that run through the queues of GPUs. A GPU call returns at once, so no thread is seen to
-// wait: one that is blocked in .item() looks like one that is busy.
+// wait: a thread that is blocked in .item() looks busy.
 
 #include <algorithm>
 #include <set>
@@ -19,7 +19,7 @@ bool needsEveryone(const Call& call) {
 
 class Search {
  public:
-  /// With `proven`, it follows only edges that no later call can remove.
+  /// With `proven`, the search follows only edges that no later call can remove.
   Search(const Snapshot& snapshot, bool proven)
       : snapshot_(snapshot), graph_(snapshot), proven_(proven) {}
 
@@ -64,7 +64,7 @@ class Search {
     return false;
   }
 
-  /// The ranks that have launched their side of a call behind some other that has not ended.
+  /// The ranks that have launched their side of a call behind another call that has not ended.
   Ranks holders(Rank rank, const Wait& wait) const {
     if (wait.launch == 0 || (proven_ && !needsEveryone(*wait.call))) {
       return {};

@@ -13,10 +13,10 @@ namespace checked_nccl {
 enum class Presence : std::uint8_t {
   Unasked,
   Answered,
-  Left,         ///< It said farewell, and that is its status.
-  Vanished,     ///< Its process ended without a word.
-  Frozen,       ///< Its machine takes our messages, but it does not answer.
-  Unreachable,  ///< Its machine does not answer either.
+  Left,         ///< The rank said farewell, which serves as its status.
+  Vanished,     ///< The rank's process ended without a word.
+  Frozen,       ///< The rank's machine takes our messages, but the rank does not answer.
+  Unreachable,  ///< The rank's machine does not answer either.
 };
 
 /// What one round of questions found out about some ranks, the asker among them.
@@ -24,12 +24,12 @@ struct Snapshot {
   struct Entry {
     Presence presence = Presence::Unasked;
     StatusPtr status;
-    bool steady = false;  ///< It has done nothing since the round before.
+    bool steady = false;  ///< The rank has done nothing since the round before.
   };
 
   Rank self = 0;
   std::map<Rank, Entry> ranks;
-  std::map<Id, const Ranks*> lanes;  ///< The members of every lane in which one of them waits.
+  std::map<Id, const Ranks*> lanes;  ///< The members of every lane in which a rank waits.
 
   const Ranks& members(Id lane) const;
 
@@ -42,7 +42,7 @@ struct Snapshot {
   bool departed(Rank rank, Id lane) const;
 };
 
-/// A need, with the lane that has it and all that is known of the other ranks.
+/// A pending call, with its lane and all that is known of the other ranks.
 struct Evidence {
   const Snapshot& snapshot;
   const LaneSpec& lane;
@@ -51,7 +51,7 @@ struct Evidence {
 
   Seq seq() const { return pending.callId.number; }
 
-  /// A finding about this need, with its group and number filled in.
+  /// A finding about the pending call, with its group and number filled in.
   Finding finding(Kind kind) const;
 
   /// The members' calls numbered `seq`. Ranks that made one call from one place share a row.
@@ -67,8 +67,8 @@ struct Diagnosis {
   ReportPtr known;  ///< Replaces `finding` where the cause has a report already.
   /// How long to wait for the other ranks, which can add to the report but cannot undo the fault.
   Time patience{};
-  std::vector<Id> groups;  ///< Other groups that fail with the need's own,
-  Ranks audience;          ///< and other ranks to tell.
+  std::vector<Id> groups;  ///< Other groups that fail with the pending call's group.
+  Ranks audience;          ///< Ranks to tell besides that group's members.
 };
 
 }  // namespace checked_nccl

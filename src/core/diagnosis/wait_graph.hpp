@@ -13,7 +13,7 @@ namespace checked_nccl {
 /// The ranks that a wait is provably waiting for.
 struct Blockers {
   Ranks ranks;
-  bool anyOne = false;  ///< One of them is enough, as for an any-source recv.
+  bool anyOne = false;  ///< Any one of the ranks is enough, as for an any-source recv.
 };
 
 class WaitGraph {
@@ -35,7 +35,7 @@ struct Edge {
   const Wait* wait;
 };
 
-/// The asker's own need, as a wait.
+/// The asker's own pending call, as a wait.
 Wait ownWait(const Evidence& evidence);
 
 /// "waits for rank 2 in call 3 of group ..."

@@ -255,8 +255,7 @@ std::optional<Finding> firstFault(const Summaries& summaries) {
   if (all([](auto& s) { return s.arithmetic.has_value(); })) {
     Arithmetic arithmetic = *anyOne(summaries).arithmetic;
     const bool oneFactor = all([&](auto& s) { return s.arithmetic->factor == arithmetic.factor; });
-    // A weighted sum is a plain one of scaled inputs. A factor other than 1 allows for its
-    // rounding.
+    // A weighted sum is a plain sum of scaled inputs. A factor of 2 allows for their rounding.
     arithmetic.factor = oneFactor ? arithmetic.factor : 2;
     std::vector<const Sketch*> inputs;
     for (const auto& [rank, summary] : summaries) {

@@ -25,10 +25,10 @@ enum class Element : std::uint8_t {
 
 /// Each list has one entry for each column, or none where it was not taken.
 struct Sketch {
-  std::vector<double> sums;          ///< Of the values, each under a sign.
-  std::vector<double> squares;       ///< Of the values.
-  std::vector<std::uint64_t> words;  ///< Of the bits, each times an odd weight, modulo 2^64.
-  std::uint64_t rows = 0;            ///< In `sums`.
+  std::vector<double> sums;          ///< Sums of the values, each under a sign.
+  std::vector<double> squares;       ///< Sums of the squared values.
+  std::vector<std::uint64_t> words;  ///< Sums of the bits times odd weights, modulo 2^64.
+  std::uint64_t rows = 0;            ///< How many rows went into `sums`.
 
   /// Adds an array. Arrays with different `salt` get unrelated weights. `withWords` does
   /// `addWords` in the same pass, with a word for each element.
@@ -36,13 +36,13 @@ struct Sketch {
                  bool withWords = false);
   void addWords(const void* data, std::size_t count, std::size_t wordBytes, std::uint64_t salt);
 
-  /// Adds the sketch of other arrays.
-  /// That of the same floating-point values, each multiplied by `factor`.
+  /// The sketch of the same floating-point values, each multiplied by `factor`.
   Sketch times(double factor) const;
 
+  /// Adds the sketch of other arrays.
   void add(const Sketch& other);
 
-  /// Of `words`.
+  /// A hash of `words`.
   std::uint64_t checksum() const;
 };
 

@@ -12,7 +12,8 @@ namespace {
 /// A correct sum is rejected with a probability of at most e to the minus this: 2e-16.
 constexpr double kConfidence = 36;
 
-/// Up to this many inputs, every way of dropping or doubling them is tried. Beyond, one run is.
+/// Up to this many inputs, every way of dropping or doubling them is tried. Beyond that,
+/// only one run of neighbouring inputs is dropped or doubled.
 constexpr std::size_t kMostEnumerated = 10;
 constexpr std::size_t kMostScanned = 1024;
 
@@ -41,8 +42,7 @@ SumCheck::SumCheck(std::vector<const Sketch*> inputs, const Arithmetic& arithmet
     }
   }
   total_.sums.resize(kColumns);
-  // An element passes through fewer additions than there are inputs, and two roundings for a
-  // factor.
+  // An element meets fewer additions than there are inputs, and two roundings for a factor.
   const auto count = static_cast<double>(inputs_.size());
   const double steps = count - 1 + (arithmetic.factor == 1 ? 0 : 2);
   const double sketchError = 0x1p-52 * (rows + count) * std::sqrt(rows);
@@ -58,8 +58,7 @@ SumCheck::SumCheck(std::vector<const Sketch*> inputs, const Arithmetic& arithmet
   }
   const double sum = std::reduce(variances.begin(), variances.end());
   const double largest = std::ranges::max(variances);
-  // sum * largest bounds the sum of their squares. The roots are taken apart, as it could
-  // underflow.
+  // sum * largest bounds the sum of squared variances. Two roots avoid the product's underflow.
   const double likely =
       sum + 2 * std::sqrt(kConfidence * sum) * std::sqrt(largest) + 2 * kConfidence * largest;
   limit_ = std::min(likely, rows * sum);

@@ -11,10 +11,10 @@ namespace checked_nccl {
 /// Tests a claimed sum against the sketches of its inputs. docs/values.md derives the tolerance.
 class SumCheck {
  public:
-  /// `inputs` must outlive it.
+  /// `inputs` must outlive the check.
   SumCheck(std::vector<const Sketch*> inputs, const Arithmetic& arithmetic);
 
-  /// Whether a correct reduction could have given this.
+  /// Whether a correct reduction could have given `output`.
   bool accepts(const Sketch& output) const;
 
   /// Whether every column of `output` that is not finite has inputs that are large enough for that.
@@ -26,7 +26,7 @@ class SumCheck {
   /// How many times each input was counted, if exactly one such account fits.
   std::optional<std::vector<int>> multiplicities(const Sketch& output) const;
 
-  /// The number of average inputs that `output` amounts to, if it is a whole one.
+  /// The number of average inputs that `output` amounts to, if that is a whole number.
   std::optional<int> shares(const Sketch& output) const;
 
  private:

@@ -43,7 +43,7 @@ struct NonFinite {
 
 /// The checksum of data that is only moved.
 struct Piece {
-  Rank peer = kAnyRank;  ///< Whom it goes to, with kAnyRank for all; or whom it came from.
+  Rank peer = kAnyRank;  ///< The data's receiver, with kAnyRank for all; or its sender.
   std::uint64_t checksum = 0;
 };
 
@@ -64,7 +64,7 @@ struct ValueSummary {
   std::vector<Piece> received;
 
   std::string touched;     ///< "tensor", "input" or "output", if that changed before the launch.
-  bool rewritten = false;  ///< Its storage was written in place while the operation ran.
+  bool rewritten = false;  ///< The tensor's storage was written while the operation ran.
 };
 using SummaryPtr = std::shared_ptr<const ValueSummary>;
 
