@@ -40,9 +40,7 @@ class Search {
     }
     const Status& status = *entry->second.status;
     const auto follows = [&](const Wait& wait) { return follow(rank, wait); };
-    const auto later = std::ranges::find_if(
-        status.queue, [&](const Wait& wait) { return wait.launch != status.queue.front().launch; });
-    return std::any_of(status.queue.begin(), later, follows) ||
+    return std::ranges::any_of(status.oldestLaunch(), follows) ||
            (!proven_ && std::ranges::any_of(status.waits, follows));
   }
 

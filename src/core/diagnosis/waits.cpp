@@ -13,18 +13,48 @@
 namespace checked_nccl {
 namespace {
 
-/// Like `WaitGraph::blockers`, but an operation that is running is held up by silent ranks.
-Ranks delayersOf(const Snapshot& snapshot, WaitGraph& graph, Rank rank, const Wait& wait) {
-  if (!wait.matched) {
-    return graph.blockers(rank, wait).ranks;
+/// Like `WaitGraph::blockers`, but a running call is held up by silent ranks, and a GPU call also
+/// by whatever holds up the oldest launch on each of its GPUs.
+class Delays {
+ public:
+  explicit Delays(const Snapshot& snapshot) : snapshot_(snapshot), graph_(snapshot) {}
+
+  Ranks of(Rank rank, const Wait& wait) {
+    const CallId& id = wait.callId;
+    if (!wait.matched) {
+      return graph_.blockers(rank, wait).ranks;
+    }
+    const auto [known, fresh] = known_.try_emplace({id, id.transfer ? rank : kAnyRank});
+    if (!fresh) {
+      return known->second;
+    }
+    Ranks needed = neededRanks({.members = snapshot_.members(id.lane)},
+                               {.callId = id, .peer = wait.call->peer});
+    needed.push_back(rank);
+    std::set<Rank> delayers;
+    std::set<CallId> followed;
+    for (const Rank other : needed) {
+      const Status* status = snapshot_.status(other);
+      const LaneStatus* lane = snapshot_.lane(other, id.lane);
+      if (status == nullptr && snapshot_.presence(other) != Presence::Unasked) {
+        delayers.insert(other);
+      } else if (wait.call->onGpu && lane != nullptr &&
+                 (id.transfer || lane->finished <= id.number)) {
+        for (const Wait& oldest : status->oldestLaunch()) {
+          if (oldest.callId.transfer || followed.insert(oldest.callId).second) {
+            std::ranges::copy(of(other, oldest), std::inserter(delayers, delayers.end()));
+          }
+        }
+      }
+    }
+    return known->second = Ranks(delayers.begin(), delayers.end());
   }
-  Ranks ranks = neededRanks({.members = snapshot.members(wait.callId.lane)},
-                            {.callId = wait.callId, .peer = wait.call->peer});
-  std::erase_if(ranks, [&](Rank other) {
-    return snapshot.status(other) != nullptr || snapshot.presence(other) == Presence::Unasked;
-  });
-  return ranks;
-}
+
+ private:
+  const Snapshot& snapshot_;
+  WaitGraph graph_;
+  std::map<std::pair<CallId, Rank>, Ranks> known_;
+};
 
 /// How sure it is that nothing but its waits could move this rank.
 Proof proofFor(const Status& status) {
@@ -162,16 +192,25 @@ Diagnosis diagnoseLateness(const Evidence& evidence, Time waited) {
   finding.rows = pending.callId.transfer
                      ? std::vector<Row>{{.ranks = {snapshot.self}, .call = pending.call}}
                      : evidence.rows(evidence.seq());
-  WaitGraph graph(snapshot);
-  const Ranks first = delayersOf(snapshot, graph, snapshot.self, ownWait(evidence));
+  Delays delays(snapshot);
+  const Ranks first = delays.of(snapshot.self, ownWait(evidence));
+  if (!without(first, neededRanks(evidence.lane, pending)).empty()) {
+    finding.notes.emplace_back("a GPU has an earlier call to finish first, and that is held up");
+  }
 
-  // A rank that is itself waiting is only passing the delay on.
+  // A rank that is itself waiting, or whose GPU is, is only passing the delay on.
   std::set<Rank> seen(first.begin(), first.end());
   for (std::deque<Rank> queue(first.begin(), first.end()); !queue.empty(); queue.pop_front()) {
     const Rank rank = queue.front();
     const Status* status = snapshot.status(rank);
-    const Wait* wait = status != nullptr && !status->waits.empty() ? status->waits.data() : nullptr;
-    const Ranks awaited = wait != nullptr ? delayersOf(snapshot, graph, rank, *wait) : Ranks{};
+    const Wait* wait = nullptr;
+    Ranks awaited;
+    for (const auto waits : {&Status::waits, &Status::queue}) {
+      if (awaited.empty() && status != nullptr && !(status->*waits).empty()) {
+        wait = (status->*waits).data();
+        awaited = without(delays.of(rank, *wait), {rank});
+      }
+    }
     if (awaited.empty()) {
       finding.suspects.push_back(rank);
       continue;
@@ -185,9 +224,9 @@ Diagnosis diagnoseLateness(const Evidence& evidence, Time waited) {
   for (const Rank rank : finding.suspects) {
     noteOpenCalls(evidence, rank, finding);
   }
-  // A rank that has just been given an error of its own is a victim, and has only timed out first.
+  // A rank that has an error of its own is a victim, and has only timed out first.
   const auto victim = [&](Rank rank) {
-    return snapshot.status(rank) != nullptr && snapshot.status(rank)->cause;
+    return snapshot.status(rank) != nullptr && snapshot.status(rank)->hasError();
   };
   if (!std::ranges::all_of(finding.suspects, victim)) {
     std::erase_if(finding.suspects, victim);

@@ -81,7 +81,8 @@ bool mayBeCleared(const Snapshot& snapshot, const Ranks& suspects) {
   return std::ranges::any_of(suspects, [&](Rank rank) {
     const Status* status = snapshot.status(rank);
     return snapshot.presence(rank) == Presence::Unasked ||
-           (status != nullptr && (status->cause || !status->waits.empty()));
+           (status != nullptr &&
+            (status->hasError() || !status->waits.empty() || !status->queue.empty()));
   });
 }
 
@@ -256,8 +257,8 @@ void Escalation::noteLanes(Snapshot& snapshot) {
       for (const Wait& wait : entry.status->waits) {
         note(*entry.status, wait);
       }
-      if (!entry.status->queue.empty()) {
-        note(*entry.status, entry.status->queue.front());
+      for (const Wait& wait : entry.status->oldestLaunch()) {
+        note(*entry.status, wait);
       }
     }
   }

@@ -34,7 +34,8 @@ void OwnStatus::endWait(std::uint64_t handle) {
 
 std::optional<Wait> OwnStatus::describeWait(std::int64_t thread, const CallId& id) {
   const Lane* lane = lanes_.find(id.lane);
-  CallPtr call = lane != nullptr && !lane->failed() ? lane->call(id) : nullptr;
+  CallPtr call =
+      lane != nullptr && !(lane->failed() && lane->isOver(id)) ? lane->call(id) : nullptr;
   if (!call) {
     return std::nullopt;
   }
@@ -65,9 +66,10 @@ StatusPtr OwnStatus::answer(const Query& query) {
     }
   }
   for (const LaneStatus& lane : lanes_.recentlyClosed()) {
-    if (asked(lane.id)) {
-      status.lanes.push_back(lane);
-    }
+    // Even unasked, or a rank that still waits in this lane would seem to wait for this one.
+    status.lanes.push_back(asked(lane.id) ? lane
+                                          : LaneStatus{lane.id, lane.group, lane.name, lane.posted,
+                                                       lane.finished, true});
   }
   for (const CallId& subject : query.about) {
     if (lanes_.wasClosed(subject.lane) && status.lane(subject.lane) == nullptr) {

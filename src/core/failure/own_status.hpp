@@ -40,7 +40,7 @@ class OwnStatus {
   std::uint64_t beginWait(std::int64_t thread, const CallId& id, bool bounded, Time now);
   void endWait(std::uint64_t handle);
 
-  /// Nothing if the call has ended, or its lane has failed.
+  /// Nothing if the call has been forgotten, or ended by a failure.
   std::optional<Wait> describeWait(std::int64_t thread, const CallId& id);
 
   StatusPtr answer(const Query& query);

@@ -3,6 +3,7 @@
 // What a rank can say of itself, as plain data. The diagnoses see nothing else.
 
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -148,6 +149,18 @@ struct Status {
   std::vector<ModelState> models;
 
   const LaneStatus* lane(Id id) const;
+
+  /// The calls of `queue` that the GPU is at. A batch or a graph has several, which end together.
+  std::span<const Wait> oldestLaunch() const {
+    return {queue.begin(), std::ranges::find_if(queue, [&](const Wait& wait) {
+              return wait.launch != queue.front().launch;
+            })};
+  }
+
+  /// Whether it has just been given an error, or is in a group that has failed.
+  bool hasError() const {
+    return cause || std::ranges::any_of(lanes, [](auto& own) { return own.failure != nullptr; });
+  }
 };
 using StatusPtr = std::shared_ptr<const Status>;
 

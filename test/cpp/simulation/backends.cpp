@@ -31,14 +31,14 @@ void CpuBackend::advance(const Pairing& pairing) {
   Scheduler& scheduler = world_.scheduler;
   const Ranks parties = partiesOf(world_, pairing);
   const auto& launched = running_.at(pairing);
+  const bool linked = std::ranges::all_of(
+      parties, [&](Rank party) { return world_.connected(party, parties.front()); });
   const bool closed =
-      world_.scenario.echoes && std::ranges::any_of(parties, [&](Rank party) {
-        return world_.at(party).ended && world_.connected(party, launched.begin()->first);
-      });
+      linked && world_.scenario.echoes &&
+      std::ranges::any_of(parties, [&](Rank party) { return world_.at(party).ended; });
   const bool runs =
-      launched.size() == parties.size() && std::ranges::all_of(parties, [&](Rank party) {
-        return !scheduler.stopped(party) && world_.connected(party, parties.front());
-      });
+      linked && launched.size() == parties.size() &&
+      std::ranges::none_of(parties, [&](Rank party) { return scheduler.stopped(party); });
   if (closed || runs) {
     const auto error =
         closed ? std::make_exception_ptr(std::runtime_error("connection closed")) : nullptr;
@@ -121,10 +121,13 @@ bool GpuBackend::synchronise(Rank rank) {
   return !gpu.garbage;
 }
 
-bool GpuBackend::broken(std::size_t group) const {
-  return world_.scenario.echoes &&
-         std::ranges::any_of(world_.scenario.groups[group].members,
-                             [&](Rank member) { return world_.at(member).crashed; });
+bool GpuBackend::broken(Rank rank, std::size_t group) {
+  const std::deque<Kernel>& stream = gpuOf(rank).stream;
+  return world_.scenario.echoes && !stream.empty() && stream.front().pairing.group == group &&
+         !stream.front().ending &&
+         std::ranges::any_of(partiesOf(world_, stream.front().pairing), [&](Rank party) {
+           return world_.at(party).crashed && world_.connected(party, rank);
+         });
 }
 
 void GpuBackend::releaseAll() {

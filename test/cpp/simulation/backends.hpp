@@ -51,8 +51,8 @@ class GpuBackend {
   /// Blocks until the rank's GPU is idle. Returns whether all that it has computed is sound.
   bool synchronise(Rank rank);
 
-  /// Whether a member of the group has ended, and the backend has noticed.
-  bool broken(std::size_t group) const;
+  /// Whether the running kernel is of this group, and needs a rank that has crashed.
+  bool broken(Rank rank, std::size_t group);
   void releaseAll();
 
  private:

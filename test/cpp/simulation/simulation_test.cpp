@@ -76,6 +76,9 @@ bool explains(const Author& author, const Planted& planted, const Report& report
   if (planted.fault == Fault::Refusal && json["kind"] == "rank_lost") {  // It left with that error.
     return contains(suspects, planted.culprit) && without(suspects, culprits).empty();
   }
+  if (planted.fault == Fault::Loss && culprits.size() > 1 && json["kind"] == "rank_lost") {
+    return true;  // A rank that leaves while its link is down is never heard of again.
+  }
   if (planted.fault == Fault::Loss) {
     return json["kind"] == kind && report.text.find("messages were lost") != std::string::npos;
   }

@@ -170,8 +170,11 @@ class Program {
         {cat(group), "", spec.onGpu ? "cuda" : "cpu", spec.members, world_.scenario.timeout});
     GpuBackend& gpu = cluster_.gpu;
     channel->setHooks(
-        {.abort = [&gpu, group, rank = rank_] { gpu.abort(rank, group); }},
-        std::make_shared<const std::function<bool()>>([&gpu, group] { return gpu.broken(group); }));
+        {.abort = [&gpu, group, rank = rank_] { gpu.abort(rank, group); },
+         .failed = [&outcome = world_.outcome](
+                       const ReportPtr& report) { outcome.reports[report->id] = report; }},
+        std::make_shared<const std::function<bool()>>(
+            [&gpu, group, rank = rank_] { return gpu.broken(rank, group); }));
     channel->connection().prepare(
         {[&world = world_, rank = rank_] { world.outcome.connected.push_back(rank); },
          [] { return false; }});

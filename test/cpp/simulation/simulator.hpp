@@ -71,7 +71,7 @@ struct Scenario {
 };
 
 struct Outcome {
-  std::map<std::uint64_t, ReportPtr> reports;  ///< Those that were raised or printed, by id.
+  std::map<std::uint64_t, ReportPtr> reports;  ///< Those that have failed a group, by id.
   std::size_t raisers = 0;
   std::vector<std::string> violations;
   Ranks connected;  ///< A rank for each time that one connected its backend late.

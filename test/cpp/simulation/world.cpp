@@ -65,9 +65,6 @@ void World::send(Rank from, Rank to, const Message& message) {
   sender.voteMessages += std::holds_alternative<MergedVotes>(message) ? 1 : 0;
   outcome.mostVoteMessages = std::max(outcome.mostVoteMessages, sender.voteMessages);
   outcome.mostPeers = std::max(outcome.mostPeers, sender.lastDelivery.size());
-  if (const auto* verdict = std::get_if<Verdict>(&message)) {
-    reportsByText_.emplace(verdict->report->text, verdict->report);
-  }
   if (tap_) {
     tap_(message);
   }
@@ -107,9 +104,7 @@ void World::print(const std::string& text) {
   if (kLogging && !over) {
     std::cerr << text << '\n';
   }
-  if (const auto found = reportsByText_.find(text); found != reportsByText_.end()) {
-    outcome.reports[found->second->id] = found->second;
-  } else if (text.find("invariant") != std::string::npos) {
+  if (text.find("invariant") != std::string::npos) {
     violate(text);
   }
 }

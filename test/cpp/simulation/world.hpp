@@ -65,7 +65,6 @@ class World {
   std::optional<std::uint64_t> cutOff_;
   std::optional<std::uint64_t> outage_;
   std::set<std::pair<Rank, Rank>> lossy_;  ///< Sender and receiver.
-  std::map<std::string, ReportPtr> reportsByText_;
 };
 
 }  // namespace checked_nccl::test
