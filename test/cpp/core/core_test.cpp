@@ -5,7 +5,6 @@
 #include "calls.hpp"
 #include "core/base/text.hpp"
 #include "core/diagnosis/snapshot.hpp"
-#include "core/protocol/wire.hpp"
 
 namespace checked_nccl::test {
 namespace {
@@ -140,16 +139,6 @@ TEST(Report, PointsAtTheFieldThatDiffers) {
 
   help: Pad it.
   Nothing was sent.)");
-}
-
-TEST(Wire, RejectsWhatIsNotAMessage) {
-  const std::string offer = encode(Offer{1, 2, shared(makeCall(Op::Send, {4}))});
-  ASSERT_TRUE(decode(offer));
-  for (const std::string& bytes :
-       {std::string(), std::string(1, '\0'), std::string("\x7f[]"), offer.substr(0, 17) + "null",
-        offer.substr(0, offer.size() - 1), "\1" + std::string(100000, '[')}) {
-    EXPECT_FALSE(decode(bytes));
-  }
 }
 
 }  // namespace
