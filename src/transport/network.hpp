@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -32,7 +33,7 @@ class Network {
     std::function<void(Rank)> gone;
     std::function<void()> woken;
     std::function<void()> tick;
-    /// A message or a board has been lost. The text says which, and why.
+    /// A message or a board is lost, or a handler has thrown. The text says which, and why.
     std::function<void(const std::string&)> lost;
   };
 
@@ -56,12 +57,19 @@ class Network {
   void wake(Rank rank);
   std::shared_ptr<void> shareBoard(Id lane, std::size_t bytes, const Ranks& others);
 
+  /// For a meeting: sends bytes over a connection of their own, whose end is no news. The result
+  /// tells whether they have left. It holds that connection, and must not outlive the Network.
+  std::function<bool()> deliver(Rank rank, const Contact& contact, Id key, std::string_view bytes);
+  /// Takes what another rank has delivered under `key`, if that has arrived.
+  std::optional<std::string> takeDelivery(Id key);
+
   bool reachable(Rank rank) const;
 
   /// What this rank has asked of the network, for comparing real jobs with the simulation.
   struct Footprint {
     std::size_t voteMessages = 0;
     std::size_t connections = 0;
+    std::size_t deliveredBytes = 0;
   };
   Footprint footprint() const;
 

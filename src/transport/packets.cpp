@@ -5,8 +5,7 @@
 namespace checked_nccl {
 
 std::string packet(std::string_view payload) {
-  const auto length = static_cast<std::uint32_t>(payload.size());
-  return std::string(reinterpret_cast<const char*>(&length), sizeof length).append(payload);
+  return std::string(bytesOf(static_cast<std::uint32_t>(payload.size()))).append(payload);
 }
 
 void PacketReader::feed(std::string_view bytes) {

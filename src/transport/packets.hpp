@@ -15,11 +15,21 @@ using Token = std::array<std::uint64_t, 2>;
 
 /// The first bytes of every connection. Nothing more is read from one whose token is wrong.
 struct Hello {
+  // NOLINTNEXTLINE(performance-enum-size): a smaller type would leave padding on the wire.
+  enum class Carries : std::uint32_t { Messages, Board, Delivery };
+
   Token token{};  ///< The receiver's.
-  std::int64_t from = 0;
-  Id lane = 0;                   ///< Set where the connection only delivers this lane's board,
-  std::uint64_t boardBytes = 0;  ///< of this size.
+  Rank from = 0;
+  Carries carries = Carries::Messages;
+  Id id = 0;  ///< The series of messages, which outlasts a connection; the lane; or the key.
+  std::uint64_t count = 0;  ///< The messages that earlier connections took, or the board's bytes.
 };
+
+template <typename T>
+  requires std::has_unique_object_representations_v<T>
+std::string_view bytesOf(const T& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
 
 inline constexpr std::size_t kLargestPacket = std::size_t{16} << 20U;
 

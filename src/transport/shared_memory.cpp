@@ -28,21 +28,13 @@ struct Envelope {
 
 }  // namespace
 
-void Descriptor::reset(int value) {
-  if (value_ >= 0) {
-    ::close(value_);
-  }
-  value_ = value;
-}
-
 Descriptor createSharedMemory(std::size_t bytes) {
-  const int memory = ::memfd_create("checked_nccl", MFD_CLOEXEC);
-  if (memory >= 0 && (::fchmod(memory, S_IRUSR | S_IWUSR) != 0 ||
-                      ::ftruncate(memory, static_cast<off_t>(bytes)) != 0)) {
-    ::close(memory);
-    return Descriptor();
+  Descriptor memory(::memfd_create("checked_nccl", MFD_CLOEXEC));
+  if (memory && (::fchmod(memory.get(), S_IRUSR | S_IWUSR) != 0 ||
+                 ::ftruncate(memory.get(), static_cast<off_t>(bytes)) != 0)) {
+    memory.reset();
   }
-  return Descriptor(memory);
+  return memory;
 }
 
 std::shared_ptr<void> mapSharedMemory(const Descriptor& memory, std::size_t bytes) {

@@ -3,26 +3,14 @@
 // Shared memory is a memfd, handed from process to process over a Unix socket. It has no name, so
 // no other user can open it, /dev/shm plays no part, and nothing is left after a SIGKILL.
 
+#include <boost/scope/unique_fd.hpp>
 #include <cstddef>
 #include <memory>
 #include <span>
 
 namespace checked_nccl {
 
-class Descriptor {
- public:
-  explicit Descriptor(int value = -1) : value_(value) {}
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() { reset(); }
-
-  void reset(int value = -1);
-  int get() const { return value_; }
-  explicit operator bool() const { return value_ >= 0; }
-
- private:
-  int value_;
-};
+using Descriptor = boost::scope::unique_fd;
 
 /// Returns an invalid descriptor where the system does not allow it.
 Descriptor createSharedMemory(std::size_t bytes);

@@ -1,24 +1,34 @@
+#include <arpa/inet.h>
 #include <gmock/gmock.h>
+#include <netinet/tcp.h>
+#include <sys/resource.h>
 
+#include <atomic>
+#include <boost/scope/unique_fd.hpp>
 #include <condition_variable>
+#include <filesystem>
 #include <mutex>
 
-#include "transport/host.hpp"
+#include "core/protocol/wire.hpp"
 #include "transport/network.hpp"
+#include "transport/support.hpp"
 
 namespace checked_nccl::test {
 namespace {
 
 using namespace std::chrono_literals;
+using boost::scope::unique_fd;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
 
 /// A Network that keeps what it hears.
 class Listener {
  public:
   Listener(Rank rank, std::uint64_t host)
       : network(
-            rank, host, 10ms,
-            {.message = [this](Rank,
-                               const Message& message) { note(std::get<Query>(message).creation); },
+            rank, host, 2ms,
+            {.message = [this](Rank, const Message& message) { hear(std::get<Query>(message)); },
              .board =
                  [this](Id, const std::shared_ptr<void>& memory, std::size_t) {
                    note("board");
@@ -26,10 +36,13 @@ class Listener {
                    note("written");
                  },
              .gone = [this](Rank) { note("gone"); },
-             .woken = [this] { note("bell"); },
-             .tick = [] {}}) {
+             .woken = [this] { note("woken"); },
+             .tick = [this] { ++ticks_; },
+             .lost = [this](const std::string& text) { note("lost: " + text); }}) {
     network.listenOnTcp("127.0.0.1");
   }
+
+  void say(Rank to, const std::string& text) { network.send(to, Query{.creation = text}); }
 
   std::vector<std::string> await(std::size_t count) {
     std::unique_lock lock(mutex_);
@@ -37,7 +50,27 @@ class Listener {
     return heard_;
   }
 
+  /// What has been heard once the monitor has had the ticks to give up on anything.
+  std::vector<std::string> settled() {
+    const int enough = ticks_ + 100;
+    EXPECT_TRUE(eventually([&] { return ticks_ >= enough; }));
+    return await(0);
+  }
+
+  /// The message "pause" stops the monitor until this call.
+  void resume() { resumed_ = true; }
+
  private:
+  void hear(const Query& query) {
+    if (query.creation == "throw") {
+      throw std::runtime_error("a handler's bug");
+    }
+    note(query.creation);
+    if (query.creation == "pause") {
+      eventually([&] { return resumed_.load(); });
+    }
+  }
+
   void note(std::string what) {
     const std::scoped_lock lock(mutex_);
     heard_.push_back(std::move(what));
@@ -47,23 +80,33 @@ class Listener {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<std::string> heard_;
+  std::atomic<int> ticks_ = 0;
+  std::atomic<bool> resumed_ = false;
 
  public:
   Network network;
 };
 
-class Link : public testing::TestWithParam<std::uint64_t> {
- protected:
+/// Rank 0, which knows how to reach rank 1.
+struct Pair {
+  explicit Pair(std::uint64_t secondHost = 0) : b(1, secondHost) {
+    a.network.add(1, b.network.contact());
+  }
+
   Listener a{0, 0};
-  Listener b{1, GetParam()};
+  Listener b;
+};
+
+class Link : public testing::TestWithParam<std::uint64_t>, protected Pair {
+ protected:
+  Link() : Pair(GetParam()) {}
 };
 INSTANTIATE_TEST_SUITE_P(UnixAndTcp, Link, testing::Values(0, 1));
 
 TEST_P(Link, CarriesMessagesInOrderAndThenTheNewsOfItsEnd) {
-  a.network.add(1, b.network.contact());
   std::vector<std::string> sent = {"first", std::string(5'000'000, 'x'), "", "last"};
   for (const std::string& message : sent) {
-    a.network.send(1, Query{.creation = message});
+    a.say(1, message);
   }
   EXPECT_TRUE(b.await(4) == sent);
   a.network.stop();
@@ -73,21 +116,243 @@ TEST_P(Link, CarriesMessagesInOrderAndThenTheNewsOfItsEnd) {
 TEST_P(Link, HearsNothingFromAPeerWithTheWrongToken) {
   Contact contact = b.network.contact();
   ++contact.token[1];
-  a.network.add(1, contact);
-  a.network.send(1, Query{.creation = "forged"});
-  EXPECT_THAT(a.await(1), testing::ElementsAre("gone"));
-  EXPECT_THAT(b.await(0), testing::IsEmpty());
+  a.network.add(2, contact);
+  a.say(2, "forged");
+  EXPECT_THAT(a.await(1), ElementsAre("gone"));
+  EXPECT_THAT(b.settled(), IsEmpty());
 }
 
-TEST(Network, SharesABoardAndRingsOnOneHost) {
-  Listener a(0, 0);
-  Listener b(1, 0);
-  a.network.add(1, b.network.contact());
+TEST_P(Link, RanksThatAreMetAgainUnderNewContactsHaveLostNothing) {
+  a.say(1, "first");
+  b.await(1);
+  Listener newA(0, 0);
+  newA.network.add(1, b.network.contact());
+  newA.say(1, "second");
+  EXPECT_THAT(b.await(2), ElementsAre("first", "second"));
+  Listener newB(1, GetParam());
+  EXPECT_TRUE(a.network.add(1, newB.network.contact()));
+  a.say(1, "third");
+  EXPECT_THAT(newB.await(1), ElementsAre("third"));
+}
+
+TEST(Network, SharesABoardAndWakesOnOneHost) {
+  auto [a, b] = Pair();
   const std::shared_ptr<void> board = a.network.shareBoard(7, 4096, {1});
   ASSERT_EQ(b.await(2).size(), 2);
   EXPECT_EQ(*static_cast<char*>(board.get()), 'x');
   a.network.wake(1);
-  EXPECT_EQ(b.await(3).back(), "bell");
+  EXPECT_EQ(b.await(3).back(), "woken");
+}
+
+TEST(Loss, IsNotReportedForAPeerThatIsGone) {
+  auto [a, b] = Pair();
+  b.network.stop();
+  a.network.shareBoard(7, 4096, {1});
+  a.say(1, "too late");
+  a.await(1);
+  a.say(1, "later still");
+  EXPECT_THAT(a.settled(), ElementsAre("gone"));
+}
+
+TEST(Loss, OfAMessageToAnUnknownRank) {
+  Listener a(0, 0);
+  a.say(5, "hello");
+  EXPECT_THAT(a.await(1), ElementsAre("lost: a message to rank 5 was not sent, since the rank's "
+                                      "address is not known"));
+}
+
+TEST(Loss, OfAMessageTooLargeToSend) {
+  auto [a, b] = Pair();
+  a.say(1, std::string(kLargestPacket, 'x'));
+  a.say(1, "next");
+  EXPECT_THAT(a.await(1), ElementsAre(HasSubstr("to rank 1 was not sent, since it is over")));
+  EXPECT_THAT(b.await(1), ElementsAre("next"));
+}
+
+TEST(Loss, OfAMessageWhoseHandlerThrows) {
+  auto [a, b] = Pair();
+  a.say(1, "throw");
+  a.say(1, "next");
+  EXPECT_THAT(b.await(2), ElementsAre(HasSubstr("a handler's bug"), "next"));
+}
+
+/// Connects as rank 3, with the right token, and writes `bytes`.
+unique_fd writeTo(const Contact& contact, const std::string& bytes) {
+  unique_fd socket(::socket(AF_INET, SOCK_STREAM, 0));
+  const sockaddr_in address{AF_INET, htons(contact.port), {htonl(INADDR_LOOPBACK)}};
+  EXPECT_EQ(::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address),
+            0);
+  const Hello hello{contact.token, 3};
+  const std::string all = std::string(reinterpret_cast<const char*>(&hello), sizeof hello) + bytes;
+  EXPECT_EQ(::write(socket.get(), all.data(), all.size()), all.size());
+  return socket;
+}
+
+TEST(Loss, OfAMessageThatDoesNotDecode) {
+  Listener b(1, 0);
+  const unique_fd socket =
+      writeTo(b.network.contact(), packet("\x7f?") + packet(encode(Query{.creation = "next"})));
+  EXPECT_THAT(b.await(2), ElementsAre("lost: a message from rank 3 could not be decoded", "next"));
+}
+
+TEST(Loss, OfAMessageTooLargeToReceiveIsNoDeathToItsSender) {
+  Listener b(1, 0);
+  const unique_fd socket = writeTo(b.network.contact(), "\xff\xff\xff\x7f");
+  EXPECT_THAT(b.await(1), ElementsAre(HasSubstr("from rank 3 was not read, since it is over")));
+  EXPECT_EQ(::send(socket.get(), "more", 4, MSG_NOSIGNAL), 4);
+  EXPECT_EQ(b.settled().size(), 1);
+  char byte = 0;
+  EXPECT_TRUE(::recv(socket.get(), &byte, 1, MSG_DONTWAIT) < 0 && errno == EAGAIN);
+}
+
+/// Brings this process to its limit of open files, but for `spare` of them.
+class FileShortage {
+ public:
+  explicit FileShortage(std::size_t spare) {
+    ::getrlimit(RLIMIT_NOFILE, &before_);
+    const rlimit low{256, before_.rlim_max};
+    ::setrlimit(RLIMIT_NOFILE, &low);
+    while (unique_fd taken{::dup(STDERR_FILENO)}) {
+      taken_.push_back(std::move(taken));
+    }
+    taken_.resize(taken_.size() - spare);
+  }
+  ~FileShortage() { ::setrlimit(RLIMIT_NOFILE, &before_); }
+
+ private:
+  rlimit before_{};
+  std::vector<unique_fd> taken_;
+};
+
+class OutOfFiles : public testing::Test, protected Pair {
+ protected:
+  void SetUp() override {
+#ifdef __has_feature
+#if __has_feature(undefined_behavior_sanitizer)
+    GTEST_SKIP() << "UBSan opens a pipe to check a virtual call";
+#endif
+#endif
+  }
+
+  void shareWhileTheReceiverIsPaused() {
+    a.say(1, "pause");
+    b.await(1);
+    a.network.shareBoard(7, 4096, {1});
+  }
+};
+
+TEST_F(OutOfFiles, IsNoErrorWhileNoneIsNeeded) {
+  const FileShortage shortage(2);  // One for each end of the connection.
+  a.say(1, "hello");
+  b.await(1);
+  EXPECT_THAT(b.settled(), ElementsAre("hello"));
+}
+
+TEST_F(OutOfFiles, ABoardCannotBeMade) {
+  const FileShortage shortage(0);
+  EXPECT_NE(a.network.shareBoard(7, 4096, {1}), nullptr);
+  EXPECT_THAT(a.await(1),
+              ElementsAre("lost: a group's shared memory could not be made (Too many open files)"));
+}
+
+TEST_F(OutOfFiles, ABoardCannotBeSent) {
+  const FileShortage shortage(1);
+  a.network.shareBoard(7, 4096, {1});
+  EXPECT_THAT(a.await(1), ElementsAre(HasSubstr("be sent to rank 1 (Too many open files)")));
+}
+
+TEST_F(OutOfFiles, ABoardCannotBeReceived) {
+  shareWhileTheReceiverIsPaused();
+  const FileShortage shortage(1);
+  b.resume();
+  EXPECT_THAT(b.await(2), ElementsAre("pause", HasSubstr("from rank 0 could not be received")));
+}
+
+TEST_F(OutOfFiles, AConnectionCannotBeAcceptedUntilThereAreSome) {
+  shareWhileTheReceiverIsPaused();
+  {
+    const FileShortage shortage(0);
+    b.resume();
+    EXPECT_THAT(b.await(2), ElementsAre("pause", HasSubstr("be accepted (Too many open files)")));
+  }
+  EXPECT_EQ(b.await(4).back(), "written");
+}
+
+TEST_F(OutOfFiles, AConnectionCannotBeOpenedUntilThereAreSome) {
+  {
+    const FileShortage shortage(0);
+    a.say(1, "hello");
+    EXPECT_THAT(a.await(1), ElementsAre(HasSubstr("rank 1 could not be opened (Too many open")));
+  }
+  EXPECT_THAT(b.await(1), ElementsAre("hello"));
+}
+
+/// This process's socket that is connected to `port`, or -1.
+int socketTo(std::uint16_t port) {
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    const int socket = std::stoi(entry.path().filename());
+    sockaddr_in address{};
+    socklen_t size = sizeof address;
+    if (::getpeername(socket, reinterpret_cast<sockaddr*>(&address), &size) == 0 &&
+        address.sin_family == AF_INET && ntohs(address.sin_port) == port) {
+      return socket;
+    }
+  }
+  return -1;
+}
+
+/// Takes the network down, sends `doomed`, waits until TCP gives up, and brings the network back.
+void breakConnection(Pair& pair, const std::vector<std::string>& doomed) {
+  const std::uint16_t port = pair.b.network.contact().port;
+  ASSERT_TRUE(eventually([&] { return pair.a.network.reachable(1); }));
+  const int socket = socketTo(port);
+  const int one = 1;
+  const int milliseconds = 500;
+  ::setsockopt(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, &milliseconds, sizeof milliseconds);
+  ::setsockopt(socket, IPPROTO_TCP, TCP_KEEPIDLE, &one, sizeof one);
+  ::setsockopt(socket, IPPROTO_TCP, TCP_KEEPINTVL, &one, sizeof one);
+  ::setsockopt(socket, SOL_SOCKET, SO_KEEPALIVE, &one, sizeof one);
+  ASSERT_TRUE(setLoopback(false));
+  for (const std::string& text : doomed) {
+    pair.a.say(1, text);
+  }
+  ASSERT_TRUE(eventually([&] { return socketTo(port) < 0; }));
+  pair.a.say(1, "after");
+  ASSERT_TRUE(setLoopback(true));
+}
+
+TEST(BrokenConnection, CountsTheMessagesThatWereInFlight) {
+  if (!inOwnNetwork([] {
+        Pair pair(1);
+        pair.a.say(1, "before");
+        pair.b.await(1);
+        breakConnection(pair, {"one", "two"});
+        EXPECT_THAT(
+            pair.b.await(3),
+            ElementsAre("before",
+                        "lost: 2 messages from rank 0 were lost when their connection broke",
+                        "after"));
+        EXPECT_THAT(pair.a.await(0), IsEmpty());
+      })) {
+    GTEST_SKIP() << "needs a network namespace";
+  }
+}
+
+TEST(BrokenConnection, IsNoErrorIfAllArrivedEvenUnread) {
+  if (!inOwnNetwork([] {
+        Pair pair(1);
+        pair.a.say(1, "pause");
+        pair.b.await(1);
+        pair.a.say(1, "unread");
+        breakConnection(pair, {});
+        ASSERT_TRUE(eventually([&] { return pair.a.network.reachable(1); }));
+        pair.b.resume();
+        pair.b.await(3);
+        EXPECT_THAT(pair.b.settled(), ElementsAre("pause", "unread", "after"));
+        EXPECT_THAT(pair.a.await(0), IsEmpty());
+      })) {
+    GTEST_SKIP() << "needs a network namespace";
+  }
 }
 
 TEST(Packets, AnOversizedOneEndsTheStream) {
