@@ -1,11 +1,23 @@
+// The members form a tree, and each deals only with its parent and its children:
+//
+//   store     each writes an entry; summaries of the entries go up, and the whole one comes down
+//   sockets   the contacts go up, and the table of all of them comes down
+//   store     word goes up that all have the table, and have finished with the store
+//   sockets   leave to go on comes down
+//
+// Only members that disagree read each other's entries, to say who has what. Every build must keep
+// the keys "meeting", "1/..." and "2/...", and their form, so that any two can refuse each other.
+
 #include "transport/rendezvous.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <nlohmann/json.hpp>
 #include <thread>
 
-#include "core/base/text.hpp"
-#include "core/protocol/wire.hpp"
+#include "core/base/check.hpp"
+#include "core/base/hash.hpp"
+#include "core/base/ranks.hpp"
 #include "os/os.hpp"
 #include "transport/host.hpp"
 
@@ -18,193 +30,347 @@ namespace {
 using Json = nlohmann::json;
 using namespace std::chrono_literals;
 
-/// Gives every member the values of all. The first member collects them and publishes one table,
-/// so the others each make the same few store calls however large the group is.
-class Exchange {
- public:
-  Exchange(Store& store, const MeetingRequest& request)
-      : store_(store), request_(request), members_(request.members), self_(request.self) {
-    if (collects() && members_.size() > 1) {
-      store.set("checked_nccl/meeting", id_);
-    }
-  }
+constexpr std::size_t kFanOut = 8;
+constexpr const char* kMeetingKey = "checked_nccl/meeting";
+constexpr const char* kVersion = "the version of checked_nccl";
 
-  std::uint64_t id() const { return std::stoull(id_); }
+/// What a set of members have in common.
+struct Alike {
+  bool settings = true;
+  bool host = true;
+  bool network = true;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Alike, settings, host, network)
 
-  std::vector<Json> gather(const Json& value) {
-    const Json entry = {nonce_, value};
-    ++round_;
-    Json table;
-    if (collects()) {
-      table = collect(entry);
-      if (members_.size() > 1) {
-        store_.set(key("table"), table.dump());
-      }
-    } else {
-      table = awaitTable(entry);
-    }
-    std::vector<Json> values;
-    for (const Json& row : table) {
-      values.push_back(row.at(1));
-    }
-    return values;
-  }
-
-  /// The first member usually hosts the store, so it stays until all have read their tables.
-  void adjourn() {
-    ++round_;
-    if (collects()) {
-      collect({});
-    } else {
-      store_.set(key(cat(self_)), "null");
-    }
-  }
-
- private:
-  bool collects() const { return self_ == members_.front(); }
-  std::string key(const std::string& name) const {
-    return cat("checked_nccl/", id_, "/", round_, "/", name);
-  }
-
-  Json collect(const Json& own) {
-    const Ranks others(members_.begin() + 1, members_.end());
-    std::vector<std::string> keys;
-    for (const Rank member : others) {
-      keys.push_back(key(cat(member)));
-    }
-    Json table = Json::array({own});
-    const auto absent = [&] {
-      Ranks ranks = others;
-      std::erase_if(ranks, [&](Rank rank) { return store_.tryGet({key(cat(rank))}).has_value(); });
-      return rankList(ranks);
-    };
-    poll(absent, [&] {
-      const auto values = keys.empty() ? std::optional(keys) : store_.tryGet(keys);
-      for (const std::string& value : values.value_or(std::vector<std::string>{})) {
-        table.push_back(Json::parse(value));
-      }
-      return values.has_value();
-    });
-    return table;
-  }
-
-  Json awaitTable(const Json& entry) {
-    Json table;
-    constexpr Time kLookAgain = 500ms;
-    bool entered = false;
-    Time lookedAt{};
-    poll([] { return std::string("the other ranks"); },
-         [&] {
-           // The meeting named in the store may be an old one, until a table holds our own nonce.
-           if (round_ == 1 && (!entered || monotonicNow() > lookedAt + kLookAgain)) {
-             lookedAt = monotonicNow();
-             const auto named = store_.tryGet({"checked_nccl/meeting"});
-             if (!named) {
-               return false;
-             }
-             entered = std::exchange(id_, named->front()) == named->front();
-           }
-           if (!std::exchange(entered, true)) {
-             store_.set(key(cat(self_)), entry.dump());
-           }
-           const auto text = store_.tryGet({key("table")});
-           table = text ? Json::parse(text->front()) : Json::array();
-           return std::find(table.begin(), table.end(), entry) != table.end();
-         });
-    return table;
-  }
-
-  /// Polls, since a store's own waits block its other users and cannot be interrupted.
-  void poll(const std::function<std::string()>& absent, const std::function<bool()>& done) const {
-    const Time start = monotonicNow();
-    bool noticed = false;
-    while (!done()) {
-      const Time waited = monotonicNow() - start;
-      const auto complaint = [&] {
-        return cat(
-            "waited ", seconds(waited), " for ", absent(),
-            " to make this group. Every rank must make it with the same backend name and the "
-            "same CHECKED_NCCL setting.");
-      };
-      if (waited >= request_.timeout) {
-        throw std::runtime_error("checked_nccl: " + complaint());
-      }
-      if (waited >= request_.stall && !std::exchange(noticed, true)) {
-        printLine("checked_nccl: notice: " + complaint());
-      }
-      request_.checkInterrupt();
-      std::this_thread::sleep_for(std::clamp<Time>(waited / 16, 200us, 100ms));
-    }
-  }
-
-  Store& store_;
-  const MeetingRequest& request_;
-  const Ranks& members_;
-  Rank self_;
-  std::uint64_t nonce_ = randomNumber();
-  std::string id_ = cat(nonce_);
-  int round_ = 0;
+/// A row of the table of contacts is a packet: these bytes, and then the address.
+struct ContactRow {
+  Rank rank;
+  std::uint32_t port;
+  std::uint64_t host;
+  std::uint64_t name;
+  Token token;
 };
 
-/// Describes the first setting on which the members disagree, if any.
-std::string disagreement(const Ranks& members, const std::vector<Json>& cards) {
-  for (const auto& item : cards.front().at("settings").items()) {
+/// Describes the first setting on which the members' entries differ. The version goes first, since
+/// another version may have other settings.
+std::string disagreement(const Ranks& members, const Json& entries) {
+  std::vector<std::string> names = {kVersion};
+  for (const auto& item : entries.at(0).at(1).at("settings").items()) {
+    names.push_back(item.key());
+  }
+  for (const std::string& name : names) {
     std::map<std::string, Ranks> byValue;
-    for (std::size_t i = 0; i < cards.size(); ++i) {
-      byValue[cards[i].at("settings").value(item.key(), "unknown")].push_back(members[i]);
+    for (std::size_t i = 0; i < members.size(); ++i) {
+      byValue[entries.at(i).at(1).at("settings").value(name, "unknown")].push_back(members[i]);
     }
     std::vector<std::string> parts;
     for (const auto& [value, ranks] : byValue) {
       parts.push_back(cat(value, " on ", rankList(ranks)));
     }
     if (parts.size() > 1) {
-      return cat("checked_nccl: the ranks disagree on ", item.key(), ": ", join(parts, "; "),
+      return cat("checked_nccl: the ranks disagree on ", name, ": ", join(parts, "; "),
                  ". It must be the same on every rank.");
     }
   }
-  return {};
+  return "checked_nccl: the ranks disagree on which settings there are.";
 }
+
+/// One member's part in one meeting.
+class Member {
+ public:
+  Member(Store& store, const MeetingRequest& request, Network* network)
+      : store_(store), request_(request), network_(network) {
+    const Ranks& members = request.members;
+    INVARIANT(contains(members, request.self));
+    const auto index =
+        static_cast<std::size_t>(std::ranges::find(members, request.self) - members.begin());
+    parent_ = index == 0 ? kAnyRank : members[(index - 1) / kFanOut];
+    for (std::size_t i = 1; i <= kFanOut && index * kFanOut + i < members.size(); ++i) {
+      children_.push_back(members[index * kFanOut + i]);
+    }
+    Json settings = request.shared;
+    settings.emplace(kVersion, cat("build ", buildIdentity()));
+    entry_ = {nonce_,
+              {{"settings", settings},
+               {"host", network != nullptr ? network->contact().host : 0},
+               {"network", networkIdentity()}}};
+  }
+
+  std::uint64_t id() const { return std::stoull(id_); }
+
+  /// Throws if the members' settings differ.
+  Alike compare() {
+    if (first() && !children_.empty()) {
+      store_.set(kMeetingKey, id_);
+    }
+    std::optional<Alike> all;
+    pollStore([&] {
+      if (!first() && !enter()) {
+        return false;
+      }
+      summarise();
+      all = first() ? progress_.below : answer();
+      return all.has_value();
+    });
+    if (!all->settings) {
+      refuse();
+    }
+    Json nonces = Json::array();
+    for (const Json& entry : *progress_.childEntries) {
+      nonces.push_back(entry.at(0));
+    }
+    tellChildren("answer", {nonces, *all});
+    return *all;
+  }
+
+  /// Gives the network every member's contact, and returns the members that were new to it.
+  Ranks exchangeContacts() {
+    const Contact own = network_->contact();
+    tellChildren("contact", own);
+    const ContactRow ownRow{request_.self, own.port, own.host, own.name, own.token};
+    std::string table = packet(cat(bytesOf(ownRow), own.address));
+    for (const Rank child : children_) {
+      table += receive("contacts", child);
+    }
+    if (!first()) {
+      contacts_[parent_] = await("contact", {parent_}).at(0).get<Contact>();
+      send("contacts", {parent_}, table);
+      table = receive("table", parent_);
+    }
+    Ranks newcomers;
+    PacketReader rows;
+    rows.feed(table);
+    while (const auto bytes = rows.next()) {
+      ContactRow row{};
+      INVARIANT(bytes->size() >= sizeof row);
+      std::memcpy(&row, bytes->data(), sizeof row);
+      const Contact contact{row.host, row.name, row.token, std::string(bytes->substr(sizeof row)),
+                            static_cast<std::uint16_t>(row.port)};
+      if (network_->add(row.rank, contact)) {
+        newcomers.push_back(row.rank);
+      }
+      if (contains(children_, row.rank)) {
+        contacts_[row.rank] = contact;
+      }
+    }
+    send("table", children_, table);
+    return sorted(newcomers);
+  }
+
+  /// The first member usually hosts the store, so it stays until all have finished with the store.
+  /// The others stay until all have the table, so that every message can be answered.
+  void finish() {
+    await("done", children_);
+    tellParent("done", nullptr);
+    if (network_ != nullptr) {
+      if (!first()) {
+        receive("go", parent_);
+      }
+      send("go", children_, "");
+    }
+  }
+
+ private:
+  bool first() const { return parent_ == kAnyRank; }
+  Ranks others() const { return without(request_.members, {request_.self}); }
+
+  /// Writes this member's entry for the meeting that the store names. That may be an earlier
+  /// meeting, so the name is read again from time to time. Returns false while there is no name.
+  bool enter() {
+    constexpr Time kLookAgain = 500ms;
+    if (!lookedAt_ || monotonicNow() > *lookedAt_ + kLookAgain) {
+      const auto named = store_.tryGet({kMeetingKey});
+      if (!named) {
+        return false;
+      }
+      lookedAt_ = monotonicNow();
+      if (std::exchange(id_, named->front()) != named->front()) {
+        progress_ = {};
+        tellParent("1", entry_);
+      }
+    }
+    return true;
+  }
+
+  /// Tells the parent what this member and all below it have in common, once that is known.
+  void summarise() {
+    std::optional<Json>& entries = progress_.childEntries;
+    std::optional<Alike>& below = progress_.below;
+    entries = entries ? entries : tryGet("1", children_);
+    if (below || !entries) {
+      return;
+    }
+    const auto same = [&](const char* field) {
+      return std::ranges::all_of(*entries, [&](const Json& child) {
+        return child.at(1).at(field) == entry_.at(1).at(field);
+      });
+    };
+    if (!same("settings")) {
+      below = {.settings = false};  // A child of another build may never write a summary.
+    } else if (const auto summaries = tryGet("summary", children_)) {
+      below = {true, same("host"), same("network")};
+      for (const Alike part : *summaries) {
+        below = {below->settings && part.settings, below->host && part.host,
+                 below->network && part.network};
+      }
+    }
+    if (below) {
+      tellParent("summary", *below);
+    }
+  }
+
+  /// What all have in common. Only an answer with this member's nonce is of the present meeting.
+  std::optional<Alike> answer() {
+    const auto given = tryGet("answer", {parent_});
+    if (given && holds(given->at(0).at(0), nonce_)) {
+      return given->at(0).at(1).get<Alike>();
+    }
+    const auto text = store_.tryGet({key("1", "table")});
+    allEntries_ = text ? Json::parse(text->front()) : Json::array();
+    return holds(allEntries_, entry_) ? std::optional(Alike{.settings = false}) : std::nullopt;
+  }
+
+  [[noreturn]] void refuse() {
+    if (first()) {
+      allEntries_ = await("1", others());
+      allEntries_.insert(allEntries_.begin(), entry_);
+      store_.set(key("1", "table"), allEntries_.dump());
+      await("2", others());
+    }
+    tellParent("2", nullptr);
+    throw std::invalid_argument(disagreement(request_.members, allEntries_));
+  }
+
+  static bool holds(const Json& list, const Json& item) {
+    return std::find(list.begin(), list.end(), item) != list.end();
+  }
+
+  std::string key(std::string_view step, const auto& writer) const {
+    return cat("checked_nccl/", id_, "/", step, "/", writer);
+  }
+
+  void tellParent(std::string_view step, const Json& value) {
+    if (!first()) {
+      store_.set(key(step, request_.self), value.dump());
+    }
+  }
+
+  void tellChildren(std::string_view step, const Json& value) {
+    if (!children_.empty()) {
+      store_.set(key(step, request_.self), value.dump());
+    }
+  }
+
+  /// What `writers` have set for a step, or nothing until all of them have.
+  std::optional<Json> tryGet(std::string_view step, const Ranks& writers) {
+    std::vector<std::string> keys;
+    for (const Rank writer : writers) {
+      keys.push_back(key(step, writer));
+    }
+    const auto texts = keys.empty() ? std::optional(keys) : store_.tryGet(keys);
+    return texts ? std::make_optional(Json::parse(bracketed(*texts))) : std::nullopt;
+  }
+
+  Json await(std::string_view step, const Ranks& writers) {
+    std::optional<Json> values;
+    pollStore([&] { return (values = tryGet(step, writers)).has_value(); });
+    return *values;
+  }
+
+  /// Returns only when the bytes have left, since the program may end right after the meeting.
+  void send(std::string_view step, const Ranks& ranks, std::string_view bytes) {
+    const Id key = hashOf(id_, step, request_.self);
+    std::map<Rank, std::function<bool()>> left;
+    for (const Rank rank : ranks) {
+      left[rank] = network_->deliver(rank, contacts_.at(rank), key, bytes);
+    }
+    for (const auto& [rank, done] : left) {
+      pollSocket(rank, done);
+    }
+  }
+
+  std::string receive(std::string_view step, Rank from) {
+    const Id key = hashOf(id_, step, from);
+    std::optional<std::string> bytes;
+    pollSocket(from, [&] { return (bytes = network_->takeDelivery(key)).has_value(); });
+    return *bytes;
+  }
+
+  void pollStore(const std::function<bool()>& done) {
+    poll(done, [&] {
+      Ranks absent = first() ? others() : Ranks{};
+      std::erase_if(absent, [&](Rank rank) { return tryGet("1", {rank}).has_value(); });
+      return cat(absent.empty() ? "the other ranks" : rankList(absent),
+                 " to make this group. Every rank must make it with the same backend name and the "
+                 "same CHECKED_NCCL setting.");
+    });
+  }
+
+  void pollSocket(Rank rank, const std::function<bool()>& done) const {
+    poll(done, [&] {
+      return cat("rank ", rank,
+                 " on the checker's own sockets. All ranks came to make this group, ",
+                 "so one has ended since, or the hosts cannot connect to each other. Check the ",
+                 "firewall, NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME.");
+    });
+  }
+
+  /// Polls, since a store's own waits block its other users and cannot be interrupted.
+  void poll(const std::function<bool()>& done, const std::function<std::string()>& awaited) const {
+    const Time start = monotonicNow();
+    bool noticed = false;
+    while (!done()) {
+      const Time waited = monotonicNow() - start;
+      if (waited >= request_.timeout) {
+        throw std::runtime_error(cat("checked_nccl: waited ", seconds(waited), " for ", awaited()));
+      }
+      if (waited >= request_.stall && !std::exchange(noticed, true)) {
+        printLine(cat("checked_nccl: notice: waited ", seconds(waited), " for ", awaited()));
+      }
+      request_.checkInterrupt();
+      std::this_thread::sleep_for(std::clamp<Time>(waited / 16, 200us, 100ms));
+    }
+  }
+
+  /// How far `summarise` has got in the meeting `id_`.
+  struct Progress {
+    std::optional<Json> childEntries;
+    std::optional<Alike> below;
+  };
+
+  Store& store_;
+  const MeetingRequest& request_;
+  Network* network_;
+  Rank parent_ = kAnyRank;
+  Ranks children_;
+  std::map<Rank, Contact> contacts_;  ///< Of the parent and the children.
+  std::uint64_t nonce_ = randomNumber();
+  std::string id_ = cat(nonce_);  ///< The first member's nonce names the meeting.
+  std::optional<Time> lookedAt_;
+  Json entry_;
+  Json allEntries_;  ///< Only where the members disagree.
+  Progress progress_;
+};
 
 }  // namespace
 
 Meeting meet(Store& store, const MeetingRequest& request, Network* network) {
-  const Ranks& members = request.members;
-  Exchange exchange(store, request);
-  Json shared = request.shared;
-  shared["the version of checked_nccl"] = cat("protocol ", kProtocolVersion);
-  const std::vector<Json> cards =
-      exchange.gather({{"settings", shared},
-                       {"network", networkIdentity()},
-                       {"contact", network != nullptr ? network->contact() : Contact{}}});
-  if (const std::string complaint = disagreement(members, cards); !complaint.empty()) {
-    exchange.adjourn();
-    throw std::invalid_argument(complaint);
-  }
-  Meeting meeting{.id = exchange.id()};
-  std::vector<Contact> contacts;
-  bool oneHost = true;
-  bool oneNetwork = true;
-  for (const Json& card : cards) {
-    contacts.push_back(card.at("contact").get<Contact>());
-    oneHost = oneHost && contacts.back().host == contacts.front().host;
-    oneNetwork = oneNetwork && card.at("network") == cards.front().at("network");
-  }
+  Member member(store, request, network);
+  const Alike alike = member.compare();
+  Meeting meeting{.id = member.id()};
   const InterfaceChoice choice(networkInterfaces(), request.interfaces, request.carriers,
-                               oneNetwork);
+                               alike.network);
   const auto resolve = [] { return hostNameAddresses(); };
   if (choice.overridesGloo()) {
     meeting.glooAddress = choice.address(resolve);
   }
-  if (!oneHost && network != nullptr) {
-    network->listenOnTcp(choice.address(resolve));
-    contacts = Json(exchange.gather(network->contact())).get<std::vector<Contact>>();
-  }
-  for (std::size_t i = 0; network != nullptr && i < members.size(); ++i) {
-    if (network->add(members[i], contacts.at(i))) {
-      meeting.newcomers.push_back(members[i]);
+  if (network != nullptr) {
+    if (!alike.host) {
+      network->listenOnTcp(choice.address(resolve));
     }
+    meeting.newcomers = member.exchangeContacts();
   }
-  exchange.adjourn();
+  member.finish();
   return meeting;
 }
 

@@ -41,7 +41,10 @@ struct Meeting {
   std::string glooAddress;  ///< Where Gloo is to listen. Empty if that is left to it.
 };
 
-/// Gives `network` the contacts, and checks that the members' versions and settings agree. If they
+/// A hash of the sources that this was built from. cmake/build_identity.cmake defines it.
+const char* buildIdentity();
+
+/// Gives `network` the contacts, and checks that the members' builds and settings agree. If they
 /// are on several hosts, `network` starts to listen on TCP. With checking off, `network` is null
 /// and only the settings are compared.
 ///

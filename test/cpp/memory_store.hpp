@@ -15,41 +15,64 @@ class MemoryStore final : public Store {
   void set(const std::string& key, const std::string& value) override {
     const std::scoped_lock lock(mutex_);
     values_[key] = value;
-    count();
+    count(key.size() + value.size());
   }
 
   std::optional<std::vector<std::string>> tryGet(const std::vector<std::string>& keys) override {
     const std::scoped_lock lock(mutex_);
     std::vector<std::string> found;
+    std::size_t bytes = 0;
     for (const std::string& key : keys) {
       if (!values_.contains(key)) {
         return std::nullopt;
       }
       found.push_back(values_[key]);
+      bytes += key.size() + found.back().size();
     }
-    count();
+    count(bytes);
     return found;
   }
 
   std::string claim(const std::string& key, const std::string& value) override {
     const std::scoped_lock lock(mutex_);
-    count();
+    count(key.size() + value.size());
     return values_.emplace(key, value).first->second;
   }
 
   /// The most reads and writes that any rank made. Polls for keys that are absent do not count.
   std::size_t mostTransfers() const {
     const std::scoped_lock lock(mutex_);
-    return most_;
+    return most_.transfers;
+  }
+
+  /// The keys' and values' bytes in those reads and writes: the most of any rank, and of all.
+  std::size_t mostBytes() const {
+    const std::scoped_lock lock(mutex_);
+    return most_.bytes;
+  }
+  std::size_t allBytes() const {
+    const std::scoped_lock lock(mutex_);
+    return allBytes_;
   }
 
  private:
-  void count() { most_ = std::max(most_, ++transfers_[std::this_thread::get_id()]); }
+  struct Use {
+    std::size_t transfers = 0;
+    std::size_t bytes = 0;
+  };
+
+  void count(std::size_t bytes) {
+    Use& use = uses_[std::this_thread::get_id()];
+    use = {use.transfers + 1, use.bytes + bytes};
+    most_ = {std::max(most_.transfers, use.transfers), std::max(most_.bytes, use.bytes)};
+    allBytes_ += bytes;
+  }
 
   mutable std::mutex mutex_;
   std::map<std::string, std::string> values_;
-  std::map<std::thread::id, std::size_t> transfers_;
-  std::size_t most_ = 0;
+  std::map<std::thread::id, Use> uses_;
+  Use most_;
+  std::size_t allBytes_ = 0;
 };
 
 }  // namespace checked_nccl::test
