@@ -1,15 +1,16 @@
-// A message is one byte for its type, then its body: raw votes for a MergedVotes, and else JSON,
-// which in an Offer follows a raw header. A struct is a JSON array of its fields, since both ends
-// run the same protocol version.
+// A message is one byte for its type, then its body: raw votes for a MergedVotes, and else one flat
+// MessagePack array of the values in its fields, which in an Offer follows a raw header. Names and
+// nesting are left out, since both ends are the same build.
 
 #include "core/protocol/wire.hpp"
 
-#include <bit>
+#include <algorithm>
 #include <boost/pfr/core.hpp>
 #include <cstring>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <stdexcept>
+#include <utility>
 
 namespace checked_nccl {
 namespace {
@@ -17,7 +18,11 @@ namespace {
 using WireJson = nlohmann::json;
 
 template <typename T>
-concept Scalar = std::is_integral_v<T> || std::is_same_v<T, std::string>;
+concept Scalar = std::is_arithmetic_v<T> || std::is_same_v<T, std::string>;
+
+/// An optional or a shared pointer.
+template <typename T>
+concept Nullable = requires(T value) { value.reset(); };
 
 void require(bool condition) {
   if (!condition) {
@@ -27,11 +32,13 @@ void require(bool condition) {
 
 // Conditions that the types cannot express, and that the code which reads a message relies on.
 template <typename T>
+  requires(!std::is_enum_v<T>)
 void validate(const T& /*value*/) {}
+void validate(Op op) { require(static_cast<std::size_t>(op) < kOpCount); }
+void validate(GpuChoice choice) { require(choice <= GpuChoice::NotChosen); }
 void validate(const OpenTransfer& open) { require(open.call != nullptr); }
 void validate(const Wait& wait) { require(wait.call != nullptr); }
 void validate(const SiteDivergence& divergence) { require(divergence.at.call != nullptr); }
-void validate(const Call& call) { require(call.site != nullptr); }
 void validate(const ValueSummary& summary) {
   require(summary.call != nullptr && (!summary.arithmetic || !summary.call->tensors.empty()));
 }
@@ -50,106 +57,119 @@ void validate(const Reply& reply) {
   }
 }
 
-/// The overloads are members so that each can call any other.
-struct Codec {
-  template <Scalar T>
-  static WireJson put(const T& value) {
+struct Writer {
+  template <typename T>
+  void put(const T& value) {
+    if constexpr (Scalar<T> || std::is_enum_v<T>) {
+      values.emplace_back(value);
+    } else if constexpr (Nullable<T>) {
+      put(static_cast<bool>(value));
+      value ? put(*value) : void();
+    } else {
+      boost::pfr::for_each_field(value, [&](const auto& field) { put(field); });
+    }
+  }
+
+  template <typename T>
+  void put(const std::vector<T>& items) {
+    put(items.size());
+    std::ranges::for_each(items, [&](const T& item) { put(item); });
+  }
+
+  void put(const Site& site) {
+    put(site.stack);
+    put(site.via);
+    put(site.exempt);
+  }
+
+  WireJson::array_t values;
+};
+
+/// Takes one flat array. The library's own reader would follow nesting until the stack overflowed.
+struct FlatArray final : nlohmann::json_sax<WireJson> {
+  bool boolean(bool value) override { return add(value); }
+  bool number_integer(number_integer_t value) override { return add(value); }
+  bool number_unsigned(number_unsigned_t value) override { return add(value); }
+  bool number_float(number_float_t value, const string_t&) override { return add(value); }
+  bool string(string_t& value) override { return add(std::move(value)); }
+  bool start_array(std::size_t) override { return !std::exchange(started, true); }
+  bool end_array() override { return true; }
+  bool null() override { return false; }
+  bool binary(binary_t&) override { return false; }
+  bool start_object(std::size_t) override { return false; }
+  bool key(string_t&) override { return false; }
+  bool end_object() override { return false; }
+  bool parse_error(std::size_t, const std::string&, const WireJson::exception&) override {
+    return false;
+  }
+
+  bool add(WireJson value) {
+    values.push_back(std::move(value));
+    return started;
+  }
+
+  bool started = false;
+  WireJson::array_t values;
+};
+
+class Reader {
+ public:
+  template <typename T>
+  static void read(std::string_view bytes, T& value) {
+    Reader reader;
+    require(WireJson::sax_parse(bytes, &reader.array_, WireJson::input_format_t::msgpack));
+    reader.get(value);
+    require(reader.next_ == reader.array_.values.size());
+  }
+
+ private:
+  template <typename T>
+  T take() {
+    T value{};
+    get(value);
     return value;
   }
-  template <Scalar T>
-  static void get(const WireJson& json, T& value) {
-    require(!json.is_number_float());
-    json.get_to(value);
-  }
-
-  /// As its bits, since JSON has no NaN or infinity.
-  static WireJson put(double value) { return std::bit_cast<std::uint64_t>(value); }
-  static void get(const WireJson& json, double& value) {
-    std::uint64_t bits = 0;
-    get(json, bits);
-    value = std::bit_cast<double>(bits);
-  }
-
-  static WireJson put(Op op) { return static_cast<std::size_t>(op); }
-  static void get(const WireJson& json, Op& op) {
-    std::size_t number = 0;
-    get(json, number);
-    require(number < kOpCount);
-    op = static_cast<Op>(number);
-  }
-
-  static WireJson put(GpuChoice gpuChoice) { return static_cast<int>(gpuChoice); }
-  static void get(const WireJson& json, GpuChoice& gpuChoice) {
-    std::size_t number = 0;
-    get(json, number);
-    require(number <= static_cast<std::size_t>(GpuChoice::NotChosen));
-    gpuChoice = static_cast<GpuChoice>(number);
-  }
-
-  static WireJson put(const SitePtr& site) {
-    return WireJson::array({put(site->stack), site->via, site->exempt});
-  }
-  static void get(const WireJson& json, SitePtr& site) {
-    Stack stack;
-    get(json.at(0), stack);
-    site = makeSite(std::move(stack), json.at(1).get<std::string>(), json.at(2).get<bool>());
-  }
 
   template <typename T>
-  static WireJson put(const std::vector<T>& values) {
-    WireJson json = WireJson::array();
-    for (const T& value : values) {
-      json.push_back(put(value));
+  void get(T& value) {
+    if constexpr (Scalar<T> || std::is_enum_v<T>) {
+      require(next_ < array_.values.size());
+      const WireJson& json = array_.values[next_++];
+      require(json.is_number_float() == std::is_floating_point_v<T>);
+      json.get_to(value);
+    } else {
+      boost::pfr::for_each_field(value, [&](auto& field) { get(field); });
     }
-    return json;
-  }
-  template <typename T>
-  static void get(const WireJson& json, std::vector<T>& values) {
-    require(json.is_array());
-    for (const WireJson& item : json) {
-      get(item, values.emplace_back());
-    }
-  }
-
-  template <typename T>
-  static WireJson put(const std::optional<T>& value) {
-    return value ? put(*value) : WireJson();
-  }
-  template <typename T>
-  static void get(const WireJson& json, std::optional<T>& value) {
-    if (!json.is_null()) {
-      get(json, value.emplace());
-    }
-  }
-
-  template <typename T>
-  static WireJson put(const std::shared_ptr<const T>& value) {
-    return value ? put(*value) : WireJson();
-  }
-  template <typename T>
-  static void get(const WireJson& json, std::shared_ptr<const T>& value) {
-    if (!json.is_null()) {
-      auto made = std::make_shared<T>();
-      get(json, *made);
-      value = std::move(made);
-    }
-  }
-
-  template <typename T>
-    requires std::is_aggregate_v<T>
-  static WireJson put(const T& value) {
-    WireJson json = WireJson::array();
-    boost::pfr::for_each_field(value, [&](const auto& field) { json.push_back(put(field)); });
-    return json;
-  }
-  template <typename T>
-    requires std::is_aggregate_v<T>
-  static void get(const WireJson& json, T& value) {
-    require(json.is_array() && json.size() == boost::pfr::tuple_size_v<T>);
-    std::size_t next = 0;
-    boost::pfr::for_each_field(value, [&](auto& field) { get(json[next++], field); });
     validate(value);
   }
+
+  /// Reserves nothing, so a false count costs no more than the values that are there.
+  template <typename T>
+  void get(std::vector<T>& items) {
+    for (auto count = take<std::size_t>(); count > 0; --count) {
+      get(items.emplace_back());
+    }
+  }
+
+  template <typename T>
+  void get(std::optional<T>& value) {
+    value = take<bool>() ? std::optional(take<T>()) : std::nullopt;
+  }
+
+  template <typename T>
+  void get(std::shared_ptr<const T>& value) {
+    value = take<bool>() ? std::make_shared<T>(take<T>()) : nullptr;
+  }
+
+  void get(SitePtr& site) {
+    require(take<bool>());
+    auto stack = take<Stack>();
+    auto via = take<std::string>();
+    site = makeSite(std::move(stack), std::move(via), take<bool>());
+  }
+
+  FlatArray array_;
+  std::size_t next_ = 0;
 };
 
 struct VotesHeader {
@@ -175,6 +195,20 @@ void parse(std::string_view bytes, MergedVotes& merged) {
   std::memcpy(merged.votes.data(), bytes.data(), bytes.size());
 }
 
+template <typename T>
+std::string body(const T& message) {
+  Writer writer;
+  writer.put(message);
+  std::string bytes;
+  WireJson::to_msgpack(WireJson(std::move(writer.values)), bytes);
+  return bytes;
+}
+
+template <typename T>
+void parse(std::string_view bytes, T& message) {
+  Reader::read(bytes, message);
+}
+
 struct OfferHeader {
   Id lane;
   Seq number;
@@ -193,15 +227,11 @@ const typename Cache::mapped_type& remembered(Cache& cache, const Key& key, Make
   return cache.emplace(key, make()).first->second;
 }
 
-std::string text(const WireJson& json) {
-  return json.dump(-1, ' ', false, WireJson::error_handler_t::replace);
-}
-
 std::string body(const Offer& offer) {
   thread_local std::map<CallPtr, std::string> cache;
   const OfferHeader header{offer.lane, offer.number};
   return std::string(reinterpret_cast<const char*>(&header), sizeof header) +
-         remembered(cache, offer.call, [&] { return text(Codec::put(offer.call)); });
+         remembered(cache, offer.call, [&] { return body(offer.call); });
 }
 
 void parse(std::string_view bytes, Offer& offer) {
@@ -212,20 +242,10 @@ void parse(std::string_view bytes, Offer& offer) {
   bytes.remove_prefix(sizeof header);
   offer = {header.lane, header.number, remembered(cache, bytes, [&] {
              CallPtr call;
-             Codec::get(WireJson::parse(bytes), call);
+             parse(bytes, call);
              require(call != nullptr);
              return call;
            })};
-}
-
-template <typename T>
-std::string body(const T& message) {
-  return text(Codec::put(message));
-}
-
-template <typename T>
-void parse(std::string_view bytes, T& message) {
-  Codec::get(WireJson::parse(bytes), message);
 }
 
 template <std::size_t kType = 0>
