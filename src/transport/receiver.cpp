@@ -117,7 +117,7 @@ void Receiver::resumeSeries(const Hello& hello) {
   const auto broken = std::ranges::find(verified_, hello.id,
                                         [](const IncomingPtr& other) { return other->hello.id; });
   if (broken != verified_.end()) {
-    drain(**broken);
+    std::ignore = drain(**broken);
     drop(IncomingPtr(*broken));
   }
   const std::uint64_t missing = hello.count - std::exchange(received_[hello.id], hello.count);
