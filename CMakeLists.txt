@@ -71,6 +71,8 @@ endfunction()
 add_layer(core 16 third_party_headers)
 add_layer(os 16 checked_nccl_core Threads::Threads)
 add_layer(transport 16 checked_nccl_os)
+include(cmake/build_identity.cmake)
+add_build_identity(checked_nccl_transport)
 # Its users add the two layers before it, or else the simulation's stand-ins for them.
 add_layer(runtime 16 checked_nccl_core)
 
