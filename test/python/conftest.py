@@ -10,7 +10,7 @@ from jobs import Job, Zygote
 def pytest_collection_modifyitems(items):
     """The brief run has what depends on torch's version, each in one configuration."""
     slow = ("test_frameworks", "test_torch_suite", "test_control_plane", "test_liveness")
-    slow += ("test_tool_explain", "test_tool_page", "test_tool_plugin", "test_tool_run")
+    slow += ("test_explain", "test_page", "test_plugin", "test_run")
     variants = ("two-hosts", "-gate", "-watch", "-builtin", "-values")
     for item in items:
         if item.path.parent.name == "gpu":

@@ -1,7 +1,7 @@
 """Training through torch's own NCCL backend."""
 
 import pytest
-from test_frameworks import check_framework, each_framework
+from training.test_frameworks import check_framework, each_framework
 
 pytestmark = pytest.mark.hardware
 

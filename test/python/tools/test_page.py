@@ -4,8 +4,9 @@ import os
 import shutil
 
 import pytest
-from test_tool_explain import STRAYS, explain
-from tools import HOSTILE, call, report, save_job, save_large_job
+
+from tools.command import HOSTILE, call, report, save_job, save_large_job
+from tools.test_explain import STRAYS, explain
 
 CSS = "css selector"
 

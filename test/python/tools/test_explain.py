@@ -5,7 +5,8 @@ import os
 import re
 
 import pytest
-from tools import HOSTILE, call, checked, on_terminal, report, save_job, save_large_job
+
+from tools.command import HOSTILE, call, checked, on_terminal, report, save_job, save_large_job
 
 STRAYS = """
     def loss():

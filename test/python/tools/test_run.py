@@ -12,9 +12,9 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from jobs import LIMIT_S, reports_in
-from tools import HOSTILE, checked, frame, has_ended, on_terminal, report, started, until
 
 import checked_nccl
+from tools.command import HOSTILE, checked, frame, has_ended, on_terminal, report, started, until
 
 START = """\
 import os, sys, time, torch, torch.distributed as dist

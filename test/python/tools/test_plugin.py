@@ -4,7 +4,8 @@ import re
 from xml.etree import ElementTree
 
 from jobs import python
-from tools import has_ended, until
+
+from tools.command import has_ended, until
 
 SUITE = """\
 import dataclasses, os, signal, sys, threading, time, unittest
