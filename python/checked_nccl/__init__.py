@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from checked_nccl import _native
+from checked_nccl._torch import native as _native
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from checked_nccl._errors import CollectiveError
+    from checked_nccl._torch.errors import CollectiveError
 
 __all__ = [
     "CollectiveError",
@@ -32,9 +32,9 @@ def register(name: str, *, cpu: str | None = None, cuda: str | None = None) -> N
     """Make ``name`` a backend that checks the calls of other backends, one for each device."""
     import torch  # noqa: F401  It loads the next module itself, and must get there first.
 
-    from checked_nccl import _registry
+    from checked_nccl._torch import registry
 
-    _registry.register(name, cpu=cpu, cuda=cuda)
+    registry.register(name, cpu=cpu, cuda=cuda)
 
 
 def label(text: str) -> AbstractContextManager[None]:
@@ -82,9 +82,9 @@ def save_trace(folder: str | os.PathLike[str] | None = None) -> "Path":
 
 def _latest_job() -> Any:
     _native.load()
-    from checked_nccl import _groups
+    from checked_nccl._torch import groups
 
-    return _groups.latest_job()
+    return groups.latest_job()
 
 
 @contextmanager
@@ -101,7 +101,7 @@ def _marked(extend: Callable[[Any], Any]) -> Iterator[None]:
 
 def __getattr__(name: str) -> object:
     if name == "CollectiveError":
-        from checked_nccl._errors import CollectiveError
+        from checked_nccl._torch.errors import CollectiveError
 
         return CollectiveError
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -22,9 +22,9 @@ def on_import() -> None:
         register_default()
         # A value that is not valid is reported when the first group is made.
         if os.environ.get("CHECKED_NCCL", "").strip().lower() not in _OFF:
-            from checked_nccl import _patches
+            from checked_nccl._torch import patches
 
-            _patches.check_builtin_groups()
+            patches.check_builtin_groups()
     except Exception as error:
         if any(name.startswith("CHECKED_NCCL") for name in os.environ):
             warnings.warn(f"checked_nccl could not register itself: {error!r}", stacklevel=1)

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from xml.etree import ElementTree
 
-from checked_nccl.cli.saved import Frame, Report, own_frame
-from checked_nccl.cli.text import printable, printable_lines
+from checked_nccl._reports.saved import Frame, Report, own_frame
+from checked_nccl._reports.wording import printable, printable_lines
 
 _MOST_ANNOTATIONS = 4
 _IN_MESSAGE = str.maketrans({"%": "%25", "\n": "%0A"})

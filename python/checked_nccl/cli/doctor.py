@@ -14,8 +14,9 @@ import warnings
 from importlib import metadata
 from pathlib import Path
 
-from checked_nccl import _native
-from checked_nccl.cli.text import GREEN, RED, ending, paint, printable, show
+from checked_nccl._reports.wording import ending, printable
+from checked_nccl._torch import native
+from checked_nccl.cli.text import GREEN, RED, paint, show
 
 _PACKAGE = Path(__file__).parent.parent
 _LIMIT_S = 120
@@ -52,7 +53,7 @@ def _installation() -> bool:
         return _row("found torch", f"it cannot be imported: {error}", False)
     _row("found torch", f"{torch.__version__} in {Path(torch.__file__).parent}")
     try:
-        _native.load()
+        native.load()
     except ImportError as error:
         return _row("compiled module", str(error), False)
     return _row("compiled module", "it loads", True)

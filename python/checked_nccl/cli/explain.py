@@ -8,19 +8,17 @@ import sys
 import textwrap
 from pathlib import Path
 
+from checked_nccl._reports.saved import Saved, load, own_frame
+from checked_nccl._reports.wording import counted, printable, rank_list
 from checked_nccl.cli import page, perfetto
-from checked_nccl.cli.saved import Saved, load, own_frame
 from checked_nccl.cli.sources import Sources
 from checked_nccl.cli.text import (
     BOLD,
     RED,
     YELLOW,
     UsageError,
-    counted,
     paint,
     positive,
-    printable,
-    rank_list,
     say,
     show,
     show_report,

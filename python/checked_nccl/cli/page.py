@@ -5,9 +5,9 @@ import hashlib
 import html
 from importlib import resources
 
-from checked_nccl.cli.saved import Call, Frame, Saved, Stack, own_frame
+from checked_nccl._reports.saved import Call, Frame, Saved, Stack, own_frame
+from checked_nccl._reports.wording import counted, printable, printable_lines, rank_list
 from checked_nccl.cli.sources import Sources
-from checked_nccl.cli.text import counted, printable, printable_lines, rank_list
 from checked_nccl.cli.timeline import Cell, Lane, Timeline
 
 _MOST_LANES = 24

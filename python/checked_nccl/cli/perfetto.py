@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from checked_nccl.cli.saved import Call, Saved, Trace
-from checked_nccl.cli.text import printable
+from checked_nccl._reports.saved import Call, Saved, Trace
+from checked_nccl._reports.wording import printable
 
 _Event = dict[str, Any]
 

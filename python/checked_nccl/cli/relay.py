@@ -15,7 +15,7 @@ import time
 import tty
 from pathlib import Path
 
-from checked_nccl.cli.saved import NewReports, Report
+from checked_nccl._reports.saved import NewReports, Report
 
 _QUIET_S = 0.5
 _LONGEST_HOLD_S = 3

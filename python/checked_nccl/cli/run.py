@@ -14,20 +14,12 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from checked_nccl._reports.saved import NewReports
+from checked_nccl._reports.wording import counted, ending
 from checked_nccl.cli import ci
 from checked_nccl.cli.processes import Family, keyboard_reaches_children
 from checked_nccl.cli.relay import Relay
-from checked_nccl.cli.saved import NewReports
-from checked_nccl.cli.text import (
-    UsageError,
-    counted,
-    ending,
-    on_github,
-    positive,
-    say,
-    show_report,
-    write_file,
-)
+from checked_nccl.cli.text import UsageError, on_github, positive, say, show_report, write_file
 
 CLEAN, PROGRAM_FAILED, FINDING = 0, 1, 70
 

@@ -1,19 +1,16 @@
-"""Wording and output that the commands share. Users' text passes through `printable`."""
+"""Output that the commands share."""
 
 import argparse
 import os
 import re
-import signal
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TextIO
 
-# Controls, marks that reorder text, and what XML or UTF-8 cannot hold.
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+from checked_nccl._reports.wording import printable, printable_lines
+
 # GitHub's runner obeys these wherever they turn up in a step's output.
 _RUNNER_COMMAND = re.compile(r"(?<=##)\[|^\s*:(?=:)", re.MULTILINE)
-_MOST_RUNS = 6
 
 BOLD, RED, GREEN, YELLOW, CYAN = "1", "1;31", "32", "1;33", "36"
 
@@ -26,41 +23,6 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
-
-
-def printable(text: object) -> str:
-    """One line, in which every character stands for itself."""
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], str(text))
-
-
-def printable_lines(text: str) -> str:
-    return "\n".join(map(printable, text.split("\n")))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def rank_list(ranks: Iterable[int], most_runs: int = _MOST_RUNS) -> str:
-    """Ranks as the reports spell them: "ranks 0-1,3"."""
-    ordered = sorted(ranks)
-    runs: list[list[int]] = []
-    for rank in ordered:
-        if runs and runs[-1][1] + 1 == rank:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    parts = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
-    if len(parts) > most_runs:
-        parts[most_runs:] = [f"... ({len(ordered)} in all)"]
-    return ("rank " if len(ordered) == 1 else "ranks ") + ",".join(parts)
-
-
-def ending(status: int) -> str:
-    """How a process ended, from a status that is negative for a signal."""
-    if status >= 0:
-        return f"exited with status {status}"
-    return f"was killed by signal {-status} ({signal.strsignal(-status)})"
 
 
 def paint(text: str, colour: str, stream: TextIO) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from checked_nccl.cli.saved import Call, Group, Report, Saved, Trace
-from checked_nccl.cli.text import rank_list
+from checked_nccl._reports.saved import Call, Group, Report, Saved, Trace
+from checked_nccl._reports.wording import rank_list
 
 _PASSED = ("agreed", "apart")
 _STEPS_AFTER = 3

@@ -17,8 +17,8 @@ from typing import NoReturn
 
 import pytest
 
-from checked_nccl.cli.saved import NewReports
-from checked_nccl.cli.text import printable_lines
+from checked_nccl._reports.saved import NewReports
+from checked_nccl._reports.wording import printable_lines
 from checked_nccl.testing import task
 from checked_nccl.testing.forks import ForkServer, ServerGoneError, kill_rank, reserved_port
 from checked_nccl.testing.plugin import MARKER

@@ -23,7 +23,8 @@ import torch.distributed as dist
 from _pytest.assertion.rewrite import rewrite_asserts
 
 import checked_nccl
-from checked_nccl import _autoload, _native
+from checked_nccl import _autoload
+from checked_nccl._torch import native
 from checked_nccl.testing import expectation, forks
 from checked_nccl.testing.task import Result, Task, load, parameters, save, unpack
 
@@ -59,7 +60,7 @@ def _import(task: Task) -> ModuleType:
 def _prepare(folder: str) -> None:
     """Import in the server what every rank would. If that fails, the ranks will say why."""
     with contextlib.suppress(BaseException):
-        _native.load()
+        native.load()
         _import(load(Path(folder, "task")))
 
 

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from checked_nccl.cli.saved import NewReports, Report
-from checked_nccl.cli.text import ending, rank_list
+from checked_nccl._reports.saved import NewReports, Report
+from checked_nccl._reports.wording import ending, rank_list
 from checked_nccl.testing.expectation import Expectation
 from checked_nccl.testing.task import Result
 

@@ -51,7 +51,7 @@ def test_it_can_be_imported_before_torch(first):
     [
         ("built_for.txt", "was built for torch 2.1.0, but torch"),
         ("_C.*.so", "cannot be loaded"),
-        ("_registry.py", "Error"),
+        ("_torch/registry.py", "Error"),
     ],
 )
 def test_a_broken_installation_never_breaks_import_torch(tmp_path, damage, message):

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from checked_nccl import _C, _inner, _leaving, _registry
+from checked_nccl import _C, _leaving
+from checked_nccl._torch import inner as _inner
+from checked_nccl._torch import registry
 
 BackendType = dist.ProcessGroup.BackendType
 
@@ -130,7 +132,7 @@ class NewGroup:
         def open_channel(device: str, backend: str) -> _C.Channel:
             # Making a Gloo group waits for all its members anyway. Making an NCCL group does not.
             blocks = backend == "gloo"
-            timeout = _registry.timeout_for(backend, self.timeout)
+            timeout = registry.timeout_for(backend, self.timeout)
             return job.open(self.name, self.description, device, members, timeout, blocks)
 
         for device, backend in self.inner.items():

@@ -17,7 +17,7 @@ def load() -> None:
     """Call this before importing `_C`."""
     import torch
 
-    here = Path(__file__).parent
+    here = Path(__file__).parents[1]
     try:
         built_for = (here / "built_for.txt").read_text().strip()
     except OSError as error:
@@ -33,13 +33,15 @@ def load() -> None:
     except ImportError as error:
         raise ImportError(f"checked_nccl cannot be loaded: {error}. {_REBUILD}") from error
 
-    from checked_nccl import _ddp, _errors, _leaving, _stacks
+    from checked_nccl import _leaving, _stacks
+    from checked_nccl._torch import ddp as _ddp
+    from checked_nccl._torch import errors
 
     _C.configure(
         [f"{Path(torch.__file__).parent}{os.sep}", f"{here}{os.sep}"],
         sysconfig.get_path("stdlib") + os.sep,
         threading.main_thread().ident or 0,
-        _errors.CollectiveError,
+        errors.CollectiveError,
         _leaving.current_exception,
         _stacks.threads,
         _stacks.fsdp_purpose,

@@ -19,5 +19,5 @@ class CollectiveError(DistBackendError):
         native = sys.modules.get("checked_nccl._C")
         found = native.report_for(text) if native else None
         self.report = json.loads(found) if found else {"text": text}
-        if found and (groups := sys.modules.get("checked_nccl._groups")):
+        if found and (groups := sys.modules.get("checked_nccl._torch.groups")):
             groups.keep_store()

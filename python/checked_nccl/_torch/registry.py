@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from checked_nccl import _native
+from checked_nccl._torch import native
 
 registered: dict[str, dict[str, str]] = {}
 """For each name, the inner backend's name for each device type."""
@@ -71,8 +71,9 @@ def register(name: str, *, cpu: str | None, cuda: str | None) -> None:
 
 
 def _create(name: str, common: Any, options: Any) -> Any:
-    _native.load()
-    from checked_nccl import _groups, _inner, _patches
+    native.load()
+    from checked_nccl._torch import groups, patches
+    from checked_nccl._torch import inner as _inner
 
     # torch tells a creator neither the device nor, before 2.14, the group that it has begun.
     making = sys._getframe(1).f_locals
@@ -89,9 +90,9 @@ def _create(name: str, common: Any, options: Any) -> Any:
         raise RuntimeError(f"checked_nccl: backend {name!r} has no device to serve on this machine")
     for backend in inner.values():
         _inner.require(backend)
-    _patches.support_checked_groups(name, inner)
+    patches.support_checked_groups(name, inner)
 
-    new = _groups.NewGroup(
+    new = groups.NewGroup(
         name=common.group_id,
         description=making.get("group_desc") or "",
         members=list(common.global_ranks_in_group),
@@ -125,7 +126,7 @@ def _create(name: str, common: Any, options: Any) -> Any:
             group._set_default_backend(kind)
         new.finish()
         if new.like_nccl and not group.bound_device_id:
-            _groups.share_barriers(group)
+            groups.share_barriers(group)
     except BaseException:
         new.abandon()
         raise

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from checked_nccl import _C, _groups, _registry
+from checked_nccl import _C
+from checked_nccl._torch import groups, registry
 
 _Function = Callable[..., Any]
 _CUDA = torch.device("cuda")
@@ -17,13 +18,13 @@ _CUDA = torch.device("cuda")
 def announce_new_group(given: dict[str, Any]) -> None:
     """Check a `new_group`, if it will split the default group, before anything can block."""
     world, members = c10d._get_default_group(), list(given["global_ranks_in_group"])
-    parent = _groups.checked_backend(world, _CUDA)
+    parent = groups.checked_backend(world, _CUDA)
     if parent is None or not world.bound_device_id or not parent.over_nccl:
         return
     asks_for_backend = len(inspect.signature(c10d._get_split_source).parameters) > 1
     source = c10d._get_split_source(world, *[given["backend"]] * asks_for_backend)
     backend = str(c10d.BackendConfig(given["backend"]).get_device_backend_map().get("cuda"))
-    over_nccl = _registry.registered.get(backend, {}).get("cuda", backend).startswith("nccl")
+    over_nccl = registry.registered.get(backend, {}).get("cuda", backend).startswith("nccl")
     lazy = getattr(given.get("backend_options"), "lazy_init", False)
     # torch has the ranks outside the group take part, whether or not its members will.
     if source and not lazy and (over_nccl or world.rank() not in members):
@@ -47,20 +48,20 @@ def supports_encryption(original: _Function, backend: Any) -> Any:
 def split_group(
     original: _Function, parent: dist.ProcessGroup, ranks: list[int], *args: Any, **kwargs: Any
 ) -> Any:
-    on_gpu = _groups.checked_backend(parent, _CUDA)
+    on_gpu = groups.checked_backend(parent, _CUDA)
     devices = kwargs.get("device_types")
     splits_gpu = not devices or any(device.type == "cuda" for device in devices)
     if on_gpu is not None and on_gpu.over_nccl and splits_gpu:
         if timeout := kwargs.get("timeout"):
-            kwargs["timeout"] = _registry.timeout_for("nccl", timeout)
+            kwargs["timeout"] = registry.timeout_for("nccl", timeout)
         on_gpu.announce_split(ranks, kwargs.get("timeout") or dist.default_pg_timeout)
     child = original(parent, ranks, *args, **kwargs)
     if child is None:
         return None
     for device in child._device_types:
-        checked = _groups.checked_backend(child, device)
+        checked = groups.checked_backend(child, device)
         if checked is not None and checked.inner.name() == "gloo":
-            _groups.register_gloo(child, device, checked)
+            groups.register_gloo(child, device, checked)
     if on_gpu is not None and on_gpu.shares_barriers:
-        _groups.share_barriers(child)
+        groups.share_barriers(child)
     return child

@@ -16,9 +16,10 @@ import torch
 from torch.nn.parallel import distributed as parallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from checked_nccl import _C, _groups, _leaving
-from checked_nccl._errors import CollectiveError
+from checked_nccl import _C, _leaving
 from checked_nccl._stacks import Frames
+from checked_nccl._torch import groups
+from checked_nccl._torch.errors import CollectiveError
 
 _UNUSED = re.compile(r"Parameter indices which did not receive grad for rank \d+: ([\d ]+)")
 _TWICE = re.compile(r"Parameter at index (\d+).* has been marked as ready twice")
@@ -134,7 +135,7 @@ def _model_for(ddp: Any) -> Model | None:
     channel = None
     with contextlib.suppress(AttributeError, RuntimeError):
         model = _models.get(ddp)
-        channel = _groups.checked_backend(ddp.process_group, ddp.device).channel
+        channel = groups.checked_backend(ddp.process_group, ddp.device).channel
         if model is not None and model.channel is channel:
             return model
     if channel is None or not hasattr(ddp, "_join_config"):

@@ -15,10 +15,10 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.utils._pytree import tree_leaves
 
-from checked_nccl import _native, _registry
+from checked_nccl._torch import native, registry
 
 if TYPE_CHECKING:
-    from checked_nccl._groups import NewGroup
+    from checked_nccl._torch.groups import NewGroup
 
 _Around = Callable[..., Any]
 
@@ -83,14 +83,15 @@ def _watch_creation() -> None:
 
 @functools.cache
 def _support() -> None:
-    from checked_nccl import _ddp, _graphs, _splits
+    from checked_nccl._torch import ddp as _ddp
+    from checked_nccl._torch import graphs, splits
 
-    _wrap(c10d, "_get_split_source", _splits.split_source)
-    _wrap(c10d, "_supports_encryption_psk", _splits.supports_encryption)
-    _wrap(dist.ProcessGroup, "split_group", _splits.split_group)
-    _wrap(torch.cuda.CUDAGraph, "capture_begin", _graphs.capture_begin)
-    _wrap(torch.cuda.CUDAGraph, "replay", _graphs.replay)
-    _wrap(torch.cuda.CUDAGraph, "reset", _graphs.reset)
+    _wrap(c10d, "_get_split_source", splits.split_source)
+    _wrap(c10d, "_supports_encryption_psk", splits.supports_encryption)
+    _wrap(dist.ProcessGroup, "split_group", splits.split_group)
+    _wrap(torch.cuda.CUDAGraph, "capture_begin", graphs.capture_begin)
+    _wrap(torch.cuda.CUDAGraph, "replay", graphs.replay)
+    _wrap(torch.cuda.CUDAGraph, "reset", graphs.reset)
     if not hasattr(c10d, "set_timeout"):
         _wrap(c10d, "_set_pg_timeout", _set_timeout)
     parallel = torch.nn.parallel.distributed
@@ -104,9 +105,9 @@ def _support() -> None:
 
 def _watch_scaler(kind: type) -> None:
     """FSDP's and Megatron's scalers replace these methods without calling the base class's."""
-    from checked_nccl import _scaler
+    from checked_nccl._torch import scaler
 
-    for name, around in (("scale", _scaler.scale), ("update", _scaler.update)):
+    for name, around in (("scale", scaler.scale), ("update", scaler.update)):
         if name in vars(kind):
             _wrap(kind, name, around)
     subclasses: list[type] = kind.__subclasses__()
@@ -121,11 +122,11 @@ def _new_process_group(original: _Around, *args: Any, **kwargs: Any) -> Any:
     tag = given.get("pg_tag")
     if tag and c10d._find_pg_by_ranks_and_tag(tag, members):
         return original(*args, **kwargs)
-    if members and "checked_nccl._splits" in sys.modules:
-        from checked_nccl import _groups, _splits
+    if members and "checked_nccl._torch.splits" in sys.modules:
+        from checked_nccl._torch import groups, splits
 
-        _groups.note_creation(name, members)
-        _splits.announce_new_group(given)
+        groups.note_creation(name, members)
+        splits.announce_new_group(given)
     new = _builtin_group(given) if _builtin_groups_checked else None
     if new is None:
         return original(*args, **kwargs)
@@ -150,8 +151,8 @@ def _builtin_group(given: dict[str, Any]) -> "NewGroup | None":
     inner = {d: str(name) for d, name in config.items() if name.startswith(("gloo", "nccl"))}
     if not inner:
         return None
-    _native.load()
-    from checked_nccl._groups import NewGroup
+    native.load()
+    from checked_nccl._torch.groups import NewGroup
 
     _support()
     c10d._check_valid_timeout(given.get("timeout"))
@@ -182,11 +183,11 @@ def _register_backend(original: _Around, group: dist.ProcessGroup, *args: Any, *
 
 def _set_timeout(original: _Around, timeout: Any, group: Any = None) -> None:
     """Up to 2.13, this goes by a backend's class, and so passes over the checker."""
-    from checked_nccl import _groups
+    from checked_nccl._torch import groups
 
     target = group or c10d._get_default_group()
     devices = target._device_types if isinstance(target, dist.ProcessGroup) else []
-    checked = [_groups.checked_backend(target, device) for device in devices]
+    checked = [groups.checked_backend(target, device) for device in devices]
     for backend in filter(None, checked):
         backend._set_default_timeout(timeout)
     if not checked or not all(checked):
@@ -198,7 +199,7 @@ def _get_backend(original: _Around, *args: Any, **kwargs: Any) -> Any:
     name = original(*args, **kwargs)
     if torch.compiler.is_compiling():
         return name
-    inner = _registry.registered.get(name)
+    inner = registry.registered.get(name)
     asker = sys._getframe(2)
     if inner and asker.f_code.co_name == "monitored_barrier":  # Up to 2.13.
         device = "cpu"

@@ -1,0 +1,1 @@
+"""What the command and the pytest plugin share: saved reports, and their wording. No torch."""
