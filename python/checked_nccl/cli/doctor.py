@@ -33,13 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exit status: 0 if all is well, and otherwise 1."
 
 
-def _row(name: str, text: str, verdict: bool | None = None) -> bool:
+def _row(name: str, text: str, passed: bool | None = None) -> bool:
     mark = {True: paint("ok", GREEN, sys.stdout), False: paint("FAILED", RED, sys.stdout)}
     first, *rest = map(printable, text.split("\n"))
-    show(f"{name:<16}{'' if verdict is None else mark[verdict] + ': '}{first}", sys.stdout)
+    show(f"{name:<16}{'' if passed is None else mark[passed] + ': '}{first}", sys.stdout)
     for line in rest:
         show(f"{'':<16}{line}", sys.stdout)
-    return verdict is not False
+    return passed is not False
 
 
 def _installation() -> bool:

@@ -24,11 +24,11 @@ from checked_nccl.cli.text import (
     show_report,
     write_file,
 )
-from checked_nccl.cli.timeline import Cell, Lane, Timeline, timelines
+from checked_nccl.cli.timeline import Cell, Timeline, Track, timelines
 
-_MOST_LANES = 6
+_MOST_TRACKS = 6
 _MOST_TIMELINES = 4
-_NARROWEST_LANE = 26
+_NARROWEST_TRACK = 26
 _STEPS_ON_SCREEN, _STEPS_ON_PAGE = 6, 64
 
 
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--perfetto", type=Path, metavar="FILE", help="write the traces for ui.perfetto.dev")
     add("--source", type=Path, metavar="DIR", help="where the job's code is, if it has moved")
     add("--last", type=positive, metavar="N", help="how many calls to show of each group")
-    add("--all", action="store_true", help="show every group and every lane")
+    add("--all", action="store_true", help="show every group and every track")
 
 
 def _read(paths: list[Path]) -> Saved:
@@ -90,16 +90,16 @@ def _print_row(label: str, cells: list[tuple[list[str], str]], width: int) -> No
         label = " " * len(label)
 
 
-def _print_lanes(timeline: Timeline, lanes: list[Lane], margin: int, room: int) -> None:
-    cells = [cell for lane in lanes for cell in lane.cells]
+def _print_tracks(timeline: Timeline, tracks: list[Track], margin: int, room: int) -> None:
+    cells = [cell for track in tracks for cell in track.cells]
     widest = max(len(line) for cell in cells for line in _cell_lines(cell, room) or [""])
-    width = max(min(widest, room // len(lanes) - 3), _NARROWEST_LANE)
-    heads = [(textwrap.wrap(rank_list(lane.ranks), width), BOLD) for lane in lanes]
+    width = max(min(widest, room // len(tracks) - 3), _NARROWEST_TRACK)
+    heads = [(textwrap.wrap(rank_list(track.ranks), width), BOLD) for track in tracks]
     _print_row(" " * margin, heads, width)
     for index, step in enumerate(timeline.steps):
         first = index == timeline.divergence
         mark = ">" if first else "!" if step.trouble else " "
-        row = [lane.cells[index] for lane in lanes]
+        row = [track.cells[index] for track in tracks]
         texts = [(_cell_lines(cell, width), RED if cell.odd else "") for cell in row]
         _print_row(f"{mark} {step.name}".ljust(margin), texts, width)
         if step.trouble:
@@ -111,13 +111,13 @@ def _print_timeline(timeline: Timeline, *, whole: bool) -> None:
     earlier = f"; {timeline.left_out} earlier are left out (--last)" if timeline.left_out else ""
     show(f"\n{paint(printable(timeline.title), BOLD, sys.stdout)}{earlier}", sys.stdout)
     margin = max(len(step.name) for step in timeline.steps) + 5
-    room = max(shutil.get_terminal_size((120, 0)).columns - margin, _NARROWEST_LANE + 3)
-    lanes = timeline.lanes if whole else timeline.lanes[:_MOST_LANES]
-    across = room // (_NARROWEST_LANE + 3)
-    for start in range(0, len(lanes), across):
+    room = max(shutil.get_terminal_size((120, 0)).columns - margin, _NARROWEST_TRACK + 3)
+    tracks = timeline.tracks if whole else timeline.tracks[:_MOST_TRACKS]
+    across = room // (_NARROWEST_TRACK + 3)
+    for start in range(0, len(tracks), across):
         print()
-        _print_lanes(timeline, lanes[start : start + across], margin, room)
-    if rest := [rank for lane in timeline.lanes[len(lanes) :] for rank in lane.ranks]:
+        _print_tracks(timeline, tracks[start : start + across], margin, room)
+    if rest := [rank for track in timeline.tracks[len(tracks) :] for rank in track.ranks]:
         print(f"\n  not shown: {rank_list(rest)} (--all)")
 
 

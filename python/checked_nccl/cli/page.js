@@ -16,12 +16,12 @@ function choose(button) {
 
 // Shows the last calls, unless that would push the divergence out of sight.
 function scrollToDivergence(timeline) {
-  const lanes = timeline.querySelector(".lanes");
-  lanes.scrollLeft = lanes.scrollWidth;
-  const divergence = lanes.querySelector("th.divergence");
+  const tracks = timeline.querySelector(".tracks");
+  tracks.scrollLeft = tracks.scrollWidth;
+  const divergence = tracks.querySelector("th.divergence");
   if (divergence) {
-    const names = lanes.querySelector("thead td").getBoundingClientRect();
-    lanes.scrollLeft -= Math.max(0, names.right - divergence.getBoundingClientRect().left);
+    const names = tracks.querySelector("thead td").getBoundingClientRect();
+    tracks.scrollLeft -= Math.max(0, names.right - divergence.getBoundingClientRect().left);
   }
 }
 

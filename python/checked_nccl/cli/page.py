@@ -8,9 +8,9 @@ from importlib import resources
 from checked_nccl._reports.saved import Call, Frame, Saved, Stack, own_frame
 from checked_nccl._reports.wording import counted, printable, printable_lines, rank_list
 from checked_nccl.cli.sources import Sources
-from checked_nccl.cli.timeline import Cell, Lane, Timeline
+from checked_nccl.cli.timeline import Cell, Timeline, Track
 
-_MOST_LANES = 24
+_MOST_TRACKS = 24
 _MOST_TIMELINES = 24
 _MOST_OPEN = 3
 _VOTES = {
@@ -98,17 +98,17 @@ class _Page:
         )
         return _element("td", button, class_=classes)
 
-    def lane(self, lane: Lane, divergence: int | None) -> _Markup:
-        remarks = [counted(len(lane.ranks), "rank")] if len(lane.ranks) > 1 else []
+    def track(self, track: Track, divergence: int | None) -> _Markup:
+        remarks = [counted(len(track.ranks), "rank")] if len(track.ranks) > 1 else []
         head = _element(
             "th",
-            rank_list(lane.ranks),
-            _element("small", ", ".join(remarks + ["suspect"] * lane.suspect)),
+            rank_list(track.ranks),
+            _element("small", ", ".join(remarks + ["suspect"] * track.suspect)),
             scope="row",
-            title=rank_list(lane.ranks, len(lane.ranks)),
+            title=rank_list(track.ranks, len(track.ranks)),
         )
-        cells = [self.cell(cell, first=i == divergence) for i, cell in enumerate(lane.cells)]
-        return _element("tr", head, *cells, class_=_classes(suspect=lane.suspect))
+        cells = [self.cell(cell, first=i == divergence) for i, cell in enumerate(track.cells)]
+        return _element("tr", head, *cells, class_=_classes(suspect=track.suspect))
 
     def timeline(self, timeline: Timeline, *, unfolded: bool) -> _Markup:
         heads = [_element("td", f"{timeline.left_out} earlier" if timeline.left_out else "")]
@@ -117,17 +117,17 @@ class _Page:
             note = _element("small", "first divergence: " * first + step.trouble)
             classes = _classes(divergence=first, trouble=step.trouble)
             heads.append(_element("th", step.name, note, scope="col", class_=classes))
-        lanes = timeline.lanes if self.whole else timeline.lanes[:_MOST_LANES]
-        rest = [rank for lane in timeline.lanes[len(lanes) :] for rank in lane.ranks]
+        tracks = timeline.tracks if self.whole else timeline.tracks[:_MOST_TRACKS]
+        rest = [rank for track in timeline.tracks[len(tracks) :] for rank in track.ranks]
         table = _element(
             "table",
             _element("thead", _element("tr", *heads)),
-            _element("tbody", *(self.lane(lane, timeline.divergence) for lane in lanes)),
+            _element("tbody", *(self.track(track, timeline.divergence) for track in tracks)),
         )
         return _element(
             "details",
             _element("summary", timeline.title),
-            _element("div", table, class_="lanes"),
+            _element("div", table, class_="tracks"),
             _element("p", f"Not shown: {rank_list(rest)} (--all).", class_="faint") if rest else "",
             open="open" if unfolded else "",
             class_="timeline",

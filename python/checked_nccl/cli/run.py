@@ -141,32 +141,32 @@ def _end(family: Family, relay: Relay, signals: list[int]) -> int:
 
 
 @dataclass
-class _Verdict:
+class _Outcome:
     status: int
     failure: str | None = None
     """What went wrong, unless that is a finding."""
 
 
-def _judge(found: NewReports, status: int | None, signals: list[int]) -> _Verdict:
+def _judge(found: NewReports, status: int | None, signals: list[int]) -> _Outcome:
     if signals or status is None:
         number = signals[0] if signals else signal.SIGTERM
-        return _Verdict(128 + number, f"stopped by {signal.Signals(number).name}")
+        return _Outcome(128 + number, f"stopped by {signal.Signals(number).name}")
     # A rank that crashes is reported only if another happens to wait for it. Either way, the
     # crash is the program's.
     if any(report.kind != "rank_lost" or status == 0 for report in found.errors):
-        return _Verdict(FINDING)
+        return _Outcome(FINDING)
     if status != 0:
-        return _Verdict(PROGRAM_FAILED, f"the program failed: its launcher {ending(status)}")
+        return _Outcome(PROGRAM_FAILED, f"the program failed: its launcher {ending(status)}")
     if found.problems:
-        return _Verdict(FINDING, "the job left a report that cannot be read")
-    return _Verdict(CLEAN)
+        return _Outcome(FINDING, "the job left a report that cannot be read")
+    return _Outcome(CLEAN)
 
 
-def _summarise(found: NewReports, verdict: _Verdict, traces: int, *, github: bool) -> None:
+def _summarise(found: NewReports, outcome: _Outcome, traces: int, *, github: bool) -> None:
     for problem in found.problems:
         say(f"warning: {problem}")
-    if verdict.failure:
-        say(verdict.failure)
+    if outcome.failure:
+        say(outcome.failure)
     elif not found.errors and traces:
         say(f"no {'errors' if found.reports else 'findings'} in {counted(traces, 'rank')}")
     elif not found.reports:
@@ -209,12 +209,12 @@ def _run(options: argparse.Namespace, program: list[str], found: NewReports) -> 
     finally:
         told = _end(family, relay, signals)
 
-    verdict = _judge(found, family.status, signals)
+    outcome = _judge(found, family.status, signals)
     if told and not signals:
         say(f"warning: ended what the launcher had left running ({told} in all)")
     traces = set(found.folder.glob("trace*.json")) - older_traces
     ranks = {path.stem.rpartition("-")[2] for path in traces}
-    _summarise(found, verdict, len(ranks), github=github)
+    _summarise(found, outcome, len(ranks), github=github)
     if relay.log:
         say(f"the tracebacks that repeat the report are in {relay.log}")
     if found.reports:
@@ -222,8 +222,8 @@ def _run(options: argparse.Namespace, program: list[str], found: NewReports) -> 
     _show(found, github=github)
     if options.junit:
         seconds = time.monotonic() - began
-        write_file(options.junit, ci.junit(name, seconds, found.reports, verdict.failure))
-    return verdict.status
+        write_file(options.junit, ci.junit(name, seconds, found.reports, outcome.failure))
+    return outcome.status
 
 
 def main(options: argparse.Namespace) -> int:

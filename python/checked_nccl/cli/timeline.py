@@ -18,7 +18,7 @@ NO_CALL, NOT_KEPT, NO_TRACE = "(no call)", "(not kept)", "(no trace)"
 class Cell(NamedTuple):
     call: Call | None
     rank: int
-    """The rank of its lane that the call is taken from."""
+    """The rank of its track that the call is taken from."""
     blank: str = ""
     """Why there is no call."""
     odd: bool = False
@@ -31,7 +31,7 @@ class Step(NamedTuple):
 
 
 @dataclass
-class Lane:
+class Track:
     ranks: list[int]
     cells: list[Cell]
     suspect: bool
@@ -41,7 +41,7 @@ class Lane:
 class Timeline:
     title: str
     steps: list[Step]
-    lanes: list[Lane]
+    tracks: list[Track]
     """The largest first, then the suspects: a reader with little room can drop the rest."""
     divergence: int | None = None
     """An index into `steps`."""
@@ -61,17 +61,19 @@ class _Record:
     failed: bool = False
 
 
-def _fold(rows: dict[int, list[Cell]], keys: dict[int, Hashable], suspects: set[int]) -> list[Lane]:
+def _fold(
+    rows: dict[int, list[Cell]], keys: dict[int, Hashable], suspects: set[int]
+) -> list[Track]:
     alike = defaultdict(list)
     for rank in sorted(rows):
         alike[keys[rank], rank in suspects].append(rank)
-    lanes = []
+    tracks = []
     for (_, suspect), ranks in alike.items():
         columns = zip(*(rows[rank] for rank in ranks), strict=True)
         cells = [next((cell for cell in column if cell.call), column[0]) for column in columns]
-        lanes.append(Lane(ranks, cells, suspect))
-    lanes.sort(key=lambda lane: -len(lane.ranks))
-    return lanes[:1] + sorted(lanes[1:], key=lambda lane: not lane.suspect)
+        tracks.append(Track(ranks, cells, suspect))
+    tracks.sort(key=lambda track: -len(track.ranks))
+    return tracks[:1] + sorted(tracks[1:], key=lambda track: not track.suspect)
 
 
 def _trouble(calls: list[Call], *, everyone: bool, failed: bool) -> str:
@@ -161,7 +163,7 @@ def _collectives(record: _Record, last: int) -> Timeline | None:
     return Timeline(
         title=record.title,
         steps=[Step(f"call {seq}", troubles[seq]) for seq in seqs],
-        lanes=_fold(rows, {rank: tuple(key) for rank, key in keys.items()}, suspects),
+        tracks=_fold(rows, {rank: tuple(key) for rank, key in keys.items()}, suspects),
         divergence=seqs.index(parted[0]) if parted else None,
         troubled=parted is not None,
         left_out=known.index(seqs[-1]) + 1 - len(seqs),
@@ -194,7 +196,7 @@ def _messages(record: _Record, last: int) -> Timeline | None:
         steps=[
             Step(n, "unmatched" if bad else "") for n, bad in zip(names, unmatched, strict=True)
         ],
-        lanes=_fold(rows, keys, stuck),
+        tracks=_fold(rows, keys, stuck),
         divergence=unmatched.index(True) if stuck else None,
         troubled=bool(stuck),
         left_out=longest - width,

@@ -21,8 +21,8 @@ from checked_nccl._reports.saved import NewReports
 from checked_nccl._reports.wording import printable_lines
 from checked_nccl.testing import task
 from checked_nccl.testing.forks import ForkServer, ServerGoneError, kill_rank, reserved_port
+from checked_nccl.testing.outcome import Rank, expectations, failure
 from checked_nccl.testing.plugin import MARKER
-from checked_nccl.testing.verdict import Rank, expectations, failure
 
 _GRACE_S = 2
 """How long the other ranks get to end by themselves, once one has failed."""

@@ -120,13 +120,13 @@ def test_a_real_job_with_no_finding_has_no_divergence(run):
     assert "divergence" not in output
 
 
-def test_a_thousand_ranks_fold_into_two_lanes(tmp_path):
+def test_a_thousand_ranks_fold_into_two_tracks(tmp_path):
     output = explain(save_large_job(tmp_path / "out"))
     assert_shows(output, r"^ +ranks 0-699,701-1023 +rank 700$", "^> call 199", "^! call 200")
     assert len(output.splitlines()) < 30
 
 
-def test_lanes_that_do_not_fit_are_named(tmp_path):
+def test_tracks_that_do_not_fit_are_named(tmp_path):
     calls = [[call(1, text=f"all_reduce([{rank}])", vote="refused")] for rank in range(40)]
     folder = save_job(tmp_path / "out", calls, report(suspects=[30]))
     output = explain(folder, COLUMNS="80")
