@@ -6,8 +6,7 @@
 # `import torch` imports this package, so nothing here may import torch at the top.
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from checked_nccl._torch import native as _native
@@ -41,12 +40,12 @@ def label(text: str) -> AbstractContextManager[None]:
     """Add ``text`` to the fingerprint of this thread's collectives. Labels nest."""
     if not isinstance(text, str):
         raise TypeError(f"checked_nccl.label takes a str, not {type(text).__name__}")
-    return _marked(lambda native: native.extended_context(text, False, []))
+    return _native.marked(lambda native: native.extended_context(text, False, []))
 
 
 def unchecked() -> AbstractContextManager[None]:
     """Count this thread's calls, but compare nothing except their op."""
-    return _marked(lambda native: native.extended_context(None, True, []))
+    return _native.marked(lambda native: native.extended_context(None, True, []))
 
 
 def check_values(
@@ -59,7 +58,7 @@ def check_values(
     if isinstance(every, bool) or not isinstance(every, int) or not 0 < every < 2**63:
         raise ValueError(f"checked_nccl.check_values: every={every!r} is not a number above 0")
     chosen = (bool(finite), bool(result), bool(untouched), every)
-    return _marked(lambda native: native.context_with_values(*chosen))
+    return _native.marked(lambda native: native.context_with_values(*chosen))
 
 
 def stats() -> dict[str, Any]:
@@ -85,18 +84,6 @@ def _latest_job() -> Any:
     from checked_nccl._torch import groups
 
     return groups.latest_job()
-
-
-@contextmanager
-def _marked(extend: Callable[[Any], Any]) -> Iterator[None]:
-    _native.load()
-    from checked_nccl import _C
-
-    before = _C.swap_context(extend(_C))
-    try:
-        yield
-    finally:
-        _C.swap_context(before)
 
 
 def __getattr__(name: str) -> object:

@@ -1,7 +1,9 @@
 """The entry points that torch calls. They do not load the compiled module."""
 
+import contextlib
 import os
-import warnings
+import sys
+from typing import NoReturn
 
 _OFF = ("", "0", "false", "off", "no")
 
@@ -14,17 +16,32 @@ def register_default() -> None:
 
 def on_import() -> None:
     """Run at the end of ``import torch``, which any exception here would break."""
+    # A value that is not valid is reported when the first group is made.
+    wanted = os.environ.get("CHECKED_NCCL", "").strip().lower() not in _OFF
     try:
         import torch.distributed
 
-        if not torch.distributed.is_available():
-            return
-        register_default()
-        # A value that is not valid is reported when the first group is made.
-        if os.environ.get("CHECKED_NCCL", "").strip().lower() not in _OFF:
-            from checked_nccl._torch import patches
+        from checked_nccl._torch import patches
 
-            patches.check_builtin_groups()
+        if torch.distributed.is_available():
+            register_default()
+            if wanted:
+                patches.apply("CHECKED_NCCL=1")
     except Exception as error:
+        why = f"checked_nccl could not register itself: {error}"
         if any(name.startswith("CHECKED_NCCL") for name in os.environ):
-            warnings.warn(f"checked_nccl could not register itself: {error!r}", stacklevel=1)
+            with contextlib.suppress(Exception):  # A warning could be ignored, or be raised.
+                sys.stderr.write(f"{why}\n")
+        if wanted:
+            _refuse_jobs(why)
+
+
+def _refuse_jobs(why: str) -> None:
+    """Rather than let a job run unchecked. The table of patches may be the part that is broken."""
+
+    def refuse(*_args: object, **_kwargs: object) -> NoReturn:
+        raise RuntimeError(f"{why}. Unset CHECKED_NCCL to run unchecked.")
+
+    for name in ("", ".distributed_c10d", ".device_mesh"):
+        if module := sys.modules.get(f"torch.distributed{name}"):
+            vars(module)["init_process_group"] = refuse

@@ -5,20 +5,15 @@ import contextlib
 import multiprocessing
 import multiprocessing.util
 import os
-import pickle
-import re
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 
 from checked_nccl import _C
-from checked_nccl._stacks import Frames
-
-Raised = tuple[str, Frames]
+from checked_nccl._stacks import Raised, frames_of
 
 _LONGEST_MESSAGE = 400
-_FRAME_LINE = re.compile(r'^  File "(.*)", line (\d+), in (.*)\n(?:    .*\n)*', re.MULTILINE)
 
 observers: list[Callable[[Raised], None]] = []
 """Shown the exception in full, while the rank's groups are still open."""
@@ -35,24 +30,8 @@ def _from_exception(error: BaseException | None) -> Raised | None:
         message = str(error)
     except Exception:
         message = ""
-    frames = [
-        (frame.f_code.co_filename, line or 0, frame.f_code.co_name)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-    ]
+    frames = frames_of(traceback.walk_tb(error.__traceback__))
     return type(error).__name__ + (f": {message}" if message else ""), frames[::-1]
-
-
-def _from_spawn_file(path: str) -> Raised | None:
-    """torch.multiprocessing.spawn swallows a child's exception, but leaves its traceback here."""
-    try:
-        with open(path, "rb") as file:
-            text: str = pickle.load(file)
-    except (OSError, EOFError, pickle.UnpicklingError):
-        return None
-    text = text.rpartition("Traceback (most recent call last):")[2]
-    lines = list(_FRAME_LINE.finditer(text))
-    frames = [(line[1], int(line[2]), line[3]) for line in reversed(lines)]
-    return (text[lines[-1].end() :].strip(), frames) if lines else None
 
 
 def _reported(raised: Raised | None) -> Raised | None:
@@ -72,20 +51,11 @@ def current_exception() -> Raised | None:
 class _Exit:
     """The steps of this process's end, in the order that Python takes them."""
 
-    def __init__(self) -> None:
-        self.process = os.getpid()
+    def __init__(self, swallowed: Callable[[], Raised | None]) -> None:
+        self.process, self.swallowed = os.getpid(), swallowed
         self.raised: Raised | None = None
-        self.due = False
         # An interactive session or a test runner has outlived the exceptions that it recorded.
         self.stale = id(getattr(sys, "last_value", None))
-        self.spawn_file = next(
-            (
-                frame.f_locals.get("error_file")
-                for frame, _ in traceback.walk_stack(sys._getframe())
-                if frame.f_code.co_filename.endswith("torch/multiprocessing/spawn.py")
-            ),
-            None,
-        )
 
     def child_function_ended(self) -> None:
         self.raised = current_exception()
@@ -96,8 +66,7 @@ class _Exit:
         uncaught = getattr(sys, "last_value", None)
         if not self.raised and id(uncaught) != self.stale and not hasattr(sys, "ps1"):
             self.raised = _reported(_from_exception(uncaught))
-        if not self.raised and self.spawn_file:
-            self.raised = _reported(_from_spawn_file(self.spawn_file))
+        self.raised = self.raised or _reported(self.swallowed())
         _C.announce(self.raised)
         # A forked child of multiprocessing goes from here to os._exit, past `atexit`.
         forked = multiprocessing.parent_process() is not None and not any(
@@ -106,9 +75,6 @@ class _Exit:
         here = threading.current_thread()
         if forked and all(thread.daemon or thread is here for thread in threading.enumerate()):
             self.leave()
-
-    def handlers_began(self) -> None:
-        self.due = True
 
     def leave(self) -> None:
         try:
@@ -125,21 +91,22 @@ class _AfterHandlers:
     """
 
     def __init__(self, steps: _Exit) -> None:
-        self.steps = steps
+        self.steps, self.due = steps, False
 
     def __del__(self) -> None:
-        if self.steps.due and os.getpid() == self.steps.process:
+        if self.due and os.getpid() == self.steps.process:
             self.steps.leave()
             _C.retire()
 
 
-def watch_exit() -> None:
+def watch_exit(swallowed: Callable[[], Raised | None]) -> None:
+    """`swallowed` finds an exception that ended the program, but that its launcher caught."""
     global _watched_process
     if _watched_process == os.getpid():
         return
     _watched_process = os.getpid()
-    steps = _Exit()
-    atexit.register(lambda last: last.steps.handlers_began(), _AfterHandlers(steps))
+    steps = _Exit(swallowed)
+    atexit.register(setattr, _AfterHandlers(steps), "due", True)
     with contextlib.suppress(RuntimeError):  # The main thread has ended already.
         threading._register_atexit(steps.main_thread_ended)  # type: ignore[attr-defined]
     if multiprocessing.parent_process() is not None:

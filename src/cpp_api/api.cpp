@@ -1,4 +1,3 @@
-#include <c10/util/ScopeExit.h>
 #include <unistd.h>
 
 #include <checked_nccl/checked_nccl.hpp>
@@ -7,7 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "c10d/process_group_checked.hpp"
+#include "c10d/new_group.hpp"
 #include "c10d/store_adapter.hpp"
 #include "core/base/text.hpp"
 #include "cpp_api/sites.hpp"
@@ -83,23 +82,6 @@ Ranks membersOf(const c10d::Backend& inner, const GroupOptions& options,
   return members;
 }
 
-/// The members agree on their GPUs first, since a backend cannot be woken while it connects.
-void agreeOnGpus(Job& job, ChannelSpec spec, Store& store, c10::Device device) {
-  spec.device.clear();
-  spec.checkCreation = true;
-  const std::shared_ptr<Channel> channel = job.open(spec);
-  const auto close = c10::make_scope_exit([&] { channel->close(std::nullopt); });
-  agreeOnCreation(*channel, &store, spec.name, {Gpu::cuda().identity(device), device.str()});
-}
-
-BackendPtr connected(BackendPtr backend, const std::optional<c10::Device>& device) {
-  if (device) {
-    backend->setBoundDeviceId(device);
-    backend->eagerConnectSingleDevice(*device);
-  }
-  return backend;
-}
-
 /// Returns the context that was in force.
 template <typename Change>
 ContextPtr changeContext(Change change) {
@@ -121,46 +103,40 @@ BackendPtr check(BackendPtr inner, c10::intrusive_ptr<c10d::Store> store,
                  const GroupOptions& options) {
   TORCH_CHECK_VALUE(inner && store, "checked_nccl: check() needs a backend and a store");
   startUp();
-  const Settings settings = Settings::fromEnvironment();
-  const auto adapter = std::make_shared<StoreAdapter>(std::move(store));
-  const Time timeout = clampedTime(options.timeout);
-  if (settings.enabled == false) {
-    if (!options.world) {
-      meet(*adapter,
-           settings.meetingOf(membersOf(*inner, options, nullptr), inner->getRank(), timeout),
-           nullptr);
-    }
-    return connected(std::move(inner), options.device);
-  }
+  Settings settings = Settings::fromEnvironment();
   const auto* world = dynamic_cast<const ProcessGroupChecked*>(options.world.get());
-  const Ranks members = membersOf(*inner, options, world);
+  const bool worldUnchecked = settings.enabled == false && options.world;
   const std::string backend = inner->getBackendName();
-  const Dialect dialect = dialectOf(backend);
-  const c10::DeviceType device = options.device    ? options.device->type()
-                                 : isNccl(dialect) ? c10::kCUDA
-                                                   : c10::kCPU;
-  const ChannelSpec spec{options.name, options.name, c10::DeviceTypeName(device, true), members,
-                         timeout};
-  std::shared_ptr<Job> job = world != nullptr ? world->channel()->job() : nullptr;
-  if (!job) {
-    for (const std::string& warning : settings.warnings) {
-      printLine("checked_nccl: warning: " + warning);
+  const bool nccl = isNccl(dialectOf(backend));
+  const c10::DeviceType device = options.device.value_or(nccl ? c10::kCUDA : c10::kCPU).type();
+  const Time timeout = clampedTime(options.timeout);
+  NewGroup group({.name = options.name,
+                  .description = options.name,
+                  .members = worldUnchecked ? options.ranks : membersOf(*inner, options, world),
+                  .index = static_cast<std::size_t>(inner->getRank()),
+                  .isWorld = !options.world,
+                  .met = world != nullptr,
+                  .timeout = timeout,
+                  .store = std::make_shared<StoreAdapter>(std::move(store)),
+                  .backends = {{device, backend, timeout}},
+                  .backendsExist = true},
+                 std::move(settings), world != nullptr ? world->channel()->job() : nullptr);
+  try {
+    group.open(nccl ? options.device : std::nullopt);
+    if (group.job()) {
+      inner = group.wrap(device, std::move(inner));
+      inner->setGroupUid(options.name);
     }
-    if (inner->getRank() == 0) {
-      printLine(cat("checked_nccl: checking is on: ", spec.device, " over ", printable(backend)));
-    }
-    job = Job::start(inner->getRank(), settings);
-    job->meet(*adapter, members, timeout, {.nccl = isNccl(dialect), .gloo = !isNccl(dialect)});
+    group.finish();
+  } catch (...) {
+    group.abandon();
+    throw;
   }
-  auto checked = c10::make_intrusive<ProcessGroupChecked>(
-      std::move(inner), job->open(spec),
-      BackendTraits{
-          .dialect = dialect, .device = device, .store = isNccl(dialect) ? adapter : nullptr});
-  checked->setGroupUid(options.name);
-  if (options.device && isNccl(dialect)) {
-    agreeOnGpus(*job, spec, *adapter, *options.device);
+  if (options.device) {
+    inner->setBoundDeviceId(options.device);
+    inner->eagerConnectSingleDevice(*options.device);
   }
-  return connected(std::move(checked), options.device);
+  return inner;
 }
 
 Scope Scope::label(const std::string& text) {

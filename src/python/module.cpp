@@ -1,14 +1,17 @@
 // checked_nccl._C. python/checked_nccl/_C.pyi describes it from Python's side.
+//
+// No binding takes the job's lock while it holds the GIL, since a thread that holds that lock may
+// be waiting for the GIL. So arguments are converted first, and then the GIL is released.
 
 #include <pybind11/chrono.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "c10d/graph_recording.hpp"
-#include "c10d/process_group_checked.hpp"
+#include "c10d/new_group.hpp"
 #include "c10d/store_adapter.hpp"
 #include "c10d/tensor_spec.hpp"
-#include "c10d/watchdog.hpp"
+#include "core/base/text.hpp"
 #include "os/exit_handler.hpp"
 #include "python/python_interpreter.hpp"
 #include "python/sites.hpp"
@@ -83,71 +86,81 @@ void bindContext(py::module_& module) {
   });
 }
 
-void bindJob(py::module_& module) {
-  py::class_<Settings>(module, "Settings")
-      .def(py::init(&Settings::fromEnvironment))
-      .def_readonly("enabled", &Settings::enabled)
-      .def_readonly("warnings", &Settings::warnings)
-      .def(
-          "compare",
-          [](const Settings& settings, StorePtr store, const Ranks& members, Rank rank,
-             Milliseconds timeout) {
-            StoreAdapter adapter(std::move(store));
-            meet(adapter, settings.meetingOf(members, rank, clampedTime(timeout)), nullptr);
-          },
-          Unlocked());
+/// Through `sys.stderr`, which notebooks and test runners replace.
+void printInPython(const std::string& line) {
+  const py::gil_scoped_acquire gil;
+  if (const py::object stream = py::module_::import("sys").attr("stderr"); !stream.is_none()) {
+    stream.attr("write")(line + "\n");
+    stream.attr("flush")();
+  }
+}
 
+std::unique_ptr<NewGroup> beginGroup(
+    const std::string& name, const py::str& description, const Ranks& members, std::size_t index,
+    bool isWorld, StorePtr store, Milliseconds timeout,
+    const std::vector<std::tuple<c10::Device, std::string, Milliseconds>>& backends,
+    const std::optional<std::shared_ptr<Job>>& running, bool met) {
+  GroupRequest request{name, text(description), members, index, isWorld, met, clampedTime(timeout)};
+  request.store = std::make_shared<StoreAdapter>(std::move(store));
+  request.print = printInPython;
+  for (const auto& [device, backend, own] : backends) {
+    request.backends.push_back({device.type(), backend, clampedTime(own)});
+  }
+  Settings settings = Settings::fromEnvironment();
+  const py::gil_scoped_release released;
+  return std::make_unique<NewGroup>(std::move(request), std::move(settings),
+                                    running.value_or(nullptr));
+}
+
+c10::intrusive_ptr<ProcessGroupChecked> wrapBackend(NewGroup& group, c10::Device device,
+                                                    const py::object& inner,
+                                                    bool barrierWaitsForGpu,
+                                                    const py::object& childOptions) {
+  BackendTraits traits{.owner = PythonInterpreter::instance().keep(inner),
+                       .barrierWaitsForGpu = barrierWaitsForGpu};
+  if (!childOptions.is_none()) {
+    traits.childOptions = [make = py::handle(childOptions),
+                           kept = PythonInterpreter::instance().keep(childOptions)] {
+      const py::gil_scoped_acquire gil;
+      return make().cast<OptionsPtr>();
+    };
+  }
+  const auto backend = inner.cast<BackendPtr>();
+  const py::gil_scoped_release released;
+  return group.wrap(device.type(), backend, std::move(traits));
+}
+
+void bindJob(py::module_& module) {
   py::class_<Job, std::shared_ptr<Job>>(module, "Job")
-      .def(py::init(&Job::start))
-      .def_property_readonly("over", &Job::over)
-      .def_property_readonly("meeting_id", &Job::meetingId)
-      .def_property_readonly("gloo_address", &Job::glooAddress)
+      .def("over", &Job::over, Unlocked())
+      .def("meeting_id", &Job::meetingId, Unlocked())
+      .def("gloo_address", &Job::glooAddress, Unlocked())
       .def("stats", &Job::stats, Unlocked())
-      .def("save_trace",
-           [](Job& job, const std::optional<std::string>& folder) {
-             const std::string& where = folder ? *folder : job.settings().reportDir;
-             const std::string path = saveTraceFile(where.empty() ? "." : where, job.trace());
-             return py::bytes(path);
-           })
-      .def("note_creation", [](Job& job, const std::string& name,
-                               Ranks members) { job.noteCreation(name, std::move(members)); })
       .def(
-          "meet",
-          [](Job& job, StorePtr store, const Ranks& members, Milliseconds timeout, bool nccl,
-             bool gloo) {
-            StoreAdapter adapter(std::move(store));
-            job.meet(adapter, members, clampedTime(timeout), {nccl, gloo});
+          "note_creation",
+          [](Job& job, const std::string& name, const Ranks& members) {
+            job.noteCreation(name, members);
           },
           Unlocked())
-      .def("open", [](Job& job, const std::string& name, const py::str& description,
-                      const std::string& device, const Ranks& members, Milliseconds timeout,
-                      bool checkCreation) {
-        return job.open(
-            {name, text(description), device, members, clampedTime(timeout), checkCreation});
+      .def("save_trace", [](Job& job, const std::optional<std::string>& folder) {
+        const std::string& where = folder ? *folder : job.settings().reportDir;
+        std::string path;
+        interpreter().unlocked(
+            [&] { path = saveTraceFile(where.empty() ? "." : where, job.trace()); });
+        return py::bytes(path);
       });
+
+  py::class_<NewGroup>(module, "NewGroup")
+      .def(py::init(&beginGroup))
+      .def_property_readonly("job", &NewGroup::job)
+      .def("open", &NewGroup::open, Unlocked())
+      .def("wrap", &wrapBackend)
+      .def("finish", &NewGroup::finish, Unlocked())
+      .def("abandon", &NewGroup::abandon, Unlocked());
 }
 
 void bindChannel(py::module_& module) {
   py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel")
-      .def(
-          "agree_on_creation",
-          [](Channel& channel, const std::optional<StorePtr>& store, const std::string& name,
-             const std::optional<c10::Device>& gpu, std::optional<bool> gpuChoice) {
-            StoreAdapter adapter(store.value_or(StorePtr()));
-            agreeOnCreation(channel, store ? &adapter : nullptr, name,
-                            gpu ? GpuClaim{Gpu::cuda().identity(*gpu), gpu->str()} : GpuClaim{},
-                            !gpuChoice   ? GpuChoice::Unasked
-                            : *gpuChoice ? GpuChoice::Chosen
-                                         : GpuChoice::NotChosen);
-            return channel.allChoseGpu();
-          },
-          Unlocked())
-      .def("abandon",
-           [](Channel& channel) {
-             const std::optional<Raised> raised = interpreter().raised();
-             const py::gil_scoped_release released;
-             channel.close(raised);
-           })
       .def(
           "set_purpose",
           [](const Channel& channel, const py::str& what, const py::str& model, std::string phase) {
@@ -155,14 +168,20 @@ void bindChannel(py::module_& module) {
                                           {text(what), text(model), std::move(phase)});
           })
       .def("set_model",
-           [](const Channel& channel, const py::str& name, std::uint64_t forwards,
-              std::uint64_t unsynced, std::uint64_t steps, std::uint64_t dropped, bool inNoSync,
-              bool evaluating, const py::list& unused, const py::list& twice) {
-             channel.job()->setModel({text(name), channel.group(), forwards, unsynced, steps,
-                                      dropped, inNoSync, evaluating, texts(unused), texts(twice)});
+           [](const Channel& channel, const py::str& name, std::array<std::uint64_t, 4> counts,
+              bool inNoSync, bool evaluating, const py::list& unused, const py::list& twice) {
+             const auto [forwards, unsynced, steps, dropped] = counts;
+             ModelState model{text(name), channel.group(), forwards,   unsynced,      steps,
+                              dropped,    inNoSync,        evaluating, texts(unused), texts(twice)};
+             const py::gil_scoped_release released;
+             channel.job()->setModel(std::move(model));
            })
-      .def("drop_model", [](const Channel& channel,
-                            const py::str& name) { channel.job()->dropModel(text(name)); })
+      .def("drop_model",
+           [](const Channel& channel, const py::str& name) {
+             const std::string model = text(name);
+             const py::gil_scoped_release released;
+             channel.job()->dropModel(model);
+           })
       .def("report_unreduced", [](Channel& channel, const py::str& why, const py::object& frames) {
         Call call{.op = Op::Unreduced, .flaw = {text(why)}};
         call.site = frames.is_none() ? interpreter().site() : makeSite(toStack(frames));
@@ -173,37 +192,11 @@ void bindChannel(py::module_& module) {
 
 py::object innerOf(const ProcessGroupChecked& self) { return py::cast(self.inner()); }
 
-c10::intrusive_ptr<ProcessGroupChecked> makeChecked(const py::object& object,
-                                                    std::shared_ptr<Channel> channel,
-                                                    const std::string& name,
-                                                    const std::string& device,
-                                                    const StorePtr& store, bool barrierWaitsForGpu,
-                                                    const py::object& childOptions) {
-  auto backend = object.cast<BackendPtr>();
-  // Not every backend has a name of its own, but "nccl" is registered for different ones.
-  const Dialect dialect = dialectOf(isNccl(dialectOf(name)) ? backend->getBackendName() : name);
-  BackendTraits traits{.dialect = dialect,
-                       .device = c10::Device(device).type(),
-                       .owner = PythonInterpreter::instance().keep(object),
-                       .store = isNccl(dialect) ? std::make_shared<StoreAdapter>(store) : nullptr,
-                       .barrierWaitsForGpu = barrierWaitsForGpu};
-  if (!childOptions.is_none()) {
-    traits.childOptions = [make = py::handle(childOptions),
-                           kept = PythonInterpreter::instance().keep(childOptions)] {
-      const py::gil_scoped_acquire gil;
-      return make().cast<OptionsPtr>();
-    };
-  }
-  return c10::make_intrusive<ProcessGroupChecked>(std::move(backend), std::move(channel),
-                                                  std::move(traits));
-}
-
 void bindBackend(py::module_& module) {
   using Checked = ProcessGroupChecked;
   py::class_<Checked, c10::intrusive_ptr<Checked>, c10d::Backend> type(module,
                                                                        "ProcessGroupChecked");
-  type.def(py::init(&makeChecked))
-      .def_property_readonly("inner", &Checked::inner)
+  type.def_property_readonly("inner", &Checked::inner)
       .def_property_readonly("channel", &Checked::channel)
       // Backend's own property would hide the fields that the inner class adds.
       .def_property_readonly(
@@ -212,22 +205,23 @@ void bindBackend(py::module_& module) {
                              [](Checked& self) { return isNccl(self.checker().traits().dialect); })
       .def("share_barriers", &Checked::shareBarriers)
       .def_property_readonly("shares_barriers", &Checked::sharesBarriers)
-      .def("announce_split", &Checked::announceSplit)
-      .def("announce_new_group",
-           [](Checked& self, const std::vector<int>& ranks, Milliseconds timeout) {
-             self.checker().agreeOnSplit(Op::SplittingNewGroup, ranks, timeout);
-           })
-      .def("claim_name_late",
-           [](Checked& self, const std::string& name, const py::str& description) {
-             self.checker().gpuPath().claimNameLate(name, text(description));
-           })
-      .def("connect_late",
-           [](Checked& self, c10::Device device) { self.checker().gpuPath().connectLate(device); })
+      .def("announce_split", &Checked::announceSplit, Unlocked())
+      .def(
+          "announce_new_group",
+          [](Checked& self, const std::vector<int>& ranks, Milliseconds timeout) {
+            self.checker().agreeOnSplit(Op::SplittingNewGroup, ranks, timeout);
+          },
+          Unlocked())
+      .def(
+          "connect_late",
+          [](Checked& self, c10::Device device) { self.checker().gpuPath().connectLate(device); },
+          Unlocked())
       .def("_set_default_timeout", &Checked::setTimeout, Unlocked())
 #ifndef HAS_Backend_addEphemeralTimeout
       .def("_add_ephemeral_timeout",
            [](Checked& self, Milliseconds extra) {
              innerOf(self).attr("_add_ephemeral_timeout")(extra);
+             const py::gil_scoped_release released;
              self.extendTimeout(extra);
            })
 #endif
@@ -285,11 +279,14 @@ PYBIND11_MODULE(_C, module) {
   module.def("leave", &leave);
   module.def("cuda_functions_found", &cudaFunctionsFound);
   module.def("gpu_in_use", [] { return Gpu::cuda().inUse(); });
-  module.def("skip_watchdog_abort", &watchdog::skipAbortBeforeEnding);
+  // The command has its own of these two, which tests compare with them.
+  module.def("rank_list", &rankList);
+  module.def("printable", &printable);
   module.def("retire", [] { PythonInterpreter::instance().retire(); });
   module.def("fail_exit_status", &process_exit::fail);
   module.def("announce", [](const py::object& description) {
     if (const std::optional<Raised> raised = toRaised(description)) {
+      const py::gil_scoped_release released;
       Job::announceAll(*raised);
     }
   });

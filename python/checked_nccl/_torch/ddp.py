@@ -5,21 +5,20 @@ It reads private parts of DDP. Where one is missing, the report is plainer and t
 
 import collections
 import contextlib
-import functools
 import re
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.nn.parallel import distributed as parallel
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from checked_nccl import _C, _leaving
-from checked_nccl._stacks import Frames
-from checked_nccl._torch import groups
+from checked_nccl import _C
+from checked_nccl._stacks import Frames, Raised
+from checked_nccl._torch import groups, native, patches
 from checked_nccl._torch.errors import CollectiveError
+from checked_nccl._torch.patches import Original
 
 _UNUSED = re.compile(r"Parameter indices which did not receive grad for rank \d+: ([\d ]+)")
 _TWICE = re.compile(r"Parameter at index (\d+).* has been marked as ready twice")
@@ -48,16 +47,12 @@ class Model:
 
     def publish(self) -> None:
         counts = (self.forwards, self.unsynced, self.steps, self.dropped + self.armed)
-        self.channel.set_model(
-            self.name,
-            *((0, 0, 0, 0) if self.joins else counts),  # Under Join they differ by design.
-            self.in_no_sync,
-            self.evaluating,
-            self.unused,
-            self.twice,
-        )
+        if self.joins:  # Under Join they differ by design.
+            counts = (0, 0, 0, 0)
+        modes = (self.in_no_sync, self.evaluating)
+        self.channel.set_model(self.name, counts, *modes, self.unused, self.twice)
 
-    def communicate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def communicate(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         """Run a part of DDP's forward pass, with its calls marked as this model's."""
         text = f"DDP model {self.name}, forward pass before step {self.steps + 1}"
         self.channel.set_purpose(text, self.name, "forward")
@@ -140,15 +135,13 @@ def _model_for(ddp: Any) -> Model | None:
             return model
     if channel is None or not hasattr(ddp, "_join_config"):
         return None
-    _watch_steps()
+    patches.apply("DDP model")
     model = _models[ddp] = Model(ddp, channel)
     return model
 
 
-@functools.cache
-def _watch_steps() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-    _leaving.observers.append(_explain)
+def watch_steps(register_hook: Original) -> None:
+    register_hook(_before_step)
 
 
 def _before_step(optimizer: torch.optim.Optimizer, _args: object, _kwargs: object) -> None:
@@ -162,7 +155,7 @@ def _before_step(optimizer: torch.optim.Optimizer, _args: object, _kwargs: objec
                 model.stop_if_unfinished("the optimizer could apply them")
 
 
-def _explain(raised: _leaving.Raised) -> None:
+def explain(raised: Raised) -> None:
     """DDP raises "marked ready twice" in the middle of backward(), where it cannot be caught."""
     message, frames = raised
     for model in list(_models.values()):
@@ -190,7 +183,7 @@ def non_finite_gradients(model_name: bytes) -> list[str]:
     ]
 
 
-def pre_forward(original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+def pre_forward(original: Original, ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
     model = _model_for(ddp)
     if model is None:
         return original(ddp, *args, **kwargs)
@@ -198,7 +191,7 @@ def pre_forward(original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs:
     return model.communicate(original, ddp, *args, **kwargs)
 
 
-def post_forward(original: Callable[..., Any], ddp: Any, output: Any) -> Any:
+def post_forward(original: Original, ddp: Any, output: Any) -> Any:
     model = _model_for(ddp)
     if model is None:
         return original(ddp, output)
@@ -210,15 +203,12 @@ def post_forward(original: Callable[..., Any], ddp: Any, output: Any) -> Any:
 
 
 def verify_parameters(
-    original: Callable[..., Any], group: Any, tensors: Sequence[torch.Tensor], *args: Any, **kw: Any
+    original: Original, group: Any, tensors: Sequence[torch.Tensor], *args: Any, **kw: Any
 ) -> Any:
     """Add the model's parameters to the fingerprint of the first calls that DDP makes."""
     module = getattr(sys._getframe(2).f_locals.get("self"), "module", None)
     named = module.named_parameters() if isinstance(module, torch.nn.Module) else ()
     by_id = {id(tensor): name for name, tensor in named}
     parameters = [(by_id.get(id(tensor), f"#{i}"), tensor) for i, tensor in enumerate(tensors)]
-    before = _C.swap_context(_C.extended_context(None, False, parameters))
-    try:
+    with native.marked(lambda c: c.extended_context(None, False, parameters)):
         return original(group, tensors, *args, **kw)
-    finally:
-        _C.swap_context(before)

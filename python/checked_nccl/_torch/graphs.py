@@ -1,20 +1,18 @@
 """Tells the checker which CUDA graph is being captured, and when it is replayed."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from checked_nccl import _C
+from checked_nccl._torch.patches import Original
 
-_Method = Callable[..., Any]
 
-
-def capture_begin(original: _Method, graph: Any, *args: Any, **kwargs: Any) -> None:
+def capture_begin(original: Original, graph: Any, *args: Any, **kwargs: Any) -> None:
     original(graph, *args, **kwargs)
     graph._checked_nccl_calls = _C.GraphRecording()
 
 
-def replay(original: _Method, graph: Any, *args: Any, **kwargs: Any) -> None:
+def replay(original: Original, graph: Any, *args: Any, **kwargs: Any) -> None:
     launch = functools.partial(original, graph, *args, **kwargs)
     if recording := getattr(graph, "_checked_nccl_calls", None):
         recording.replay(launch)
@@ -22,6 +20,6 @@ def replay(original: _Method, graph: Any, *args: Any, **kwargs: Any) -> None:
         launch()
 
 
-def reset(original: _Method, graph: Any) -> None:
+def reset(original: Original, graph: Any) -> None:
     graph._checked_nccl_calls = None
     original(graph)

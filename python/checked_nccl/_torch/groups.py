@@ -1,17 +1,17 @@
 """Puts the checker into a process group while torch makes it."""
 
 import functools
-import sys
-from dataclasses import dataclass, field
-from datetime import timedelta
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from checked_nccl import _C, _leaving
+from checked_nccl._torch import frames, patches, registry
 from checked_nccl._torch import inner as _inner
-from checked_nccl._torch import registry
 
 BackendType = dist.ProcessGroup.BackendType
 
@@ -46,13 +46,8 @@ def latest_job() -> _C.Job:
     return _world.job
 
 
-def _running_job() -> _C.Job | None:
-    return _world.job if _world.job and not _world.job.over else None
-
-
-def note_creation(name: str, members: list[int]) -> None:
-    if job := _running_job():
-        job.note_creation(name, members)
+def running_job() -> _C.Job | None:
+    return _world.job if _world.job and not _world.job.over() else None
 
 
 def checked_backend(group: dist.ProcessGroup, device: torch.device) -> Any:
@@ -76,126 +71,90 @@ def share_barriers(group: dist.ProcessGroup) -> None:
         cpu.share_barriers(gpu)
 
 
-@dataclass
+def set_timeout(original: patches.Original, timeout: Any, group: Any = None) -> None:
+    """Up to 2.13, this goes by a backend's class, and so passes over the checker."""
+    target = group or dist.distributed_c10d._get_default_group()
+    devices = target._device_types if isinstance(target, dist.ProcessGroup) else []
+    checked = [checked_backend(target, device) for device in devices]
+    for backend in filter(None, checked):
+        backend._set_default_timeout(timeout)
+    if not checked or not all(checked):
+        original(timeout, group)
+
+
 class NewGroup:
-    """One group in the making: `open`, then `make` and `attach` its backends, then `finish`."""
+    """Gathers torch's arguments for `_C.NewGroup`. `make` and `attach` backends within `making`."""
 
-    name: str
-    description: str
-    members: list[int]
-    """Global ranks; empty for the default group, as torch has it."""
-    index: int
-    size: int
-    store: dist.Store
-    timeout: timedelta
-    inner: dict[str, str]
-    """The inner backend's name for each device type."""
-    device_id: torch.device | None = None
-    options: Any = None
-    """The program's `pg_options`."""
-    like_nccl: bool = False
-    """It stands in for a group made as "nccl", although it may serve CPU tensors too."""
-    fresh_keys: bool = False
-    """The caller will put `meeting_id` into the inner backends' keys."""
-    meeting_id: int = 0
-    _channels: dict[str, _C.Channel] = field(default_factory=dict)
-    _checkers: dict[str, Any] = field(default_factory=dict)
-    _gloo_address: str = ""
-    _agreed: bool = False
-    """The members have agreed on making it."""
-    _late_gpu: torch.device | None = None
-    """NCCL would connect on this as it is made, but not every rank has begun to use a GPU."""
+    def __init__(
+        self,
+        given: frames.Given,
+        store: dist.Store,
+        inner: dict[str, str],
+        *,
+        like_nccl: bool = False,
+        fresh_keys: bool = False,
+    ) -> None:
+        """`inner` has the inner backend's name for each device type.
 
-    def open(self) -> None:
-        settings = _C.Settings()
-        default = not self.members
-        members = self.members or list(range(self.size))
-        rank = members[self.index]
-        job = None if default else _running_job()
-        if job is None:
-            self._greet(settings, first=self.index == 0)
-        if settings.enabled is False:
-            if default:
-                settings.compare(self.store, members, rank, self.timeout)
-            return
-        if job is None:
-            job = _world.job = _C.Job(rank, settings)
-            _world.whole, _world.fresh_keys, _world.kept_store = default, self.fresh_keys, None
-            _leaving.watch_exit()
-        nccl = [backend.startswith("nccl") for backend in self.inner.values()]
-        if any(nccl):
-            _C.skip_watchdog_abort()
-        if default or not _world.whole:
-            job.meet(self.store, members, self.timeout, any(nccl), not all(nccl))
-        self.meeting_id, self._gloo_address = job.meeting_id, job.gloo_address
+        A group that is `like_nccl` stands in for one made as "nccl", though it may serve the CPU.
+        With `fresh_keys`, the caller puts the job's `meeting_id` into the inner backends' keys.
+        """
+        patches.apply("checked group")
+        self.inner, self.like_nccl = inner, like_nccl
+        listed, index = list(given["global_ranks_in_group"]), given["group_rank"]
+        members = listed or list(range(given["group_size"]))  # torch lists none for the world.
+        device_id, options = given["device_id"], given["backend_options"]
+        self.gpu = _inner.eager_gpu(inner.get("cuda", ""), device_id, options, members[index])
+        may_need_no_gpu = like_nccl and "cpu" in inner and not device_id
+        self.may_wait = may_need_no_gpu and options is None and _inner.can_connect_late()
+        self.late_gpu: torch.device | None = None
+        """NCCL would connect on this as it is made, but not every rank has begun to use a GPU."""
 
-        def open_channel(device: str, backend: str) -> _C.Channel:
-            # Making a Gloo group waits for all its members anyway. Making an NCCL group does not.
-            blocks = backend == "gloo"
-            timeout = registry.timeout_for(backend, self.timeout)
-            return job.open(self.name, self.description, device, members, timeout, blocks)
+        name, description = given["group_name"], given["group_desc"] or ""
+        timeout = given["timeout"]
+        backends = [
+            (torch.device(d), b, registry.timeout_for(b, timeout)) for d, b in inner.items()
+        ]
+        running = running_job() if listed else None
+        met = running is not None and _world.whole
+        self.native = _C.NewGroup(
+            name, description, members, index, not listed, store, timeout, backends, running, met
+        )
+        self.job = self.native.job
+        if self.job and not running:
+            _world.job, _world.kept_store = self.job, None
+            _world.whole, _world.fresh_keys = not listed, fresh_keys
+            _leaving.watch_exit(frames.swallowed_by_spawn())
 
-        for device, backend in self.inner.items():
-            if backend not in self._channels:
-                self._channels[backend] = open_channel(device, backend)
-        # A backend cannot be woken while it connects, so the members first agree in another lane.
-        gpu = _inner.eager_gpu(self.inner.get("cuda", ""), self.device_id, self.options, rank)
-        if gpu or ("gloo" in self._channels and not default):
-            self._agree(open_channel("", "gloo"), gpu)
-
-    def _agree(self, lane: _C.Channel, gpu: torch.device | None) -> None:
-        may_need_no_gpu = self.like_nccl and "cpu" in self.inner and not self.device_id
-        may_wait = may_need_no_gpu and self.options is None and _inner.can_connect_late()
-        ready = not may_wait or _C.gpu_in_use()
+    @contextmanager
+    def making(self) -> Iterator[None]:
         try:
-            all_ready = lane.agree_on_creation(self.store, self.name, gpu if ready else None, ready)
-        finally:
-            lane.abandon()
-        self._agreed, self._late_gpu = True, None if all_ready else gpu
+            if not self.native.open(self.gpu, not self.may_wait or _C.gpu_in_use()):
+                self.late_gpu = self.gpu
+            yield
+            self.native.finish()
+        except BaseException:
+            self.native.abandon()
+            raise
 
     def make(self, backend: str, common: Any, options: Any, split_from: Any) -> Any:
-        if backend == "gloo" and self._gloo_address:
-            return _inner.make_gloo_at(self._gloo_address, common)
-        if backend == self.inner.get("cuda") and self._late_gpu:
+        if backend == "gloo" and self.job and (address := self.job.gloo_address()):
+            return _inner.make_gloo_at(address, common)
+        if backend == self.inner.get("cuda") and self.late_gpu:
             return _inner.make_unconnected(backend, common, options)
         return _inner.make(backend, common, options, split_from)
 
-    def finish(self) -> None:
-        """Wait for all members to connect, as one that left now would break Gloo for the rest."""
-        if "gloo" in self._channels:
-            self._channels["gloo"].agree_on_creation(None, self.name, None, None)
-
-    def _greet(self, settings: _C.Settings, *, first: bool) -> None:
-        lines = [f"warning: {warning}" for warning in settings.warnings]
-        if first:
-            # Gloo can take CUDA tensors too, which few programs mean it to.
-            shown = [pair for pair in self.inner.items() if pair[0] == "cpu" or pair[1] != "gloo"]
-            over = ", ".join(" over ".join(pair) for pair in shown or self.inner.items())
-            state = "off (CHECKED_NCCL=0)" if settings.enabled is False else "on"
-            lines.append(f"checking is {state}: {over}")
-        if sys.stderr is not None:
-            sys.stderr.write("".join(f"checked_nccl: {line}\n" for line in lines))
-            sys.stderr.flush()
-
     def wrap(self, device: str, inner: Any) -> Any:
         """The checker for `inner`; or `inner` itself where checking is off."""
-        backend = self.inner.get(device)
-        if backend is None or backend not in self._channels:
+        if self.job is None or device not in self.inner:
             return inner
-        if backend not in self._checkers:
-            # The checker takes the place of the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL adds.
-            inner = getattr(inner, "wrapped_pg", inner)
-            channel = self._channels[backend]
-            beside_nccl = self.like_nccl and device == "cpu"
-            for_child = None
-            if beside_nccl and backend == "gloo":  # torch would split it with NCCL's options.
-                for_child = functools.partial(_inner.gloo_options, inner)
-            checker = self._checkers[backend] = _C.ProcessGroupChecked(
-                inner, channel, backend, device, self.store, beside_nccl, for_child
-            )
-            if checker.over_nccl and len(self.members) > 1 and not self._agreed:
-                checker.claim_name_late(self.name, self.description)
-        return self._checkers[backend]
+        # The checker takes the place of the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL adds.
+        inner = getattr(inner, "wrapped_pg", inner)
+        beside_nccl = self.like_nccl and device == "cpu"
+        for_child = None
+        if beside_nccl and self.inner[device] == "gloo":  # torch would pass NCCL's options.
+            for_child = functools.partial(_inner.gloo_options, inner)
+        return self.native.wrap(torch.device(device), inner, beside_nccl, for_child)
 
     def attach(self, group: dist.ProcessGroup, device: torch.device, kind: Any, inner: Any) -> None:
         backend = self.wrap(device.type, inner)
@@ -203,11 +162,6 @@ class NewGroup:
             register_gloo(group, device, backend)
         else:
             group._register_backend(device, kind, backend)
-        if device.type == "cuda" and self._late_gpu:
+        if device.type == "cuda" and self.late_gpu:
             _inner.allow_connecting(inner)
-            backend.connect_late(self._late_gpu)
-
-    def abandon(self) -> None:
-        """Close what `open` opened, because making the group has failed."""
-        for channel in self._channels.values():
-            channel.abandon()
+            backend.connect_late(self.late_gpu)

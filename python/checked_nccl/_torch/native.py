@@ -4,7 +4,10 @@ import functools
 import os
 import sysconfig
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 _REBUILD = (
     "Build it again for this torch: run `pip install --force-reinstall --no-deps --no-cache-dir .` "
@@ -34,9 +37,9 @@ def load() -> None:
         raise ImportError(f"checked_nccl cannot be loaded: {error}. {_REBUILD}") from error
 
     from checked_nccl import _leaving, _stacks
-    from checked_nccl._torch import ddp as _ddp
-    from checked_nccl._torch import errors
+    from checked_nccl._torch import ddp, errors, frames
 
+    _leaving.observers.append(ddp.explain)
     _C.configure(
         [f"{Path(torch.__file__).parent}{os.sep}", f"{here}{os.sep}"],
         sysconfig.get_path("stdlib") + os.sep,
@@ -44,6 +47,19 @@ def load() -> None:
         errors.CollectiveError,
         _leaving.current_exception,
         _stacks.threads,
-        _stacks.fsdp_purpose,
-        _ddp.non_finite_gradients,
+        frames.fsdp_purpose,
+        ddp.non_finite_gradients,
     )
+
+
+@contextmanager
+def marked(extend: Callable[[Any], Any]) -> Iterator[None]:
+    """Give this thread's calls the context that `extend` makes with the compiled module."""
+    load()
+    from checked_nccl import _C
+
+    before = _C.swap_context(extend(_C))
+    try:
+        yield
+    finally:
+        _C.swap_context(before)

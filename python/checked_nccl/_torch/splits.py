@@ -1,7 +1,6 @@
 """NCCL makes some groups by splitting another's communicator, which is a call of all its ranks."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,14 +9,16 @@ from torch.distributed import distributed_c10d as c10d
 
 from checked_nccl import _C
 from checked_nccl._torch import groups, registry
+from checked_nccl._torch.patches import Original
 
-_Function = Callable[..., Any]
 _CUDA = torch.device("cuda")
 
 
 def announce_new_group(given: dict[str, Any]) -> None:
-    """Check a `new_group`, if it will split the default group, before anything can block."""
+    """Record a `new_group`. If it will split the default group, check it before it can block."""
     world, members = c10d._get_default_group(), list(given["global_ranks_in_group"])
+    if job := groups.running_job():
+        job.note_creation(given["group_name"], members)
     parent = groups.checked_backend(world, _CUDA)
     if parent is None or not world.bound_device_id or not parent.over_nccl:
         return
@@ -25,7 +26,7 @@ def announce_new_group(given: dict[str, Any]) -> None:
     source = c10d._get_split_source(world, *[given["backend"]] * asks_for_backend)
     backend = str(c10d.BackendConfig(given["backend"]).get_device_backend_map().get("cuda"))
     over_nccl = registry.registered.get(backend, {}).get("cuda", backend).startswith("nccl")
-    lazy = getattr(given.get("backend_options"), "lazy_init", False)
+    lazy = getattr(given["backend_options"], "lazy_init", False)
     # torch has the ranks outside the group take part, whether or not its members will.
     if source and not lazy and (over_nccl or world.rank() not in members):
         parent.announce_new_group(members, given["timeout"])
@@ -35,18 +36,18 @@ def unwrapped(backend: Any) -> Any:
     return backend.inner if isinstance(backend, _C.ProcessGroupChecked) else backend
 
 
-def split_source(original: _Function, *args: Any, **kwargs: Any) -> Any:
+def split_source(original: Original, *args: Any, **kwargs: Any) -> Any:
     """A new NCCL communicator can only be split from a real one."""
     return unwrapped(original(*args, **kwargs))
 
 
-def supports_encryption(original: _Function, backend: Any) -> Any:
+def supports_encryption(original: Original, backend: Any) -> Any:
     """torch goes by the name of the backend's type."""
     return original(unwrapped(backend))
 
 
 def split_group(
-    original: _Function, parent: dist.ProcessGroup, ranks: list[int], *args: Any, **kwargs: Any
+    original: Original, parent: dist.ProcessGroup, ranks: list[int], *args: Any, **kwargs: Any
 ) -> Any:
     on_gpu = groups.checked_backend(parent, _CUDA)
     devices = kwargs.get("device_types")

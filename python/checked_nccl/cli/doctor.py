@@ -56,7 +56,13 @@ def _installation() -> bool:
         native.load()
     except ImportError as error:
         return _row("compiled module", str(error), False)
-    return _row("compiled module", "it loads", True)
+    _row("compiled module", "it loads", True)
+    from checked_nccl._torch.patches import PATCHES, attempt
+
+    rows = dict.fromkeys(patch for listed in PATCHES.values() for patch in listed)
+    unmet = [(patch, why) for patch in rows if (why := attempt(patch))]
+    lines = [f"{why}, so {patch.lost or 'jobs cannot be checked'}" for patch, why in unmet]
+    return _row("torch patches", "\n".join(lines) or "all apply", all(p.lost for p, _ in unmet))
 
 
 def _devices() -> list[str]:

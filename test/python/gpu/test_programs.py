@@ -28,7 +28,8 @@ def assert_ends(job, expected):
 
 def assert_checked(job, function):
     expected = function.expected
-    assert "checking is on" in job.wait().output(0), str(job)
+    # A group whose making fails gets no wrapper, and so no greeting.
+    assert "checking is on" in job.wait().output(0) or expected.kind == "invalid_call", str(job)
     if expected.kind:
         lines, first = inspect.getsourcelines(function)
         told = [rank for rank, code in enumerate(job.codes) if code in TOLD]

@@ -1,0 +1,53 @@
+"""What torch tells nobody, and is read from the frames of its functions."""
+
+import pickle
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from checked_nccl._stacks import Raised
+from checked_nccl._torch.patches import unfit
+
+_FRAME_LINE = re.compile(r'^  File "(.*)", line (\d+), in (.*)\n(?:    .*\n)*', re.MULTILINE)
+
+
+class Given(dict[str, Any]):
+    """The arguments, and perhaps the other locals, of the function that makes a group."""
+
+    def __missing__(self, name: str) -> Any:
+        raise unfit(f"its _new_process_group_helper has no variable {name!r}")
+
+
+def _locals_named(name: str, file: str) -> Iterator[Any]:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_filename.endswith(file):
+            yield frame.f_locals.get(name)
+
+
+def fsdp_purpose() -> str:
+    """Name the FSDP2 module that the calling thread is communicating for."""
+    for group in _locals_named("self", "_fsdp_param_group.py"):
+        if hasattr(group, "_module_fqn"):
+            kinds = ", ".join(type(module).__name__ for module in getattr(group, "modules", ()))
+            return f"FSDP module {group._module_fqn or '(root)'} ({kinds})"
+    return ""
+
+
+def swallowed_by_spawn() -> Callable[[], Raised | None]:
+    """torch.multiprocessing.spawn swallows a child's exception, but leaves it in a file."""
+    path = next(_locals_named("error_file", "torch/multiprocessing/spawn.py"), None)
+    return lambda: _from_spawn_file(path) if path else None
+
+
+def _from_spawn_file(path: str) -> Raised | None:
+    try:
+        with open(path, "rb") as file:
+            text: str = pickle.load(file)
+    except (OSError, EOFError, pickle.UnpicklingError):
+        return None
+    text = text.rpartition("Traceback (most recent call last):")[2]
+    lines = list(_FRAME_LINE.finditer(text))
+    frames = [(line[1], int(line[2]), line[3]) for line in reversed(lines)]
+    return (text[lines[-1].end() :].strip(), frames) if lines else None

@@ -1,0 +1,127 @@
+#include "c10d/new_group.hpp"
+
+#include <torch/version.h>
+
+#include "c10d/watchdog.hpp"
+#include "core/base/text.hpp"
+
+namespace checked_nccl {
+
+NewGroup::NewGroup(GroupRequest request, Settings settings, std::shared_ptr<Job> running)
+    : request_(std::move(request)), settings_(std::move(settings)), joined_(running != nullptr) {
+  if (!joined_) {
+    for (const std::string& warning : settings_.warnings) {
+      request_.print("checked_nccl: warning: " + warning);
+    }
+  }
+  if (settings_.enabled != false) {
+    job_ =
+        joined_ ? std::move(running) : Job::start(request_.members.at(request_.index), settings_);
+  }
+}
+
+bool NewGroup::open(const std::optional<c10::Device>& gpu, bool ready) {
+  const Ranks& members = request_.members;
+  if (!job_) {
+    greet("off (CHECKED_NCCL=0)");
+    if (request_.isWorld) {  // A rank that has checking on would wait for this one.
+      const Rank self = members.at(request_.index);
+      meet(*request_.store, settings_.meetingOf(members, self, request_.timeout), nullptr);
+    }
+    return true;
+  }
+  Carriers carriers{.nccl = false, .gloo = false};
+  for (const InnerBackend& backend : request_.backends) {
+    (isNccl(dialectOf(backend.name)) ? carriers.nccl : carriers.gloo) = true;
+  }
+  if (carriers.nccl && !request_.backendsExist) {
+    watchdog::skipAbortBeforeEnding();
+  }
+  if (!request_.met) {
+    job_->meet(*request_.store, members, request_.timeout, carriers);
+  }
+  for (const auto& [device, name, timeout] : request_.backends) {
+    if (!channels_.contains(name)) {
+      // Making a Gloo group waits for all its members anyway. Making an NCCL group does not.
+      const bool blocks = name == "gloo" && !request_.backendsExist;
+      channels_.emplace(name, openChannel(c10::DeviceTypeName(device, true), timeout, blocks));
+    }
+  }
+  if (!gpu && (request_.isWorld || !awaitsGloo())) {
+    return true;
+  }
+  // A backend cannot be woken while it connects, so the members first agree in another lane.
+  agreement_ = openChannel("", request_.timeout, true);
+  agreeOnCreation(*agreement_, request_.store.get(), request_.name,
+                  gpu && ready ? GpuClaim{Gpu::cuda().identity(*gpu), gpu->str()} : GpuClaim{},
+                  ready ? GpuChoice::Chosen : GpuChoice::NotChosen);
+  const bool allReady = agreement_->allChoseGpu();
+  agreement_->close(std::nullopt);
+  return allReady;
+}
+
+c10::intrusive_ptr<ProcessGroupChecked> NewGroup::wrap(c10::DeviceType device, BackendPtr inner,
+                                                       BackendTraits traits) {
+  const auto backend = std::ranges::find(request_.backends, device, &InnerBackend::device);
+  TORCH_INTERNAL_ASSERT(job_ && backend != request_.backends.end());
+  const std::string& name = backend->name;
+  if (!checkers_.contains(name)) {
+    // Not every backend has a name of its own, but "nccl" is registered for different ones.
+    traits.dialect = dialectOf(isNccl(dialectOf(name)) ? inner->getBackendName() : name);
+    traits.device = device;
+    traits.store = isNccl(traits.dialect) ? request_.store : nullptr;
+    const bool nameUnclaimed = traits.store && !request_.isWorld && !agreement_ &&
+                               !request_.backendsExist && request_.members.size() > 1;
+    checkers_.emplace(name, c10::make_intrusive<ProcessGroupChecked>(
+                                std::move(inner), channels_.at(name), std::move(traits)));
+    if (nameUnclaimed) {
+      checkers_.at(name)->checker().gpuPath().claimNameLate(request_.name, request_.description);
+    }
+  }
+  return checkers_.at(name);
+}
+
+void NewGroup::finish() {
+  for (const auto& [name, channel] : channels_) {
+    TORCH_CHECK(checkers_.contains(name), "checked_nccl: torch ", TORCH_VERSION, " made the ", name,
+                " backend where it cannot be wrapped, so the group would not be checked");
+  }
+  if (job_) {
+    greet("on");
+  }
+  if (awaitsGloo()) {  // A member that left before all had connected would break Gloo for the rest.
+    agreeOnCreation(*channels_.at("gloo"), nullptr, request_.name);
+  }
+}
+
+void NewGroup::abandon() {
+  const std::optional<Raised> raised = interpreter().raised();
+  if (agreement_) {
+    agreement_->close(raised);
+  }
+  for (const auto& [name, channel] : channels_) {
+    channel->close(raised);
+  }
+}
+
+std::shared_ptr<Channel> NewGroup::openChannel(const std::string& device, Time timeout,
+                                               bool checkCreation) {
+  return job_->open(
+      {request_.name, request_.description, device, request_.members, timeout, checkCreation});
+}
+
+void NewGroup::greet(std::string_view state) const {
+  std::vector<std::string> shown;
+  std::vector<std::string>
+      unlikely;  // Gloo can take CUDA tensors too, which few programs mean it to.
+  for (const auto& [device, name, timeout] : request_.backends) {
+    (device != c10::kCPU && name == "gloo" ? unlikely : shown)
+        .push_back(cat(c10::DeviceTypeName(device, true), " over ", printable(name)));
+  }
+  if (!joined_ && request_.index == 0) {
+    request_.print(
+        cat("checked_nccl: checking is ", state, ": ", join(shown.empty() ? unlikely : shown)));
+  }
+}
+
+}  // namespace checked_nccl

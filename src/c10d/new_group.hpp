@@ -1,0 +1,67 @@
+#pragma once
+
+#include <map>
+
+#include "c10d/process_group_checked.hpp"
+
+namespace checked_nccl {
+
+struct InnerBackend {
+  c10::DeviceType device;
+  std::string name;  ///< Devices whose backends have one name are served by one backend.
+  Time timeout;
+};
+
+struct GroupRequest {
+  std::string name;
+  std::string description;
+  Ranks members;
+  std::size_t index = 0;  ///< This rank's place among the members.
+  bool isWorld = false;
+  bool met = false;  ///< The running job knows how to reach every member.
+  Time timeout = kForever;
+  std::shared_ptr<Store> store;
+  std::vector<InnerBackend> backends;
+  /// The program has made the backends itself. So they cannot block or find a wrong partner any
+  /// more, and members may wrap their groups in any order: only a GPU is left to agree on.
+  bool backendsExist = false;
+  std::function<void(const std::string&)> print = printLine;
+};
+
+/// One group in the making: `open`, `wrap` each backend, then `finish`; or `abandon` if any step
+/// throws. Under CHECKED_NCCL=0 there is no job, and nothing to wrap. For one thread.
+class NewGroup {
+ public:
+  /// Joins the `running` job, or starts one if that is null.
+  NewGroup(GroupRequest request, Settings settings, std::shared_ptr<Job> running);
+
+  const std::shared_ptr<Job>& job() const { return job_; }
+
+  /// Meets the members and opens the channels. NCCL is about to connect on `gpu`, unless a member
+  /// is not `ready` for that. Returns whether all are.
+  bool open(const std::optional<c10::Device>& gpu, bool ready = true);
+
+  /// The checker of the backend that serves `device`. `traits` has what only the caller knows.
+  c10::intrusive_ptr<ProcessGroupChecked> wrap(c10::DeviceType device, BackendPtr inner,
+                                               BackendTraits traits = {});
+
+  /// Throws if a backend has not been wrapped.
+  void finish();
+  void abandon();
+
+ private:
+  std::shared_ptr<Channel> openChannel(const std::string& device, Time timeout, bool checkCreation);
+  bool awaitsGloo() const { return !request_.backendsExist && channels_.contains("gloo"); }
+  void greet(std::string_view state) const;
+
+  const GroupRequest request_;
+  const Settings settings_;
+  const bool joined_;
+  std::shared_ptr<Job> job_;
+  std::shared_ptr<Channel>
+      agreement_;  ///< Where the members agree on making the group, if they do.
+  std::map<std::string, std::shared_ptr<Channel>> channels_;  ///< By the backend's name.
+  std::map<std::string, c10::intrusive_ptr<ProcessGroupChecked>> checkers_;
+};
+
+}  // namespace checked_nccl
