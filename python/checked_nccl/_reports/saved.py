@@ -1,33 +1,38 @@
-"""Reads the reports and traces that ranks have saved, and checks every field that is used."""
+"""Reads the reports and traces that ranks have saved.
 
+The records here describe the files: a field is a key, whose value is checked against the field's
+type. A key may be absent or null if its field has a default.
+"""
+
+import functools
 import json
 import stat
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from types import UnionType
+from typing import Any, get_args, get_origin
 
 FORMAT = 1
 LARGEST_FILE = 64 << 20
 MOST_RANKS = 1 << 20
 
-_T = TypeVar("_T")
-_KINDS = {str: "text", int: "a whole number", bool: "true or false", list: "a list"}
+_TYPES = {str: "text", int: "a whole number", bool: "true or false", list: "a list"}
 
 
 class BadFileError(Exception):
     """The message goes after the file's name."""
 
 
-class Frame(NamedTuple):
+@dataclass(frozen=True)
+class Frame:
     file: str
     line: int
     function: str
-    library: bool
+    library: bool = False
 
-    @property
-    def place(self) -> str:
-        return f"{self.file.rpartition('/')[2]}:{self.line}"
+    def __str__(self) -> str:
+        return f"{self.file.rpartition('/')[2]}:{self.line} in {self.function}"
 
 
 Stack = tuple[Frame, ...]
@@ -38,28 +43,39 @@ def own_frame(stack: Stack) -> Frame | None:
     return next((frame for frame in stack if not frame.library), stack[0] if stack else None)
 
 
-class Row(NamedTuple):
+@dataclass
+class Row:
     """Ranks that did the same, in a report. Those that made no call have an empty `call`."""
 
-    ranks: list[int]
-    op: str
-    call: str
-    purpose: str
-    stack: Stack
+    ranks: tuple[int, ...] = ()
+    op: str = ""
+    call: str = ""
+    purpose: str = ""
+    stack: Stack = ()
+
+
+@dataclass
+class Past:
+    seq: int
+    calls: tuple[Row, ...] = ()
 
 
 @dataclass
 class Report:
-    path: Path
     kind: str
-    warning: bool
-    suspects: list[int]
+    severity: str
     group: str
-    seq: int | None
-    rows: list[Row]
-    history: dict[int, list[Row]]
     text: str
-    data: dict[str, Any]
+    suspects: tuple[int, ...] = ()
+    seq: int | None = None
+    calls: tuple[Row, ...] = ()
+    absent: tuple[Row, ...] = ()
+    history: tuple[Past, ...] = ()
+    path: Path = field(init=False)
+
+    @property
+    def warning(self) -> bool:
+        return self.severity == "warning"
 
     @property
     def id(self) -> str:
@@ -70,15 +86,18 @@ class Report:
         return self.text.partition("\n")[0]
 
 
-class Call(NamedTuple):
-    seq: int | None
+@dataclass
+class Call:
     op: str
     call: str
-    purpose: str
-    stack: Stack
     site_key: str
     fingerprint: str
     vote: str
+    seq: int | None = None
+    purpose: str = ""
+    stack: Stack = ()
+    """In a trace, it is looked up by `site`."""
+    site: int | None = None
     label: str = ""
     peer: int | None = None
     bytes: int | None = None
@@ -94,145 +113,66 @@ class Group:
     id: str
     name: str
     device: str
-    ranks: list[int]
-    failed: bool
-    calls: list[Call]
+    ranks: tuple[int, ...] = ()
+    failed: bool = False
+    calls: tuple[Call, ...] = ()
 
 
 @dataclass
 class Trace:
-    path: Path
     job: str
     rank: int
     world_size: int
-    host: str
-    reports: list[str]
     saved_ns: int
-    groups: list[Group]
+    host: str = ""
+    reports: tuple[str, ...] = ()
+    sites: tuple[Stack, ...] = ()
+    groups: tuple[Group, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.rank < 0 or not 0 < self.world_size <= MOST_RANKS:
+            raise _damaged(f"it claims to be from rank {self.rank} of {self.world_size}")
+        for call in (call for group in self.groups for call in group.calls):
+            if call.site is None or not 0 <= call.site < len(self.sites):
+                raise _damaged(f'"site" is {call.site}, which is not in "sites"')
+            call.stack = self.sites[call.site]
 
 
-@dataclass
-class Saved:
-    reports: list[Report] = field(default_factory=list)
-    """Oldest first."""
-    jobs: dict[str, dict[int, Trace]] = field(default_factory=dict)
-    """Each job's traces, by rank."""
-    problems: list[str] = field(default_factory=list)
+def _damaged(how: str) -> BadFileError:
+    return BadFileError(f"is damaged: {how}")
 
 
-def _checked(value: Any, key: str, kind: type[_T]) -> _T:
+def _checked(kind: type, key: str, value: Any) -> Any:
     if type(value) is not kind:
-        raise BadFileError(f'is damaged: "{key}" should be {_KINDS.get(kind, "an object")}')
+        raise _damaged(f'"{key}" should be {_TYPES.get(kind, "an object")}')
     if isinstance(value, int) and abs(value) >> 64:
-        raise BadFileError(f'is damaged: "{key}" is out of range')
+        raise _damaged(f'"{key}" is out of range')
     return value
 
 
-def _need(record: dict[str, Any], key: str, kind: type[_T]) -> _T:
-    if key not in record:
-        raise BadFileError(f'is damaged: "{key}" is missing')
-    return _checked(record[key], key, kind)
+@functools.cache
+def _reader(kind: Any, key: str) -> Callable[[Any], Any]:
+    """Makes a value of this type from the JSON under `key`."""
+    if get_origin(kind) is UnionType:  # With None, which is the field's default.
+        return _reader(get_args(kind)[0], key)
+    if get_origin(kind) is tuple:
+        item = _reader(get_args(kind)[0], f"{key}[]")
+        return lambda value: tuple(map(item, _checked(list, key, value)))
+    if not (isinstance(kind, type) and is_dataclass(kind)):
+        return functools.partial(_checked, kind, key)
+    keys: list[Any] = [each for each in fields(kind) if each.init]
+    parts = [(each.name, _reader(each.type, each.name), each.default) for each in keys]
 
+    def record(value: Any) -> Any:
+        data, values = _checked(dict, key, value), []
+        for name, part, default in parts:
+            if default is MISSING and name not in data:
+                raise _damaged(f'"{name}" is missing')
+            given = default is MISSING or data.get(name) is not None
+            values.append(part(data[name]) if given else default)
+        return kind(*values)
 
-def _maybe(record: dict[str, Any], key: str, kind: type[_T]) -> _T | None:
-    value = record.get(key)
-    return None if value is None else _checked(value, key, kind)
-
-
-def _each(record: dict[str, Any], key: str, kind: type[_T]) -> list[_T]:
-    items = _maybe(record, key, list) or []
-    return [_checked(item, f"{key}[]", kind) for item in items]
-
-
-def _stack(frames: list[Any]) -> Stack:
-    return tuple(
-        Frame(
-            _need(frame, "file", str),
-            _need(frame, "line", int),
-            _need(frame, "function", str),
-            bool(_maybe(frame, "library", bool)),
-        )
-        for frame in (_checked(frame, "stack[]", dict) for frame in frames)
-    )
-
-
-def _rows(record: dict[str, Any], key: str) -> list[Row]:
-    return [
-        Row(
-            _each(row, "ranks", int),
-            _maybe(row, "op", str) or "",
-            _maybe(row, "call", str) or "",
-            _maybe(row, "purpose", str) or "",
-            _stack(_maybe(row, "stack", list) or []),
-        )
-        for row in _each(record, key, dict)
-    ]
-
-
-def _report(path: Path, data: dict[str, Any]) -> Report:
-    history = _each(data, "history", dict)
-    return Report(
-        path=path,
-        kind=_need(data, "kind", str),
-        warning=_need(data, "severity", str) == "warning",
-        suspects=_each(data, "suspects", int),
-        group=_need(data, "group", str),
-        seq=_maybe(data, "seq", int),
-        rows=_rows(data, "calls") + _rows(data, "absent"),
-        history={_need(past, "seq", int): _rows(past, "calls") for past in history},
-        text=_need(data, "text", str),
-        data=data,
-    )
-
-
-def _call(call: dict[str, Any], sites: list[Stack]) -> Call:
-    site = _need(call, "site", int)
-    if not 0 <= site < len(sites):
-        raise BadFileError(f'is damaged: "site" is {site}, which is not in "sites"')
-    return Call(
-        seq=_maybe(call, "seq", int),
-        op=_need(call, "op", str),
-        call=_need(call, "call", str),
-        purpose=_maybe(call, "purpose", str) or "",
-        stack=sites[site],
-        site_key=_need(call, "site_key", str),
-        fingerprint=_need(call, "fingerprint", str),
-        vote=_need(call, "vote", str),
-        label=_maybe(call, "label", str) or "",
-        peer=_maybe(call, "peer", int),
-        bytes=_maybe(call, "bytes", int),
-        made_ns=_need(call, "made_ns", int),
-        agreed_ns=_maybe(call, "agreed_ns", int),
-        ended_ns=_maybe(call, "ended_ns", int),
-    )
-
-
-def _trace(path: Path, data: dict[str, Any]) -> Trace:
-    rank, world_size = _need(data, "rank", int), _need(data, "world_size", int)
-    if rank < 0 or not 0 < world_size <= MOST_RANKS:
-        raise BadFileError(f"is damaged: it claims to be from rank {rank} of {world_size}")
-    sites = [_stack(frames) for frames in _each(data, "sites", list)]
-    groups = [
-        Group(
-            id=_need(group, "id", str),
-            name=_need(group, "name", str),
-            device=_need(group, "device", str),
-            ranks=_each(group, "ranks", int),
-            failed=bool(_maybe(group, "failed", bool)),
-            calls=[_call(call, sites) for call in _each(group, "calls", dict)],
-        )
-        for group in _each(data, "groups", dict)
-    ]
-    return Trace(
-        path=path,
-        job=_need(data, "job", str),
-        rank=rank,
-        world_size=world_size,
-        host=_maybe(data, "host", str) or "",
-        reports=_each(data, "reports", str),
-        saved_ns=_need(data, "saved_ns", int),
-        groups=groups,
-    )
+    return record
 
 
 def read(path: Path) -> Report | Trace:
@@ -252,56 +192,62 @@ def read(path: Path) -> Report | Trace:
         raise BadFileError(
             f"has format {data['format']}, and this version reads {FORMAT}: upgrade checked_nccl"
         )
-    if ours and data["format"] == FORMAT and ("kind" in data or "groups" in data):
-        return _report(path, data) if "kind" in data else _trace(path, data)
-    raise BadFileError("is not a report or a trace of checked_nccl")
+    if not ours or data["format"] != FORMAT or not data.keys() & {"kind", "groups"}:
+        raise BadFileError("is not a report or a trace of checked_nccl")
+    found: Report | Trace = _reader(Report if "kind" in data else Trace, "")(data)
+    return found
 
 
-def oldest_first(paths: Iterable[Path]) -> list[Path]:
-    def age(path: Path) -> tuple[int, Path]:
-        try:
-            return path.stat().st_mtime_ns, path
-        except OSError:  # Reading it will say why.
-            return 0, path
-
-    return sorted(paths, key=age)
+def _age(path: Path) -> tuple[int, Path]:
+    try:
+        return path.stat().st_mtime_ns, path
+    except OSError:  # Reading it will say why.
+        return 0, path
 
 
-def load(paths: Iterable[Path]) -> Saved:
-    """Read what can be read. Copies of a file, as from several hosts, count once."""
-    saved = Saved()
-    for path in oldest_first(paths):
-        try:
-            found = read(path)
-        except BadFileError as error:
-            saved.problems.append(f"{path} {error}")
-            continue
-        if isinstance(found, Trace):
-            traces = saved.jobs.setdefault(found.job, {})
-            if found.saved_ns >= traces.get(found.rank, found).saved_ns:
-                traces[found.rank] = found
-        elif not any((old.id, old.text) == (found.id, found.text) for old in saved.reports):
-            saved.reports.append(found)
-    return saved
-
-
-class NewReports:
-    """Follows a folder while a job writes to it. What was there before is left out."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+class Saved:
+    def __init__(self) -> None:
         self.reports: list[Report] = []
+        """Oldest first."""
+        self.jobs: dict[str, dict[int, Trace]] = {}
+        """Each job's traces, by rank."""
         self.problems: list[str] = []
-        self._seen = set(folder.glob("report*.json"))
-
-    def look(self) -> list[Report]:
-        fresh = set(self.folder.glob("report*.json")) - self._seen
-        self._seen |= fresh
-        saved = load(fresh)
-        self.reports += saved.reports
-        self.problems += saved.problems
-        return self.reports
 
     @property
     def errors(self) -> list[Report]:
         return [report for report in self.reports if not report.warning]
+
+    @property
+    def traces(self) -> list[Trace]:
+        return [job[rank] for job in self.jobs.values() for rank in sorted(job)]
+
+    def load(self, paths: Iterable[Path]) -> None:
+        """Read what can be read. Copies of a file, as from several hosts, count once."""
+        for path in sorted(paths, key=_age):
+            try:
+                found = read(path)
+            except BadFileError as error:
+                self.problems.append(f"{path} {error}")
+                continue
+            if isinstance(found, Trace):
+                traces = self.jobs.setdefault(found.job, {})
+                if found.saved_ns >= traces.get(found.rank, found).saved_ns:
+                    traces[found.rank] = found
+                continue
+            found.path = path
+            if not any((old.id, old.text) == (found.id, found.text) for old in self.reports):
+                self.reports.append(found)
+
+
+class NewReports(Saved):
+    """Follows a folder while a job writes to it. What was there before is left out."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.folder = folder
+        self._seen = set(folder.glob("report*.json"))
+
+    def look(self) -> None:
+        fresh = set(self.folder.glob("report*.json")) - self._seen
+        self._seen |= fresh
+        self.load(fresh)

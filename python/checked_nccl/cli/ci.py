@@ -14,7 +14,7 @@ _IN_PROPERTY = str.maketrans({"%": "%25", ":": "%3A", ",": "%2C"})
 
 def guilty_lines(report: Report) -> list[Frame]:
     """Where the suspects are; or, if that is not known, where the others wait for them."""
-    located = [(row, frame) for row in report.rows if (frame := own_frame(row.stack))]
+    located = [(r, frame) for r in report.calls + report.absent if (frame := own_frame(r.stack))]
     suspects = set(report.suspects)
     guilty = [frame for row, frame in located if not suspects.isdisjoint(row.ranks)]
     return list(dict.fromkeys(guilty or [frame for _, frame in located]))

@@ -8,7 +8,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from checked_nccl._reports.saved import Saved, load, own_frame
+from checked_nccl._reports.saved import Saved
 from checked_nccl._reports.wording import counted, printable, rank_list
 from checked_nccl.cli import page, perfetto
 from checked_nccl.cli.sources import Sources
@@ -43,16 +43,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _read(paths: list[Path]) -> Saved:
-    files, problems = [], []
+    files, saved = [], Saved()
     for path in paths:
         try:
             files += [path / name for name in os.listdir(path) if name.endswith(".json")]
         except NotADirectoryError:
             files.append(path)
         except OSError as error:
-            problems.append(f"{path} cannot be read: {error.strerror}")
-    saved = load(files)
-    saved.problems[:0] = problems
+            saved.problems.append(f"{path} cannot be read: {error.strerror}")
+    saved.load(files)
     present = {report.id for report in saved.reports}
     for job, traces in saved.jobs.items():
         world = range(max(trace.world_size for trace in traces.values()))
@@ -68,15 +67,7 @@ def _read(paths: list[Path]) -> Saved:
 
 
 def _cell_lines(cell: Cell, width: int) -> list[str]:
-    if cell.call is None:
-        return [cell.blank]
-    frame = own_frame(cell.call.stack)
-    texts = [
-        cell.call.call,
-        cell.call.purpose,
-        f"{frame.place} in {frame.function}" if frame else "",
-    ]
-    return [line for text in texts for line in textwrap.wrap(printable(text), width)]
+    return [line for text in cell.texts for line in textwrap.wrap(printable(text), width)]
 
 
 def _print_row(label: str, cells: list[tuple[list[str], str]], width: int) -> None:
@@ -97,14 +88,13 @@ def _print_tracks(timeline: Timeline, tracks: list[Track], margin: int, room: in
     heads = [(textwrap.wrap(rank_list(track.ranks), width), BOLD) for track in tracks]
     _print_row(" " * margin, heads, width)
     for index, step in enumerate(timeline.steps):
-        first = index == timeline.divergence
-        mark = ">" if first else "!" if step.trouble else " "
+        mark = ">" if step.first else "!" if step.trouble else " "
         row = [track.cells[index] for track in tracks]
         texts = [(_cell_lines(cell, width), RED if cell.odd else "") for cell in row]
         _print_row(f"{mark} {step.name}".ljust(margin), texts, width)
         if step.trouble:
-            note = printable(f"^ {'first divergence: ' * first}{step.trouble}")
-            show(" " * margin + paint(note, RED if first else YELLOW, sys.stdout), sys.stdout)
+            note = printable(f"^ {step.note}")
+            show(" " * margin + paint(note, RED if step.first else YELLOW, sys.stdout), sys.stdout)
 
 
 def _print_timeline(timeline: Timeline, *, whole: bool) -> None:
@@ -112,12 +102,12 @@ def _print_timeline(timeline: Timeline, *, whole: bool) -> None:
     show(f"\n{paint(printable(timeline.title), BOLD, sys.stdout)}{earlier}", sys.stdout)
     margin = max(len(step.name) for step in timeline.steps) + 5
     room = max(shutil.get_terminal_size((120, 0)).columns - margin, _NARROWEST_TRACK + 3)
-    tracks = timeline.tracks if whole else timeline.tracks[:_MOST_TRACKS]
+    tracks, rest = timeline.shown(None if whole else _MOST_TRACKS)
     across = room // (_NARROWEST_TRACK + 3)
     for start in range(0, len(tracks), across):
         print()
         _print_tracks(timeline, tracks[start : start + across], margin, room)
-    if rest := [rank for track in timeline.tracks[len(tracks) :] for rank in track.ranks]:
+    if rest:
         print(f"\n  not shown: {rank_list(rest)} (--all)")
 
 

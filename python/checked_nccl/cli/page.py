@@ -5,10 +5,10 @@ import hashlib
 import html
 from importlib import resources
 
-from checked_nccl._reports.saved import Call, Frame, Saved, Stack, own_frame
+from checked_nccl._reports.saved import Call, Frame, Saved, Stack
 from checked_nccl._reports.wording import counted, printable, printable_lines, rank_list
 from checked_nccl.cli.sources import Sources
-from checked_nccl.cli.timeline import Cell, Timeline, Track
+from checked_nccl.cli.timeline import Cell, Step, Timeline, Track
 
 _MOST_TRACKS = 24
 _MOST_TIMELINES = 24
@@ -70,7 +70,7 @@ class _Page:
             note = "This file has changed since the job ran."
         return _element(
             "div",
-            _element("h4", f"{frame.place} in {frame.function}", title=frame.file),
+            _element("h4", str(frame), title=frame.file),
             _element("p", note, class_="faint") if note else "",
             _element("pre", *lines) if lines else "",
             class_=_classes(library=frame.library),
@@ -87,18 +87,17 @@ class _Page:
         classes = _classes(odd=cell.odd, divergence=first, blank=not cell.call)
         if cell.call is None:
             return _element("td", cell.blank, class_=classes)
-        frame = own_frame(cell.call.stack)
+        call, *details = cell.texts
         button = _element(
             "button",
-            _element("code", cell.call.call),
-            _element("small", cell.call.purpose) if cell.call.purpose else "",
-            _element("small", f"{frame.place} in {frame.function}") if frame else "",
+            _element("code", call),
+            *(_element("small", text) for text in details),
             data_site=self.sites.setdefault(cell.call.stack, f"site{len(self.sites)}"),
             data_facts=_facts(cell.call, cell.rank),
         )
         return _element("td", button, class_=classes)
 
-    def track(self, track: Track, divergence: int | None) -> _Markup:
+    def track(self, track: Track, steps: list[Step]) -> _Markup:
         remarks = [counted(len(track.ranks), "rank")] if len(track.ranks) > 1 else []
         head = _element(
             "th",
@@ -107,22 +106,20 @@ class _Page:
             scope="row",
             title=rank_list(track.ranks, len(track.ranks)),
         )
-        cells = [self.cell(cell, first=i == divergence) for i, cell in enumerate(track.cells)]
+        cells = [self.cell(cell, first=s.first) for s, cell in zip(steps, track.cells, strict=True)]
         return _element("tr", head, *cells, class_=_classes(suspect=track.suspect))
 
     def timeline(self, timeline: Timeline, *, unfolded: bool) -> _Markup:
         heads = [_element("td", f"{timeline.left_out} earlier" if timeline.left_out else "")]
-        for index, step in enumerate(timeline.steps):
-            first = index == timeline.divergence
-            note = _element("small", "first divergence: " * first + step.trouble)
-            classes = _classes(divergence=first, trouble=step.trouble)
+        for step in timeline.steps:
+            note = _element("small", step.note)
+            classes = _classes(divergence=step.first, trouble=step.trouble)
             heads.append(_element("th", step.name, note, scope="col", class_=classes))
-        tracks = timeline.tracks if self.whole else timeline.tracks[:_MOST_TRACKS]
-        rest = [rank for track in timeline.tracks[len(tracks) :] for rank in track.ranks]
+        tracks, rest = timeline.shown(None if self.whole else _MOST_TRACKS)
         table = _element(
             "table",
             _element("thead", _element("tr", *heads)),
-            _element("tbody", *(self.track(track, timeline.divergence) for track in tracks)),
+            _element("tbody", *(self.track(track, timeline.steps) for track in tracks)),
         )
         return _element(
             "details",
@@ -142,8 +139,7 @@ def _asset(name: str) -> tuple[_Markup, str]:
 
 
 def render(saved: Saved, timelines: list[Timeline], sources: Sources, whole: bool) -> str:
-    times = [trace.saved_ns for job in saved.jobs.values() for trace in job.values()]
-    page = _Page(sources, max(times, default=None), whole=whole)
+    page = _Page(sources, max((t.saved_ns for t in saved.traces), default=None), whole=whole)
     by_weight = sorted(saved.reports, key=lambda report: report.warning)
     title = by_weight[0].headline if by_weight else "checked_nccl: traces, and no reports"
     shown = timelines if whole else timelines[:_MOST_TIMELINES]

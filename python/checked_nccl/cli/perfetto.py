@@ -51,13 +51,12 @@ def _events(trace: Trace, pid: int, tids: Iterator[int], origin_ns: int) -> Iter
 
 
 def render(saved: Saved) -> str:
-    traces = [job[rank] for job in saved.jobs.values() for rank in sorted(job)]
+    traces = saved.traces
     starts = (call.made_ns for t in traces for group in t.groups for call in group.calls)
     origin_ns = min(filter(None, starts), default=0)
     headlines = {report.id: report.headline for report in saved.reports}
-    tids = itertools.count(
-        len(traces) + 1
-    )  # Perfetto takes a tid that is a pid for its main thread.
+    # Perfetto takes a tid that is a pid for its main thread.
+    tids = itertools.count(len(traces) + 1)
     events: list[_Event] = []
     for pid, trace in enumerate(traces, 1):
         job = f", job {trace.job}" if len(saved.jobs) > 1 else ""

@@ -33,12 +33,8 @@ class Family:
             preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
         )
 
-    @property
-    def status(self) -> int | None:
-        """The launcher's, as of the last call of `alive`."""
-        return self.launcher.returncode
-
     def alive(self) -> bool:
+        """This also sets the launcher's `returncode`, once it has ended."""
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == self.launcher.pid:

@@ -11,7 +11,6 @@ import signal
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 from checked_nccl._reports.saved import NewReports
@@ -110,7 +109,7 @@ def _catch_signals() -> list[int]:
 def _watch(family: Family, relay: Relay, signals: list[int]) -> None:
     """Return when the launcher has ended, or a signal has come."""
     show_at: float | None = math.inf
-    while family.alive() and family.status is None and not signals:
+    while family.alive() and family.launcher.returncode is None and not signals:
         relay.pump(_TICK_S)
         if show_at is not None and relay.found.errors:
             show_at = min(show_at, time.monotonic() + _LINGERING_S)
@@ -140,33 +139,27 @@ def _end(family: Family, relay: Relay, signals: list[int]) -> int:
     return told
 
 
-@dataclass
-class _Outcome:
-    status: int
-    failure: str | None = None
-    """What went wrong, unless that is a finding."""
-
-
-def _judge(found: NewReports, status: int | None, signals: list[int]) -> _Outcome:
+def _judge(found: NewReports, status: int | None, signals: list[int]) -> tuple[int, str | None]:
+    """The exit status; and what went wrong, unless that is a finding."""
     if signals or status is None:
         number = signals[0] if signals else signal.SIGTERM
-        return _Outcome(128 + number, f"stopped by {signal.Signals(number).name}")
+        return 128 + number, f"stopped by {signal.Signals(number).name}"
     # A rank that crashes is reported only if another happens to wait for it. Either way, the
     # crash is the program's.
     if any(report.kind != "rank_lost" or status == 0 for report in found.errors):
-        return _Outcome(FINDING)
+        return FINDING, None
     if status != 0:
-        return _Outcome(PROGRAM_FAILED, f"the program failed: its launcher {ending(status)}")
+        return PROGRAM_FAILED, f"the program failed: its launcher {ending(status)}"
     if found.problems:
-        return _Outcome(FINDING, "the job left a report that cannot be read")
-    return _Outcome(CLEAN)
+        return FINDING, "the job left a report that cannot be read"
+    return CLEAN, None
 
 
-def _summarise(found: NewReports, outcome: _Outcome, traces: int, *, github: bool) -> None:
+def _summarise(found: NewReports, failure: str | None, traces: int, *, github: bool) -> None:
     for problem in found.problems:
         say(f"warning: {problem}")
-    if outcome.failure:
-        say(outcome.failure)
+    if failure:
+        say(failure)
     elif not found.errors and traces:
         say(f"no {'errors' if found.reports else 'findings'} in {counted(traces, 'rank')}")
     elif not found.reports:
@@ -209,12 +202,12 @@ def _run(options: argparse.Namespace, program: list[str], found: NewReports) -> 
     finally:
         told = _end(family, relay, signals)
 
-    outcome = _judge(found, family.status, signals)
+    status, failure = _judge(found, family.launcher.returncode, signals)
     if told and not signals:
         say(f"warning: ended what the launcher had left running ({told} in all)")
     traces = set(found.folder.glob("trace*.json")) - older_traces
     ranks = {path.stem.rpartition("-")[2] for path in traces}
-    _summarise(found, outcome, len(ranks), github=github)
+    _summarise(found, failure, len(ranks), github=github)
     if relay.log:
         say(f"the tracebacks that repeat the report are in {relay.log}")
     if found.reports:
@@ -222,8 +215,8 @@ def _run(options: argparse.Namespace, program: list[str], found: NewReports) -> 
     _show(found, github=github)
     if options.junit:
         seconds = time.monotonic() - began
-        write_file(options.junit, ci.junit(name, seconds, found.reports, outcome.failure))
-    return outcome.status
+        write_file(options.junit, ci.junit(name, seconds, found.reports, failure))
+    return status
 
 
 def main(options: argparse.Namespace) -> int:

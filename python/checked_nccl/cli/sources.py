@@ -1,5 +1,6 @@
 """Finds the lines of code that a frame points at."""
 
+import functools
 import os
 import tokenize
 from pathlib import Path, PurePosixPath
@@ -13,7 +14,7 @@ class Sources:
 
     def __init__(self, moved_to: Path | None) -> None:
         self._moved_to = moved_to
-        self._read: dict[str, tuple[list[str], int]] = {}
+        self._file = functools.cache(self._find)
 
     def around(self, file: str, line: int) -> dict[int, str]:
         """Lines by number; none if that line cannot be found."""
@@ -25,11 +26,6 @@ class Sources:
 
     def changed_after(self, file: str, unix_ns: int) -> bool:
         return self._file(file)[1] > unix_ns
-
-    def _file(self, file: str) -> tuple[list[str], int]:
-        if file not in self._read:
-            self._read[file] = self._find(file)
-        return self._read[file]
 
     def _find(self, file: str) -> tuple[list[str], int]:
         parts = PurePosixPath(file.lstrip("/")).parts

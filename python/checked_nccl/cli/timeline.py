@@ -1,11 +1,11 @@
 """Lines up the ranks' calls, finds where they diverge, and folds ranks that did the same."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from checked_nccl._reports.saved import Call, Group, Report, Saved, Trace
+from checked_nccl._reports.saved import Call, Group, Report, Row, Saved, Trace, own_frame
 from checked_nccl._reports.wording import rank_list
 
 _PASSED = ("agreed", "apart")
@@ -24,10 +24,24 @@ class Cell(NamedTuple):
     odd: bool = False
     """It stands out at a step where the ranks are not together."""
 
+    @property
+    def texts(self) -> list[str]:
+        """The call, then what it was for and where it was made, if those are known."""
+        if self.call is None:
+            return [self.blank]
+        details = (self.call.purpose, own_frame(self.call.stack))
+        return [self.call.call, *map(str, filter(None, details))]
+
 
 class Step(NamedTuple):
     name: str
-    trouble: str = ""
+    trouble: str
+    first: bool
+    """The ranks diverge here."""
+
+    @property
+    def note(self) -> str:
+        return "first divergence: " * self.first + self.trouble
 
 
 @dataclass
@@ -43,11 +57,17 @@ class Timeline:
     steps: list[Step]
     tracks: list[Track]
     """The largest first, then the suspects: a reader with little room can drop the rest."""
-    divergence: int | None = None
-    """An index into `steps`."""
-    troubled: bool = False
-    left_out: int = 0
+    left_out: int
     """Earlier steps that the files hold."""
+
+    @property
+    def troubled(self) -> bool:
+        return any(step.first for step in self.steps)
+
+    def shown(self, most: int | None) -> tuple[list[Track], list[int]]:
+        """The first tracks, and the ranks of the others."""
+        tracks = self.tracks[:most]
+        return tracks, [rank for track in self.tracks[len(tracks) :] for rank in track.ranks]
 
 
 @dataclass
@@ -127,7 +147,7 @@ def _collectives(record: _Record, last: int) -> Timeline | None:
     errors = {seq for seq, report in reported.items() if not report.warning}
     parted = _divergence(troubles, errors) or _divergence(troubles, set(reported))
 
-    known = sorted(by_seq)
+    known, first_seq = sorted(by_seq), parted[0] if parted else None
     seqs = known[-last:]
     if parted:
         first, fault = map(known.index, parted)
@@ -162,10 +182,8 @@ def _collectives(record: _Record, last: int) -> Timeline | None:
             keys[rank].append(usual if key == NOT_KEPT and passed else key)
     return Timeline(
         title=record.title,
-        steps=[Step(f"call {seq}", troubles[seq]) for seq in seqs],
+        steps=[Step(f"call {seq}", troubles[seq], seq == first_seq) for seq in seqs],
         tracks=_fold(rows, {rank: tuple(key) for rank, key in keys.items()}, suspects),
-        divergence=seqs.index(parted[0]) if parted else None,
-        troubled=parted is not None,
         left_out=known.index(seqs[-1]) + 1 - len(seqs),
     )
 
@@ -191,22 +209,21 @@ def _messages(record: _Record, last: int) -> Timeline | None:
     stuck = {rank for rank, cells in rows.items() if any(cell.odd for cell in cells)}
     unmatched = [any(cell.odd for cell in column) for column in zip(*rows.values(), strict=True)]
     names = [f"{back} before" if back else "last" for back in reversed(range(width))]
-    return Timeline(
-        title=f"sends and recvs of {record.title}",
-        steps=[
-            Step(n, "unmatched" if bad else "") for n, bad in zip(names, unmatched, strict=True)
-        ],
-        tracks=_fold(rows, keys, stuck),
-        divergence=unmatched.index(True) if stuck else None,
-        troubled=bool(stuck),
-        left_out=longest - width,
-    )
+    first = unmatched.index(True) if stuck else None
+    steps = [Step(name, "unmatched" * unmatched[i], i == first) for i, name in enumerate(names)]
+    title = f"sends and recvs of {record.title}"
+    return Timeline(title, steps, _fold(rows, keys, stuck), longest - width)
 
 
 def _is_about(report: Report, group: Group) -> bool:
     """The groups of one mesh dimension share their name."""
-    callers = {rank for row in report.rows if row.call for rank in row.ranks}
+    callers = {rank for row in report.calls for rank in row.ranks}
     return report.group == group.name and (not callers or not callers.isdisjoint(group.ranks))
+
+
+def _rows(report: Report) -> list[tuple[int | None, Sequence[Row]]]:
+    past = [(each.seq, each.calls) for each in report.history]
+    return [*past, (report.seq, report.calls + report.absent)]
 
 
 def _fill_in(record: _Record, report: Report) -> None:
@@ -215,14 +232,14 @@ def _fill_in(record: _Record, report: Report) -> None:
     if not untraced or report.kind == "deadlock":  # Its rows are calls in different groups.
         return
     traced = {(rank, call.seq): call for rank, calls in record.calls.items() for call in calls}
-    for seq, rows in [*report.history.items(), (report.seq, report.rows)]:
+    for seq, rows in _rows(report):
         vote = "apart" if len({row.stack for row in rows}) > 1 else "agreed"
         vote = "refused" if seq == report.seq and not report.warning else vote
         for row in (row for row in rows if row.call):
             keys = (str(row.stack), row.call)
             if twin := next(filter(None, (traced.get((rank, seq)) for rank in row.ranks)), None):
                 keys = (twin.site_key, twin.fingerprint)
-            call = Call(seq, row.op, row.call, row.purpose, row.stack, *keys, vote)
+            call = Call(row.op, row.call, *keys, vote, seq, row.purpose, row.stack)
             for rank in untraced.intersection(row.ranks):
                 record.calls.setdefault(rank, []).append(call)
 
@@ -242,7 +259,7 @@ def _from_traces(traces: dict[int, Trace], reports: list[Report], job: str) -> I
             title=f'group "{group.name}" ({group.device}, {rank_list(ranks)}){job}',
             ranks=ranks,
             reports=[r for r in own if (failed or r.warning) and _is_about(r, group)],
-            calls={rank: each.calls for rank, each in groups.items()},
+            calls={rank: list(each.calls) for rank, each in groups.items()},
             failed=failed,
         )
         for report in record.reports:
@@ -251,8 +268,7 @@ def _from_traces(traces: dict[int, Trace], reports: list[Report], job: str) -> I
 
 
 def _from_report(report: Report) -> _Record:
-    rows = [row for rows in (report.rows, *report.history.values()) for row in rows]
-    ranks = sorted({rank for row in rows for rank in row.ranks})
+    ranks = sorted({rank for _, rows in _rows(report) for row in rows for rank in row.ranks})
     title = f'group "{report.group}", from {report.path.name} alone'
     record = _Record(title, ranks, [report], failed=not report.warning)
     _fill_in(record, report)
@@ -266,7 +282,7 @@ def timelines(saved: Saved, last: int) -> list[Timeline]:
     records: list[_Record] = []
     for job, traces in saved.jobs.items():
         records += _from_traces(traces, saved.reports, f" of job {job}" * (len(saved.jobs) > 1))
-    traced = {id for job in saved.jobs.values() for trace in job.values() for id in trace.reports}
+    traced = {id for trace in saved.traces for id in trace.reports}
     records += (_from_report(report) for report in saved.reports if report.id not in traced)
     records.sort(key=lambda record: not record.reports)  # Other groups show only the effects.
     made = [make(record, last) for record in records for make in (_collectives, _messages)]

@@ -17,6 +17,7 @@ KINDS = (
     "deadlock",
     "timeout",
     "bad_value",
+    "internal_error",
 )
 
 

@@ -5,13 +5,14 @@ pytest's own process cannot be forked safely, since it may have started threads 
 
 import contextlib
 import gc
-import json
 import os
 import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +37,7 @@ class ForkServer:
 
     def __init__(self, arguments: list[str], env: Mapping[str, str]) -> None:
         self._env = dict(env)
-        self._socket, theirs = socket.socketpair()
-        self._answers = self._socket.makefile()
+        self._server, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, *arguments], env=env, stdin=theirs.fileno(), start_new_session=True
@@ -50,35 +50,34 @@ class ForkServer:
     def fork(self, env: Mapping[str, str], cwd: Path, log: Path, task: str) -> int:
         """Return the pid of a new rank, which leads a session of its own."""
         changes = dict.fromkeys(self._env) | dict(env)
-        pid: int = self._ask(env=changes, cwd=str(cwd), log=str(log), task=task)
-        return pid
+        return int(self._ask("fork", (changes, cwd, log, task)))
 
     def poll(self, pid: int) -> int | None:
         """Once it has given a status, it must not be asked about that rank again."""
-        status: int | None = self._ask(poll=pid)
+        status: int | None = self._ask("poll", pid)
         return status
 
     def prepare(self, task: str, limit_s: float) -> None:
-        self._ask(limit_s, prepare=task)
+        self._ask("prepare", task, limit_s)
 
     def close(self) -> None:
         """Any rank that is left is killed."""
-        self._answers.close()
-        self._socket.close()
+        self._server.close()
         try:
             self._process.wait(_CLOSING_S)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
 
-    def _ask(self, limit_s: float = 300, **request: object) -> Any:
+    def _ask(self, verb: str, argument: object, limit_s: float = 300) -> Any:
         try:
-            self._socket.settimeout(limit_s)
-            self._socket.sendall(json.dumps(request).encode() + b"\n")
-            return json.loads(self._answers.readline())
+            self._server.send((verb, argument))
+            if not self._server.poll(limit_s):
+                raise TimeoutError
+            return self._server.recv()
         except BaseException as error:  # A late answer would be taken for that of the next request.
             self.close()
-            if isinstance(error, OSError | ValueError):
+            if isinstance(error, OSError | EOFError):
                 why = "did not answer in time" if isinstance(error, TimeoutError) else "has ended"
                 raise ServerGoneError(f"the process that starts the ranks {why}") from None
             raise
@@ -91,51 +90,46 @@ def kill_rank(pid: int) -> None:
             kill(pid, signal.SIGKILL)
 
 
-def _become_rank(request: dict[str, Any]) -> None:
+def _become_rank(env: dict[str, str | None], cwd: Path, log: Path, task: str) -> str:
     os.setsid()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-    os.chdir(request["cwd"])
-    for name, value in request["env"].items():
+    os.chdir(cwd)
+    for name, value in env.items():
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    os.close(log)
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    return task
 
 
 def serve(prepare: Callable[[str], object] = lambda _: None) -> str:
     """Return the task in each forked rank. The server itself exits when its client does."""
     ranks: set[int] = set()
-    with socket.socket(fileno=os.dup(0)) as client, client.makefile() as requests:
+    with Connection(os.dup(0)) as client:
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
-        while line := _line(requests):
-            request, answer = json.loads(line), None
-            if "prepare" in request:
-                prepare(request["prepare"])
-            elif "poll" in request:
-                pid, status = os.waitpid(request["poll"], os.WNOHANG)
+        while True:
+            try:
+                (verb, argument), answer = client.recv(), None
+            except (EOFError, OSError):  # A client that dies with an answer unread resets the pipe.
+                break
+            if verb == "prepare":
+                prepare(argument)
+            elif verb == "poll":
+                pid, status = os.waitpid(argument, os.WNOHANG)
                 ranks.discard(pid)
                 answer = os.waitstatus_to_exitcode(status) if pid else None
             else:
                 gc.freeze()  # Or each rank's collector would touch, and so copy, all of torch.
                 sys.stdout.flush()
                 if (answer := os.fork()) == 0:
-                    _become_rank(request)
-                    return str(request["task"])
+                    return _become_rank(*argument)
                 ranks.add(answer)
             with contextlib.suppress(OSError):
-                client.sendall(json.dumps(answer).encode() + b"\n")
+                client.send(answer)
     for pid in ranks:
         kill_rank(pid)
     os._exit(0)
-
-
-def _line(requests: Any) -> str:
-    try:
-        return str(requests.readline())
-    except OSError:  # A client that is killed with an answer unread resets the connection.
-        return ""

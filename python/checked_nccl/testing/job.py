@@ -21,7 +21,7 @@ from checked_nccl._reports.saved import NewReports
 from checked_nccl._reports.wording import printable_lines
 from checked_nccl.testing import task
 from checked_nccl.testing.forks import ForkServer, ServerGoneError, kill_rank, reserved_port
-from checked_nccl.testing.outcome import Rank, expectations, failure
+from checked_nccl.testing.outcome import Rank, expectations, failure, late
 from checked_nccl.testing.plugin import MARKER
 
 _GRACE_S = 2
@@ -117,8 +117,7 @@ class _Job:
         self.server, self.options, self.folder = server, options, folder
         self.found = NewReports(folder / "reports")
         self.keep_in = ""
-        self.pids: list[int] = []
-        self.ranks = [Rank(number) for number in range(options.count)]
+        self.ranks: list[Rank] = []
 
     def start(self, port: int) -> None:
         size = str(self.options.count)
@@ -134,55 +133,50 @@ class _Job:
         env |= {name: str(value) for name, value in self.options.env.items()}
         self.keep_in = env.get("CHECKED_NCCL_REPORT_DIR", "").strip()
         env["CHECKED_NCCL_REPORT_DIR"] = str(self.found.folder)
-        for rank in self.ranks:
-            own = dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank.number))
-            log = self.folder / f"log{rank.number}"
-            self.pids.append(self.server.fork(env | own, Path.cwd(), log, str(self.folder)))
+        for number in range(self.options.count):
+            own = env | dict.fromkeys(["RANK", "LOCAL_RANK"], str(number))
+            pid = self.server.fork(own, Path.cwd(), self.folder / f"log{number}", str(self.folder))
+            self.ranks.append(Rank(number, pid))
 
     def running(self) -> list[Rank]:
-        for rank, pid in zip(self.ranks, self.pids, strict=False):
+        for rank in self.ranks:
             if rank.status is None:
-                rank.status = self.server.poll(pid)
+                rank.status = self.server.poll(rank.pid)
                 with contextlib.suppress(FileNotFoundError):
                     rank.result = task.load(self.folder / f"result{rank.number}")
                 if rank.status is not None:
                     with contextlib.suppress(ProcessLookupError):
-                        os.killpg(pid, signal.SIGKILL)  # What it has left running.
-        return [rank for rank in self.ranks[: len(self.pids)] if rank.status is None]
+                        os.killpg(rank.pid, signal.SIGKILL)  # What it has left running.
+        return [rank for rank in self.ranks if rank.status is None]
 
     def wait(self) -> None:
         deadline = time.monotonic() + self.options.limit_s
         while (running := self.running()) and time.monotonic() < deadline:
-            timeouts = [report for report in self.found.look() if report.kind == "timeout"]
-            late = {rank for report in timeouts for rank in report.suspects}
-            if all(rank.number in late for rank in running):
+            self.found.look()
+            if all(rank.number in late(self.found) for rank in running):
                 break
             if any(rank.gave_up for rank in self.ranks if not rank.excused(self.ranks)):
                 deadline = min(deadline, time.monotonic() + _GRACE_S)
             time.sleep(0.005)
         for rank in running:
             rank.stopped = True
-            os.kill(self.pids[rank.number], signal.SIGUSR1)
+            os.kill(rank.pid, signal.SIGUSR1)
         time.sleep(0.2 if running else 0)  # They write their stacks.
         self.found.look()  # Ending the ranks can cause more reports, which mean nothing.
 
     def end(self) -> None:
+        for rank in self.ranks:
+            if rank.status is None:
+                kill_rank(rank.pid)
         deadline = time.monotonic() + 10
-        while self.server.running and (running := self.running()) and time.monotonic() < deadline:
-            for rank in running:
-                kill_rank(self.pids[rank.number])
+        while self.server.running and self.running() and time.monotonic() < deadline:
             time.sleep(0.005)
-        if not self.server.running:
-            for rank, pid in zip(self.ranks, self.pids, strict=False):
-                if rank.status is None:
-                    kill_rank(pid)
 
     def collect(self) -> None:
         """Print the ranks' output for pytest to capture, and keep their files if asked to."""
         for rank in self.ranks:
             rank.stack = self._text(f"stack{rank.number}")
-            lines = self._text(f"log{rank.number}").splitlines()
-            for line in lines:
+            for line in self._text(f"log{rank.number}").splitlines():
                 if not line.startswith("checked_nccl: checking is on"):
                     print(f"[rank {rank.number}] {line}")
         if self.keep_in and self.found.folder.exists():
@@ -217,6 +211,6 @@ def run(item: pytest.Function, options: Options, server: ForkServer) -> None:
             pytest.xfail(rank.result.text)
     expected = expectations(job.ranks)
     for report in job.found.reports:
-        if not any(expectation.met_by(report.data) for expectation in expected):
+        if not any(expectation.met_by(vars(report)) for expectation in expected):
             file, line, _ = item.reportinfo()
             warnings.warn_explicit(report.text, UserWarning, str(file), (line or 0) + 1)

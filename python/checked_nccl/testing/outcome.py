@@ -14,6 +14,7 @@ _MOST_TRACEBACKS = 3
 @dataclass
 class Rank:
     number: int
+    pid: int
     result: Result = field(default_factory=Result)
     status: int | None = None
     stopped: bool = False
@@ -40,6 +41,11 @@ class Rank:
 
 def expectations(ranks: list[Rank]) -> list[Expectation]:
     return list(dict.fromkeys(each for rank in ranks for each in rank.result.expectations))
+
+
+def late(found: NewReports) -> set[int]:
+    """The ranks that a timeout has blamed, which may never end."""
+    return {rank for report in found.errors if report.kind == "timeout" for rank in report.suspects}
 
 
 def _grouped(what: dict[int, tuple[str, str]]) -> list[str]:
@@ -78,10 +84,9 @@ def _own_failures(ranks: list[Rank], reports: list[Report]) -> dict[int, tuple[s
 def failure(ranks: list[Rank], found: NewReports, limit_s: float) -> str:
     """The first line names the cause, since pytest's summary shows no more."""
     wanted = expectations(ranks)
-    expected = [r for r in found.reports if any(each.met_by(r.data) for each in wanted)]
+    expected = [r for r in found.reports if any(each.met_by(vars(r)) for each in wanted)]
     unexpected = [report for report in found.errors if report not in expected]
     lost = {rank for r in expected if r.kind == "rank_lost" for rank in r.suspects}
-    late = {rank for r in found.errors if r.kind == "timeout" for rank in r.suspects}
 
     own = _own_failures([rank for rank in ranks if rank.number not in lost], unexpected)
     skipping = {rank.number for rank in ranks if rank.result.outcome in ("skipped", "xfailed")}
@@ -95,12 +100,14 @@ def failure(ranks: list[Rank], found: NewReports, limit_s: float) -> str:
     if skipping and not parts:
         return ""
 
-    unmet = [each for each in wanted if not any(each.met_by(r.data) for r in found.reports)]
+    unmet = [each for each in wanted if not any(each.met_by(vars(r)) for r in found.reports)]
     cut_short = bool(parts)
     for each in unmet if not own else ():
-        got = "; ".join(f"{r.kind} with suspects {r.suspects}" for r in found.reports) or "none"
+        got = (
+            "; ".join(f"{r.kind} with suspects {list(r.suspects)}" for r in found.reports) or "none"
+        )
         parts.insert(0, f"expected a finding: {each}; got {got}")
-    if hung := [rank for rank in ranks if rank.stopped and rank.number not in late]:
+    if hung := [rank for rank in ranks if rank.stopped and rank.number not in late(found)]:
         when = "had not finished" if cut_short else f"did not finish in {limit_s:g} s"
         stacks = _grouped({rank.number: (f"{when}:", _stack(rank)) for rank in hung})
         parts = parts + stacks if cut_short else stacks + parts
