@@ -52,9 +52,15 @@ bool NewGroup::open(const std::optional<c10::Device>& gpu, bool ready) {
   }
   // A backend cannot be woken while it connects, so the members first agree in another lane.
   agreement_ = openChannel("", request_.timeout, true);
-  agreeOnCreation(*agreement_, request_.store.get(), request_.name,
-                  gpu && ready ? GpuClaim{Gpu::cuda().identity(*gpu), gpu->str()} : GpuClaim{},
-                  ready ? GpuChoice::Chosen : GpuChoice::NotChosen);
+  Store& store = *request_.store;
+  CallPtr creation = claim(*job_, store, job_->noteCreation(request_.name, members));
+  if (gpu && ready) {
+    const GpuClaim own{Gpu::cuda().identity(*gpu), gpu->str()};
+    creation = claimGpu(*job_, store, agreement_->group(), own, creation);
+  }
+  Call call = *creation;
+  call.creation.gpuChoice = ready ? GpuChoice::Chosen : GpuChoice::NotChosen;
+  agreement_->runBlocking(std::make_shared<const Call>(std::move(call)), [] {});
   const bool allReady = agreement_->allChoseGpu();
   agreement_->close(std::nullopt);
   return allReady;
@@ -90,7 +96,7 @@ void NewGroup::finish() {
     greet("on");
   }
   if (awaitsGloo()) {  // A member that left before all had connected would break Gloo for the rest.
-    agreeOnCreation(*channels_.at("gloo"), nullptr, request_.name);
+    channels_.at("gloo")->runBlocking(job_->noteCreation(request_.name, request_.members), [] {});
   }
 }
 

@@ -49,15 +49,4 @@ CallPtr claimGpu(Job& job, Store& store, Id group, const GpuClaim& gpu, CallPtr 
   return std::make_shared<const Call>(std::move(clash));
 }
 
-void agreeOnCreation(Channel& channel, Store* store, const std::string& name, const GpuClaim& gpu,
-                     GpuChoice gpuChoice) {
-  Job& job = *channel.job();
-  const CallPtr call = job.noteCreation(name, channel.members());
-  Call own = store != nullptr
-                 ? *claimGpu(job, *store, channel.group(), gpu, claim(job, *store, call))
-                 : *call;
-  own.creation.gpuChoice = gpuChoice;
-  channel.runBlocking(std::make_shared<const Call>(std::move(own)), [] {});
-}
-
 }  // namespace checked_nccl

@@ -25,9 +25,4 @@ Rank firstOnGpu(const Job& job, Store& store, Id group, const GpuClaim& gpu);
 /// Returns `call`, marked invalid if another member of the group has claimed the same GPU.
 CallPtr claimGpu(Job& job, Store& store, Id group, const GpuClaim& gpu, CallPtr call);
 
-/// Makes call 0 of a lane that was opened to check a group's creation. Given a store, it claims the
-/// group's name and the GPU there.
-void agreeOnCreation(Channel& channel, Store* store, const std::string& name,
-                     const GpuClaim& gpu = {}, GpuChoice gpuChoice = GpuChoice::Unasked);
-
 }  // namespace checked_nccl
