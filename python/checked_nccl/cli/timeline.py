@@ -212,11 +212,14 @@ def _messages(record: _Record, last: int) -> Timeline | None:
     first = unmatched.index(True) if stuck else None
     steps = [Step(name, "unmatched" * unmatched[i], i == first) for i, name in enumerate(names)]
     title = f"sends and recvs of {record.title}"
-    return Timeline(title, steps, _fold(rows, keys, stuck), longest - width)
+    blameless = any(report.kind == "internal_error" for report in record.reports)
+    return Timeline(title, steps, _fold(rows, keys, set() if blameless else stuck), longest - width)
 
 
 def _is_about(report: Report, group: Group) -> bool:
-    """The groups of one mesh dimension share their name."""
+    """The groups of one mesh dimension share their name. An internal error is about all groups."""
+    if report.kind == "internal_error":
+        return True
     callers = {rank for row in report.calls for rank in row.ranks}
     return report.group == group.name and (not callers or not callers.isdisjoint(group.ranks))
 

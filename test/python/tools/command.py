@@ -92,6 +92,10 @@ def report(**changes):
     } | changes
 
 
+def internal_error():
+    return report(kind="internal_error", group="", seq=None)
+
+
 def call(seq, line=1, text="all_reduce(float32[4], SUM, cpu)", vote="agreed", **changes):
     made = 10**18 + (seq or 0) * 10**6
     passed = vote in ("agreed", "apart")

@@ -6,7 +6,18 @@ import re
 
 import pytest
 
-from tools.command import HOSTILE, call, checked, on_terminal, report, save_job, save_large_job
+from tools.command import (
+    HOSTILE,
+    call,
+    checked,
+    internal_error,
+    on_terminal,
+    report,
+    save_job,
+    save_large_job,
+)
+
+pytestmark = pytest.mark.full_only
 
 STRAYS = """
     def loss():
@@ -152,6 +163,16 @@ def test_jobs_in_one_folder_are_kept_apart(tmp_path):
     save_job(tmp_path / "out", [[call(1)]] * 2, job="b2")
     folder = save_job(tmp_path / "out", [[call(1, vote="open")], []], report(), job="a1")
     assert_shows(explain(folder), r"of job a1\n(.*\n)+> call 1(.*\n)+.* of job b2\n(.*\n)+  call 1")
+
+
+@pytest.mark.parametrize("traced", [True, False])
+def test_an_internal_error_is_shown_and_blames_no_rank(tmp_path, traced):
+    calls = [[call(1), call(None, text="send(float32[4], cpu)", vote="open")], [call(1)]]
+    folder = save_job(tmp_path / "out", calls if traced else [], internal_error())
+    output = explain(folder, "--html=page.html")
+    assert "the headline" in output
+    assert ("send(float32[4]" in output) == traced
+    assert 'class="suspect"' not in (tmp_path / "page.html").read_text()
 
 
 def changed(**changes):

@@ -8,6 +8,8 @@ import pytest
 from tools.command import HOSTILE, call, report, save_job, save_large_job
 from tools.test_explain import STRAYS, explain
 
+pytestmark = pytest.mark.full_only
+
 CSS = "css selector"
 
 

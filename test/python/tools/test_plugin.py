@@ -3,9 +3,12 @@
 import re
 from xml.etree import ElementTree
 
+import pytest
 from jobs import python
 
-from tools.command import has_ended, until
+from tools.command import has_ended, internal_error, until
+
+pytestmark = pytest.mark.full_only
 
 SUITE = """\
 import dataclasses, os, signal, sys, threading, time, unittest
@@ -206,6 +209,27 @@ def test_a_users_suite(tmp_path):
     assert cases["test_finding"][0].text.count("checked_nccl: mismatch") == 1
     assert "[rank 2] said by 2" in done.stdout
     assert "UserWarning: checked_nccl: callsite warning" in done.stdout
+
+
+def test_an_internal_error_fails_a_test_unless_it_is_expected(tmp_path):
+    (tmp_path / "test_user.py").write_text(f"""
+import json, os, pathlib, pytest
+from checked_nccl.testing import expect_finding
+
+@pytest.mark.checked_ranks(1, backend=None)
+def test_unexpected():
+    folder = pathlib.Path(os.environ["CHECKED_NCCL_REPORT_DIR"])
+    folder.mkdir(exist_ok=True)
+    (folder / "report-1.json").write_text(json.dumps({internal_error()!r}))
+
+@pytest.mark.checked_ranks(1, backend=None)
+def test_expected():
+    with expect_finding("internal_error", suspects=[]):
+        test_unexpected()
+""")
+    done = run_pytest(tmp_path)
+    assert "1 failed, 1 passed" in done.stdout, done.stdout
+    assert "test_unexpected - Failed: checked_nccl: the headline" in done.stdout
 
 
 def test_under_xdist_and_from_a_package(tmp_path):

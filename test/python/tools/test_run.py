@@ -14,7 +14,19 @@ import torch
 from jobs import LIMIT_S, reports_in
 
 import checked_nccl
-from tools.command import HOSTILE, checked, frame, has_ended, on_terminal, report, started, until
+from tools.command import (
+    HOSTILE,
+    checked,
+    frame,
+    has_ended,
+    internal_error,
+    on_terminal,
+    report,
+    started,
+    until,
+)
+
+pytestmark = pytest.mark.full_only
 
 START = """\
 import os, sys, time, torch, torch.distributed as dist
@@ -186,6 +198,7 @@ def test_options_become_settings(tmp_path, options, settings):
         (report(kind="callsite", severity="warning"), "exit 70", 1),
         (report(kind="rank_lost"), "true", 70),
         (report(kind="rank_lost"), "kill -9 $$", 1),
+        (internal_error(), "exit 1", 70),
         ('{"format": 2}', "true", 70),
     ],
 )
