@@ -26,11 +26,11 @@ void copyRendezvousChoice(const From& from, To& to) {
 
 /// Passes to an inner backend every method that moves no data.
 ///
-/// Declined on purpose: supportsReconfigure, get_reconfigure_handle and reconfigure, which change a
-/// group's members in place.
-/// Reached through their older names: all_gather_single, all_gather_single_coalesced,
-/// reduce_scatter_single, reduce_scatter_single_coalesced, all_to_all_single and
-/// gather_into_tensor.
+/// Declined on purpose: `supportsReconfigure`, `get_reconfigure_handle` and `reconfigure`, which
+/// change a group's members in place.
+/// Reached through their older names: `all_gather_single`, `all_gather_single_coalesced`,
+/// `reduce_scatter_single`, `reduce_scatter_single_coalesced`, `all_to_all_single` and
+/// `gather_into_tensor`.
 class ForwardingBackend : public c10d::Backend {
  public:
   explicit ForwardingBackend(BackendPtr inner)

@@ -86,8 +86,8 @@ def test_every_method_of_this_torchs_backend_is_forwarded_or_declined():
     methods.discard("clone")  # Of Backend::Options.
     assert {"allreduce", "barrier", "shutdown"} <= methods
 
-    compat = (ROOT / "src/c10d/forwarding_backend.hpp").read_text()
-    ours = compat + (ROOT / "src/c10d/process_group_checked.hpp").read_text()
+    forwarding = (ROOT / "src/c10d/forwarding_backend.hpp").read_text()
+    ours = forwarding + (ROOT / "src/c10d/process_group_checked.hpp").read_text()
     overridden = re.findall(r"(\w+)\([^;{}]*?\)\s*(?:const\s*)?override", without_comments(ours))
-    listed = re.search(r"Declined on purpose:(.*?)\nclass ", compat, re.DOTALL)[1]
-    assert methods - set(overridden) - set(re.findall(r"\w+", listed)) == set()
+    listed = re.search(r"Declined on purpose:(.*?)\nclass ", forwarding, re.DOTALL)[1]
+    assert methods - set(overridden) - set(re.findall(r"`(\w+)`", listed)) == set()
