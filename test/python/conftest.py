@@ -9,15 +9,10 @@ from jobs import Job, Zygote
 
 def pytest_collection_modifyitems(items):
     """The brief run has what depends on torch's version, each in one configuration."""
-    slow = ("test_frameworks", "test_torch_suite", "test_control_plane", "test_liveness")
-    slow += ("test_explain", "test_page", "test_plugin", "test_run")
-    variants = ("two-hosts", "-gate", "-watch", "-builtin", "-values")
     for item in items:
         if item.path.parent.name == "gpu":
             item.add_marker(pytest.mark.gpu)
-            continue
-        left_out = item.path.stem in slow or any(word in item.name for word in variants)
-        if not left_out or "longer_timeout" in item.name:
+        elif not item.get_closest_marker("full_only"):
             item.add_marker(pytest.mark.brief)
 
 
@@ -62,7 +57,9 @@ def run(launch):
     return lambda *args, stuck=(), **kwargs: launch(*args, **kwargs).wait(stuck)
 
 
-@pytest.fixture(params=[1, 2], ids=["one-host", "two-hosts"])
+@pytest.fixture(
+    params=[1, pytest.param(2, marks=pytest.mark.full_only)], ids=["one-host", "two-hosts"]
+)
 def hosts(request):
     return request.param
 

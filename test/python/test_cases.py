@@ -34,7 +34,8 @@ def combinations():
         if "kind" not in case and case["stage"] != "values":
             modes.append("values")
         for mode in modes:
-            yield pytest.param(path, mode, id=f"{path.stem}-{mode}")
+            marks = [] if mode == "named" else [pytest.mark.full_only]
+            yield pytest.param(path, mode, id=f"{path.stem}-{mode}", marks=marks)
 
 
 def grade(job, case, on_gpu=False):

@@ -16,7 +16,9 @@ import checked_nccl
 QUICK_EXIT = True
 
 
-@pytest.mark.parametrize("policy", ["defer", "gate", "watch"])
+@pytest.mark.parametrize(
+    "policy", ["defer", *(pytest.param(p, marks=pytest.mark.full_only) for p in ("gate", "watch"))]
+)
 def test_random_collectives_give_the_bits_of_plain_gloo(run, hosts, policy):
     run(HERE / "random_calls.py", 3, hosts=hosts, CHECKED_NCCL_LAUNCH=policy).assert_clean()
 

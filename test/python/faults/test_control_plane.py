@@ -10,7 +10,10 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 from jobs import PRELUDE, clean_environment, reports_in
+
+pytestmark = pytest.mark.full_only
 
 PAUSED = """
     rank, world = start()

@@ -6,6 +6,8 @@ import signal
 import pytest
 from jobs import PRELUDE, python, reports_in
 
+pytestmark = pytest.mark.full_only
+
 LOOP = """
     rank, world = start()
     for step in range(3):
@@ -279,6 +281,7 @@ def test_a_timeout_follows_waits_to_the_rank_that_is_late(run):
     ).report("timeout", [2], ["waited 2 s"], told=[0])
 
 
+@pytest.mark.brief
 def test_a_longer_timeout_is_honoured(run):
     run("""
         rank, world = start()

@@ -119,6 +119,7 @@ def test_a_mismatch_does_not_wait_for_a_rank_that_never_comes(run):
     ).report("mismatch", [], ["it is not known what rank 2"], told=[0, 1])
 
 
+@pytest.mark.full_only
 @pytest.mark.parametrize("policy", ["gate", "watch"])
 def test_no_policy_gives_a_wrong_cpu_result(run, hosts, policy):
     job = run(

@@ -4,6 +4,8 @@ import importlib.util
 
 import pytest
 
+pytestmark = pytest.mark.full_only
+
 QUICK_EXIT = True
 
 COMMON = """

@@ -1,4 +1,7 @@
+import pytest
 from jobs import ROOT, python
+
+pytestmark = pytest.mark.full_only
 
 
 def test_a_sample_of_torchs_own_tests():
