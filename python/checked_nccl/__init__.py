@@ -83,7 +83,9 @@ def _latest_job() -> Any:
     _native.load()
     from checked_nccl._torch import groups
 
-    return groups.latest_job()
+    if groups.world.job is None:
+        raise RuntimeError("checked_nccl: this process has made no checked group")
+    return groups.world.job
 
 
 def __getattr__(name: str) -> object:

@@ -19,6 +19,7 @@ BackendType = dist.ProcessGroup.BackendType
 @dataclass
 class _World:
     job: _C.Job | None = None
+    """The running job, or else the one that has ended."""
     whole: bool = False
     """The default group is checked, so the job knows every rank."""
     fresh_keys: bool = False
@@ -26,7 +27,7 @@ class _World:
     kept_store: dist.Store | None = None
 
 
-_world = _World()
+world = _World()
 
 
 def keep_store() -> None:
@@ -35,19 +36,12 @@ def keep_store() -> None:
     All ranks get an error at the same moment. If they start again on the same port, the quick ones
     would connect to rank 0's old server just before it closes; kept, it is shared instead.
     """
-    if _world.whole and _world.fresh_keys and dist.is_initialized():
-        _world.kept_store = dist.distributed_c10d._get_default_store()
-
-
-def latest_job() -> _C.Job:
-    """The running job, or else the one that has ended."""
-    if _world.job is None:
-        raise RuntimeError("checked_nccl: this process has made no checked group")
-    return _world.job
+    if world.whole and world.fresh_keys and dist.is_initialized():
+        world.kept_store = dist.distributed_c10d._get_default_store()
 
 
 def running_job() -> _C.Job | None:
-    return _world.job if _world.job and not _world.job.over() else None
+    return world.job if world.job and not world.job.over() else None
 
 
 def checked_backend(group: dist.ProcessGroup, device: torch.device) -> Any:
@@ -116,14 +110,14 @@ class NewGroup:
             (torch.device(d), b, registry.timeout_for(b, timeout)) for d, b in inner.items()
         ]
         running = running_job() if listed else None
-        met = running is not None and _world.whole
+        met = running is not None and world.whole
         self.native = _C.NewGroup(
             name, description, members, index, not listed, store, timeout, backends, running, met
         )
         self.job = self.native.job
         if self.job and not running:
-            _world.job, _world.kept_store = self.job, None
-            _world.whole, _world.fresh_keys = not listed, fresh_keys
+            world.job, world.kept_store = self.job, None
+            world.whole, world.fresh_keys = not listed, fresh_keys
             _leaving.watch_exit(frames.swallowed_by_spawn())
 
     @contextmanager

@@ -103,10 +103,8 @@ def failure(ranks: list[Rank], found: NewReports, limit_s: float) -> str:
     unmet = [each for each in wanted if not any(each.met_by(vars(r)) for r in found.reports)]
     cut_short = bool(parts)
     for each in unmet if not own else ():
-        got = (
-            "; ".join(f"{r.kind} with suspects {list(r.suspects)}" for r in found.reports) or "none"
-        )
-        parts.insert(0, f"expected a finding: {each}; got {got}")
+        got = "; ".join(f"{r.kind} with suspects {list(r.suspects)}" for r in found.reports)
+        parts.insert(0, f"expected a finding: {each}; got {got or 'none'}")
     if hung := [rank for rank in ranks if rank.stopped and rank.number not in late(found)]:
         when = "had not finished" if cut_short else f"did not finish in {limit_s:g} s"
         stacks = _grouped({rank.number: (f"{when}:", _stack(rank)) for rank in hung})
