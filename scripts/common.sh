@@ -56,7 +56,7 @@ make_offline_environment() {
 install_package() {
   local stamp
   stamp=$({
-    find CMakeLists.txt pyproject.toml include python src third_party -type f ! -name '*.pyc' -print0 |
+    find CMakeLists.txt pyproject.toml cmake include python src third_party -type f ! -name '*.pyc' -print0 |
       sort -z | xargs -0 cat
     "$python" -c 'import importlib.metadata as m; print(m.version("torch"))'
   } | sha256sum)

@@ -118,8 +118,8 @@ std::shared_ptr<Channel> NewGroup::openChannel(const std::string& device, Time t
 
 void NewGroup::greet(std::string_view state) const {
   std::vector<std::string> shown;
-  std::vector<std::string>
-      unlikely;  // Gloo can take CUDA tensors too, which few programs mean it to.
+  // Gloo can take CUDA tensors too, which few programs mean it to.
+  std::vector<std::string> unlikely;
   for (const auto& [device, name, timeout] : request_.backends) {
     (device != c10::kCPU && name == "gloo" ? unlikely : shown)
         .push_back(cat(c10::DeviceTypeName(device, true), " over ", printable(name)));

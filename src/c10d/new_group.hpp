@@ -58,8 +58,7 @@ class NewGroup {
   const Settings settings_;
   const bool joined_;
   std::shared_ptr<Job> job_;
-  std::shared_ptr<Channel>
-      agreement_;  ///< Where the members agree on making the group, if they do.
+  std::shared_ptr<Channel> agreement_;  ///< Where the members agree to make it, if they do.
   std::map<std::string, std::shared_ptr<Channel>> channels_;  ///< By the backend's name.
   std::map<std::string, c10::intrusive_ptr<ProcessGroupChecked>> checkers_;
 };

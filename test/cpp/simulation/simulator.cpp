@@ -183,11 +183,11 @@ class Program {
   void makeGroup(const Step& step) {
     const Ranks& members =
         step.members.empty() ? world_.scenario.groups[step.group].members : step.members;
-    job_->noteCreation(cat(step.group), members);
+    const CallPtr creation = job_->noteCreation(cat(step.group), members);
     if (contains(members, rank_)) {
       const auto channel =
           job_->open({cat(step.group), "", "", members, world_.scenario.timeout, true});
-      agreeOnCreation(*channel, &cluster_.stores[step.group], cat(step.group));
+      channel->runBlocking(claim(*job_, cluster_.stores[step.group], creation), [] {});
       channel->close(std::nullopt);
       open(step.group);
     }
