@@ -13,8 +13,8 @@ class ProcessGroupChecked;
 /// NCCL alone. There a barrier connects NCCL, and programs rely on that. But a job here may have no
 /// use for a GPU, or fewer of them than ranks.
 ///
-/// So barriers run on the CPU, and carry a ballot, until every member has a GPU of its own or all
-/// have made a collective on one. From then on they run on NCCL.
+/// So barriers run on the CPU, and carry each rank's `GpuChoice`, until every member has a GPU of
+/// its own or all have made a collective on one. From then on they run on NCCL.
 class BarrierRouter {
  public:
   BarrierRouter(ProcessGroupChecked& cpu, ProcessGroupChecked& gpu) : cpu_(&cpu), gpu_(&gpu) {}

@@ -26,8 +26,7 @@ class NativeInterpreter final : public Interpreter {
         std::rethrow_exception(handled);
       }
     } catch (const std::exception& error) {
-      const std::string text = error.what();
-      return Raised{text.substr(0, text.find('\n'))};
+      return Raised{std::string(firstLine(error.what()))};
     } catch (...) {
       return Raised{"a C++ exception"};
     }

@@ -104,7 +104,8 @@ void Sender::write() {
       ++hello_.count;
     } else if (count >= 0) {
       written_ += static_cast<std::size_t>(count);
-    } else if (errno == EAGAIN) {
+    } else if (errno == EAGAIN || errno == ENOBUFS || errno == ENOMEM) {
+      // The connection is sound, and closing it would look like a death.
       stage_ = Stage::AwaitingRoom;
       socket_.async_wait(Socket::wait_write, then([this] {
                            stage_ = Stage::Open;

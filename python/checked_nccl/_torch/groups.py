@@ -115,7 +115,8 @@ class NewGroup:
             name, description, members, index, not listed, store, timeout, backends, running, met
         )
         self.job = self.native.job
-        if self.job and not running:
+        self.starts_job = self.job is not None and running is None
+        if self.starts_job:
             world.job, world.kept_store = self.job, None
             world.whole, world.fresh_keys = not listed, fresh_keys
             _leaving.watch_exit(frames.swallowed_by_spawn())
@@ -129,6 +130,8 @@ class NewGroup:
             self.native.finish()
         except BaseException:
             self.native.abandon()
+            if self.starts_job and running_job():  # Its meeting failed, so it has no group to end.
+                world.job = None
             raise
 
     def make(self, backend: str, common: Any, options: Any, split_from: Any) -> Any:

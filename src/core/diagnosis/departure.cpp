@@ -45,7 +45,8 @@ bool mayYetTransfer(const Evidence& evidence, Rank rank) {
     return false;
   }
   if (pending.matched) {  // A rank that leaves in good order finishes its matched transfers first.
-    return snapshot.presence(rank) == Presence::Answered || !status->raised;
+    return snapshot.presence(rank) == Presence::Answered ||
+           !(status->raised || (status->cause && pending.call->onGpu));
   }
   const LaneStatus* lane = snapshot.lane(rank, evidence.lane.id);
   if (lane == nullptr || snapshot.presence(rank) == Presence::Left) {

@@ -21,7 +21,7 @@ std::optional<Diagnosis> diagnoseSites(const Evidence& evidence, bool warning);
 std::optional<Diagnosis> diagnoseCreation(const Evidence& evidence);
 
 /// The inner backend refused on some ranks a call that it is running on the others.
-std::optional<Diagnosis> diagnoseRejection(const Evidence& evidence);
+std::optional<Diagnosis> diagnoseRefusal(const Evidence& evidence);
 
 /// A rank that the call needs has left or died.
 std::optional<Diagnosis> diagnoseDeparture(const Evidence& evidence);

@@ -352,7 +352,7 @@ std::optional<Diagnosis> diagnoseCreation(const Evidence& evidence) {
   return diagnosis;
 }
 
-std::optional<Diagnosis> diagnoseRejection(const Evidence& evidence) {
+std::optional<Diagnosis> diagnoseRefusal(const Evidence& evidence) {
   Finding finding = evidence.finding(Kind::InvalidCall);
   std::string reason;
   for (const Rank member : sorted(evidence.lane.members)) {
@@ -360,9 +360,9 @@ std::optional<Diagnosis> diagnoseRejection(const Evidence& evidence) {
       return std::nullopt;  // NCCL throws at the launch if a peer dies while it connects.
     }
     const LaneStatus* lane = evidence.snapshot.lane(member, evidence.lane.id);
-    if (lane != nullptr && lane->rejected == evidence.seq()) {
+    if (lane != nullptr && std::ranges::count(lane->refusals.calls, evidence.seq()) != 0) {
       finding.suspects.push_back(member);
-      reason = lane->rejection;
+      reason = lane->refusals.reason;
     }
   }
   // Where every rank's backend refuses a call, as for an op that it lacks, all stay in step.

@@ -23,9 +23,13 @@ class Search {
   Search(const Snapshot& snapshot, bool proven)
       : snapshot_(snapshot), graph_(snapshot), proven_(proven) {}
 
-  /// Returns whether a cycle was found, which is then `path`.
-  bool visit(Rank rank) {
-    if (const auto start = std::ranges::find(path, rank, &Edge::rank); start != path.end()) {
+  /// Returns whether a cycle was found, which is then `path`. With `gpuOnly`, the rank has launched
+  /// what is awaited, so what its threads wait for is no part of a cycle.
+  bool visit(Rank rank, bool gpuOnly) {
+    const auto closes = [&](const Edge& edge) {
+      return edge.rank == rank && (!gpuOnly || edge.wait->launch != 0);
+    };
+    if (const auto start = std::ranges::find_if(path, closes); start != path.end()) {
       if (std::none_of(start, path.end(),
                        [](const Edge& edge) { return edge.wait->launch != 0; })) {
         return false;
@@ -35,13 +39,13 @@ class Search {
     }
     const auto entry = snapshot_.ranks.find(rank);
     if (entry == snapshot_.ranks.end() || entry->second.presence != Presence::Answered ||
-        (!proven_ && !entry->second.steady) || !visited_.insert(rank).second) {
+        (!proven_ && !entry->second.steady) || !visited_.emplace(rank, gpuOnly).second) {
       return false;
     }
     const Status& status = *entry->second.status;
     const auto follows = [&](const Wait& wait) { return follow(rank, wait); };
     return std::ranges::any_of(status.oldestLaunch(), follows) ||
-           (!proven_ && std::ranges::any_of(status.waits, follows));
+           (!proven_ && !gpuOnly && std::ranges::any_of(status.waits, follows));
   }
 
   std::vector<Edge> path;
@@ -52,8 +56,8 @@ class Search {
       return false;
     }
     path.push_back({rank, &wait});
-    const auto visits = [&](Rank other) { return visit(other); };
-    if (std::ranges::any_of(holders(rank, wait), visits) ||
+    const auto visits = [&](Rank other) { return visit(other, false); };
+    if (std::ranges::any_of(holders(rank, wait), [&](Rank other) { return visit(other, true); }) ||
         (!proven_ && std::ranges::any_of(graph_.blockers(rank, wait).ranks, visits))) {
       return true;
     }
@@ -90,7 +94,7 @@ class Search {
   const Snapshot& snapshot_;
   WaitGraph graph_;
   bool proven_;
-  std::set<Rank> visited_;
+  std::set<std::pair<Rank, bool>> visited_;
   std::set<CallId> exhausted_;
 };
 
@@ -99,7 +103,7 @@ class Search {
 std::optional<Cycle> diagnoseQueues(const Evidence& evidence) {
   for (const Proof proof : {Proof::Certain, Proof::Gpu}) {
     Search search(evidence.snapshot, proof == Proof::Certain);
-    if (!search.visit(evidence.snapshot.self)) {
+    if (!search.visit(evidence.snapshot.self, false)) {
       continue;
     }
     Cycle cycle{describeCycle(evidence, std::move(search.path)), proof};

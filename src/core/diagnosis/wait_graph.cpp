@@ -116,6 +116,7 @@ Diagnosis describeCycle(const Evidence& evidence, std::vector<Edge> cycle) {
       diagnosis.groups.push_back(lane->group);
     }
   }
+  ranks = sorted(std::move(ranks));  // A rank's thread and its GPU can each be an edge.
   finding.summary = rankList(ranks) + agree(ranks, " waits for itself", " wait for each other");
   const auto transfers =
       std::ranges::count_if(cycle, [](auto& e) { return e.wait->callId.transfer; });

@@ -233,6 +233,12 @@ Diagnosis diagnoseLateness(const Evidence& evidence, Time waited) {
   }
   finding.notes.resize(std::min(finding.notes.size(), kMostNotes));
 
+  ReportPtr known;
+  if (!finding.suspects.empty() && std::ranges::all_of(finding.suspects, [&](Rank rank) {
+        return victim(rank) && snapshot.status(rank)->stuckBehind;
+      })) {
+    known = snapshot.status(finding.suspects.front())->stuckBehind;
+  }
   const Ranks& late = finding.suspects.empty() ? first : finding.suspects;
   if (late.empty()) {
     finding.summary = cat("every rank made the call, but it has not ended after ", seconds(waited));
@@ -242,7 +248,7 @@ Diagnosis diagnoseLateness(const Evidence& evidence, Time waited) {
     finding.helps.push_back(cat("If ", rankList(late), agree(late, " is", " are"),
                                 " only slow, raise timeout= for this group."));
   }
-  return {.finding = std::move(finding)};
+  return {.finding = std::move(finding), .known = known};
 }
 
 }  // namespace checked_nccl

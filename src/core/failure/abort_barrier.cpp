@@ -5,10 +5,11 @@
 
 namespace checked_nccl {
 
-void AbortBarrier::markReady(const LaneSpec& lane, Time deadline) {
-  Progress& progress = lanes_[lane.id];
+void AbortBarrier::markReady(const Lane& lane, Time deadline) {
+  Progress& progress = lanes_[lane.spec().id];
   if (progress.members.empty()) {
-    progress.members = lane.members;
+    progress.members = lane.spec().members;
+    progress.report = lane.failed() ? lane.failure().report->id : 0;
     progress.ready.insert(peers_.self());
   }
   progress.deadline = std::max(progress.deadline, deadline);
@@ -52,9 +53,15 @@ void AbortBarrier::tick(Time now) {
 }
 
 Time AbortBarrier::heldUntil() const {
+  std::map<std::uint64_t, Time> deadlines;
+  for (const auto& [lane, progress] : lanes_) {
+    deadlines[progress.report] = std::max(deadlines[progress.report], progress.deadline);
+  }
   Time until{};
   for (const auto& [lane, progress] : lanes_) {
-    until = std::max(until, progress.complete ? Time{} : progress.deadline);
+    if (!progress.complete && !progress.members.empty()) {
+      until = std::max(until, deadlines[progress.report]);
+    }
   }
   return until;
 }

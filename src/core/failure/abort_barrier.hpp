@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/failure/peers.hpp"
+#include "core/matching/lane.hpp"
 
 namespace checked_nccl {
 
@@ -16,13 +17,14 @@ class AbortBarrier {
       : environment_(environment), peers_(peers) {}
 
   /// This rank is ready. Its own aborts wait for the lane's other members until `deadline` at most.
-  void markReady(const LaneSpec& lane, Time deadline);
+  void markReady(const Lane& lane, Time deadline);
   void receive(const ReadyToAbort& ready);
 
   /// Passes on what is new.
   void tick(Time now);
 
-  /// Until when this rank must not abort, unless more is heard.
+  /// Until when this rank must not abort, unless more is heard. An abort also waits for the other
+  /// lanes that the same report has failed, since a peer's GPU may have their calls behind its own.
   Time heldUntil() const;
 
  private:
@@ -30,6 +32,7 @@ class AbortBarrier {
     Ranks members;  ///< Empty until this rank is ready.
     std::set<Rank> ready;
     std::pair<Rank, std::size_t> passed;  ///< To whom how many ready ranks were last sent.
+    std::uint64_t report = 0;
     Time deadline{};
     bool complete = false;
   };

@@ -60,7 +60,7 @@ std::optional<Diagnosis> diagnoseFault(const Evidence& evidence) {
   std::optional<Diagnosis> found = existingReport(evidence);
   if (!found && !pending.callId.transfer) {
     if (pending.matched) {
-      found = diagnoseRejection(evidence);
+      found = diagnoseRefusal(evidence);
     } else {
       found = evidence.seq() == 0 ? diagnoseCreation(evidence) : diagnoseMismatch(evidence);
     }
@@ -90,15 +90,12 @@ std::string outcomeOf(const Evidence& evidence, const Finding& finding) {
   if (finding.warning) {
     return "The call ran, and the job goes on.";
   }
-  if (evidence.pending.call->op == Op::NewGroup) {
-    return "The group was not made.";
-  }
   if (std::ranges::any_of(finding.rows,
                           [](auto& row) { return row.call && row.call->op == Op::Unreduced; })) {
     return "The gradients of this step have not been averaged over the ranks.";
   }
-  if (std::ranges::all_of(finding.rows, [](auto& row) {
-        return !row.call || info(row.call->op).family == Op::SplitGroup;
+  if (evidence.pending.call->op == Op::NewGroup || std::ranges::all_of(finding.rows, [](auto& row) {
+        return !row.call || info(row.call->op).makesGroup;
       })) {
     return "The group was not made.";
   }
@@ -192,7 +189,10 @@ void Escalation::beginRound(const std::vector<PendingCall>& calls, Time now) {
   Time pause = kLongestPause;
   for (const PendingCall& pending : calls) {
     const LaneSpec& lane = lanes_.find(pending.callId.lane)->spec();
-    const Case& record = cases_[pending.callId];
+    Case& record = cases_[pending.callId];
+    if (pending.broken) {
+      record.brokenSince = record.brokenSince.value_or(now);
+    }
     const Time waited = now - pending.since;
     const bool creating = pending.call->op == Op::NewGroup;
     const Ranks ranks = creating && pending.ruledOut ? peers_.known() : neededRanks(lane, pending);
@@ -315,12 +315,11 @@ void Escalation::assessWait(const Evidence& evidence, const Query& query, Time n
   const bool expired = waited >= pending.timeout;
   Case& record = cases_[pending.callId];
   if (pending.broken && !expired) {
-    const Time since = record.brokenSince.value_or(now);
-    record.brokenSince = since;
+    // Only a round that began after the error shows that the peers have outlived it.
     const bool allHeard = std::ranges::all_of(neededRanks(evidence.lane, pending), [&](Rank rank) {
       return evidence.snapshot.status(rank) != nullptr;
     });
-    if (allHeard || now >= since + kBrokenHold) {
+    if (record.brokenSince && (allHeard || now >= *record.brokenSince + kBrokenHold)) {
       RARE_BRANCH("an inner error has no other cause, and goes to the program");
       endWithoutReport(pending.callId, now);
     }
@@ -356,12 +355,14 @@ void Escalation::assessWait(const Evidence& evidence, const Query& query, Time n
       Diagnosis late = diagnoseLateness(evidence, pending.timeout);
       // Short enough to stay ahead of NCCL's watchdog.
       const Time grace = std::min(kSampleLead, pending.timeout / 2);
-      if (!pending.broken && waited < pending.timeout + grace &&
-          mayBeCleared(evidence.snapshot, late.finding.suspects)) {
+      if (!late.known && !pending.broken && waited < pending.timeout + grace &&
+          mayBeCleared(evidence.snapshot, late.finding.suspects.empty() && pending.call->onGpu
+                                              ? neededRanks(evidence.lane, pending)
+                                              : late.finding.suspects)) {
         RARE_BRANCH("a timeout asks again, since its suspect may be held up itself");
         return;
       }
-      // A running operation that nobody holds up may just be long. Gloo is the judge of that, but
+      // A running operation that nobody holds up may just be long. Gloo decides that, but
       // NCCL's watchdog would end the process with no word of where the call is from.
       if (!pending.matched || pending.broken || pending.call->onGpu ||
           !late.finding.suspects.empty()) {

@@ -27,7 +27,7 @@ void OwnStatus::endWait(std::uint64_t handle) {
   INVARIANT(waiter != waiters_.end());
   const CallId id = waiter->call;
   waiters_.erase(waiter);
-  if (Lane* lane = lanes_.find(id.lane); lane != nullptr && id.transfer && !lane->closing()) {
+  if (Lane* lane = lanes_.find(id.lane); lane != nullptr && id.transfer) {
     lane->mailbox().markWaited(id.number, std::nullopt);
   }
 }

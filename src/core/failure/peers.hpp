@@ -57,6 +57,12 @@ class Peers {
     return gone(rank) ? &departures_.at(rank) : nullptr;
   }
 
+  /// Those of the ranks that a message can be passed on to. Its author may have met others too.
+  Ranks presentOf(Ranks ranks) const {
+    std::erase_if(ranks, [&](Rank rank) { return rank == self_ || !knows(rank) || gone(rank); });
+    return ranks;
+  }
+
   /// The rank has asked or offered this one something, and so is to get its farewell.
   void noteInterested(Rank rank) { interested_.insert(rank); }
 

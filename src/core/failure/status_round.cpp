@@ -45,9 +45,8 @@ void StatusRound::answer(Rank from, const Query& query) {
   if (!query.onward.empty()) {
     Query passed = query;
     passed.route.push_back(from);
-    Ranks onward = std::exchange(passed.onward, {});
-    std::erase_if(onward, [&](Rank rank) { return peers_.gone(rank); });
-    spread(environment_, std::move(passed), onward);
+    passed.onward.clear();
+    spread(environment_, std::move(passed), peers_.presentOf(query.onward));
   }
   Reply reply{query.round, own_.answer(query), {}, query.route};
   for (const Rank rank : query.vanished) {

@@ -40,7 +40,7 @@ void Verdicts::impose(Verdict verdict, bool author, Time now) {
 
 void Verdicts::receive(const Verdict& verdict, Time now) {
   if (verdict.audience.empty()) {
-    spread(environment_, verdict, verdict.onward);
+    spread(environment_, verdict, peers_.presentOf(verdict.onward));
     lanes_.poll(now);
     apply(verdict, now);
   } else {
@@ -64,10 +64,7 @@ void Verdicts::arbitrate(Verdict verdict, Time now) {
       verdict.report = std::move(earlier);
     }
   }
-  Ranks audience = std::exchange(verdict.audience, {});
-  std::erase_if(audience, [&](Rank rank) {
-    return rank == peers_.self() || !peers_.knows(rank) || peers_.gone(rank);
-  });
+  const Ranks audience = peers_.presentOf(std::exchange(verdict.audience, {}));
   const Ranks reliable = without(audience, std::exchange(verdict.silent, {}));
   spread(environment_, verdict, reliable);
   for (const Rank rank : without(audience, reliable)) {

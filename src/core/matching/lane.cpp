@@ -7,9 +7,10 @@
 namespace checked_nccl {
 namespace {
 
-/// A GPU recv returns at once, so a correct program can leave before its sender has come.
-bool isLaunchedRecv(const Mailbox::Transfer& transfer) {
-  return transfer.call->op == Op::Recv && transfer.call->onGpu && transfer.waitedSince;
+/// Whether the peer may depend on this rank staying for a transfer that is not matched. A GPU recv
+/// has been launched, so a correct program can leave before the sender has come.
+bool isUnderWay(const Mailbox::Transfer& transfer) {
+  return transfer.call->op == Op::Send || transfer.call->onGpu;
 }
 
 }  // namespace
@@ -105,14 +106,18 @@ void Lane::finish(const CallId& id, Time now) {
   }
 }
 
-void Lane::markBroken(const CallId& id, Time now, const std::string& rejection) {
+void Lane::markBroken(const CallId& id, Time now, const std::string& refusal) {
   if (id.transfer) {
     mailbox_.markBroken(id.number, now);
     return;
   }
   collectives_.markBroken(id.number);
-  if (!rejection.empty()) {
-    rejection_ = {id.number, rejection};
+  if (!refusal.empty()) {
+    constexpr std::size_t kMostKept = 256;
+    std::vector<Seq>& calls = refusals_.calls;
+    calls.erase(calls.begin(), calls.begin() + (calls.size() == kMostKept ? 1 : 0));
+    calls.push_back(id.number);
+    refusals_.reason = refusal;
   }
 }
 
@@ -159,8 +164,7 @@ std::optional<CallId> Lane::firstUnfinished(bool startedOnly) const {
     }
   }
   for (const auto& [number, transfer] : mailbox_.transfers()) {
-    if (transfer.matched ||
-        (!startedOnly && (transfer.call->op == Op::Send || isLaunchedRecv(transfer)))) {
+    if (transfer.matched || (!startedOnly && isUnderWay(transfer))) {
       return CallId{spec_.id, number, true};
     }
   }
@@ -187,7 +191,7 @@ std::vector<PendingCall> Lane::pendingCalls() const {
     const std::optional<Time> since =
         transfer.waitedSince ? transfer.waitedSince : transfer.brokenSince;
     const Time timeout = spec_.timeout + transfer.extension;
-    if (since || (closing_ && (transfer.matched || transfer.call->op == Op::Send))) {
+    if (since || (closing_ && (transfer.matched || isUnderWay(transfer)))) {
       calls.push_back(
           {.callId = {spec_.id, number, true},
            .call = transfer.call,
@@ -196,7 +200,8 @@ std::vector<PendingCall> Lane::pendingCalls() const {
            .timeout = transfer.call->onGpu ? aheadOfWatchdog(timeout, {}, {}) : timeout,
            .matched = transfer.matched,
            .broken = transfer.brokenSince.has_value(),
-           .droppable = !since || (closing_ && !transfer.matched && isLaunchedRecv(transfer))});
+           .droppable = !since || (closing_ && !transfer.matched && transfer.call->onGpu &&
+                                   transfer.call->op == Op::Recv)});
     }
   }
   return calls;
@@ -257,7 +262,7 @@ LaneStatus Lane::status(std::optional<CallId> about, bool history) const {
     status.calls.push_back({open, collectives_.at(open).call});
   }
   if (about) {
-    std::tie(status.rejected, status.rejection) = rejection_;
+    status.refusals = refusals_;
     status.finishedBy = collectives_.agreement().finishedBy(subject);
   }
   if (about && history) {

@@ -49,8 +49,8 @@ class Lane {
   void finish(const CallId& id, Time now);
 
   /// The inner backend failed the call. Its error is held back while the cause is looked for.
-  /// `rejection` is that error's text, if nothing was launched.
-  void markBroken(const CallId& id, Time now, const std::string& rejection);
+  /// `refusal` is that error's text, if nothing was launched.
+  void markBroken(const CallId& id, Time now, const std::string& refusal);
 
   /// Ends every call with `report`, except for collectives numbered below `keep`.
   void fail(const ReportPtr& report, Seq keep, Time now);
@@ -108,7 +108,7 @@ class Lane {
   LaneRecorder recorder_;
   std::vector<PendingCall> warnings_;
   Extension extension_;
-  std::pair<std::optional<Seq>, std::string> rejection_;  ///< The last call refused, and why.
+  Refusals refusals_;
   Failure failure_;
   std::optional<Closing> closing_;
   bool allChoseGpu_ = false;

@@ -65,6 +65,12 @@ struct OpenTransfer {
   CallPtr call;
 };
 
+/// The latest collectives at whose launch the inner backend threw, and what it last said.
+struct Refusals {
+  std::vector<Seq> calls;
+  std::string reason;
+};
+
 struct LaneStatus {
   Id id = 0;
   Id group = 0;
@@ -79,8 +85,7 @@ struct LaneStatus {
   std::vector<Numbered> calls;
   std::vector<SiteDivergence> divergences;
   std::vector<Numbered> warned;
-  std::optional<Seq> rejected;  ///< A call that the inner backend refused after agreement.
-  std::string rejection;
+  Refusals refusals;
   Ranks finishedBy;  ///< Members on this host that have finished the call asked about.
   std::vector<OpenTransfer> open;
   bool openCut = false;  ///< `open` is not the whole list.
@@ -139,7 +144,8 @@ struct Status {
   bool busy = false;           ///< An operation or a callback is running.
   bool exiting = false;
   std::optional<Raised> raised;
-  ReportPtr cause;  ///< The last error that it was given, if it has made no call since.
+  ReportPtr cause;        ///< The last error that it was given, if it has made no call since.
+  ReportPtr stuckBehind;  ///< An error that has not reached its program, whose GPU it blocks.
   std::vector<LaneStatus> lanes;
   std::vector<Id> forgotten;  ///< Lanes asked about that it closed too long ago to describe.
   std::vector<Wait> waits;

@@ -23,7 +23,7 @@ AbortPolicy::GpuWork AbortPolicy::work() const {
 }
 
 void AbortPolicy::failLaterLaunches(const Lane& lane) {
-  if (!launchedBeforeFailure_ || programHasError(lane)) {
+  if (!unseenFailure(lane)) {
     return;
   }
   const auto first = std::ranges::find_if(queue_.entries(), [&](const GpuQueue::Entry& entry) {
@@ -31,7 +31,7 @@ void AbortPolicy::failLaterLaunches(const Lane& lane) {
   });
   if (first != queue_.entries().end()) {
     for (const auto& [id, listener] : monitor_.listeners()) {
-      listener->failLaunchesAfter(first->launch, lane.failure().report);
+      listener->failLaunchesFrom(first->launch, lane.failure().report);
     }
   }
 }
@@ -47,12 +47,12 @@ void AbortPolicy::advance(const Lane& lane, bool leaving, Time now) {
     RARE_BRANCH("a lane fails while a batch is open, which will yet be launched");
   } else if (onGpu != GpuWork::Launched) {
     if (lane.failed() && !device.empty() && device != "cpu") {
-      barrier.markReady(lane.spec(), Time{});
+      barrier.markReady(lane, Time{});
     }
   } else if (leaving || (launchedBeforeFailure_ && programHasError(lane))) {
     const Time exitAfter = monitor_.settings().exitAfter;
     const Time since = lane.failed() ? lane.failure().at : now;
-    barrier.markReady(lane.spec(), since + (exitAfter != Time{} ? exitAfter + kPeerLag : kForever));
+    barrier.markReady(lane, since + (exitAfter != Time{} ? exitAfter + kPeerLag : kForever));
     if (hooks_.abort) {
       monitor_.aborts().addAbort([abort = std::exchange(hooks_.abort, nullptr),
                                   busy = process_exit::skipTeardown()] { abort(); });
@@ -62,7 +62,7 @@ void AbortPolicy::advance(const Lane& lane, bool leaving, Time now) {
 }
 
 void AbortPolicy::enforceDeadline(const Lane& lane, Time backendTimeout, Time now) {
-  if (!launchedBeforeFailure_ || programHasError(lane)) {
+  if (!unseenFailure(lane)) {
     return;
   }
   const Lane::Failure& failure = lane.failure();

@@ -30,7 +30,11 @@ class AbortPolicy {
     launchedBeforeFailure_ = launchedBeforeFailure_ || queue_.untracked() || queue_.contains(id);
   }
 
-  /// Fails the groups with unfinished calls that were launched after a failed call of this lane.
+  /// Whether failed work is on the GPU, and the program has yet to be given the error.
+  bool unseenFailure(const Lane& lane) { return launchedBeforeFailure_ && !programHasError(lane); }
+
+  /// Fails the groups with unfinished calls that were launched with or after a failed call of this
+  /// lane.
   void failLaterLaunches(const Lane& lane);
 
   /// Tells the peers if this rank is ready for their aborts, and asks for its own if that is

@@ -110,9 +110,9 @@ void Channel::beforeDelivery(const ReportPtr& report) {
   }
 }
 
-void Channel::failLaunchesAfter(std::uint64_t launch, const ReportPtr& report) {
+void Channel::failLaunchesFrom(std::uint64_t launch, const ReportPtr& report) {
   const auto later =
-      std::ranges::find_if(queue_.entries(), [&](auto& e) { return e.launch > launch; });
+      std::ranges::find_if(queue_.entries(), [&](auto& e) { return e.launch >= launch; });
   if (const Lane* lane = sequencer_.lane();
       later != queue_.entries().end() && lane != nullptr && !lane->failed()) {
     RARE_BRANCH("a group fails because its call is queued behind a failed one");
@@ -123,6 +123,9 @@ void Channel::failLaunchesAfter(std::uint64_t launch, const ReportPtr& report) {
 void Channel::describe(Status& status) {
   constexpr std::size_t kMostListed = 16;
   OwnStatus& own = monitor().node().own();
+  if (const Lane* lane = sequencer_.lane(); lane != nullptr && abortPolicy_.unseenFailure(*lane)) {
+    status.stuckBehind = lane->failure().report;
+  }
   for (const Completions::Open* open : futureWaits_.awaited()) {
     if (auto wait = own.describeWait(open->operation->thread(), open->operation->callId())) {
       status.waits.push_back(std::move(*wait));

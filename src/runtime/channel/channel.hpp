@@ -61,7 +61,7 @@ class Channel final : public LaneListener {
   void tick(Time now) override;
   void describe(Status& status) override;
   void beforeDelivery(const ReportPtr& report) override;
-  void failLaunchesAfter(std::uint64_t launch, const ReportPtr& report) override;
+  void failLaunchesFrom(std::uint64_t launch, const ReportPtr& report) override;
 
   Monitor& monitor() { return sequencer_.monitor(); }
   void drain(Lock& lock, bool inError);

@@ -164,7 +164,7 @@ void Completions::start(Lock& lock, OperationPtr operation, Rank sender) {
 /// Called without the lock, on any thread. `refused` says that the launch itself threw.
 void Completions::returned(const OperationPtr& operation, const std::exception_ptr& error,
                            bool refused) {
-  const std::string rejection = refused ? firstLineOf(error) : "";
+  const std::string refusal = refused ? firstLineOf(error) : "";
   SummaryPtr summary = error ? nullptr : operation->summarise();
   sequencer_.monitor().runInBackground([&](Lock& lock) {
     const CallId& id = operation->callId();
@@ -178,7 +178,7 @@ void Completions::returned(const OperationPtr& operation, const std::exception_p
     if (error) {
       // The inner backend's error is often the echo of a peer's death, which has a better report.
       operation->noteBackendError(error);
-      sequencer_.lane()->markBroken(id, monotonicNow(), rejection);
+      sequencer_.lane()->markBroken(id, monotonicNow(), refusal);
       if (sequencer_.failure()) {
         sequencer_.finish(id);
         fail(id, sequencer_.failure());

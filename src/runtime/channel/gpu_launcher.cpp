@@ -181,11 +181,11 @@ void GpuLauncher::left(const CallId& id) {
 /// which has a better report, so this waits `patience` for one.
 void GpuLauncher::refused(Lock& lock, const CallId& id, const std::exception_ptr& error,
                           Time patience) {
-  std::string rejection;
-  lock.without([&] { rejection = firstLineOf(error); });
+  std::string refusal;
+  lock.without([&] { refusal = firstLineOf(error); });
   queue_.remove(id);
   if (Lane* lane = sequencer_.lane()) {
-    lane->markBroken(id, monotonicNow(), rejection);
+    lane->markBroken(id, monotonicNow(), refusal);
     sequencer_.await(lock, id, patience, false,
                      [&] { return !sequencer_.sound() || lane->isOver(id); });
     sequencer_.finish(id);

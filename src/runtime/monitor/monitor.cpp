@@ -233,10 +233,11 @@ void Monitor::remove(Lock& lock, Id lane) {
       reporter_.save(trace(reporter_.saved().empty() ? "exit" : "finding"));
     }
     lock.without([&] { network_.stop(); });
-    exit_.explainTermination();
   }
   lock.without([&] { reporter_.await(); });
   if (over_) {
+    exit_.explainTermination();
+    lock.without([&] { reporter_.await(); });
     termination::release();
   }
 }

@@ -48,7 +48,7 @@ class LaneListener : public std::enable_shared_from_this<LaneListener> {
   virtual void beforeDelivery(const ReportPtr& report) = 0;
 
   /// A call of another lane, the GPU's launch number `launch`, has failed with `report`.
-  virtual void failLaunchesAfter(std::uint64_t launch, const ReportPtr& report) = 0;
+  virtual void failLaunchesFrom(std::uint64_t launch, const ReportPtr& report) = 0;
 };
 
 /// Runs a job's node in a real process: it has the lock that guards the node, and the network whose
