@@ -95,6 +95,11 @@ build_cpp() {
   "$venv/bin/ninja" -C "$1" --quiet -j "$(nproc)"
 }
 
+build_simulation() {
+  configure_cpp build/simulation -DCMAKE_BUILD_TYPE=Release
+  "$venv/bin/ninja" -C build/simulation --quiet -j "$(nproc)" simulation_tests
+}
+
 # Builds the software GPU for this environment's torch. Its headers come from NVIDIA's wheels.
 build_softgpu() {
   if ! has_cuda_13; then

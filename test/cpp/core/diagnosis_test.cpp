@@ -139,21 +139,21 @@ TEST(DiagnoseCreation, HeedsOnlyTheListsOfMembers) {
 TEST(DiagnoseRejection, NeedsARankWhoseBackendTookTheCall) {
   Scene scene(3);
   scene.make({0, 1, 2}, sum());
-  scene.lane(1).rejected = 1;
-  scene.lane(1).rejection = "no such dtype";
+  scene.lane(1).refusals.calls = {1};
+  scene.lane(1).refusals.reason = "no such dtype";
   EXPECT_TRUE(
-      finds(diagnoseRejection(scene.evidence()), Kind::InvalidCall, {1}, "it said: no such dtype"));
-  scene.lane(0).rejected = scene.lane(2).rejected = 1;
-  EXPECT_FALSE(diagnoseRejection(scene.evidence()));
+      finds(diagnoseRefusal(scene.evidence()), Kind::InvalidCall, {1}, "it said: no such dtype"));
+  scene.lane(0).refusals.calls = scene.lane(2).refusals.calls = {1};
+  EXPECT_FALSE(diagnoseRefusal(scene.evidence()));
 }
 
 TEST(DiagnoseRejection, GivesWayToADeath) {
   Scene scene(3);
   scene.make({0, 1, 2}, sum());
-  scene.lane(1).rejected = 1;
-  EXPECT_TRUE(diagnoseRejection(scene.evidence()));
+  scene.lane(1).refusals.calls = {1};
+  EXPECT_TRUE(diagnoseRefusal(scene.evidence()));
   scene.silence(2, Presence::Vanished);
-  EXPECT_FALSE(diagnoseRejection(scene.evidence()));
+  EXPECT_FALSE(diagnoseRefusal(scene.evidence()));
 }
 
 TEST(DiagnoseDeparture, TellsASkipFromAnException) {

@@ -60,6 +60,15 @@ Author::Author(std::uint64_t seed, const std::vector<Fault>& faults)
   collective(0, true);
   if (correct_) {  // Some calls are left for the exit to finish.
     writeSteps();
+    if (!scenario.groups[0].onGpu && below(4) == 0) {  // A send that nobody waits for, or receives.
+      ++line_;
+      add(shuffled[0], callStep(0, makeCall(Op::Send, {4}, line_, shuffled[1], line_), false));
+      if (below(2) == 0) {
+        add(shuffled[1], callStep(0, makeCall(Op::Send, {4}, line_, shuffled[0], line_), false));
+      } else if (below(4) == 0) {
+        add(shuffled[1], {.type = Type::Sleep, .duration = scenario.timeout + 1s});
+      }
+    }
   } else {
     addAll(all_, {Type::WaitAll});
   }
@@ -155,7 +164,10 @@ void Author::writeSteps() {
     const Rank one = anyOf(members);
     const Rank other = anyOf(members);
     const std::size_t choice = below(48);
-    if (choice == 0) {  // More than a board holds.
+    // One call at a time over slow links, a burst would make a rank late in earnest.
+    const bool waitsAtGates = onGpu || scenario.policy == LaunchPolicy::Gate;
+    if (choice == 0 &&
+        (!waitsAtGates || scenario.longestDelay < 60ms)) {  // More than a board holds.
       for (std::size_t burst = 3 * Board::kWindow; burst > 0; --burst) {
         collective(group, false);
       }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/base/ranks.hpp"
+
 namespace checked_nccl::test {
 namespace {
 
@@ -51,6 +53,7 @@ void CpuBackend::advance(const Pairing& pairing) {
 }
 
 GpuLaunch GpuBackend::launch(Rank rank, const std::vector<std::pair<Pairing, CallPtr>>& calls) {
+  ++world_.outcome.gpuLaunches;
   auto progress = std::make_shared<Progress>();
   progress->state = calls.empty() ? GpuProgress::State::Done : GpuProgress::State::Pending;
   for (const auto& call : calls) {
@@ -78,34 +81,43 @@ void GpuBackend::advance(Rank rank) {
   const bool alike = std::ranges::all_of(present, [&](Rank party) {
     return gpuOf(party).stream.front().call->tensors == kernel.call->tensors;
   });
-  const bool garbage =
-      std::ranges::any_of(present, [&](Rank party) { return gpuOf(party).garbage; });
+  Ranks aborters;
+  for (const Rank party : pairing.from == kAnyRank ? present : Ranks{pairing.from}) {
+    std::ranges::copy(gpuOf(party).aborters, std::back_inserter(aborters));
+  }
   if (gpu.aborted.contains(pairing.group)) {
-    std::ranges::for_each(present, [&](Rank party) { endKernel(party, true); });
+    std::ranges::for_each(present, [&](Rank party) { endKernel(party, {rank}); });
   } else if (world_.scenario.eagerSends && pairing.from == rank && alike) {
-    eagerlySent_[pairing] = gpu.garbage;
-    endKernel(rank, false);
+    eagerlySent_[pairing] = aborters;
+    endKernel(rank, {});
     advance(pairing.to);
   } else if (const auto sent = eagerlySent_.find(pairing); sent != eagerlySent_.end()) {
     endKernel(rank, sent->second);
   } else if (present.size() == parties.size() && alike) {
-    std::ranges::for_each(present, [&](Rank party) { endKernel(party, garbage); });
+    std::ranges::for_each(present, [&](Rank party) { endKernel(party, aborters); });
   }
 }
 
-void GpuBackend::endKernel(Rank rank, bool garbage) {
+void GpuBackend::endKernel(Rank rank, Ranks aborters) {
   Scheduler& scheduler = world_.scheduler;
   gpuOf(rank).stream.front().ending = true;
-  scheduler.post(Scheduler::kNoRank, scheduler.now() + scheduler.delay(), [this, rank, garbage] {
-    Gpu& gpu = gpuOf(rank);
-    gpu.garbage = gpu.garbage || garbage;
-    if (const auto& progress = gpu.stream.front().progress) {
-      progress->state = GpuProgress::State::Done;
-    }
-    gpu.stream.pop_front();
-    world_.scheduler.notify(rank, &gpu);
-    advance(rank);
-  });
+  scheduler.post(Scheduler::kNoRank, scheduler.now() + scheduler.delay(),
+                 [this, rank, aborters = std::move(aborters)] {
+                   Gpu& gpu = gpuOf(rank);
+                   for (const Rank aborter : without(sorted(aborters), gpu.aborters)) {
+                     gpu.aborters.push_back(aborter);
+                     gpu.spoilt =
+                         gpu.spoilt ||
+                         contains(world_.scenario.groups[gpu.stream.front().pairing.group].members,
+                                  aborter);
+                   }
+                   if (const auto& progress = gpu.stream.front().progress) {
+                     progress->state = GpuProgress::State::Done;
+                   }
+                   gpu.stream.pop_front();
+                   world_.scheduler.notify(rank, &gpu);
+                   advance(rank);
+                 });
 }
 
 void GpuBackend::abort(Rank rank, std::size_t group) {
@@ -118,7 +130,7 @@ bool GpuBackend::synchronise(Rank rank) {
   while (!gpu.stream.empty() && !world_.over) {
     world_.scheduler.sleep(kForever, &gpu);
   }
-  return !gpu.garbage;
+  return !gpu.spoilt;
 }
 
 bool GpuBackend::broken(Rank rank, std::size_t group) {

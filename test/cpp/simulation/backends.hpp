@@ -48,7 +48,9 @@ class GpuBackend {
   GpuLaunch launch(Rank rank, const std::vector<std::pair<Pairing, CallPtr>>& calls);
   void abort(Rank rank, std::size_t group);
 
-  /// Blocks until the rank's GPU is idle. Returns whether all that it has computed is sound.
+  /// Blocks until the rank's GPU is idle. Returns false if it has incomplete data from the abort of
+  /// a rank that is in the group through which the data came. No other rank can know whom to wait
+  /// for.
   bool synchronise(Rank rank);
 
   /// Whether the running kernel is of this group, and needs a rank that has crashed.
@@ -69,16 +71,17 @@ class GpuBackend {
   struct Gpu {
     std::deque<Kernel> stream;
     std::set<std::size_t> aborted;
-    bool garbage = false;
+    Ranks aborters;       ///< Whose aborts have left incomplete data here.
+    bool spoilt = false;  ///< By a rank that was bound to wait for this one.
   };
 
   Gpu& gpuOf(Rank rank) { return gpus_[static_cast<std::size_t>(rank)]; }
   void advance(Rank rank);
-  void endKernel(Rank rank, bool garbage);
+  void endKernel(Rank rank, Ranks aborters);
 
   World& world_;
   std::vector<Gpu> gpus_;
-  std::map<Pairing, bool> eagerlySent_;  ///< Whether each message is garbage.
+  std::map<Pairing, Ranks> eagerlySent_;  ///< With the `aborters` of each message.
 };
 
 }  // namespace checked_nccl::test

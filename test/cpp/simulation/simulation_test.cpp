@@ -71,13 +71,24 @@ bool explains(const Author& author, const Planted& planted, const Report& report
     for (const Rank suspect : without(suspects, without(culprits, {planted.culprit}))) {
       sides.insert(hostOf(suspect) == hostOf(planted.culprit));
     }
-    return json["kind"] == kind && !suspects.empty() && sides.size() <= 1;
+    return json["kind"] == kind && !suspects.empty() &&
+           (sides.size() <= 1 ||
+            std::ranges::count(author.planted, Fault::Partition, &Planted::fault) > 1);
   }
   if (planted.fault == Fault::Refusal && json["kind"] == "rank_lost") {  // It left with that error.
     return contains(suspects, planted.culprit) && without(suspects, culprits).empty();
   }
   if (planted.fault == Fault::Loss && culprits.size() > 1 && json["kind"] == "rank_lost") {
     return true;  // A rank that leaves while its link is down is never heard of again.
+  }
+  if (planted.fault == Fault::Cycle && culprits.size() > 1 && json["kind"] == "timeout") {
+    return suspects
+        .empty();  // A call that the other fault keeps running might yet break the cycle.
+  }
+  if (planted.fault == Fault::Exit && culprits.size() > 1 && json["kind"] == kind) {
+    // Where most of a small group have left, the suspects are the members that stayed.
+    return without(suspects, culprits).empty() ||
+           report.text.find(rankList(culprits) + " left without it") != std::string::npos;
   }
   if (planted.fault == Fault::Loss) {
     return json["kind"] == kind && report.text.find("messages were lost") != std::string::npos;
@@ -170,18 +181,19 @@ TEST(Simulation, OneSeedAlwaysTakesTheSameSteps) {
   }
 }
 
+Step sleeping(Time duration) { return {.type = Step::Type::Sleep, .duration = duration}; }
+
 // Rank 1 begins to wait for the frozen rank 2, in another group, just as rank 0's call times out.
 TEST(Simulation, ATimeoutDoesNotBlameARankThatIsHeldUpItself) {
   const CallPtr call = shared(makeCall(Op::AllReduce, {1}));
   for (Time late = 5500ms; late < 6s; late += 10ms) {
-    const Scenario scenario{
-        .hosts = {0, 1, 2},
-        .groups = {{{0, 1}}, {{1, 2}}},
-        .programs = {{{.call = call}},
-                     {{.type = Step::Type::Sleep, .duration = late}, {.group = 1, .call = call}},
-                     {{Step::Type::Freeze}}},
-        .timeout = 6s,
-        .hop = 100us};
+    const Scenario scenario{.hosts = {0, 1, 2},
+                            .groups = {{{0, 1}}, {{1, 2}}},
+                            .programs = {{{.call = call}},
+                                         {sleeping(late), {.group = 1, .call = call}},
+                                         {{Step::Type::Freeze}}},
+                            .timeout = 6s,
+                            .hop = 100us};
     const Outcome outcome = simulate(scenario, 1);
     ASSERT_THAT(outcome.reports, testing::Not(testing::IsEmpty()));
     for (const auto& [id, report] : outcome.reports) {
@@ -190,12 +202,101 @@ TEST(Simulation, ATimeoutDoesNotBlameARankThatIsHeldUpItself) {
   }
 }
 
+Step onGpu(std::size_t group, Call call) {
+  call.device = "cuda";
+  call.onGpu = call.mayRunAhead = true;
+  return {.group = group, .call = shared(std::move(call))};
+}
+
+Scenario gpuJob(std::vector<Group> groups, std::vector<std::vector<Step>> programs) {
+  Scenario scenario{.hosts = std::vector<std::uint64_t>(programs.size()),
+                    .groups = std::move(groups),
+                    .programs = std::move(programs),
+                    .timeout = 12s,
+                    .hop = 100us};
+  std::iota(scenario.hosts.begin(), scenario.hosts.end(), 0);
+  return scenario;
+}
+
+TEST(Simulation, AGateStopsAMismatchUnlessItHasGivenWay) {
+  const auto launches = [](Time late) {
+    const Step sum = onGpu(0, makeCall(Op::AllReduce, {4}));
+    Scenario scenario =
+        gpuJob({{{0, 1, 2}, true}},
+               {{sum}, {sleeping(late), onGpu(0, makeCall(Op::AllReduce, {3}))}, {sum}});
+    scenario.hosts = {0, 0, 0};
+    const Outcome outcome = simulate(scenario, 1);
+    EXPECT_THAT(outcome.reports, testing::SizeIs(1));
+    return outcome.gpuLaunches;
+  };
+  EXPECT_EQ(launches(900ms), 0);
+  EXPECT_EQ(launches(1100ms), 2);
+}
+
+TEST(Simulation, ARankThatLeavesWaitsForTheLateSenderOfItsGpuRecv) {
+  const Outcome outcome = simulate(
+      gpuJob({{{0, 1}, true}},
+             {{onGpu(0, makeCall(Op::Recv, {1}, 1, 1))},
+              {sleeping(3s), onGpu(0, makeCall(Op::Send, {1}, 1, 0)), {Step::Type::WaitAll}}}),
+      1);
+  EXPECT_THAT(outcome.reports, testing::IsEmpty());
+  EXPECT_THAT(outcome.violations, testing::IsEmpty());
+}
+
+TEST(Simulation, ARankThatLeavesGivesUpAGpuRecvThatHasNoSender) {
+  const Outcome outcome = simulate(
+      gpuJob({{{0, 1}, true}}, {{onGpu(0, makeCall(Op::Recv, {1}, 1, 1))}, {sleeping(3s)}}), 1);
+  EXPECT_THAT(outcome.reports, testing::IsEmpty());
+  EXPECT_THAT(outcome.violations, testing::IsEmpty());
+}
+
+// Rank 1's GPU waits for the frozen rank 2. Behind that, it reads a result or launches a call.
+TEST(Simulation, ATimeoutDoesNotBlameARankThatIsHeldUpByItsGpu) {
+  const Step first = onGpu(0, makeCall(Op::AllReduce, {1}));
+  const Step stuck = onGpu(1, makeCall(Op::AllReduce, {1}));
+  const Step read{Step::Type::WaitAll};
+  for (const Step& next : {read, first}) {
+    const Outcome outcome =
+        simulate(gpuJob({{{0, 1}, true}, {{1, 2}, true}},
+                        {{first, read}, {sleeping(2s), stuck, next, read}, {{Step::Type::Freeze}}}),
+                 1);
+    ASSERT_THAT(outcome.reports, testing::Not(testing::IsEmpty()));
+    for (const auto& [id, report] : outcome.reports) {
+      EXPECT_EQ(Json::parse(report->json)["suspects"], Json{2}) << report->text;
+    }
+  }
+}
+
+// Rank 0 waits in two groups at once, and asks more ranks than it can ask itself.
+TEST(Simulation, AQueryIsNotPassedOnToARankThatItsRelayHasNeverMet) {
+  const CallPtr call = shared(makeCall(Op::AllReduce, {1}));
+  Scenario scenario{.hosts = std::vector<std::uint64_t>(70),
+                    .groups = {{{0}}, {{0}}},
+                    .programs = {{{.call = call, .blocking = false}, {.group = 1, .call = call}}},
+                    .timeout = 60s,
+                    .hop = 100us,
+                    .meetsByGroup = true};
+  for (Rank rank = 1; rank < 70; ++rank) {
+    const std::size_t group = rank % 2 == 0 ? 0 : 1;
+    scenario.groups[group].members.push_back(rank);
+    scenario.programs.push_back({sleeping(1s), {.group = group, .call = call}});
+  }
+  bool relayed = false;
+  const Outcome outcome = simulate(scenario, 1, [&](const Message& message) {
+    const auto* query = std::get_if<Query>(&message);
+    relayed = relayed || (query != nullptr && !query->onward.empty());
+  });
+  EXPECT_TRUE(relayed);
+  EXPECT_THAT(outcome.violations, testing::IsEmpty());
+  EXPECT_THAT(outcome.reports, testing::IsEmpty());
+}
+
 /// More ranks than one tells itself, which all outlast the news.
 Scenario connecting(const Ranks& connectors) {
   constexpr std::size_t kRanks = 70;
   Scenario scenario{.hosts = std::vector<std::uint64_t>(kRanks),
                     .groups = {{Ranks(kRanks)}},
-                    .programs = {kRanks, {{.type = Step::Type::Sleep, .duration = 2s}}},
+                    .programs = {kRanks, {sleeping(2s)}},
                     .timeout = 60s,
                     .longestDelay = 60ms};
   std::iota(scenario.groups[0].members.begin(), scenario.groups[0].members.end(), 0);

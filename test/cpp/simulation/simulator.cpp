@@ -118,7 +118,9 @@ class Program {
     try {
       Ranks all(scenario.hosts.size());
       std::iota(all.begin(), all.end(), 0);
-      job_->meet(cluster_.stores[0], all, kForever);
+      if (!scenario.meetsByGroup) {
+        job_->meet(cluster_.stores[0], all, kForever);
+      }
       for (std::size_t group = 0; group < scenario.groups.size(); ++group) {
         if (!scenario.groups[group].madeByProgram &&
             contains(scenario.groups[group].members, rank_)) {
@@ -166,6 +168,9 @@ class Program {
 
   void open(std::size_t group) {
     const Group& spec = world_.scenario.groups[group];
+    if (world_.scenario.meetsByGroup) {
+      job_->meet(cluster_.stores[group], spec.members, kForever);
+    }
     const auto channel = channels_[group] = job_->open(
         {cat(group), "", spec.onGpu ? "cuda" : "cpu", spec.members, world_.scenario.timeout});
     GpuBackend& gpu = cluster_.gpu;

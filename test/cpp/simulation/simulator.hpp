@@ -63,11 +63,12 @@ struct Scenario {
   Time longestDelay{};
   Time hop{};  ///< Where set, every delay is exactly this.
   std::optional<LaunchPolicy> policy;
-  bool throughWire = false;  ///< Encode and decode every message, which is slower.
-  bool echoes = false;       ///< The inner backends fail their calls when a peer's process ends.
-  bool eagerSends = false;   ///< A GPU send ends without its recv.
-  bool lingers = false;      ///< After an error, a program waits for its GPU before it leaves.
-  bool untilRaised = false;  ///< Stop once every living rank has raised, without the farewells.
+  bool throughWire = false;   ///< Encode and decode every message, which is slower.
+  bool echoes = false;        ///< The inner backends fail their calls when a peer's process ends.
+  bool eagerSends = false;    ///< A GPU send ends without its recv.
+  bool lingers = false;       ///< After an error, a program waits for its GPU before it leaves.
+  bool meetsByGroup = false;  ///< A rank knows only the members of its own groups.
+  bool untilRaised = false;   ///< Stop once every living rank has raised, without the farewells.
 };
 
 struct Outcome {
@@ -76,6 +77,7 @@ struct Outcome {
   std::vector<std::string> violations;
   Ranks connected;  ///< A rank for each time that one connected its backend late.
   std::size_t lostMessages = 0;
+  std::size_t gpuLaunches = 0;
   Time lastRaise{};                  ///< Times are from the start.
   Time lastLaunch{};                 ///< Of a collective.
   std::size_t mostVoteMessages = 0;  ///< The most that any one rank sent.

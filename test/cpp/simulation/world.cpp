@@ -1,8 +1,10 @@
 #include "simulation/world.hpp"
 
+#include <algorithm>
 #include <cstdlib>
 #include <iostream>
 
+#include "core/base/ranks.hpp"
 #include "core/protocol/wire.hpp"
 
 namespace checked_nccl::test {
@@ -58,6 +60,12 @@ void World::send(Rank from, Rank to, const Message& message) {
   Endpoint& sender = at(from);
   if (over || sender.handlers == nullptr) {
     return;
+  }
+  const auto hasBoth = [&](const Group& group) {
+    return contains(group.members, from) && contains(group.members, to);
+  };
+  if (scenario.meetsByGroup && std::ranges::none_of(scenario.groups, hasBoth)) {
+    violate(cat("rank ", from, " sent to rank ", to, ", which it has never met"));
   }
   link(from, to);
   Time& last = sender.lastDelivery[to];

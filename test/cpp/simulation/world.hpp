@@ -31,10 +31,12 @@ class World {
 
   Endpoint& at(Rank rank) { return endpoints_[static_cast<std::size_t>(rank)]; }
   std::uint64_t hostOf(Rank rank) const { return scenario.hosts[static_cast<std::size_t>(rank)]; }
-  bool connected(Rank a, Rank b) const { return (hostOf(a) == cutOff_) == (hostOf(b) == cutOff_); }
+  bool connected(Rank a, Rank b) const {
+    return hostOf(a) == hostOf(b) || (!cutOff_.contains(hostOf(a)) && !cutOff_.contains(hostOf(b)));
+  }
   bool controlConnected(Rank a, Rank b) const { return connected(a, b) && !inOutage(a, b); }
 
-  void cutOff(Rank rank) { cutOff_ = hostOf(rank); }
+  void cutOff(Rank rank) { cutOff_.insert(hostOf(rank)); }
   void breakLinks(Rank rank, Time duration);
 
   /// Calls a handler of the rank's network later, if that is running then.
@@ -62,7 +64,7 @@ class World {
   static inline World* instance = nullptr;
   const Tap tap_;
   std::vector<Endpoint> endpoints_;
-  std::optional<std::uint64_t> cutOff_;
+  std::set<std::uint64_t> cutOff_;
   std::optional<std::uint64_t> outage_;
   std::set<std::pair<Rank, Rank>> lossy_;  ///< Sender and receiver.
 };
