@@ -1,98 +1,17 @@
-// Whole jobs with a thread for each rank, over real sockets and shared memory.
-
-#include <gmock/gmock.h>
+// Launching, waiting, aborting and leaving, on real threads.
 
 #include <atomic>
 #include <barrier>
 #include <future>
 #include <latch>
-#include <numeric>
-#include <thread>
 
-#include "calls.hpp"
-#include "core/base/text.hpp"
-#include "memory_store.hpp"
-#include "os/workers.hpp"
-#include "runtime/job/job.hpp"
-#include "runtime/process/interpreter.hpp"
+#include "runtime/threads.hpp"
 
 namespace checked_nccl::test {
 namespace {
 
 using namespace std::chrono_literals;
 using testing::HasSubstr;
-
-/// An inner operation that ends on another thread, some time after its launch.
-class FakeOperation final : public Operation {
- public:
-  explicit FakeOperation(std::function<void()> onLaunch, Time duration = {})
-      : onLaunch_(std::move(onLaunch)), duration_(duration) {}
-  void launch(Rank /*sender*/, Done done) override {
-    onLaunch_();
-    if (duration_ != kForever) {
-      Workers::instance().run([done = std::move(done), duration = duration_] {
-        std::this_thread::sleep_for(duration);
-        done(nullptr);
-      });
-    }
-  }
-  bool settle(const std::exception_ptr& /*error*/, bool /*mayBlock*/) override { return true; }
-  std::span<const std::byte> future() const override { return {}; }
-
- private:
-  std::function<void()> onLaunch_;
-  Time duration_;
-};
-
-struct Member {
-  Rank rank;
-  std::shared_ptr<Job> job;
-  std::shared_ptr<Channel> channel;
-
-  OperationPtr start(
-      Call call, LaunchPolicy policy = LaunchPolicy::Defer,
-      std::function<void()> onLaunch = [] {}) const {
-    auto operation = std::make_shared<FakeOperation>(std::move(onLaunch));
-    channel->cpu().submit(shared(std::move(call)), operation, policy);
-    return operation;
-  }
-  void launchOnGpu(Call call, const std::function<void()>& launch, Time patience) const {
-    const auto untracked = [&] {
-      launch();
-      return GpuLaunch{};
-    };
-    channel->gpu().launch(shared(std::move(call)), untracked, patience, std::nullopt);
-  }
-  void run(Call call) const { channel->cpu().wait(*start(std::move(call))); }
-};
-
-std::string errorOf(const std::function<void()>& action) {
-  try {
-    action();
-  } catch (const std::exception& error) {
-    return error.what();
-  }
-  return "no error";
-}
-
-void runJob(int size, int hosts, const std::function<void(const Member&)>& program,
-            const Settings& settings = {}) {
-  MemoryStore store;
-  Ranks members(static_cast<std::size_t>(size));
-  std::iota(members.begin(), members.end(), 0);
-  std::vector<std::jthread> threads;
-  for (const Rank rank : members) {
-    threads.emplace_back([&, rank] {
-      Settings own = settings;
-      own.hostLabel = cat(rank % hosts);
-      const auto job = Job::start(rank, own);
-      job->meet(store, members, 30s);
-      const Member member{rank, job, job->open({"0", "default_pg", "cpu", members, 30s})};
-      EXPECT_NO_THROW(program(member));
-      member.channel->close(std::nullopt);
-    });
-  }
-}
 
 class Runtime : public testing::TestWithParam<int> {
  protected:
@@ -170,9 +89,12 @@ TEST(NewGroup, OneRankHoldsBackUnderWatchEvenIfTheBoardComesAfterTheCall) {
       step.arrive_and_wait();
       std::this_thread::sleep_for(member.rank == 0 ? 10ms : 0ms);  // Rank 0 makes the board.
       const Member fresh{member.rank, member.job, member.job->open({"1", "", "cuda", {0, 1}, 30s})};
-      errorOf([&] {
+      const std::string error = errorOf([&] {
         fresh.launchOnGpu(makeCall(Op::AllReduce, {member.rank + 1}), [&] { ++launched; }, Time{});
+        ASSERT_TRUE(eventually([&] { return fresh.channel->hasFailed(); }));
+        fresh.channel->raiseIfFailed();
       });
+      EXPECT_THAT(error, HasSubstr("mismatch at call 1"));
       step.arrive_and_wait();
       fresh.channel->close(std::nullopt);
     }
@@ -225,9 +147,6 @@ TEST(Abort, OfARankThatLeavesComesWhenABlockedPeerWouldHaveBeenEnded) {
              left.wait();
              return;
            }
-           struct Stuck final : GpuProgress {
-             State poll() override { return State::Pending; }
-           };
            member.channel->gpu().launch(shared(makeCall(Op::AllReduce, {1})),
                                         [] { return GpuLaunch{std::make_shared<Stuck>()}; }, Time{},
                                         {});
@@ -241,6 +160,66 @@ TEST(Abort, OfARankThatLeavesComesWhenABlockedPeerWouldHaveBeenEnded) {
   std::future<Time> delay = aborted.get_future();
   ASSERT_EQ(delay.wait_for(30s), std::future_status::ready);
   EXPECT_GT(delay.get(), 1s);
+}
+
+TEST(Abort, OfARankWhoseBatchWasOpenAtTheFailureWaitsForThePeers) {
+  std::latch launched(2);
+  std::atomic<bool> peerHasError = false;
+  std::promise<bool> aborted;
+  std::latch finished(3);
+  const auto program = [&](const Member& member) {
+    const auto gpu = member.job->open({"0", "default_pg", "cuda", {0, 1, 2}, 30s});
+    const auto call = [&](std::int64_t size, const GpuLaunch& result) {
+      gpu->gpu().launch(shared(makeCall(Op::AllReduce, {size})), [&] { return result; }, {}, {});
+    };
+    const auto stuck = [] { return GpuLaunch{std::make_shared<Stuck>()}; };
+    if (member.rank == 2) {
+      launched.wait();
+      EXPECT_THROW(call(2, {}), ReportError);
+    } else {
+      call(1, member.rank == 0 ? GpuLaunch{.batched = true} : stuck());
+      launched.count_down();
+      EXPECT_TRUE(eventually([&] { return gpu->hasFailed(); }));
+      std::this_thread::sleep_for(member.rank == 0 ? 300ms : 1500ms);  // Leaves room for a fault.
+    }
+    if (member.rank == 0) {
+      gpu->setHooks({.abort = [&] { aborted.set_value(peerHasError); }});
+      EXPECT_THROW(gpu->gpu().endBatch(stuck), ReportError);
+    } else if (member.rank == 1) {
+      peerHasError = true;
+      EXPECT_THROW(gpu->raiseIfFailed(), ReportError);
+    }
+    finished.arrive_and_wait();
+    gpu->close(Raised{"an exception"});
+  };
+  runJob(3, 1, program, {.exitAfter = {}});
+  std::future<bool> inTime = aborted.get_future();
+  ASSERT_EQ(inTime.wait_for(30s), std::future_status::ready);
+  EXPECT_TRUE(inTime.get());
+}
+
+TEST_P(Runtime, ARecvThatIsMatchedDuringAGpuLaunchIsLaunchedWithoutAnotherCall) {
+  std::latch launching(1);
+  std::latch sent(1);
+  std::atomic<bool> received = false;
+  runJob(2, GetParam(), [&](const Member& member) {
+    if (member.rank == 0) {
+      member.start(makeCall(Op::Recv, {1}, 1, 1), LaunchPolicy::Defer, [&] { received = true; });
+      member.launchOnGpu(
+          makeCall(Op::AllReduce, {1}),
+          [&] {
+            launching.count_down();
+            sent.wait();
+          },
+          kForever);
+    } else {
+      member.launchOnGpu(makeCall(Op::AllReduce, {1}), [] {}, kForever);
+      launching.wait();
+      member.run(makeCall(Op::Send, {1}, 1, 0));
+      sent.count_down();
+    }
+    EXPECT_TRUE(eventually([&] { return received.load(); }));
+  });
 }
 
 TEST_P(Runtime, ThreadsExchangeMessagesBesideCollectives) {

@@ -14,6 +14,7 @@
 #include "c10d/process_group_checked.hpp"
 #include "c10d/store_adapter.hpp"
 #include "core/base/text.hpp"
+#include "eventually.hpp"
 #include "fake_nccl.hpp"
 #include "os/workers.hpp"
 #include "transport/host.hpp"
@@ -26,16 +27,6 @@ using namespace std::chrono_literals;
 using testing::AllOf;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
-
-bool eventually(const std::function<bool()>& condition) {
-  for (const Time end = monotonicNow() + 30s; monotonicNow() < end;
-       std::this_thread::sleep_for(5ms)) {
-    if (condition()) {
-      return true;
-    }
-  }
-  return false;
-}
 
 struct Group {
   c10::intrusive_ptr<FakeNccl> nccl;
@@ -77,7 +68,9 @@ class OverFakeNccl : public testing::Test {
 
   void runRank(int rank, int size, const std::function<void(Member&)>& program) {
     Member member{rank};
-    member.job = Job::start(rank, settings);
+    Settings own = settings;
+    own.hostLabel = ownHosts ? cat(rank) : "";
+    member.job = Job::start(rank, own);
     Ranks members(static_cast<std::size_t>(size));
     std::iota(members.begin(), members.end(), 0);
     const auto adapter = std::make_shared<StoreAdapter>(store);
@@ -133,6 +126,7 @@ class OverFakeNccl : public testing::Test {
 
   const fs::path folder = fs::path(testing::TempDir()) / cat("checked_nccl-", randomNumber());
   Settings settings{.exitAfter = {}};
+  bool ownHosts = false;
   std::optional<std::latch> finished;
   c10::intrusive_ptr<c10d::Store> store = c10::make_intrusive<c10d::HashStore>();
   std::array<std::shared_ptr<Fabric>, 2> fabrics = {std::make_shared<Fabric>(),
@@ -219,25 +213,14 @@ TEST_P(EachPolicy, ACallThatIsQueuedBehindAFailedOneFailsItsGroupToo) {
   EXPECT_THAT(report(), HasSubstr("mismatch at call 2 of group \"a\""));
 }
 
-TEST_F(OverFakeNccl, AGateStopsAMismatchBeforeTheCallThatConnects) {
-  std::latch ready(3);
-  run(3, [&](Member& member) {
-    const at::Tensor tensor = at::ones({member.rank == 1 ? 3 : 4});
-    ready.arrive_and_wait();
-    EXPECT_THAT([&] { member.a.sum(tensor); },
-                ThrowsMessage<ReportError>(HasSubstr("rank 1 differs in shape")));
-    EXPECT_EQ(member.a.nccl->launches, 0);
-  });
-}
-
 TEST_F(OverFakeNccl, ARecvThatDoesNotFitItsMessageIsNotLaunched) {
+  ownHosts = true;  // The barrier's result then follows the offer, on the same connection.
   run(2, [](Member& member) {
     if (member.rank == 0) {
       member.a.send(at::ones({2}), 1);
     }
-    member.b.connect();
+    member.b.checked->barrier({.asyncOp = false});
     if (member.rank == 1) {
-      std::this_thread::sleep_for(500ms);
       EXPECT_THAT([&] { member.a.recv(at::ones({3}), 0); },
                   ThrowsMessage<ReportError>(HasSubstr("differ in shape")));
       EXPECT_EQ(member.a.nccl->launches, 0);

@@ -9,21 +9,10 @@
 #include <functional>
 #include <thread>
 
+#include "eventually.hpp"
 #include "os/os.hpp"
 
 namespace checked_nccl::test {
-
-/// Returns false if `condition` has not come true within 30 s.
-inline bool eventually(const std::function<bool()>& condition) {
-  const Time deadline = monotonicNow() + std::chrono::seconds(30);
-  while (!condition()) {
-    if (monotonicNow() > deadline) {
-      return false;
-    }
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
-  return true;
-}
 
 /// Only for use inside `inOwnNetwork`.
 inline bool setLoopback(bool up) {

@@ -1,6 +1,7 @@
-"""The package's imports run one way."""
+"""Imports and includes run one way."""
 
 import ast
+import re
 
 import pytest
 from jobs import ROOT
@@ -47,3 +48,29 @@ def test_a_part_imports_only_those_below_it():
     }
     assert ("cli", "_reports") in edges
     assert {(a, b) for a, b in edges if a != b and LAYER[a] <= LAYER[b]} == set()
+
+
+CORE = ["base", "call", "report", "values", "protocol", "matching", "diagnosis", "failure"]
+RUNTIME = ["process", "monitor", "channel", "job"]
+FOLDERS = [f"core/{name}" for name in CORE] + ["core", "os", "transport"]
+FOLDERS += [f"runtime/{name}" for name in RUNTIME] + ["c10d", "cpp_api", "python"]
+"""A folder of src may include only earlier ones."""
+
+
+def sources():
+    return [path for path in (ROOT / "src").rglob("*") if path.suffix in (".cpp", ".hpp")]
+
+
+def test_a_folder_includes_only_those_below_it():
+    edges = {
+        (str(path.parent.relative_to(ROOT / "src")), folder)
+        for path in sources()
+        for folder in re.findall(r'#include "(.*)/', path.read_text())
+    }
+    assert ("runtime/channel", "runtime/monitor") in edges
+    assert {(a, b) for a, b in edges if FOLDERS.index(a) < FOLDERS.index(b)} == set()
+    assert ("core/diagnosis", "core/matching") not in edges, "a diagnosis must not see a live lane"
+
+
+def test_no_class_has_a_friend():
+    assert [path for path in sources() if re.search(r"^\s*friend ", path.read_text(), re.M)] == []

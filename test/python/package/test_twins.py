@@ -21,11 +21,8 @@ def compiled():
 
 
 def test_both_know_the_same_kinds_of_finding():
-    core = "".join(path.read_text() for path in (ROOT / "src/core").rglob("*.?pp"))
-    body = re.search(r"^enum class Kind\b.*?{(.*?)}", re.sub("//.*", "", core), re.S | re.M)[1]
-    names = [re.sub(r"\B(?=[A-Z])", "_", name).lower() for name in re.findall(r"\w+", body)]
-    assert sorted(names) == sorted(KINDS)
-    assert [name for name in names if f'"{name}"' not in core] == []
+    table = (ROOT / "src/core/report/report.cpp").read_text()
+    assert sorted(re.findall(r'Kind::\w+,\s*\.name = "(\w+)"', table)) == sorted(KINDS)
 
 
 def test_both_spell_ranks_alike(compiled):

@@ -1,0 +1,98 @@
+#pragma once
+
+// Whole jobs with a thread for each rank, over real sockets and shared memory.
+
+#include <gmock/gmock.h>
+
+#include <numeric>
+#include <thread>
+
+#include "calls.hpp"
+#include "core/base/text.hpp"
+#include "eventually.hpp"
+#include "memory_store.hpp"
+#include "os/workers.hpp"
+#include "runtime/job/job.hpp"
+
+namespace checked_nccl::test {
+
+using namespace std::chrono_literals;
+
+/// An inner operation that ends on another thread, some time after its launch.
+class FakeOperation : public Operation {
+ public:
+  explicit FakeOperation(std::function<void()> onLaunch, Time duration = {})
+      : onLaunch_(std::move(onLaunch)), duration_(duration) {}
+  void launch(Rank /*sender*/, Done done) override {
+    onLaunch_();
+    if (duration_ != kForever) {
+      Workers::instance().run([done = std::move(done), duration = duration_] {
+        std::this_thread::sleep_for(duration);
+        done(nullptr);
+      });
+    }
+  }
+  bool settle(const std::exception_ptr& /*error*/, bool /*mayBlock*/) override { return true; }
+  std::span<const std::byte> future() const override { return {}; }
+
+ private:
+  std::function<void()> onLaunch_;
+  Time duration_;
+};
+
+struct Member {
+  Rank rank;
+  std::shared_ptr<Job> job;
+  std::shared_ptr<Channel> channel;
+
+  OperationPtr start(
+      Call call, LaunchPolicy policy = LaunchPolicy::Defer,
+      std::function<void()> onLaunch = [] {}) const {
+    auto operation = std::make_shared<FakeOperation>(std::move(onLaunch));
+    channel->cpu().submit(shared(std::move(call)), operation, policy);
+    return operation;
+  }
+  void launchOnGpu(Call call, const std::function<void()>& launch, Time patience) const {
+    const auto untracked = [&] {
+      launch();
+      return GpuLaunch{};
+    };
+    channel->gpu().launch(shared(std::move(call)), untracked, patience, std::nullopt);
+  }
+  void run(Call call) const { channel->cpu().wait(*start(std::move(call))); }
+};
+
+inline std::string errorOf(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+  return "no error";
+}
+
+inline void runJob(int size, int hosts, const std::function<void(const Member&)>& program,
+                   const Settings& settings = {}) {
+  MemoryStore store;
+  Ranks members(static_cast<std::size_t>(size));
+  std::iota(members.begin(), members.end(), 0);
+  std::vector<std::jthread> threads;
+  for (const Rank rank : members) {
+    threads.emplace_back([&, rank] {
+      Settings own = settings;
+      own.hostLabel = cat(rank % hosts);
+      const auto job = Job::start(rank, own);
+      job->meet(store, members, 30s);
+      const Member member{rank, job, job->open({"0", "default_pg", "cpu", members, 30s})};
+      EXPECT_NO_THROW(program(member));
+      member.channel->close(std::nullopt);
+    });
+  }
+}
+
+/// GPU work that never ends.
+struct Stuck final : GpuProgress {
+  State poll() override { return State::Pending; }
+};
+
+}  // namespace checked_nccl::test
