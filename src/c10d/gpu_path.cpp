@@ -16,7 +16,7 @@ namespace {
 
 /// Puts off the waiting part of this thread's NCCL calls until it is destroyed.
 ///
-/// An abort waits for its communicator's kernels, which may be onGpu behind another's. The new
+/// An abort waits for its communicator's kernels, which may be queued behind another's. The new
 /// backend calls it under a lock that a group shares with its splits, so the other's could not
 /// begin.
 class NcclGroup {

@@ -32,7 +32,8 @@ bool SiteLog::record(Seq seq, const CallPtr& call, const Vote& result) {
   apart_ = apartWhereItMatters_ = false;
   lastMet_.seq = seq;
   lastMet_.call = call;
-  if (meetingPlaces_.size() < kMostPlaces) {
+  const std::pair places(result.lowSite, result.highSite);
+  if (std::exchange(lastPlaces_, places) != places && meetingPlaces_.size() < kMostPlaces) {
     meetingPlaces_.insert(result.lowSite);
     meetingPlaces_.insert(result.highSite);
   }

@@ -30,6 +30,7 @@ class SiteLog {
   std::vector<SiteDivergence> divergences_;
   std::vector<Numbered> warned_;
   std::unordered_set<std::uint32_t> meetingPlaces_;
+  std::optional<std::pair<std::uint32_t, std::uint32_t>> lastPlaces_;  ///< Spares looking them up.
   std::set<std::pair<std::uint32_t, std::uint32_t>> warnedPairs_;
 };
 

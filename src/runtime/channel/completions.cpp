@@ -49,9 +49,8 @@ OperationPtr Completions::submit(CallPtr call, Attempt& attempt, LaunchPolicy po
       sequencer_.gate(lock, id, patienceOf(policy));
     } else if (blocking) {
       sequencer_.spin(lock, id);
-    } else {
-      sequencer_.poll(lock, false);
     }
+    sequencer_.launchReady(lock);
     std::optional<Sequencer::Turn> turn;
     if (sequencer_.sound() && order.isNext(id.number) && order.isAllowed(id.number)) {
       turn.emplace(sequencer_, id);

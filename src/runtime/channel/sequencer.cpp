@@ -44,8 +44,12 @@ CallId Sequencer::post(Lock& lock, CallPtr call, std::optional<Time> timeout) {
   if (timeout) {
     timeout = std::min(*timeout, monitor_.settings().longestTimeout);
   }
-  reportDue_ =
-      !monitor_.node().post(*lane_, std::move(call), monotonicNow(), timeout) || reportDue_;
+  const Time now = monotonicNow();
+  reportDue_ = !monitor_.node().post(*lane_, std::move(call), now, timeout) || reportDue_;
+  if (!id.transfer) {  // The last rank to come has its result at once, and reads no clock again.
+    lane_->poll(now, false);
+    monitor_.dispatch(&owner_);
+  }
   return id;
 }
 
@@ -57,8 +61,8 @@ void Sequencer::finish(const CallId& id) {
 
 void Sequencer::gate(Lock& lock, const CallId& id, Time patience) {
   const auto decided = [&] { return !sound() || order_.isAgreed(id.number); };
-  if (patience == Time{} || order_.runsAhead()) {
-    poll(lock, false);
+  if (sound() && order_.isAgreed(id.number)) {
+    return launchReady(lock);
   }
   // A gate that has given way stays open until the peers have caught up.
   if (patience == Time{} && !order_.runsAhead()) {
@@ -89,7 +93,9 @@ void Sequencer::gate(Lock& lock, const CallId& id, Time patience) {
 void Sequencer::admit(Lock& lock, const CallId& id, Time patience) {
   if (!id.transfer) {
     gate(lock, id, patience);
-    await(lock, id, kForever, false, [&] { return !sound() || order_.isNext(id.number); });
+    if (!order_.isNext(id.number)) {
+      await(lock, id, kForever, false, [&] { return !sound() || order_.isNext(id.number); });
+    }
   } else if (reportDue_ || patience != Time{}) {
     // A send waits for the receiver's monitor, never for its program. If there is a recv by then,
     // the two are compared before this launch, and else before that of the recv.
@@ -100,7 +106,7 @@ void Sequencer::admit(Lock& lock, const CallId& id, Time patience) {
 }
 
 void Sequencer::poll(Lock& lock, bool listen) {
-  if (lane_ != nullptr) {
+  if (lane_ != nullptr && lane_->collectives().agreed() < lane_->collectives().next()) {
     lane_->poll(monotonicNow(), listen);
   }
   monitor_.dispatch(&owner_);
@@ -147,9 +153,9 @@ bool Sequencer::await(Lock& lock, const CallId& id, Time limit, bool interruptib
   Time nextCheck = start + kInterruptCheck;
   for (Time now = start; poll(lock, true), !done() && now < start + limit; now = monotonicNow()) {
     if (now < nextCheck) {
-      ++sleepers_;
+      ++awaiters_;
       sleep(lock, std::min(nextCheck, start + limit) - now);
-      --sleepers_;
+      --awaiters_;
       continue;
     }
     nextCheck = now + kInterruptCheck;
@@ -159,6 +165,12 @@ bool Sequencer::await(Lock& lock, const CallId& id, Time limit, bool interruptib
     }
   }
   return done();
+}
+
+void Sequencer::sleep(Lock& lock, Time limit) {
+  ++sleepers_;
+  lock.wait(changed_, limit);
+  --sleepers_;
 }
 
 void Sequencer::launchReady(Lock& lock) {
@@ -180,7 +192,7 @@ void Sequencer::endTurn() {
 }
 
 void Sequencer::launchSoon() {
-  if (sleepers_ == 0 && order_.ready() && !std::exchange(launchScheduled_, true)) {
+  if (awaiters_ == 0 && order_.ready() && !std::exchange(launchScheduled_, true)) {
     runOnWorker([this](Lock& lock) {
       launchScheduled_ = false;
       launchReady(lock);

@@ -63,10 +63,16 @@ class Sequencer {
              FunctionRef<bool()> done);
 
   /// Waits for any change, unseen by the peers.
-  void sleep(Lock& lock, Time limit) { lock.wait(changed_, limit); }
-  void notify() { monitor_.mutex().notify(changed_); }
+  void sleep(Lock& lock, Time limit);
+  void notify() {
+    if (sleepers_ != 0) {
+      monitor_.mutex().notify(changed_);
+    }
+  }
 
   void finish(const CallId& id);
+
+  void launchReady(Lock& lock);
 
   /// Has a worker launch what is ready, unless a waiting thread is about to.
   void launchSoon();
@@ -83,7 +89,6 @@ class Sequencer {
   static std::exception_ptr destroyedError();
 
  private:
-  void launchReady(Lock& lock);
   void endTurn();
 
   Monitor& monitor_;
@@ -93,7 +98,8 @@ class Sequencer {
   LaunchOrder order_;
   ReportPtr failure_;
   std::condition_variable changed_;
-  std::size_t sleepers_ = 0;  ///< Threads in `await`, which launch what is ready when they wake.
+  std::size_t sleepers_ = 0;
+  std::size_t awaiters_ = 0;  ///< Those in `await`, which launch what is ready when they wake.
   bool launchScheduled_ = false;
   bool reportDue_ =
       false;  ///< A transfer is invalid or does not fit, so the lane is about to fail.

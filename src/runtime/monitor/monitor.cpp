@@ -87,17 +87,18 @@ void Monitor::onMonitor(FunctionRef<void(Time)> step) {
   });
 }
 
-void Monitor::runInBackground(FunctionRef<void(Lock&)> work) {
-  Lock lock(*this);
-  attempt([&] { work(lock); });
-}
-
-void Monitor::attempt(FunctionRef<void()> step) {
+template <typename Step>
+void Monitor::attempt(const Step& step) {
   try {
     step();
   } catch (const std::exception& error) {
     node_.failInternally(error.what(), monotonicNow());
   }
+}
+
+void Monitor::runInBackground(FunctionRef<void(Lock&)> work) {
+  Lock lock(*this);
+  attempt([&] { work(lock); });
 }
 
 ReportPtr Monitor::failInternally(const std::string& what) {
@@ -123,10 +124,7 @@ void Monitor::tick(Time now) {
   exit_.tick(now, aborts_.dumps().pending());
 }
 
-void Monitor::dispatch(const LaneListener* active) {
-  if (events_.empty()) {
-    return;
-  }
+void Monitor::handleEvents(const LaneListener* active) {
   const auto listener = [&](const Event& event) {
     const auto found = listeners_.find(event.call.lane);
     return found == listeners_.end() ? nullptr : found->second.get();

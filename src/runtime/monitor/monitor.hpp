@@ -101,7 +101,11 @@ class Monitor final : private Environment {
   void remove(Lock& lock, Id lane);
 
   /// Passes on the node's events. The caller of `active` will launch that lane's ready calls.
-  void dispatch(const LaneListener* active = nullptr);
+  void dispatch(const LaneListener* active = nullptr) {
+    if (!events_.empty()) {
+      handleEvents(active);
+    }
+  }
 
   void noteCall(const CallId& id, const Call& call);
 
@@ -145,7 +149,9 @@ class Monitor final : private Environment {
 
   Network::Handlers handlers();
   void onMonitor(FunctionRef<void(Time)> step);
-  void attempt(FunctionRef<void()> step);
+  template <typename Step>
+  void attempt(const Step& step);
+  void handleEvents(const LaneListener* active);
   void tick(Time now);
 
   const Settings settings_;
