@@ -57,8 +57,8 @@ std::vector<Scheduler::Fiber*>& Scheduler::idleFibers() {
 
 void Scheduler::transfer(Fiber& from, Fiber& to) {
   void* const exceptions = abi::__cxa_get_globals();
-  std::memcpy(from.exceptions.data(), exceptions, sizeof from.exceptions);
-  std::memcpy(exceptions, to.exceptions.data(), sizeof to.exceptions);
+  std::memcpy(&from.exceptions, exceptions, sizeof from.exceptions);
+  std::memcpy(exceptions, &to.exceptions, sizeof to.exceptions);
   instance->running_ = &to;
 #if defined(UNDER_ASAN)
   __sanitizer_start_switch_fiber(&from.sanitizerState, to.stack, to.stackBytes);

@@ -197,8 +197,8 @@ TEST(Rendezvous, TheFirstMemberSaysWhoIsAbsent) {
         request.timeout = {};
       } else if (waiting == -1) {
         throw std::runtime_error("interrupted");
-      } else if (stage < 2 && gathering.store.tryGet({"checked_nccl/meeting"}) && ++stage == 2) {
-        ++waiting;
+      } else if (stage < 2 && gathering.store.tryGet({"checked_nccl/meeting"})) {
+        waiting += ++stage == 2 ? 1 : 0;
       }
     };
     try {

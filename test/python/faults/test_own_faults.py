@@ -27,7 +27,8 @@ def test_a_message_that_cannot_be_sent_is_an_internal_error_on_every_rank(run, h
         hosts=hosts,
     )
     assert job.codes == [0, 0, 0], str(job)
-    assert "frozen" not in job.report("internal_error", [], mentions=["rank 0", "bytes long"])["text"]
+    report = job.report("internal_error", [], mentions=["rank 0", "bytes long"])
+    assert "frozen" not in report["text"]
 
 
 def test_the_debug_log_follows_a_call_from_its_vote_to_its_report(run):
