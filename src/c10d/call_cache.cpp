@@ -26,8 +26,12 @@ class Key {
         caller.purpose.text.empty() &&
         (operands.reduction == nullptr || operands.reduction->op_ != c10d::ReduceOp::PREMUL_SUM);
     addTensors(operands.inputs);
-    addTensors(operands.outputs.data() == operands.inputs.data() ? at::TensorList{}
-                                                                 : operands.outputs);
+    const bool inPlace = operands.outputs.data() == operands.inputs.data();
+    if (inPlace && operands.inputLists.empty() && operands.outputLists.empty() &&
+        operands.inputSplits.empty() && operands.outputSplits.empty()) {
+      return;
+    }
+    addTensors(inPlace ? at::TensorList{} : operands.outputs);
     for (const auto lists : {operands.inputLists, operands.outputLists}) {
       add(lists.size());
       std::ranges::for_each(lists, [&](at::TensorList list) { addTensors(list); });

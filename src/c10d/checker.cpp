@@ -175,8 +175,10 @@ WorkPtr Checker::run(const BackendPtr& backend, const Operands& operands,
   WorkPtr work;
   interpreter().unlocked([&] {
     if (onGpu) {
-      work =
-          gpuPath_.run(operands, call, now, [&] { return probeValues(operands, caller, *call); });
+      const auto probe = [&, &described = *call] {
+        return probeValues(operands, caller, described);
+      };
+      work = gpuPath_.run(operands, std::move(call), now, probe);
       return;
     }
     std::unique_ptr<ValueProbe> probe = probeValues(operands, caller, *call);

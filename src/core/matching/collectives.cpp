@@ -101,7 +101,7 @@ void Collectives::markBroken(Seq seq) {
 /// Moves `finished_` on, and drops the calls that neither a trace nor a report can need.
 void Collectives::retire() {
   constexpr std::size_t kMostPartsKept = 256;
-  while (finished_ < agreed_ && at(finished_).finished) {
+  while (finished_ < agreed_ && entries_[finished_ - oldest_].finished) {
     ++finished_;
   }
   agreement_.noteFinished(finished_);
