@@ -20,9 +20,11 @@ class OwnFault : public testing::Test {
  protected:
   void TearDown() override { Workers::instance().awaitIdle(30s); }
 
-  /// Rank 0 runs `fault`. Rank 1 waits in another group, and must get the same report.
+  /// Rank 0 runs `fault`. Rank 1 waits in another group, and must get the same report
+  /// if rank 0 `alone` can notice.
   static void expectInternalError(const std::string& cause,
-                                  const std::function<void(const Member&)>& fault) {
+                                  const std::function<void(const Member&)>& fault,
+                                  bool alone = true) {
     std::array<std::string, 2> errors;
     std::latch opened(2);
     runJob(2, 1, [&](const Member& member) {
@@ -34,8 +36,9 @@ class OwnFault : public testing::Test {
       });
       other.channel->close(std::nullopt);
     });
-    EXPECT_THAT(errors[0], AllOf(HasSubstr("checked_nccl: internal_error"), HasSubstr(cause)));
-    EXPECT_EQ(errors[1], errors[0]);
+    EXPECT_THAT(errors,
+                testing::Each(AllOf(HasSubstr("checked_nccl: internal_error"), HasSubstr(cause))));
+    EXPECT_TRUE(!alone || errors[1] == errors[0]) << errors[1];
   }
 
   /// Waits for a call that runs `action` when the monitor first looks at it.
@@ -95,8 +98,9 @@ TEST_F(OwnFault, ACallThatHasVotedAndCannotBeKeptDoesNotBlockTheRest) {
   });
 }
 
+// The ranks share this process, so each may notice for itself.
 TEST_F(OwnFault, ALackOfThreadsIsReported) {
-  expectInternalError("no thread could be started", [](const Member& member) {
+  const auto exhaust = [](const Member& member) {
     pthread_attr_t before;
     pthread_attr_t huge;
     ::pthread_getattr_default_np(&before);
@@ -112,7 +116,8 @@ TEST_F(OwnFault, ALackOfThreadsIsReported) {
     ::pthread_setattr_default_np(&before);
     released.set_value();
     member.channel->raiseIfFailed();
-  });
+  };
+  expectInternalError("no thread could be started", exhaust, false);
 }
 
 TEST_F(OwnFault, AJobThatIsOverRefusesANewGroup) {

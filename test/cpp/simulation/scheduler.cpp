@@ -109,6 +109,7 @@ std::int64_t Scheduler::spawn(Rank rank, Time when, Action body) {
     ::getcontext(&made->context);
     made->context.uc_stack = {.ss_sp = stack, .ss_size = Fiber::kStackBytes};
     ::makecontext(&made->context, enter, 0);
+    made->context.uc_stack = {};  // ASan would wipe its record of that stack at every switch.
   }
   Fiber& fiber = *idleFibers().back();
   idleFibers().pop_back();

@@ -359,8 +359,9 @@ void unwind(Cluster& cluster) {
 }  // namespace
 
 Outcome simulate(const Scenario& scenario, std::uint64_t seed, const Tap& tap) {
-  static OneThread interpreter;
-  setInterpreter(interpreter);
+  [[gnu::used]] static const auto* const replaced = &interpreter();  // Or it would seem to leak.
+  static OneThread oneThread;
+  setInterpreter(oneThread);
   World world(scenario, seed, tap);
   Scheduler& scheduler = world.scheduler;
   Cluster cluster{world};
