@@ -43,7 +43,8 @@ def test_it_can_be_imported_before_torch(first):
         "-c", f"{first}\nimport torch.distributed as dist\n{ALONE.format('checked_nccl')}"
     )
     assert done.returncode == 0, done.stdout
-    assert done.stdout.startswith("checked_nccl: checking is on: cpu over gloo\n")
+    own = [line for line in done.stdout.splitlines() if not line.startswith("[Gloo]")]
+    assert own[0] == "checked_nccl: checking is on: cpu over gloo"
 
 
 @pytest.mark.parametrize(
