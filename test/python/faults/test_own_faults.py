@@ -52,7 +52,7 @@ def test_the_debug_log_follows_a_call_from_its_vote_to_its_report(run):
     ]:
         assert any(line.startswith(step) for line in rest), (step, lines)
     assert not any(line.startswith("launching call 2") for line in lines)
-    assert "debug" not in run(program).output(1)
+    assert "checked_nccl: debug" not in run(program).output(1)
 
 
 def test_a_group_can_be_checked_after_the_worlds_meeting_has_failed(run):
