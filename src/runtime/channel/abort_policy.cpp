@@ -61,13 +61,18 @@ void AbortPolicy::advance(const Lane& lane, bool leaving, Time now) {
   }
 }
 
-void AbortPolicy::enforceDeadline(const Lane& lane, Time backendTimeout, Time now) {
+void AbortPolicy::enforceDeadline(Lane& lane, Time backendTimeout, Time now) {
+  const Lane::Failure& failure = lane.failure();
+  const Time exitAfter = monitor_.settings().exitAfter;
   if (!unseenFailure(lane)) {
+    // The peers are about to abort, which would also release the calls from before the fault.
+    if (exitAfter != Time{} && now >= failure.at + exitAfter && work() == GpuWork::Launched &&
+        !programHasError(lane)) {
+      lane.fail(failure.report, 0, now);
+    }
     return;
   }
-  const Lane::Failure& failure = lane.failure();
   monitor_.reporter().print(failure.report);
-  const Time exitAfter = monitor_.settings().exitAfter;
   if (exitAfter == Time{} || work() != GpuWork::Launched) {
     return;
   }

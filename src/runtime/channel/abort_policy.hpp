@@ -43,7 +43,7 @@ class AbortPolicy {
 
   /// Ends the process if the error does not reach the program in time. `backendTimeout` is the
   /// inner backend's, which the settings may have cut for the lane.
-  void enforceDeadline(const Lane& lane, Time backendTimeout, Time now);
+  void enforceDeadline(Lane& lane, Time backendTimeout, Time now);
 
  private:
   enum class GpuWork : std::uint8_t { None, InOpenBatch, Launched };

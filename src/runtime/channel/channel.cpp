@@ -93,7 +93,7 @@ void Channel::handle(const Event& event) {
 }
 
 void Channel::tick(Time now) {
-  if (const Lane* lane = sequencer_.lane(); lane != nullptr && sequencer_.failure()) {
+  if (Lane* lane = sequencer_.lane(); lane != nullptr && sequencer_.failure()) {
     abortPolicy_.failLaterLaunches(*lane);
     abortPolicy_.advance(*lane, false, now);
     abortPolicy_.enforceDeadline(*lane, backendTimeout_, now);

@@ -267,6 +267,23 @@ TEST(Simulation, ATimeoutDoesNotBlameARankThatIsHeldUpByItsGpu) {
   }
 }
 
+// Rank 2's GPU holds up the call before the fault. Rank 1 reads its result, and rank 0 aborts it.
+TEST(Simulation, ARankThatIsBlockedOnACallFromBeforeTheFaultEndsBeforeAPeerAborts) {
+  const Step sum = onGpu(0, makeCall(Op::AllReduce, {1}));
+  const Step other = onGpu(1, makeCall(Op::AllReduce, {1}));
+  Scenario scenario = gpuJob({{{0, 1, 2}, true}, {{2, 3}, true}},
+                             {{sum, sleeping(2s), sum},
+                              {sum, {Step::Type::WaitAll}},
+                              {other, sum, onGpu(0, makeCall(Op::AllReduce, {2}))},
+                              {sleeping(20s), other}});
+  scenario.hosts = {0, 0, 0, 0};
+  scenario.lingers = true;
+  scenario.timeout = 60s;
+  const Outcome outcome = simulate(scenario, 1);
+  EXPECT_THAT(outcome.reports, testing::Not(testing::IsEmpty()));
+  EXPECT_THAT(outcome.violations, testing::IsEmpty());
+}
+
 // Rank 0 waits in two groups at once, and asks more ranks than it can ask itself.
 TEST(Simulation, AQueryIsNotPassedOnToARankThatItsRelayHasNeverMet) {
   const CallPtr call = shared(makeCall(Op::AllReduce, {1}));
