@@ -220,7 +220,8 @@ from checked_nccl.testing import expect_finding
 def test_unexpected():
     folder = pathlib.Path(os.environ["CHECKED_NCCL_REPORT_DIR"])
     folder.mkdir(exist_ok=True)
-    (folder / "report-1.json").write_text(json.dumps({internal_error()!r}))
+    (folder / "new").write_text(json.dumps({internal_error()!r}))
+    (folder / "new").rename(folder / "report-1.json")  # Whole at once, as the checker's files are.
 
 @pytest.mark.checked_ranks(1, backend=None)
 def test_expected():
