@@ -360,9 +360,13 @@ std::optional<Diagnosis> diagnoseRefusal(const Evidence& evidence) {
       return std::nullopt;  // NCCL throws at the launch if a peer dies while it connects.
     }
     const LaneStatus* lane = evidence.snapshot.lane(member, evidence.lane.id);
-    if (lane != nullptr && std::ranges::count(lane->refusals.calls, evidence.seq()) != 0) {
+    if (lane == nullptr) {
+      continue;
+    }
+    if (const auto refusal = std::ranges::find(lane->refusals, evidence.seq(), &Refusal::seq);
+        refusal != lane->refusals.end()) {
       finding.suspects.push_back(member);
-      reason = lane->refusals.reason;
+      reason = refusal->reason;
     }
   }
   // Where every rank's backend refuses a call, as for an op that it lacks, all stay in step.

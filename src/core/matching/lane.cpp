@@ -7,10 +7,14 @@
 namespace checked_nccl {
 namespace {
 
-/// Whether the peer may depend on this rank staying for a transfer that is not matched. A GPU recv
-/// has been launched, so a correct program can leave before the sender has come.
+/// A GPU recv is launched at once, so a correct program can leave before the sender has come.
+bool isLaunchedRecv(const Mailbox::Transfer& transfer) {
+  return transfer.call->op == Op::Recv && transfer.call->onGpu;
+}
+
+/// Whether the peer may depend on this rank staying for a transfer that is not matched.
 bool isUnderWay(const Mailbox::Transfer& transfer) {
-  return transfer.call->op == Op::Send || transfer.call->onGpu;
+  return transfer.call->op == Op::Send || isLaunchedRecv(transfer);
 }
 
 }  // namespace
@@ -114,10 +118,8 @@ void Lane::markBroken(const CallId& id, Time now, const std::string& refusal) {
   collectives_.markBroken(id.number);
   if (!refusal.empty()) {
     constexpr std::size_t kMostKept = 256;
-    std::vector<Seq>& calls = refusals_.calls;
-    calls.erase(calls.begin(), calls.begin() + (calls.size() == kMostKept ? 1 : 0));
-    calls.push_back(id.number);
-    refusals_.reason = refusal;
+    refusals_.erase(refusals_.begin(), refusals_.begin() + (refusals_.size() == kMostKept ? 1 : 0));
+    refusals_.push_back({id.number, refusal});
   }
 }
 
@@ -200,8 +202,7 @@ std::vector<PendingCall> Lane::pendingCalls() const {
            .timeout = transfer.call->onGpu ? aheadOfWatchdog(timeout, {}, {}) : timeout,
            .matched = transfer.matched,
            .broken = transfer.brokenSince.has_value(),
-           .droppable = !since || (closing_ && !transfer.matched && transfer.call->onGpu &&
-                                   transfer.call->op == Op::Recv)});
+           .droppable = !since || (closing_ && !transfer.matched && isLaunchedRecv(transfer))});
     }
   }
   return calls;
@@ -262,7 +263,9 @@ LaneStatus Lane::status(std::optional<CallId> about, bool history) const {
     status.calls.push_back({open, collectives_.at(open).call});
   }
   if (about) {
-    status.refusals = refusals_;
+    std::ranges::copy_if(
+        refusals_, std::back_inserter(status.refusals),
+        [&](const Refusal& refusal) { return closing() || refusal.seq >= subject; });
     status.finishedBy = collectives_.agreement().finishedBy(subject);
   }
   if (about && history) {

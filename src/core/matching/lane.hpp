@@ -108,7 +108,7 @@ class Lane {
   LaneRecorder recorder_;
   std::vector<PendingCall> warnings_;
   Extension extension_;
-  Refusals refusals_;
+  std::vector<Refusal> refusals_;  ///< The latest.
   Failure failure_;
   std::optional<Closing> closing_;
   bool allChoseGpu_ = false;

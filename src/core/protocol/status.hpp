@@ -65,9 +65,9 @@ struct OpenTransfer {
   CallPtr call;
 };
 
-/// The latest collectives at whose launch the inner backend threw, and what it last said.
-struct Refusals {
-  std::vector<Seq> calls;
+/// A collective at whose launch the inner backend threw.
+struct Refusal {
+  Seq seq = 0;
   std::string reason;
 };
 
@@ -85,7 +85,7 @@ struct LaneStatus {
   std::vector<Numbered> calls;
   std::vector<SiteDivergence> divergences;
   std::vector<Numbered> warned;
-  Refusals refusals;
+  std::vector<Refusal> refusals;
   Ranks finishedBy;  ///< Members on this host that have finished the call asked about.
   std::vector<OpenTransfer> open;
   bool openCut = false;  ///< `open` is not the whole list.

@@ -136,21 +136,20 @@ TEST(DiagnoseCreation, HeedsOnlyTheListsOfMembers) {
                     "ranks 2-3 differ in members"));
 }
 
-TEST(DiagnoseRejection, NeedsARankWhoseBackendTookTheCall) {
+TEST(DiagnoseRefusal, NeedsARankWhoseBackendTookTheCall) {
   Scene scene(3);
   scene.make({0, 1, 2}, sum());
-  scene.lane(1).refusals.calls = {1};
-  scene.lane(1).refusals.reason = "no such dtype";
+  scene.lane(1).refusals = {{1, "no such dtype"}, {2, "a later error"}};
   EXPECT_TRUE(
       finds(diagnoseRefusal(scene.evidence()), Kind::InvalidCall, {1}, "it said: no such dtype"));
-  scene.lane(0).refusals.calls = scene.lane(2).refusals.calls = {1};
+  scene.lane(0).refusals = scene.lane(2).refusals = {{1}};
   EXPECT_FALSE(diagnoseRefusal(scene.evidence()));
 }
 
-TEST(DiagnoseRejection, GivesWayToADeath) {
+TEST(DiagnoseRefusal, GivesWayToADeath) {
   Scene scene(3);
   scene.make({0, 1, 2}, sum());
-  scene.lane(1).refusals.calls = {1};
+  scene.lane(1).refusals = {{1}};
   EXPECT_TRUE(diagnoseRefusal(scene.evidence()));
   scene.silence(2, Presence::Vanished);
   EXPECT_FALSE(diagnoseRefusal(scene.evidence()));
