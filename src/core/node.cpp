@@ -29,6 +29,9 @@ void abandonStuckCalls(Lane& lane, const Peers& peers, Time now) {
 
 Lane& Node::open(const LaneSpec& spec, Time now) {
   Lane& lane = lanes_.open(environment_, spec, peers_.self(), options_.sites);
+  for (const Rank keeper : keepersOf(spec.members, peers_.self())) {
+    peers_.noteInterested(keeper);
+  }
   Lanes::Early early = lanes_.takeEarly(spec.id);
   if (early.board) {
     attachBoard(spec.id, std::move(early.board), early.boardBytes, now);
@@ -162,6 +165,7 @@ void Node::receive(Rank from, const Message& message, Time now) {
                         },
                         [&](const Offer& offer) { receiveOffer(from, offer, now); },
                         [&](const Accept& accept) {
+                          peers_.noteInterested(from);
                           if (Lane* lane = lanes_.find(accept.lane)) {
                             own_.noteActivity();
                             lane->mailbox().receive(from, accept, now);

@@ -86,6 +86,30 @@ bool mayBeCleared(const Snapshot& snapshot, const Ranks& suspects) {
   });
 }
 
+/// In a large lane, all who kept a rank's farewell may have left too. Unless a keeper is there to
+/// show that some rank had none, the vanished are taken to have left like those.
+void presumeFarewells(Snapshot& snapshot) {
+  const auto stays = [&](Rank rank) {
+    return snapshot.presence(rank) != Presence::Left &&
+           snapshot.presence(rank) != Presence::Vanished;
+  };
+  Ranks vanished;
+  for (const auto& [id, members] : snapshot.lanes) {
+    for (const Rank rank : *members) {
+      if (snapshot.presence(rank) == Presence::Vanished) {
+        if (std::ranges::any_of(keepersOf(*members, rank), stays)) {
+          return;
+        }
+        vanished.push_back(rank);
+      }
+    }
+  }
+  for (const Rank rank : vanished) {
+    snapshot.ranks[rank] = {Presence::Left,
+                            std::make_shared<const Status>(Status{.rank = rank, .exiting = true})};
+  }
+}
+
 std::string outcomeOf(const Evidence& evidence, const Finding& finding) {
   if (finding.warning) {
     return "The call ran, and the job goes on.";
@@ -195,11 +219,16 @@ void Escalation::beginRound(const std::vector<PendingCall>& calls, Time now) {
     }
     const Time waited = now - pending.since;
     const bool creating = pending.call->op == Op::NewGroup;
-    const Ranks ranks = creating && pending.ruledOut ? peers_.known() : neededRanks(lane, pending);
+    const bool membersInDoubt = creating && (pending.ruledOut || record.evidenceSince);
+    const Ranks ranks = membersInDoubt ? peers_.known() : neededRanks(lane, pending);
     scope.insert(ranks.begin(), ranks.end());
-    if (pending.callId
-            .transfer) {  // Their answers must follow their offers, on the same connection.
+    if (pending.callId.transfer) {
+      // Their answers must follow their offers, on the same connection.
       direct.insert(ranks.begin(), ranks.end());
+      if (peers_.vanished(pending.peer)) {
+        const Ranks keepers = keepersOf(lane.members, pending.peer);
+        scope.insert(keepers.begin(), keepers.end());
+      }
     }
     query.about.push_back(pending.callId);
     query.creation = creating ? lane.creation : query.creation;
@@ -227,6 +256,7 @@ void Escalation::advance(Time now) {
     hurry();
     return;
   }
+  presumeFarewells(result->snapshot);
   for (const PendingCall& pending : lanes_.pendingCalls()) {
     const Lane* lane = lanes_.find(pending.callId.lane);
     if (std::ranges::count(result->query.about, pending.callId) != 0 &&

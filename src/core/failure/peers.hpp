@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <utility>
@@ -12,6 +13,18 @@ struct Departure {
   Time at{};
   StatusPtr farewell;  ///< Null for a rank that ended without one, or whose farewell has not come.
 };
+
+/// The members of a lane that get the farewell of one of them, and pass it to any other that asks.
+inline Ranks keepersOf(const Ranks& members, Rank rank) {
+  constexpr std::size_t kKeepers = 64;
+  const auto place = static_cast<std::size_t>(std::ranges::find(members, rank) - members.begin());
+  Ranks keepers;
+  for (std::size_t step = 1; place < members.size() && step < members.size() && step <= kKeepers;
+       ++step) {
+    keepers.push_back(members[(place + step) % members.size()]);
+  }
+  return keepers;
+}
 
 /// The ranks that this one can reach, and which of them have left.
 class Peers {
@@ -53,6 +66,7 @@ class Peers {
 
   const std::map<Rank, Departure>& departures() const { return departures_; }
   bool gone(Rank rank) const { return departures_.contains(rank); }
+  bool vanished(Rank rank) const { return gone(rank) && !departures_.at(rank).farewell; }
   const Departure* departure(Rank rank) const {
     return gone(rank) ? &departures_.at(rank) : nullptr;
   }
@@ -63,17 +77,11 @@ class Peers {
     return ranks;
   }
 
-  /// The rank has asked or offered this one something, and so is to get its farewell.
+  /// The rank is to get this one's farewell: it is a keeper, or has dealt with this one.
   void noteInterested(Rank rank) { interested_.insert(rank); }
 
   void sayFarewell(const StatusPtr& status) {
-    // The nearest ranks keep the farewell, and pass it to any other that misses this one later.
-    constexpr std::size_t kNearest = 64;
-    Ranks ranks = known();
-    std::rotate(ranks.begin(), std::ranges::upper_bound(ranks, self_), ranks.end());
-    ranks.resize(std::min(ranks.size(), kNearest));
-    ranks.insert(ranks.end(), interested_.begin(), interested_.end());
-    for (const Rank rank : ranks) {
+    for (const Rank rank : interested_) {
       if (rank != self_ && !gone(rank) && unheard_.insert(rank).second) {
         environment_.send(rank, Farewell{status});
       }

@@ -10,9 +10,8 @@ void StatusRound::begin(Query query, std::set<Rank> scope, const std::set<Rank>&
   INVARIANT(!running());
   scope.erase(peers_.self());
   query.round = ++rounds_;
-  std::ranges::copy_if(scope, std::back_inserter(query.vanished), [&](Rank rank) {
-    return peers_.gone(rank) && !peers_.departure(rank)->farewell;
-  });
+  std::ranges::copy_if(scope, std::back_inserter(query.vanished),
+                       [&](Rank rank) { return peers_.vanished(rank); });
   round_ = Round{std::move(query), std::move(scope)};
   for (const Rank rank : round_->scope) {
     if (peers_.gone(rank) || unanswered_.contains(rank)) {
