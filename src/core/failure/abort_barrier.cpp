@@ -10,60 +10,81 @@ void AbortBarrier::markReady(const Lane& lane, Time deadline) {
   if (progress.members.empty()) {
     progress.members = lane.spec().members;
     progress.report = lane.failed() ? lane.failure().report->id : 0;
-    progress.ready.insert(peers_.self());
   }
   progress.deadline = std::max(progress.deadline, deadline);
 }
 
 void AbortBarrier::receive(const ReadyToAbort& ready) {
-  Progress& progress = lanes_[ready.lane];
-  progress.ready.insert(ready.ranks.begin(), ready.ranks.end());
+  Stage& stage = ready.beyond ? lanes_[ready.lane].beyond : lanes_[ready.lane].within;
+  stage.ready.insert(ready.ranks.begin(), ready.ranks.end());
   if (ready.all) {
-    progress.complete = true;
+    stage.complete = true;
     spread(environment_, ready, ready.onward);
   }
 }
 
 void AbortBarrier::tick(Time now) {
-  constexpr std::ptrdiff_t kFanIn = 8;
-  // A process that is being ended says farewell while its program is still blocked.
-  const auto gone = [&](Rank rank) {
-    const Departure* left = peers_.departure(rank);
-    return left != nullptr &&
-           (!left->farewell || !left->farewell->exiting || now > left->at + kFarewellLimit + kTick);
-  };
-  for (auto& [lane, progress] : lanes_) {
-    if (progress.complete || progress.members.empty()) {
-      continue;
-    }
-    Ranks living = progress.members;
-    std::erase_if(living, gone);
-    const std::set<Rank>& ready = progress.ready;
-    const auto own = std::ranges::find(living, peers_.self());
-    if (std::ranges::all_of(living, [&](Rank rank) { return ready.contains(rank); })) {
-      std::erase(living, peers_.self());
-      receive({.lane = lane, .all = true, .onward = std::move(living)});
-    } else if (own != living.begin()) {
-      const std::pair news(*(living.begin() + (own - living.begin() - 1) / kFanIn), ready.size());
-      if (std::exchange(progress.passed, news) != news) {
-        environment_.send(news.first, ReadyToAbort{lane, {ready.begin(), ready.end()}});
+  for (const auto& own : lanes_) {
+    const auto holds = [&](const auto& other) {
+      return other.first != own.first && other.second.hasWork && !other.second.within.complete;
+    };
+    if (!own.second.members.empty()) {
+      advance(own.first, false, now);
+      if (!own.second.hasWork || std::ranges::none_of(lanes_, holds)) {
+        advance(own.first, true, now);
       }
     }
   }
 }
 
-Time AbortBarrier::heldUntil() const {
-  std::map<std::uint64_t, Time> deadlines;
-  for (const auto& [lane, progress] : lanes_) {
-    deadlines[progress.report] = std::max(deadlines[progress.report], progress.deadline);
+/// For a stage that this rank is ready for.
+void AbortBarrier::advance(Id lane, bool beyond, Time now) {
+  constexpr std::ptrdiff_t kFanIn = 8;
+  Progress& progress = lanes_.at(lane);
+  Stage& stage = beyond ? progress.beyond : progress.within;
+  if (stage.complete) {
+    return;
   }
+  Ranks living = progress.members;
+  std::erase_if(living, [&](Rank rank) {
+    const Departure* left = peers_.departure(rank);
+    // A process that is being ended says farewell while its program is still blocked.
+    const bool lingers = left != nullptr && left->farewell &&
+                         (left->farewell->exiting || left->farewell->holdsAborts) &&
+                         now <= left->at + kFarewellLimit + kTick;
+    return left != nullptr && !lingers;
+  });
+  std::set<Rank>& ready = stage.ready;
+  ready.insert(peers_.self());
+  const auto own = std::ranges::find(living, peers_.self());
+  if (std::ranges::all_of(living, [&](Rank rank) { return ready.contains(rank); })) {
+    living.erase(own);
+    receive({.lane = lane, .beyond = beyond, .all = true, .onward = std::move(living)});
+  } else if (own != living.begin()) {
+    const std::pair news(*(living.begin() + (own - living.begin() - 1) / kFanIn), ready.size());
+    if (std::exchange(stage.passed, news) != news) {
+      environment_.send(news.first, ReadyToAbort{lane, beyond, {ready.begin(), ready.end()}});
+    }
+  }
+}
+
+Time AbortBarrier::heldUntil() const {
   Time until{};
-  for (const auto& [lane, progress] : lanes_) {
-    if (!progress.complete && !progress.members.empty()) {
-      until = std::max(until, deadlines[progress.report]);
+  for (const auto& own : lanes_) {
+    const auto isAborted = [&](const auto& other) {
+      return other.second.hasWork && other.second.report == own.second.report;
+    };
+    if (!own.second.beyond.complete && std::ranges::any_of(lanes_, isAborted)) {
+      until = std::max(until, own.second.deadline);
     }
   }
   return until;
+}
+
+bool AbortBarrier::holdsAborts() const {
+  return std::ranges::count_if(lanes_, [](const auto& entry) {
+           return entry.second.hasWork && !entry.second.beyond.complete;
+         }) > 1;
 }
 
 }  // namespace checked_nccl

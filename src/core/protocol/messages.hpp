@@ -81,6 +81,7 @@ struct ValuesCleared {
 /// These members of a lane can take an abort: their programs have the error, or nothing on a GPU.
 struct ReadyToAbort {
   Id lane = 0;
+  bool beyond = false;  ///< So can all members of the other lanes in which they have GPU work.
   Ranks ranks;
   bool all = false;  ///< So can every other that is alive.
   Ranks onward;      ///< Ranks to pass that on to.

@@ -143,6 +143,7 @@ struct Status {
   std::uint64_t activity = 0;  ///< Changes whenever the rank makes, ends or waits for a call.
   bool busy = false;           ///< An operation or a callback is running.
   bool exiting = false;
+  bool holdsAborts = false;  ///< An abort by a peer could pass through its GPU to another lane.
   std::optional<Raised> raised;
   ReportPtr cause;        ///< The last error that it was given, if it has made no call since.
   ReportPtr stuckBehind;  ///< An error that has not reached its program, whose GPU it blocks.

@@ -22,14 +22,17 @@ AbortPolicy::GpuWork AbortPolicy::work() const {
   return queue_.entries().empty() ? GpuWork::None : GpuWork::InOpenBatch;
 }
 
-void AbortPolicy::failLaterLaunches(const Lane& lane) {
-  if (!unseenFailure(lane)) {
-    return;
-  }
-  const auto first = std::ranges::find_if(queue_.entries(), [&](const GpuQueue::Entry& entry) {
-    return entry.launch != 0 && lane.isOver(entry.call);
+bool AbortPolicy::runsEarlierCall(const Lane& lane) const {
+  return std::ranges::any_of(queue_.entries(), [&](const GpuQueue::Entry& entry) {
+    return entry.launch != 0 && !lane.isOver(entry.call);
   });
-  if (first != queue_.entries().end()) {
+}
+
+void AbortPolicy::failLaterLaunches(const Lane& lane, bool leaving) {
+  const auto first = std::ranges::find_if(queue_.entries(), [&](const GpuQueue::Entry& entry) {
+    return entry.launch != 0 && (leaving || (launchedBeforeFailure_ && lane.isOver(entry.call)));
+  });
+  if (lane.failed() && first != queue_.entries().end()) {
     for (const auto& [id, listener] : monitor_.listeners()) {
       listener->failLaunchesFrom(first->launch, lane.failure().report);
     }
@@ -40,19 +43,23 @@ void AbortPolicy::advance(const Lane& lane, bool leaving, Time now) {
   // Added to `exitAfter` before this rank aborts without a peer's word. It covers the delay until
   // the peer has the verdict, and the time that its process takes to end.
   constexpr Time kPeerLag = std::chrono::seconds(2);
+  failLaterLaunches(lane, leaving);
   AbortBarrier& barrier = monitor_.node().abortBarrier();
   const std::string& device = lane.spec().device;
+  const Time exitAfter = monitor_.settings().exitAfter;
+  const Time deadline = (lane.failed() ? lane.failure().at : now) +
+                        (exitAfter != Time{} ? exitAfter + kPeerLag : kForever);
   const GpuWork onGpu = work();
   if (onGpu == GpuWork::InOpenBatch && !leaving) {
     RARE_BRANCH("a lane fails while a batch is open, which will yet be launched");
   } else if (onGpu != GpuWork::Launched) {
     if (lane.failed() && !device.empty() && device != "cpu") {
-      barrier.markReady(lane, Time{});
+      barrier.markReady(lane, deadline);
     }
-  } else if (leaving || (launchedBeforeFailure_ && programHasError(lane))) {
-    const Time exitAfter = monitor_.settings().exitAfter;
-    const Time since = lane.failed() ? lane.failure().at : now;
-    barrier.markReady(lane, since + (exitAfter != Time{} ? exitAfter + kPeerLag : kForever));
+  } else if (leaving ||
+             (launchedBeforeFailure_ && programHasError(lane) && !runsEarlierCall(lane))) {
+    barrier.noteWork(lane.spec().id);
+    barrier.markReady(lane, deadline);
     if (hooks_.abort) {
       monitor_.aborts().addAbort([abort = std::exchange(hooks_.abort, nullptr),
                                   busy = process_exit::skipTeardown()] { abort(); });
@@ -64,12 +71,11 @@ void AbortPolicy::advance(const Lane& lane, bool leaving, Time now) {
 void AbortPolicy::enforceDeadline(Lane& lane, Time backendTimeout, Time now) {
   const Lane::Failure& failure = lane.failure();
   const Time exitAfter = monitor_.settings().exitAfter;
+  // The peers are about to abort, which would also release the calls from before the fault.
+  if (exitAfter != Time{} && now >= failure.at + exitAfter && runsEarlierCall(lane)) {
+    lane.fail(failure.report, 0, now);
+  }
   if (!unseenFailure(lane)) {
-    // The peers are about to abort, which would also release the calls from before the fault.
-    if (exitAfter != Time{} && now >= failure.at + exitAfter && work() == GpuWork::Launched &&
-        !programHasError(lane)) {
-      lane.fail(failure.report, 0, now);
-    }
     return;
   }
   monitor_.reporter().print(failure.report);

@@ -34,8 +34,8 @@ class AbortPolicy {
   bool unseenFailure(const Lane& lane) { return launchedBeforeFailure_ && !programHasError(lane); }
 
   /// Fails the groups with unfinished calls that were launched with or after a failed call of this
-  /// lane.
-  void failLaterLaunches(const Lane& lane);
+  /// lane. If this rank is `leaving`, all its calls in a failed lane count as failed.
+  void failLaterLaunches(const Lane& lane, bool leaving);
 
   /// Tells the peers if this rank is ready for their aborts, and asks for its own if that is
   /// needed.
@@ -49,6 +49,9 @@ class AbortPolicy {
   enum class GpuWork : std::uint8_t { None, InOpenBatch, Launched };
 
   GpuWork work() const;
+
+  /// Whether a call from before the fault is on the GPU, and may yet finish.
+  bool runsEarlierCall(const Lane& lane) const;
   bool programHasError(const Lane& lane) {
     return monitor_.reporter().delivered(lane.failure().report);
   }

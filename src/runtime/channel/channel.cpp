@@ -94,7 +94,6 @@ void Channel::handle(const Event& event) {
 
 void Channel::tick(Time now) {
   if (Lane* lane = sequencer_.lane(); lane != nullptr && sequencer_.failure()) {
-    abortPolicy_.failLaterLaunches(*lane);
     abortPolicy_.advance(*lane, false, now);
     abortPolicy_.enforceDeadline(*lane, backendTimeout_, now);
   }
@@ -106,15 +105,21 @@ void Channel::tick(Time now) {
 void Channel::beforeDelivery(const ReportPtr& report) {
   if (sequencer_.lane() != nullptr && sequencer_.failure() &&
       sequencer_.failure()->id == report->id) {
-    abortPolicy_.failLaterLaunches(*sequencer_.lane());
+    abortPolicy_.failLaterLaunches(*sequencer_.lane(), false);
   }
 }
 
 void Channel::failLaunchesFrom(std::uint64_t launch, const ReportPtr& report) {
   const auto later =
       std::ranges::find_if(queue_.entries(), [&](auto& e) { return e.launch >= launch; });
-  if (const Lane* lane = sequencer_.lane();
-      later != queue_.entries().end() && lane != nullptr && !lane->failed()) {
+  const Lane* lane = sequencer_.lane();
+  // What the program has launched since it got the error is its own affair.
+  if (later == queue_.entries().end() || lane == nullptr ||
+      later->launch > monitor().reporter().deliveredAt(report)) {
+    return;
+  }
+  monitor().node().abortBarrier().noteWork(lane->spec().id);
+  if (!lane->failed()) {
     RARE_BRANCH("a group fails because its call is queued behind a failed one");
     monitor().node().failBehind(*lane, later->call, report, monotonicNow());
   }
@@ -201,7 +206,6 @@ Channel::Closed Channel::leave(Lock& lock, bool inError) {
     return closed;
   }
   const Id id = lane->spec().id;
-  abortPolicy_.failLaterLaunches(*lane);
   abortPolicy_.advance(*lane, true, monotonicNow());
   monitor().dispatch();
   closed.aborting = queue_.aborting();

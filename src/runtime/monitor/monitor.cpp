@@ -161,6 +161,7 @@ void Monitor::send(Rank to, const Message& message) {
 }
 
 void Monitor::complete(Status& status) {
+  status.holdsAborts = node_.abortBarrier().holdsAborts();
   for (const auto& [id, listener] : listeners_) {
     listener->describe(status);
   }
@@ -183,7 +184,7 @@ void Monitor::deliver(Lock& lock, const ReportPtr& report) {
   for (const auto& entry : listeners_) {
     attempt([&] { entry.second->beforeDelivery(report); });
   }
-  reporter_.markDelivered(report);
+  reporter_.markDelivered(report, node_.own().activity());
   lock.without([&] { reporter_.await(); });
 }
 

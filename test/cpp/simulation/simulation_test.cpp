@@ -284,6 +284,84 @@ TEST(Simulation, ARankThatIsBlockedOnACallFromBeforeTheFaultEndsBeforeAPeerAbort
   EXPECT_THAT(outcome.violations, testing::IsEmpty());
 }
 
+// Rank 3 dies, so that a call never ends on ranks 1 and 2. Behind it, rank 1 has a send for rank 0.
+TEST(Simulation, AnAbortWaitsForTheReaderOfACallThatIsQueuedBehindIt) {
+  const Step sum = onGpu(0, makeCall(Op::AllReduce, {1}));
+  const Step slow = onGpu(2, makeCall(Op::AllReduce, {1}));
+  const Step read{Step::Type::WaitAll};
+  for (const bool lingers : {false, true}) {
+    for (const Ranks& readers : {Ranks{0, 1}, {0, 1, 2}}) {
+      Scenario scenario = gpuJob(
+          {{{1, 2, 3}, true}, {readers, true}, {{3, 4}, true}},
+          {{onGpu(1, makeCall(Op::Recv, {1}, 1, 1)), read},
+           {sum, onGpu(1, makeCall(Op::Send, {1}, 1, 0)), sleeping(1s), sum, sleeping(1s), sum},
+           {sum, sleeping(1s), sum, sleeping(1s), sum},
+           {slow, sum, sleeping(900ms), {Step::Type::Die}},
+           {sleeping(10s)}});
+      scenario.policy = LaunchPolicy::Gate;
+      scenario.lingers = lingers;
+      const Outcome outcome = simulate(scenario, 1);
+      EXPECT_THAT(outcome.reports, testing::Not(testing::IsEmpty()));
+      EXPECT_THAT(outcome.violations, testing::IsEmpty()) << lingers << rankList(readers);
+    }
+  }
+}
+
+constexpr std::size_t kLargeJob = 110;  ///< More ranks than get each one's farewell.
+
+Scenario largeJob() {
+  Scenario scenario = gpuJob({{Ranks(kLargeJob)}}, std::vector<std::vector<Step>>(kLargeJob));
+  std::iota(scenario.groups[0].members.begin(), scenario.groups[0].members.end(), 0);
+  return scenario;
+}
+
+void expectReport(const Scenario& scenario, const std::string& kind, const Ranks& suspects) {
+  const Outcome outcome = simulate(scenario, 1);
+  EXPECT_THAT(outcome.violations, testing::IsEmpty());
+  ASSERT_THAT(outcome.reports, testing::SizeIs(1));
+  const Report& report = *outcome.reports.begin()->second;
+  EXPECT_EQ(Json::parse(report.json)["kind"], kind) << report.text;
+  EXPECT_EQ(Json::parse(report.json)["suspects"], Json(suspects)) << report.text;
+}
+
+TEST(Simulation, RanksThatHaveAllLeftALargeJobAreNotTakenForDead) {
+  Scenario scenario = largeJob();
+  const Step sum{.call = shared(makeCall(Op::AllReduce, {1}))};
+  scenario.programs[0] = {sleeping(1s), sum};
+  expectReport(scenario, "skipped", {0});
+
+  scenario.programs.assign(kLargeJob, {{.call = sum.call, .trouble = Step::Trouble::RefusedByAll}});
+  scenario.programs[0].insert(scenario.programs[0].begin(), sleeping(1s));
+  EXPECT_THAT(simulate(scenario, 1).reports, testing::IsEmpty());
+}
+
+TEST(Simulation, AFarRankThatHasLeftIsToldFromOneThatHasDied) {
+  const Step sum{.group = 1, .call = shared(makeCall(Op::AllReduce, {1}))};
+  const Step recv{.call = shared(makeCall(Op::Recv, {1}, 1, 30, 1))};
+  for (const Step& step : {sum, recv}) {
+    Scenario scenario = largeJob();
+    scenario.groups.push_back({{0, 30}});
+    scenario.programs.assign(kLargeJob, {sleeping(3s)});
+    scenario.programs[0] = {sleeping(1s), step};
+    scenario.programs[30] = {};
+    expectReport(scenario, "skipped", {30});
+    scenario.programs[30] = {{Step::Type::Die}};
+    expectReport(scenario, "rank_lost", {30});
+  }
+}
+
+// Rank 2 comes first, and leaves out rank 1, which is late.
+TEST(Simulation, AReportOfDifferingMembersCountsTheRanksThatItsAuthorLeftOut) {
+  const Step make{.type = Step::Type::NewGroup, .group = 1};
+  for (Time late = 90ms; late < 200ms; late += 10ms) {
+    expectReport(gpuJob({{{0, 1, 2}}, {{0, 1, 2}, false, true}},
+                        {{sleeping(late), make},
+                         {sleeping(late + 200ms), make},
+                         {{.type = Step::Type::NewGroup, .group = 1, .members = {0, 2}}}}),
+                 "mismatch", {2});
+  }
+}
+
 // Rank 0 waits in two groups at once, and asks more ranks than it can ask itself.
 TEST(Simulation, AQueryIsNotPassedOnToARankThatItsRelayHasNeverMet) {
   const CallPtr call = shared(makeCall(Op::AllReduce, {1}));
