@@ -81,35 +81,35 @@ void GpuBackend::advance(Rank rank) {
   const bool alike = std::ranges::all_of(present, [&](Rank party) {
     return gpuOf(party).stream.front().call->tensors == kernel.call->tensors;
   });
-  Ranks aborters;
+  Taints taints;
   for (const Rank party : pairing.from == kAnyRank ? present : Ranks{pairing.from}) {
-    std::ranges::copy(gpuOf(party).aborters, std::back_inserter(aborters));
+    taints.insert(gpuOf(party).taints.begin(), gpuOf(party).taints.end());
   }
   if (gpu.aborted.contains(pairing.group)) {
-    std::ranges::for_each(present, [&](Rank party) { endKernel(party, {rank}); });
+    std::ranges::for_each(present, [&](Rank party) { endKernel(party, {{rank, {}}}); });
   } else if (world_.scenario.eagerSends && pairing.from == rank && alike) {
-    eagerlySent_[pairing] = aborters;
+    eagerlySent_[pairing] = taints;
     endKernel(rank, {});
     advance(pairing.to);
   } else if (const auto sent = eagerlySent_.find(pairing); sent != eagerlySent_.end()) {
     endKernel(rank, sent->second);
   } else if (present.size() == parties.size() && alike) {
-    std::ranges::for_each(present, [&](Rank party) { endKernel(party, aborters); });
+    std::ranges::for_each(present, [&](Rank party) { endKernel(party, taints); });
   }
 }
 
-void GpuBackend::endKernel(Rank rank, Ranks aborters) {
+void GpuBackend::endKernel(Rank rank, Taints taints) {
   Scheduler& scheduler = world_.scheduler;
   gpuOf(rank).stream.front().ending = true;
   scheduler.post(Scheduler::kNoRank, scheduler.now() + scheduler.delay(),
-                 [this, rank, aborters = std::move(aborters)] {
+                 [this, rank, taints = std::move(taints)] {
                    Gpu& gpu = gpuOf(rank);
-                   for (const Rank aborter : without(sorted(aborters), gpu.aborters)) {
-                     gpu.aborters.push_back(aborter);
-                     gpu.spoilt =
-                         gpu.spoilt ||
-                         contains(world_.scenario.groups[gpu.stream.front().pairing.group].members,
-                                  aborter);
+                   const std::size_t group = gpu.stream.front().pairing.group;
+                   for (auto [aborter, crossed] : taints) {
+                     crossed.insert(group);
+                     gpu.spoilt = gpu.spoilt || crossed.size() <= 2 ||
+                                  contains(world_.scenario.groups[group].members, aborter);
+                     gpu.taints.emplace(aborter, std::move(crossed));
                    }
                    if (const auto& progress = gpu.stream.front().progress) {
                      progress->state = GpuProgress::State::Done;

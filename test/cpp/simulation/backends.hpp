@@ -48,9 +48,9 @@ class GpuBackend {
   GpuLaunch launch(Rank rank, const std::vector<std::pair<Pairing, CallPtr>>& calls);
   void abort(Rank rank, std::size_t group);
 
-  /// Blocks until the rank's GPU is idle. Returns false if it has incomplete data from the abort of
-  /// a rank that is in the group through which the data came. No other rank can know whom to wait
-  /// for.
+  /// Blocks until the rank's GPU is idle. Returns false if it has incomplete data from an abort
+  /// that was bound to wait for it: the data has crossed two groups at most, or the aborter is in
+  /// the last.
   bool synchronise(Rank rank);
 
   /// Whether the running kernel is of this group, and needs a rank that has crashed.
@@ -68,20 +68,22 @@ class GpuBackend {
     std::shared_ptr<Progress> progress;
     bool ending = false;
   };
+  /// For each abort that has left incomplete data: its rank, and the groups that the data crossed.
+  using Taints = std::set<std::pair<Rank, std::set<std::size_t>>>;
   struct Gpu {
     std::deque<Kernel> stream;
     std::set<std::size_t> aborted;
-    Ranks aborters;       ///< Whose aborts have left incomplete data here.
+    Taints taints;
     bool spoilt = false;  ///< By a rank that was bound to wait for this one.
   };
 
   Gpu& gpuOf(Rank rank) { return gpus_[static_cast<std::size_t>(rank)]; }
   void advance(Rank rank);
-  void endKernel(Rank rank, Ranks aborters);
+  void endKernel(Rank rank, Taints taints);
 
   World& world_;
   std::vector<Gpu> gpus_;
-  std::map<Pairing, Ranks> eagerlySent_;  ///< With the `aborters` of each message.
+  std::map<Pairing, Taints> eagerlySent_;
 };
 
 }  // namespace checked_nccl::test
