@@ -18,13 +18,20 @@ constexpr Time kPatience = 500ms;
 /// NCCL's watchdog, from which the end of a GPU operation is learnt, can look only once a second.
 constexpr Time kGpuPatience = 1200ms;
 
+/// Whether a departed rank is still finishing the calls that it has made. What it has left on the
+/// GPU in a closed lane will be aborted.
+bool isFinishing(const Evidence& evidence, Rank rank) {
+  const LaneStatus* lane = evidence.snapshot.lane(rank, evidence.lane.id);
+  return evidence.snapshot.presence(rank) == Presence::Answered &&
+         !(evidence.pending.call->onGpu && lane != nullptr &&
+           lane->stage == LaneStatus::Stage::Closed);
+}
+
 /// Whether a departed rank had done its share of a collective.
 bool didItsShare(const Evidence& evidence, Rank rank) {
   const Snapshot& snapshot = evidence.snapshot;
   if (const LaneStatus* lane = snapshot.lane(rank, evidence.lane.id)) {
-    // A rank that still answers is finishing the calls that it has made.
-    const bool finishing = snapshot.presence(rank) == Presence::Answered;
-    return (finishing ? lane->posted : lane->finished) > evidence.seq();
+    return (isFinishing(evidence, rank) ? lane->posted : lane->finished) > evidence.seq();
   }
   if (snapshot.presence(rank) != Presence::Vanished) {
     // The rank has no record of the lane. If the votes are in, it finished and closed it long ago.
@@ -45,7 +52,7 @@ bool mayYetTransfer(const Evidence& evidence, Rank rank) {
     return false;
   }
   if (pending.matched) {  // A rank that leaves in good order finishes its matched transfers first.
-    return snapshot.presence(rank) == Presence::Answered ||
+    return isFinishing(evidence, rank) ||
            !(status->raised || (status->cause && pending.call->onGpu));
   }
   const LaneStatus* lane = snapshot.lane(rank, evidence.lane.id);
@@ -100,6 +107,14 @@ void describeSkip(const Evidence& evidence, const Ranks& missed, const Ranks& ca
         cat(rankList(missed), " left without the ",
             evidence.pending.call->op == Op::Send ? "recv" : "send", " for this ", op);
     finding.helps.emplace_back("Every send needs one recv, with the same peer and tag.");
+    return;
+  }
+  if (evidence.pending.matched) {
+    finding.suspects = missed;
+    finding.summary = cat(rankList(missed), " left before this ", op, " had finished");
+    finding.helps.emplace_back(
+        "A rank does not wait for its calls if it aborts the group, or destroys it while it "
+        "handles an exception. Look for either.");
     return;
   }
   const bool mostLeft = 2 * missed.size() > evidence.lane.members.size();

@@ -93,8 +93,9 @@ bool Snapshot::departed(Rank rank, Id laneId) const {
   }
   const Status* found = status(rank);
   const LaneStatus* own = lane(rank, laneId);
-  return found != nullptr && (found->exiting || (own != nullptr && own->closing) ||
-                              std::ranges::count(found->forgotten, laneId) != 0);
+  return found != nullptr &&
+         (found->exiting || (own != nullptr && own->stage != LaneStatus::Stage::Open) ||
+          std::ranges::count(found->forgotten, laneId) != 0);
 }
 
 std::vector<Row> Evidence::rows(Seq seq, const Ranks& except) const {

@@ -48,11 +48,16 @@ void AbortBarrier::advance(Id lane, bool beyond, Time now) {
   Ranks living = progress.members;
   std::erase_if(living, [&](Rank rank) {
     const Departure* left = peers_.departure(rank);
-    // A process that is being ended says farewell while its program is still blocked.
-    const bool lingers = left != nullptr && left->farewell &&
-                         (left->farewell->exiting || left->farewell->holdsAborts) &&
-                         now <= left->at + kFarewellLimit + kTick;
-    return left != nullptr && !lingers;
+    if (left == nullptr || !left->farewell) {
+      return left != nullptr;
+    }
+    // A process that is being ended says farewell while its program is still blocked. One that has
+    // only destroyed its groups keeps its GPU.
+    const Status& last = *left->farewell;
+    if (beyond && last.holdsAborts && !last.exiting) {
+      return false;
+    }
+    return !(last.exiting || last.holdsAborts) || now > left->at + kFarewellLimit + kTick;
   });
   std::set<Rank>& ready = stage.ready;
   ready.insert(peers_.self());

@@ -69,7 +69,7 @@ StatusPtr OwnStatus::answer(const Query& query) {
     // Even unasked, or a rank that still waits in this lane would seem to wait for this one.
     status.lanes.push_back(asked(lane.id) ? lane
                                           : LaneStatus{lane.id, lane.group, lane.name, lane.posted,
-                                                       lane.finished, true});
+                                                       lane.finished, lane.stage});
   }
   for (const CallId& subject : query.about) {
     if (lanes_.wasClosed(subject.lane) && status.lane(subject.lane) == nullptr) {

@@ -248,7 +248,7 @@ LaneStatus Lane::status(std::optional<CallId> about, bool history) const {
                     .name = spec_.name,
                     .posted = next,
                     .finished = collectives_.finished(),
-                    .closing = closing(),
+                    .stage = closing_ ? LaneStatus::Stage::Closing : LaneStatus::Stage::Open,
                     .closedAt = closing_ ? closing_->at : Stack{},
                     .failure = failure_.report};
   mailbox_.describe(status);

@@ -16,7 +16,7 @@ void Lanes::close(Id id) {
   const Lane& lane = entry.mapped();
   LaneStatus& status =
       recentlyClosed_.emplace_back(lane.status(CallId{id, lane.collectives().next()}, true));
-  status.closing = true;
+  status.stage = LaneStatus::Stage::Closed;
   status.open.clear();
   status.finishedBy.clear();
   closed_.insert(id);

@@ -72,12 +72,15 @@ struct Refusal {
 };
 
 struct LaneStatus {
+  /// From `Closing` on the rank makes no further call, and from `Closed` on it follows none.
+  enum class Stage : std::uint8_t { Open, Closing, Closed };
+
   Id id = 0;
   Id group = 0;
   std::string name;
-  Seq posted = 0;        ///< Calls numbered below this have been made.
-  Seq finished = 0;      ///< Calls numbered below this have run to their end.
-  bool closing = false;  ///< The rank will make no further call here.
+  Seq posted = 0;    ///< Calls numbered below this have been made.
+  Seq finished = 0;  ///< Calls numbered below this have run to their end.
+  Stage stage = Stage::Open;
   Stack closedAt;
   ReportPtr failure;
   Ranks members;  ///< Given where the rank waits in a lane that the asker may not know.

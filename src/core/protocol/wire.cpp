@@ -36,6 +36,7 @@ template <typename T>
 void validate(const T& /*value*/) {}
 void validate(Op op) { require(static_cast<std::size_t>(op) < kOpCount); }
 void validate(GpuChoice choice) { require(choice <= GpuChoice::NotChosen); }
+void validate(LaneStatus::Stage stage) { require(stage <= LaneStatus::Stage::Closed); }
 void validate(const OpenTransfer& open) { require(open.call != nullptr); }
 void validate(const Wait& wait) { require(wait.call != nullptr); }
 void validate(const SiteDivergence& divergence) { require(divergence.at.call != nullptr); }

@@ -43,11 +43,13 @@ void AbortPolicy::advance(const Lane& lane, bool leaving, Time now) {
   // Added to `exitAfter` before this rank aborts without a peer's word. It covers the delay until
   // the peer has the verdict, and the time that its process takes to end.
   constexpr Time kPeerLag = std::chrono::seconds(2);
+  // The peers of a rank that leaves a sound lane have yet to ask, and to find out what is wrong.
+  constexpr Time kDiscovery = std::chrono::seconds(8);
   failLaterLaunches(lane, leaving);
   AbortBarrier& barrier = monitor_.node().abortBarrier();
   const std::string& device = lane.spec().device;
   const Time exitAfter = monitor_.settings().exitAfter;
-  const Time deadline = (lane.failed() ? lane.failure().at : now) +
+  const Time deadline = (lane.failed() ? lane.failure().at : now + kDiscovery) +
                         (exitAfter != Time{} ? exitAfter + kPeerLag : kForever);
   const GpuWork onGpu = work();
   if (onGpu == GpuWork::InOpenBatch && !leaving) {

@@ -43,6 +43,7 @@ Author::Author(std::uint64_t seed, const std::vector<Fault>& faults)
   scenario.echoes = below(2) == 0;
   scenario.eagerSends = below(2) == 0;
   scenario.lingers = below(2) == 0;
+  scenario.destroys = below(2) == 0;
 
   std::ranges::shuffle(shuffled, random_);
   writeSteps();

@@ -289,21 +289,45 @@ TEST(Simulation, AnAbortWaitsForTheReaderOfACallThatIsQueuedBehindIt) {
   const Step sum = onGpu(0, makeCall(Op::AllReduce, {1}));
   const Step slow = onGpu(2, makeCall(Op::AllReduce, {1}));
   const Step read{Step::Type::WaitAll};
-  for (const bool lingers : {false, true}) {
-    for (const Ranks& readers : {Ranks{0, 1}, {0, 1, 2}}) {
-      Scenario scenario = gpuJob(
-          {{{1, 2, 3}, true}, {readers, true}, {{3, 4}, true}},
-          {{onGpu(1, makeCall(Op::Recv, {1}, 1, 1)), read},
-           {sum, onGpu(1, makeCall(Op::Send, {1}, 1, 0)), sleeping(1s), sum, sleeping(1s), sum},
-           {sum, sleeping(1s), sum, sleeping(1s), sum},
-           {slow, sum, sleeping(900ms), {Step::Type::Die}},
-           {sleeping(10s)}});
-      scenario.policy = LaunchPolicy::Gate;
-      scenario.lingers = lingers;
-      const Outcome outcome = simulate(scenario, 1);
-      EXPECT_THAT(outcome.reports, testing::Not(testing::IsEmpty()));
-      EXPECT_THAT(outcome.violations, testing::IsEmpty()) << lingers << rankList(readers);
-    }
+  const Step recv = onGpu(1, makeCall(Op::Recv, {1}, 1, 1));
+  const Step send = onGpu(1, makeCall(Op::Send, {1}, 1, 0));
+  for (int variant = 0; variant < 48; ++variant) {
+    // Rank 2 may be in the reader's group, and may get the error well after rank 1.
+    Scenario scenario = gpuJob({{{1, 2, 3}, true},
+                                {(variant & 1) != 0 ? Ranks{0, 1, 2} : Ranks{0, 1}, true},
+                                {{3, 4}, true}},
+                               {{recv, read},
+                                {sum, send, sleeping(1s), sum, sleeping(1s), sum},
+                                {sum, sleeping(1s), sum, sleeping(1s + variant / 8 * 150ms), sum},
+                                {slow, sum, sleeping(900ms), {Step::Type::Die}},
+                                {sleeping(10s)}});
+    scenario.policy = LaunchPolicy::Gate;
+    scenario.lingers = (variant & 2) != 0;
+    scenario.destroys = (variant & 4) != 0;
+    const Outcome outcome = simulate(scenario, 1);
+    EXPECT_THAT(outcome.reports, testing::Not(testing::IsEmpty()));
+    EXPECT_THAT(outcome.violations, testing::IsEmpty()) << "variant " << variant;
+  }
+}
+
+// Rank 0 gives up a group in error, and goes on. Its call there is held up by rank 2's GPU.
+TEST(Simulation, ARankThatAbandonsAGroupAbortsOnlyAfterItsPeersHaveTheError) {
+  const Step sum = onGpu(0, makeCall(Op::AllReduce, {1}));
+  const Step other = onGpu(1, makeCall(Op::AllReduce, {1}));
+  const Step read{Step::Type::WaitAll};
+  const Step goOn{.group = 2, .call = shared(makeCall(Op::AllReduce, {1}))};
+  for (const auto& [next, summary] : {std::pair(sleeping({}), "rank 0 raised an exception"),
+                                      {goOn, "rank 0 left before this all_reduce had finished"}}) {
+    Scenario scenario = gpuJob({{{0, 1, 2}, true}, {{2, 3}, true}, {{0}}},
+                               {{sum, sleeping(100ms), {Step::Type::Abandon}, next, sleeping(30s)},
+                                {sum, read},
+                                {other, sum, read},
+                                {sleeping(30s), other}});
+    scenario.timeout = 60s;
+    const Outcome outcome = simulate(scenario, 1);
+    EXPECT_THAT(outcome.violations, testing::IsEmpty());
+    ASSERT_THAT(outcome.reports, testing::SizeIs(1));
+    EXPECT_THAT(outcome.reports.begin()->second->text, testing::HasSubstr(summary));
   }
 }
 

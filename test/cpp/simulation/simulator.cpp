@@ -138,6 +138,11 @@ class Program {
       ++world_.outcome.raisers;
       world_.outcome.lastRaise = monotonicNow() - Scheduler::kStart;
       raised = {"CollectiveError"};
+      for (const auto& [group, channel] : channels_) {
+        if (scenario.destroys) {
+          channel->close(raised);
+        }
+      }
       if (scenario.lingers) {
         cluster_.gpu.synchronise(rank_);
       }
@@ -309,6 +314,9 @@ class Program {
         return sleepFor(step.duration);
       case Step::Type::Raise:
         throw std::runtime_error("ValueError: planted");
+      case Step::Type::Abandon:
+        channels_.at(step.group)->close(Raised{"ValueError: planted"});
+        return;
       case Step::Type::Die:
         world_.end(rank_);
         [[fallthrough]];

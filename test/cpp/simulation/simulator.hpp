@@ -27,6 +27,7 @@ struct Step {
     Sleep,
     Exit,
     Raise,
+    Abandon,  ///< Destroys one group while an exception is being handled.
     Die,
     Freeze,
     CutOffHost,
@@ -67,6 +68,7 @@ struct Scenario {
   bool echoes = false;        ///< The inner backends fail their calls when a peer's process ends.
   bool eagerSends = false;    ///< A GPU send ends without its recv.
   bool lingers = false;       ///< After an error, a program waits for its GPU before it leaves.
+  bool destroys = false;      ///< After an error, a program first destroys its groups.
   bool meetsByGroup = false;  ///< A rank knows only the members of its own groups.
   bool untilRaised = false;   ///< Stop once every living rank has raised, without the farewells.
 };
