@@ -149,7 +149,7 @@ struct Status {
   bool holdsAborts = false;  ///< An abort by a peer could pass through its GPU to another lane.
   std::optional<Raised> raised;
   ReportPtr cause;        ///< The last error that it was given, if it has made no call since.
-  ReportPtr stuckBehind;  ///< An error that has not reached its program, whose GPU it blocks.
+  ReportPtr stuckBehind;  ///< An error whose work blocks its GPU, and has not been aborted yet.
   std::vector<LaneStatus> lanes;
   std::vector<Id> forgotten;  ///< Lanes asked about that it closed too long ago to describe.
   std::vector<Wait> waits;
@@ -167,9 +167,10 @@ struct Status {
             })};
   }
 
-  /// Whether it has just been given an error, or is in a group that has failed.
+  /// Whether it has just been given an error, is stuck behind one, or is in a failed group.
   bool hasError() const {
-    return cause || std::ranges::any_of(lanes, [](auto& own) { return own.failure != nullptr; });
+    return cause || stuckBehind ||
+           std::ranges::any_of(lanes, [](auto& own) { return own.failure != nullptr; });
   }
 };
 using StatusPtr = std::shared_ptr<const Status>;

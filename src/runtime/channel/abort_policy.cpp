@@ -64,7 +64,8 @@ void AbortPolicy::advance(const Lane& lane, bool leaving, Time now) {
     barrier.markReady(lane, deadline);
     if (hooks_.abort) {
       monitor_.aborts().addAbort([abort = std::exchange(hooks_.abort, nullptr),
-                                  busy = process_exit::skipTeardown()] { abort(); });
+                                  busy = process_exit::skipTeardown()] { abort(); },
+                                 lane.failure().report);
     }
     queue_.noteAborting();
   }

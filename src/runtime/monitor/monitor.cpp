@@ -162,6 +162,7 @@ void Monitor::send(Rank to, const Message& message) {
 
 void Monitor::complete(Status& status) {
   status.holdsAborts = node_.abortBarrier().holdsAborts();
+  status.stuckBehind = aborts_.cause();
   for (const auto& [id, listener] : listeners_) {
     listener->describe(status);
   }

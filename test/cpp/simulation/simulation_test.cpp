@@ -348,6 +348,21 @@ void expectReport(const Scenario& scenario, const std::string& kind, const Ranks
   EXPECT_EQ(Json::parse(report.json)["suspects"], Json(suspects)) << report.text;
 }
 
+// Rank 1 has its error, and waits for its GPU. The frozen rank 0 holds up the abort that would free
+// it, and meanwhile rank 2 times out on rank 1 in another group.
+TEST(Simulation, ARankThatWaitsForItsAbortIsNotCalledSlow) {
+  const Step sum = onGpu(0, makeCall(Op::AllReduce, {1}));
+  const Step other = onGpu(1, makeCall(Op::AllReduce, {1}));
+  for (Time late = 250ms; late < 3s; late += 250ms) {
+    Scenario scenario =
+        gpuJob({{{0, 1}, true}, {{1, 2}, true}},
+               {{{Step::Type::Freeze}}, {sum, sleeping(8500ms), sum}, {sleeping(late), other}});
+    scenario.policy = LaunchPolicy::Gate;
+    scenario.lingers = true;
+    expectReport(scenario, "timeout", {0});
+  }
+}
+
 TEST(Simulation, RanksThatHaveAllLeftALargeJobAreNotTakenForDead) {
   Scenario scenario = largeJob();
   const Step sum{.call = shared(makeCall(Op::AllReduce, {1}))};
