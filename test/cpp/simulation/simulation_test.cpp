@@ -363,6 +363,20 @@ TEST(Simulation, ARankThatWaitsForItsAbortIsNotCalledSlow) {
   }
 }
 
+// As above, but rank 1 has destroyed the failed group and made another call, so that only the
+// waiting abort shows its error.
+TEST(Simulation, ARankThatWaitsForTheAbortOfADestroyedGroupIsNotCalledSlow) {
+  const Step sum = onGpu(0, makeCall(Op::AllReduce, {1}));
+  const Step other = onGpu(1, makeCall(Op::AllReduce, {1}));
+  const Step goOn{.group = 2, .call = shared(makeCall(Op::AllReduce, {1}))};
+  Scenario scenario = gpuJob({{{0, 1}, true}, {{1, 2}, true}, {{1}}},
+                             {{{Step::Type::Freeze}},
+                              {sum, sleeping(8500ms), {Step::Type::Abandon}, goOn, sleeping(30s)},
+                              {sleeping(1500ms), other}});
+  scenario.policy = LaunchPolicy::Gate;
+  expectReport(scenario, "timeout", {0});
+}
+
 TEST(Simulation, RanksThatHaveAllLeftALargeJobAreNotTakenForDead) {
   Scenario scenario = largeJob();
   const Step sum{.call = shared(makeCall(Op::AllReduce, {1}))};
