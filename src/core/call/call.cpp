@@ -108,7 +108,7 @@ Field difference(const TensorSpec& a, const TensorSpec& b, bool flatFits) {
 }
 
 Field difference(const TensorSpecs& a, const TensorSpecs& b) {
-  if (a.size() != b.size()) {
+  if (lengthOf(a) != lengthOf(b)) {
     return Field::Count;
   }
   const auto flat = [](const TensorSpecs& tensors) {
@@ -116,8 +116,8 @@ Field difference(const TensorSpecs& a, const TensorSpecs& b) {
   };
   const bool flatFits = flat(a) || flat(b);
   Field first = Field::None;
-  for (std::size_t i = 0; i < a.size(); ++i) {
-    first = std::min(first, difference(a[i], b[i], flatFits));
+  for (std::size_t i = 0; i < std::min(a.size(), b.size()); ++i) {
+    first = a[i] == b[i] ? first : std::min(first, difference(a[i], b[i], flatFits));
   }
   return first;
 }
@@ -175,7 +175,7 @@ class Speller {
       write(i == 0 ? "" : ", ");
       tensor(list[i]);
     }
-    write(list.size() > kMostShown ? cat(", ... ", list.size(), " in all]") : "]", Field::Count);
+    write(list.size() > kMostShown ? cat(", ... ", lengthOf(list), " in all]") : "]", Field::Count);
   }
 
   Spelling take() { return std::move(spelling_); }
@@ -222,6 +222,11 @@ std::int64_t TensorSpec::numel() const {
     count *= static_cast<std::uint64_t>(size);
   }
   return static_cast<std::int64_t>(count);
+}
+
+bool sameList(const TensorSpecs& a, const TensorSpecs& b) {
+  const auto [x, y] = std::ranges::mismatch(a, b);
+  return lengthOf(a) == lengthOf(b) && (x == a.end() || y == b.end());
 }
 
 Field difference(const Call& a, const Call& b) {

@@ -45,12 +45,31 @@ struct TensorSpec {
   /// The dimensions longer than 1, counted among themselves, from outermost to innermost in
   /// memory. Empty where that is their natural order, or where the backend copes with any.
   std::vector<int> order;
-  int sparseDims = -1;  ///< -1 for a dense tensor.
+  int sparseDims = -1;   ///< -1 for a dense tensor.
+  std::size_t more = 0;  ///< On the last of a list that has been cut: how many followed it.
 
   std::int64_t numel() const;
-  bool operator==(const TensorSpec&) const = default;
+  bool operator==(const TensorSpec& other) const {
+    return dtype == other.dtype && shape == other.shape && order == other.order &&
+           sparseDims == other.sparseDims;
+  }
 };
 using TensorSpecs = std::vector<TensorSpec>;
+
+/// A status cuts lists to this length, except in a call that may differ from the peers'.
+inline constexpr std::size_t kLongList = 64;
+
+/// A call with more is refused, since a status that held it might not fit into a message.
+inline constexpr std::size_t kMostTensors = 100'000;
+inline constexpr std::size_t kLongestLabel = 16 << 10;
+
+/// The length of a list before any cut.
+inline std::size_t lengthOf(const TensorSpecs& list) {
+  return list.size() + (list.empty() ? 0 : list.back().more);
+}
+
+/// Whether two lists are equal, as far as cuts let that be known.
+bool sameList(const TensorSpecs& a, const TensorSpecs& b);
 
 /// What the framework above was doing at a call. It explains a fault and is never compared.
 struct Purpose {

@@ -18,6 +18,28 @@ constexpr Time kPatience = 500ms;
 /// NCCL's watchdog, from which the end of a GPU operation is learnt, can look only once a second.
 constexpr Time kGpuPatience = 1200ms;
 
+/// For a running call on the CPU whose departed rank may well have finished its share. If it had
+/// not, the backend nearly always fails at once. Otherwise only time can tell, and this is more
+/// than the call needs at 10 MB/s.
+Time patienceInDoubt(const Evidence& evidence) {
+  const auto copies = evidence.pending.callId.transfer ? 1 : evidence.lane.members.size();
+  const std::chrono::duration<double> moving(1e-7 * static_cast<double>(copies) *
+                                             static_cast<double>(evidence.pending.call->bytes));
+  return std::chrono::duration_cast<Time>(
+      std::min<std::chrono::duration<double>>(5s + moving, evidence.pending.timeout));
+}
+
+/// Whether a rank ended without a word, and nobody could see how far it had got.
+bool isInDoubt(const Evidence& evidence, Rank rank) {
+  const Snapshot& snapshot = evidence.snapshot;
+  return snapshot.presence(rank) == Presence::Vanished &&
+         (evidence.pending.callId.transfer ||
+          std::ranges::none_of(evidence.lane.members, [&](Rank witness) {
+            const LaneStatus* lane = snapshot.lane(witness, evidence.lane.id);
+            return lane != nullptr && contains(lane->unfinishedBy, rank);
+          }));
+}
+
 /// Whether a departed rank is still finishing the calls that it has made. What it has left on the
 /// GPU in a closed lane will be aborted.
 bool isFinishing(const Evidence& evidence, Rank rank) {
@@ -113,8 +135,8 @@ void describeSkip(const Evidence& evidence, const Ranks& missed, const Ranks& ca
     finding.suspects = missed;
     finding.summary = cat(rankList(missed), " left before this ", op, " had finished");
     finding.helps.emplace_back(
-        "A rank does not wait for its calls if it aborts the group, or destroys it while it "
-        "handles an exception. Look for either.");
+        "A rank does not wait for its calls if it aborts the group, or destroys it while an "
+        "exception is on its way out. Look for either.");
     return;
   }
   const bool mostLeft = 2 * missed.size() > evidence.lane.members.size();
@@ -169,6 +191,10 @@ std::optional<Diagnosis> diagnoseDeparture(const Evidence& evidence) {
   }
   if (absent.size() > missed.size() || (pending.matched && !pending.broken)) {
     diagnosis.patience = pending.matched && pending.call->onGpu ? kGpuPatience : kPatience;
+  }
+  if (pending.matched && !pending.broken && !pending.call->onGpu &&
+      std::ranges::all_of(missed, [&](Rank rank) { return isInDoubt(evidence, rank); })) {
+    diagnosis.patience = patienceInDoubt(evidence);
   }
   return diagnosis;
 }

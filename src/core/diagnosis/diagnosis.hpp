@@ -31,6 +31,7 @@ enum class Proof : std::uint8_t {
   Certain,       ///< The ranks in the cycle have no other threads.
   IdleThreads,   ///< The ranks have only daemon threads that never made a call.
   OtherThreads,  ///< The ranks have threads that may yet make the missing calls.
+  Polling,       ///< A rank only polls its call, and so may go on without it.
   Gpu,           ///< The cycle runs through GPUs' queues, so the threads may not be blocked at all.
 };
 
@@ -44,6 +45,9 @@ std::optional<Cycle> diagnoseCycle(const Evidence& evidence);
 
 /// The pending call is held up by a cycle that runs through the queues of GPUs.
 std::optional<Cycle> diagnoseQueues(const Evidence& evidence);
+
+/// Whether the pending call is a recv in a daemon thread, which the program may end without.
+bool isBackgroundRecv(const Evidence& evidence);
 
 /// Whether `rank` is blocked until the asker does something, directly or through other ranks.
 bool waitsForAsker(const Snapshot& snapshot, Rank rank);
@@ -65,6 +69,9 @@ void addHistory(const Evidence& evidence, Finding& finding);
 
 /// Adds NCCL's rules: a split needs all of its parent, and batched messages miss single ones.
 void addNcclRules(const Evidence& evidence, Finding& finding);
+
+/// Says why a call waits where the plain backend might have let it finish.
+void addOwnRules(Finding& finding);
 
 /// Adds what DDP's state says of the cause.
 void addTraining(const Evidence& evidence, Finding& finding);

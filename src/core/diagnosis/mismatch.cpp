@@ -40,7 +40,9 @@ struct Classes {
 template <typename Agree>
 Classes classify(std::vector<Row> rows, Agree agree) {
   std::ranges::stable_sort(rows, std::greater{}, [](const Row& row) {
-    return std::tuple(voteFor(*row.call, 0).shapes != 0, !row.call->marks.anyLabel,
+    const auto shaped = [](const TensorSpec& tensor) { return tensor.shape.size() != 1; };
+    return std::tuple(lengthOf(row.call->tensors) == row.call->tensors.size(),
+                      std::ranges::any_of(row.call->tensors, shaped), !row.call->marks.anyLabel,
                       row.call->site->stack.size());
   });
   Classes classes;
@@ -104,9 +106,9 @@ void noteFirstDifference(const Classes& classes, Finding& finding) {
       return at == call.marks.parameters.end() ? "missing" : at->name + " " + at->spec;
     };
     contrast("parameter", shown(x, a), shown(y, b));
-  } else if (a.tensors.size() > 1 && a.tensors.size() == b.tensors.size()) {
+  } else if (a.tensors.size() > 1 && lengthOf(a.tensors) == lengthOf(b.tensors)) {
     const auto [x, y] = std::ranges::mismatch(a.tensors, b.tensors);
-    if (x != a.tensors.end()) {
+    if (x != a.tensors.end() && y != b.tensors.end()) {
       contrast("tensor", cat("number ", x - a.tensors.begin(), ", ", spell(*x)), spell(*y));
     }
   }

@@ -21,7 +21,10 @@ bool missesByBatching(const Evidence& evidence, Rank caller, const Call& call) {
          (own != nullptr && std::ranges::any_of(own->open, misses));
 }
 
-bool splits(const Row& row) { return row.call && info(row.call->op).family == Op::SplitGroup; }
+/// Gloo's split is call 0 of the child, and has no device.
+bool splits(const Row& row) {
+  return row.call && info(row.call->op).family == Op::SplitGroup && !row.call->device.empty();
+}
 
 }  // namespace
 

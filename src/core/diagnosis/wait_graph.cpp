@@ -19,6 +19,19 @@ Blockers collectiveBlockers(const Snapshot& snapshot, const Wait& wait) {
   return blockers;
 }
 
+/// Whether all that two ranks have told each other of their messages in a lane has arrived.
+bool haveHeardAll(const Snapshot& snapshot, Id laneId, Rank a, Rank b) {
+  const auto exchange = [&](Rank own, Rank peer) {
+    const LaneStatus* lane = snapshot.lane(own, laneId);
+    if (lane == nullptr) {
+      return Exchange{};
+    }
+    const auto found = std::ranges::find(lane->exchanges, peer, &Exchange::peer);
+    return found != lane->exchanges.end() ? *found : Exchange{};
+  };
+  return exchange(a, b).told == exchange(b, a).heard && exchange(b, a).told == exchange(a, b).heard;
+}
+
 Blockers transferBlockers(const Snapshot& snapshot, Rank rank, const Wait& wait) {
   const Call& call = *wait.call;
   Blockers blockers{call.peer == kAnyRank ? without(snapshot.members(wait.callId.lane), {rank})
@@ -36,7 +49,10 @@ Blockers transferBlockers(const Snapshot& snapshot, Rank rank, const Wait& wait)
       return call.op == Op::Send ? sameTag && open.from == rank && open.number <= wait.callId.number
                                  : sameTag && open.from == peer && open.call->peer == rank;
     });
-    if (lane->openCut || listed != (call.op == Op::Send)) {
+    // The list cannot tell that if it is cut, or if the wait stands for many tags.
+    if (lane->openCut || wait.manner != Wait::Manner::Direct
+            ? !haveHeardAll(snapshot, wait.callId.lane, rank, peer)
+            : listed != (call.op == Op::Send)) {
       return {};
     }
   }
@@ -95,7 +111,9 @@ Row edgeRow(const Snapshot& snapshot, Rank rank, const Wait& wait, const Ranks& 
   const std::string group = lane != nullptr ? lane->name : "?";
   return {.ranks = {rank},
           .call = wait.call,
-          .state = cat(wait.launch != 0 ? "its GPU " : "", "waits for ", rankList(awaited), " in ",
+          .state = cat(wait.launch != 0 ? "its GPU " : "",
+                       wait.manner == Wait::Manner::Polled ? "polls for " : "waits for ",
+                       rankList(awaited), " in ",
                        wait.callId.transfer ? cat("group \"", group, "\"")
                                             : callName(group, wait.callId.number))};
 }

@@ -58,6 +58,9 @@ class Delays {
 
 /// How sure it is that nothing but its waits could move this rank.
 Proof proofFor(const Status& status) {
+  if (std::ranges::count(status.waits, Wait::Manner::Polled, &Wait::manner) != 0) {
+    return Proof::Polling;
+  }
   if (!status.sample || status.sample->holdsGil) {
     return Proof::OtherThreads;
   }
@@ -156,13 +159,35 @@ Ranks neededRanks(const LaneSpec& lane, const PendingCall& pending) {
 std::optional<Cycle> diagnoseCycle(const Evidence& evidence) {
   const Snapshot& snapshot = evidence.snapshot;
   WaitGraph graph(snapshot);
-  for (const Proof proof : {Proof::Certain, Proof::IdleThreads, Proof::OtherThreads}) {
+  for (const Proof proof :
+       {Proof::Certain, Proof::IdleThreads, Proof::OtherThreads, Proof::Polling}) {
     StuckRanks stuck(snapshot, graph, proof);
     if (const auto start = stuck.holder(snapshot.self, ownWait(evidence))) {
       return Cycle{describeCycle(evidence, stuck.cycleFrom(*start)), proof};
     }
   }
   return std::nullopt;
+}
+
+bool isBackgroundRecv(const Evidence& evidence) {
+  const PendingCall& pending = evidence.pending;
+  const Status* own = evidence.snapshot.status(evidence.snapshot.self);
+  if (pending.call->op != Op::Recv || pending.call->onGpu || pending.matched || own == nullptr ||
+      !own->sample || !own->sample->knowsDaemons) {
+    return false;
+  }
+  const std::vector<ThreadState>& threads = own->sample->threads;
+  const auto waitsHere = [&](const ThreadState& thread) {
+    return std::ranges::any_of(own->waits, [&](const Wait& wait) {
+      return wait.thread == thread.id && wait.callId == pending.callId;
+    });
+  };
+  const auto waiter = std::ranges::find_if(threads, waitsHere);
+  // If all the other threads rest, they can only be waiting for this one.
+  return waiter != threads.end() && waiter->daemon &&
+         std::ranges::any_of(threads, [&](const ThreadState& thread) {
+           return thread.id != waiter->id && !thread.resting;
+         });
 }
 
 bool waitsForAsker(const Snapshot& snapshot, Rank rank) {

@@ -27,6 +27,10 @@ Time standBy(std::size_t index) {
   return kStandBy * static_cast<int>(std::bit_width(index / kEagerMembers));
 }
 
+/// What it takes to send and read one tensor's description, with room for a busy host.
+constexpr Time kSilencePerTensor = 10us;
+constexpr Time kLongestSilence = 30s;
+
 /// The longest that an inner error waits for its cause.
 constexpr Time kBrokenHold = std::chrono::seconds(1);
 
@@ -118,9 +122,9 @@ std::string outcomeOf(const Evidence& evidence, const Finding& finding) {
                           [](auto& row) { return row.call && row.call->op == Op::Unreduced; })) {
     return "The gradients of this step have not been averaged over the ranks.";
   }
-  if (evidence.pending.call->op == Op::NewGroup || std::ranges::all_of(finding.rows, [](auto& row) {
-        return !row.call || info(row.call->op).makesGroup;
-      })) {
+  if ((!evidence.pending.callId.transfer && evidence.seq() == 0) ||
+      std::ranges::all_of(finding.rows,
+                          [](auto& row) { return !row.call || info(row.call->op).makesGroup; })) {
     return "The group was not made.";
   }
   const bool launched =
@@ -211,6 +215,9 @@ void Escalation::beginRound(const std::vector<PendingCall>& calls, Time now) {
   std::set<Rank> direct;
   Query query;
   Time pause = kLongestPause;
+  std::size_t tensors = 0;
+  std::set<Id> lanesWithTransfers;
+  asked_.clear();
   for (const PendingCall& pending : calls) {
     const LaneSpec& lane = lanes_.find(pending.callId.lane)->spec();
     Case& record = cases_[pending.callId];
@@ -230,7 +237,12 @@ void Escalation::beginRound(const std::vector<PendingCall>& calls, Time now) {
         scope.insert(keepers.begin(), keepers.end());
       }
     }
-    query.about.push_back(pending.callId);
+    asked_.insert(pending.callId);
+    // An answer is the same for all the transfers of a lane.
+    if (!pending.callId.transfer || lanesWithTransfers.insert(lane.id).second) {
+      query.about.push_back(pending.callId);
+      tensors += pending.call->tensors.size() + pending.call->form.whole.size();
+    }
     query.creation = creating ? lane.creation : query.creation;
     const bool ending = waited + kSampleLead >= pending.timeout;
     const bool stalling = !record.stallNoticed && waited + kSampleLead >= options_.stall;
@@ -241,7 +253,10 @@ void Escalation::beginRound(const std::vector<PendingCall>& calls, Time now) {
   }
   nextRound_ =
       now + std::max(pause, kShortestPause) + kPausePerRank * static_cast<long>(scope.size());
-  round_.begin(std::move(query), std::move(scope), direct, now);
+  const std::size_t load = query.history && tensors > kLongList ? tensors * scope.size() : 0;
+  const Time silence =
+      std::min(kSilence + kSilencePerTensor * static_cast<long>(load), kLongestSilence);
+  round_.begin(std::move(query), std::move(scope), direct, silence, now);
   advance(now);
 }
 
@@ -259,8 +274,7 @@ void Escalation::advance(Time now) {
   presumeFarewells(result->snapshot);
   for (const PendingCall& pending : lanes_.pendingCalls()) {
     const Lane* lane = lanes_.find(pending.callId.lane);
-    if (std::ranges::count(result->query.about, pending.callId) != 0 &&
-        (pending.warning || !lane->failed())) {
+    if (asked_.contains(pending.callId) && (pending.warning || !lane->failed())) {
       assess({result->snapshot, lane->spec(), pending, options_.sites}, result->query, now);
     }
   }
@@ -325,6 +339,8 @@ void Escalation::assessFault(const Evidence& evidence, Diagnosis diagnosis, cons
   record.evidenceSince = since;
   if (evidence.pending.droppable) {
     endWithoutReport(evidence.pending.callId, now);
+  } else if (!diagnosis.known && bearsWith(evidence, diagnosis.finding, now)) {
+    return;
   } else if (diagnosis.known || (query.history && now >= since + diagnosis.patience)) {
     report(evidence, std::move(diagnosis), now);
   } else {
@@ -337,6 +353,46 @@ void Escalation::assessFault(const Evidence& evidence, Diagnosis diagnosis, cons
           cat("notice: ", diagnosis.finding.summary, " while ", record.name, " was on the GPU")));
     }
   }
+}
+
+/// A message will never come, since its sender has left in good order. That is no fault yet if the
+/// program only polls for it, or listens for it in the background.
+bool Escalation::bearsWith(const Evidence& evidence, Finding& finding, Time now) {
+  const PendingCall& pending = evidence.pending;
+  if (finding.kind != Kind::Skipped || !pending.callId.transfer || pending.matched ||
+      pending.call->onGpu) {
+    return false;
+  }
+  Case& record = cases_[pending.callId];
+  const Time waited = now - pending.since;
+  const Time limit =
+      pending.polled ? std::min(pending.timeout, evidence.lane.timeout) : pending.timeout;
+  const std::optional<ThreadSample>& sample = evidence.snapshot.status(peers_.self())->sample;
+  record.wantsThreads = true;
+  if (!pending.polled && pending.call->op == Op::Recv && (!sample || sample->holdsGil)) {
+    record.unsampledSince = record.unsampledSince.value_or(now);
+    const bool soon = now < *record.unsampledSince + kSampleLead;
+    nextRound_ = soon ? Time{} : nextRound_;
+    // Where only the main thread is known, a recv on any other may be a daemon's.
+    const Status& own = *evidence.snapshot.status(peers_.self());
+    return soon || (sample && waited < limit &&
+                    std::ranges::count(own.waits, sample->threads.at(0).id, &Wait::thread) == 0);
+  }
+  record.unsampledSince.reset();
+  if (pending.polled ? waited >= limit : !isBackgroundRecv(evidence)) {
+    return false;
+  }
+  if (waited >= limit) {  // Gloo too would raise in that thread alone.
+    endWithoutReport(pending.callId, now);
+  } else if (waited >= options_.stall && !std::exchange(record.stallNoticed, true)) {
+    finding.outcome =
+        cat("The program may not need the message, so ",
+            pending.polled ? "this becomes an error " : "its daemon thread gets an error ",
+            after(limit), ".");
+    environment_.notice(
+        renderNotice(finding, cat("notice: stall at ", record.name, ": ", finding.summary)));
+  }
+  return true;
 }
 
 void Escalation::assessWait(const Evidence& evidence, const Query& query, Time now) {
@@ -371,7 +427,11 @@ void Escalation::assessWait(const Evidence& evidence, const Query& query, Time n
   };
   const bool timedOut = query.history && ready(pending.timeout);
   std::optional<Cycle> cycle = diagnoseCycle(evidence);
-  if (!cycle) {
+  // Programs poll and listen for messages while they are at other work.
+  if (cycle && !expired && waited < options_.stall &&
+      (cycle->proof == Proof::Polling || isBackgroundRecv(evidence))) {
+    cycle.reset();
+  } else if (!cycle) {
     cycle = diagnoseQueues(evidence);
     // Until a stall, one that is not proven is most likely a host that has other work to do first.
     if (cycle && cycle->proof == Proof::Gpu && !expired && waited < options_.stall) {
@@ -409,7 +469,8 @@ void Escalation::assessWait(const Evidence& evidence, const Query& query, Time n
     }
     return;
   }
-  assessCycle(evidence, std::move(*cycle), timedOut, now);
+  assessCycle(evidence, std::move(*cycle),
+              timedOut || (pending.polled && waited >= evidence.lane.timeout), now);
 }
 
 void Escalation::assessCycle(const Evidence& evidence, Cycle cycle, bool timedOut, Time now) {
@@ -421,20 +482,21 @@ void Escalation::assessCycle(const Evidence& evidence, Cycle cycle, bool timedOu
   record.wantsThreads = true;
   Finding& finding = cycle.diagnosis.finding;
   const bool patient = cycle.proof == Proof::IdleThreads;
-  const bool gpu = cycle.proof == Proof::Gpu;
+  const bool threads = cycle.proof < Proof::Polling;
   if (cycle.proof == Proof::Certain || timedOut || (patient && waited >= options_.stall)) {
     if (cycle.proof != Proof::Certain) {
-      finding.notes.push_back(cat(gpu ? "nothing" : "these ranks have other threads, but none",
+      finding.notes.push_back(cat(threads ? "these ranks have other threads, but none" : "nothing",
                                   " broke the cycle in ", seconds(waited)));
     }
     report(evidence, std::move(cycle.diagnosis), now);
-  } else if (!record.cycleNoticed && (gpu || sampled(evidence.snapshot)) &&
+  } else if (!record.cycleNoticed && (!threads || sampled(evidence.snapshot)) &&
              now >= since + kSampleLead) {
     record.cycleNoticed = record.stallNoticed = true;
-    finding.outcome =
-        cat(gpu ? "These ranks" : "Other threads of these ranks",
-            " may still break the cycle, so this becomes an error ",
-            after(std::min(pending.timeout, patient ? options_.stall : kForever), "only "), ".");
+    const Time limit = patient ? options_.stall : pending.polled ? evidence.lane.timeout : kForever;
+    finding.outcome = cat(threads ? "Other threads of these ranks" : "These ranks",
+                          " may still break the cycle, so this becomes an error ",
+                          after(std::min(pending.timeout, limit), "only "), ".");
+    addOwnRules(finding);
     addNcclRules(evidence, finding);
     environment_.notice(renderNotice(finding, "notice: possible deadlock: " + finding.summary));
   }
@@ -447,6 +509,7 @@ void Escalation::report(const Evidence& evidence, Diagnosis diagnosis, Time now)
     Finding& finding = diagnosis.finding;
     addHistory(evidence, finding);
     addTraining(evidence, finding);
+    addOwnRules(finding);
     addNcclRules(evidence, finding);
     if (evidence.pending.call->op != Op::NewGroup &&
         evidence.lane.members.size() < peers_.known().size()) {

@@ -42,6 +42,7 @@ class Escalation {
     std::optional<Time> evidenceSince;
     std::optional<Time> cycleSince;
     std::optional<Time> brokenSince;
+    std::optional<Time> unsampledSince;
     bool wantsThreads = false;
     bool cycleNoticed = false;
     bool stallNoticed = false;
@@ -59,6 +60,7 @@ class Escalation {
   void noteLanes(Snapshot& snapshot);
   void assess(const Evidence& evidence, const Query& query, Time now);
   void assessFault(const Evidence& evidence, Diagnosis diagnosis, const Query& query, Time now);
+  bool bearsWith(const Evidence& evidence, Finding& finding, Time now);
   void assessWait(const Evidence& evidence, const Query& query, Time now);
   void assessCycle(const Evidence& evidence, Cycle cycle, bool timedOut, Time now);
   void report(const Evidence& evidence, Diagnosis diagnosis, Time now);
@@ -71,6 +73,7 @@ class Escalation {
   Verdicts& verdicts_;
   const NodeOptions options_;
   std::map<CallId, Case> cases_;
+  std::set<CallId> asked_;  ///< The calls that the latest round is about.
   Time nextRound_{};
   std::set<Rank> implicated_;  ///< Ranks that the awaited ranks were waiting for.
 };

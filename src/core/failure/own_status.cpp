@@ -10,6 +10,15 @@ void OwnStatus::noteCreation(const std::string& name, CallPtr call) {
   creations_.resize(std::min(creations_.size(), kMostKept));
 }
 
+void OwnStatus::noteRaised(std::optional<Raised> raised) {
+  if (raised && raised->unrelated) {
+    cause_.reset();
+  }
+  if (raised || !exiting_) {
+    raised_ = std::move(raised);
+  }
+}
+
 std::uint64_t OwnStatus::beginWait(std::int64_t thread, const CallId& id, bool bounded, Time now) {
   Lane* lane = lanes_.find(id.lane);
   if (lane != nullptr && id.transfer && lane->closing()) {
@@ -58,10 +67,11 @@ StatusPtr OwnStatus::answer(const Query& query) {
     LaneStatus& described = status.lanes.emplace_back(lane.status(asked(id), query.history));
     status.busy = status.busy || lane.running();
     for (const CallId& subject : query.about) {  // A lane can have several pending calls at once.
-      if (subject.lane == id && !subject.transfer && !described.call(subject.number)) {
-        if (CallPtr call = lane.call(subject)) {
-          described.calls.push_back({subject.number, std::move(call)});
-        }
+      if (subject.lane == id && !subject.transfer && lane.call(subject)) {
+        Numbered call = lane.numbered(subject.number, query.history);
+        const auto given = std::ranges::find(described.calls, subject.number, &Numbered::seq);
+        (given != described.calls.end() ? *given : described.calls.emplace_back()) =
+            std::move(call);
       }
     }
   }

@@ -18,11 +18,13 @@ class OwnStatus {
   /// The program has made a call, so it has got over whatever went wrong before.
   void noteCall() {
     ++activity_;
+    ++calls_;
     if (!exiting_) {
       cause_.reset();
       raised_.reset();
     }
   }
+  std::uint64_t calls() const { return calls_; }
   void noteCreation(const std::string& name, CallPtr call);
 
   Models& models() { return models_; }
@@ -32,7 +34,9 @@ class OwnStatus {
 
   /// The program has been given this error. If it now leaves, that is why.
   void noteDelivered(const ReportPtr& report) { cause_ = report; }
-  void noteRaised(std::optional<Raised> raised) { raised_ = std::move(raised); }
+
+  /// The program is leaving a lane or the job, with this exception or with none.
+  void noteRaised(std::optional<Raised> raised);
   bool leavesInError() const { return raised_.has_value(); }
   void noteExiting() { exiting_ = true; }
 
@@ -58,6 +62,7 @@ class OwnStatus {
   Lanes& lanes_;
   const Rank self_;
   std::uint64_t activity_ = 0;
+  std::uint64_t calls_ = 0;
   std::vector<Waiter> waiters_;
   std::deque<std::pair<std::string, CallPtr>> creations_;  ///< By group name, newest first.
   Models models_;

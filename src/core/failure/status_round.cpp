@@ -1,18 +1,19 @@
 #include "core/failure/status_round.hpp"
 
 #include "core/base/check.hpp"
-#include "core/base/timing.hpp"
 #include "core/protocol/spread.hpp"
 
 namespace checked_nccl {
 
-void StatusRound::begin(Query query, std::set<Rank> scope, const std::set<Rank>& direct, Time now) {
+void StatusRound::begin(Query query, std::set<Rank> scope, const std::set<Rank>& direct,
+                        Time silence, Time now) {
   INVARIANT(!running());
   scope.erase(peers_.self());
   query.round = ++rounds_;
   std::ranges::copy_if(scope, std::back_inserter(query.vanished),
                        [&](Rank rank) { return peers_.vanished(rank); });
   round_ = Round{std::move(query), std::move(scope)};
+  silence_ = silence;
   for (const Rank rank : round_->scope) {
     if (peers_.gone(rank) || unanswered_.contains(rank)) {
       continue;
@@ -97,7 +98,7 @@ std::optional<Snapshot::Entry> StatusRound::outcome(Rank rank, Time now) const {
     return Entry{Presence::Answered, answer->second};
   }
   const auto asked = unanswered_.find(rank);
-  if (now < (asked != unanswered_.end() ? asked->second : round_->heard) + kSilence) {
+  if (now < (asked != unanswered_.end() ? asked->second : round_->heard) + silence_) {
     return std::nullopt;
   }
   return Entry{environment_.reachable(rank) ? Presence::Frozen : Presence::Unreachable};

@@ -25,8 +25,9 @@ class StatusRound {
   bool running() const { return round_.has_value(); }
 
   /// Asks the ranks in `scope`. Those in `direct` are not asked through others, so that each one's
-  /// reply follows all that it has sent here before.
-  void begin(Query query, std::set<Rank> scope, const std::set<Rank>& direct, Time now);
+  /// reply follows all that it has sent here before. Each has `silence` to answer in.
+  void begin(Query query, std::set<Rank> scope, const std::set<Rank>& direct, Time silence,
+             Time now);
 
   /// Ends the round once every rank has answered, left, or been silent for too long.
   std::optional<Result> advance(Time now);
@@ -53,6 +54,7 @@ class StatusRound {
   Peers& peers_;
   OwnStatus& own_;
   std::optional<Round> round_;
+  Time silence_{};
   std::uint64_t rounds_ = 0;
   std::map<Rank, Time> unanswered_;           ///< A rank is not asked again until it has answered.
   std::map<Rank, std::uint64_t> activities_;  ///< As of the last round.

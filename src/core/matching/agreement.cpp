@@ -219,10 +219,10 @@ void Agreement::noteFinished(Seq count) {
   }
 }
 
-Ranks Agreement::finishedBy(Seq seq) const {
+Ranks Agreement::onBoard(Seq seq, bool finished) const {
   Ranks ranks;
   for (std::size_t member = 0; board_ && member < local_.size(); ++member) {
-    if (board_->row(member).finished.load() > seq) {
+    if ((board_->row(member).finished.load() > seq) == finished) {
       ranks.push_back(local_[member]);
     }
   }

@@ -55,7 +55,9 @@ class Agreement {
   Vote visible(Seq seq, Vote own) const;
 
   void noteFinished(Seq count);
-  Ranks finishedBy(Seq seq) const;
+
+  /// The members on this host that have finished a call, or those that have not.
+  Ranks onBoard(Seq seq, bool finished) const;
 
   /// The ranks that this one hears from directly.
   Ranks neighbours() const;

@@ -7,6 +7,14 @@
 #include "core/base/timing.hpp"
 
 namespace checked_nccl {
+namespace {
+
+/// How much a call weighs on memory, beyond what every call does.
+std::size_t partsOf(const Call& call) {
+  return call.form.sends.size() + (call.tensors.size() > kLongList ? call.tensors.size() : 0);
+}
+
+}  // namespace
 
 Time aheadOfWatchdog(Time timeout, Time posted, Time since) {
   return std::max(timeout - std::min(kWatchdogLead, timeout / 2) - (since - posted), Time{});
@@ -34,7 +42,7 @@ void Collectives::post(CallPtr call, Time now, std::optional<Time> timeout) {
     vote = voteFor(*call, index_);
   }
   agreement_.post(vote);
-  parts_ += call->form.sends.size();
+  parts_ += partsOf(*call);
   entries_.push({std::move(call), vote, now, timeout});
 }
 
@@ -106,7 +114,7 @@ void Collectives::retire() {
   }
   agreement_.noteFinished(finished_);
   for (; oldest_ + (parts_ > kMostPartsKept ? kHistory : kTraceLength) < finished_; ++oldest_) {
-    parts_ -= entries_.front().call->form.sends.size();
+    parts_ -= partsOf(*entries_.front().call);
     entries_.pop_front();
   }
   INVARIANT(oldest_ <= finished_ && finished_ <= agreed_ && agreed_ <= next());

@@ -5,19 +5,6 @@
 #include "core/base/text.hpp"
 
 namespace checked_nccl {
-namespace {
-
-/// A GPU recv is launched at once, so a correct program can leave before the sender has come.
-bool isLaunchedRecv(const Mailbox::Transfer& transfer) {
-  return transfer.call->op == Op::Recv && transfer.call->onGpu;
-}
-
-/// Whether the peer may depend on this rank staying for a transfer that is not matched.
-bool isUnderWay(const Mailbox::Transfer& transfer) {
-  return transfer.call->op == Op::Send || isLaunchedRecv(transfer);
-}
-
-}  // namespace
 
 Lane::Lane(Environment& environment, LaneSpec spec, Rank self, SitePolicy policy)
     : environment_(environment),
@@ -130,8 +117,8 @@ void Lane::fail(const ReportPtr& report, Seq keep, Time now) {
       const Collectives::Entry& open = collectives_.at(seq);
       expiry = std::min(expiry, open.posted + open.timeout.value_or(spec_.timeout));
     }
-    for (const auto& [number, transfer] : mailbox_.transfers()) {
-      if (transfer.waitedSince) {
+    for (const Seq number : mailbox_.attended()) {
+      if (const Mailbox::Transfer& transfer = *mailbox_.find(number); transfer.waitedSince) {
         expiry = std::min(expiry, transfer.posted + spec_.timeout + transfer.extension);
       }
     }
@@ -165,10 +152,11 @@ std::optional<CallId> Lane::firstUnfinished(bool startedOnly) const {
       return CallId{spec_.id, seq};
     }
   }
-  for (const auto& [number, transfer] : mailbox_.transfers()) {
-    if (transfer.matched || (!startedOnly && isUnderWay(transfer))) {
-      return CallId{spec_.id, number, true};
-    }
+  if (!mailbox_.matched().empty()) {
+    return CallId{spec_.id, *mailbox_.matched().begin(), true};
+  }
+  if (!startedOnly && !mailbox_.underWay().empty()) {
+    return CallId{spec_.id, *mailbox_.underWay().begin(), true};
   }
   return std::nullopt;
 }
@@ -189,31 +177,47 @@ std::vector<PendingCall> Lane::pendingCalls() const {
       calls.push_back(collectives_.pending(spec_, seq));
     }
   }
-  for (const auto& [number, transfer] : mailbox_.transfers()) {
-    const std::optional<Time> since =
-        transfer.waitedSince ? transfer.waitedSince : transfer.brokenSince;
-    const Time timeout = spec_.timeout + transfer.extension;
-    if (since || (closing_ && (transfer.matched || isUnderWay(transfer)))) {
-      calls.push_back(
-          {.callId = {spec_.id, number, true},
-           .call = transfer.call,
-           .peer = transfer.peer,
-           .since = since ? *since : closing_->since,
-           .timeout = transfer.call->onGpu ? aheadOfWatchdog(timeout, {}, {}) : timeout,
-           .matched = transfer.matched,
-           .broken = transfer.brokenSince.has_value(),
-           .droppable = !since || (closing_ && !transfer.matched && isLaunchedRecv(transfer))});
+  for (const Seq number : mailbox_.attended()) {
+    calls.push_back(pendingTransfer(number));
+  }
+  for (const std::set<Seq>* open : {&mailbox_.matched(), &mailbox_.underWay()}) {
+    for (auto number = open->begin(); closing_ && number != open->end(); ++number) {
+      if (!mailbox_.attended().contains(*number)) {
+        calls.push_back(pendingTransfer(*number));
+      }
     }
   }
   return calls;
+}
+
+PendingCall Lane::pendingTransfer(Seq number) const {
+  const Mailbox::Transfer& transfer = *mailbox_.find(number);
+  const bool onGpu = transfer.call->onGpu;
+  std::optional<Time> since = transfer.waitedSince ? transfer.waitedSince : transfer.brokenSince;
+  const bool indirect = !since && transfer.indirect;
+  const bool polled = indirect && transfer.indirect->polled && !closing_;
+  const bool launchedRecv = onGpu && transfer.call->op == Op::Recv && !transfer.matched;
+  const bool droppable = closing_ && (!since || launchedRecv);
+  since = indirect && !closing_ ? transfer.indirect->since : since;
+  // As on Gloo, the group's timeout does not apply to polling.
+  const Time timeout =
+      polled ? spec_.longestTimeout : transfer.timeout.value_or(spec_.timeout + transfer.extension);
+  return {.callId = {spec_.id, number, true},
+          .call = transfer.call,
+          .peer = transfer.peer,
+          .since = since.value_or(closing_ ? closing_->since : Time{}),
+          .timeout = onGpu ? aheadOfWatchdog(timeout, {}, {}) : timeout,
+          .matched = transfer.matched,
+          .broken = transfer.brokenSince.has_value(),
+          .droppable = droppable,
+          .polled = polled};
 }
 
 bool Lane::running() const {
   const Seq agreed = collectives_.agreed();
   return !failed() &&
          ((collectives_.finished() < agreed && !collectives_.at(agreed - 1).call->onGpu) ||
-          std::ranges::any_of(mailbox_.transfers(),
-                              [](auto& t) { return t.second.matched && !t.second.call->onGpu; }));
+          mailbox_.running());
 }
 
 CallPtr Lane::call(const CallId& id) const {
@@ -241,6 +245,10 @@ LaneTrace Lane::trace() const {
   return trace;
 }
 
+Numbered Lane::numbered(Seq seq, bool inDetail) const {
+  return {seq, collectives_.at(seq).call, inDetail && seq >= collectives_.agreed()};
+}
+
 LaneStatus Lane::status(std::optional<CallId> about, bool history) const {
   const Seq next = collectives_.next();
   LaneStatus status{.id = spec_.id,
@@ -256,17 +264,19 @@ LaneStatus Lane::status(std::optional<CallId> about, bool history) const {
   const Seq from = history ? subject - std::min(subject, kHistory) : subject;
   for (Seq seq = std::max(from, collectives_.oldest()); about && seq <= subject && seq < next;
        ++seq) {
-    status.calls.push_back({seq, collectives_.at(seq).call});
+    status.calls.push_back(
+        numbered(seq, history && (seq == subject || seq == collectives_.agreed())));
   }
   // The oldest open call is always given: it may be what the asker's own call should have met.
   if (const Seq open = collectives_.agreed(); open < next && !status.call(open)) {
-    status.calls.push_back({open, collectives_.at(open).call});
+    status.calls.push_back(numbered(open, false));
   }
   if (about) {
     std::ranges::copy_if(
         refusals_, std::back_inserter(status.refusals),
         [&](const Refusal& refusal) { return closing() || refusal.seq >= subject; });
-    status.finishedBy = collectives_.agreement().finishedBy(subject);
+    status.finishedBy = collectives_.agreement().onBoard(subject, true);
+    status.unfinishedBy = collectives_.agreement().onBoard(subject, false);
   }
   if (about && history) {
     status.divergences = siteLog_.divergences();

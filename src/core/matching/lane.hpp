@@ -86,6 +86,9 @@ class Lane {
   LaneStatus status(std::optional<CallId> about, bool history) const;
   LaneTrace trace() const;
 
+  /// With `inDetail`, all that it takes to say how the call differs, unless it is agreed.
+  Numbered numbered(Seq seq, bool inDetail) const;
+
  private:
   struct Extension {
     Time extra{};
@@ -98,6 +101,7 @@ class Lane {
   };
 
   void noteAgreed(Seq seq, const Vote& result, Time now);
+  PendingCall pendingTransfer(Seq number) const;
 
   Environment& environment_;
   LaneSpec spec_;

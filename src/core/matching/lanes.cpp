@@ -19,6 +19,7 @@ void Lanes::close(Id id) {
   status.stage = LaneStatus::Stage::Closed;
   status.open.clear();
   status.finishedBy.clear();
+  status.unfinishedBy.clear();
   closed_.insert(id);
   if (!lane.spec().device.empty()) {
     closedTraces_.push_back(lane.trace());

@@ -1,35 +1,31 @@
 #include "core/matching/mailbox.hpp"
 
-#include <algorithm>
-#include <set>
 #include <tuple>
 #include <utility>
 
 namespace checked_nccl {
 
-bool Mailbox::pairs(const OpenTransfer& offer, const Call& recv) {
-  return (recv.peer == kAnyRank || recv.peer == offer.from) && recv.tag == offer.call->tag;
-}
-
 std::optional<TransferMismatch> Mailbox::post(CallPtr call, Time now, Time extension) {
   const Seq number = next_++;
   transfers_[number] = {.call = call, .peer = call->peer, .posted = now, .extension = extension};
+  // A GPU recv is launched at once, so a correct program can leave before the sender has come.
+  if (call->op == Op::Send || call->onGpu) {
+    underWay_.insert(number);
+  }
   if (call->isInvalid() || call->flaw.malformed) {  // It may not even have a peer.
     return std::nullopt;
   }
   if (call->op == Op::Send) {
     const Rank receiver = call->peer;
+    ++exchanges_[receiver].told;
     environment_.send(receiver, Offer{lane_, number, std::move(call)});
     return std::nullopt;
   }
-  const auto offer = std::ranges::find_if(offers_, [&](auto& o) { return pairs(o, *call); });
-  if (offer == offers_.end()) {
-    recvs_.push_back(number);
-    return std::nullopt;
+  if (const std::optional<OpenTransfer> offer = unpaired_.takeOffer(*call)) {
+    return match(*offer, number, now);
   }
-  const OpenTransfer taken = std::move(*offer);
-  offers_.erase(offer);
-  return match(taken, number, now);
+  unpaired_.addRecv(*call, number);
+  return std::nullopt;
 }
 
 void Mailbox::noteHeld(Environment& environment, Rank sender, const Offer& offer) {
@@ -39,17 +35,14 @@ void Mailbox::noteHeld(Environment& environment, Rank sender, const Offer& offer
 }
 
 std::optional<TransferMismatch> Mailbox::receive(Rank from, const Offer& offer, Time now) {
+  ++exchanges_[from].heard;
   OpenTransfer open{offer.number, from, offer.call};
-  const auto recv =
-      std::ranges::find_if(recvs_, [&](Seq n) { return pairs(open, *transfers_.at(n).call); });
-  if (recv == recvs_.end()) {
-    offers_.push_back(std::move(open));
-    noteHeld(environment_, from, offer);
-    return std::nullopt;
+  if (const std::optional<Seq> recv = unpaired_.takeRecv(open)) {
+    return match(open, *recv, now);
   }
-  const Seq number = *recv;
-  recvs_.erase(recv);
-  return match(open, number, now);
+  unpaired_.addOffer(std::move(open));
+  noteHeld(environment_, from, offer);
+  return std::nullopt;
 }
 
 std::optional<TransferMismatch> Mailbox::match(const OpenTransfer& offer, Seq recvNumber,
@@ -59,15 +52,24 @@ std::optional<TransferMismatch> Mailbox::match(const OpenTransfer& offer, Seq re
     return TransferMismatch{offer.from, offer.call, recvNumber, recv.call};
   }
   recv.peer = offer.from;
-  recv.matched = true;
-  recv.matchedAt = now;
   recv.sent = offer.call;
+  noteMatched(recvNumber, recv, now);
+  ++exchanges_[offer.from].told;
   environment_.send(offer.from, Accept{lane_, offer.number});
   environment_.notify({Event::Type::Matched, {lane_, recvNumber, true}, nullptr, offer.from});
   return std::nullopt;
 }
 
+void Mailbox::noteMatched(Seq number, Transfer& transfer, Time now) {
+  transfer.matched = true;
+  transfer.matchedAt = now;
+  underWay_.erase(number);
+  matched_.insert(number);
+  runningOnCpu_ += transfer.call->onGpu ? 0 : 1;
+}
+
 void Mailbox::receive(Rank from, const Accept& accept, Time now) {
+  exchanges_[from].heard += accept.onlyHeld ? 0 : 1;
   const auto found = transfers_.find(accept.number);
   if (found == transfers_.end() || found->second.peer != from || found->second.matched) {
     return;
@@ -76,15 +78,23 @@ void Mailbox::receive(Rank from, const Accept& accept, Time now) {
     found->second.held = true;
     environment_.notify({Event::Type::Progress, {lane_, accept.number, true}});
   } else {
-    found->second.matched = true;
-    found->second.matchedAt = now;
+    noteMatched(accept.number, found->second, now);
     environment_.notify({Event::Type::Matched, {lane_, accept.number, true}, nullptr, self_});
   }
 }
 
 void Mailbox::finish(Seq number) {
-  if (const auto finished = transfers_.extract(number); finished && !finished.mapped().matched) {
-    recvs_.remove(number);
+  const auto finished = transfers_.extract(number);
+  if (!finished) {
+    return;
+  }
+  const Call& call = *finished.mapped().call;
+  attended_.erase(number);
+  if (matched_.erase(number) != 0) {
+    runningOnCpu_ -= call.onGpu ? 0 : 1;
+  } else {
+    underWay_.erase(number);
+    unpaired_.dropRecv(call, number);
   }
 }
 
@@ -93,17 +103,35 @@ const Mailbox::Transfer* Mailbox::find(Seq number) const {
   return found == transfers_.end() ? nullptr : &found->second;
 }
 
-void Mailbox::markWaited(Seq number, std::optional<Time> since) {
-  if (const auto found = transfers_.find(number);
-      found != transfers_.end() && !(since && found->second.waitedSince)) {
-    found->second.waitedSince = since;
+template <typename Change>
+void Mailbox::attend(Seq number, Change change) {
+  if (const auto found = transfers_.find(number); found != transfers_.end()) {
+    Transfer& transfer = found->second;
+    change(transfer);
+    if (transfer.waitedSince || transfer.indirect || transfer.brokenSince) {
+      attended_.insert(number);
+    } else {
+      attended_.erase(number);
+    }
   }
 }
 
+void Mailbox::markWaited(Seq number, std::optional<Time> since) {
+  attend(number, [&](Transfer& own) {
+    own.waitedSince = since && own.waitedSince ? own.waitedSince : since;
+  });
+}
+
+void Mailbox::markIndirect(Seq number, std::optional<IndirectWait> wait) {
+  attend(number, [&](Transfer& own) { own.indirect = wait; });
+}
+
 void Mailbox::markBroken(Seq number, Time now) {
-  if (const auto found = transfers_.find(number); found != transfers_.end()) {
-    found->second.brokenSince = found->second.brokenSince.value_or(now);
-  }
+  attend(number, [&](Transfer& own) { own.brokenSince = own.brokenSince.value_or(now); });
+}
+
+void Mailbox::setTimeout(Seq number, Time timeout) {
+  attend(number, [&](Transfer& own) { own.timeout = timeout; });
 }
 
 bool Mailbox::isOfferSeen(Seq number) const {
@@ -114,21 +142,31 @@ bool Mailbox::isOfferSeen(Seq number) const {
 
 void Mailbox::describe(LaneStatus& status) const {
   constexpr std::size_t kMostListed = 256;
+  constexpr std::size_t kMostRead = 4096;
+  for (const auto& [peer, exchange] : exchanges_) {
+    status.exchanges.push_back({peer, exchange.told, exchange.heard});
+  }
   // The oldest for each pair of ranks and tag is enough to tell whether a wait can end.
   std::set<std::tuple<Op, Rank, Rank, int>> seen;
+  std::size_t read = 0;
+  const auto hasRoom = [&] {
+    status.openCut = status.open.size() == kMostListed || ++read > kMostRead;
+    return !status.openCut;
+  };
   const auto list = [&](const OpenTransfer& open) {
-    if (status.open.size() == kMostListed) {
-      status.openCut = true;
-    } else if (seen.emplace(open.call->op, open.from, open.call->peer, open.call->tag).second) {
+    if (seen.emplace(open.call->op, open.from, open.call->peer, open.call->tag).second) {
       status.open.push_back(open);
     }
   };
-  for (const auto& [number, transfer] : transfers_) {
-    if (!transfer.matched) {
-      list({number, self_, transfer.call});
+  for (auto own = transfers_.begin(); own != transfers_.end() && hasRoom(); ++own) {
+    if (!own->second.matched) {
+      list({own->first, self_, own->second.call});
     }
   }
-  std::ranges::for_each(offers_, list);
+  const auto& offers = unpaired_.offers();
+  for (auto offer = offers.begin(); offer != offers.end() && hasRoom(); ++offer) {
+    list(offer->second);
+  }
 }
 
 }  // namespace checked_nccl

@@ -1,9 +1,10 @@
 #pragma once
 
-#include <list>
 #include <map>
 #include <optional>
+#include <set>
 
+#include "core/matching/unpaired.hpp"
 #include "core/protocol/environment.hpp"
 
 namespace checked_nccl {
@@ -14,6 +15,12 @@ namespace checked_nccl {
 /// fitting recv exists.
 class Mailbox {
  public:
+  /// A thread waits for a transfer outside the checker: on a future, or by polling.
+  struct IndirectWait {
+    Time since{};
+    bool polled = false;
+  };
+
   struct Transfer {
     CallPtr call;
     Rank peer = kAnyRank;  ///< For an any-source recv, known once it is matched.
@@ -24,6 +31,8 @@ class Mailbox {
     Time matchedAt{};
     CallPtr sent;  ///< For a recv that is matched: the send.
     std::optional<Time> waitedSince;
+    std::optional<IndirectWait> indirect;
+    std::optional<Time> timeout;      ///< In place of the lane's.
     std::optional<Time> brokenSince;  ///< The inner backend failed it.
   };
 
@@ -41,7 +50,9 @@ class Mailbox {
 
   /// A transfer is pending only while a thread or a GPU waits for it.
   void markWaited(Seq number, std::optional<Time> since);
+  void markIndirect(Seq number, std::optional<IndirectWait> wait);
   void markBroken(Seq number, Time now);
+  void setTimeout(Seq number, Time timeout);
 
   /// Whether a transfer may be launched without the risk of meeting one that does not fit, unseen.
   bool isOfferSeen(Seq number) const;
@@ -50,10 +61,22 @@ class Mailbox {
   const Transfer* find(Seq number) const;
   const std::map<Seq, Transfer>& transfers() const { return transfers_; }
 
+  /// Those that are waited for in any way, or broken.
+  const std::set<Seq>& attended() const { return attended_; }
+  const std::set<Seq>& matched() const { return matched_; }
+
+  /// Those that are not matched, but for which the peer may depend on this rank staying.
+  const std::set<Seq>& underWay() const { return underWay_; }
+
+  /// Whether a transfer on the CPU is matched and has not finished.
+  bool running() const { return runningOnCpu_ != 0; }
+
   void describe(LaneStatus& status) const;
 
  private:
-  static bool pairs(const OpenTransfer& offer, const Call& recv);
+  template <typename Change>
+  void attend(Seq number, Change change);
+  void noteMatched(Seq number, Transfer& transfer, Time now);
   std::optional<TransferMismatch> match(const OpenTransfer& offer, Seq recvNumber, Time now);
 
   Environment& environment_;
@@ -61,8 +84,12 @@ class Mailbox {
   Rank self_;
   Seq next_ = 0;
   std::map<Seq, Transfer> transfers_;
-  std::list<OpenTransfer> offers_;  ///< Sends for which there is no recv yet.
-  std::list<Seq> recvs_;            ///< Recvs for which there is no send yet.
+  Unpaired unpaired_;
+  std::set<Seq> attended_;
+  std::set<Seq> matched_;
+  std::set<Seq> underWay_;
+  std::size_t runningOnCpu_ = 0;
+  std::map<Rank, Exchange> exchanges_;
 };
 
 }  // namespace checked_nccl

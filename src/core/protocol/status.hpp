@@ -20,7 +20,8 @@ struct LaneSpec {
   Time timeout = kForever;
   /// torch's name for the group, if call 0 is to be the `new_group` that makes it.
   std::string creation;
-  std::string device;  ///< Empty for a lane that carries none of the program's calls.
+  std::string device;              ///< Empty for a lane that carries none of the program's calls.
+  Time longestTimeout = kForever;  ///< The user's limit on every wait.
 };
 
 /// A call that cannot end until other ranks do something.
@@ -36,6 +37,7 @@ struct PendingCall {
   bool broken = false;     ///< The inner backend failed it.
   bool droppable = false;  ///< A transfer that a leaving rank gives up if it is not paired.
   bool warning = false;    ///< A finished call whose sites deserve a warning.
+  bool polled = false;     ///< A transfer that the program only polls, and so may do without.
 };
 
 /// A message and the buffer that was paired with it, which do not fit.
@@ -49,6 +51,7 @@ struct TransferMismatch {
 struct Numbered {
   Seq seq = 0;
   CallPtr call;
+  bool whole = false;  ///< It may differ from the peers', so its lists of tensors travel uncut.
 };
 
 /// The first of a run of calls that the ranks agreed on but made from different lines.
@@ -63,6 +66,13 @@ struct OpenTransfer {
   Seq number = 0;
   Rank from = 0;  ///< The rank that made the call: this one, or a sender whose offer is held.
   CallPtr call;
+};
+
+/// How many offers and acceptances a rank has sent to one peer in a lane, and had from it.
+struct Exchange {
+  Rank peer = 0;
+  std::uint64_t told = 0;
+  std::uint64_t heard = 0;
 };
 
 /// A collective at whose launch the inner backend threw.
@@ -89,15 +99,23 @@ struct LaneStatus {
   std::vector<SiteDivergence> divergences;
   std::vector<Numbered> warned;
   std::vector<Refusal> refusals;
-  Ranks finishedBy;  ///< Members on this host that have finished the call asked about.
+  Ranks finishedBy;    ///< Members on this host that have finished the call asked about.
+  Ranks unfinishedBy;  ///< Those that have not.
   std::vector<OpenTransfer> open;
   bool openCut = false;  ///< `open` is not the whole list.
+  std::vector<Exchange> exchanges;
 
   CallPtr call(Seq seq) const;
 };
 
 /// A thread, or a stream of a GPU, that is blocked until a call ends.
 struct Wait {
+  enum class Manner : std::uint8_t {
+    Direct,
+    Derived,  ///< The thread sleeps on a future that this call, or one like it, may complete.
+    Polled,   ///< The thread keeps asking whether the call has ended.
+  };
+
   std::int64_t thread = 0;
   CallId callId;
   CallPtr call;
@@ -105,6 +123,7 @@ struct Wait {
   bool matched = false;      ///< Every rank that it needs has made its call.
   std::uint64_t launch = 0;  ///< On a GPU: counts the rank's launches. A batch is one launch.
   std::uint64_t stream = 0;  ///< On a GPU: launches with the same one run in turn. 0 if not known.
+  Manner manner = Manner::Direct;
 };
 
 struct ThreadState {
@@ -112,12 +131,14 @@ struct ThreadState {
   bool main = false;
   bool daemon = false;
   bool madeCalls = false;
+  bool resting = false;  ///< Asleep with no time limit, until another thread wakes it.
   Stack stack;
 };
 
 struct ThreadSample {
   std::vector<ThreadState> threads;
-  bool holdsGil = false;  ///< A thread kept the GIL, so only the main thread's stack is known.
+  bool holdsGil = false;      ///< A thread kept the GIL, so only the main thread's stack is known.
+  bool knowsDaemons = false;  ///< Otherwise every thread but the main one is taken for a daemon.
 };
 
 /// What a DistributedDataParallel model has done on one rank.
@@ -138,6 +159,8 @@ struct ModelState {
 struct Raised {
   std::string text;
   Stack stack;
+  bool handled = false;    ///< The program is in a handler that will go on normally.
+  bool unrelated = false;  ///< It is known not to have come from a report.
 };
 
 /// One rank's account of itself. It also serves as the rank's farewell.

@@ -38,6 +38,7 @@ void validate(Op op) { require(static_cast<std::size_t>(op) < kOpCount); }
 void validate(GpuChoice choice) { require(choice <= GpuChoice::NotChosen); }
 void validate(LaneStatus::Stage stage) { require(stage <= LaneStatus::Stage::Closed); }
 void validate(const OpenTransfer& open) { require(open.call != nullptr); }
+void validate(Wait::Manner manner) { require(manner <= Wait::Manner::Polled); }
 void validate(const Wait& wait) { require(wait.call != nullptr); }
 void validate(const SiteDivergence& divergence) { require(divergence.at.call != nullptr); }
 void validate(const ValueSummary& summary) {
@@ -83,7 +84,32 @@ struct Writer {
     put(site.exempt);
   }
 
+  void put(const Status& status) { putFields(status, true); }
+  void put(const Numbered& numbered) { putFields(numbered, !numbered.whole); }
+
+  /// An all_to_all's parts are read by rank, so they are never cut.
+  void put(const Form& form) { putFields(form, cutsLists && form.sends.empty()); }
+
+  void put(const TensorSpecs& list) {
+    const std::size_t kept = cutsLists ? std::min(list.size(), kLongList) : list.size();
+    put(kept);
+    for (std::size_t i = 0; i < kept; ++i) {
+      put(list[i]);
+    }
+    if (kept != list.size()) {
+      values.back() = lengthOf(list) - kept;  // The last field of the last one is `more`.
+    }
+  }
+
+  template <typename T>
+  void putFields(const T& value, bool cutting) {
+    const bool before = std::exchange(cutsLists, cutting);
+    boost::pfr::for_each_field(value, [&](const auto& field) { put(field); });
+    cutsLists = before;
+  }
+
   WireJson::array_t values;
+  bool cutsLists = false;
 };
 
 /// Takes one flat array. The library's own reader would follow nesting until the stack overflowed.

@@ -44,11 +44,12 @@ bool sameRow(const Row& a, const Row& b) {
   const Call& x = *a.call;
   const Call& y = *b.call;
   return x.site->hash == y.site->hash && x.op == y.op && x.device == y.device &&
-         x.tensors == y.tensors && x.form.whole == y.form.whole && x.form.sends == y.form.sends &&
-         x.form.recvs == y.form.recvs && x.tag == y.tag && x.creation.child == y.creation.child &&
-         x.reduction.factor == y.reduction.factor && x.marks.unchecked == y.marks.unchecked &&
-         x.flaw.why == y.flaw.why && x.marks.label == y.marks.label &&
-         x.purpose.text == y.purpose.text && difference(x, y) == Field::None;
+         sameList(x.tensors, y.tensors) && sameList(x.form.whole, y.form.whole) &&
+         x.form.sends == y.form.sends && x.form.recvs == y.form.recvs && x.tag == y.tag &&
+         x.creation.child == y.creation.child && x.reduction.factor == y.reduction.factor &&
+         x.marks.unchecked == y.marks.unchecked && x.flaw.why == y.flaw.why &&
+         x.marks.label == y.marks.label && x.purpose.text == y.purpose.text &&
+         difference(x, y) == Field::None;
 }
 
 std::string padded(std::string text, std::size_t width) {
@@ -211,7 +212,10 @@ ReportPtr render(const Finding& finding, std::uint64_t id) {
   const std::string headline =
       cat(kind.name, finding.warning ? " warning" : "", at, ": ", finding.summary);
   const bool urgent = finding.warning || kind.urgent;
-  Report report{.id = id, .urgent = urgent, .text = layOut(finding, headline, true)};
+  Report report{.id = id,
+                .urgent = urgent,
+                .warning = finding.warning,
+                .text = layOut(finding, headline, true)};
 
   Json history = Json::array();
   for (const PastCall& past : finding.history) {

@@ -61,6 +61,7 @@ struct Finding {
 struct Report {
   std::uint64_t id = 0;
   bool urgent = false;  ///< The ranks may be killed before they can raise it, so print it at once.
+  bool warning = false;
   std::string text;
   std::string json;
 };

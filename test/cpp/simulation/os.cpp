@@ -69,6 +69,6 @@ std::shared_ptr<void> process_exit::skipTeardown() { return nullptr; }
 void termination::hold() {}
 bool termination::requested() { return false; }
 void termination::release() {}
-bool interruption::watch(bool /*wanted*/) { return false; }
+std::uint64_t interruption::watch(bool /*wanted*/) { return 0; }
 
 }  // namespace checked_nccl
