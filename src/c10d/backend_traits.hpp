@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <torch/csrc/distributed/c10d/Utils.hpp>
 
 #include "c10d/dialect.hpp"
 #include "c10d/gpu.hpp"
@@ -10,6 +11,9 @@
 namespace checked_nccl {
 
 using OptionsPtr = c10::intrusive_ptr<c10d::Backend::Options>;
+
+/// Whether Gloo groups are made without waiting for the other members.
+inline bool glooConnectsLazily() { return c10d::getCvarBool({"TORCH_GLOO_LAZY_INIT"}, false); }
 
 /// What has to be known of an inner backend to check it.
 struct BackendTraits {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/base/text.hpp"
+#include "os/threads.hpp"
 
 namespace checked_nccl {
 
@@ -14,6 +15,10 @@ namespace {
 
 c10::IValue resultOf(const std::exception_ptr& error) {
   return static_cast<int>(error ? c10d::WorkResult::UNKNOWN : c10d::WorkResult::SUCCESS);
+}
+
+std::span<const std::byte> memoryOf(const Future* future) {
+  return std::as_bytes(std::span(future, future != nullptr ? 1 : 0));
 }
 
 }  // namespace
@@ -55,12 +60,12 @@ void InnerOperation::launch(Rank sender, Done done) {
     std::exception_ptr error;
     try {
       const at::ThreadLocalStateGuard guard(self->threadState_);  // Gloo copies inside `wait`.
-      work->wait();
+      work->wait(self->innerTimeout_);
     } catch (const std::exception&) {
       error = std::current_exception();
     }
     // Not on the strand: a callback may wait for the next operation on it.
-    if (self->future().empty()) {
+    if (self->future().empty() && self->resultFuture().empty()) {
       done(error);
     } else {
       Workers::instance().run([done, error] { done(error); });
@@ -79,38 +84,41 @@ SummaryPtr InnerOperation::summarise() {
 }
 
 bool InnerOperation::settle(const std::exception_ptr& error, bool mayBlock) {
-  c10::intrusive_ptr<Future> future;
-  c10::intrusive_ptr<Future> result;
-  {
-    const std::scoped_lock lock(mutex_);
-    if ((future_ || result_) && !mayBlock) {
-      return false;
-    }
-    result = result_;
-    settled_ = error;
-    future = outcome_ ? nullptr : future_;  // An interrupt may have ended it.
-    outcome_ = error;
+  return completeFutures(error, mayBlock);
+}
+
+void InnerOperation::interrupt() {
+  if (!future().empty() || !resultFuture().empty()) {
+    completeFutures(std::make_exception_ptr(std::runtime_error("interrupted by Ctrl-C")), true);
   }
+}
+
+bool InnerOperation::completeFutures(const std::exception_ptr& error, bool mayBlock) {
+  std::unique_lock lock(mutex_);
+  if (outcome_) {
+    return true;
+  }
+  if ((future_ || result_) && !mayBlock) {
+    return false;
+  }
+  outcome_ = error;
+  const c10::intrusive_ptr<Future> future = future_;
+  const c10::intrusive_ptr<Future> result = result_;
+  const std::shared_ptr<void> counted = std::move(counted_);
+  lock.unlock();
+  if (!future && !result) {
+    return true;
+  }
+  const Context context{{.anyLabel = true, .unchecked = unchecked_}};
+  ContextPtr before = std::exchange(threadContext(), std::make_shared<Context>(context));
+  const auto restore = c10::make_scope_exit([&] { threadContext() = std::move(before); });
   if (result) {
     result->markCompleted(resultOf(error));
   }
   if (future) {
-    const Context context{{.anyLabel = true, .unchecked = unchecked_}};
-    ContextPtr before = std::exchange(threadContext(), std::make_shared<Context>(context));
-    const auto restore = c10::make_scope_exit([&] { threadContext() = std::move(before); });
     complete(*future, error);
   }
   return true;
-}
-
-void InnerOperation::interrupt() {
-  std::unique_lock lock(mutex_);
-  if (future_ && !outcome_) {
-    const auto error = std::make_exception_ptr(std::runtime_error("interrupted by Ctrl-C"));
-    outcome_ = error;
-    lock.unlock();
-    complete(*future_, error);
-  }
 }
 
 void InnerOperation::complete(Future& future, const std::exception_ptr& error) const {
@@ -121,14 +129,18 @@ void InnerOperation::complete(Future& future, const std::exception_ptr& error) c
   }
 }
 
-c10::IValue InnerOperation::value() const { return value_ ? *value_ : c10::IValue(outputs_); }
-
-std::span<const std::byte> InnerOperation::future() const {
-  const Future* address = futureAddress_.load();
-  return std::as_bytes(std::span(address, address != nullptr ? 1 : 0));
+c10::IValue InnerOperation::value() const {
+  return value_ ? held_.restore(*value_) : c10::IValue(outputs_);
 }
 
-c10::intrusive_ptr<Future> InnerOperation::takeFuture() {
+std::span<const std::byte> InnerOperation::future() const { return memoryOf(futureAddress_); }
+std::span<const std::byte> InnerOperation::resultFuture() const { return memoryOf(resultAddress_); }
+
+bool InnerOperation::liesInSomeFuture(std::uintptr_t address) const {
+  return liesWithin(address, typeid(Future), sizeof(Future));
+}
+
+c10::intrusive_ptr<Future> InnerOperation::takeFuture(OpenFutures& count) {
   std::unique_lock lock(mutex_);
   if (future_) {
     return future_;
@@ -136,6 +148,7 @@ c10::intrusive_ptr<Future> InnerOperation::takeFuture() {
   const auto future = c10::make_intrusive<Future>(c10::ListType::ofTensors());
   future_ = future;
   futureAddress_ = future.get();
+  counted_ = outcome_ ? nullptr : count.add();
   const std::optional<std::exception_ptr> outcome = outcome_;
   lock.unlock();
   if (outcome) {
@@ -144,12 +157,14 @@ c10::intrusive_ptr<Future> InnerOperation::takeFuture() {
   return future;
 }
 
-c10::intrusive_ptr<Future> InnerOperation::takeResult() {
+c10::intrusive_ptr<Future> InnerOperation::takeResult(OpenFutures& count) {
   const std::scoped_lock lock(mutex_);
   if (!result_) {
     result_ = c10::make_intrusive<Future>(c10::AnyEnumType::get());
-    if (settled_) {  // It has no callbacks yet.
-      result_->markCompleted(resultOf(*settled_));
+    resultAddress_ = result_.get();
+    counted_ = outcome_ ? nullptr : count.add();
+    if (outcome_) {  // It has no callbacks yet.
+      result_->markCompleted(resultOf(*outcome_));
     }
   }
   return result_;
@@ -165,6 +180,8 @@ bool CheckedWork::isCompleted() {
   const bool ended = operation_->ended();
   if (ended && operation_->report()) {
     interpreter().unlocked([&] { channel_->cpu().wait(*operation_); });
+  } else if (!ended) {
+    channel_->indirectWaits().notePoll(*operation_);
   }
   return ended;
 }
@@ -179,7 +196,23 @@ bool CheckedWork::wait(std::chrono::milliseconds timeout) {
   bool ended = operation_->ended() && !operation_->error();
   if (!ended) {
     const auto limit = timeout > kNoTimeout ? std::optional(clampedTime(timeout)) : std::nullopt;
-    interpreter().unlocked([&] { ended = channel_->cpu().wait(*operation_, limit); });
+    if (limit && operation_->callId().transfer) {
+      interpreter().unlocked(
+          [&] { operation_->setInnerTimeout(limit > channel_->timeout() ? timeout : kNoTimeout); });
+    }
+    interpreter().unlocked([&] {
+      try {
+        ended = channel_->cpu().wait(*operation_, limit);
+      } catch (const std::exception&) {
+        if (operation_->ended() && !operation_->report()) {
+          interpreter().parkIfExiting();
+        }
+        throw;
+      }
+    });
+  }
+  if (!ended && operation_->takeWaitAborted()) {
+    return false;
   }
   TORCH_CHECK(ended, "Operation timed out!");
   synchronize();  // Takes this Work out of the registry of functional collectives.
@@ -200,7 +233,10 @@ std::vector<at::Tensor> CheckedWork::result() {
 }
 
 void CheckedWork::abort() {
-  if (const WorkPtr work = launched()) {
+  if (operation_->callId()
+          .transfer) {  // The inner wait must go on, or it would seem to have ended.
+    interpreter().unlocked([&] { channel_->cpu().abortWait(*operation_); });
+  } else if (const WorkPtr work = launched()) {
     work->abort();
   }
 }

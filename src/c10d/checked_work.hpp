@@ -7,8 +7,9 @@
 #include <mutex>
 
 #include "c10d/forwarding_backend.hpp"
+#include "c10d/held_tensors.hpp"
 #include "c10d/value_probe.hpp"
-#include "runtime/channel/channel.hpp"
+#include "runtime/job/job.hpp"
 
 namespace checked_nccl {
 
@@ -27,23 +28,29 @@ class InnerOperation final : public Operation, public std::enable_shared_from_th
   using Launcher = std::function<WorkPtr(Rank)>;
 
   InnerOperation(Launcher launcher, std::shared_ptr<Completion> completion, Tensors outputs,
-                 bool unchecked, std::unique_ptr<ValueProbe> probe)
+                 HeldTensors held, bool unchecked, std::unique_ptr<ValueProbe> probe)
       : launcher_(std::move(launcher)),
         completion_(std::move(completion)),
         outputs_(std::move(outputs)),
+        held_(std::move(held)),
         unchecked_(unchecked),
         probe_(std::move(probe)) {}
 
   void launch(Rank sender, Done done) override;
   bool settle(const std::exception_ptr& error, bool mayBlock) override;
   std::span<const std::byte> future() const override;
+  std::span<const std::byte> resultFuture() const override;
+  bool liesInSomeFuture(std::uintptr_t address) const override;
   void interrupt() override;
   SummaryPtr summarise() override;
 
-  c10::intrusive_ptr<c10::ivalue::Future> takeFuture();
+  c10::intrusive_ptr<c10::ivalue::Future> takeFuture(OpenFutures& count);
 
   /// A future of a c10d::WorkResult. Only the program's and torch's callbacks wait on it.
-  c10::intrusive_ptr<c10::ivalue::Future> takeResult();
+  c10::intrusive_ptr<c10::ivalue::Future> takeResult(OpenFutures& count);
+
+  /// How long the inner backend is to wait for a message, unless it has begun to.
+  void setInnerTimeout(std::chrono::milliseconds timeout) { innerTimeout_ = timeout; }
   WorkPtr launched() const;
 
   /// Valid once it has ended without an error.
@@ -51,22 +58,27 @@ class InnerOperation final : public Operation, public std::enable_shared_from_th
 
  private:
   void complete(c10::ivalue::Future& future, const std::exception_ptr& error) const;
+  bool completeFutures(const std::exception_ptr& error, bool mayBlock);
 
   Launcher launcher_;
   const at::ThreadLocalState threadState_;  ///< no_grad, inference_mode and the profiler.
   const std::shared_ptr<Completion> completion_;
   const Tensors outputs_;
+  const HeldTensors held_;
   const bool unchecked_;
   const std::unique_ptr<ValueProbe> probe_;
   std::optional<c10::IValue> value_;  ///< Written before `done` is called.
   std::atomic<const c10::ivalue::Future*> futureAddress_ = nullptr;
+  std::atomic<const c10::ivalue::Future*> resultAddress_ = nullptr;
+  std::atomic<std::chrono::milliseconds> innerTimeout_ = kNoTimeout;
 
   mutable std::mutex mutex_;  ///< Guards the rest.
   WorkPtr work_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
   c10::intrusive_ptr<c10::ivalue::Future> result_;
-  std::optional<std::exception_ptr> outcome_;  ///< That of `future_`, which Ctrl-C can bring about.
-  std::optional<std::exception_ptr> settled_;  ///< That of the call itself.
+  std::shared_ptr<void> counted_;  ///< Among the job's open futures.
+  std::optional<std::exception_ptr>
+      outcome_;  ///< That of its futures, which Ctrl-C can bring about.
 };
 
 /// The Work that the program gets for a CPU call.
@@ -85,9 +97,11 @@ class CheckedWork final : public ForwardingWork {
   int sourceRank() const override;
   std::vector<at::Tensor> result() override;
   void abort() override;
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return operation_->takeFuture(); }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    return operation_->takeFuture(channel_->job()->futures());
+  }
   c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override {
-    return operation_->takeResult();
+    return operation_->takeResult(channel_->job()->futures());
   }
   float getDuration() const override;
   uint64_t getSequencenumber() const override;

@@ -54,11 +54,24 @@ OpType opTypeOf(Op op) {
   return OpType::UNKNOWN;
 }
 
+void requireWithinLimits(const Operands& operands) {
+  std::size_t longest = std::max(operands.inputs.size(), operands.outputs.size());
+  for (const auto lists : {operands.inputLists, operands.outputLists}) {
+    longest = std::max(longest, lists.empty() ? 0 : lists.front().size());
+  }
+  TORCH_CHECK_VALUE(longest <= kMostTensors, "checked_nccl: this ", info(operands.op).name,
+                    " lists ", longest, " tensors, and the limit is ", kMostTensors,
+                    ". Split it into several calls.");
+}
+
 void attribute(Call& call, const Caller& caller) {
   call.site = caller.site;
   call.purpose = caller.purpose;
   if (caller.context) {
     call.marks = caller.context->marks;
+    TORCH_CHECK_VALUE(call.marks.label.size() <= kLongestLabel,
+                      "checked_nccl: this call's label is ", call.marks.label.size(),
+                      " bytes long, nested labels included, and the limit is ", kLongestLabel);
   }
 }
 
@@ -67,7 +80,7 @@ void attribute(Call& call, const Caller& caller) {
 class Checker::CpuAttempt final : public Attempt {
  public:
   CpuAttempt(Checker& checker, const BackendPtr& backend, const Operands& operands,
-             const Call& call, FunctionRef<WorkPtr()> now, FunctionRef<Start()> later,
+             const Call& call, FunctionRef<WorkPtr()> now, FunctionRef<Start(HeldTensors&)> later,
              std::unique_ptr<ValueProbe> probe)
       : checker_(checker),
         backend_(backend),
@@ -90,6 +103,11 @@ class Checker::CpuAttempt final : public Attempt {
 
   OperationPtr keep() override {
     InnerOperation::Launcher launcher;
+    const bool copies = copiesInputs(operands_, checker_.traits_.dialect);
+    HeldTensors held(copies);
+    if (probe_) {
+      probe_->pin();
+    }
     if (launched_) {
       launcher = [work = work_, error = error_](Rank) {
         if (error) {
@@ -98,16 +116,16 @@ class Checker::CpuAttempt final : public Attempt {
         return work;
       };
     } else {
-      launcher = [to = backend_, start = later_()](Rank sender) { return start(*to, sender); };
+      launcher = [to = backend_, start = later_(held)](Rank sender) { return start(*to, sender); };
       if (probe_) {
-        probe_->beforeReturn();
+        probe_->beforeReturn(copies);
       }
     }
     const bool sends = operands_.op == Op::Send;
     operation_ =
         std::make_shared<InnerOperation>(std::move(launcher), checker_.completionFor(call_),
                                          (sends ? operands_.inputs : operands_.outputs).vec(),
-                                         call_.marks.unchecked, std::move(probe_));
+                                         std::move(held), call_.marks.unchecked, std::move(probe_));
     return operation_;
   }
 
@@ -121,7 +139,10 @@ class Checker::CpuAttempt final : public Attempt {
       future->markCompleted(operands_.outputs.vec());
       return c10d::Work::create_from_future(future);
     }
-    return c10::make_intrusive<CheckedWork>(backend_->getRank(), opTypeOf(operands_.op),
+    return c10::make_intrusive<CheckedWork>(backend_->getRank(),
+                                            operands_.op == Op::Recv && !operands_.peer
+                                                ? OpType::RECVANYSOURCE
+                                                : opTypeOf(operands_.op),
                                             checker_.channel_, std::move(operation_));
   }
 
@@ -140,7 +161,7 @@ class Checker::CpuAttempt final : public Attempt {
   const Operands& operands_;
   const Call& call_;
   FunctionRef<WorkPtr()> now_;
-  FunctionRef<Start()> later_;
+  FunctionRef<Start(HeldTensors&)> later_;
   std::unique_ptr<ValueProbe> probe_;
   bool launched_ = false;
   WorkPtr work_;
@@ -156,7 +177,7 @@ Checker::Checker(const BackendPtr& backend, std::shared_ptr<Channel> channel, Ba
       gpuPath_(backend, channel_, traits_) {}
 
 WorkPtr Checker::run(const BackendPtr& backend, const Operands& operands,
-                     FunctionRef<WorkPtr()> now, FunctionRef<Start()> later) {
+                     FunctionRef<WorkPtr()> now, FunctionRef<Start(HeldTensors&)> later) {
   if (simulator_ != 0 && simulator_ == threadId()) {
     return now();
   }
@@ -199,6 +220,7 @@ WorkPtr Checker::run(const BackendPtr& backend, const Operands& operands,
 
 CallPtr Checker::describe(const Operands& operands, const Caller& caller, c10::DeviceType device,
                           bool onGpu) {
+  requireWithinLimits(operands);
   return calls_.find(operands, caller, [&] {
     Call call = isNccl(traits_.dialect)
                     ? describeForNccl(operands, traits_.dialect, channel_->members(), index_)

@@ -8,6 +8,7 @@
 #include "c10d/call_cache.hpp"
 #include "c10d/describer.hpp"
 #include "c10d/gpu_path.hpp"
+#include "c10d/held_tensors.hpp"
 #include "runtime/job/job.hpp"
 
 namespace checked_nccl {
@@ -28,7 +29,7 @@ class Checker {
 
   /// `now` makes the call with the caller's arguments. `later` copies them, for a deferred launch.
   WorkPtr run(const BackendPtr& backend, const Operands& operands, FunctionRef<WorkPtr()> now,
-              FunctionRef<Start()> later);
+              FunctionRef<Start(HeldTensors&)> later);
 
   /// For a call that blocks, and has no Work.
   void runBlocking(Op op, std::chrono::milliseconds timeout, FunctionRef<void()> now);

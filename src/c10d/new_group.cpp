@@ -42,12 +42,18 @@ bool NewGroup::open(const std::optional<c10::Device>& gpu, bool ready) {
   }
   for (const auto& [device, name, timeout] : request_.backends) {
     if (!channels_.contains(name)) {
-      // Making a Gloo group waits for all its members anyway. Making an NCCL group does not.
-      const bool blocks = name == "gloo" && !request_.backendsExist;
+      // Making a Gloo group usually waits for all its members anyway. Making an NCCL group does
+      // not.
+      const bool blocks = name == "gloo" && glooBlocks_;
       channels_.emplace(name, openChannel(c10::DeviceTypeName(device, true), timeout, blocks));
     }
   }
   if (!gpu && (request_.isWorld || !awaitsGloo())) {
+    if (!request_.isWorld && !request_.backendsExist && channels_.contains("gloo")) {
+      claimLate(*job_, *request_.store,
+                {request_.name, request_.description, "", members, request_.timeout, true},
+                job_->noteCreation(request_.name, members));
+    }
     return true;
   }
   // A backend cannot be woken while it connects, so the members first agree in another lane.

@@ -51,12 +51,13 @@ class NewGroup {
 
  private:
   std::shared_ptr<Channel> openChannel(const std::string& device, Time timeout, bool checkCreation);
-  bool awaitsGloo() const { return !request_.backendsExist && channels_.contains("gloo"); }
+  bool awaitsGloo() const { return glooBlocks_ && channels_.contains("gloo"); }
   void greet(std::string_view state) const;
 
   const GroupRequest request_;
   const Settings settings_;
   const bool joined_;
+  const bool glooBlocks_ = !request_.backendsExist && !glooConnectsLazily();
   std::shared_ptr<Job> job_;
   std::shared_ptr<Channel> agreement_;  ///< Where the members agree to make it, if they do.
   std::map<std::string, std::shared_ptr<Channel>> channels_;  ///< By the backend's name.

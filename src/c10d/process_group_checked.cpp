@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "core/base/ranks.hpp"
 #include "os/exit_handler.hpp"
 #include "os/workers.hpp"
 
@@ -75,9 +76,10 @@ WorkPtr ProcessGroupChecked::run(Operands operands, Method method, Arguments&...
   (absorb(operands, arguments), ...);
   return checker_->run(
       inner_, operands, [&] { return (*inner_.*method)(arguments...); },
-      [&]() -> Checker::Start {
-        return [method, ... own = arguments](Backend& to, Rank) mutable {
-          return (to.*method)(own...);
+      [&](HeldTensors& held) -> Checker::Start {
+        std::tuple own{held.take(arguments)...};  // Braces keep the order.
+        return [method, own = std::move(own)](Backend& to, Rank) mutable {
+          return std::apply([&](auto&... each) { return (to.*method)(each...); }, own);
         };
       });
 }
@@ -207,7 +209,7 @@ WorkPtr ProcessGroupChecked::ownBarrier(const c10d::BarrierOptions& options, Gpu
   absorb(operands, options);
   return checker_->run(
       inner_, operands, [&] { return start(*inner_, kAnyRank); },
-      [&]() -> Checker::Start { return start; });
+      [&](HeldTensors&) -> Checker::Start { return start; });
 }
 
 void ProcessGroupChecked::monitoredBarrier(const c10d::BarrierOptions& options, bool waitAllRanks) {
@@ -232,20 +234,22 @@ WorkPtr ProcessGroupChecked::recv(Tensors& tensors, int source, int tag) {
 }
 
 WorkPtr ProcessGroupChecked::recvAnysource(Tensors& tensors, int tag) {
-  const auto later = [&]() -> Checker::Start {
-    return [tensors, tag, channel = channel()](Backend& to, Rank sender) mutable {
-      // It must take the very message that was checked, but profiles as what the user asked for.
-      at::RecordFunction event(at::RecordScope::USER_SCOPE);
-      if (event.isActive()) {
-        const std::vector<c10::IValue> inputs(tensors.begin(), tensors.end());
-        event._setAsync();
-        event.before(to.getBackendName() + ":recvAnySource",
-                     c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
-      }
-      const Ranks& members = channel->members();
-      const auto index = std::ranges::find(members, sender) - members.begin();
-      return to.recv(tensors, static_cast<int>(index), tag);
-    };
+  const auto later = [&](HeldTensors& held) -> Checker::Start {
+    return
+        [tensors = held.take(tensors), tag, channel = channel()](Backend& to, Rank sender) mutable {
+          // It must take the very message that was checked, but profiles as what the user asked
+          // for.
+          at::RecordFunction event(at::RecordScope::USER_SCOPE);
+          if (event.isActive()) {
+            const std::vector<c10::IValue> inputs(tensors.begin(), tensors.end());
+            event._setAsync();
+            event.before(to.getBackendName() + ":recvAnySource",
+                         c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
+          }
+          const Ranks& members = channel->members();
+          const auto index = std::ranges::find(members, sender) - members.begin();
+          return to.recv(tensors, static_cast<int>(index), tag);
+        };
   };
   passSettingsInward();
   return checker_->run(
@@ -298,10 +302,6 @@ BackendPtr ProcessGroupChecked::split(const c10::intrusive_ptr<c10d::Store>& sto
   const OptionsPtr own = makeOptions ? makeOptions() : options;
   own->timeout = options->timeout;
   own->group_name = options->group_name;
-  BackendPtr child = inner_->split(store, ranks, own);
-  if (!child) {
-    return nullptr;
-  }
   ChannelSpec spec{.name = options->group_name,
                    .description = descriptionOf(*options),
                    .device = c10::DeviceTypeName(checker_->traits().device, true),
@@ -309,10 +309,35 @@ BackendPtr ProcessGroupChecked::split(const c10::intrusive_ptr<c10d::Store>& sto
   for (const int index : ranks) {
     spec.members.push_back(channel()->members().at(static_cast<std::size_t>(index)));
   }
+  // Gloo's split blocks until the child's members have connected, and cannot be woken.
+  spec.checkCreation = checker_->traits().dialect == Dialect::Gloo && !glooConnectsLazily() &&
+                       contains(ranks, getRank());
+  std::shared_ptr<Channel> childChannel =
+      spec.checkCreation ? channel()->job()->open(spec) : nullptr;
+  BackendPtr child;
+  try {
+    if (childChannel) {
+      const Call call{
+          .op = Op::SplitGroup, .creation = {.child = spec.members}, .site = interpreter().site()};
+      interpreter().unlocked(
+          [&] { childChannel->runBlocking(std::make_shared<const Call>(call), [] {}); });
+    }
+    child = inner_->split(store, ranks, own);
+  } catch (const std::exception& error) {
+    if (childChannel) {
+      const Raised raised{std::string(firstLine(error.what()))};
+      interpreter().unlocked([&] { childChannel->close(raised); });
+    }
+    throw;
+  }
+  if (!child) {
+    return nullptr;
+  }
   BackendTraits traits = checker_->traits();
   traits.owner = nullptr;
   auto checked = c10::make_intrusive<ProcessGroupChecked>(
-      std::move(child), channel()->job()->open(spec), std::move(traits));
+      std::move(child), childChannel ? childChannel : channel()->job()->open(spec),
+      std::move(traits));
   if (const std::optional<at::Device> device = checked->inner_->getBoundDeviceId()) {
     checked->checker_->gpuPath().noteConnected(*device);
   }
@@ -356,8 +381,9 @@ void ProcessGroupChecked::shutdown() {
 }
 
 void ProcessGroupChecked::abort() {
-  const Raised raised = interpreter().raised().value_or(
+  Raised raised = interpreter().raised().value_or(
       Raised{"no exception, but aborted the group", interpreter().site()->stack});
+  raised.handled = false;
   interpreter().unlocked([&] {
     inner_->abort();
     leave(raised, {});

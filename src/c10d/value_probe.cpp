@@ -4,6 +4,8 @@
 #include <cmath>
 #include <map>
 
+#include "c10d/held_tensors.hpp"
+
 namespace checked_nccl {
 namespace {
 
@@ -150,9 +152,9 @@ class ValueProbe::Layout {
 
   /// The shares of a reduce_scatter are sketched together, so each needs weights of its own.
   static Parts salted(Parts parts) {
-    constexpr std::uint64_t kMostTensors = 251;
+    constexpr std::uint64_t kSaltsEach = 251;
     for (Part& part : parts) {
-      part.salt += kMostTensors * static_cast<std::uint64_t>(part.peer);
+      part.salt += kSaltsEach * static_cast<std::uint64_t>(part.peer);
     }
     return parts;
   }
@@ -248,7 +250,24 @@ std::int64_t ValueProbe::version() const {
   return telling ? parts.front().tensor._version() : 0;
 }
 
-void ValueProbe::beforeReturn() {
+void ValueProbe::pin() {
+  for (Parts* parts : {&inputs_, &outputs_}) {
+    at::Tensor original;
+    at::Tensor own;
+    for (Part& part : *parts) {
+      if (!original.is_same(part.tensor)) {
+        original = part.tensor;
+        own = pinned(original);
+      }
+      part.tensor = own;
+    }
+  }
+}
+
+void ValueProbe::beforeReturn(bool inputsCopied) {
+  if (inputsCopied) {  // The program may write to them, and so to an output that lies in one.
+    return;
+  }
   if (async_ && summary_.checks.untouched) {
     atReturn_ = {checksum(inputs_), inPlace_ && !inputs_.empty() ? 0 : checksum(outputs_)};
   }

@@ -22,8 +22,11 @@ class ValueProbe {
   /// The call, marked for a value check.
   const CallPtr& call() const { return summary_.call; }
 
+  /// The call is to outlive its arguments, which the program may point at other memory.
+  void pin();
+
   /// The program is about to go on, although the call has not been launched.
-  void beforeReturn();
+  void beforeReturn(bool inputsCopied);
 
   /// Returns whether the buffers are as they were at `beforeReturn`.
   bool beforeLaunch();

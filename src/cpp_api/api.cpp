@@ -2,7 +2,6 @@
 
 #include <checked_nccl/checked_nccl.hpp>
 #include <cstdlib>
-#include <filesystem>
 #include <nlohmann/json.hpp>
 #include <numeric>
 
@@ -10,6 +9,7 @@
 #include "c10d/store_adapter.hpp"
 #include "core/base/text.hpp"
 #include "cpp_api/sites.hpp"
+#include "os/threads.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -37,13 +37,11 @@ class NativeInterpreter final : public Interpreter {
   /// call.
   std::optional<ThreadSample> sampleThreads() override {
     ThreadSample sample;
-    std::error_code error;
-    for (std::filesystem::directory_iterator task("/proc/self/task", error), end;
-         !error && task != end; task.increment(error)) {
-      const std::int64_t id = std::stoll(task->path().filename());
+    for (const std::int64_t id : threadIds()) {
       sample.threads.push_back({.id = id, .main = id == ::getpid(), .daemon = id != ::getpid()});
     }
-    return error ? std::nullopt : std::optional(sample);
+    addCallbackThreads(sample, callbackThreads());
+    return sample.threads.empty() ? std::nullopt : std::optional(sample);
   }
 
   std::exception_ptr error(const ReportPtr& report) override {

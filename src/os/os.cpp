@@ -1,5 +1,6 @@
 #include "os/os.hpp"
 
+#include <linux/futex.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -41,8 +42,12 @@ std::uintptr_t sleepAddress(std::int64_t thread) {
   file.imbue(std::locale::classic());
   long call = -1;
   std::uintptr_t address = 0;
-  file >> call >> std::hex >> address;
-  return file && call == SYS_futex ? address : 0;
+  std::uintptr_t operation = 0;
+  std::uintptr_t value = 0;
+  std::uintptr_t limit = 0;
+  file >> call >> std::hex >> address >> operation >> value >> limit;
+  const bool resting = call == SYS_futex && (operation & FUTEX_PRIVATE_FLAG) != 0 && limit == 0;
+  return file && resting ? address : 0;
 }
 
 void printLine(const std::string& text) {

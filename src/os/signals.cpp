@@ -42,11 +42,11 @@ void onTermination(int /*signal*/) {
 }
 
 std::atomic<Handler> programsInterruptHandler = nullptr;
-std::atomic<bool> interrupted = false;
+std::atomic<std::uint64_t> interrupts = 0;
 
 void onInterrupt(int signal) {
   programsInterruptHandler.load()(signal);
-  interrupted = true;
+  ++interrupts;
 }
 
 }  // namespace
@@ -69,7 +69,7 @@ void termination::release() {
   }
 }
 
-bool interruption::watch(bool wanted) {
+std::uint64_t interruption::watch(bool wanted) {
   const Handler current = handlerOf(SIGINT);
   if (current == onInterrupt) {
     if (!wanted) {
@@ -79,7 +79,7 @@ bool interruption::watch(bool wanted) {
     programsInterruptHandler = current;
     replaceHandler(SIGINT, onInterrupt);
   }
-  return interrupted.exchange(false);
+  return interrupts;
 }
 
 }  // namespace checked_nccl

@@ -2,6 +2,8 @@
 
 // The two cases in which the runtime touches a signal's handler, each only for a while.
 
+#include <cstdint>
+
 namespace checked_nccl {
 
 /// Launchers answer one rank's death with SIGTERM to the rest, which would end them before they can
@@ -20,8 +22,8 @@ void release();
 /// wait, Ctrl-C is noted on its way to the program's handler.
 namespace interruption {
 
-/// Starts or stops noting. Returns whether Ctrl-C has come since the last call.
-bool watch(bool wanted);
+/// Starts or stops noting. Returns how often Ctrl-C has been noted so far.
+std::uint64_t watch(bool wanted);
 
 }  // namespace interruption
 

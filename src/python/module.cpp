@@ -13,8 +13,10 @@
 #include "c10d/tensor_spec.hpp"
 #include "core/base/text.hpp"
 #include "os/exit_handler.hpp"
+#include "python/blocks.hpp"
 #include "python/python_interpreter.hpp"
 #include "python/sites.hpp"
+#include "runtime/job/claims.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -49,50 +51,67 @@ void configure(const py::object& hidden, const py::str& stdlib, unsigned long ma
 /// Closes every job. Returns whether a call failed without the program ever asking about it.
 bool leave(const py::object& description) {
   const std::optional<Raised> raised = toRaised(description);
+  PythonInterpreter::instance().noteExiting();
   const py::gil_scoped_release released;
   return Job::exitAll(raised);
 }
 
-std::shared_ptr<Context> extendedContext(const py::object& label, bool unchecked,
-                                         const py::object& parameters) {
-  const ContextPtr outer = PythonInterpreter::context();
-  auto context = std::make_shared<Context>(outer ? *outer : Context{});
-  if (!label.is_none()) {
-    context->marks.label += (context->marks.label.empty() ? "" : "/") + text(label);
-  }
-  context->marks.unchecked = context->marks.unchecked || unchecked;
-  for (const py::handle item : parameters) {
-    const auto pair = item.cast<py::tuple>();
-    context->marks.parameters.push_back({text(pair[0]), spell(pair[1].cast<at::Tensor>())});
-  }
-  return context;
+void bindBlocks(py::module_& module) {
+  using Values = std::optional<std::tuple<bool, bool, bool, std::uint64_t>>;
+  py::class_<Block, BlockPtr>(module, "Block")
+      .def(py::init([](const py::object& label, bool unchecked, const Values& values,
+                       const py::object& parameters) {
+        Block block{label.is_none() ? std::nullopt : std::optional(text(label)), unchecked};
+        if (values) {
+          const auto [finite, result, untouched, every] = *values;
+          block.values = {finite, result, untouched, every};
+        }
+        for (const py::handle item : parameters) {
+          const auto pair = item.cast<py::tuple>();
+          block.parameters.push_back({text(pair[0]), spell(pair[1].cast<at::Tensor>())});
+        }
+        return block;
+      }))
+      .def("enter", &enterBlock)
+      .def("leave", &leaveBlock);
 }
 
-void bindContext(py::module_& module) {
-  // NOLINTNEXTLINE(bugprone-unused-raii)
-  py::class_<Context, std::shared_ptr<Context>>(module, "Context");
-  module.def("extended_context", &extendedContext);
-  module.def("context_with_values",
-             [](bool finite, bool result, bool untouched, std::uint64_t every) {
-               std::shared_ptr<Context> context = extendedContext(py::none(), false, py::list());
-               context->values = {finite, result, untouched, every};
-               return context;
-             });
-  module.def("set_loss_is_scaled", [](bool scaled) { lossIsScaled() = scaled; });
-  module.def("swap_context", [](const std::optional<std::shared_ptr<Context>>& context) {
-    const ContextPtr before = PythonInterpreter::context();
-    PythonInterpreter::setContext(context.value_or(nullptr));
-    return std::const_pointer_cast<Context>(before);
-  });
-}
-
-/// Through `sys.stderr`, which notebooks and test runners replace.
+/// Through `sys.stderr` where a notebook or a test runner has replaced it. Python's own would keep
+/// text that it cannot write, and turn the exit status into 120 over it.
 void printInPython(const std::string& line) {
   const py::gil_scoped_acquire gil;
-  if (const py::object stream = py::module_::import("sys").attr("stderr"); !stream.is_none()) {
-    stream.attr("write")(line + "\n");
-    stream.attr("flush")();
+  const py::module_ sys = py::module_::import("sys");
+  const py::object stream = sys.attr("stderr");
+  try {
+    if (!stream.is_none() && stream.is(sys.attr("__stderr__"))) {
+      printLine(line);
+    } else if (!stream.is_none()) {
+      stream.attr("write")(line + "\n");
+      stream.attr("flush")();
+    }
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) {
+      throw;
+    }
   }
+}
+
+/// For a group that has no ranks in the default one. Says so if it cannot be checked.
+bool allHaveChecker(const py::str& name, StorePtr store, Rank self, Rank size,
+                    Milliseconds timeout) {
+  constexpr Time kLongestRoll = std::chrono::seconds(10);
+  const Time patience =
+      std::min({kLongestRoll, Settings::fromEnvironment().stall, clampedTime(timeout) / 2});
+  StoreAdapter adapter(std::move(store));
+  bool all = false;
+  interpreter().unlocked([&] { all = callTheRoll(adapter, self, size, patience); });
+  if (!all) {
+    printInPython(cat("checked_nccl: warning: group \"", printable(text(name)),
+                      "\" is not checked, since not all "
+                      "its members came within ",
+                      seconds(patience), " with CHECKED_NCCL=1"));
+  }
+  return all;
 }
 
 std::unique_ptr<NewGroup> beginGroup(
@@ -161,6 +180,7 @@ void bindJob(py::module_& module) {
 
 void bindChannel(py::module_& module) {
   py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel")
+      .def_property_readonly("job", &Channel::job)
       .def(
           "set_purpose",
           [](const Channel& channel, const py::str& what, const py::str& model, std::string phase) {
@@ -292,7 +312,9 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("report_for",
              [](const py::str& message) { return PythonInterpreter::reportFor(text(message)); });
-  bindContext(module);
+  module.def("set_loss_is_scaled", [](bool scaled) { lossIsScaled() = scaled; });
+  module.def("all_have_checker", &allHaveChecker);
+  bindBlocks(module);
   bindJob(module);
   bindChannel(module);
   bindBackend(module);

@@ -1,13 +1,11 @@
 #include "python/python_interpreter.hpp"
 
-#include <ATen/ThreadLocalPythonObjects.h>
-#include <c10/core/SafePyObject.h>
 #include <torch/csrc/Exceptions.h>
-#include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 #include <deque>
 #include <future>
 #include <map>
@@ -16,20 +14,13 @@
 #include "core/base/text.hpp"
 #include "os/fork_guard.hpp"
 #include "os/mutex.hpp"
+#include "os/threads.hpp"
 #include "os/workers.hpp"
+#include "python/blocks.hpp"
 #include "python/sites.hpp"
 
 namespace checked_nccl {
 namespace {
-
-constexpr const char* kContextKey = "checked_nccl";
-
-/// Autograd copies the objects under `ThreadLocalPythonObjects` to its worker threads.
-struct CarriedContext : c10::SafePyObject {
-  explicit CarriedContext(ContextPtr carried)
-      : SafePyObject(py::none().release().ptr(), getPyInterpreter()), context(std::move(carried)) {}
-  ContextPtr context;
-};
 
 /// torch raises this as our Python class wherever it passes through, `backward()` included.
 struct PythonReportError final : torch::PyTorchError {
@@ -97,8 +88,9 @@ std::optional<Raised> toRaised(const py::handle& description) {
   if (description.is_none()) {
     return std::nullopt;
   }
-  const auto pair = description.cast<py::tuple>();
-  return Raised{utf8(py::str(pair[0]).ptr()), toStack(pair[1])};
+  const auto fields = description.cast<py::tuple>();
+  return Raised{utf8(py::str(fields[0]).ptr()), toStack(fields[1]), fields[2].cast<bool>(),
+                fields[3].cast<bool>()};
 }
 
 PythonInterpreter& PythonInterpreter::instance() {
@@ -108,6 +100,7 @@ PythonInterpreter& PythonInterpreter::instance() {
 
 void PythonInterpreter::configure(Hooks hooks) {
   hooks_ = std::move(hooks);
+  signals_ = py::module_::import("_signal");
   setInterpreter(*this);
 }
 
@@ -119,22 +112,6 @@ std::shared_ptr<void> PythonInterpreter::keep(const py::object& object) {
           Py_DECREF(kept);
         }
       }};
-}
-
-void PythonInterpreter::setContext(ContextPtr context) {
-  at::impl::ThreadLocalPythonObjects::set(
-      kContextKey, context ? std::make_shared<CarriedContext>(context) : nullptr);
-  threadContext() = std::move(context);
-}
-
-ContextPtr PythonInterpreter::context() {
-  using at::impl::ThreadLocalPythonObjects;
-  if (threadContext() || torch::autograd::get_current_graph_task_id() == -1 ||
-      !ThreadLocalPythonObjects::contains(kContextKey)) {
-    return threadContext();
-  }
-  const c10::SafePyObject* carried = ThreadLocalPythonObjects::get(kContextKey).get();
-  return carried != nullptr ? static_cast<const CarriedContext*>(carried)->context : nullptr;
 }
 
 void PythonInterpreter::setPurpose(Id group, Purpose purpose) {
@@ -150,7 +127,7 @@ Caller PythonInterpreter::caller(Id group, Op op, std::string_view dtype, bool o
     return {};
   }
   PythonSite site = currentSite(torch::autograd::get_current_graph_task_id());
-  Caller caller{std::move(site.site), context(), ddpPurpose(group, op, dtype, site)};
+  Caller caller{std::move(site.site), currentContext(), ddpPurpose(group, op, dtype, site)};
   if (site.warmsUp && !onCpu && isTransfer(op)) {
     caller.context = std::make_shared<const Context>(Context{{.unchecked = true}});
   }
@@ -180,18 +157,24 @@ std::optional<Raised> PythonInterpreter::raised() {
   return toRaised(hooks_.currentException());
 }
 
+void PythonInterpreter::parkIfExiting() {
+  // On Gloo it would stay blocked. Woken, it would run Python while that is being taken apart.
+  const bool leftBehind = exiter_ != 0 && exiter_ != threadId() && !thisThread().insideCallback;
+  if (leftBehind) {
+    sleepFor(kForever);
+  }
+}
+
 void PythonInterpreter::checkInterrupt() {
   // Python handles signals on the thread that the process began with.
   if (retired_ || threadId() != ::getpid()) {
     return;
   }
-  // Only Ctrl-C. A handler for any other signal does not expect to run in the middle of a call.
+  // A handler of the program's own stays due until the call returns, as on the plain backend.
   const auto gil = takeGil();
-  if (PyOS_InterruptOccurred() != 0) {
-    PyErr_SetInterrupt();
-    if (PyErr_CheckSignals() != 0) {
-      throw py::error_already_set();
-    }
+  if (interruptRaises() && PyOS_InterruptOccurred() != 0) {
+    PyErr_SetNone(PyExc_KeyboardInterrupt);
+    throw py::error_already_set();
   }
 }
 
@@ -200,8 +183,7 @@ bool PythonInterpreter::interruptRaises() {
     return false;
   }
   const auto gil = takeGil();
-  const py::module_ signal = py::module_::import("signal");
-  return signal.attr("getsignal")(signal.attr("SIGINT")).is(signal.attr("default_int_handler"));
+  return signals_.attr("getsignal")(SIGINT).is(signals_.attr("default_int_handler"));
 }
 
 void PythonInterpreter::unlocked(FunctionRef<void()> work) {
@@ -239,16 +221,27 @@ std::optional<ThreadSample> PythonInterpreter::listThreads() {
   if (retired_) {
     return std::nullopt;
   }
-  const auto gil = takeGil();
+  // Before and after, since work can pass from one thread to another while they are read.
+  const std::vector<std::int64_t> working = callbackThreads();
   try {
-    ThreadSample sample;
+    ThreadSample sample{.knowsDaemons = true};
+    std::optional<py::gil_scoped_acquire> gil(std::in_place);
     for (const py::handle item : hooks_.threads()) {
       const auto thread = item.cast<py::tuple>();
-      sample.threads.push_back({.id = thread[0].cast<std::int64_t>(),
-                                .main = thread[1].cast<bool>(),
-                                .daemon = thread[2].cast<bool>(),
-                                .stack = toStack(thread[3])});
+      const auto id = thread[0].cast<std::int64_t>();
+      const bool resting = sleepAddress(id) != 0;
+      // A pool's idle worker can do only what another thread gives it to do.
+      if (!resting || !thread[4].cast<bool>()) {
+        sample.threads.push_back({.id = id,
+                                  .main = thread[1].cast<bool>(),
+                                  .daemon = thread[2].cast<bool>(),
+                                  .resting = resting,
+                                  .stack = toStack(thread[3])});
+      }
     }
+    gil.reset();
+    addCallbackThreads(sample, working);
+    addCallbackThreads(sample, callbackThreads());
     return sample;
   } catch (const std::exception&) {
     return std::nullopt;

@@ -14,7 +14,7 @@ namespace py = pybind11;
 /// From a list of (file, line, function), innermost first.
 Stack toStack(const py::handle& frames);
 
-/// From None, or (text, frames).
+/// From None, or a `Raised` of _stacks.py.
 std::optional<Raised> toRaised(const py::handle& description);
 
 /// Gives the runtime its view of a Python program.
@@ -32,15 +32,14 @@ class PythonInterpreter final : public Interpreter {
   static PythonInterpreter& instance();
   void configure(Hooks hooks);
 
+  /// The calling thread is closing every job, as the process ends.
+  void noteExiting() { exiter_ = threadId(); }
+
   /// Python is about to shut down, and must not be called again.
   void retire() { retired_ = true; }
 
   /// A reference that any thread may drop, with or without the GIL.
   std::shared_ptr<void> keep(const py::object& object);
-
-  /// Replaces the calling thread's context, also for the backward passes that it starts.
-  static void setContext(ContextPtr context);
-  static ContextPtr context();
 
   /// Marks the calling thread's calls in `group`: those of one forward pass, or those that it makes
   /// inside backward passes from now on.
@@ -52,6 +51,7 @@ class PythonInterpreter final : public Interpreter {
   Caller caller(Id group, Op op, std::string_view dtype, bool onCpu) override;
   std::vector<std::string> nonFiniteGradients(const std::string& model) override;
   std::optional<Raised> raised() override;
+  void parkIfExiting() override;
   void checkInterrupt() override;
   bool interruptRaises() override;
   void unlocked(FunctionRef<void()> work) override;
@@ -62,6 +62,8 @@ class PythonInterpreter final : public Interpreter {
   std::optional<ThreadSample> listThreads();
 
   Hooks hooks_;
+  py::object signals_;  ///< The C module, whose functions run no bytecode, and so no handlers.
+  std::atomic<std::int64_t> exiter_ = 0;
   std::atomic<bool> retired_ = false;
 };
 

@@ -99,7 +99,7 @@ void Channel::tick(Time now) {
   }
   cpu_.tick();
   gpu_.tick();
-  futureWaits_.tick();
+  indirectWaits_.tick(now);
 }
 
 void Channel::beforeDelivery(const ReportPtr& report) {
@@ -131,11 +131,7 @@ void Channel::describe(Status& status) {
   if (const Lane* lane = sequencer_.lane(); lane != nullptr && abortPolicy_.unseenFailure(*lane)) {
     status.stuckBehind = lane->failure().report;
   }
-  for (const Completions::Open* open : futureWaits_.awaited()) {
-    if (auto wait = own.describeWait(open->operation->thread(), open->operation->callId())) {
-      status.waits.push_back(std::move(*wait));
-    }
-  }
+  indirectWaits_.describe(status);
   for (std::size_t i = 0; i < std::min(queue_.entries().size(), kMostListed); ++i) {
     const GpuQueue::Entry& entry = queue_.entries()[i];
     if (auto wait = entry.launch != 0 ? own.describeWait(0, entry.call) : std::nullopt) {
@@ -146,19 +142,21 @@ void Channel::describe(Status& status) {
   }
 }
 
-Channel::Closed Channel::close(const std::optional<Raised>& raised, Stack at) {
+Channel::Closed Channel::close(std::optional<Raised> raised, Stack at) {
   if (monitor().inherited()) {
     return {.backendBusy = true};
   }
   return monitor().run([&](Lock& lock) {
+    // A program that has given up waiting for a call must not be made to wait for it here.
+    if (raised && raised->handled && !cpu_.hasGivenUp()) {
+      raised.reset();
+    }
     if (!raised) {
       connection_.beforeLeaving(lock);
       cpu_.awaitCallbacks(lock);
     }
     if (Lane* lane = sequencer_.lane()) {
-      if (raised) {
-        monitor().node().own().noteRaised(raised);
-      }
+      monitor().node().own().noteRaised(raised);
       lane->beginClose(std::move(at), monotonicNow());
       for (const GpuQueue::Entry& entry : queue_.entries()) {
         if (entry.launch == 0) {  // Its batch was never ended, so it will never run.

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "runtime/channel/abort_policy.hpp"
-#include "runtime/channel/future_waits.hpp"
 #include "runtime/channel/gpu_launcher.hpp"
+#include "runtime/channel/indirect_waits.hpp"
 #include "runtime/channel/late_connection.hpp"
 
 namespace checked_nccl {
@@ -21,6 +21,7 @@ class Channel final : public LaneListener {
   Id group() const { return group_; }
 
   Completions& cpu() { return cpu_; }
+  IndirectWaits& indirectWaits() { return indirectWaits_; }
   GpuLauncher& gpu() { return gpu_; }
   LateConnection& connection() { return connection_; }
 
@@ -51,15 +52,18 @@ class Channel final : public LaneListener {
     ReportPtr unseen;          ///< One of this rank's calls failed, and the program never asked.
   };
 
-  /// Finishes this rank's share of the calls in flight, and leaves the lane. Given `raised`, it
-  /// abandons the calls that have not started.
-  Closed close(const std::optional<Raised>& raised, Stack at = {});
+  /// Finishes this rank's share of the calls in flight, and leaves the lane. Given an exception
+  /// that the program has not handled, it abandons the calls that have not started.
+  Closed close(std::optional<Raised> raised, Stack at = {});
 
  private:
   void handle(const Event& event) override;
   void afterEvents() override { sequencer_.launchSoon(); }
   void tick(Time now) override;
   void describe(Status& status) override;
+  bool hasFutureAt(std::uintptr_t address) const override {
+    return indirectWaits_.hasFutureAt(address);
+  }
   void beforeDelivery(const ReportPtr& report) override;
   void failLaunchesFrom(std::uint64_t launch, const ReportPtr& report) override;
 
@@ -72,7 +76,7 @@ class Channel final : public LaneListener {
   const Id group_;
   Sequencer sequencer_;
   Completions cpu_{sequencer_};
-  FutureWaits futureWaits_{cpu_};
+  IndirectWaits indirectWaits_{sequencer_, cpu_};
   GpuQueue queue_;
   GpuLauncher gpu_{sequencer_, queue_};
   AbortPolicy abortPolicy_{monitor(), queue_};

@@ -19,7 +19,15 @@ auto raiseFlag(bool& flag) {
 }  // namespace
 
 void Completions::follow(const CallId& id, const OperationPtr& operation) {
+  constexpr std::size_t kMostStale = 16;
   operation->begin(id, threadId());
+  if (callers_.size() > open_.size() + kMostStale) {
+    callers_.clear();
+    for (const auto& entry : open_) {
+      callers_.insert(entry.second.operation->thread());
+    }
+  }
+  callers_.insert(threadId());
   open_.emplace(id, Open{operation});
 }
 
@@ -88,8 +96,16 @@ OperationPtr Completions::submit(CallPtr call, Attempt& attempt, LaunchPolicy po
 
 bool Completions::wait(Operation& operation, std::optional<Time> limit) {
   return operation.stage() == Stage::Succeeded || sequencer_.monitor().run([&](Lock& lock) {
-    if (!sequencer_.await(lock, operation.callId(), limit.value_or(kForever), true,
-                          [&] { return operation.ended(); })) {
+    const CallId& id = operation.callId();
+    if (Lane* lane = sequencer_.lane();
+        lane != nullptr && id.transfer && limit > lane->spec().timeout) {
+      lane->mailbox().setTimeout(id.number, std::min(*limit, lane->spec().longestTimeout));
+      limit.reset();
+    }
+    const boost::scope::defer_guard note([&] { givenUp_ = operation.ended() ? givenUp_ : id; });
+    sequencer_.await(lock, id, limit.value_or(kForever), true,
+                     [&] { return operation.ended() || operation.waitAborted(); });
+    if (!operation.ended()) {
       return false;
     }
     if (operation.report()) {
@@ -102,15 +118,22 @@ bool Completions::wait(Operation& operation, std::optional<Time> limit) {
   });
 }
 
+void Completions::abortWait(Operation& operation) {
+  sequencer_.monitor().run([&](Lock&) {
+    operation.abortWait();
+    sequencer_.notify();
+  });
+}
+
 void Completions::awaitOwnCalls() {
   const auto own = [](const auto& entry) {
     return !entry.first.transfer && entry.second.operation->thread() == threadId();
   };
   sequencer_.monitor().run([&](Lock& lock) {
-    for (auto open = std::ranges::find_if(open_, own); open != open_.end();
-         open = std::ranges::find_if(open_, own)) {
+    for (auto open = std::ranges::find_if(open_, own); open != open_.end();) {
       const CallId id = open->first;
       sequencer_.await(lock, id, kForever, true, [&] { return !open_.contains(id); });
+      open = std::find_if(open_.upper_bound(id), open_.end(), own);
     }
   });
 }
@@ -119,10 +142,13 @@ void Completions::awaitCallbacks(Lock& lock) {
   const auto hasFuture = [](const auto& entry) {
     return !entry.first.transfer && !entry.second.operation->future().empty();
   };
+  CallId from;
   for (Time since = monotonicNow(); sequencer_.sound() && !thisThread().insideCallback;) {
     const Time left = since + sequencer_.lane()->spec().timeout - monotonicNow();
-    if (const auto found = std::ranges::find_if(open_, hasFuture); found != open_.end()) {
-      const CallId id = found->first;
+    auto found = std::find_if(open_.lower_bound(from), open_.end(), hasFuture);
+    found = found != open_.end() ? found : std::ranges::find_if(open_, hasFuture);
+    if (found != open_.end()) {
+      const CallId id = from = found->first;
       sequencer_.await(lock, id, kForever, true,
                        [&] { return !sequencer_.sound() || !open_.contains(id); });
       since = monotonicNow();
@@ -231,9 +257,13 @@ void Completions::handle(const Event& event) {
 void Completions::fail(const CallId& id, const ReportPtr& report) {
   Operation& operation = *open_.at(id).operation;
   sequencer_.order().remove(id);
-  operation.fail(report, report                     ? interpreter().error(report)
-                         : operation.backendError() ? operation.backendError()
-                                                    : Sequencer::destroyedError());
+  const bool unsent = id.transfer && sequencer_.lane() != nullptr && !sequencer_.lane()->closing();
+  operation.fail(
+      report, report                     ? interpreter().error(report)
+              : operation.backendError() ? operation.backendError()
+              : unsent ? std::make_exception_ptr(std::runtime_error(
+                             "checked_nccl: the ranks that could have sent this message have left"))
+                       : Sequencer::destroyedError());
   settleLater(std::move(open_.extract(id).mapped().operation));
   sequencer_.notify();
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "runtime/channel/operation.hpp"
 #include "runtime/channel/sequencer.hpp"
 
@@ -28,8 +30,10 @@ class Completions {
   OperationPtr submit(CallPtr call, Attempt& attempt, LaunchPolicy policy, bool blocking,
                       std::optional<Time> timeout);
 
-  /// Throws the operation's error. Returns false if it has not ended within `limit`.
+  /// Throws the operation's error. Returns false if it has not ended within `limit`, or if the wait
+  /// is aborted. For a message, a `limit` beyond the lane's timeout replaces that, as on Gloo.
   bool wait(Operation& operation, std::optional<Time> limit = std::nullopt);
+  void abortWait(Operation& operation);
 
   /// Waits for the collectives that this thread has made and not waited for.
   void awaitOwnCalls();
@@ -47,6 +51,10 @@ class Completions {
   void awaitCallbacks(Lock& lock);
 
   const std::map<CallId, Open>& open() const { return open_; }
+  const std::set<std::int64_t>& callers() const { return callers_; }
+
+  /// Whether a wait for a call that is still open has timed out or been interrupted.
+  bool hasGivenUp() const { return givenUp_ && open_.contains(*givenUp_); }
   bool backendBusy() const { return inBackend_ != 0; }
 
  private:
@@ -59,7 +67,9 @@ class Completions {
   bool settle(Lock& lock, Operation& operation, bool mayBlock);
 
   Sequencer& sequencer_;
-  std::map<CallId, Open> open_;         ///< Operations in the stages before Settling.
+  std::map<CallId, Open> open_;     ///< Operations in the stages before Settling.
+  std::set<std::int64_t> callers_;  ///< The threads that made them, and perhaps a few more.
+  std::optional<CallId> givenUp_;
   std::deque<OperationPtr> unsettled_;  ///< Operations whose callbacks wait for a worker.
   std::size_t settling_ = 0;            ///< Those, and the ones whose callbacks are running.
   std::size_t settlers_ = 0;            ///< Workers that serve `unsettled_`.

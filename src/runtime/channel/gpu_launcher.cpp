@@ -89,12 +89,22 @@ void GpuLauncher::endBatch(Launch launch) {
 void GpuLauncher::replay(std::span<const Replayed> calls, Launch launch) {
   GpuLauncher& first = *calls.front().launcher;
   Monitor& monitor = first.sequencer_.monitor();
+  const auto inFirstJob = [&](const Replayed& own) {
+    return &own.launcher->sequencer_.monitor() == &monitor;
+  };
+  if (!std::ranges::all_of(calls,
+                           inFirstJob)) {  // Each job checks its share around the one launch.
+    std::vector<Replayed> sorted(calls.begin(), calls.end());
+    const std::span<const Replayed> others = std::ranges::stable_partition(sorted, inFirstJob);
+    return replay(std::span(sorted).first(sorted.size() - others.size()), [&] {
+      GpuLaunch launched;
+      replay(others, [&] { return launched = launch(); });
+      return launched;
+    });
+  }
   monitor.run([&](Lock& lock) {
     std::map<GpuLauncher*, std::size_t> counts;
     for (const auto& [launcher, call] : calls) {
-      if (&launcher->sequencer_.monitor() != &monitor) {  // A process has one job at a time.
-        std::rethrow_exception(Sequencer::destroyedError());
-      }
       launcher->sequencer_.raiseIfClosing(lock);
       ++counts[launcher.get()];
     }

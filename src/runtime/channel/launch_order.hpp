@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <set>
 
 #include "core/base/check.hpp"
 #include "core/base/ring_buffer.hpp"
@@ -29,10 +30,11 @@ class LaunchOrder {
   /// The call will not be launched.
   void remove(const CallId& id) {
     if (id.transfer) {
-      std::erase(transfers_, id.number);
+      removedTransfers_.insert(id.number);
     } else if (const auto found = find(id.number); found != collectives_.end()) {
-      collectives_.erase(found);
+      found->removed = true;
     }
+    skipRemoved();
   }
 
   void noteAgreed(Seq seq) { agreed_ = seq + 1; }
@@ -64,6 +66,7 @@ class LaunchOrder {
   void beginLaunch(const CallId& id) {
     INVARIANT(id.transfer ? !launching_ && transfers_.front() == id.number : isNext(id.number));
     id.transfer ? transfers_.pop_front() : collectives_.pop_front();
+    skipRemoved();
     launching_ = true;
   }
   void endLaunch() { launching_ = false; }
@@ -72,7 +75,22 @@ class LaunchOrder {
   struct Collective {
     Seq seq;
     bool deferred = false;
+    bool removed = false;
   };
+
+  /// Calls leave only at the front, so that failing all of them takes linear time.
+  void skipRemoved() {
+    while (!collectives_.empty() && collectives_.front().removed) {
+      collectives_.pop_front();
+    }
+    while (!removedTransfers_.empty() && !transfers_.empty() &&
+           removedTransfers_.erase(transfers_.front()) != 0) {
+      transfers_.pop_front();
+    }
+    if (transfers_.empty()) {
+      removedTransfers_.clear();
+    }
+  }
 
   RingBuffer<Collective>::iterator find(Seq seq) {
     const auto found = std::ranges::lower_bound(collectives_, seq, {}, &Collective::seq);
@@ -81,6 +99,7 @@ class LaunchOrder {
 
   RingBuffer<Collective> collectives_;
   std::deque<Seq> transfers_;
+  std::set<Seq> removedTransfers_;
   Seq agreed_ = 0;
   Seq allowed_ = 0;
   bool launching_ = false;

@@ -46,7 +46,13 @@ class Operation {
   /// The memory of the future that the program has taken, if it has. Must not block.
   virtual std::span<const std::byte> future() const = 0;
 
-  /// Ends that future with an error, so that its waiter sees Ctrl-C. The call itself goes on.
+  /// The same for the future of its outcome, which has no tensors.
+  virtual std::span<const std::byte> resultFuture() const { return {}; }
+
+  /// Whether an address lies in any future of that type. Must not block.
+  virtual bool liesInSomeFuture(std::uintptr_t /*address*/) const { return false; }
+
+  /// Ends its futures with an error, so that a waiter sees Ctrl-C. The call itself goes on.
   virtual void interrupt() {}
 
   /// For a value-checked call that has returned without an error: reads its result, which is slow.
@@ -60,6 +66,19 @@ class Operation {
   /// Both are valid once `ended`. The report is null unless the error was made from one.
   const std::exception_ptr& error() const { return error_; }
   const ReportPtr& report() const { return report_; }
+
+  /// The last two times at which the program found that it had not ended, and on which thread.
+  struct Polls {
+    std::atomic<Time> previous{};
+    std::atomic<Time> last{};
+    std::atomic<std::int64_t> thread = 0;
+  };
+  Polls& polls() { return polls_; }
+
+  /// Makes the present or the next wait for it return, as Gloo's `abort` does for a message.
+  void abortWait() { waitAborted_ = true; }
+  bool waitAborted() const { return waitAborted_; }
+  bool takeWaitAborted() { return waitAborted_.exchange(false); }
 
   // The rest needs the job's lock.
 
@@ -88,6 +107,8 @@ class Operation {
   CallId id_;
   std::int64_t thread_ = 0;
   std::atomic<Stage> stage_ = Stage::Posted;
+  Polls polls_;
+  std::atomic<bool> waitAborted_ = false;
   std::exception_ptr backendError_;
   std::exception_ptr error_;
   ReportPtr report_;

@@ -69,11 +69,11 @@ std::shared_ptr<Channel> Job::open(const ChannelSpec& spec) {
     // torch reuses some names once their groups are destroyed.
     const std::uint64_t count = timesOpened_[hashOf(spec.name, spec.members, spec.device)]++;
     const Id group = hashOf(meeting_.id, spec.name, spec.members, count);
-    Lane& lane =
-        monitor_.node().open({hashOf(group, spec.device), group, shownName(spec), spec.members,
-                              std::min(spec.timeout, settings().longestTimeout),
-                              spec.checkCreation ? spec.name : "", spec.device},
-                             monotonicNow());
+    Lane& lane = monitor_.node().open(
+        {hashOf(group, spec.device), group, shownName(spec), spec.members,
+         std::min(spec.timeout, settings().longestTimeout), spec.checkCreation ? spec.name : "",
+         spec.device, settings().longestTimeout},
+        monotonicNow());
     auto channel = std::make_shared<Channel>(shared_from_this(), monitor_, lane, spec.timeout);
     monitor_.add(lane, channel);
     return channel;

@@ -63,6 +63,7 @@ class Job final : public std::enable_shared_from_this<Job> {
     return monitor_.run([&](Lock&) { return monitor_.trace("request"); });
   }
   std::string stats();
+  OpenFutures& futures() { return monitor_.futures(); }
   Network::Footprint footprint() { return monitor_.network().footprint(); }
 
   void setModel(ModelState model);

@@ -163,6 +163,7 @@ void Monitor::send(Rank to, const Message& message) {
 void Monitor::complete(Status& status) {
   status.holdsAborts = node_.abortBarrier().holdsAborts();
   status.stuckBehind = aborts_.cause();
+  status.busy = status.busy || futures_.anyElsewhere();
   for (const auto& [id, listener] : listeners_) {
     listener->describe(status);
   }

@@ -5,6 +5,7 @@
 #include "runtime/monitor/debug_log.hpp"
 #include "runtime/monitor/process_exit.hpp"
 #include "runtime/monitor/thread_sampler.hpp"
+#include "runtime/process/open_futures.hpp"
 #include "runtime/process/settings.hpp"
 
 namespace checked_nccl {
@@ -44,6 +45,9 @@ class LaneListener : public std::enable_shared_from_this<LaneListener> {
   virtual void tick(Time now) = 0;
   virtual void describe(Status& status) = 0;
 
+  /// Whether the address lies in the future of one of the lane's open calls.
+  virtual bool hasFutureAt(std::uintptr_t address) const = 0;
+
   /// The program is about to be given this report.
   virtual void beforeDelivery(const ReportPtr& report) = 0;
 
@@ -65,6 +69,7 @@ class Monitor final : private Environment {
   Rank rank() { return node_.peers().self(); }
   Mutex& mutex() { return mutex_; }
   Network& network() { return network_; }
+  OpenFutures& futures() { return futures_; }
 
   /// Whether this is a forked child of the process that made the job.
   bool inherited() const;
@@ -163,6 +168,7 @@ class Monitor final : private Environment {
   std::map<Id, std::shared_ptr<LaneListener>> listeners_;
   Reporter reporter_{settings_.reportDir};
   ThreadSampler sampler_;
+  OpenFutures futures_;
   AbortQueue aborts_;
   ProcessExit exit_{node_, reporter_};
   std::uint64_t firstMeeting_ = 0;

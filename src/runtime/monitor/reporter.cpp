@@ -36,6 +36,18 @@ std::error_code writeAtomically(const fs::path& target, const std::string& text)
   return error;
 }
 
+/// Whoever watches the folder keeps a seal in it. Taking its permissions away needs no space.
+void breakSeals(const fs::path& folder) {
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    if (std::error_code ignored;
+        entry->path().filename().string().starts_with(".seal-") && !entry->is_symlink(ignored)) {
+      fs::permissions(entry->path(), fs::perms::none, ignored);
+    }
+  }
+}
+
 }  // namespace
 
 std::string saveTraceFile(const std::string& folder, const TraceFile& trace) {
@@ -46,20 +58,25 @@ std::string saveTraceFile(const std::string& folder, const TraceFile& trace) {
   return path.string();
 }
 
-void Reporter::write(std::string name, std::string text, bool isTrace) {
+void Reporter::write(std::string name, std::string text, ReportPtr report) {
   if (folder_.empty()) {
     return;
   }
-  auto task = [folder = folder_, name = std::move(name), text = std::move(text), isTrace,
-               complained = complained_] {
+  auto task = [folder = folder_, name = std::move(name), text = std::move(text),
+               report = std::move(report), complained = complained_] {
     // Every rank writes the same report under the same name, so a shared folder ends with one file.
     std::error_code error;
-    if (isTrace || !fs::exists(fs::path(folder) / name, error)) {
+    if (!report || !fs::exists(fs::path(folder) / name, error)) {
       error = writeAtomically(fs::path(folder) / name, text);
     }
-    if (error && !std::exchange(*complained, true)) {
-      printLine(cat("checked_nccl: warning: cannot write the ", isTrace ? "trace" : "report",
-                    " to CHECKED_NCCL_REPORT_DIR=", printable(folder), ": ", error.message()));
+    const bool lost = error && report && !report->warning;
+    if (lost) {
+      breakSeals(folder);
+    }
+    if (error && (!std::exchange(*complained, true) || lost)) {
+      printLine(cat("checked_nccl: warning: cannot write the ", report ? "report" : "trace",
+                    " to CHECKED_NCCL_REPORT_DIR=", printable(folder), ": ", error.message(),
+                    lost ? cat(". The error was: ", firstLine(report->text)) : ""));
     }
   };
   files_.run(std::move(task), kOutputPatience);
@@ -69,7 +86,7 @@ Reporter::Record& Reporter::record(const ReportPtr& report) {
   const auto [found, fresh] = records_.try_emplace(report->id, Record{report});
   if (fresh) {
     saved_.push_back(report->id);
-    write(cat("report-", std::hex, report->id, ".json"), report->json, false);
+    write(cat("report-", std::hex, report->id, ".json"), report->json, report);
   }
   return found->second;
 }

@@ -32,7 +32,7 @@ class Reporter {
 
   /// Writes a file, if there is a report folder. A failure to do so is printed, never thrown.
   void save(const ReportPtr& report) { record(report); }
-  void save(TraceFile trace) { write(std::move(trace.name), std::move(trace.json), true); }
+  void save(TraceFile trace) { write(std::move(trace.name), std::move(trace.json), nullptr); }
 
   /// The ids of the saved reports, oldest first.
   const std::vector<std::uint64_t>& saved() const { return saved_; }
@@ -60,7 +60,8 @@ class Reporter {
   };
 
   Record& record(const ReportPtr& report);
-  void write(std::string name, std::string text, bool isTrace);
+  /// `report` is null for a trace.
+  void write(std::string name, std::string text, ReportPtr report);
 
   const std::string folder_;
   std::map<std::uint64_t, Record> records_;

@@ -64,7 +64,11 @@ class Interpreter {
   /// The exception that the calling thread is unwinding or handling.
   virtual std::optional<Raised> raised() { return std::nullopt; }
 
-  /// Throws if the user has pressed Ctrl-C.
+  /// A wait has failed because its group was closed. If that was for the end of the process, the
+  /// thread is one that the program has left behind, and this never returns.
+  virtual void parkIfExiting() {}
+
+  /// Throws if the user has pressed Ctrl-C, and the program has no handler of its own for that.
   virtual void checkInterrupt() {}
 
   /// Whether Ctrl-C is meant to end the program, which has no handler of its own for it.

@@ -1,0 +1,78 @@
+#include "os/threads.hpp"
+
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+#include <fstream>
+
+#include "core/base/text.hpp"
+#include "os/os.hpp"
+
+namespace checked_nccl {
+namespace {
+
+bool copyFrom(std::uintptr_t address, void* copy, std::size_t size) {
+  const iovec to{copy, size};
+  const iovec from{reinterpret_cast<void*>(address), size};  // NOLINT(performance-no-int-to-ptr)
+  return std::cmp_equal(::process_vm_readv(::getpid(), &to, 1, &from, 1, 0), size);
+}
+
+/// 0 if it cannot be read.
+std::uintptr_t wordAt(std::uintptr_t address) {
+  std::uintptr_t word = 0;
+  return copyFrom(address, &word, sizeof word) ? word : 0;
+}
+
+}  // namespace
+
+std::vector<std::int64_t> threadIds() {
+  std::vector<std::int64_t> ids;
+  std::error_code error;
+  for (std::filesystem::directory_iterator task("/proc/self/task", error), end;
+       !error && task != end; task.increment(error)) {
+    ids.push_back(std::stoll(task->path().filename()));
+  }
+  return error ? std::vector<std::int64_t>{} : ids;
+}
+
+std::vector<std::int64_t> callbackThreads() {
+  constexpr std::array kNames = {"pt_gloo_runloop", "pt_thread_pool", "TP_UV_loop"};
+  std::vector<std::int64_t> ids = threadIds();
+  std::erase_if(ids, [&](std::int64_t id) {
+    std::string name;
+    std::ifstream(cat("/proc/self/task/", id, "/comm")) >> name;
+    return std::ranges::count(kNames, name) == 0 || sleepAddress(id) != 0 ||
+           !std::ifstream(cat("/proc/self/task/", id, "/syscall"));
+  });
+  return ids;
+}
+
+void addCallbackThreads(ThreadSample& sample, const std::vector<std::int64_t>& ids) {
+  for (const std::int64_t id : ids) {
+    const auto known = std::ranges::find(sample.threads, id, &ThreadState::id);
+    (known != sample.threads.end() ? *known : sample.threads.emplace_back(ThreadState{.id = id}))
+        .daemon = false;
+  }
+}
+
+// Each library can have its own table of virtual functions for a type, so this goes by the name.
+// An object starts with a pointer into that table, just after the address of its type_info, whose
+// second word points to the name.
+bool liesWithin(std::uintptr_t address, const std::type_info& type, std::size_t size) {
+  constexpr std::size_t kWord = sizeof(std::uintptr_t);
+  const std::string_view wanted(type.name());
+  std::string name(wanted.size() + 1, '?');
+  for (std::uintptr_t start = address / kWord * kWord; address - start < size; start -= kWord) {
+    const std::uintptr_t text = wordAt(wordAt(wordAt(start) - kWord) + kWord);
+    if (copyFrom(text, name.data(), name.size()) && name.back() == '\0' &&
+        name.starts_with(wanted)) {
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace checked_nccl

@@ -1,0 +1,27 @@
+#pragma once
+
+// What the kernel can tell of this process's other threads.
+
+#include <cstdint>
+#include <typeinfo>
+#include <vector>
+
+#include "core/protocol/status.hpp"
+
+namespace checked_nccl {
+
+/// Empty if they cannot be listed.
+std::vector<std::int64_t> threadIds();
+
+/// torch's own threads that are at work, and so may yet run a callback of the program's: those of
+/// any Gloo group, checked or not, of its task pools, and of RPC.
+std::vector<std::int64_t> callbackThreads();
+
+/// Adds those to a sample, as threads that may make calls.
+void addCallbackThreads(ThreadSample& sample, const std::vector<std::int64_t>& ids);
+
+/// Whether an address lies in an object of a polymorphic type that is `size` bytes long. Any
+/// address is safe to ask about.
+bool liesWithin(std::uintptr_t address, const std::type_info& type, std::size_t size);
+
+}  // namespace checked_nccl

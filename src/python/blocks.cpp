@@ -1,0 +1,154 @@
+#include "python/blocks.hpp"
+
+#include <ATen/ThreadLocalPythonObjects.h>
+#include <c10/core/SafePyObject.h>
+#include <torch/csrc/PyInterpreter.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <atomic>
+
+namespace checked_nccl {
+namespace {
+
+namespace py = pybind11;
+using at::impl::ThreadLocalPythonObjects;
+
+constexpr const char* kOriginKey = "checked_nccl";
+
+/// The value of the context variable. It is never changed, since tasks share it.
+struct OpenBlocks {
+  std::vector<BlockPtr> blocks;
+  ContextPtr context;
+};
+
+/// Made with the first block, and kept for the life of the process.
+std::atomic<PyObject*> blocksVariable = nullptr;
+
+/// Autograd copies this to its worker threads. It names the thread that waits in `backward()`,
+/// which is then in the right task.
+struct Origin : c10::SafePyObject {
+  explicit Origin(std::uint64_t id)
+      : SafePyObject(py::none().release().ptr(), getPyInterpreter()), thread(id) {}
+  std::uint64_t thread;
+};
+
+/// What a thread last found, and the two numbers that say whether it still holds.
+struct Remembered {
+  std::optional<std::pair<std::uint64_t, std::uint64_t>> key;
+  ContextPtr context;
+
+  template <typename Find>
+  const ContextPtr& get(std::uint64_t first, std::uint64_t second, Find find) {
+    if (key != std::pair(first, second)) {
+      const py::gil_scoped_acquire gil;
+      context = find();
+      key = {first, second};
+    }
+    return context;
+  }
+};
+
+thread_local Remembered ownContext;
+thread_local long blocksOnThread = 0;
+
+/// Null if the thread's task is in no block.
+const OpenBlocks* blocksOf(const PyThreadState* thread) {
+  PyObject* variable = blocksVariable;
+  if (thread->context == nullptr || PySequence_Contains(thread->context, variable) != 1) {
+    return nullptr;
+  }
+  const py::capsule value = py::handle(thread->context)[py::handle(variable)];
+  const auto* open = value.get_pointer<OpenBlocks>();
+  return open->blocks.empty() ? nullptr : open;
+}
+
+ContextPtr contextOf(const PyThreadState* thread) {
+  const OpenBlocks* open = thread != nullptr ? blocksOf(thread) : nullptr;
+  return open != nullptr ? open->context : nullptr;
+}
+
+/// The context outside all of this thread's blocks: that of a callback, or of a backward pass.
+ContextPtr outerContext() {
+  const int pass = torch::autograd::get_current_graph_task_id();
+  if (threadContext() || pass == -1 || !ThreadLocalPythonObjects::contains(kOriginKey)) {
+    return threadContext();
+  }
+  const auto* origin = static_cast<const Origin*>(ThreadLocalPythonObjects::get(kOriginKey).get());
+  const PyThreadState* own = PyGILState_GetThisThreadState();
+  if (origin == nullptr || (own != nullptr && own->id == origin->thread)) {
+    return nullptr;
+  }
+  thread_local Remembered carried;
+  return carried.get(origin->thread, static_cast<std::uint64_t>(pass), [&] {
+    PyThreadState* thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
+    while (thread != nullptr && thread->id != origin->thread) {
+      thread = PyThreadState_Next(thread);
+    }
+    return contextOf(thread);
+  });
+}
+
+std::vector<BlockPtr> ownBlocks() {
+  const OpenBlocks* open = blocksOf(PyThreadState_Get());
+  return open != nullptr ? open->blocks : std::vector<BlockPtr>{};
+}
+
+void setBlocks(std::vector<BlockPtr> blocks) {
+  const ContextPtr outer = outerContext();
+  Context context = outer ? *outer : Context{};
+  for (const BlockPtr& block : blocks) {
+    Marks& marks = context.marks;
+    marks.label += block->label ? (marks.label.empty() ? "" : "/") + *block->label : "";
+    marks.unchecked = marks.unchecked || block->unchecked;
+    std::ranges::copy(block->parameters, std::back_inserter(marks.parameters));
+    context.values = block->values ? block->values : context.values;
+  }
+  const py::capsule value(
+      new OpenBlocks{std::move(blocks), std::make_shared<const Context>(std::move(context))},
+      [](void* open) { delete static_cast<OpenBlocks*>(open); });
+  if (!py::reinterpret_steal<py::object>(PyContextVar_Set(blocksVariable, value.ptr()))) {
+    throw py::error_already_set();
+  }
+  ownContext = {};
+}
+
+}  // namespace
+
+void enterBlock(const BlockPtr& block) {
+  if (blocksVariable == nullptr) {
+    blocksVariable = PyContextVar_New("checked_nccl", nullptr);
+  }
+  std::vector<BlockPtr> blocks = ownBlocks();
+  blocks.push_back(block);
+  setBlocks(std::move(blocks));
+  ++blocksOnThread;
+  ThreadLocalPythonObjects::set(kOriginKey, std::make_shared<Origin>(PyThreadState_Get()->id));
+}
+
+void leaveBlock(const BlockPtr& block) {
+  std::vector<BlockPtr> blocks = ownBlocks();
+  if (std::erase(blocks, block) != 0) {
+    setBlocks(std::move(blocks));
+  }
+  // Dropping it at the thread's end would take the GIL, which may be gone by then.
+  if (blocksOnThread > 0 && --blocksOnThread == 0) {
+    ThreadLocalPythonObjects::set(kOriginKey, nullptr);
+  }
+}
+
+ContextPtr currentContext() {
+  if (blocksVariable == nullptr) {
+    return threadContext();
+  }
+  // Only its own thread changes a thread's context, and each change of task counts in the version.
+  const PyThreadState* thread = PyGILState_GetThisThreadState();
+  if (thread != nullptr && thread->context != nullptr) {
+    if (const ContextPtr& own =
+            ownContext.get(thread->id, thread->context_ver, [&] { return contextOf(thread); })) {
+      return own;
+    }
+  }
+  return outerContext();
+}
+
+}  // namespace checked_nccl

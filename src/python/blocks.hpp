@@ -1,0 +1,29 @@
+#pragma once
+
+// The `with` blocks of label, unchecked and check_values. They are kept in a context variable, and
+// so follow an asyncio task as well as a thread.
+
+#include <pybind11/pybind11.h>
+
+#include "runtime/process/interpreter.hpp"
+
+namespace checked_nccl {
+
+/// What one block adds to the context of the calls inside it.
+struct Block {
+  std::optional<std::string> label;
+  bool unchecked = false;
+  std::vector<Parameter> parameters;
+  std::optional<ValueChecks> values;
+};
+using BlockPtr = std::shared_ptr<Block>;
+
+/// These need the GIL. Blocks may end in any order, as those of generators do.
+void enterBlock(const BlockPtr& block);
+void leaveBlock(const BlockPtr& block);
+
+/// The context of a call that this thread makes now. It takes the GIL only if the thread has
+/// changed tasks since it last asked, and never in a program that has no blocks.
+ContextPtr currentContext();
+
+}  // namespace checked_nccl

@@ -1,0 +1,185 @@
+#include "runtime/channel/indirect_waits.hpp"
+
+#include <unistd.h>
+
+#include "os/signals.hpp"
+
+namespace checked_nccl {
+namespace {
+
+bool holds(std::span<const std::byte> memory, std::uintptr_t address) {
+  return address - reinterpret_cast<std::uintptr_t>(memory.data()) < memory.size();
+}
+
+bool hasFutureAround(const Operation& operation, std::uintptr_t address) {
+  return holds(operation.future(), address) || holds(operation.resultFuture(), address);
+}
+
+/// Of many calls, the oldest collective and the oldest message to and from each peer stand for all.
+class Representatives {
+ public:
+  explicit Representatives(const Lane& lane) : lane_(lane) {}
+
+  bool admit(const CallId& id) {
+    const CallPtr call = id.transfer ? lane_.call(id) : nullptr;
+    return seen_.emplace(call ? call->op : Op::Barrier, call ? call->peer : kAnyRank).second;
+  }
+
+ private:
+  const Lane& lane_;
+  std::set<std::pair<Op, Rank>> seen_;
+};
+
+}  // namespace
+
+void IndirectWaits::notePoll(Operation& operation) {
+  Operation::Polls& polls = operation.polls();
+  polls.previous = polls.last.exchange(monotonicNow());
+  if (polls.thread.exchange(threadId()) == 0) {
+    interpreter().unlocked(
+        [&] { sequencer_.monitor().run([&](Lock&) { polled_.insert(operation.callId()); }); });
+  }
+}
+
+bool IndirectWaits::hasFutureAt(std::uintptr_t address) const {
+  return std::ranges::any_of(completions_.open(), [&](const auto& entry) {
+    return hasFutureAround(*entry.second.operation, address);
+  });
+}
+
+void IndirectWaits::findSleeper(std::int64_t thread, std::vector<Found>& found) const {
+  const std::uintptr_t address = sleepAddress(thread);
+  if (address == 0) {
+    return;
+  }
+  std::vector<Found> sources;
+  Representatives representatives(*sequencer_.lane());
+  for (const auto& [id, open] : completions_.open()) {
+    const Operation& operation = *open.operation;
+    if (hasFutureAround(operation, address)) {
+      found.push_back({thread, id, Wait::Manner::Direct});
+      return;
+    }
+    if ((!operation.future().empty() || !operation.resultFuture().empty()) &&
+        representatives.admit(id)) {
+      sources.push_back({thread, id, Wait::Manner::Derived});
+    }
+  }
+  // Nothing says which futures one was made from by `then` or `wait_all`, so it may be any.
+  if (!sources.empty() &&
+      completions_.open().at(sources.front().call).operation->liesInSomeFuture(address) &&
+      std::ranges::none_of(sequencer_.monitor().listeners(),
+                           [&](const auto& entry) { return entry.second->hasFutureAt(address); })) {
+    found.insert(found.end(), sources.begin(), sources.end());
+  }
+}
+
+std::vector<IndirectWaits::Found> IndirectWaits::sleepers() const {
+  std::vector<Found> found;
+  if (sequencer_.lane() != nullptr && !completions_.open().empty()) {
+    std::set<std::int64_t> threads = completions_.callers();
+    threads.insert(::getpid());
+    for (const std::int64_t thread : threads) {
+      findSleeper(thread, found);
+    }
+  }
+  return found;
+}
+
+/// A program waits by polling if it keeps up its pace, and makes no call in between.
+std::vector<IndirectWaits::Found> IndirectWaits::pollers(Time now) const {
+  constexpr Time kSlack = std::chrono::milliseconds(500);
+  std::vector<Found> found;
+  if (sequencer_.lane() == nullptr || calls_ != sequencer_.monitor().node().own().calls()) {
+    return found;
+  }
+  Representatives representatives(*sequencer_.lane());
+  for (const CallId& id : polled_) {
+    const auto open = completions_.open().find(id);
+    if (open == completions_.open().end()) {
+      continue;
+    }
+    const Operation::Polls& polls = open->second.operation->polls();
+    const Time previous = polls.previous;
+    const Time last = polls.last;
+    if (previous > lastCall_ && now < last + 2 * (last - previous) + kSlack &&
+        representatives.admit(id)) {
+      found.push_back({polls.thread, id, Wait::Manner::Polled});
+    }
+  }
+  return found;
+}
+
+void IndirectWaits::describe(Status& status) {
+  OwnStatus& own = sequencer_.monitor().node().own();
+  for (const std::vector<Found>& some : {sleepers(), pollers(monotonicNow())}) {
+    for (const Found& found : some) {
+      if (std::optional<Wait> wait = own.describeWait(found.thread, found.call)) {
+        wait->manner = found.manner;
+        status.waits.push_back(std::move(*wait));
+      }
+    }
+  }
+}
+
+void IndirectWaits::tick(Time now) {
+  const std::map<CallId, Completions::Open>& open = completions_.open();
+  if (const std::uint64_t calls = sequencer_.monitor().node().own().calls();
+      std::exchange(calls_, calls) != calls) {
+    lastCall_ = now;
+  }
+  std::erase_if(polled_, [&](const CallId& id) { return !open.contains(id); });
+  const auto oldest = open.empty() ? std::nullopt : std::optional(open.begin()->first);
+  const bool stalled = std::exchange(oldestAtLastTick_, oldest) == oldest && oldest;
+  std::vector<Found> found = stalled ? sleepers() : std::vector<Found>{};
+  watchForInterrupt(found);
+  std::ranges::copy(pollers(now), std::back_inserter(found));
+  markMessages(found, now);
+}
+
+void IndirectWaits::markMessages(const std::vector<Found>& found, Time now) {
+  if (sequencer_.lane() == nullptr) {
+    return;
+  }
+  Mailbox& mailbox = sequencer_.lane()->mailbox();
+  std::set<Seq> before = std::exchange(marked_, {});
+  for (const auto& [thread, id, manner] : found) {
+    const Mailbox::Transfer* transfer = id.transfer ? mailbox.find(id.number) : nullptr;
+    if (transfer != nullptr && marked_.insert(id.number).second) {
+      const bool polled = manner == Wait::Manner::Polled;
+      const bool goesOn = transfer->indirect && transfer->indirect->polled == polled;
+      mailbox.markIndirect(id.number, {{goesOn ? transfer->indirect->since : now, polled}});
+      before.erase(id.number);
+    }
+  }
+  for (const Seq number : before) {
+    mailbox.markIndirect(number, std::nullopt);
+  }
+}
+
+void IndirectWaits::watchForInterrupt(const std::vector<Found>& found) {
+  const auto main = std::ranges::find(found, ::getpid(), &Found::thread);
+  const bool wanted = main != found.end();
+  if (!wanted && !interrupts_) {
+    return;
+  }
+  const std::uint64_t count = interruption::watch(wanted);
+  const auto before = std::exchange(interrupts_, wanted ? std::optional(count) : std::nullopt);
+  if (!wanted || before.value_or(count) == count) {
+    return;
+  }
+  const bool derived = main->manner == Wait::Manner::Derived;
+  std::vector<OperationPtr> operations;
+  for (const auto& [id, open] : completions_.open()) {
+    if (derived || id == main->call) {
+      operations.push_back(open.operation);
+    }
+  }
+  Workers::instance().run([operations = std::move(operations)] {
+    if (interpreter().interruptRaises()) {
+      std::ranges::for_each(operations, &Operation::interrupt);
+    }
+  });
+}
+
+}  // namespace checked_nccl
