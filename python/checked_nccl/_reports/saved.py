@@ -237,17 +237,3 @@ class Saved:
             found.path = path
             if not any((old.id, old.text) == (found.id, found.text) for old in self.reports):
                 self.reports.append(found)
-
-
-class NewReports(Saved):
-    """Follows a folder while a job writes to it. What was there before is left out."""
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        self.folder = folder
-        self._seen = set(folder.glob("report*.json"))
-
-    def look(self) -> None:
-        fresh = set(self.folder.glob("report*.json")) - self._seen
-        self._seen |= fresh
-        self.load(fresh)

@@ -15,7 +15,8 @@ import time
 import tty
 from pathlib import Path
 
-from checked_nccl._reports.saved import NewReports, Report
+from checked_nccl._reports.following import NewReports
+from checked_nccl._reports.saved import Report
 
 _QUIET_S = 0.5
 _LONGEST_HOLD_S = 3
@@ -68,6 +69,7 @@ class Relay:
         ready = select.select([self._outlet], [], [], wait_s)[0]
         data = os.read(self._outlet, 1 << 16) if ready else b""
         self.found.look()
+        self.found.overhear(data)
         now = time.monotonic()
         if data and self.found.errors:
             self._held_since = self._held_since if self._held else now

@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from checked_nccl._reports.saved import NewReports
+from checked_nccl._reports.following import NewReports
 from checked_nccl._reports.wording import counted, ending
 from checked_nccl.cli import ci
 from checked_nccl.cli.processes import Family, keyboard_reaches_children
@@ -148,6 +148,8 @@ def _judge(found: NewReports, status: int | None, signals: list[int]) -> tuple[i
     # crash is the program's.
     if any(report.kind != "rank_lost" or status == 0 for report in found.errors):
         return FINDING, None
+    if found.lost:
+        return FINDING, found.lost
     if status != 0:
         return PROGRAM_FAILED, f"the program failed: its launcher {ending(status)}"
     if found.problems:
@@ -193,14 +195,15 @@ def _run(options: argparse.Namespace, program: list[str], found: NewReports) -> 
         write_file(options.junit, ci.junit(name, 0, [], "the run did not finish"))
     older_traces = set(found.folder.glob("trace*.json"))
     relay, signals, began = Relay(found), _catch_signals(), time.monotonic()
-    try:
-        family = Family(command, _environment(options, found.folder), relay.inlet)
-    except OSError as error:
-        raise UsageError(f"cannot start {command[0]}: {error.strerror}") from error
-    try:
-        _watch(family, relay, signals)
-    finally:
-        told = _end(family, relay, signals)
+    with found.sealed():
+        try:
+            family = Family(command, _environment(options, found.folder), relay.inlet)
+        except OSError as error:
+            raise UsageError(f"cannot start {command[0]}: {error.strerror}") from error
+        try:
+            _watch(family, relay, signals)
+        finally:
+            told = _end(family, relay, signals)
 
     status, failure = _judge(found, family.launcher.returncode, signals)
     if told and not signals:

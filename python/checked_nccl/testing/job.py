@@ -17,7 +17,7 @@ from typing import NoReturn
 
 import pytest
 
-from checked_nccl._reports.saved import NewReports
+from checked_nccl._reports.following import NewReports
 from checked_nccl._reports.wording import printable_lines
 from checked_nccl.testing import task
 from checked_nccl.testing.forks import ForkServer, ServerGoneError, kill_rank, reserved_port
@@ -179,7 +179,7 @@ class _Job:
             for line in self._text(f"log{rank.number}").splitlines():
                 if not line.startswith("checked_nccl: checking is on"):
                     print(f"[rank {rank.number}] {line}")
-        if self.keep_in and self.found.folder.exists():
+        if self.keep_in and any(self.found.folder.glob("*")):
             shutil.copytree(self.found.folder, self.keep_in, dirs_exist_ok=True)
 
     def _text(self, name: str) -> str:
@@ -194,8 +194,9 @@ def run(item: pytest.Function, options: Options, server: ForkServer) -> None:
         task.save(job.folder / "task", _task(item, options))
         try:
             server.prepare(name, _IMPORT_S)
-            job.start(port)
-            job.wait()
+            with job.found.sealed():
+                job.start(port)
+                job.wait()
         except ServerGoneError as error:
             _fail(f"{MARKER}: {error}")
         finally:

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from checked_nccl._reports.saved import NewReports, Report
+from checked_nccl._reports.following import NewReports
+from checked_nccl._reports.saved import Report
 from checked_nccl._reports.wording import ending, rank_list
 from checked_nccl.testing.expectation import Expectation
 from checked_nccl.testing.task import Result
@@ -97,6 +98,7 @@ def failure(ranks: list[Rank], found: NewReports, limit_s: float) -> str:
         if report.kind not in ("rank_lost", "skipped") or not (own or skipping)
     ]
     parts = _grouped(own) + [report.text for report in news] + found.problems
+    parts += [found.lost] if found.lost else []
     if skipping and not parts:
         return ""
 

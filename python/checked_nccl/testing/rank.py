@@ -29,6 +29,10 @@ from checked_nccl.testing import expectation, forks
 from checked_nccl.testing.task import Result, Task, load, parameters, save, unpack
 
 
+class _TestFailedError(Exception):
+    pass
+
+
 class _RewritingLoader(importlib.machinery.SourceFileLoader):
     """Gives `assert` the messages that it has under pytest."""
 
@@ -121,14 +125,16 @@ def _run(folder: Path) -> None:
     except BaseException as error:
         _describe(error, task, result)
         tell()
-        _leave_group()  # From this block, it tells the other ranks which exception it was.
+        _leave_group()  # Since this block raises again, the other ranks are told the exception.
+        raise _TestFailedError from error
 
 
 def main() -> None:
     folder = Path(forks.serve(_prepare))
     status = 0
     try:
-        _run(folder)
+        with contextlib.suppress(_TestFailedError):
+            _run(folder)
         atexit._run_exitfuncs()
     except BaseException:
         traceback.print_exc()
