@@ -9,6 +9,7 @@ import os
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
+from checked_nccl._torch import blocks as _blocks
 from checked_nccl._torch import native as _native
 
 if TYPE_CHECKING:
@@ -37,28 +38,27 @@ def register(name: str, *, cpu: str | None = None, cuda: str | None = None) -> N
 
 
 def label(text: str) -> AbstractContextManager[None]:
-    """Add ``text`` to the fingerprint of this thread's collectives. Labels nest."""
+    """Add ``text`` to the fingerprint of this thread's or task's collectives. Labels nest."""
     if not isinstance(text, str):
         raise TypeError(f"checked_nccl.label takes a str, not {type(text).__name__}")
-    return _native.marked(lambda native: native.extended_context(text, False, []))
+    return _blocks.block(label=text)
 
 
 def unchecked() -> AbstractContextManager[None]:
-    """Count this thread's calls, but compare nothing except their op."""
-    return _native.marked(lambda native: native.extended_context(None, True, []))
+    """Count this thread's or task's calls, but compare nothing except their op."""
+    return _blocks.block(unchecked=True)
 
 
 def check_values(
     *, finite: bool = True, result: bool = True, untouched: bool = True, every: int = 1
 ) -> AbstractContextManager[None]:
-    """Check the values in this thread's calls, or in one of `every`. All ranks must do the same.
+    """Check the values in the block's calls, or in one of `every`. All ranks must do the same.
 
     This replaces ``CHECKED_NCCL_VALUES`` for the block, so it can also turn checks off.
     """
     if isinstance(every, bool) or not isinstance(every, int) or not 0 < every < 2**63:
         raise ValueError(f"checked_nccl.check_values: every={every!r} is not a number above 0")
-    chosen = (bool(finite), bool(result), bool(untouched), every)
-    return _native.marked(lambda native: native.context_with_values(*chosen))
+    return _blocks.block(values=(bool(finite), bool(result), bool(untouched), every))
 
 
 def stats() -> dict[str, Any]:
@@ -83,9 +83,10 @@ def _latest_job() -> Any:
     _native.load()
     from checked_nccl._torch import groups
 
-    if groups.world.job is None:
+    job = groups.running_job() or groups.world.job or groups.world.side_job
+    if job is None:
         raise RuntimeError("checked_nccl: this process has made no checked group")
-    return groups.world.job
+    return job
 
 
 def __getattr__(name: str) -> object:

@@ -2,16 +2,20 @@
 
 import atexit
 import contextlib
+import functools
 import multiprocessing
+import multiprocessing.popen_fork
 import multiprocessing.util
 import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable
+from typing import Any
 
 from checked_nccl import _C
-from checked_nccl._stacks import Raised, frames_of
+from checked_nccl._handlers import is_handled
+from checked_nccl._stacks import REPORT_MARK, Raised, frames_of
 
 _LONGEST_MESSAGE = 400
 
@@ -21,17 +25,33 @@ observers: list[Callable[[Raised], None]] = []
 _watched_process = 0
 
 
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return ""
+
+
+def _comes_from_report(error: BaseException | None) -> bool:
+    """This goes by the text, since a report that passes through a callback is a RuntimeError."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if REPORT_MARK in _message(error):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
+
+
 def _from_exception(error: BaseException | None) -> Raised | None:
     if isinstance(error, SystemExit):
         error = error.__context__ if error.code else None
     if error is None or isinstance(error, GeneratorExit):
         return None
-    try:
-        message = str(error)
-    except Exception:
-        message = ""
     frames = frames_of(traceback.walk_tb(error.__traceback__))
-    return type(error).__name__ + (f": {message}" if message else ""), frames[::-1]
+    message = _message(error)
+    text = type(error).__name__ + (f": {message}" if message else "")
+    return Raised(text, frames[::-1], unrelated=not _comes_from_report(error))
 
 
 def _reported(raised: Raised | None) -> Raised | None:
@@ -39,13 +59,18 @@ def _reported(raised: Raised | None) -> Raised | None:
         return None
     for observe in observers:
         observe(raised)
-    text, frames = raised
-    return text if len(text) <= _LONGEST_MESSAGE else text[:_LONGEST_MESSAGE] + "...", frames
+    cut = len(raised.text) > _LONGEST_MESSAGE
+    return raised._replace(text=raised.text[:_LONGEST_MESSAGE] + "..." * cut)
 
 
 def current_exception() -> Raised | None:
     """The exception that a `finally` or `except` block is running for."""
-    return _reported(_from_exception(sys.exc_info()[1]))
+    error = sys.exc_info()[1]
+    raised = _reported(_from_exception(error))
+    # After a report or Ctrl-C, the other ranks cannot be counted on to make the open calls.
+    if raised and raised.unrelated and isinstance(error, Exception):
+        return raised._replace(handled=is_handled(error))
+    return raised
 
 
 class _Exit:
@@ -58,7 +83,31 @@ class _Exit:
         self.stale = id(getattr(sys, "last_value", None))
 
     def child_function_ended(self) -> None:
-        self.raised = current_exception()
+        self.raised = self.raised or _reported(_from_exception(sys.exc_info()[1]))
+
+    def watch_child(self) -> None:
+        """multiprocessing has no hook for its child's exception, or for the child's end."""
+        print_exc, shutdown = traceback.print_exc, threading._shutdown  # type: ignore[attr-defined]
+
+        @functools.wraps(print_exc)
+        def print_and_note(*args: Any, **kwargs: Any) -> None:
+            if os.getpid() == self.process and sys._getframe(1).f_code.co_name == "_bootstrap":
+                self.child_function_ended()
+            print_exc(*args, **kwargs)
+
+        def join_and_leave() -> None:
+            shutdown()
+            if os.getpid() == self.process:
+                self.leave()
+
+        traceback.print_exc = print_and_note
+        multiprocessing.util.Finalize(None, self.child_function_ended, exitpriority=0)
+        # A forked child goes from joining its threads to os._exit, unless Python is new enough to
+        # run its `atexit` handlers.
+        main = sys._current_frames()[threading.main_thread().ident or 0]
+        spawned = any(f.f_code.co_name == "spawn_main" for f, _ in traceback.walk_stack(main))
+        if not spawned and "atexit" not in vars(multiprocessing.popen_fork):
+            threading._shutdown = join_and_leave  # type: ignore[attr-defined]
 
     def main_thread_ended(self) -> None:
         if os.getpid() != self.process:
@@ -68,20 +117,13 @@ class _Exit:
             self.raised = _reported(_from_exception(uncaught))
         self.raised = self.raised or _reported(self.swallowed())
         _C.announce(self.raised)
-        # A forked child of multiprocessing goes from here to os._exit, past `atexit`.
-        forked = multiprocessing.parent_process() is not None and not any(
-            frame.f_code.co_name == "spawn_main" for frame, _ in traceback.walk_stack(None)
-        )
-        here = threading.current_thread()
-        if forked and all(thread.daemon or thread is here for thread in threading.enumerate()):
-            self.leave()
 
     def leave(self) -> None:
         try:
             if _C.leave(self.raised):
                 _C.fail_exit_status()
         except KeyboardInterrupt:
-            _C.leave(("KeyboardInterrupt", []))
+            _C.leave(Raised("KeyboardInterrupt", []))
 
 
 class _AfterHandlers:
@@ -110,4 +152,4 @@ def watch_exit(swallowed: Callable[[], Raised | None]) -> None:
     with contextlib.suppress(RuntimeError):  # The main thread has ended already.
         threading._register_atexit(steps.main_thread_ended)  # type: ignore[attr-defined]
     if multiprocessing.parent_process() is not None:
-        multiprocessing.util.Finalize(None, steps.child_function_ended, exitpriority=0)
+        steps.watch_child()

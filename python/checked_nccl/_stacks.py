@@ -6,19 +6,46 @@ import threading
 import traceback
 from collections.abc import Iterable
 from types import FrameType
+from typing import NamedTuple
 
 Frames = list[tuple[str, int, str]]
 """File, line and function, innermost first."""
-Raised = tuple[str, Frames]
-"""An exception's type and message, and where it was raised."""
+
+REPORT_MARK = "checked_nccl: "
+"""Begins the text of every report."""
+
+_POOL_LOOPS = ("/concurrent/futures/thread.py:_worker", "/multiprocessing/pool.py:worker")
+
+
+class Raised(NamedTuple):
+    text: str
+    """An exception's type and message."""
+    frames: Frames
+    handled: bool = False
+    """The program is in a handler that will go on normally."""
+    unrelated: bool = False
+    """It did not come from one of the checker's reports."""
 
 
 def frames_of(walked: Iterable[tuple[FrameType, int]]) -> Frames:
     return [(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in walked]
 
 
-def threads() -> list[tuple[int, bool, bool, Frames]]:
-    """Every other thread's id, whether it is the main one, whether a daemon, and its frames."""
+class Thread(NamedTuple):
+    id: int
+    main: bool
+    daemon: bool
+    frames: Frames
+    between_tasks: bool = False
+    """It is a pool's worker, and is running no task."""
+
+
+def _between_tasks(frames: Frames) -> bool:
+    return any(f"{file}:{name}".endswith(_POOL_LOOPS) for file, _, name in frames[:1])
+
+
+def threads() -> list[Thread]:
+    """Every thread but the calling one."""
     stacks = {key: frames_of(traceback.walk_stack(f)) for key, f in sys._current_frames().items()}
     del stacks[threading.get_ident()]
     listed = []
@@ -31,5 +58,5 @@ def threads() -> list[tuple[int, bool, bool, Frames]]:
             daemon = thread.daemon and not foreign
             # After a fork, `native_id` can still be that of the parent's thread.
             native_id = os.getpid() if main else thread.native_id or 0
-            listed.append((native_id, main, daemon, frames))
-    return listed + [(0, False, False, frames) for frames in stacks.values()]
+            listed.append(Thread(native_id, main, daemon, frames, _between_tasks(frames)))
+    return listed + [Thread(0, False, False, frames) for frames in stacks.values()]

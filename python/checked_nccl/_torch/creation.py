@@ -35,10 +35,16 @@ def new_process_group(original: Original, *args: Any, **kwargs: Any) -> Any:
     if not inner:
         return original(*args, **kwargs)
     native.load()
-    from checked_nccl._torch.groups import NewGroup
+    from checked_nccl import _C
+    from checked_nccl._torch import groups
 
-    c10d._check_valid_timeout(given["timeout"])
-    new = NewGroup(given, dist.PrefixStore(f"{given['group_name']}/", given["store"]), inner)
+    name, timeout = given["group_name"], given["timeout"]
+    c10d._check_valid_timeout(timeout)
+    store = dist.PrefixStore(f"{name}/", given["store"])
+    place = (given["group_rank"], given["group_size"])
+    if groups.is_side_world(given) and not _C.all_have_checker(str(name), store, *place, timeout):
+        return original(*args, **kwargs)
+    new = groups.NewGroup(given, store, inner)
     with new.making():
         _making.group = new
         try:

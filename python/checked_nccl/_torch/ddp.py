@@ -16,7 +16,7 @@ from torch.nn.parallel import distributed as parallel
 
 from checked_nccl import _C
 from checked_nccl._stacks import Frames, Raised
-from checked_nccl._torch import groups, native, patches
+from checked_nccl._torch import blocks, groups, patches
 from checked_nccl._torch.errors import CollectiveError
 from checked_nccl._torch.patches import Original
 
@@ -157,7 +157,7 @@ def _before_step(optimizer: torch.optim.Optimizer, _args: object, _kwargs: objec
 
 def explain(raised: Raised) -> None:
     """DDP raises "marked ready twice" in the middle of backward(), where it cannot be caught."""
-    message, frames = raised
+    message, frames = raised.text, raised.frames
     for model in list(_models.values()):
         if model.backward is not None and _TWICE.search(message):
             model.backward, model.twice = None, model.names(_TWICE, message)
@@ -210,5 +210,5 @@ def verify_parameters(
     named = module.named_parameters() if isinstance(module, torch.nn.Module) else ()
     by_id = {id(tensor): name for name, tensor in named}
     parameters = [(by_id.get(id(tensor), f"#{i}"), tensor) for i, tensor in enumerate(tensors)]
-    with native.marked(lambda c: c.extended_context(None, False, parameters)):
+    with blocks.block(parameters=parameters):
         return original(group, tensors, *args, **kw)

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from checked_nccl._stacks import Raised
+from checked_nccl._stacks import REPORT_MARK, Raised
 from checked_nccl._torch.patches import unfit
 
 _FRAME_LINE = re.compile(r'^  File "(.*)", line (\d+), in (.*)\n(?:    .*\n)*', re.MULTILINE)
@@ -47,7 +47,8 @@ def _from_spawn_file(path: str) -> Raised | None:
             text: str = pickle.load(file)
     except (OSError, EOFError, pickle.UnpicklingError):
         return None
+    unrelated = REPORT_MARK not in text
     text = text.rpartition("Traceback (most recent call last):")[2]
     lines = list(_FRAME_LINE.finditer(text))
     frames = [(line[1], int(line[2]), line[3]) for line in reversed(lines)]
-    return (text[lines[-1].end() :].strip(), frames) if lines else None
+    return Raised(text[lines[-1].end() :].strip(), frames, False, unrelated) if lines else None

@@ -19,7 +19,9 @@ BackendType = dist.ProcessGroup.BackendType
 @dataclass
 class _World:
     job: _C.Job | None = None
-    """The running job, or else the one that has ended."""
+    """That of the default group and its subgroups: running, or else the one that has ended."""
+    side_job: _C.Job | None = None
+    """That of the latest group which has no ranks in the default one, and so is a world itself."""
     whole: bool = False
     """The default group is checked, so the job knows every rank."""
     fresh_keys: bool = False
@@ -40,8 +42,21 @@ def keep_store() -> None:
         world.kept_store = dist.distributed_c10d._get_default_store()
 
 
+def is_side_world(given: frames.Given) -> bool:
+    """Like the default group, it lists no ranks. RL stacks make one to send weights to servers."""
+    return not given["global_ranks_in_group"] and given["group_desc"] != "default_pg"
+
+
+def _default_job() -> _C.Job | None:
+    """A program with several worlds may make any of them the default for a while."""
+    default = dist.GroupMember.WORLD
+    backends = [checked_backend(default, d) for d in default._device_types] if default else []
+    return next((backend.channel.job for backend in backends if backend is not None), None)
+
+
 def running_job() -> _C.Job | None:
-    return world.job if world.job and not world.job.over() else None
+    job = _default_job() or world.job
+    return job if job and not job.over() else None
 
 
 def checked_backend(group: dist.ProcessGroup, device: torch.device) -> Any:
@@ -110,15 +125,18 @@ class NewGroup:
             (torch.device(d), b, registry.timeout_for(b, timeout)) for d, b in inner.items()
         ]
         running = running_job() if listed else None
-        met = running is not None and world.whole
+        met = running is not None and running is _default_job()
         self.native = _C.NewGroup(
             name, description, members, index, not listed, store, timeout, backends, running, met
         )
         self.job = self.native.job
-        self.starts_job = self.job is not None and running is None
+        self.starts_job = self.job is not None and running is None and not is_side_world(given)
         if self.starts_job:
             world.job, world.kept_store = self.job, None
             world.whole, world.fresh_keys = not listed, fresh_keys
+        elif running is None:
+            world.side_job = self.job
+        if self.job is not None and running is None:
             _leaving.watch_exit(frames.swallowed_by_spawn())
 
     @contextmanager
@@ -130,7 +148,9 @@ class NewGroup:
             self.native.finish()
         except BaseException:
             self.native.abandon()
-            if self.starts_job and running_job():  # Its meeting failed, so it has no group to end.
+            if (
+                self.starts_job and self.job and not self.job.over()
+            ):  # Its meeting failed, so it has no group to end.
                 world.job = None
             raise
 

@@ -4,10 +4,7 @@ import functools
 import os
 import sysconfig
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 _REBUILD = (
     "Build it again for this torch: run `pip install --force-reinstall --no-deps --no-cache-dir .` "
@@ -50,16 +47,3 @@ def load() -> None:
         frames.fsdp_purpose,
         ddp.non_finite_gradients,
     )
-
-
-@contextmanager
-def marked(extend: Callable[[Any], Any]) -> Iterator[None]:
-    """Give this thread's calls the context that `extend` makes with the compiled module."""
-    load()
-    from checked_nccl import _C
-
-    before = _C.swap_context(extend(_C))
-    try:
-        yield
-    finally:
-        _C.swap_context(before)
