@@ -23,15 +23,14 @@ def read_case(path):
 
 
 def combinations():
-    """The training cases are slow, and add nothing about transports or launch policies."""
+    """The training and fidelity cases are slow, and add nothing about launch policies."""
     for path in sorted(CASES.glob("*/*.py")):
         case = read_case(path)
-        modes = (
-            ["named", "builtin"]
-            if case["stage"] == "training"
-            else ["named", "two-hosts", "builtin-gate"]
-        )
-        if "kind" not in case and case["stage"] != "values":
+        modes = {
+            "training": ["named", "builtin"],
+            "fidelity": ["two-hosts", "builtin"],
+        }.get(case["stage"], ["named", "two-hosts", "builtin-gate"])
+        if "kind" not in case and case["stage"] not in ("values", "fidelity"):
             modes.append("values")
         for mode in modes:
             marks = [] if mode == "named" else [pytest.mark.full_only]
@@ -44,7 +43,9 @@ def grade(job, case, on_gpu=False):
     if "kind" not in case:
         job.assert_clean()
         return
-    job.report(case["kind"], case.get("suspects"), case.get("mentions", ()), case.get("told", ()))
+    expected = (case.get("suspects"), case.get("mentions", ()), case.get("told", ()))
+    text = job.report(case["kind"], *expected)["text"]
+    assert [word for word in case.get("avoids", ()) if word in text] == [], text
     gone = [*stuck, *case.get("dies", [])]
     # A rank that is blocked behind its GPU cannot be given the error, and is ended.
     ended = {70: 1} if on_gpu else {}

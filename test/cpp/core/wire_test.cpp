@@ -40,6 +40,22 @@ TEST(Wire, SurvivesDeepNestingAndFalseLengths) {
   }
 }
 
+TEST(Wire, AStatusCutsALongListUnlessItsCallMayDiffer) {
+  Call call = makeCall(Op::AllReduce, {4});
+  call.tensors.resize(1000, call.tensors.front());
+  Status status;
+  status.lanes.emplace_back().calls = {{1, shared(call)}, {2, shared(call), true}};
+  Message message = Farewell{std::make_shared<const Status>(status)};
+  for (int hop = 0; hop < 2; ++hop) {
+    message = decode(encode(message)).value();
+    const LaneStatus& lane = std::get<Farewell>(message).status->lanes.at(0);
+    EXPECT_EQ(lane.call(1)->tensors.size(), kLongList);
+    EXPECT_EQ(lengthOf(lane.call(1)->tensors), 1000U);
+    EXPECT_EQ(difference(*lane.call(1), call), Field::None);
+    EXPECT_EQ(lane.call(2)->tensors.size(), 1000U);
+  }
+}
+
 TEST(Wire, KeepsEveryNumberAndEveryByteOfAText) {
   ValueSummary summary{.call = shared(makeCall(Op::AllReduce, {4})), .touched = "\xff\0\xc3"s};
   summary.input.sums = {0.1, -std::numeric_limits<double>::infinity(), 5e-324, std::nan("")};

@@ -16,8 +16,9 @@ def test_a_message_that_cannot_be_sent_is_an_internal_error_on_every_rank(run, h
         dist.barrier()
         with pytest.raises(checked_nccl.CollectiveError) as caught:
             if rank == 0:
-                with checked_nccl.label("x" * (17 << 20)):
-                    dist.send(torch.ones(1), 1)
+                send = lambda: dist.send(torch.ones(1), 1)
+                send.__code__ = send.__code__.replace(co_name="x" * (17 << 20))
+                send()
             dist.recv(torch.ones(1), (rank - 1) % world)
         assert caught.value.report["kind"] == "internal_error"
         with pytest.raises(checked_nccl.CollectiveError, match="internal_error"):

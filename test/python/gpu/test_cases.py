@@ -20,11 +20,13 @@ LEFT_OUT = {
     "send_recv_tags_differ": "NCCL ignores tags",
     "strided_view": "NCCL refuses the view",
 }
+# The fidelity cases are about Gloo's own ways.
+PATHS = [path for path in sorted(CASES.glob("*/*.py")) if read_case(path)["stage"] != "fidelity"]
 # A cycle through a GPU is an error only at the timeout.
 SETTINGS = {"both_recv_first": {"CHECKED_NCCL_TIMEOUT_S": "8"}}
 
 
-@pytest.mark.parametrize("path", sorted(CASES.glob("*/*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
 def test_case_with_cuda_tensors(on_gpu, path):
     case = read_case(path)
     if reason := LEFT_OUT.get(path.stem):

@@ -387,6 +387,21 @@ def test_an_unwritable_report_folder_does_not_hide_the_error(run, tmp_path):
         assert "CollectiveError: checked_nccl: mismatch at call 1" in output
 
 
+@pytest.mark.full_only
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        'os.dup2(os.open("/dev/full", os.O_WRONLY), 2)',
+        "os.dup2((ends := os.pipe())[1], 2); os.close(ends[0])",
+        'sys.stderr = open(os.devnull, "w"); sys.stderr.close()',
+    ],
+    ids=["full", "broken-pipe", "closed"],
+)
+def test_a_job_starts_though_stderr_cannot_be_written(run, trouble):
+    program = f"{trouble}\nstart()\ndist.barrier()\nfinish()"
+    run(program, CHECKED_NCCL_STAL_S="1").assert_clean()
+
+
 def test_a_job_can_start_again_on_the_same_port(run):
     job = run(
         """

@@ -233,6 +233,24 @@ def test_expected():
     assert "test_unexpected - Failed: checked_nccl: the headline" in done.stdout
 
 
+def test_a_finding_that_cannot_be_written_fails_its_test(tmp_path):
+    (tmp_path / "test_user.py").write_text("""
+import pytest, resource, signal, torch, torch.distributed as dist
+
+@pytest.mark.checked_ranks(2)
+def test_no_room():
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    with pytest.raises(RuntimeError):
+        dist.all_reduce(torch.ones(1 + dist.get_rank()))
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+""")
+    done = run_pytest(tmp_path)
+    assert "1 failed" in done.stdout, done.stdout
+    assert "had a finding, but could not write it" in done.stdout
+
+
 def test_under_xdist_and_from_a_package(tmp_path):
     (tmp_path / "tests").mkdir()
     (tmp_path / "tests/__init__.py").touch()

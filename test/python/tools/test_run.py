@@ -145,6 +145,34 @@ def test_a_finding_counts_though_the_program_caught_it(forked, tmp_path):
     assert checked("run", "--report-dir=out", "--", "true", cwd=tmp_path).returncode == 0
 
 
+NO_ROOM = """
+    import resource, signal
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+"""
+NO_FOLDER = """
+    if rank == 0:
+        os.rename("out", "gone")
+        open("out", "w").close()
+    dist.barrier()
+"""
+
+
+@pytest.mark.parametrize("trouble", [NO_ROOM, NO_FOLDER], ids=["no-room", "no-folder"])
+def test_a_finding_that_cannot_be_written_still_fails_the_run(forked, tmp_path, trouble):
+    caught = """
+    try:
+        dist.all_reduce(torch.ones(1 + rank))
+    except RuntimeError:
+        pass
+    """
+    done = forked(trouble + caught, "--junit=results.xml")
+    assert done.returncode == 70, done.stdout
+    assert "had a finding, but could not write it" in done.stdout
+    assert len(junit_case(tmp_path / "results.xml")) == 1
+
+
 @pytest.mark.parametrize(("options", "status"), [([], 0), (["--strict"], 70)])
 def test_strict_makes_different_lines_an_error(forked, options, status):
     source = """
