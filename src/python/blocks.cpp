@@ -18,7 +18,13 @@ constexpr const char* kOriginKey = "checked_nccl";
 /// The value of the context variable. It is never changed, since tasks share it.
 struct OpenBlocks {
   std::vector<BlockPtr> blocks;
-  ContextPtr context;
+  ContextPtr outer;
+};
+
+/// What a thread's blocks come to.
+struct Merged {
+  ContextPtr context;   ///< Null if it is in none.
+  bool lasting = true;  ///< It holds until a block is entered or left.
 };
 
 /// Made with the first block, and kept for the life of the process.
@@ -41,8 +47,9 @@ struct Remembered {
   const ContextPtr& get(std::uint64_t first, std::uint64_t second, Find find) {
     if (key != std::pair(first, second)) {
       const py::gil_scoped_acquire gil;
-      context = find();
-      key = {first, second};
+      Merged merged = find();
+      context = std::move(merged.context);
+      key = merged.lasting ? std::optional(std::pair(first, second)) : std::nullopt;
     }
     return context;
   }
@@ -51,20 +58,33 @@ struct Remembered {
 thread_local Remembered ownContext;
 thread_local long blocksOnThread = 0;
 
-/// Null if the thread's task is in no block.
-const OpenBlocks* blocksOf(const PyThreadState* thread) {
+OpenBlocks blocksOf(const PyThreadState* thread) {
   PyObject* variable = blocksVariable;
-  if (thread->context == nullptr || PySequence_Contains(thread->context, variable) != 1) {
-    return nullptr;
+  if (thread == nullptr || thread->context == nullptr ||
+      PySequence_Contains(thread->context, variable) != 1) {
+    return {};
   }
   const py::capsule value = py::handle(thread->context)[py::handle(variable)];
-  const auto* open = value.get_pointer<OpenBlocks>();
-  return open->blocks.empty() ? nullptr : open;
+  return *value.get_pointer<OpenBlocks>();
 }
 
-ContextPtr contextOf(const PyThreadState* thread) {
-  const OpenBlocks* open = thread != nullptr ? blocksOf(thread) : nullptr;
-  return open != nullptr ? open->context : nullptr;
+Merged contextOf(const PyThreadState* thread) {
+  const OpenBlocks open = blocksOf(thread);
+  Context context = open.outer ? *open.outer : Context{};
+  bool lasting = true;
+  for (const BlockPtr& block : open.blocks) {
+    lasting = lasting && !block->isRunning;
+    if (block->isRunning && !block->isRunning()) {
+      continue;
+    }
+    Marks& marks = context.marks;
+    marks.label += block->label ? (marks.label.empty() ? "" : "/") + *block->label : "";
+    marks.unchecked = marks.unchecked || block->unchecked;
+    std::ranges::copy(block->parameters, std::back_inserter(marks.parameters));
+    context.values = block->values ? block->values : context.values;
+  }
+  return {open.blocks.empty() ? nullptr : std::make_shared<const Context>(std::move(context)),
+          lasting};
 }
 
 /// The context outside all of this thread's blocks: that of a callback, or of a backward pass.
@@ -88,28 +108,17 @@ ContextPtr outerContext() {
   });
 }
 
-std::vector<BlockPtr> ownBlocks() {
-  const OpenBlocks* open = blocksOf(PyThreadState_Get());
-  return open != nullptr ? open->blocks : std::vector<BlockPtr>{};
-}
+std::vector<BlockPtr> ownBlocks() { return blocksOf(PyThreadState_Get()).blocks; }
 
 void setBlocks(std::vector<BlockPtr> blocks) {
-  const ContextPtr outer = outerContext();
-  Context context = outer ? *outer : Context{};
-  for (const BlockPtr& block : blocks) {
-    Marks& marks = context.marks;
-    marks.label += block->label ? (marks.label.empty() ? "" : "/") + *block->label : "";
-    marks.unchecked = marks.unchecked || block->unchecked;
-    std::ranges::copy(block->parameters, std::back_inserter(marks.parameters));
-    context.values = block->values ? block->values : context.values;
-  }
-  const py::capsule value(
-      new OpenBlocks{std::move(blocks), std::make_shared<const Context>(std::move(context))},
-      [](void* open) { delete static_cast<OpenBlocks*>(open); });
+  const py::capsule value(new OpenBlocks{std::move(blocks), outerContext()},
+                          [](void* open) { delete static_cast<OpenBlocks*>(open); });
   if (!py::reinterpret_steal<py::object>(PyContextVar_Set(blocksVariable, value.ptr()))) {
     throw py::error_already_set();
   }
-  ownContext = {};
+  const PyThreadState* thread = PyThreadState_Get();
+  ownContext = {};  // Filled while the GIL is held anyway, so that the next call need not take it.
+  ownContext.get(thread->id, thread->context_ver, [&] { return contextOf(thread); });
 }
 
 }  // namespace

@@ -5,6 +5,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include <functional>
+
 #include "runtime/process/interpreter.hpp"
 
 namespace checked_nccl {
@@ -15,6 +17,8 @@ struct Block {
   bool unchecked = false;
   std::vector<Parameter> parameters;
   std::optional<ValueChecks> values;
+  /// If set, says whether the block still runs. One in a compiled graph has no `finally`.
+  std::function<bool()> isRunning;
 };
 using BlockPtr = std::shared_ptr<Block>;
 
@@ -23,7 +27,8 @@ void enterBlock(const BlockPtr& block);
 void leaveBlock(const BlockPtr& block);
 
 /// The context of a call that this thread makes now. It takes the GIL only if the thread has
-/// changed tasks since it last asked, and never in a program that has no blocks.
+/// changed tasks since it last asked or is in a compiled block, and never in a program that has no
+/// blocks.
 ContextPtr currentContext();
 
 }  // namespace checked_nccl

@@ -72,6 +72,10 @@ void bindBlocks(py::module_& module) {
         }
         return block;
       }))
+      .def("end_unless",
+           [](Block& block, const py::function& isRunning) {
+             block.isRunning = [isRunning] { return isRunning().cast<bool>(); };
+           })
       .def("enter", &enterBlock)
       .def("leave", &leaveBlock);
 }

@@ -1,15 +1,28 @@
 """Two ops that stand for the ends of a block in a compiled graph, and enter and leave it there."""
 
+import sys
+import threading
+import traceback
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
 
 import torch
 from torch._higher_order_ops import effects
+from torch._inductor import ir, lowering
 
 from checked_nccl._torch import native
 
 _open: dict[int, Callable[[], object]] = {}
 """What leaves each block, by the address of its token."""
+
+
+def _runners(thread: int) -> Iterator[FrameType]:
+    """The frames of torch's that are running a compiled function in this thread, innermost first."""
+    top = sys._current_frames().get(thread)
+    frames = (frame for frame, _ in traceback.walk_stack(top)) if top else ()
+    return (frame for frame in frames if frame.f_code.co_name == "compile_wrapper")
 
 
 def _enter(
@@ -20,6 +33,10 @@ def _enter(
 
     chosen = (bool(values[0]), bool(values[1]), bool(values[2]), values[3]) if values else None
     own = _C.Block(label, unchecked, chosen, ())
+    # If the graph raises before its other op, the block ends with the frame that runs it.
+    thread = threading.get_ident()
+    if runner := next(_runners(thread), None):
+        own.end_unless(lambda: runner in _runners(thread))
     own.enter()
     token = torch.empty(1, device="cpu")
     address = token.data_ptr()
@@ -28,7 +45,6 @@ def _enter(
         del _open[address]
         own.leave()
 
-    # If the graph raises before its other op, the block ends as the graph's tensors are dropped.
     _open[address] = weakref.finalize(token.untyped_storage(), end)
     return token
 
@@ -49,3 +65,14 @@ torch.library.register_fake("checked_nccl::leave", lambda _: None)
 enter, leave = torch.ops.checked_nccl.enter.default, torch.ops.checked_nccl.leave.default
 for op in (enter, leave):
     effects._register_effectful_op(op, effects._EffectType.ORDERED)
+
+
+# Inductor moves ops about, but keeps those that it takes for collectives in their order.
+@lowering.register_lowering(enter, type_promotion_kind=None)
+def _lower_enter(*arguments: Any) -> Any:
+    return ir.TensorBox.create(ir._CollectiveKernel.create_out_of_place(enter, *arguments))
+
+
+@lowering.register_lowering(leave, type_promotion_kind=None)
+def _lower_leave(token: Any) -> None:
+    ir._CollectiveKernel.create_inplace(leave, token)

@@ -25,7 +25,8 @@ import checked_nccl
 
 rank, world = start(60)
 checked = os.environ["BACKEND"] != "gloo"
-side, pool = dist.new_group(backend="gloo"), ThreadPoolExecutor(3)
+side, turns = dist.new_group(backend="gloo"), dist.new_group(backend="gloo")
+pool = ThreadPoolExecutor(1)
 signals = collections.Counter()
 for number in (signal.SIGINT, signal.SIGUSR1):
     signal.signal(number, lambda number, _: signals.update([signal.Signals(number).name]))
@@ -61,12 +62,18 @@ class Step:
 
     def act(self):
         time.sleep(self.delay_s)
+        is_message = self.call is ring
+        # Gloo's threads read a collective's tensors just after its launch. So only a rank whose
+        # launch is sure to be deferred can rebind those.
+        one_goes_first = self.rebinds and checked and not is_message
+        if one_goes_first and rank != self.root:
+            dist.barrier(turns)
         works = self.call(self, *self.tensors, group=self.group, async_op=True)
-        is_message = isinstance(works, list)
-        # Gloo's threads read a collective's tensors just after the call has returned.
-        if self.rebinds and (checked or is_message):
+        if rank == self.root if one_goes_first else self.rebinds and is_message:
             for tensor in self.tensors:
                 tensor.data = torch.zeros(7)
+        if one_goes_first and rank == self.root:
+            dist.barrier(turns)
         if not is_message:
             self.after_call()
         for work in works if is_message else [works]:

@@ -13,13 +13,9 @@ import checked_nccl
 QUICK_EXIT = True
 
 
-def calls_made(folder):
-    trace = json.loads(Path(checked_nccl.save_trace(str(folder))).read_text())
-    return trace["groups"][0]["calls"]
-
-
 def labels(folder):
-    return [call.get("label") or "" for call in calls_made(folder)]
+    trace = json.loads(Path(checked_nccl.save_trace(str(folder))).read_text())
+    return [call["label"] or "" for call in trace["groups"][0]["calls"]]
 
 
 def call():
@@ -113,6 +109,21 @@ def test_blocks_apply_inside_a_full_graph(tmp_path, compiler):
     assert labels(tmp_path) == ["inner", "", "", "outer/inner", "outer", "outer", ""]
 
 
+@pytest.mark.full_only
+@pytest.mark.checked_ranks(1, timeout=120)
+def test_inductor_keeps_calls_in_their_blocks(tmp_path):
+    @torch.compile(fullgraph=True, options={"cpp.vec_isa_ok": False})  # Probing the CPU is slow.
+    def step(first, second, third):
+        with checked_nccl.label("x"):
+            dist.all_reduce(first)
+            with checked_nccl.label("y"):
+                dist.all_reduce(second)
+        dist.all_reduce(third)
+
+    step(torch.ones(1), torch.ones(1), torch.ones(1))
+    assert labels(tmp_path) == ["x", "x/y", ""]
+
+
 @pytest.mark.parametrize("compiler", COMPILERS)
 @pytest.mark.checked_ranks(1)
 def test_a_compiled_block_survives_a_graph_break_and_ends_with_an_exception(tmp_path, compiler):
@@ -143,7 +154,8 @@ def test_labels_and_lists_past_their_limits_are_refused_at_the_call():
     if dist.get_rank() == 0:
         with pytest.raises(ValueError, match="100001 tensors, and the limit is 100000"):
             dist.all_reduce_coalesced(tensors)
-        with checked_nccl.label("x" * 16384), checked_nccl.label(""):
-            pytest.raises(ValueError, call).match("16385 bytes long.* the limit is 16384")
+        refused = pytest.raises(ValueError, match=r"16385 bytes long.* the limit is 16384")
+        with checked_nccl.label("x" * 16384), checked_nccl.label(""), refused:
+            call()
     with checked_nccl.label("x" * 16384):
         call()

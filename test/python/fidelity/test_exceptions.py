@@ -58,7 +58,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 def main(rank):
     global pool
-    dist.init_process_group("checked_nccl", store=dist.FileStore("store", 2), rank=rank, world_size=2)
+    store = dist.FileStore("store", 2)
+    dist.init_process_group("checked_nccl", store=store, rank=rank, world_size=2)
     pool = ThreadPoolExecutor(2)
     pool.submit(int).result()
     if rank == 1:
@@ -97,7 +98,7 @@ def test_a_signal_handler_runs_once_and_after_the_call(on_both):
                 dist.barrier(side)
 
             total.fill_(1)
-            threading.Thread(target=signal_then_release).start() if rank == 0 else dist.barrier(side)
+            dist.barrier(side) if rank else threading.Thread(target=signal_then_release).start()
             dist.all_reduce(total)
 
         async def in_a_loop():

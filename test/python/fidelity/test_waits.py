@@ -32,8 +32,8 @@ def program(text, timeout_s=600):
 @pytest.mark.parametrize(
     "wait",
     [
-        "reduce().get_future().then(lambda _: 1).then(lambda _: 2).wait()",
-        "reduce().get_future_result().wait()",
+        "reduce().get_future().then(lambda own: own.wait()).then(lambda own: own.wait()).wait()",
+        "(work := reduce()).get_future_result().wait(); work.wait()",
         "[reduce().get_future() for _ in range(500)][-1].wait()",
         "torch.futures.collect_all([reduce().get_future() for _ in range(500)]).wait()",
         "torch.futures.wait_all([work.get_future() for work in recvs(500)])",
@@ -64,13 +64,18 @@ def test_a_deadlock_through_polling_is_a_notice_and_then_an_error(run, work):
 
 
 def test_polling_for_a_message_from_a_rank_that_has_left(run):
-    job = run(program("    poll(recvs(1)[0]) if rank == 0 else finish()", 3), CHECKED_NCCL_STALL_S="1")
+    job = run(
+        program("    poll(recvs(1)[0]) if rank == 0 else finish()", 3), CHECKED_NCCL_STALL_S="1"
+    )
     job.report("skipped", told=[0])
     assert "may not need the message" in job.output(0), str(job)
 
 
 def test_polling_for_a_late_message_is_a_notice(launch):
-    job = launch(program("    poll(recvs(1)[0]) if rank == 0 else time.sleep(3600)"), CHECKED_NCCL_STALL_S="1")
+    job = launch(
+        program("    poll(recvs(1)[0]) if rank == 0 else time.sleep(3600)"),
+        CHECKED_NCCL_STALL_S="1",
+    )
     assert "rank 1" in job.until_printed("notice: stall").output(0)
 
 
