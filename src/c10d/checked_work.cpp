@@ -233,8 +233,8 @@ std::vector<at::Tensor> CheckedWork::result() {
 }
 
 void CheckedWork::abort() {
-  if (operation_->callId()
-          .transfer) {  // The inner wait must go on, or it would seem to have ended.
+  // The inner wait for a message must go on, or that would seem to have ended.
+  if (operation_->callId().transfer) {
     interpreter().unlocked([&] { channel_->cpu().abortWait(*operation_); });
   } else if (const WorkPtr work = launched()) {
     work->abort();

@@ -76,9 +76,8 @@ class InnerOperation final : public Operation, public std::enable_shared_from_th
   WorkPtr work_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
   c10::intrusive_ptr<c10::ivalue::Future> result_;
-  std::shared_ptr<void> counted_;  ///< Among the job's open futures.
-  std::optional<std::exception_ptr>
-      outcome_;  ///< That of its futures, which Ctrl-C can bring about.
+  std::shared_ptr<void> counted_;              ///< Among the job's open futures.
+  std::optional<std::exception_ptr> outcome_;  ///< That of its futures. Ctrl-C can bring it about.
 };
 
 /// The Work that the program gets for a CPU call.

@@ -139,11 +139,10 @@ class Checker::CpuAttempt final : public Attempt {
       future->markCompleted(operands_.outputs.vec());
       return c10d::Work::create_from_future(future);
     }
-    return c10::make_intrusive<CheckedWork>(backend_->getRank(),
-                                            operands_.op == Op::Recv && !operands_.peer
-                                                ? OpType::RECVANYSOURCE
-                                                : opTypeOf(operands_.op),
-                                            checker_.channel_, std::move(operation_));
+    const bool fromAny = operands_.op == Op::Recv && !operands_.peer;
+    const OpType type = fromAny ? OpType::RECVANYSOURCE : opTypeOf(operands_.op);
+    return c10::make_intrusive<CheckedWork>(backend_->getRank(), type, checker_.channel_,
+                                            std::move(operation_));
   }
 
  private:

@@ -53,8 +53,7 @@ class HeldTensors {
 
   bool copiesSecond_;
   int taken_ = 0;
-  std::vector<std::pair<at::Tensor, at::Tensor>>
-      pins_;  ///< Each with the tensor that it stands for.
+  std::vector<std::pair<at::Tensor, at::Tensor>> pins_;  ///< Each with what it stands for.
 };
 
 }  // namespace checked_nccl

@@ -42,8 +42,7 @@ bool NewGroup::open(const std::optional<c10::Device>& gpu, bool ready) {
   }
   for (const auto& [device, name, timeout] : request_.backends) {
     if (!channels_.contains(name)) {
-      // Making a Gloo group usually waits for all its members anyway. Making an NCCL group does
-      // not.
+      // Making a Gloo group usually waits for all its members anyway. Making an NCCL one does not.
       const bool blocks = name == "gloo" && glooBlocks_;
       channels_.emplace(name, openChannel(c10::DeviceTypeName(device, true), timeout, blocks));
     }

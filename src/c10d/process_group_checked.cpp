@@ -235,21 +235,19 @@ WorkPtr ProcessGroupChecked::recv(Tensors& tensors, int source, int tag) {
 
 WorkPtr ProcessGroupChecked::recvAnysource(Tensors& tensors, int tag) {
   const auto later = [&](HeldTensors& held) -> Checker::Start {
-    return
-        [tensors = held.take(tensors), tag, channel = channel()](Backend& to, Rank sender) mutable {
-          // It must take the very message that was checked, but profiles as what the user asked
-          // for.
-          at::RecordFunction event(at::RecordScope::USER_SCOPE);
-          if (event.isActive()) {
-            const std::vector<c10::IValue> inputs(tensors.begin(), tensors.end());
-            event._setAsync();
-            event.before(to.getBackendName() + ":recvAnySource",
-                         c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
-          }
-          const Ranks& members = channel->members();
-          const auto index = std::ranges::find(members, sender) - members.begin();
-          return to.recv(tensors, static_cast<int>(index), tag);
-        };
+    return [own = held.take(tensors), tag, channel = channel()](Backend& to, Rank sender) mutable {
+      // It must take the very message that was checked, but profiles as what the user asked for.
+      at::RecordFunction event(at::RecordScope::USER_SCOPE);
+      if (event.isActive()) {
+        const std::vector<c10::IValue> inputs(own.begin(), own.end());
+        event._setAsync();
+        event.before(to.getBackendName() + ":recvAnySource",
+                     c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
+      }
+      const Ranks& members = channel->members();
+      const auto index = std::ranges::find(members, sender) - members.begin();
+      return to.recv(own, static_cast<int>(index), tag);
+    };
   };
   passSettingsInward();
   return checker_->run(

@@ -111,8 +111,7 @@ bool allHaveChecker(const py::str& name, StorePtr store, Rank self, Rank size,
   interpreter().unlocked([&] { all = callTheRoll(adapter, self, size, patience); });
   if (!all) {
     printInPython(cat("checked_nccl: warning: group \"", printable(text(name)),
-                      "\" is not checked, since not all "
-                      "its members came within ",
+                      "\" is not checked, since not all its members came within ",
                       seconds(patience), " with CHECKED_NCCL=1"));
   }
   return all;

@@ -19,7 +19,7 @@ _open: dict[int, Callable[[], object]] = {}
 
 
 def _runners(thread: int) -> Iterator[FrameType]:
-    """The frames of torch's that are running a compiled function in this thread, innermost first."""
+    """torch's frames that are running a compiled function in this thread, innermost first."""
     top = sys._current_frames().get(thread)
     frames = (frame for frame, _ in traceback.walk_stack(top)) if top else ()
     return (frame for frame in frames if frame.f_code.co_name == "compile_wrapper")

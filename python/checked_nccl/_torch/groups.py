@@ -148,9 +148,8 @@ class NewGroup:
             self.native.finish()
         except BaseException:
             self.native.abandon()
-            if (
-                self.starts_job and self.job and not self.job.over()
-            ):  # Its meeting failed, so it has no group to end.
+            # If its meeting failed, the job has no group to end it.
+            if self.starts_job and self.job and not self.job.over():
                 world.job = None
             raise
 

@@ -92,8 +92,8 @@ void GpuLauncher::replay(std::span<const Replayed> calls, Launch launch) {
   const auto inFirstJob = [&](const Replayed& own) {
     return &own.launcher->sequencer_.monitor() == &monitor;
   };
-  if (!std::ranges::all_of(calls,
-                           inFirstJob)) {  // Each job checks its share around the one launch.
+  // Each job checks its share around the one launch.
+  if (!std::ranges::all_of(calls, inFirstJob)) {
     std::vector<Replayed> sorted(calls.begin(), calls.end());
     const std::span<const Replayed> others = std::ranges::stable_partition(sorted, inFirstJob);
     return replay(std::span(sorted).first(sorted.size() - others.size()), [&] {
