@@ -70,7 +70,8 @@ for op in (enter, leave):
 # Inductor moves ops about, but keeps those that it takes for collectives in their order.
 @lowering.register_lowering(enter, type_promotion_kind=None)
 def _lower_enter(*arguments: Any) -> Any:
-    return ir.TensorBox.create(ir._CollectiveKernel.create_out_of_place(enter, *arguments))
+    token: Any = ir._CollectiveKernel.create_out_of_place(enter, *arguments)
+    return ir.TensorBox.create(token)
 
 
 @lowering.register_lowering(leave, type_promotion_kind=None)

@@ -114,8 +114,9 @@ bool Job::exit(const std::optional<Raised>& raised) {
         channel->cpu().awaitCallbacks(lock);
       }
     }
-    monitor_.node().own().noteExiting();
+    // In this order, it drops an exception that closed a lane and was caught further out.
     monitor_.node().own().noteRaised(raised);
+    monitor_.node().own().noteExiting();
   });
   bool unseen = false;
   for (const std::shared_ptr<Channel>& channel : channels) {

@@ -317,9 +317,12 @@ TEST(AddNcclRules, NotesASplitThatSomeRanksMissed) {
   Scene scene(2);
   scene.make({0, 1}, {.op = Op::SplittingNewGroup});
   EXPECT_THAT(added(addNcclRules, scene, Kind::Mismatch), Not(HasSubstr("note:")));
-  scene.make({0}, {.op = Op::SplittingNewGroup});
+  scene.make({0}, {.op = Op::SplittingNewGroup, .device = "cuda"});
   scene.make({1}, sum());
   EXPECT_THAT(added(addNcclRules, scene, Kind::Mismatch), HasSubstr("new_group splits NCCL's"));
+  scene.make({0}, {.op = Op::SplitGroup});  // Gloo's.
+  scene.make({1}, sum());
+  EXPECT_THAT(added(addNcclRules, scene, Kind::Mismatch), Not(HasSubstr("note:")));
 }
 
 TEST(NeededRanks, AreTheMembersUnlessAMessageHasOnePeer) {

@@ -37,6 +37,21 @@ def test_a_handler_that_goes_on_is_told_from_one_that_passes_the_error_on(handle
     assert answers == {HANDLERS[handler]}
 
 
+def test_an_exception_that_closed_a_group_and_was_caught_is_not_blamed_later(run):
+    job = run("""
+        rank, world = start()
+        group = dist.new_group()
+        with pytest.raises(KeyError):
+            try:
+                raise KeyError("long ago")
+            finally:
+                dist.destroy_process_group(group)
+        if rank == 0:
+            dist.barrier()  # blame
+    """)
+    assert "long ago" not in job.report("skipped", told=[0])["text"]
+
+
 def test_a_rank_that_has_given_up_on_a_call_does_not_wait_for_it_as_it_leaves(run):
     job = run(
         """
