@@ -38,23 +38,28 @@ std::vector<std::int64_t> threadIds() {
   return error ? std::vector<std::int64_t>{} : ids;
 }
 
-std::vector<std::int64_t> callbackThreads() {
+std::vector<ThreadState> callbackThreads() {
   constexpr std::array kNames = {"pt_gloo_runloop", "pt_thread_pool", "TP_UV_loop"};
-  std::vector<std::int64_t> ids = threadIds();
-  std::erase_if(ids, [&](std::int64_t id) {
+  std::vector<ThreadState> working;
+  for (const std::int64_t id : threadIds()) {
     std::string name;
     std::ifstream(cat("/proc/self/task/", id, "/comm")) >> name;
-    return std::ranges::count(kNames, name) == 0 || sleepAddress(id) != 0 ||
-           !std::ifstream(cat("/proc/self/task/", id, "/syscall"));
-  });
-  return ids;
+    if (std::ranges::count(kNames, name) != 0 && sleepAddress(id) == 0 &&
+        std::ifstream(cat("/proc/self/task/", id, "/syscall"))) {
+      working.push_back({.id = id, .gloo = name == kNames.front()});
+    }
+  }
+  return working;
 }
 
-void addCallbackThreads(ThreadSample& sample, const std::vector<std::int64_t>& ids) {
-  for (const std::int64_t id : ids) {
-    const auto known = std::ranges::find(sample.threads, id, &ThreadState::id);
-    (known != sample.threads.end() ? *known : sample.threads.emplace_back(ThreadState{.id = id}))
-        .daemon = false;
+void addCallbackThreads(ThreadSample& sample, const std::vector<ThreadState>& working) {
+  for (const ThreadState& thread : working) {
+    const auto known = std::ranges::find(sample.threads, thread.id, &ThreadState::id);
+    if (known == sample.threads.end()) {
+      sample.threads.push_back(thread);
+    } else if (known->stack.empty()) {
+      *known = thread;
+    }
   }
 }
 

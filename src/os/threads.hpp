@@ -15,10 +15,10 @@ std::vector<std::int64_t> threadIds();
 
 /// torch's own threads that are at work, and so may yet run a callback of the program's: those of
 /// any Gloo group, checked or not, of its task pools, and of RPC.
-std::vector<std::int64_t> callbackThreads();
+std::vector<ThreadState> callbackThreads();
 
 /// Adds those to a sample, as threads that may make calls.
-void addCallbackThreads(ThreadSample& sample, const std::vector<std::int64_t>& ids);
+void addCallbackThreads(ThreadSample& sample, const std::vector<ThreadState>& working);
 
 /// Whether an address lies in an object of a polymorphic type that is `size` bytes long. Any
 /// address is safe to ask about.

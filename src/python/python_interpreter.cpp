@@ -222,7 +222,7 @@ std::optional<ThreadSample> PythonInterpreter::listThreads() {
     return std::nullopt;
   }
   // Before and after, since work can pass from one thread to another while they are read.
-  const std::vector<std::int64_t> working = callbackThreads();
+  const std::vector<ThreadState> working = callbackThreads();
   try {
     ThreadSample sample{.knowsDaemons = true};
     std::optional<py::gil_scoped_acquire> gil(std::in_place);

@@ -137,14 +137,16 @@ class Job:
         assert self.reports == [], str(self)
         return self
 
-    def report(self, kind, suspects=None, mentions=(), told=(), within=None):
+    def report(self, kind, suspects=None, mentions=(), told=(), within=None, besides=None):
         """The job's one report, which must also name each line that ends in `# blame`.
 
-        `within` limits that to a range of the script's lines.
+        `within` limits that to a range of the script's lines. Reports of the kind `besides`, from
+        which the job recovers, are left out.
         """
         assert not any("WRONG-RESULT-USED" in text for text in self.outputs), str(self)
-        assert len(self.reports) == 1, str(self)
-        (report,) = self.reports
+        reports = [report for report in self.reports if report["kind"] != besides]
+        assert len(reports) == 1, str(self)
+        (report,) = reports
         assert report["kind"] in kind.split("|"), str(self)
         assert suspects is None or report["suspects"] == suspects, str(self)
         lines = enumerate(self.script.read_text().splitlines(), 1)

@@ -44,7 +44,7 @@ def grade(job, case, on_gpu=False):
         job.assert_clean()
         return
     expected = (case.get("suspects"), case.get("mentions", ()), case.get("told", ()))
-    text = job.report(case["kind"], *expected)["text"]
+    text = job.report(case["kind"], *expected, besides=case.get("recovers"))["text"]
     assert [word for word in case.get("avoids", ()) if word in text] == [], text
     gone = [*stuck, *case.get("dies", [])]
     # A rank that is blocked behind its GPU cannot be given the error, and is ended.

@@ -87,9 +87,10 @@ class StuckRanks {
       }
     }
     const auto mayMove = [&](Rank rank) {
-      return std::ranges::any_of(snapshot.status(rank)->waits, [&](const Wait& wait) {
-        return wait.bounded || !holder(rank, wait);
-      });
+      const Status& status = *snapshot.status(rank);
+      const auto mayEnd = [&](const Wait& wait) { return wait.bounded || !holder(rank, wait); };
+      return std::ranges::any_of(status.waits, mayEnd) ||
+             (proof < Proof::OtherThreads && std::ranges::any_of(status.futures, mayEnd));
     };
     for (std::size_t before = 0; before != ranks_.size();) {
       before = ranks_.size();

@@ -298,8 +298,10 @@ void Escalation::noteLanes(Snapshot& snapshot) {
   };
   for (const auto& [rank, entry] : snapshot.ranks) {
     if (entry.presence == Presence::Answered) {
-      for (const Wait& wait : entry.status->waits) {
-        note(*entry.status, wait);
+      for (const auto waits : {&Status::waits, &Status::futures}) {
+        for (const Wait& wait : *entry.status.*waits) {
+          note(*entry.status, wait);
+        }
       }
       for (const Wait& wait : entry.status->oldestLaunch()) {
         note(*entry.status, wait);

@@ -131,6 +131,7 @@ struct ThreadState {
   bool main = false;
   bool daemon = false;
   bool madeCalls = false;
+  bool gloo = false;     ///< One of a Gloo group's, and at work.
   bool resting = false;  ///< Asleep with no time limit, until another thread wakes it.
   Stack stack;
 };
@@ -176,8 +177,9 @@ struct Status {
   std::vector<LaneStatus> lanes;
   std::vector<Id> forgotten;  ///< Lanes asked about that it closed too long ago to describe.
   std::vector<Wait> waits;
-  std::vector<Wait> queue;  ///< The oldest calls that its GPU has not finished, in launch order.
-  CallPtr creation;         ///< Its new_group call for the name asked about.
+  std::vector<Wait> futures;  ///< Open calls whose end may run a callback. A few stand for all.
+  std::vector<Wait> queue;    ///< The oldest calls that its GPU has not finished, in launch order.
+  CallPtr creation;           ///< Its new_group call for the name asked about.
   std::optional<ThreadSample> sample;
   std::vector<ModelState> models;
 

@@ -47,24 +47,31 @@ bool IndirectWaits::hasFutureAt(std::uintptr_t address) const {
   });
 }
 
+std::vector<IndirectWaits::Found> IndirectWaits::withFutures(std::int64_t thread) const {
+  std::vector<Found> found;
+  Representatives representatives(*sequencer_.lane());
+  for (const auto& [id, open] : completions_.open()) {
+    const Operation& operation = *open.operation;
+    if ((!operation.future().empty() || !operation.resultFuture().empty()) &&
+        representatives.admit(id)) {
+      found.push_back({thread, id, Wait::Manner::Derived});
+    }
+  }
+  return found;
+}
+
 void IndirectWaits::findSleeper(std::int64_t thread, std::vector<Found>& found) const {
   const std::uintptr_t address = sleepAddress(thread);
   if (address == 0) {
     return;
   }
-  std::vector<Found> sources;
-  Representatives representatives(*sequencer_.lane());
   for (const auto& [id, open] : completions_.open()) {
-    const Operation& operation = *open.operation;
-    if (hasFutureAround(operation, address)) {
+    if (hasFutureAround(*open.operation, address)) {
       found.push_back({thread, id, Wait::Manner::Direct});
       return;
     }
-    if ((!operation.future().empty() || !operation.resultFuture().empty()) &&
-        representatives.admit(id)) {
-      sources.push_back({thread, id, Wait::Manner::Derived});
-    }
   }
+  const std::vector<Found> sources = withFutures(thread);
   // Nothing says which futures one was made from by `then` or `wait_all`, so it may be any.
   if (!sources.empty() &&
       completions_.open().at(sources.front().call).operation->liesInSomeFuture(address) &&
@@ -111,13 +118,39 @@ std::vector<IndirectWaits::Found> IndirectWaits::pollers(Time now) const {
 }
 
 void IndirectWaits::describe(Status& status) {
+  if (sequencer_.lane() == nullptr) {
+    return;
+  }
   OwnStatus& own = sequencer_.monitor().node().own();
-  for (const std::vector<Found>& some : {sleepers(), pollers(monotonicNow())}) {
+  const auto list = [&](const std::vector<Found>& some, std::vector<Wait>& waits) {
     for (const Found& found : some) {
       if (std::optional<Wait> wait = own.describeWait(found.thread, found.call)) {
         wait->manner = found.manner;
-        status.waits.push_back(std::move(*wait));
+        waits.push_back(std::move(*wait));
       }
+    }
+  };
+  list(sleepers(), status.waits);
+  list(pollers(monotonicNow()), status.waits);
+  list(withFutures(0), status.futures);
+  if (status.sample) {
+    dropOwnGlooThreads(status.sample->threads);
+  }
+}
+
+/// A collective that was launched before the ranks agreed keeps one of Gloo's threads at work. That
+/// can do nothing until the call ends, so only the threads of other groups count.
+void IndirectWaits::dropOwnGlooThreads(std::vector<ThreadState>& threads) const {
+  constexpr int kGlooThreads = 2;
+  int dropped = 0;
+  for (const auto& [id, open] : completions_.open()) {
+    const auto thread = std::ranges::find(threads, true, &ThreadState::gloo);
+    if (dropped == kGlooThreads || thread == threads.end()) {
+      return;
+    }
+    if (!id.transfer && open.operation->stage() == Operation::Stage::Launched) {
+      threads.erase(thread);
+      ++dropped;
     }
   }
 }

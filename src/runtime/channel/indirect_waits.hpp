@@ -30,6 +30,8 @@ class IndirectWaits {
     Wait::Manner manner;
   };
 
+  std::vector<Found> withFutures(std::int64_t thread) const;
+  void dropOwnGlooThreads(std::vector<ThreadState>& threads) const;
   void findSleeper(std::int64_t thread, std::vector<Found>& found) const;
   std::vector<Found> sleepers() const;
   std::vector<Found> pollers(Time now) const;

@@ -117,6 +117,30 @@ def test_a_pool_that_is_at_work_may_break_a_cycle(on_both):
     on_both(program(text))
 
 
+@pytest.mark.parametrize("policy", ["defer", "watch"])
+def test_the_callback_of_a_call_that_can_still_end_may_break_a_cycle(on_both, policy):
+    text = """
+    time.sleep(2 * (rank == 2))
+    future = reduce().get_future()
+    if rank < 2:
+        future = future.then(lambda _: dist.send(torch.ones(1), 1 - rank))
+        dist.recv(torch.ones(1), 1 - rank)
+    future.wait()
+    finish()
+    """
+    on_both(program(text), 3, CHECKED_NCCL_LAUNCH=policy)
+
+
+@pytest.mark.parametrize("policy", ["defer", "watch"])
+def test_a_cycle_is_proven_beside_calls_that_it_holds_up(run, policy):
+    text = """
+    for group in [None, dist.new_group()] * 3 * (rank == 0):
+        dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future()
+    dist.recv(torch.ones(1), 1 - rank)  # blame
+    """
+    run(program(text), CHECKED_NCCL_LAUNCH=policy).report("deadlock", told=[0, 1])
+
+
 def test_ctrl_c_interrupts_a_wait_on_a_derived_future(launch):
     text = """
     time.sleep(3600 * rank)
