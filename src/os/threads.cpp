@@ -14,6 +14,14 @@
 namespace checked_nccl {
 namespace {
 
+constexpr std::array kNames = {"pt_gloo_runloop", "pt_thread_pool", "TP_UV_loop"};
+
+std::string nameOf(std::int64_t thread) {
+  std::string name;
+  std::ifstream(cat("/proc/self/task/", thread, "/comm")) >> name;
+  return name;
+}
+
 bool copyFrom(std::uintptr_t address, void* copy, std::size_t size) {
   const iovec to{copy, size};
   const iovec from{reinterpret_cast<void*>(address), size};  // NOLINT(performance-no-int-to-ptr)
@@ -39,17 +47,20 @@ std::vector<std::int64_t> threadIds() {
 }
 
 std::vector<ThreadState> callbackThreads() {
-  constexpr std::array kNames = {"pt_gloo_runloop", "pt_thread_pool", "TP_UV_loop"};
   std::vector<ThreadState> working;
   for (const std::int64_t id : threadIds()) {
-    std::string name;
-    std::ifstream(cat("/proc/self/task/", id, "/comm")) >> name;
+    const std::string name = nameOf(id);
     if (std::ranges::count(kNames, name) != 0 && sleepAddress(id) == 0 &&
         std::ifstream(cat("/proc/self/task/", id, "/syscall"))) {
       working.push_back({.id = id, .gloo = name == kNames.front()});
     }
   }
   return working;
+}
+
+bool isCallbackThread() {
+  thread_local const bool known = std::ranges::count(kNames, nameOf(threadId())) != 0;
+  return known;
 }
 
 void addCallbackThreads(ThreadSample& sample, const std::vector<ThreadState>& working) {

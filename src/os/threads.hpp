@@ -17,6 +17,9 @@ std::vector<std::int64_t> threadIds();
 /// any Gloo group, checked or not, of its task pools, and of RPC.
 std::vector<ThreadState> callbackThreads();
 
+/// Whether the calling thread is of those kinds.
+bool isCallbackThread();
+
 /// Adds those to a sample, as threads that may make calls.
 void addCallbackThreads(ThreadSample& sample, const std::vector<ThreadState>& working);
 

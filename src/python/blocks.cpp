@@ -7,6 +7,8 @@
 
 #include <atomic>
 
+#include "os/threads.hpp"
+
 namespace checked_nccl {
 namespace {
 
@@ -89,6 +91,9 @@ Merged contextOf(const PyThreadState* thread) {
 
 /// The context outside all of this thread's blocks: that of a callback, or of a backward pass.
 ContextPtr outerContext() {
+  if (!threadContext() && isCallbackThread()) {  // Of a group that is not checked.
+    return std::make_shared<const Context>(Context{{.anyLabel = true}});
+  }
   const int pass = torch::autograd::get_current_graph_task_id();
   if (threadContext() || pass == -1 || !ThreadLocalPythonObjects::contains(kOriginKey)) {
     return threadContext();

@@ -57,6 +57,22 @@ def test_the_blocks_of_generators_may_end_in_any_order(tmp_path):
     assert labels(tmp_path) == ["a", "a/b", "b", ""]
 
 
+@pytest.mark.checked_ranks(2)
+def test_labels_are_not_compared_in_the_callback_of_an_unchecked_group():
+    side = dist.new_group(backend="gloo")
+    with checked_nccl.label("step"):
+        if dist.get_rank() == 1:
+            dist.barrier()
+        future = dist.all_reduce(torch.ones(1), group=side, async_op=True).get_future()
+        if dist.get_rank() == 1:
+            future.wait()  # So its callback runs on this thread, and rank 0's on Gloo's.
+        total = future.then(lambda _: dist.all_reduce(future.value()[0]))
+        if dist.get_rank() == 0:
+            dist.barrier()
+        total.wait()
+    assert future.value()[0].item() == 4
+
+
 @pytest.mark.parametrize(
     ("block", "tensor", "kind"),
     [
@@ -110,6 +126,7 @@ def test_blocks_apply_inside_a_full_graph(tmp_path, compiler):
 
 
 @pytest.mark.full_only
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="its Inductor cannot be told the order")
 @pytest.mark.checked_ranks(1, timeout=120)
 def test_inductor_keeps_calls_in_their_blocks(tmp_path):
     @torch.compile(fullgraph=True, options={"cpp.vec_isa_ok": False})  # Probing the CPU is slow.

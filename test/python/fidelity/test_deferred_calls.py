@@ -108,7 +108,7 @@ def test_a_work_answers_as_gloos_does(run):
         for question, ask in questions.items():
             try:
                 given[question] = ask()
-            except RuntimeError:
+            except (RuntimeError, TypeError):
                 pass
         return given
 
