@@ -145,7 +145,8 @@ void leaveBlock(const BlockPtr& block) {
     setBlocks(std::move(blocks));
   }
   // Dropping it at the thread's end would take the GIL, which may be gone by then.
-  if (blocksOnThread > 0 && --blocksOnThread == 0) {
+  blocksOnThread = std::max(blocksOnThread - 1, 0L);
+  if (blocksOnThread == 0) {
     ThreadLocalPythonObjects::set(kOriginKey, nullptr);
   }
 }
