@@ -95,7 +95,9 @@ void GpuLauncher::replay(std::span<const Replayed> calls, Launch launch) {
   // Each job checks its share around the one launch.
   if (!std::ranges::all_of(calls, inFirstJob)) {
     std::vector<Replayed> sorted(calls.begin(), calls.end());
-    const std::span<const Replayed> others = std::ranges::stable_partition(sorted, inFirstJob);
+    // NOLINTNEXTLINE(modernize-use-ranges): Clang 14 cannot compile libstdc++'s subrange.
+    const auto middle = std::stable_partition(sorted.begin(), sorted.end(), inFirstJob);
+    const std::span<const Replayed> others(middle, sorted.end());
     return replay(std::span(sorted).first(sorted.size() - others.size()), [&] {
       GpuLaunch launched;
       replay(others, [&] { return launched = launch(); });
