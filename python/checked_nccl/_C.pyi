@@ -42,6 +42,7 @@ class NewGroup:
         backends: list[tuple[torch.device, str, timedelta]],
         running: Job | None,
         met: bool,
+        first_hosts_store: bool,
         /,
     ) -> None: ...
     def open(self, gpu: torch.device | None, ready: bool, /) -> bool: ...
@@ -58,6 +59,7 @@ class Channel:
         self,
         name: str,
         counts: tuple[int, int, int, int],
+        armed: bool,
         in_no_sync: bool,
         evaluating: bool,
         unused: list[str],
@@ -83,13 +85,21 @@ class GraphRecording:
 def configure(
     hidden_folders: list[str],
     stdlib: str,
+    scripts: str,
     main_thread: int,
+    /,
+    *,
     error_type: type[BaseException],
     current_exception: Callable[[], Raised | None],
     threads: Callable[[], list[Thread]],
     fsdp_purpose: Callable[[], str],
     non_finite_gradients: Callable[[bytes], list[str]],
-    /,
+    thread_name: Callable[[], str | None],
+    value_name: Callable[[], tuple[str, str, str]],
+    store_ports: Callable[[], set[int]],
+) -> None: ...
+def await_store(
+    address: str, rank: int, timeout: timedelta, connect: Callable[[], str], /
 ) -> None: ...
 def announce(raised: Raised | None, /) -> None: ...
 def leave(raised: Raised | None, /) -> bool: ...

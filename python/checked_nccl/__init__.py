@@ -15,10 +15,11 @@ from checked_nccl._torch import native as _native
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from checked_nccl._torch.errors import CollectiveError
+    from checked_nccl._torch.errors import CollectiveError, StartupError
 
 __all__ = [
     "CollectiveError",
+    "StartupError",
     "check_values",
     "label",
     "register",
@@ -90,8 +91,8 @@ def _latest_job() -> Any:
 
 
 def __getattr__(name: str) -> object:
-    if name == "CollectiveError":
-        from checked_nccl._torch.errors import CollectiveError
+    if name in ("CollectiveError", "StartupError"):
+        from checked_nccl._torch import errors
 
-        return CollectiveError
+        return getattr(errors, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

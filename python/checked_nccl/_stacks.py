@@ -44,6 +44,14 @@ def _between_tasks(frames: Frames) -> bool:
     return any(f"{file}:{name}".endswith(_POOL_LOOPS) for file, _, name in frames[:1])
 
 
+def thread_name() -> str | None:
+    """The calling thread's: "" for the main one, and None for one that Python did not start."""
+    for thread in threading.enumerate():
+        if thread.ident == threading.get_ident() and not isinstance(thread, threading._DummyThread):
+            return "" if thread is threading.main_thread() else str(thread.name)
+    return None
+
+
 def threads() -> list[Thread]:
     """Every thread but the calling one."""
     stacks = {key: frames_of(traceback.walk_stack(f)) for key, f in sys._current_frames().items()}

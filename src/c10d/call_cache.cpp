@@ -15,6 +15,9 @@ class Key {
   Key(const Operands& operands, const Caller& caller) {
     add(std::bit_cast<std::uintptr_t>(caller.site.get()));
     add(std::bit_cast<std::uintptr_t>(caller.context.get()));
+    add(!caller.thread           ? 0
+        : caller.thread->empty() ? 1
+                                 : std::hash<std::string_view>{}(*caller.thread));
     add(static_cast<int>(operands.op));
     add(operands.peer.value_or(INT64_MIN));
     add(operands.rootTensor);

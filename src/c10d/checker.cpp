@@ -67,6 +67,7 @@ void requireWithinLimits(const Operands& operands) {
 void attribute(Call& call, const Caller& caller) {
   call.site = caller.site;
   call.purpose = caller.purpose;
+  call.thread = caller.thread;
   if (caller.context) {
     call.marks = caller.context->marks;
     TORCH_CHECK_VALUE(call.marks.label.size() <= kLongestLabel,

@@ -65,7 +65,8 @@ bool GraphRecording::empty() {
 std::shared_ptr<const GraphRecording::Calls> GraphRecording::callsFor(const Caller& caller) {
   const std::scoped_lock lock(mutex_);
   if (!lastCalls_ || caller.site != lastCaller_.site || caller.context != lastCaller_.context) {
-    const SitePtr site = makeSite(caller.site->stack, "a CUDA graph's replay", true);
+    const SitePtr site =
+        makeSite(caller.site->stack, {.via = "a CUDA graph's replay", .exempt = true});
     Calls calls;
     for (const auto& [launcher, call] : captured_) {
       calls.push_back({launcher, replayed(*call, site, caller.context)});

@@ -38,7 +38,7 @@ bool NewGroup::open(const std::optional<c10::Device>& gpu, bool ready) {
     watchdog::skipAbortBeforeEnding();
   }
   if (!request_.met) {
-    job_->meet(*request_.store, members, request_.timeout, carriers);
+    job_->meet(*request_.store, members, request_.timeout, carriers, startup());
   }
   for (const auto& [device, name, timeout] : request_.backends) {
     if (!channels_.contains(name)) {
@@ -119,6 +119,16 @@ std::shared_ptr<Channel> NewGroup::openChannel(const std::string& device, Time t
                                                bool checkCreation) {
   return job_->open(
       {request_.name, request_.description, device, request_.members, timeout, checkCreation});
+}
+
+std::optional<Startup> NewGroup::startup() const {
+  if (!request_.isWorld) {
+    return std::nullopt;
+  }
+  const char* call = request_.backendsExist                 ? "checked_nccl::check"
+                     : request_.description == "default_pg" ? "init_process_group"
+                                                            : "the making of this group";
+  return Startup{call, request_.firstHostsStore, interpreter().site()};
 }
 
 void NewGroup::greet(std::string_view state) const {

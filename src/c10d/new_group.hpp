@@ -25,6 +25,7 @@ struct GroupRequest {
   /// The program has made the backends itself. So they cannot block or find a wrong partner any
   /// more, and members may wrap their groups in any order: only a GPU is left to agree on.
   bool backendsExist = false;
+  bool firstHostsStore = false;
   std::function<void(const std::string&)> print = printLine;
 };
 
@@ -52,6 +53,7 @@ class NewGroup {
  private:
   std::shared_ptr<Channel> openChannel(const std::string& device, Time timeout, bool checkCreation);
   bool awaitsGloo() const { return glooBlocks_ && channels_.contains("gloo"); }
+  std::optional<Startup> startup() const;
   void greet(std::string_view state) const;
 
   const GroupRequest request_;

@@ -116,6 +116,7 @@ void Node::reportAlone(Lane& lane, const CallId& id, Finding finding, Time now) 
       self, {{self, {Presence::Answered, own_.answer({.about = {id}, .history = true})}}}};
   finding.group = spec.name;
   addHistory({snapshot, spec, pending, options_.sites}, finding);
+  environment_.locate(finding);
   verdicts_.propose(
       {render(finding, environment_.random()), {spec.group}, id, spec.members},
       [](Rank) { return true; }, now);
@@ -127,8 +128,9 @@ void Node::failBehind(const Lane& lane, const CallId& id, const ReportPtr& repor
 
 const ReportPtr& Node::failInternally(const std::string& what, Time now) {
   if (!verdicts_.jobFailure()) {
-    const ReportPtr report =
-        render(describeInternalError(peers_.self(), what), environment_.random());
+    Finding finding = describeInternalError(peers_.self(), what);
+    environment_.locate(finding);
+    const ReportPtr report = render(finding, environment_.random());
     verdicts_.impose({.report = report, .audience = peers_.known(), .wholeJob = true}, true, now);
   }
   return verdicts_.jobFailure();
@@ -206,6 +208,8 @@ void Node::receive(Rank from, const Message& message, Time now) {
                           }
                         },
                         [&](const ReadyToAbort& ready) { abortBarrier_.receive(ready); },
+                        [&](const NoticeClaim& claim) { notices_.receive(from, claim); },
+                        [&](const NoticeGrant& grant) { notices_.receive(grant); },
                         [&](const Connect& connect) { receiveConnect(from, connect); }},
              message);
 }

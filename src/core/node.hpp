@@ -61,7 +61,8 @@ class Node {
   OwnStatus own_{environment_, lanes_, peers_.self()};
   Verdicts verdicts_{environment_, peers_, lanes_, own_};
   StatusRound round_{environment_, peers_, own_};
-  Escalation escalation_{environment_, peers_, lanes_, round_, verdicts_, options_};
+  Notices notices_{environment_, peers_};
+  Escalation escalation_{environment_, peers_, lanes_, round_, verdicts_, notices_, options_};
   AbortBarrier abortBarrier_{environment_, peers_};
 };
 

@@ -15,6 +15,8 @@ namespace checked_nccl {
 
 Time monotonicNow() { return std::chrono::steady_clock::now().time_since_epoch(); }
 
+Time sinceEpoch() { return std::chrono::system_clock::now().time_since_epoch(); }
+
 std::int64_t threadId() {
   thread_local std::int64_t id = 0;
   thread_local unsigned generation = 0;
@@ -37,17 +39,22 @@ void relaxCore() {
 #endif
 }
 
-std::uintptr_t sleepAddress(std::int64_t thread) {
+SystemCall systemCallOf(std::int64_t thread) {
   std::ifstream file(cat("/proc/self/task/", thread, "/syscall"));
   file.imbue(std::locale::classic());
-  long call = -1;
-  std::uintptr_t address = 0;
-  std::uintptr_t operation = 0;
-  std::uintptr_t value = 0;
-  std::uintptr_t limit = 0;
-  file >> call >> std::hex >> address >> operation >> value >> limit;
-  const bool resting = call == SYS_futex && (operation & FUTEX_PRIVATE_FLAG) != 0 && limit == 0;
-  return file && resting ? address : 0;
+  SystemCall call;
+  file >> call.number >> std::hex;
+  for (std::uintptr_t& argument : call.arguments) {
+    file >> argument;
+  }
+  return file ? call : SystemCall{};
+}
+
+std::uintptr_t sleepAddress(std::int64_t thread) {
+  const SystemCall call = systemCallOf(thread);
+  const auto [address, operation, value, limit] = call.arguments;
+  return call.number == SYS_futex && (operation & FUTEX_PRIVATE_FLAG) != 0 && limit == 0 ? address
+                                                                                         : 0;
 }
 
 void printLine(const std::string& text) {

@@ -22,12 +22,6 @@ std::string nameOf(std::int64_t thread) {
   return name;
 }
 
-bool copyFrom(std::uintptr_t address, void* copy, std::size_t size) {
-  const iovec to{copy, size};
-  const iovec from{reinterpret_cast<void*>(address), size};  // NOLINT(performance-no-int-to-ptr)
-  return std::cmp_equal(::process_vm_readv(::getpid(), &to, 1, &from, 1, 0), size);
-}
-
 /// 0 if it cannot be read.
 std::uintptr_t wordAt(std::uintptr_t address) {
   std::uintptr_t word = 0;
@@ -35,6 +29,12 @@ std::uintptr_t wordAt(std::uintptr_t address) {
 }
 
 }  // namespace
+
+bool copyFrom(std::uintptr_t address, void* copy, std::size_t size) {
+  const iovec to{copy, size};
+  const iovec from{reinterpret_cast<void*>(address), size};  // NOLINT(performance-no-int-to-ptr)
+  return std::cmp_equal(::process_vm_readv(::getpid(), &to, 1, &from, 1, 0), size);
+}
 
 std::vector<std::int64_t> threadIds() {
   std::vector<std::int64_t> ids;

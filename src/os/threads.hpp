@@ -10,6 +10,9 @@
 
 namespace checked_nccl {
 
+/// Copies memory that may not be mapped. Returns whether it could.
+bool copyFrom(std::uintptr_t address, void* copy, std::size_t size);
+
 /// Empty if they cannot be listed.
 std::vector<std::int64_t> threadIds();
 

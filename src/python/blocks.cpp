@@ -34,8 +34,8 @@ std::atomic<PyObject*> blocksVariable = nullptr;
 
 /// Autograd copies this to its worker threads. It names the thread that waits in `backward()`,
 /// which is then in the right task.
-struct Origin : c10::SafePyObject {
-  explicit Origin(std::uint64_t id)
+struct BlockOwner : c10::SafePyObject {
+  explicit BlockOwner(std::uint64_t id)
       : SafePyObject(py::none().release().ptr(), getPyInterpreter()), thread(id) {}
   std::uint64_t thread;
 };
@@ -98,7 +98,7 @@ ContextPtr outerContext() {
   if (threadContext() || pass == -1 || !ThreadLocalPythonObjects::contains(kOriginKey)) {
     return threadContext();
   }
-  const auto* origin = static_cast<const Origin*>(ThreadLocalPythonObjects::get(kOriginKey).get());
+  const auto* origin = static_cast<const BlockOwner*>(ThreadLocalPythonObjects::get(kOriginKey).get());
   const PyThreadState* own = PyGILState_GetThisThreadState();
   if (origin == nullptr || (own != nullptr && own->id == origin->thread)) {
     return nullptr;
@@ -136,7 +136,7 @@ void enterBlock(const BlockPtr& block) {
   blocks.push_back(block);
   setBlocks(std::move(blocks));
   ++blocksOnThread;
-  ThreadLocalPythonObjects::set(kOriginKey, std::make_shared<Origin>(PyThreadState_Get()->id));
+  ThreadLocalPythonObjects::set(kOriginKey, std::make_shared<BlockOwner>(PyThreadState_Get()->id));
 }
 
 void leaveBlock(const BlockPtr& block) {

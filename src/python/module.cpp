@@ -17,6 +17,8 @@
 #include "python/python_interpreter.hpp"
 #include "python/sites.hpp"
 #include "runtime/job/claims.hpp"
+#include "runtime/job/startup.hpp"
+#include "transport/host.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -35,17 +37,29 @@ std::vector<std::string> texts(const py::handle& values) {
   return all;
 }
 
-void configure(const py::object& hidden, const py::str& stdlib, unsigned long mainThread,
-               py::object errorType, py::object currentException, py::object threads,
-               py::object fsdpPurpose, py::object nonFiniteGradients) {
+void configure(const py::object& hidden, const py::str& stdlib, const py::str& scripts,
+               unsigned long mainThread, const py::kwargs& hooks) {
   PyThreadState* main = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
   while (main != nullptr && main->thread_id != mainThread) {
     main = PyThreadState_Next(main);
   }
-  configureSites(texts(hidden), text(stdlib), main);
-  PythonInterpreter::instance().configure({std::move(errorType), std::move(currentException),
-                                           std::move(threads), std::move(fsdpPurpose),
-                                           std::move(nonFiniteGradients)});
+  setMainThread(main);
+  configureFolders({texts(hidden), text(stdlib), text(scripts)});
+  PythonInterpreter::instance().configure({hooks["error_type"], hooks["current_exception"],
+                                           hooks["threads"], hooks["fsdp_purpose"],
+                                           hooks["non_finite_gradients"], hooks["thread_name"],
+                                           hooks["value_name"], hooks["store_ports"]});
+}
+
+void awaitStoreAt(const py::str& address, Rank self, Milliseconds timeout,
+                  const py::function& connect) {
+  const std::string shown = text(address);
+  const Settings settings = Settings::fromEnvironment();
+  const py::gil_scoped_release released;
+  awaitStore(settings, {self, hostName(), ::getpid()}, shown, clampedTime(timeout), [&] {
+    const py::gil_scoped_acquire gil;
+    return text(connect());
+  });
 }
 
 /// Closes every job. Returns whether a call failed without the program ever asking about it.
@@ -121,9 +135,10 @@ std::unique_ptr<NewGroup> beginGroup(
     const std::string& name, const py::str& description, const Ranks& members, std::size_t index,
     bool isWorld, StorePtr store, Milliseconds timeout,
     const std::vector<std::tuple<c10::Device, std::string, Milliseconds>>& backends,
-    const std::optional<std::shared_ptr<Job>>& running, bool met) {
+    const std::optional<std::shared_ptr<Job>>& running, bool met, bool firstHostsStore) {
   GroupRequest request{name, text(description), members, index, isWorld, met, clampedTime(timeout)};
   request.store = std::make_shared<StoreAdapter>(std::move(store));
+  request.firstHostsStore = firstHostsStore;
   request.print = printInPython;
   for (const auto& [device, backend, own] : backends) {
     request.backends.push_back({device.type(), backend, clampedTime(own)});
@@ -192,10 +207,12 @@ void bindChannel(py::module_& module) {
           })
       .def("set_model",
            [](const Channel& channel, const py::str& name, std::array<std::uint64_t, 4> counts,
-              bool inNoSync, bool evaluating, const py::list& unused, const py::list& twice) {
+              bool armed, bool inNoSync, bool evaluating, const py::list& unused,
+              const py::list& twice) {
              const auto [forwards, unsynced, steps, dropped] = counts;
-             ModelState model{text(name), channel.group(), forwards,   unsynced,      steps,
-                              dropped,    inNoSync,        evaluating, texts(unused), texts(twice)};
+             ModelState model{text(name), channel.group(), forwards,    unsynced,
+                              steps,      dropped,         armed,       inNoSync,
+                              evaluating, texts(unused),   texts(twice)};
              const py::gil_scoped_release released;
              channel.job()->setModel(std::move(model));
            })
@@ -299,6 +316,7 @@ void bindGraphs(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   using namespace checked_nccl;
   module.def("configure", &configure);
+  module.def("await_store", &awaitStoreAt);
   module.def("leave", &leave);
   module.def("cuda_functions_found", &cudaFunctionsFound);
   module.def("gpu_in_use", [] { return Gpu::cuda().inUse(); });

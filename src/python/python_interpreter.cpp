@@ -14,6 +14,7 @@
 #include "core/base/text.hpp"
 #include "os/fork_guard.hpp"
 #include "os/mutex.hpp"
+#include "os/obstacles.hpp"
 #include "os/threads.hpp"
 #include "os/workers.hpp"
 #include "python/blocks.hpp"
@@ -72,17 +73,19 @@ py::gil_scoped_acquire takeGil() {
   return {};
 }
 
-}  // namespace
-
-Stack toStack(const py::handle& frames) {
+Stack allFrames(const py::handle& frames) {
   Stack all;
   for (const py::handle item : frames) {
     const auto frame = item.cast<py::tuple>();
     all.push_back(
         {utf8(py::str(frame[0]).ptr()), frame[1].cast<int>(), utf8(py::str(frame[2]).ptr())});
   }
-  return userFrames(all);
+  return all;
 }
+
+}  // namespace
+
+Stack toStack(const py::handle& frames) { return userFrames(allFrames(frames)); }
 
 std::optional<Raised> toRaised(const py::handle& description) {
   if (description.is_none()) {
@@ -127,15 +130,49 @@ Caller PythonInterpreter::caller(Id group, Op op, std::string_view dtype, bool o
     return {};
   }
   PythonSite site = currentSite(torch::autograd::get_current_graph_task_id());
-  Caller caller{std::move(site.site), currentContext(), ddpPurpose(group, op, dtype, site)};
+  Caller caller{std::move(site.site), currentContext(), ddpPurpose(group, op, dtype, site),
+                threadName()};
   if (site.warmsUp && !onCpu && isTransfer(op)) {
     caller.context = std::make_shared<const Context>(Context{{.unchecked = true}});
   }
   if (site.inFsdp) {
     const auto gil = takeGil();
     caller.purpose = {.text = utf8(py::str(hooks_.fsdpPurpose()).ptr())};
+  } else if (site.inMetric) {
+    caller.purpose = metricPurpose();
   }
   return caller;
+}
+
+Purpose PythonInterpreter::metricPurpose() {
+  const auto gil = takeGil();
+  const auto names = hooks_.valueName().cast<py::tuple>();
+  const ValueName name{utf8(names[0].ptr()), utf8(names[1].ptr()), utf8(names[2].ptr())};
+  const std::string& given = name.logged.empty() ? name.key : name.logged;
+  std::string text = name.metric.empty() ? "logged value" : "metric " + name.metric;
+  text += given.empty() ? "" : cat(" \"", given, "\"");
+  return given.empty() && name.metric.empty() ? Purpose{}
+                                              : Purpose{.text = std::move(text), .value = name};
+}
+
+std::optional<std::string_view> PythonInterpreter::threadName() {
+  thread_local std::int64_t known =
+      0;  // A fork gives the thread another id, and makes it the main one.
+  thread_local std::optional<std::string> name;
+  if (std::exchange(known, threadId()) != threadId() &&
+      PyGILState_GetThisThreadState() != nullptr) {
+    const auto gil = takeGil();
+    const py::object found = hooks_.threadName();
+    name = found.is_none() ? std::nullopt : std::optional(utf8(found.ptr()));
+  }
+  return name;
+}
+
+/// Needs the GIL.
+Obstacle PythonInterpreter::obstacleOf(std::int64_t thread) {
+  const Blockage blockage = blockageOf(thread);
+  return blockage.port != 0 && hooks_.storePorts().contains(blockage.port) ? Obstacle::Store
+                                                                           : blockage.obstacle;
 }
 
 std::vector<std::string> PythonInterpreter::nonFiniteGradients(const std::string& model) {
@@ -214,7 +251,9 @@ std::optional<ThreadSample> PythonInterpreter::sampleThreads() {
   if (!stack) {
     return std::nullopt;
   }
-  return ThreadSample{{{.id = ::getpid(), .main = true, .stack = std::move(*stack)}}, true};
+  ThreadState main{.id = ::getpid(), .main = true, .obstacle = blockageOf(::getpid()).obstacle};
+  describeFrames(*stack, main);
+  return ThreadSample{{std::move(main)}, true};
 }
 
 std::optional<ThreadSample> PythonInterpreter::listThreads() {
@@ -236,7 +275,8 @@ std::optional<ThreadSample> PythonInterpreter::listThreads() {
                                   .main = thread[1].cast<bool>(),
                                   .daemon = thread[2].cast<bool>(),
                                   .resting = resting,
-                                  .stack = toStack(thread[3])});
+                                  .obstacle = obstacleOf(id)});
+        describeFrames(allFrames(thread[3]), sample.threads.back());
       }
     }
     gil.reset();

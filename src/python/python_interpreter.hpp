@@ -27,6 +27,9 @@ class PythonInterpreter final : public Interpreter {
     py::object threads;
     py::object fsdpPurpose;
     py::object nonFiniteGradients;
+    py::object threadName;
+    py::object valueName;
+    py::object storePorts;
   };
 
   static PythonInterpreter& instance();
@@ -60,6 +63,9 @@ class PythonInterpreter final : public Interpreter {
 
  private:
   std::optional<ThreadSample> listThreads();
+  std::optional<std::string_view> threadName();
+  Obstacle obstacleOf(std::int64_t thread);
+  Purpose metricPurpose();
 
   Hooks hooks_;
   py::object signals_;  ///< The C module, whose functions run no bytecode, and so no handlers.

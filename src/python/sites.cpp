@@ -21,48 +21,38 @@
 namespace checked_nccl {
 namespace {
 
-constexpr int kMostFrames = 192;
-constexpr std::size_t kMostKeptFrames = 24;
 constexpr std::size_t kMostCachedSites = 4096;
-constexpr const char* kEngineFunction = "_engine_run_backward";
 
-using RawStack = std::array<CheckedFrame, kMostFrames>;
 using Frames = std::span<const CheckedFrame>;
 
-struct Configuration {
-  std::vector<std::string> hidden;
-  std::string stdlib;
-  PyThreadState* main = nullptr;
-};
+PyThreadState* mainThread = nullptr;
 
-Configuration& configuration() {
-  static auto* const value = new Configuration;
-  return *value;
-}
+/// All of a thread's frames. Only a stack of unusual depth takes an allocation.
+class RawStack {
+ public:
+  using Walk = int (*)(PyThreadState*, CheckedFrame*, int);
+
+  Frames read(PyThreadState* thread, Walk walk) {
+    constexpr std::size_t kMostFrames = 1U << 16U;  // A running thread's may seem to have no end.
+    for (std::span<CheckedFrame> room = usual_;; room = deep_) {
+      const auto count =
+          static_cast<std::size_t>(walk(thread, room.data(), static_cast<int>(room.size())));
+      if (count < room.size() || count >= kMostFrames) {
+        return room.first(count);
+      }
+      deep_.resize(4 * count);
+    }
+  }
+
+ private:
+  std::array<CheckedFrame, 256> usual_;
+  std::vector<CheckedFrame> deep_;
+};
 
 using Gil = pybind11::gil_scoped_acquire;
 
 std::string_view bytesOf(Frames frames) {
   return {reinterpret_cast<const char*>(frames.data()), frames.size_bytes()};
-}
-
-bool has(std::string_view text, std::string_view part) {
-  return text.find(part) != std::string_view::npos;
-}
-
-bool isCompiled(const Frame& frame) {
-  return frame.file.starts_with("<eval_with_key>") || has(frame.file, "/torchinductor_");
-}
-
-bool isLibrary(const Frame& frame) {
-  return has(frame.file, "/site-packages/") || has(frame.file, "/dist-packages/");
-}
-
-bool isHidden(const Frame& frame) {
-  const auto under = [&](const std::string& folder) { return frame.file.starts_with(folder); };
-  return std::ranges::any_of(configuration().hidden, under) || frame.file.starts_with("<frozen ") ||
-         (under(configuration().stdlib) && !isLibrary(frame)) || isCompiled(frame) ||
-         frame.file.ends_with("/typing_extensions.py");
 }
 
 Stack resolve(Frames frames) {
@@ -73,35 +63,6 @@ Stack resolve(Frames frames) {
     }
   }
   return stack;
-}
-
-PythonSite classify(const Stack& all) {
-  PythonSite result;
-  std::string via;
-  bool exempt = false;
-  bool onlyPlumbing = true;
-  bool beforeUser = true;
-  for (const Frame& frame : all) {
-    const bool inC10d = frame.file.ends_with("/distributed/distributed_c10d.py");
-    beforeUser = beforeUser && isHidden(frame);
-    if (frame.function == kEngineFunction && !std::exchange(result.inBackward, true)) {
-      result.fromReducer = onlyPlumbing;
-    }
-    onlyPlumbing = onlyPlumbing && (inC10d || frame.file.ends_with("/c10d_logger.py") ||
-                                    frame.file.ends_with("/ddp_comm_hooks/default_hooks.py"));
-    if (beforeUser && inC10d && has(frame.function, "_object")) {
-      via = frame.function;
-    }
-    result.inFsdp = result.inFsdp || (beforeUser && frame.file.ends_with("/_fsdp_param_group.py"));
-    result.warmsUp =
-        result.warmsUp || (beforeUser && frame.function.starts_with("_initialize_stage") &&
-                           frame.file.ends_with("/pipelining/schedules.py"));
-    // A compiled graph has one site for all its calls, and only some ranks may be running it.
-    exempt = exempt || frame.file.ends_with("/distributed/algorithms/join.py") ||
-             (beforeUser && isCompiled(frame));
-  }
-  result.site = makeSite(userFrames(all), std::move(via), exempt);
-  return result;
 }
 
 /// Sites by their raw frames. An entry owns its code objects, so that their addresses stay theirs.
@@ -165,12 +126,13 @@ std::vector<CheckedFrame> backwardCallerFrames() {
   RawStack raw;
   for (PyThreadState* thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
        thread != nullptr; thread = PyThreadState_Next(thread)) {
-    const int count = checked_walk_frames(thread, raw.data(), kMostFrames);
-    if (count > 0 && PyUnicode_CompareWithASCIIString(raw[0].code->co_name, kEngineFunction) == 0) {
+    const Frames frames = raw.read(thread, checked_walk_frames);
+    if (!frames.empty() &&
+        PyUnicode_CompareWithASCIIString(frames[0].code->co_name, kEngineFunction) == 0) {
       if (!found.empty()) {
         return {};
       }
-      found.assign(raw.begin(), raw.begin() + count);
+      found.assign(frames.begin(), frames.end());
     }
   }
   return found;
@@ -219,9 +181,7 @@ class CodeCopies {
 
 }  // namespace
 
-void configureSites(std::vector<std::string> hidden, std::string stdlib, PyThreadState* main) {
-  configuration() = {std::move(hidden), std::move(stdlib), main};
-}
+void setMainThread(PyThreadState* main) { mainThread = main; }
 
 std::string utf8(PyObject* text) {
   std::string bytes;
@@ -236,21 +196,6 @@ std::string utf8(PyObject* text) {
   return bytes;
 }
 
-Stack userFrames(const Stack& all) {
-  Stack stack;
-  for (const Frame& frame : all) {
-    // multiprocessing starts its children with `python -c`.
-    const bool launcher = frame.file == "<string>" && &frame == &all.back() && all.size() > 1 &&
-                          has(all[all.size() - 2].file, "/multiprocessing/");
-    // Deep inside a framework, only the frames that identify the site and the user's own are kept.
-    const bool wanted = stack.size() < (isLibrary(frame) ? kSiteDepth : kMostKeptFrames);
-    if (wanted && !launcher && !isHidden(frame)) {
-      stack.push_back({frame.file, frame.line, frame.function, isLibrary(frame)});
-    }
-  }
-  return stack;
-}
-
 PythonSite currentSite(int graphTask) {
   std::optional<Gil> gil;
   if (checked_walk_needs_gil() != 0) {
@@ -258,10 +203,7 @@ PythonSite currentSite(int graphTask) {
   }
   RawStack raw;
   PyThreadState* thread = PyGILState_GetThisThreadState();
-  const Frames own(
-      raw.data(),
-      static_cast<std::size_t>(
-          thread != nullptr ? checked_walk_frames(thread, raw.data(), kMostFrames) : 0));
+  const Frames own = thread != nullptr ? raw.read(thread, checked_walk_frames) : Frames();
   auto& cache = perProcess<SiteCache>();
   PythonSite site = own.empty() ? PythonSite{} : cache.lookUp(own);
   if (graphTask == -1 || site.inBackward) {
@@ -278,26 +220,23 @@ PythonSite currentSite(int graphTask) {
 }
 
 std::optional<Stack> peekMainThread() {
-  const auto peek = [](RawStack& raw) {
-    const int count = checked_peek_frames(configuration().main, raw.data(), kMostFrames);
-    return Frames(raw.data(), static_cast<std::size_t>(count));
-  };
-  if (configuration().main == nullptr) {
+  if (mainThread == nullptr) {
     return std::nullopt;
   }
   RawStack before;
   RawStack after;
-  const Frames first = peek(before);
+  const Frames first = before.read(mainThread, checked_peek_frames);
   std::this_thread::sleep_for(std::chrono::milliseconds(50));
   CodeCopies copies;
   std::vector<CheckedFrame> copied(first.begin(), first.end());
   const bool whole =
       std::ranges::all_of(copied, [&](auto& frame) { return copies.replace(frame); });
   // Frames that are still there after the copying have kept their code alive throughout.
-  if (first.empty() || !whole || bytesOf(first) != bytesOf(peek(after))) {
+  if (first.empty() || !whole ||
+      bytesOf(first) != bytesOf(after.read(mainThread, checked_peek_frames))) {
     return std::nullopt;
   }
-  return userFrames(resolve(copied));
+  return resolve(copied);
 }
 
 }  // namespace checked_nccl

@@ -115,7 +115,13 @@ class Network::State {
 Network::Network(Rank self, std::uint64_t host, Time tickEvery, Handlers handlers)
     : state_(new State{.self = self,
                        .context = {tickEvery, catching(std::move(handlers))},
-                       .own = {host, randomNumber(), {randomNumber(), randomNumber()}}}) {
+                       .own = {host,
+                               randomNumber(),
+                               {randomNumber(), randomNumber()},
+                               {},
+                               0,
+                               hostName(),
+                               ::getpid()}}) {
   state_->receiver.listen(localEndpoint(state_->own));
   state_->wakeSocket.guard();
   state_->awaitWakeUp();
@@ -164,6 +170,14 @@ bool Network::add(Rank rank, const Contact& contact) {
 std::uint64_t Network::hostOf(Rank rank) const {
   const std::scoped_lock lock(state_->mutex);
   return state_->contactOf(rank).host;
+}
+
+std::optional<Process> Network::processOf(Rank rank) const {
+  const std::scoped_lock lock(state_->mutex);
+  const auto found = state_->contacts.find(rank);
+  return found == state_->contacts.end()
+             ? std::nullopt
+             : std::optional(Process{rank, found->second.hostName, found->second.pid});
 }
 
 void Network::watch(Rank rank) {

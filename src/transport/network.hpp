@@ -18,6 +18,8 @@ struct Contact {
   Token token{};
   std::string address;  ///< For the others. Empty while it does not listen on TCP.
   std::uint16_t port = 0;
+  std::string hostName;  ///< This and `pid` are only shown.
+  std::int64_t pid = 0;
 };
 
 /// This rank's connections, and the monitor thread that serves them.
@@ -48,6 +50,9 @@ class Network {
   /// Returns false if the rank was known under the same contact.
   bool add(Rank rank, const Contact& contact);
   std::uint64_t hostOf(Rank rank) const;
+
+  /// Nothing for a rank that this one has not met.
+  std::optional<Process> processOf(Rank rank) const;
 
   /// Connects ahead of any message, so that the rank's death is noticed at once.
   void watch(Rank rank);

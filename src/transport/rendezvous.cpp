@@ -20,6 +20,7 @@
 #include "core/base/ranks.hpp"
 #include "os/os.hpp"
 #include "transport/host.hpp"
+#include "transport/roll_call.hpp"
 
 namespace checked_nccl {
 
@@ -33,6 +34,7 @@ using namespace std::chrono_literals;
 constexpr std::size_t kFanOut = 8;
 constexpr const char* kMeetingKey = "checked_nccl/meeting";
 constexpr const char* kVersion = "the version of checked_nccl";
+constexpr const char* kSize = "the number of ranks";
 
 /// What a set of members have in common.
 struct Alike {
@@ -42,10 +44,12 @@ struct Alike {
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Alike, settings, host, network)
 
-/// A row of the table of contacts is a packet: these bytes, and then the address.
+/// A row of the table of contacts is a packet: these bytes, the address, a space and the host's
+/// name.
 struct ContactRow {
   Rank rank;
   std::uint32_t port;
+  std::int64_t pid;
   std::uint64_t host;
   std::uint64_t name;
   Token token;
@@ -90,6 +94,11 @@ class Member {
     }
     Json settings = request.shared;
     settings.emplace(kVersion, cat("build ", buildIdentity()));
+    settings.emplace(kSize, cat(members.size()));
+    if (request.startup) {
+      roll_.emplace(store, *request.startup, request.self, static_cast<Rank>(members.size()),
+                    request.stall);
+    }
     entry_ = {nonce_,
               {{"settings", settings},
                {"host", network != nullptr ? network->contact().host : 0},
@@ -115,6 +124,10 @@ class Member {
     if (!all->settings) {
       refuse();
     }
+    if (roll_) {
+      roll_->finish();
+      roll_.reset();
+    }
     Json nonces = Json::array();
     for (const Json& entry : *progress_.childEntries) {
       nonces.push_back(entry.at(0));
@@ -127,8 +140,8 @@ class Member {
   Ranks exchangeContacts() {
     const Contact own = network_->contact();
     tellChildren("contact", own);
-    const ContactRow ownRow{request_.self, own.port, own.host, own.name, own.token};
-    std::string table = packet(cat(bytesOf(ownRow), own.address));
+    const ContactRow ownRow{request_.self, own.port, own.pid, own.host, own.name, own.token};
+    std::string table = packet(cat(bytesOf(ownRow), own.address, " ", own.hostName));
     for (const Rank child : children_) {
       table += receive("contacts", child);
     }
@@ -144,8 +157,15 @@ class Member {
       ContactRow row{};
       INVARIANT(bytes->size() >= sizeof row);
       std::memcpy(&row, bytes->data(), sizeof row);
-      const Contact contact{row.host, row.name, row.token, std::string(bytes->substr(sizeof row)),
-                            static_cast<std::uint16_t>(row.port)};
+      const std::string text(bytes->substr(sizeof row));
+      const std::size_t space = text.find(' ');
+      const Contact contact{row.host,
+                            row.name,
+                            row.token,
+                            text.substr(0, space),
+                            static_cast<std::uint16_t>(row.port),
+                            text.substr(space + 1),
+                            row.pid};
       if (network_->add(row.rank, contact)) {
         newcomers.push_back(row.rank);
       }
@@ -238,6 +258,15 @@ class Member {
       await("2", others());
     }
     tellParent("2", nullptr);
+    const auto alike = [&](const char* name) {
+      return std::ranges::all_of(allEntries_, [&](const Json& other) {
+        return other.at(1).at("settings").value(name, "") == entry_.at(1).at("settings").at(name);
+      });
+    };
+    if (roll_ && alike(kVersion) && !alike(kSize)) {  // The roll call has the better report.
+      const Time end = monotonicNow() + 10s;
+      pollStore([&] { return monotonicNow() > end; });
+    }
     throw std::invalid_argument(disagreement(request_.members, allEntries_));
   }
 
@@ -297,12 +326,27 @@ class Member {
   }
 
   void pollStore(const std::function<bool()>& done) {
-    poll(done, [&] {
+    const auto step = [&] {
+      try {
+        const bool ended = done();
+        if (roll_ && !ended) {
+          roll_->poll();
+        }
+        return ended;
+      } catch (const StartupFailure&) {
+        throw;
+      } catch (const std::exception&) {
+        if (roll_) {
+          roll_->explain(true);
+        }
+        throw;
+      }
+    };
+    poll(step, [&] {
       Ranks absent = first() ? others() : Ranks{};
       std::erase_if(absent, [&](Rank rank) { return tryGet("1", {rank}).has_value(); });
       return cat(absent.empty() ? "the other ranks" : rankList(absent),
-                 " to make this group. Every rank must make it with the same backend name and the "
-                 "same CHECKED_NCCL setting.");
+                 " to make this group. Every member must make it, and with the checker.");
     });
   }
 
@@ -322,9 +366,13 @@ class Member {
     while (!done()) {
       const Time waited = monotonicNow() - start;
       if (waited >= request_.timeout) {
+        if (roll_) {
+          roll_->explain(false);
+        }
         throw std::runtime_error(cat("checked_nccl: waited ", seconds(waited), " for ", awaited()));
       }
-      if (waited >= request_.stall && !std::exchange(noticed, true)) {
+      if (waited >= request_.stall && (!roll_ || roll_->allCame()) &&
+          !std::exchange(noticed, true)) {
         printLine(cat("checked_nccl: notice: waited ", seconds(waited), " for ", awaited()));
       }
       request_.checkInterrupt();
@@ -350,6 +398,7 @@ class Member {
   Json entry_;
   Json allEntries_;  ///< Only where the members disagree.
   Progress progress_;
+  std::optional<RollCall> roll_;  ///< Until all members are known to have come.
 };
 
 }  // namespace

@@ -6,23 +6,12 @@
 #include <string>
 #include <vector>
 
+#include "core/diagnosis/startup.hpp"
 #include "transport/interface_choice.hpp"
 #include "transport/network.hpp"
+#include "transport/store.hpp"
 
 namespace checked_nccl {
-
-/// The part of a c10d Store that is needed to meet.
-class Store {
- public:
-  virtual ~Store() = default;
-  virtual void set(const std::string& key, const std::string& value) = 0;
-
-  /// The values of all the keys, or nothing if any is absent. Does not wait.
-  virtual std::optional<std::vector<std::string>> tryGet(const std::vector<std::string>& keys) = 0;
-
-  /// Sets the key unless it is set, and returns what it then holds.
-  virtual std::string claim(const std::string& key, const std::string& value) = 0;
-};
 
 struct MeetingRequest {
   Ranks members;
@@ -33,6 +22,7 @@ struct MeetingRequest {
   Time stall{};  ///< After this long, a notice says who is awaited.
   Time timeout{};
   std::function<void()> checkInterrupt;  ///< Called while waiting, and may throw.
+  std::optional<Startup> startup;  ///< Present if the members are a whole job, ranks 0 and up.
 };
 
 struct Meeting {
@@ -49,6 +39,7 @@ const char* buildIdentity();
 /// and only the settings are compared.
 ///
 /// Keys left in the store by an earlier job, as torchrun's are after a restart, do no harm.
+/// Throws StartupFailure if a job cannot form.
 Meeting meet(Store& store, const MeetingRequest& request, Network* network);
 
 }  // namespace checked_nccl

@@ -32,7 +32,9 @@ class Frame:
     library: bool = False
 
     def __str__(self) -> str:
-        return f"{self.file.rpartition('/')[2]}:{self.line} in {self.function}"
+        installed = self.library and "-packages/" in self.file
+        path = self.file.rpartition("-packages/" if installed else "/")[2]
+        return f"{path}:{self.line} in {self.function}"
 
 
 Stack = tuple[Frame, ...]
@@ -52,6 +54,9 @@ class Row:
     call: str = ""
     purpose: str = ""
     stack: Stack = ()
+    parting: Stack = ()
+    """The library frames from where its stack parts from another row's, outermost first."""
+    thread: str = ""
 
 
 @dataclass
@@ -104,6 +109,7 @@ class Call:
     made_ns: int | None = None
     agreed_ns: int | None = None
     ended_ns: int | None = None
+    thread: str = ""
 
 
 @dataclass

@@ -46,10 +46,10 @@ class Model:
         weakref.finalize(ddp, channel.drop_model, self.name).atexit = False
 
     def publish(self) -> None:
-        counts = (self.forwards, self.unsynced, self.steps, self.dropped + self.armed)
+        counts = (self.forwards, self.unsynced, self.steps, self.dropped)
         if self.joins:  # Under Join they differ by design.
             counts = (0, 0, 0, 0)
-        modes = (self.in_no_sync, self.evaluating)
+        modes = (self.armed and not self.joins, self.in_no_sync, self.evaluating)
         self.channel.set_model(self.name, counts, *modes, self.unused, self.twice)
 
     def communicate(self, original: Original, *args: Any, **kwargs: Any) -> Any:

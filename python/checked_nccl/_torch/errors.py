@@ -2,7 +2,7 @@ import json
 import sys
 from typing import Any
 
-from torch.distributed import DistBackendError
+from torch.distributed import DistBackendError, DistNetworkError, DistStoreError
 
 
 class CollectiveError(DistBackendError):
@@ -19,5 +19,13 @@ class CollectiveError(DistBackendError):
         native = sys.modules.get("checked_nccl._C")
         found = native.report_for(text) if native else None
         self.report = json.loads(found) if found else {"text": text}
-        if found and (groups := sys.modules.get("checked_nccl._torch.groups")):
+        if self.report.get("kind") == "startup":
+            self.__class__ = StartupError
+        elif found and (groups := sys.modules.get("checked_nccl._torch.groups")):
             groups.keep_store()
+
+
+class StartupError(CollectiveError, DistStoreError, DistNetworkError):
+    """The job could not form. Programs that catch torch's own errors for that catch this too."""
+
+    __module__ = "checked_nccl"

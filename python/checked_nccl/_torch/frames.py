@@ -26,6 +26,17 @@ def _locals_named(name: str, file: str) -> Iterator[Any]:
             yield frame.f_locals.get(name)
 
 
+def of_init_process_group(name: str) -> Any:
+    """A variable of that function, if the calling thread is in it."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        code = frame.f_code
+        if code.co_name == "init_process_group" and code.co_filename.endswith(
+            "distributed_c10d.py"
+        ):
+            return frame.f_locals.get(name)
+    return None
+
+
 def fsdp_purpose() -> str:
     """Name the FSDP2 module that the calling thread is communicating for."""
     for group in _locals_named("self", "_fsdp_param_group.py"):

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from checked_nccl import _C, _leaving
-from checked_nccl._torch import frames, patches, registry
+from checked_nccl._torch import frames, patches, registry, stores
 from checked_nccl._torch import inner as _inner
 
 BackendType = dist.ProcessGroup.BackendType
@@ -126,8 +126,19 @@ class NewGroup:
         ]
         running = running_job() if listed else None
         met = running is not None and running is _default_job()
+        hosted = not listed and stores.first_rank_hosts(store)
         self.native = _C.NewGroup(
-            name, description, members, index, not listed, store, timeout, backends, running, met
+            name,
+            description,
+            members,
+            index,
+            not listed,
+            store,
+            timeout,
+            backends,
+            running,
+            met,
+            hosted,
         )
         self.job = self.native.job
         self.starts_job = self.job is not None and running is None and not is_side_world(given)

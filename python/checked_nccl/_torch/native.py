@@ -34,16 +34,20 @@ def load() -> None:
         raise ImportError(f"checked_nccl cannot be loaded: {error}. {_REBUILD}") from error
 
     from checked_nccl import _leaving, _stacks
-    from checked_nccl._torch import ddp, errors, frames
+    from checked_nccl._torch import ddp, errors, frames, metrics, stores
 
     _leaving.observers.append(ddp.explain)
     _C.configure(
         [f"{Path(torch.__file__).parent}{os.sep}", f"{here}{os.sep}"],
         sysconfig.get_path("stdlib") + os.sep,
+        sysconfig.get_path("scripts") + os.sep,
         threading.main_thread().ident or 0,
-        errors.CollectiveError,
-        _leaving.current_exception,
-        _stacks.threads,
-        frames.fsdp_purpose,
-        ddp.non_finite_gradients,
+        error_type=errors.CollectiveError,
+        current_exception=_leaving.current_exception,
+        threads=_stacks.threads,
+        fsdp_purpose=frames.fsdp_purpose,
+        non_finite_gradients=ddp.non_finite_gradients,
+        thread_name=_stacks.thread_name,
+        value_name=metrics.value_name,
+        store_ports=stores.ports,
     )

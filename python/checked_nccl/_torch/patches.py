@@ -53,6 +53,11 @@ PATCHES: dict[Occasion, list[Patch]] = {
     "CHECKED_NCCL=1": [
         _CREATION,
         Patch(f"{_DIST}.ProcessGroup._register_backend", "creation.register_backend"),
+        Patch(
+            f"{_DIST}.rendezvous._create_c10d_store",
+            "stores.create",
+            "a job that waits for its store does not say who is missing",
+        ),
     ],
     "named group": [
         _CREATION,

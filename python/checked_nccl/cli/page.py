@@ -13,6 +13,7 @@ from checked_nccl.cli.timeline import Cell, Step, Timeline, Track
 _MOST_TRACKS = 24
 _MOST_TIMELINES = 24
 _MOST_OPEN = 3
+_MOST_LIBRARY_FRAMES = 6
 _VOTES = {
     "agreed": "the ranks agreed",
     "apart": "the ranks agreed, from different lines",
@@ -58,9 +59,10 @@ def _facts(call: Call, rank: int) -> str:
 class _Page:
     def __init__(self, sources: Sources, saved_ns: int | None, *, whole: bool) -> None:
         self.sources, self.saved_ns, self.whole = sources, saved_ns, whole
-        self.sites: dict[Stack, str] = {}
+        self.sites: dict[tuple[Stack, Stack], str] = {}
+        """The id of each stack's template, by the stack and where it parts from the others."""
 
-    def frame(self, frame: Frame) -> _Markup:
+    def frame(self, frame: Frame, *, parts: bool) -> _Markup:
         lines = [
             _element("mark" if number == frame.line else "span", f"{number:>5}  {text}")
             for number, text in self.sources.around(frame.file, frame.line).items()
@@ -71,16 +73,26 @@ class _Page:
         return _element(
             "div",
             _element("h4", str(frame), title=frame.file),
+            _element("p", "The ranks' stacks part here.", class_="parts") if parts else "",
             _element("p", note, class_="faint") if note else "",
             _element("pre", *lines) if lines else "",
-            class_=_classes(library=frame.library),
+            class_=_classes(library=frame.library and not parts),
         )
+
+    def frames(self, stack: Stack, parting: Stack) -> list[_Markup]:
+        """Of a framework's many frames, those that made the call and those where it parted."""
+        shown = [
+            f
+            for i, f in enumerate(stack)
+            if not f.library or i < _MOST_LIBRARY_FRAMES or f in parting
+        ]
+        return [self.frame(frame, parts=frame in parting[:1]) for frame in shown]
 
     def templates(self) -> list[_Markup]:
         nothing = [_element("p", "No frame of the program's own.")]
         return [
-            _element("template", *([self.frame(frame) for frame in stack] or nothing), id=id)
-            for stack, id in self.sites.items()
+            _element("template", *(self.frames(stack, parting) or nothing), id=id)
+            for (stack, parting), id in self.sites.items()
         ]
 
     def cell(self, cell: Cell, *, first: bool) -> _Markup:
@@ -92,7 +104,9 @@ class _Page:
             "button",
             _element("code", call),
             *(_element("small", text) for text in details),
-            data_site=self.sites.setdefault(cell.call.stack, f"site{len(self.sites)}"),
+            data_site=self.sites.setdefault(
+                (cell.call.stack, cell.parting), f"site{len(self.sites)}"
+            ),
             data_facts=_facts(cell.call, cell.rank),
         )
         return _element("td", button, class_=classes)

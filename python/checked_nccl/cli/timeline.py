@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from checked_nccl._reports.saved import Call, Group, Report, Row, Saved, Trace, own_frame
+from checked_nccl._reports.saved import Call, Group, Report, Row, Saved, Stack, Trace, own_frame
 from checked_nccl._reports.wording import rank_list
 
 _PASSED = ("agreed", "apart")
@@ -23,14 +23,17 @@ class Cell(NamedTuple):
     """Why there is no call."""
     odd: bool = False
     """It stands out at a step where the ranks are not together."""
+    parting: Stack = ()
 
     @property
     def texts(self) -> list[str]:
         """The call, then what it was for and where it was made, if those are known."""
         if self.call is None:
             return [self.blank]
-        details = (self.call.purpose, own_frame(self.call.stack))
-        return [self.call.call, *map(str, filter(None, details))]
+        thread = self.call.thread and f'on thread "{self.call.thread}"'
+        details = (self.call.purpose, thread, own_frame(self.call.stack))
+        parts = [f"parts at {frame}" for frame in self.parting[:1]]
+        return [self.call.call, *map(str, filter(None, details)), *parts]
 
 
 class Step(NamedTuple):
@@ -126,6 +129,19 @@ def _divergence(troubles: dict[int, str], reported: set[int]) -> tuple[int, int]
     return first, fault
 
 
+def _partings(reports: list[Report]) -> dict[tuple[int | None, int], Stack]:
+    """Where a rank's stack parts from the others' inside a library, by call and rank."""
+    return {
+        (seq, rank): row.parting
+        for report in reports
+        if report.kind != "deadlock"
+        for seq, rows in _rows(report)
+        for row in rows
+        for rank in row.ranks
+        if row.parting
+    }
+
+
 def _collectives(record: _Record, last: int) -> Timeline | None:
     by_rank = {
         rank: {call.seq: call for call in calls if call.seq is not None}
@@ -138,8 +154,11 @@ def _collectives(record: _Record, last: int) -> Timeline | None:
     if not by_seq:
         return None
     reported = {r.seq: r for r in record.reports if r.seq is not None and r.seq in by_seq}
+    partings = _partings(record.reports)
+    parted_in_library = {seq for seq, _ in partings}
     troubles = {
         seq: _trouble(calls, everyone=len(calls) >= len(record.ranks), failed=record.failed)
+        or ("different lines" if seq in parted_in_library else "")
         or (reported[seq].kind if seq in reported else "")
         for seq, calls in by_seq.items()
     }
@@ -178,7 +197,9 @@ def _collectives(record: _Record, last: int) -> Timeline | None:
             odd = rank in blamed if blamed else key in counts and (tie or key != usual)
             blank = key if isinstance(key, str) else ""
             made = by_rank.get(rank, {}).get(seq)
-            rows[rank].append(Cell(made, rank, blank, odd and bool(troubles[seq])))
+            rows[rank].append(
+                Cell(made, rank, blank, odd and bool(troubles[seq]), partings.get((seq, rank), ()))
+            )
             keys[rank].append(usual if key == NOT_KEPT and passed else key)
     return Timeline(
         title=record.title,
@@ -242,7 +263,9 @@ def _fill_in(record: _Record, report: Report) -> None:
             keys = (str(row.stack), row.call)
             if twin := next(filter(None, (traced.get((rank, seq)) for rank in row.ranks)), None):
                 keys = (twin.site_key, twin.fingerprint)
-            call = Call(row.op, row.call, *keys, vote, seq, row.purpose, row.stack)
+            call = Call(
+                row.op, row.call, *keys, vote, seq, row.purpose, row.stack, thread=row.thread
+            )
             for rank in untraced.intersection(row.ranks):
                 record.calls.setdefault(rank, []).append(call)
 

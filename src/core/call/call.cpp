@@ -48,34 +48,37 @@ constexpr auto kOps = std::to_array<OpInfo>({
 static_assert(coversEnum(kOps, &OpInfo::op), "kOps needs one row for each Op, in order");
 
 constexpr auto kFields = std::to_array<FieldInfo>({
-    {.field = Field::Op, .name = "op", .help = kSameOrder},
-    {.field = Field::Device, .name = "device",
+    {.field = Field::Op, .name = "op", .code = "same_order"_code,
+     .help = kSameOrder},
+    {.field = Field::Device, .name = "device", .code = "same_device"_code,
      .help = "Move the tensor to the same type of device on every rank."},
-    {.field = Field::Members, .name = "members",
+    {.field = Field::Members, .name = "members", .code = "same_members"_code,
      .help = "Every rank must call new_group for every group, with the same ranks and in the same "
              "order, even for groups that it is not in.", .helpsAtAnySite = true},
-    {.field = Field::Model, .name = "model",
+    {.field = Field::Model, .name = "model", .code = "same_model"_code,
      .help = "Build the same model on every rank. Sizes taken from a rank's own data can differ.",
      .helpsAtAnySite = true},
-    {.field = Field::Label, .name = "label",
+    {.field = Field::Label, .name = "label", .code = "same_label"_code,
      .help = "The ranks are at different steps, or only some are inside checked_nccl.label().",
      .helpsAtAnySite = true},
-    {.field = Field::Count, .name = "number of tensors",
+    {.field = Field::Count, .name = "number of tensors", .code = "same_list"_code,
      .help = "Every rank must list the same tensors in the same order."},
-    {.field = Field::Sparsity, .name = "sparsity",
+    {.field = Field::Sparsity, .name = "sparsity", .code = "same_sparsity"_code,
      .help = "Pass a sparse tensor on every rank, or a dense one on every rank."},
-    {.field = Field::Dtype, .name = "dtype",
+    {.field = Field::Dtype, .name = "dtype", .code = "same_dtype"_code,
      .help = "Give the tensor an explicit dtype; one inferred from data can differ by rank."},
-    {.field = Field::Shape, .name = "shape",
+    {.field = Field::Shape, .name = "shape", .code = "same_shape"_code,
      .help = "Pad or resize the tensors so that every rank passes the same shape."},
-    {.field = Field::Layout, .name = "memory layout",
+    {.field = Field::Layout, .name = "memory layout", .code = "same_layout"_code,
      .help = "The backend pairs elements by their place in memory. Call .contiguous() first."},
-    {.field = Field::Reduction, .name = "reduce op", .help = "Pass the same op= on every rank."},
-    {.field = Field::Root, .name = "root",
+    {.field = Field::Reduction, .name = "reduce op", .code = "same_reduction"_code,
+     .help = "Pass the same op= on every rank."},
+    {.field = Field::Root, .name = "root", .code = "same_root"_code,
      .help = "Every rank must name the same root. src= and dst= are global ranks."},
-    {.field = Field::Form, .name = "form",
+    {.field = Field::Form, .name = "form", .code = "same_form"_code,
      .help = "Use the same form of the call on every rank.", .helpsAtAnySite = true},
-    {.field = Field::None, .name = "nothing", .help = kSameOrder},
+    {.field = Field::None, .name = "nothing", .code = "same_order"_code,
+     .help = kSameOrder},
 });
 static_assert(coversEnum(kFields, &FieldInfo::field), "kFields needs one row for each Field");
 // clang-format on
@@ -256,6 +259,17 @@ Field difference(const Call& a, const Call& b) {
     return Field::Root;
   }
   return a.form.piecewise == b.form.piecewise ? Field::None : Field::Form;
+}
+
+std::optional<std::size_t> differingName(const ValueName& a, const ValueName& b) {
+  const auto own = a.kinds();
+  const auto other = b.kinds();
+  for (std::size_t kind = 0; kind < own.size(); ++kind) {
+    if (!own[kind].empty() && !other[kind].empty() && own[kind] != other[kind]) {
+      return kind;
+    }
+  }
+  return std::nullopt;
 }
 
 Field transferDifference(const Call& send, const Call& recv) {

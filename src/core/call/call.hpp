@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/base/remark.hpp"
 #include "core/base/table.hpp"
 #include "core/base/types.hpp"
 #include "core/call/site.hpp"
@@ -71,11 +72,24 @@ inline std::size_t lengthOf(const TensorSpecs& list) {
 /// Whether two lists are equal, as far as cuts let that be known.
 bool sameList(const TensorSpecs& a, const TensorSpecs& b);
 
-/// What the framework above was doing at a call. It explains a fault and is never compared.
+/// What a framework calls the value that a call carries. Only names of one kind are compared.
+struct ValueName {
+  std::string logged;  ///< As given to Lightning's `log`.
+  std::string key;     ///< In a collection of torchmetrics.
+  std::string metric;  ///< The class of a metric of torchmetrics.
+
+  std::array<std::string_view, 3> kinds() const { return {logged, key, metric}; }
+};
+
+/// The first kind of name that both have, and that differs.
+std::optional<std::size_t> differingName(const ValueName& a, const ValueName& b);
+
+/// What the framework above was doing at a call. It explains a fault; only `value` is compared.
 struct Purpose {
   std::string text;   ///< "DDP model Net, step 3, bucket 0"
   std::string model;  ///< The DDP model's name, matching `ModelState::name`; or empty.
   std::string phase;  ///< For DDP: "forward" or "backward".
+  ValueName value;
 };
 
 struct Parameter {
@@ -141,6 +155,8 @@ struct Call {
   Flaw flaw;
   SitePtr site = unknownSite();
   Purpose purpose;
+  /// The name of the program's thread; empty for the main one. Absent for a thread of torch's.
+  std::optional<std::string> thread;
   std::uint64_t bytes = 0;  ///< Of the tensors that this rank passes in; for a recv, of its buffer.
   /// Present if this rank checks the call's values: for a send the message's checksum, or else 0.
   std::optional<std::uint64_t> valueCheck;
@@ -165,6 +181,7 @@ BOOST_DEFINE_FIXED_ENUM_CLASS(Field, std::uint8_t, Op, Device, Members, Model, L
 struct FieldInfo {
   Field field;
   std::string_view name;
+  Code code;
   std::string_view help;
   bool helpsAtAnySite = false;  ///< `help` holds even if the ranks called from different lines.
 };
@@ -176,6 +193,11 @@ inline constexpr const char* kSameOrder = "Every rank must make the same calls i
 /// The first difference that can change the result of a collective. Devices are not compared:
 /// calls meet in one lane only if their devices can work together.
 Field difference(const Call& a, const Call& b);
+
+/// Whether the calls came through the same lines, for values of the same name.
+inline bool together(const Call& a, const Call& b) {
+  return samePath(*a.site, *b.site) && !differingName(a.purpose.value, b.purpose.value);
+}
 
 /// The first difference between a message and the buffer that is to receive it.
 Field transferDifference(const Call& send, const Call& recv);

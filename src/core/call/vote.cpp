@@ -63,6 +63,7 @@ Vote voteFor(const Call& call, std::size_t index) {
   Vote vote{.fields = fields.finish(),
             .shapes = shapesDigest(call.tensors),
             .site = call.site->key,
+            .stack = call.site->whole,
             .lowSite = call.site->hash,
             .highSite = call.site->hash,
             .label = call.marks.anyLabel ? 0 : static_cast<std::uint32_t>(hashOf(call.marks.label)),
@@ -81,7 +82,14 @@ Vote voteFor(const Call& call, std::size_t index) {
                     hashOf(call.creation.child, (place + 1) % call.creation.child.size());
   }
   vote.raise(Vote::Unchecked, call.marks.unchecked);
-  vote.raise(Vote::AnySite, op.anySite || call.site->exempt);
+  vote.raise(Vote::AnySite, op.anySite || call.site->origin.exempt);
+  const auto names = call.purpose.value.kinds();
+  for (std::size_t kind = 0; kind < names.size(); ++kind) {
+    // Frameworks put a barrier before the call that carries the value, which is the one to report.
+    if (!names[kind].empty() && call.op != Op::Barrier) {
+      vote.names[kind] = static_cast<std::uint16_t>((hashOf(names[kind]) % 0xffff) + 1);
+    }
+  }
   vote.raise(Vote::Invalid, call.isInvalid());
   vote.raise(call.valueCheck ? Vote::ChecksValues : Vote::SkipsValues, true);
   return vote;
@@ -94,7 +102,12 @@ void Vote::merge(const Vote& other) {
   raise(OpDiffers, family != other.family);
   raise(FieldsDiffer,
         fields != other.fields || clash(shapes, other.shapes) || clash(label, other.label));
-  raise(SitesDiffer, !sameSite(site, other.site));
+  raise(KeysDiffer, !sameKey(site, other.site));
+  raise(StacksDiffer, stack != other.stack);
+  for (std::size_t kind = 0; kind < names.size(); ++kind) {
+    raise(NamesDiffer, clash(names[kind], other.names[kind]));
+    names[kind] = std::max(names[kind], other.names[kind]);
+  }
   shapes = std::max(shapes, other.shapes);
   label = std::max(label, other.label);
   last = std::max(last, other.last);

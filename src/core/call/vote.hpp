@@ -14,15 +14,17 @@ enum class SitePolicy : std::uint8_t { Off, Warn, Error };
 /// Merging is associative and commutative in all that decides the outcome, so votes can be
 /// combined in any tree and every rank still comes to the same result.
 struct Vote {
-  enum Flag : std::uint8_t {
+  enum Flag : std::uint16_t {
     OpDiffers = 1,
     FieldsDiffer = 2,
-    SitesDiffer = 4,
+    KeysDiffer = 4,
     Unchecked = 8,
     AnySite = 16,
     Invalid = 32,
     ChecksValues = 64,
     SkipsValues = 128,
+    StacksDiffer = 256,
+    NamesDiffer = 512,
   };
 
   std::uint64_t fields = 0;  ///< Hashes all that must be equal, with shapes reduced to sizes.
@@ -31,14 +33,16 @@ struct Vote {
   /// all ranks is 0 if they agree. In a split, each member of a child passes a part to the next.
   std::uint64_t balance = 0;
   SiteKey site{};              ///< The deepest stack among the merged votes.
+  std::uint32_t stack = 0;     ///< `Site::whole`.
   std::uint32_t lowSite = 0;   ///< The least `Site::hash` among the merged votes.
   std::uint32_t highSite = 0;  ///< The greatest. The two name a pair of sites alike on every rank.
   std::uint32_t label = 0;     ///< 0 fits any label.
+  std::array<std::uint16_t, 3> names{};  ///< Hashes each kind of `ValueName`; 0 fits any.
   /// The place in the group, plus 1, of the member that all others were waiting for; 0 if none was.
   std::uint16_t last = 0;
-  std::uint8_t family : 7 = 0;
-  std::uint8_t lacksGpu : 1 = 0;  ///< Some rank's answer is `GpuChoice::NotChosen`.
-  std::uint8_t flags = 0;
+  std::uint16_t flags = 0;
+  std::uint8_t family = 0;
+  std::uint8_t lacksGpu = 0;  ///< Some rank's answer is `GpuChoice::NotChosen`.
 
   bool has(Flag flag) const { return (flags & flag) != 0; }
   void raise(Flag flag, bool condition) { flags |= condition ? int{flag} : 0; }
@@ -50,8 +54,13 @@ struct Vote {
   /// Whether the call may run, given the merged votes of the whole group.
   bool approves(SitePolicy policy) const;
 
-  /// Whether the sites differ for a call at which ranks are expected to be on the same line.
-  bool sitesMatter() const { return has(SitesDiffer) && !has(AnySite) && !has(Unchecked); }
+  /// Whether the calls came from different lines, or are for values of different names.
+  bool apart() const { return (has(KeysDiffer) && has(StacksDiffer)) || has(NamesDiffer); }
+
+  /// Whether they are apart at a call where the ranks are expected not to be.
+  bool sitesMatter() const {
+    return apart() && (has(NamesDiffer) || !has(AnySite)) && !has(Unchecked);
+  }
 };
 static_assert(sizeof(Vote) == 64 && std::is_trivially_copyable_v<Vote>);
 

@@ -110,13 +110,14 @@ void describeLoss(const Evidence& evidence, const Ranks& lost, Finding& finding)
   finding.suspects = lost;
   finding.summary = rankList(lost) + (vanished.empty() ? " raised an exception" : " died");
   if (!raised.empty()) {
-    finding.helps.push_back(cat("Fix the exception on ", rankList(raised),
-                                "; the other ranks are only waiting for it."));
+    finding.help("fix_the_exception"_code, "Fix the exception on ", rankList(raised),
+                 "; the other ranks are only waiting for it.");
   }
   if (!vanished.empty()) {
-    finding.helps.push_back(cat("The cause is not known here. Read the end of the log of ",
-                                rankList(vanished),
-                                ", and look in dmesg for an out-of-memory kill or a segfault."));
+    finding.help("read_the_log"_code, "The cause is not known here. Read the end of the log of ",
+                 rankList(vanished), ", and look in dmesg on ",
+                 agree(vanished, "its host", "their hosts"),
+                 " for an out-of-memory kill or a segfault.");
   }
 }
 
@@ -128,13 +129,15 @@ void describeSkip(const Evidence& evidence, const Ranks& missed, const Ranks& ca
     finding.summary =
         cat(rankList(missed), " left without the ",
             evidence.pending.call->op == Op::Send ? "recv" : "send", " for this ", op);
-    finding.helps.emplace_back("Every send needs one recv, with the same peer and tag.");
+    finding.help("one_recv_for_each_send"_code,
+                 "Every send needs one recv, with the same peer and tag.");
     return;
   }
   if (evidence.pending.matched) {
     finding.suspects = missed;
     finding.summary = cat(rankList(missed), " left before this ", op, " had finished");
-    finding.helps.emplace_back(
+    finding.help(
+        "left_early"_code,
         "A rank does not wait for its calls if it aborts the group, or destroys it while an "
         "exception is on its way out. Look for either.");
     return;
@@ -144,7 +147,8 @@ void describeSkip(const Evidence& evidence, const Ranks& missed, const Ranks& ca
   finding.summary = mostLeft ? cat("only ", rankList(callers), " made this ", op, "; ",
                                    rankList(missed), " left without it")
                              : cat(rankList(missed), " left without making this ", op);
-  finding.helps.emplace_back(
+  finding.help(
+      "same_number_of_calls"_code,
       "Every rank must make the same number of calls. Look for a break, continue, return or except "
       "that only some ranks take.");
 }
@@ -202,10 +206,11 @@ std::optional<Diagnosis> diagnoseDeparture(const Evidence& evidence) {
 Finding describeInternalError(Rank rank, const std::string& what) {
   return {.kind = Kind::InternalError,
           .summary = "the checker cannot go on",
-          .notes = {cat("rank ", rank, " found that ", what),
-                    "this is not a finding about your program"},
-          .helps = {"Run again with CHECKED_NCCL_DEBUG=1, which logs the protocol, to tell a lost "
-                    "connection from a bug in checked_nccl. CHECKED_NCCL=0 runs unchecked."},
+          .notes = {{"own_fault"_code, cat("rank ", rank, " found that ", what)},
+                    {"own_fault"_code, "this is not a finding about your program"}},
+          .helps = {{"log_the_protocol"_code,
+                     "Run again with CHECKED_NCCL_DEBUG=1, which logs the protocol, to tell a lost "
+                     "connection from a bug in checked_nccl. CHECKED_NCCL=0 runs unchecked."}},
           .outcome = "Calls in flight may have started, so do not trust their tensors."};
 }
 

@@ -64,16 +64,13 @@ Finding describeTransferMismatch(const LaneSpec& lane, Rank receiver,
 /// The checker itself has failed. `rank` noticed that, and `what` is a clause that gives the cause.
 Finding describeInternalError(Rank rank, const std::string& what);
 
-/// Adds the calls before this one, where the ranks' sites diverged, and what that suggests.
+/// Adds the calls before this one, and where the ranks parted.
 void addHistory(const Evidence& evidence, Finding& finding);
 
-/// Adds NCCL's rules: a split needs all of its parent, and batched messages miss single ones.
-void addNcclRules(const Evidence& evidence, Finding& finding);
+/// Says who is in the group, if that is not all of the job's ranks.
+void addMembers(const Evidence& evidence, std::size_t jobSize, Finding& finding);
 
-/// Says why a call waits where the plain backend might have let it finish.
-void addOwnRules(Finding& finding);
-
-/// Adds what DDP's state says of the cause.
-void addTraining(const Evidence& evidence, Finding& finding);
+/// Adds the cause, where the evidence shows one.
+void addCause(const Evidence& evidence, Finding& finding);
 
 }  // namespace checked_nccl

@@ -4,8 +4,8 @@
 #include <map>
 #include <set>
 
-#include "core/base/text.hpp"
 #include "core/diagnosis/diagnosis.hpp"
+#include "core/diagnosis/parting.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -13,26 +13,12 @@ namespace {
 constexpr Seq kMostPastCalls = 8;
 constexpr std::size_t kMostEarlierDivergences = 2;
 
-/// The line that tells `site` from `others`: the innermost one, and the caller where they fork.
-std::string placeAmong(const Site& site, const std::vector<Row>& others) {
-  std::string text = place(site.stack);
-  for (const Row& other : others) {
-    const Site& rival = *other.call->site;
-    const auto fork =
-        static_cast<std::size_t>(std::ranges::mismatch(site.key, rival.key).in1 - site.key.begin());
-    if (!sameSite(site.key, rival.key) && place(rival.stack) == text) {
-      return cat(text, " (from ", place(site.stack[fork]), ")");
-    }
-  }
-  return text;
-}
-
 /// "ranks 0-1 at train.py:70, rank 2 at train.py:88"
-std::string whoWasWhere(const std::vector<Row>& rows) {
+std::string whoWasWhere(const Evidence& evidence, Seq seq) {
+  const std::vector<Camp> camps = campsAt(evidence, seq);
   std::map<std::string, Ranks> places;
-  for (const Row& row : rows) {
-    Ranks& ranks = places[placeAmong(*row.call->site, rows)];
-    append(ranks, row.ranks);
+  for (const Camp& camp : camps) {
+    append(places[placeAmong(*camp.call, camps)], camp.ranks);
   }
   std::vector<std::string> parts;
   for (const auto& [line, ranks] : places) {
@@ -41,67 +27,36 @@ std::string whoWasWhere(const std::vector<Row>& rows) {
   return joinSome(parts, 4);
 }
 
-bool apart(const std::vector<Row>& rows) {
-  return std::ranges::any_of(rows, [&](const Row& row) {
-    return !sameSite(row.call->site->key, rows.front().call->site->key);
-  });
-}
-
-/// If the suspects are one call ahead of the others or behind them, says which call did that.
-void explainShift(const Evidence& evidence, Seq diverged, Finding& finding) {
-  const Ranks others = without(evidence.lane.members, finding.suspects);
-  if (finding.suspects.empty() || others.empty()) {
+void noteParting(const Evidence& evidence, const Parting& parting, Finding& finding) {
+  const std::vector<Row> before = evidence.rows(parting.first - 1);
+  const bool met = parting.first > 1 && !before.empty();
+  if (met && !before.front().call->site->stack.empty()) {
+    finding.note("last_together"_code, "the ranks were last at the same line at call ",
+                 parting.first - 1, ", ", place(before.front().call->site->stack));
+  }
+  if (parting.first == evidence.seq()) {
     return;
   }
-  const auto call = [&](const Ranks& ranks, Seq seq) {
-    return evidence.snapshot.call(ranks.front(), evidence.lane.id, seq);
-  };
-  const auto leads = [&](const Ranks& ahead, const Ranks& behind) {
-    const CallPtr early = call(ahead, evidence.seq() - 1);
-    const CallPtr late = call(behind, evidence.seq());
-    return early && late && early->site->hash == late->site->hash;
-  };
-  const bool skipped = leads(finding.suspects, others);
-  const CallPtr odd = call(skipped ? others : finding.suspects, diverged);
-  if (odd && skipped != leads(others, finding.suspects)) {
-    const auto rows = evidence.rows(diverged);
-    finding.helps.insert(finding.helps.begin(),
-                         cat(rankList(finding.suspects), agree(finding.suspects, " seems", " seem"),
-                             skipped ? " to have skipped " : " to have made an extra call at ",
-                             placeAmong(*odd->site, rows), "."));
+  finding.note("parted"_code, met || parting.first == 1 ? "they parted" : "they were already apart",
+               " at call ", parting.first, ": ", whoWasWhere(evidence, parting.first));
+  if (parting.telling != parting.first && parting.telling != evidence.seq()) {
+    finding.note("still_apart"_code, "they were still apart at call ", parting.telling, ": ",
+                 whoWasWhere(evidence, parting.telling));
   }
 }
 
-void noteDivergences(const Evidence& evidence, const LaneStatus& own, Finding& finding) {
-  const auto noteMeeting = [&](const Numbered& met) {
-    if (met.call && met.seq != 0) {
-      finding.notes.push_back(cat("the ranks were last at the same line at call ", met.seq, ", ",
-                                  place(met.call->site->stack)));
-    }
-  };
-  const Seq seq = evidence.seq();
-  std::optional<Seq> diverged;
-  std::vector<std::string> earlier;
+void noteEarlierDivergences(const Evidence& evidence, const LaneStatus& own, Seq before,
+                            Finding& finding) {
+  std::vector<Remark> earlier;
   std::set<std::string> told;
   for (const SiteDivergence& divergence : own.divergences) {
-    if (divergence.at.seq >= seq) {
-      break;
-    }
-    const std::string places = whoWasWhere(evidence.rows(divergence.at.seq));
-    if (divergence.end == 0 || divergence.end >= seq) {
-      noteMeeting(divergence.lastMet);
-      finding.notes.push_back(cat(diverged ? "they were still apart" : "they parted", " at call ",
-                                  divergence.at.seq, ": ", places));
-      diverged = divergence.at.seq;
-    } else if (told.insert(places).second) {
+    const Seq seq = divergence.at.seq;
+    if (const std::string places = whoWasWhere(evidence, seq);
+        seq < before && told.insert(places).second) {
       earlier.push_back(
-          cat("earlier, they met from different lines at call ", divergence.at.seq, ": ", places));
+          {"apart_earlier"_code,
+           cat("earlier, they met from different lines at call ", seq, ": ", places)});
     }
-  }
-  if (diverged) {
-    explainShift(evidence, *diverged, finding);
-  } else if (apart(evidence.rows(seq))) {
-    noteMeeting({seq - 1, own.call(seq - 1)});
   }
   if (earlier.size() > kMostEarlierDivergences) {
     earlier = {earlier.front(), earlier.back()};
@@ -111,11 +66,14 @@ void noteDivergences(const Evidence& evidence, const LaneStatus& own, Finding& f
 
 /// A rank that falls one call short in a loop may have dropped any turn of it, not just the last.
 void noteLoop(const Evidence& evidence, const LaneStatus& own, Finding& finding) {
+  const Call& call = *evidence.pending.call;
   const bool repeats = std::ranges::any_of(own.calls, [&](const Numbered& past) {
-    return past.seq < evidence.seq() && past.call->site->hash == evidence.pending.call->site->hash;
+    return past.seq < evidence.seq() && past.call->site->path == call.site->path;
   });
-  if (finding.kind == Kind::Skipped && repeats && evidence.pending.call->op != Op::Unreduced) {
-    finding.notes.emplace_back(
+  if (finding.kind == Kind::Skipped && repeats && call.op != Op::Unreduced &&
+      !evidence.pending.matched) {
+    finding.note(
+        "turn_unknown"_code,
         "this line runs in a loop, and it is not known which turn was missed. If it was an earlier "
         "one, the results since then mix different turns; checked_nccl.label(str(step)) stops "
         "that");
@@ -139,7 +97,11 @@ void addHistory(const Evidence& evidence, Finding& finding) {
     }
   }
   if (info(finding.kind).notesDivergence && !transfer) {
-    noteDivergences(evidence, *own, finding);
+    const std::optional<Parting> parting = findParting(evidence);
+    if (parting) {
+      noteParting(evidence, *parting, finding);
+    }
+    noteEarlierDivergences(evidence, *own, parting ? parting->first : seq, finding);
     noteLoop(evidence, *own, finding);
   }
 }

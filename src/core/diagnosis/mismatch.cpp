@@ -7,6 +7,7 @@
 
 #include "core/base/text.hpp"
 #include "core/diagnosis/diagnosis.hpp"
+#include "core/diagnosis/parting.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -77,8 +78,8 @@ Diagnosis withAbsent(const Evidence& evidence, Finding finding, bool needsMajori
         !needsMajority || (!suspects.empty() &&
                            2 * (present.size() - suspects.size()) > evidence.lane.members.size());
     diagnosis.patience = decided ? kPatienceWithMajority : kPatienceForMajority;
-    diagnosis.finding.notes.push_back(
-        cat("it is not known what ", rankList(absent), " would have called"));
+    diagnosis.finding.note("call_unknown"_code, "it is not known what ", rankList(absent),
+                           " would have called");
   }
   return diagnosis;
 }
@@ -88,12 +89,12 @@ void noteFirstDifference(const Classes& classes, Finding& finding) {
   const Call& a = *classes.calls[0];
   const Call& b = *classes.calls[1];
   const auto contrast = [&](const std::string& what, const std::string& x, const std::string& y) {
-    finding.notes.push_back(cat("the first ", what, " that differs is ", x, " on ",
-                                rankList(classes.ranks[0]), ", but ", y, " on ",
-                                rankList(classes.ranks[1])));
+    finding.note("first_difference"_code, "the first ", what, " that differs is ", x, " on ",
+                 rankList(classes.ranks[0]), ", but ", y, " on ", rankList(classes.ranks[1]));
   };
   if (finding.marked == Field::Form) {
-    finding.notes.push_back(
+    finding.note(
+        "nccl_form"_code,
         a.op == b.op
             ? cat("the first two outputs on ", rankList(classes.ranks[a.form.piecewise ? 1 : 0]),
                   " are one tensor, which makes this NCCL backend gather in another way")
@@ -114,6 +115,85 @@ void noteFirstDifference(const Classes& classes, Finding& finding) {
   }
 }
 
+/// A headline for calls that came through different lines, or are for different values.
+std::string apartSummary(const Classes& classes, const Ranks& suspects) {
+  const Call& first = *classes.calls.front();
+  const auto odd = static_cast<std::size_t>(
+      std::ranges::find_if(classes.calls, [&](auto& call) { return !together(*call, first); }) -
+      classes.calls.begin());
+  const Call& other = *classes.calls.at(odd);
+  if (const auto kind = differingName(first.purpose.value, other.purpose.value)) {
+    return cat("the values differ in name: \"", first.purpose.value.kinds()[*kind], "\" on ",
+               rankList(classes.ranks.front()), ", \"", other.purpose.value.kinds()[*kind],
+               "\" on ", rankList(classes.ranks[odd]));
+  }
+  if (!sameSite(*first.site, *other.site)) {
+    return suspects.empty() ? "the ranks called from different lines"
+                            : rankList(suspects) + " called from a different line";
+  }
+  const auto fork = forkFrom(*first.site, *other.site);
+  const Frame& frame = fork && first.site->stack[*fork].library
+                           ? first.site->stack[*fork]
+                           : other.site->stack[*forkFrom(*other.site, *first.site)];
+  return cat(suspects.empty() ? "the ranks took different paths"
+                              : rankList(suspects) + " took another path",
+             " inside ", packageOf(frame));
+}
+
+/// Whether torch chose the call's tensors, so that the program cannot be told to change them.
+bool torchChose(const CallPtr& call) {
+  const bool named = !call->purpose.value.logged.empty() || !call->purpose.value.metric.empty();
+  return !call->site->origin.via.empty() || call->site->origin.feature != Feature::None ||
+         (!call->purpose.text.empty() && !named);
+}
+
+/// Whether the call's line goes through several tensors.
+bool takesTurns(const Evidence& evidence) {
+  const Call& call = *evidence.pending.call;
+  const CallPtr before =
+      evidence.snapshot.call(evidence.snapshot.self, evidence.lane.id, evidence.seq() - 1);
+  const auto overTensors = [](const Clause& clause) {
+    return clause.type == Clause::Type::Loop &&
+           std::ranges::any_of(std::array{".items()", ".values()", "parameters()"},
+                               [&](const char* end) { return clause.text.ends_with(end); });
+  };
+  return (before && before->site->path == call.site->path &&
+          !sameList(before->tensors, call.tensors)) ||
+         std::ranges::any_of(call.site->stack, [&](const Frame& frame) {
+           return std::ranges::any_of(frame.clauses, overTensors);
+         });
+}
+
+/// Calls from different lines are different calls, and no change to an argument would mend that.
+void adviseOnDifference(const Evidence& evidence, const Classes& classes, Finding& finding) {
+  const FieldInfo& field = info(finding.marked);
+  const auto all = [&](auto test) { return std::ranges::all_of(classes.calls, test); };
+  const Call& first = *classes.calls.front();
+  const bool oneLine = all([&](auto& call) { return together(*call, first); });
+  const bool oneUsersLine = all([&](auto& call) { return sameSite(*call->site, *first.site); });
+  const bool inTensors = finding.marked >= Field::Count && finding.marked <= Field::Layout;
+  if (field.helpsAtAnySite) {
+    finding.help(field.code, field.help);
+  } else if (!oneLine && !mayBeApart(finding.rows)) {
+    if (finding.marked != Field::Op || oneUsersLine) {
+      finding.summary = apartSummary(classes, finding.suspects);
+      finding.notes = {{"symptom"_code, cat("these are different calls, which is why their ",
+                                            field.name, " is not the same")}};
+    }
+    finding.help("same_order"_code, kSameOrder);
+  } else if (inTensors && std::ranges::any_of(classes.calls, torchChose)) {
+    finding.help("same_order"_code, kSameOrder);
+  } else {
+    if (inTensors && takesTurns(evidence)) {
+      finding.help(
+          "same_tensor_order"_code,
+          "This line takes several tensors in turn. If the ranks are at different ones, sort "
+          "them, and skip none on some ranks only.");
+    }
+    finding.help(field.code, field.help);
+  }
+}
+
 std::optional<Finding> differingCalls(const Evidence& evidence, const std::vector<Row>& rows) {
   const bool opOnly = anyUnchecked(rows);
   const Classes classes = classify(rows, [&](const Call& a, const Call& b) {
@@ -125,18 +205,14 @@ std::optional<Finding> differingCalls(const Evidence& evidence, const std::vecto
   Finding finding = evidence.finding(Kind::Mismatch);
   finding.rows = rows;
   finding.suspects = minority(classes.ranks);
-  bool oneLine = true;
   for (const CallPtr& call : classes.calls) {
     finding.marked = std::min(finding.marked, difference(*classes.calls.front(), *call));
-    oneLine = oneLine && sameSite(classes.calls.front()->site->key, call->site->key);
   }
   finding.summary =
       cat(finding.suspects.empty() ? "the ranks" : rankList(finding.suspects),
           agree(finding.suspects, " differs in ", " differ in "), name(finding.marked));
   noteFirstDifference(classes, finding);
-  // Calls from different lines are different calls, and no change to an argument would mend that.
-  const FieldInfo& field = info(finding.marked);
-  finding.helps.emplace_back(oneLine || field.helpsAtAnySite ? field.help : kSameOrder);
+  adviseOnDifference(evidence, classes, finding);
   return finding;
 }
 
@@ -163,9 +239,9 @@ std::optional<Finding> differingParts(const Evidence& evidence, const std::vecto
       ++involved[members[from]];
       involved[members[to]] += from == to ? 0 : 1;
       if (++mismatches <= kMostShown) {
-        finding.notes.push_back(cat("rank ", members[from], " sends ",
-                                    spell(calls[from]->form.sends[to]), " to rank ", members[to],
-                                    ", which expects ", spell(calls[to]->form.recvs[from])));
+        finding.note("part_differs"_code, "rank ", members[from], " sends ",
+                     spell(calls[from]->form.sends[to]), " to rank ", members[to],
+                     ", which expects ", spell(calls[to]->form.recvs[from]));
       }
     }
   }
@@ -173,7 +249,7 @@ std::optional<Finding> differingParts(const Evidence& evidence, const std::vecto
     return std::nullopt;
   }
   if (mismatches > kMostShown) {
-    finding.notes.push_back(cat(mismatches - kMostShown, " more pairs disagree"));
+    finding.note("part_differs"_code, mismatches - kMostShown, " more pairs disagree");
   }
   Ranks ranks;
   for (const auto& [rank, count] : involved) {
@@ -185,8 +261,8 @@ std::optional<Finding> differingParts(const Evidence& evidence, const std::vecto
     finding.suspects.clear();
   }
   finding.rows = rows;
-  finding.helps.emplace_back(
-      "Exchange the split sizes first, with an all_to_all_single of the counts.");
+  finding.help("exchange_sizes"_code,
+               "Exchange the split sizes first, with an all_to_all_single of the counts.");
   return finding;
 }
 
@@ -206,11 +282,11 @@ std::optional<Finding> differingChildren(const Evidence& evidence, const std::ve
         finding.rows = rows;
         finding.marked = Field::Members;
         finding.summary = "the ranks differ in members";
-        finding.notes.push_back(cat("rank ", *own, " lists rank ", *listed,
-                                    " in its new group, but rank ", *listed, " has another list"));
-        finding.helps.emplace_back(row.call->op == Op::SplitGroup
-                                       ? "Pass the same split_ranks on every rank."
-                                       : info(Field::Members).help);
+        finding.note("other_members"_code, "rank ", *own, " lists rank ", *listed,
+                     " in its new group, but rank ", *listed, " has another list");
+        finding.help("same_members"_code, row.call->op == Op::SplitGroup
+                                              ? "Pass the same split_ranks on every rank."
+                                              : info(Field::Members).help);
         return finding;
       }
     }
@@ -234,19 +310,20 @@ std::optional<Finding> invalidCalls(Finding finding, const std::vector<Row>& row
   if (first->op == Op::Unreduced) {
     finding.kind = Kind::Skipped;
     finding.summary = rankList(finding.suspects) + " did not finish DDP's all_reduce of gradients";
-    finding.notes.push_back(first->flaw.why);
+    finding.note("unreduced"_code, first->flaw.why);
     return finding;
   }
   if (!first->flaw.remedy.empty()) {
     finding.summary = first->flaw.why;
-    finding.helps.push_back(first->flaw.remedy);
+    finding.help("gpu_for_each_rank"_code, first->flaw.remedy);
     return finding;
   }
   finding.summary = cat(rankList(finding.suspects), " passed ", info(first->op).name,
                         first->flaw.malformed ? " arguments that do not fit together"
                                               : " a tensor that the backend would misread");
-  finding.notes.push_back(first->flaw.why);
-  finding.helps.emplace_back(
+  finding.note("flaw"_code, first->flaw.why);
+  finding.help(
+      first->flaw.malformed ? "correct_the_arguments"_code : "make_contiguous"_code,
       first->flaw.malformed
           ? "Correct the arguments. This NCCL backend does not check them, and would move the "
             "wrong bytes."
@@ -282,32 +359,44 @@ std::optional<Diagnosis> diagnoseMismatch(const Evidence& evidence) {
   Finding unexplained = evidence.finding(Kind::Mismatch);
   unexplained.rows = rows;
   unexplained.summary = "the calls differ, but it is not known how";
-  unexplained.helps.emplace_back(kSameOrder);
+  unexplained.help("same_order"_code, kSameOrder);
   return withAbsent(evidence, std::move(unexplained), true);
 }
 
 std::optional<Diagnosis> diagnoseSites(const Evidence& evidence, bool warning) {
   Finding finding = evidence.finding(Kind::Callsite);
   finding.rows = evidence.rows(evidence.seq());
-  const Classes classes =
-      classify(finding.rows, [](auto& a, auto& b) { return sameSite(a.site->key, b.site->key); });
-  const bool exempt = std::ranges::any_of(finding.rows, [](const Row& row) {
-    return (voteFor(*row.call, 0).flags & (Vote::AnySite | Vote::Unchecked)) != 0;
+  const bool anySite = std::ranges::any_of(
+      finding.rows, [](const Row& row) { return voteFor(*row.call, 0).has(Vote::AnySite); });
+  const auto misnamed = [](const Call& a, const Call& b) {
+    return a.op != Op::Barrier && differingName(a.purpose.value, b.purpose.value);
+  };
+  const Classes classes = classify(finding.rows, [&](const Call& a, const Call& b) {
+    return !misnamed(a, b) && (anySite || sameSite(*a.site, *b.site));
   });
-  if (exempt || classes.calls.size() < 2) {
+  if (anyUnchecked(finding.rows) || classes.calls.size() < 2) {
     return std::nullopt;
   }
   finding.warning = warning;
   finding.suspects = minority(classes.ranks);
-  finding.summary = finding.suspects.empty()
-                        ? "the ranks called from different lines"
-                        : rankList(finding.suspects) + " called from a different line";
-  if (warning) {
-    finding.notes.emplace_back(
-        "all ranks have met at each of these lines before, so these are probably different calls");
+  finding.summary = apartSummary(classes, finding.suspects);
+  if (std::ranges::any_of(classes.calls,
+                          [&](auto& call) { return misnamed(*call, *classes.calls.front()); })) {
+    finding.help(
+        "same_names"_code,
+        "Values are paired by their order, not by their names. Log or compute the same ones in the "
+        "same order on every rank; for a value of one rank's own, turn its syncing off.");
+  } else {
+    if (warning) {
+      finding.note("both_lines_known"_code,
+                   "all ranks have met at each of these lines before, so these are probably "
+                   "different calls");
+    }
+    finding.help(
+        "same_line"_code,
+        "If these calls are meant to meet, put them in checked_nccl.unchecked(). If not, make "
+        "the same calls in the same order on every rank.");
   }
-  finding.helps.push_back(
-      cat(kSameOrder, " If these are meant to meet, put them in checked_nccl.unchecked()."));
   return withAbsent(evidence, std::move(finding), true);
 }
 
@@ -347,8 +436,8 @@ std::optional<Diagnosis> diagnoseCreation(const Evidence& evidence) {
     diagnosis.finding = evidence.finding(Kind::Mismatch);
     diagnosis.finding.rows = std::move(rows);
     diagnosis.finding.summary = "the ranks differ in members";
-    diagnosis.finding.notes.push_back(own.flaw.why);
-    diagnosis.finding.helps.emplace_back(info(Field::Members).help);
+    diagnosis.finding.note("other_members"_code, own.flaw.why);
+    diagnosis.finding.help("same_members"_code, info(Field::Members).help);
   }
   diagnosis.patience = complete ? Time{} : kPatienceWithMajority;
   return diagnosis;
@@ -378,7 +467,7 @@ std::optional<Diagnosis> diagnoseRefusal(const Evidence& evidence) {
   }
   finding.summary = cat("the backend refused the call on ", rankList(finding.suspects), " only");
   finding.rows = evidence.rows(evidence.seq());
-  finding.notes.push_back("it said: " + reason);
+  finding.note("backend_said"_code, "it said: ", reason);
   return Diagnosis{.finding = std::move(finding), .patience = kPatienceWithMajority};
 }
 
@@ -399,7 +488,8 @@ Finding describeTransferMismatch(const LaneSpec& lane, Rank receiver,
                         " differ in ", name(finding.marked));
   finding.rows = {{.ranks = {mismatch.sender}, .call = mismatch.send},
                   {.ranks = {receiver}, .call = mismatch.recv}};
-  finding.helps.emplace_back(
+  finding.help(
+      "fit_the_buffer"_code,
       "The buffer must have the size, dtype and layout of the message. If the size varies, send "
       "it first.");
   finding.outcome = mismatch.recv->onGpu

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "core/base/text.hpp"
-#include "core/diagnosis/diagnosis.hpp"
+#include "core/diagnosis/causes.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -28,26 +27,27 @@ bool splits(const Row& row) {
 
 }  // namespace
 
-void addNcclRules(const Evidence& evidence, Finding& finding) {
+bool blameNcclRules(const Evidence& evidence, Finding& finding) {
   for (const Row& row : finding.rows) {
     if (row.call && isTransfer(row.call->op) &&
         missesByBatching(evidence, row.ranks.front(), *row.call)) {
       const bool batched = row.call->tag == kBatchTag;
-      finding.notes.push_back(
-          cat("rank ", batched ? row.ranks.front() : row.call->peer,
-              " made its end of a message in a batch and rank ",
-              batched ? row.call->peer : row.ranks.front(),
-              " did not, but this NCCL backend carries batches on another communicator"));
-      finding.helps = {"Use batch_isend_irecv at both ends of a message, or at neither."};
-      return;
+      finding.note("batch_at_one_end"_code, "rank ", batched ? row.ranks.front() : row.call->peer,
+                   " made its end of a message in a batch and rank ",
+                   batched ? row.call->peer : row.ranks.front(),
+                   " did not, but this NCCL backend carries batches on another communicator");
+      finding.help("batch_both_ends"_code,
+                   "Use batch_isend_irecv at both ends of a message, or at neither.");
+      return true;
     }
   }
   const auto split = std::ranges::find_if(finding.rows, splits);
   if (split != finding.rows.end() && !std::ranges::all_of(finding.rows, splits)) {
-    finding.notes.push_back(cat(info(split->call->op).name,
-                                " splits NCCL's communicator here, which takes every rank of the "
-                                "parent group, also those that are not in the new one"));
+    finding.note("split_needs_parent"_code, info(split->call->op).name,
+                 " splits NCCL's communicator here, which takes every rank of the "
+                 "parent group, also those that are not in the new one");
   }
+  return false;
 }
 
 }  // namespace checked_nccl

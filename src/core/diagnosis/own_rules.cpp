@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "core/base/text.hpp"
-#include "core/diagnosis/diagnosis.hpp"
+#include "core/diagnosis/causes.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -20,17 +19,20 @@ bool endsEarlyUnchecked(const Row& row) {
 
 }  // namespace
 
-void addOwnRules(Finding& finding) {
+bool blameOwnRules(const Evidence& /*evidence*/, Finding& finding) {
   const auto row = std::ranges::find_if(finding.rows, endsEarlyUnchecked);
   if (finding.kind != Kind::Deadlock || row == finding.rows.end()) {
-    return;
+    return false;
   }
   const std::string_view op = info(row->call->op).name;
-  finding.notes.push_back(cat("plain Gloo may let some ranks finish this ", op,
-                              " before the others have made it. The checker holds it until all "
-                              "have, since only then is it known that their calls agree"));
-  finding.helps.push_back(
-      cat("Or pass async_op=True to the ", op, ", and wait for it after the other call."));
+  finding.note("held_for_all"_code, "plain Gloo may let some ranks finish this ", op,
+               " before the others have made it. The checker holds it until all "
+               "have, since only then is it known that their calls agree");
+  finding.help(
+      "wait_later"_code,
+      "Make the blocking calls in the same order on every rank, or pass async_op=True to the ", op,
+      " and wait for it after the other call.");
+  return true;
 }
 
 }  // namespace checked_nccl

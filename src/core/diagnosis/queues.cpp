@@ -107,7 +107,8 @@ std::optional<Cycle> diagnoseQueues(const Evidence& evidence) {
       continue;
     }
     Cycle cycle{describeCycle(evidence, std::move(search.path)), proof};
-    cycle.diagnosis.finding.notes.emplace_back(
+    cycle.diagnosis.finding.note(
+        proof == Proof::Certain ? "crossed_on_stream"_code : "blocked_behind_gpu"_code,
         proof == Proof::Certain
             ? "each rank has launched the call that the other needs later, on the same stream"
             : "a thread that waits for the GPU, as in .item(), is blocked behind such a call");

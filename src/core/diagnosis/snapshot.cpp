@@ -8,55 +8,72 @@
 namespace checked_nccl {
 namespace {
 
-/// The thread whose whereabouts explain a rank's lateness.
-const ThreadState* leadThread(const ThreadSample& sample) {
-  const auto best = std::ranges::max_element(
-      sample.threads, {}, [](auto& thread) { return std::pair(thread.madeCalls, thread.main); });
-  return best == sample.threads.end() ? nullptr : &*best;
+Remark threadState(const ThreadState& thread, bool holdsGil) {
+  switch (thread.obstacle) {
+    case Obstacle::Input:
+      return {"waits_for_input"_code, "waits for standard input at"};
+    case Obstacle::FileLock:
+      return {"waits_for_lock"_code, "waits for a file lock at"};
+    case Obstacle::Store:
+      return {"waits_for_store"_code, "waits for a key in the store at"};
+    case Obstacle::None:
+      break;
+  }
+  if (holdsGil) {
+    return {"holds_gil"_code, "is busy, and holds the GIL, at"};
+  }
+  return {
+      "busy"_code,
+      cat("is busy", thread.feature == Feature::None ? "" : cat(" in ", info(thread.feature).name),
+          " at")};
 }
 
-Row livingRow(const Status& status) {
+Row livingRow(const Snapshot& snapshot, Rank rank) {
+  const Status& status = *snapshot.status(rank);
   if (!status.waits.empty()) {
     const Wait& wait = status.waits.front();
     const LaneStatus* lane = status.lane(wait.callId.lane);
-    return {.state = cat("waits in ", info(wait.call->op).name,
-                         lane != nullptr ? cat(" of group \"", lane->name, "\"") : ""),
+    return {.state = {"waits_elsewhere"_code,
+                      cat("waits in ", info(wait.call->op).name,
+                          lane != nullptr ? cat(" of group \"", lane->name, "\"") : "")},
             .stack = wait.call->site->stack};
   }
-  const ThreadState* thread = status.sample ? leadThread(*status.sample) : nullptr;
+  const ThreadState* thread = snapshot.leadThread(rank);
   if (thread == nullptr || thread->stack.empty()) {
-    return {.state = "has not reached this call"};
+    return {.state = {"not_there_yet"_code, "has not reached this call"}};
   }
-  return {.state = status.sample->holdsGil ? "is busy, and holds the GIL, at" : "is busy at",
-          .stack = thread->stack};
+  return {.state = threadState(*thread, status.sample->holdsGil), .stack = thread->stack};
 }
 
 Row absenceRow(const Snapshot& snapshot, Rank rank, Id laneId) {
   switch (snapshot.presence(rank)) {
     case Presence::Vanished:
-      return {.state = "ended without a word (killed, crashed or os._exit)"};
+      return {.state = {"vanished"_code, "ended without a word (killed, crashed or os._exit)"}};
     case Presence::Frozen:
-      return {.state = "is frozen: its host is up, but its process does not answer"};
+      return {
+          .state = {"frozen"_code, "is frozen: its host is up, but its process does not answer"}};
     case Presence::Unreachable:
-      return {.state = "is unreachable: its host does not answer"};
+      return {.state = {"unreachable"_code, "is unreachable: its host does not answer"}};
     case Presence::Unasked:
-      return {.state = "is in a state that is not known"};
+      return {.state = {"state_unknown"_code, "is in a state that is not known"}};
     case Presence::Answered:
     case Presence::Left:
       break;
   }
   const Status& status = *snapshot.status(rank);
   if (!snapshot.departed(rank, laneId)) {
-    return livingRow(status);
+    return livingRow(snapshot, rank);
   }
   if (status.raised) {
-    return {.state = "raised " + status.raised->text, .stack = status.raised->stack};
+    return {.state = {"raised"_code, "raised " + status.raised->text},
+            .stack = status.raised->stack};
   }
   const LaneStatus* lane = status.lane(laneId);
   if (lane != nullptr && !lane->closedAt.empty()) {
-    return {.state = "called destroy_process_group", .stack = lane->closedAt};
+    return {.state = {"destroyed"_code, "called destroy_process_group"}, .stack = lane->closedAt};
   }
-  return {.state = status.exiting ? "exited" : "destroyed the group"};
+  return {.state = status.exiting ? Remark{"exited"_code, "exited"}
+                                  : Remark{"destroyed"_code, "destroyed the group"}};
 }
 
 }  // namespace
@@ -85,6 +102,17 @@ const LaneStatus* Snapshot::lane(Rank rank, Id lane) const {
 CallPtr Snapshot::call(Rank rank, Id laneId, Seq seq) const {
   const LaneStatus* found = lane(rank, laneId);
   return found != nullptr ? found->call(seq) : nullptr;
+}
+
+const ThreadState* Snapshot::leadThread(Rank rank) const {
+  const Status* found = status(rank);
+  if (found == nullptr || !found->waits.empty() || !found->sample ||
+      found->sample->threads.empty()) {
+    return nullptr;
+  }
+  return &*std::ranges::max_element(found->sample->threads, {}, [](auto& thread) {
+    return std::pair(thread.madeCalls, thread.main);
+  });
 }
 
 bool Snapshot::departed(Rank rank, Id laneId) const {

@@ -34,9 +34,15 @@ struct Snapshot {
   const Ranks& members(Id lane) const;
 
   Presence presence(Rank rank) const;
+  bool silent(Rank rank) const {
+    return presence(rank) == Presence::Frozen || presence(rank) == Presence::Unreachable;
+  }
   const Status* status(Rank rank) const;
   const LaneStatus* lane(Rank rank, Id lane) const;
   CallPtr call(Rank rank, Id lane, Seq seq) const;
+
+  /// The thread whose whereabouts explain a rank's lateness. Null if it waits in a call.
+  const ThreadState* leadThread(Rank rank) const;
 
   /// Whether the rank will never make another call in this lane.
   bool departed(Rank rank, Id lane) const;

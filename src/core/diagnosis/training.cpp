@@ -1,11 +1,12 @@
-// The common causes of a fault under DistributedDataParallel. Each help needs its own evidence.
+// The common causes of a fault under DistributedDataParallel. A rank that is held up
+// by any other fault has made fewer passes too, so counts alone name no cause.
 
 #include <algorithm>
 #include <functional>
 #include <map>
 
-#include "core/base/text.hpp"
-#include "core/diagnosis/diagnosis.hpp"
+#include "core/diagnosis/causes.hpp"
+#include "core/diagnosis/course.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -34,74 +35,162 @@ std::string counts(const std::map<std::uint64_t, Ranks>& groups) {
 }
 
 /// Notes a list of parameters for the ranks that have one. Returns whether any has.
-bool noteParameters(const std::string& model, const Replicas& replicas,
-                    std::vector<std::string> ModelState::* list, const char* what,
-                    Finding& finding) {
+bool noteParameters(const Replicas& replicas, std::vector<std::string> ModelState::* list,
+                    Code code, const char* what, Finding& finding) {
   bool any = false;
   for (const auto& [names, ranks] : groupBy(replicas, list)) {
     if (!names.empty()) {
-      finding.notes.push_back(cat("on ", rankList(ranks), ", these parameters of ", model, " ",
-                                  what, ": ", joinSome(names, kMostNames)));
+      finding.note(code, "on ", rankList(ranks), ", these parameters of ",
+                   replicas.begin()->second->name, " ", what, ": ", joinSome(names, kMostNames));
       any = true;
     }
   }
   return any;
 }
 
-std::string parameterHelp(const std::string& model, const Replicas& replicas, Finding& finding) {
-  if (noteParameters(model, replicas, &ModelState::twice, "were marked ready twice", finding)) {
-    return "DDP expects one forward pass for each backward pass. Move the loop over forward passes "
-           "into the wrapped module; with activation checkpointing, pass use_reentrant=False.";
-  }
-  if (noteParameters(model, replicas, &ModelState::unused, "got no gradient", finding)) {
-    return "DDP waits for a gradient for every parameter. Use them all in the loss on every rank, "
-           "freeze those that are never used, or pass find_unused_parameters=True.";
-  }
-  return {};
+/// The call that a model made in a phase, if the finding shows one.
+const Row* rowOf(const Finding& finding, const Replicas& replicas, std::string_view phase) {
+  const auto found = std::ranges::find_if(finding.rows, [&](const Row& row) {
+    return row.call && row.call->purpose.model == replicas.begin()->second->name &&
+           row.call->purpose.phase == phase;
+  });
+  return found != finding.rows.end() ? &*found : nullptr;
 }
 
-/// The help for ranks that have not made the same passes through the model.
-std::string passHelp(const std::string& model, const Replicas& replicas, bool inForward,
-                     Finding& finding) {
+bool blameParameters(const Replicas& replicas, Finding& finding) {
+  if (rowOf(finding, replicas, "backward") == nullptr &&
+      !anyCall(finding, [](auto& call) { return call.op == Op::Unreduced; })) {
+    return false;
+  }
+  if (noteParameters(replicas, &ModelState::twice, "ready_twice"_code, "were marked ready twice",
+                     finding)) {
+    finding.help(
+        "one_forward_for_each_backward"_code,
+        "DDP expects one forward pass for each backward pass. Move the loop over forward passes "
+        "into the wrapped module; with activation checkpointing, pass use_reentrant=False.");
+  } else if (noteParameters(replicas, &ModelState::unused, "no_gradient"_code, "got no gradient",
+                            finding)) {
+    finding.help(
+        "use_every_parameter"_code,
+        "DDP waits for a gradient for every parameter. Use them all in the loss on every rank, "
+        "freeze those that are never used, or pass find_unused_parameters=True.");
+  }
+  return !finding.helps.empty();
+}
+
+/// Ranks that have made fewer passes through a model than one that is in a call of that model.
+class Laggards {
+ public:
+  static std::optional<Laggards> find(const Evidence& evidence, const Replicas& replicas,
+                                      const Finding& finding) {
+    for (const auto& [phase, count] : {std::pair("backward", &ModelState::steps),
+                                       {"forward", &ModelState::steps},
+                                       {"forward", &ModelState::forwards}}) {
+      const Row* row = rowOf(finding, replicas, phase);
+      const Ranks behind = groupBy(replicas, count).begin()->second;
+      if (row != nullptr && replicas.contains(row->ranks.front()) &&
+          !contains(behind, row->ranks.front()) && info(finding.kind).outOfStep) {
+        return Laggards(evidence, replicas, behind, *row);
+      }
+    }
+    return std::nullopt;
+  }
+
+  /// The help for a cause that the evidence shows.
+  bool blame(Finding& finding) const {
+    const bool sameForwards = own_.forwards >= ahead_.forwards;
+    if ((sameForwards && own_.unsynced > ahead_.unsynced) ||
+        (own_.inNoSync && !ahead_.inNoSync && hasLeft())) {
+      finding.help("leave_no_sync_together"_code, rankList(ranks_),
+                   " stayed in no_sync() for a step that the others reduced. All ranks must leave "
+                   "no_sync() on the same micro-batch, also in a short last step.");
+    } else if (const bool gaveUp = own_.armed && (hasLeft() || course_.past);
+               sameForwards && own_.dropped + (gaveUp ? 1 : 0) > ahead_.dropped) {
+      finding.help(
+          "dropped_step"_code, rankList(ranks_),
+          " dropped a step: a forward pass had no backward(). Let all ranks decide together "
+          "(all_reduce a flag), or call backward() and skip only the optimizer's step.");
+    } else if (!sameForwards && hasLeft() && course_.leftLoop &&
+               course_.leftLoop.clause->escape == 0) {
+      finding.help(
+          "uneven_batches"_code,
+          "The ranks have different numbers of batches. Make them equal (DistributedSampler, "
+          "drop_last=True), or train inside `with Join([model]):`.");
+    } else {
+      return false;
+    }
+    noteCounts(finding);
+    return true;
+  }
+
+  /// The help where the ranks may be out of batches, and may have gone another way.
+  bool doubt(Finding& finding) const {
+    const bool stillInLoop = course_.inUsersCode && !course_.leftLoop;
+    if (own_.forwards >= ahead_.forwards || stillInLoop || course_.branch.asksForRank()) {
+      return false;
+    }
+    const Turn& loop = course_.leftLoop;
+    const std::string otherwise = loop && loop.clause->escape != 0
+                                      ? cat("alone took a way out of the loop, as at ",
+                                            baseName(loop.frame->file), ":", loop.clause->escape)
+                                  : departed_ ? "stopped early alone"
+                                              : "took a branch that the others did not";
+    finding.help("fewer_passes"_code, "Either ", rankList(ranks_), " ran out of batches first, or ",
+                 agree(ranks_, "it ", "they "), otherwise,
+                 ". Give every rank as many batches, and let all ranks decide together when to "
+                 "skip, stop, save or evaluate.");
+    noteCounts(finding);
+    return true;
+  }
+
+ private:
+  Laggards(const Evidence& evidence, const Replicas& replicas, Ranks ranks, const Row& row)
+      : replicas_(replicas),
+        ranks_(std::move(ranks)),
+        own_(*replicas.at(ranks_.front())),
+        ahead_(*replicas.at(row.ranks.front())) {
+    const CallPtr call = evidence.snapshot.call(ranks_.front(), evidence.lane.id, evidence.seq());
+    departed_ = !call && evidence.snapshot.departed(ranks_.front(), evidence.lane.id);
+    // A rank that has neither made a call nor left may yet make the right one.
+    course_ = call || departed_ ? courseOf(call ? *call->site : *unknownSite(), *row.call->site)
+                                : Course{.inUsersCode = true};
+  }
+
+  /// Whether they are out of the training loop, and not on an errand of their own.
+  bool hasLeft() const {
+    return departed_ || (course_.leftLoop && !course_.branch && !course_.hidden);
+  }
+
+  void noteCounts(Finding& finding) const {
+    finding.note("pass_counts"_code, "forward passes of ", own_.name, ": ",
+                 counts(groupBy(replicas_, &ModelState::forwards)));
+    finding.note("pass_counts"_code, "backward passes that reduce its gradients: ",
+                 counts(groupBy(replicas_, &ModelState::steps)));
+  }
+
+  const Replicas& replicas_;
+  const Ranks ranks_;
+  const ModelState& own_;
+  const ModelState& ahead_;
+  bool departed_ = false;
+  Course course_;
+};
+
+bool blameEvaluation(const Replicas& replicas, Finding& finding) {
+  const Row* row = rowOf(finding, replicas, "forward");
   auto evaluating = groupBy(replicas, &ModelState::evaluating);
-  if (inForward && evaluating.size() > 1) {
-    return cat("Only ", rankList(evaluating[true]), " ran ", model,
+  if (row == nullptr || !info(finding.kind).outOfStep || evaluating.size() < 2 ||
+      !contains(evaluating[true], row->ranks.front())) {
+    return false;
+  }
+  finding.help("evaluate_the_module"_code, "Only ", rankList(evaluating[true]), " ran ",
+               replicas.begin()->second->name,
                " without gradients, and DDP's forward pass communicates. To evaluate on some ranks "
                "only, call model.module(...) instead of model(...).");
-  }
-  const auto steps = groupBy(replicas, &ModelState::steps);
-  const auto forwards = groupBy(replicas, &ModelState::forwards);
-  if (steps.size() < 2 && (!inForward || forwards.size() < 2)) {
-    return {};
-  }
-  finding.notes.push_back(cat("forward passes of ", model, ": ", counts(forwards)));
-  finding.notes.push_back(cat("backward passes that reduce its gradients: ", counts(steps)));
-  const Ranks& behind = (steps.size() > 1 ? steps : forwards).begin()->second;
-  const auto most = [&](const auto& groups) {
-    return groups.size() > 1 && groups.rbegin()->second == behind;
-  };
-  if (most(groupBy(replicas, &ModelState::inNoSync)) ||
-      most(groupBy(replicas, &ModelState::unsynced))) {
-    return cat(rankList(behind),
-               " stayed in no_sync() for a step that the others reduced. All ranks must leave "
-               "no_sync() on the same micro-batch, also in a short last step.");
-  }
-  if (contains(forwards.rbegin()->second, behind.front()) &&
-      most(groupBy(replicas, &ModelState::dropped))) {
-    return cat(rankList(behind),
-               " dropped a step: a forward pass had no backward(). Let all ranks decide together "
-               "(all_reduce a flag), or call backward() and skip only the optimizer's step.");
-  }
-  if (forwards.size() > 1 && forwards.begin()->second == behind) {
-    return "The ranks have different numbers of batches. Make them equal (DistributedSampler, "
-           "drop_last=True), or train inside `with Join([model]):`.";
-  }
-  return {};
+  return true;
 }
 
-}  // namespace
-
-void addTraining(const Evidence& evidence, Finding& finding) {
+bool anyModel(const Evidence& evidence, FunctionRef<bool(const Replicas&)> blame) {
   std::map<std::string, Replicas> models;
   for (const Rank member : evidence.lane.members) {
     if (const Status* status = evidence.snapshot.status(member)) {
@@ -112,23 +201,24 @@ void addTraining(const Evidence& evidence, Finding& finding) {
       }
     }
   }
-  // A rank that is merely late or dead has made fewer passes too, through no fault of the loop.
-  const bool outOfStep = info(finding.kind).outOfStep;
-  for (const auto& entry : models) {
-    const std::string& model = entry.first;
-    const auto madeBy = [&](const char* phase) {
-      return std::ranges::any_of(finding.rows, [&](const Row& row) {
-        return row.call && row.call->purpose.model == model && row.call->purpose.phase == phase;
-      });
-    };
-    std::string help = parameterHelp(model, entry.second, finding);
-    if (help.empty() && outOfStep && (madeBy("forward") || madeBy("backward"))) {
-      help = passHelp(model, entry.second, madeBy("forward"), finding);
-    }
-    if (!help.empty()) {
-      finding.helps = {help};
-    }
-  }
+  return std::ranges::any_of(models, [&](const auto& entry) { return blame(entry.second); });
+}
+
+}  // namespace
+
+bool blameTraining(const Evidence& evidence, Finding& finding) {
+  return anyModel(evidence, [&](const Replicas& replicas) {
+    const std::optional<Laggards> laggards = Laggards::find(evidence, replicas, finding);
+    return blameParameters(replicas, finding) || (laggards && laggards->blame(finding)) ||
+           blameEvaluation(replicas, finding);
+  });
+}
+
+bool blameFewerPasses(const Evidence& evidence, Finding& finding) {
+  return anyModel(evidence, [&](const Replicas& replicas) {
+    const std::optional<Laggards> laggards = Laggards::find(evidence, replicas, finding);
+    return laggards && laggards->doubt(finding);
+  });
 }
 
 }  // namespace checked_nccl

@@ -23,11 +23,7 @@ Blockers collectiveBlockers(const Snapshot& snapshot, const Wait& wait) {
 bool haveHeardAll(const Snapshot& snapshot, Id laneId, Rank a, Rank b) {
   const auto exchange = [&](Rank own, Rank peer) {
     const LaneStatus* lane = snapshot.lane(own, laneId);
-    if (lane == nullptr) {
-      return Exchange{};
-    }
-    const auto found = std::ranges::find(lane->exchanges, peer, &Exchange::peer);
-    return found != lane->exchanges.end() ? *found : Exchange{};
+    return lane != nullptr ? lane->exchangeWith(peer) : Exchange{};
   };
   return exchange(a, b).told == exchange(b, a).heard && exchange(b, a).told == exchange(a, b).heard;
 }
@@ -82,7 +78,7 @@ void blameDevices(const Snapshot& snapshot, const Wait& a, const Wait& b, Findin
   finding.summary =
       cat(finding.suspects.empty() ? "the ranks" : rankList(finding.suspects),
           agree(finding.suspects, " differs", " differ"), " in ", name(finding.marked));
-  finding.helps = {std::string(info(finding.marked).help)};
+  finding.help(info(finding.marked).code, info(finding.marked).help);
 }
 
 }  // namespace
@@ -111,11 +107,14 @@ Row edgeRow(const Snapshot& snapshot, Rank rank, const Wait& wait, const Ranks& 
   const std::string group = lane != nullptr ? lane->name : "?";
   return {.ranks = {rank},
           .call = wait.call,
-          .state = cat(wait.launch != 0 ? "its GPU " : "",
-                       wait.manner == Wait::Manner::Polled ? "polls for " : "waits for ",
-                       rankList(awaited), " in ",
-                       wait.callId.transfer ? cat("group \"", group, "\"")
-                                            : callName(group, wait.callId.number))};
+          .state = {wait.launch != 0                      ? "gpu_waits"_code
+                    : wait.manner == Wait::Manner::Polled ? "polls"_code
+                                                          : "waits"_code,
+                    cat(wait.launch != 0 ? "its GPU " : "",
+                        wait.manner == Wait::Manner::Polled ? "polls for " : "waits for ",
+                        rankList(awaited), " in ",
+                        wait.callId.transfer ? cat("group \"", group, "\"")
+                                             : callName(group, wait.callId.number))}};
 }
 
 Diagnosis describeCycle(const Evidence& evidence, std::vector<Edge> cycle) {
@@ -145,14 +144,22 @@ Diagnosis describeCycle(const Evidence& evidence, std::vector<Edge> cycle) {
     blameDevices(snapshot, a, b, finding);
   } else if (transfers == 2 && cycle.size() == 2 && a.call->op != b.call->op &&
              a.callId.lane == b.callId.lane && a.call->tag != b.call->tag) {
-    finding.helps.push_back(cat("A send and its recv must have the same tag, and these have ",
-                                a.call->tag, " and ", b.call->tag, "."));
+    finding.help("same_tag"_code, "A send and its recv must have the same tag, and these have ",
+                 a.call->tag, " and ", b.call->tag, ".");
+  } else if (std::cmp_equal(transfers, cycle.size()) && !a.call->onGpu &&
+             std::ranges::all_of(cycle,
+                                 [](auto& e) { return e.wait->call->site->origin.nonBlocking; })) {
+    finding.help("start_before_waiting"_code,
+                 "Each rank waits for its message before it has started the one that its peer "
+                 "needs. Start all of them, and then wait.");
   } else if (std::cmp_equal(transfers, cycle.size())) {
-    finding.helps.push_back(
-        cat("send and recv both block. Let one rank send first and its peer receive first, or use ",
-            a.call->onGpu ? "batch_isend_irecv." : "isend and irecv."));
+    finding.help(
+        "exchange_without_blocking"_code,
+        "send and recv both block. Let one rank send first and its peer receive first, or use ",
+        a.call->onGpu ? "batch_isend_irecv." : "isend and irecv.");
   } else {
-    finding.helps.emplace_back(
+    finding.help(
+        "same_blocking_order"_code,
         "Ranks must make their blocking calls in the same order, across groups and including send "
         "and recv.");
   }

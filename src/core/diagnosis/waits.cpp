@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/base/text.hpp"
+#include "core/diagnosis/causes.hpp"
 #include "core/diagnosis/diagnosis.hpp"
 #include "core/diagnosis/wait_graph.hpp"
 
@@ -142,11 +143,11 @@ void noteOpenCalls(const Evidence& evidence, Rank rank, Finding& finding) {
   for (const LaneStatus& lane : status != nullptr ? status->lanes : std::vector<LaneStatus>{}) {
     const CallPtr open = lane.calls.empty() ? nullptr : lane.calls.back().call;
     if (lane.failure) {
-      finding.notes.push_back(
-          cat("rank ", rank, " had an earlier error: ", firstLine(lane.failure->text)));
+      finding.note("earlier_error"_code, "rank ", rank,
+                   " had an earlier error: ", firstLine(lane.failure->text));
     } else if (open && lane.id != evidence.lane.id && lane.calls.back().seq >= lane.finished) {
-      finding.notes.push_back(cat("rank ", rank, " has an open ", spell(*open).text, " in group \"",
-                                  lane.name, "\", from ", place(open->site->stack)));
+      finding.note("open_call"_code, "rank ", rank, " has an open ", spell(*open).text,
+                   " in group \"", lane.name, "\", from ", place(open->site->stack));
     }
   }
 }
@@ -221,7 +222,8 @@ Diagnosis diagnoseLateness(const Evidence& evidence, Time waited) {
   Delays delays(snapshot);
   const Ranks first = delays.of(snapshot.self, ownWait(evidence));
   if (!without(first, neededRanks(evidence.lane, pending)).empty()) {
-    finding.notes.emplace_back("a GPU has an earlier call to finish first, and that is held up");
+    finding.note("gpu_held_up"_code,
+                 "a GPU has an earlier call to finish first, and that is held up");
   }
 
   // A rank that is itself waiting, or whose GPU is, is only passing the delay on.
@@ -268,11 +270,12 @@ Diagnosis diagnoseLateness(const Evidence& evidence, Time waited) {
   const Ranks& late = finding.suspects.empty() ? first : finding.suspects;
   if (late.empty()) {
     finding.summary = cat("every rank made the call, but it has not ended after ", seconds(waited));
-    finding.helps.emplace_back("Check the network between the ranks.");
+    finding.help("call_is_slow"_code, "The calls match. Either the operation is this long, ",
+                 pending.call->onGpu ? "a GPU is still at earlier work, " : "",
+                 "or the network between the ranks is at fault.");
   } else {
     finding.summary = cat("waited ", seconds(waited), " for ", rankList(late));
-    finding.helps.push_back(cat("If ", rankList(late), agree(late, " is", " are"),
-                                " only slow, raise timeout= for this group."));
+    adviseOnLateness(evidence, late, finding);
   }
   return {.finding = std::move(finding), .known = known};
 }

@@ -140,6 +140,7 @@ std::string outcomeOf(const Evidence& evidence, const Finding& finding) {
 void Escalation::tick(Time now) {
   std::vector<PendingCall> calls = lanes_.pendingCalls();
   closeCases(calls, now);
+  notices_.tick(now);
   advance(now);
   std::erase_if(calls, [&](const PendingCall& pending) { return !due(pending, now); });
   if (calls.empty()) {
@@ -154,13 +155,19 @@ void Escalation::closeCases(const std::vector<PendingCall>& calls, Time now) {
   for (const PendingCall& pending : calls) {
     open.insert(pending.callId);
   }
+  for (auto& [callId, record] : cases_) {
+    if (notices_.takeRefusal(callId)) {  // The other rank's wait may end before this one's.
+      record.stallNoticed = record.cycleNoticed = false;
+      record.quietUntil = now + std::max(options_.stall, kSampleLead);
+    }
+  }
   std::erase_if(cases_, [&](const auto& entry) {
     const auto& [callId, record] = entry;
     if (open.contains(callId)) {
       return false;
     }
     const Lane* lane = lanes_.find(callId.lane);
-    if ((record.stallNoticed || record.lossNoticed) && (lane == nullptr || !lane->failed())) {
+    if ((notices_.end(callId) || record.lossNoticed) && (lane == nullptr || !lane->failed())) {
       environment_.notice(printable(cat("checked_nccl: notice withdrawn: ", record.name,
                                         " went ahead after ", seconds(now - record.since))));
     }
@@ -245,7 +252,8 @@ void Escalation::beginRound(const std::vector<PendingCall>& calls, Time now) {
     }
     query.creation = creating ? lane.creation : query.creation;
     const bool ending = waited + kSampleLead >= pending.timeout;
-    const bool stalling = !record.stallNoticed && waited + kSampleLead >= options_.stall;
+    const bool stalling = !record.stallNoticed && waited + kSampleLead >= options_.stall &&
+                          now + kSampleLead >= record.quietUntil;
     query.threads = query.threads || ending || stalling || record.wantsThreads;
     query.history =
         query.history || ending || record.urgent || record.evidenceSince || record.wantsThreads;
@@ -350,6 +358,7 @@ void Escalation::assessFault(const Evidence& evidence, Diagnosis diagnosis, cons
     // NCCL may notice the loss too, and torch then ends the process before the report is due.
     if (evidence.pending.call->onGpu && evidence.pending.matched &&
         diagnosis.finding.kind == Kind::RankLost && !std::exchange(record.lossNoticed, true)) {
+      environment_.locate(diagnosis.finding);
       environment_.notice(renderNotice(
           diagnosis.finding,
           cat("notice: ", diagnosis.finding.summary, " while ", record.name, " was on the GPU")));
@@ -386,13 +395,12 @@ bool Escalation::bearsWith(const Evidence& evidence, Finding& finding, Time now)
   }
   if (waited >= limit) {  // Gloo too would raise in that thread alone.
     endWithoutReport(pending.callId, now);
-  } else if (waited >= options_.stall && !std::exchange(record.stallNoticed, true)) {
+  } else if (waited >= options_.stall && !record.stallNoticed) {
     finding.outcome =
         cat("The program may not need the message, so ",
             pending.polled ? "this becomes an error " : "its daemon thread gets an error ",
             after(limit), ".");
-    environment_.notice(
-        renderNotice(finding, cat("notice: stall at ", record.name, ": ", finding.summary)));
+    giveNotice(evidence, finding, cat("stall at ", record.name), now);
   }
   return true;
 }
@@ -461,13 +469,11 @@ void Escalation::assessWait(const Evidence& evidence, const Query& query, Time n
         report(evidence, std::move(late), now);
       }
     } else if (!record.stallNoticed && !expired && ready(options_.stall)) {
-      record.stallNoticed = true;
       Finding finding = diagnoseLateness(evidence, waited).finding;
-      addNcclRules(evidence, finding);
+      addCause(evidence, finding);
       finding.helps.clear();
       finding.outcome = cat("Still waiting; this becomes an error ", after(pending.timeout), ".");
-      environment_.notice(
-          renderNotice(finding, cat("notice: stall at ", record.name, ": ", finding.summary)));
+      giveNotice(evidence, finding, cat("stall at ", record.name), now);
     }
     return;
   }
@@ -487,21 +493,49 @@ void Escalation::assessCycle(const Evidence& evidence, Cycle cycle, bool timedOu
   const bool threads = cycle.proof < Proof::Polling;
   if (cycle.proof == Proof::Certain || timedOut || (patient && waited >= options_.stall)) {
     if (cycle.proof != Proof::Certain) {
-      finding.notes.push_back(cat(threads ? "these ranks have other threads, but none" : "nothing",
-                                  " broke the cycle in ", seconds(waited)));
+      finding.note("cycle_unbroken"_code,
+                   threads
+                       ? "another thread or a callback might have broken the cycle, but none did"
+                       : "nothing broke the cycle",
+                   " in ", seconds(waited));
     }
     report(evidence, std::move(cycle.diagnosis), now);
   } else if (!record.cycleNoticed && (!threads || sampled(evidence.snapshot)) &&
              now >= since + kSampleLead) {
-    record.cycleNoticed = record.stallNoticed = true;
     const Time limit = patient ? options_.stall : pending.polled ? evidence.lane.timeout : kForever;
-    finding.outcome = cat(threads ? "Other threads of these ranks" : "These ranks",
+    finding.outcome = cat(threads ? "Another thread or a callback" : "These ranks",
                           " may still break the cycle, so this becomes an error ",
                           after(std::min(pending.timeout, limit), "only "), ".");
-    addOwnRules(finding);
-    addNcclRules(evidence, finding);
-    environment_.notice(renderNotice(finding, "notice: possible deadlock: " + finding.summary));
+    addCause(evidence, finding);
+    giveNotice(evidence, finding, "possible deadlock", now);
+    record.cycleNoticed = now >= record.quietUntil;
   }
+}
+
+void Escalation::giveNotice(const Evidence& evidence, Finding& finding, const std::string& headline,
+                            Time now) {
+  const Snapshot& snapshot = evidence.snapshot;
+  Case& record = cases_[evidence.pending.callId];
+  Ranks waiting;
+  for (const Row& row : finding.rows) {
+    append(waiting, row.call ? row.ranks : Ranks{});
+  }
+  // The lowest of them goes first, since that is the log which people read.
+  if (record.quietUntil == Time{} &&
+      std::ranges::any_of(waiting, [&](Rank rank) { return rank < peers_.self(); })) {
+    record.quietUntil = now + kSampleLead;
+  }
+  if (now < record.quietUntil) {
+    return;
+  }
+  record.stallNoticed = true;
+  const Ranks known = peers_.known();
+  const auto arbiter = std::ranges::find_if(
+      known, [&](Rank rank) { return !peers_.gone(rank) && !snapshot.silent(rank); });
+  environment_.locate(finding);
+  notices_.offer(evidence.pending.callId, finding.suspects.empty() ? waiting : finding.suspects,
+                 renderNotice(finding, cat("notice: ", headline, ": ", finding.summary)),
+                 arbiter != known.end() ? *arbiter : peers_.self(), now);
 }
 
 void Escalation::report(const Evidence& evidence, Diagnosis diagnosis, Time now) {
@@ -510,14 +544,9 @@ void Escalation::report(const Evidence& evidence, Diagnosis diagnosis, Time now)
   if (!known) {
     Finding& finding = diagnosis.finding;
     addHistory(evidence, finding);
-    addTraining(evidence, finding);
-    addOwnRules(finding);
-    addNcclRules(evidence, finding);
-    if (evidence.pending.call->op != Op::NewGroup &&
-        evidence.lane.members.size() < peers_.known().size()) {
-      finding.notes.push_back(cat("group \"", finding.group, "\" is ",
-                                  rankList(evidence.lane.members), "; all ranks here are global"));
-    }
+    addCause(evidence, finding);
+    addMembers(evidence, peers_.known().size(), finding);
+    environment_.locate(finding);
     finding.outcome = outcomeOf(evidence, finding);
     known = render(finding, environment_.random());
     if (finding.warning) {
@@ -531,10 +560,8 @@ void Escalation::report(const Evidence& evidence, Diagnosis diagnosis, Time now)
   verdict.groups.push_back(evidence.lane.group);
   verdict.audience.insert(verdict.audience.end(), diagnosis.audience.begin(),
                           diagnosis.audience.end());
-  std::ranges::copy_if(verdict.audience, std::back_inserter(verdict.silent), [&](Rank rank) {
-    return snapshot.presence(rank) == Presence::Frozen ||
-           snapshot.presence(rank) == Presence::Unreachable;
-  });
+  std::ranges::copy_if(verdict.audience, std::back_inserter(verdict.silent),
+                       [&](Rank rank) { return snapshot.silent(rank); });
   const auto usable = [&](Rank rank) {
     return snapshot.presence(rank) == Presence::Answered &&
            !snapshot.departed(rank, evidence.lane.id);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/diagnosis/diagnosis.hpp"
+#include "core/failure/notices.hpp"
 #include "core/failure/status_round.hpp"
 #include "core/failure/verdicts.hpp"
 
@@ -17,12 +18,13 @@ struct NodeOptions {
 class Escalation {
  public:
   Escalation(Environment& environment, Peers& peers, Lanes& lanes, StatusRound& round,
-             Verdicts& verdicts, NodeOptions options)
+             Verdicts& verdicts, Notices& notices, NodeOptions options)
       : environment_(environment),
         peers_(peers),
         lanes_(lanes),
         round_(round),
         verdicts_(verdicts),
+        notices_(notices),
         options_(options) {}
 
   void tick(Time now);
@@ -50,7 +52,8 @@ class Escalation {
     bool reported = false;
     bool urgent = false;
     Time deferredUntil{};
-    std::string name;  ///< For withdrawing a notice once the call is gone.
+    Time quietUntil{};  ///< Another rank has given the notice, or is about to.
+    std::string name;   ///< For withdrawing a notice once the call is gone.
     Time since{};
   };
 
@@ -63,6 +66,8 @@ class Escalation {
   bool bearsWith(const Evidence& evidence, Finding& finding, Time now);
   void assessWait(const Evidence& evidence, const Query& query, Time now);
   void assessCycle(const Evidence& evidence, Cycle cycle, bool timedOut, Time now);
+  void giveNotice(const Evidence& evidence, Finding& finding, const std::string& headline,
+                  Time now);
   void report(const Evidence& evidence, Diagnosis diagnosis, Time now);
   void endWithoutReport(const CallId& id, Time now);
 
@@ -71,6 +76,7 @@ class Escalation {
   Lanes& lanes_;
   StatusRound& round_;
   Verdicts& verdicts_;
+  Notices& notices_;
   const NodeOptions options_;
   std::map<CallId, Case> cases_;
   std::set<CallId> asked_;  ///< The calls that the latest round is about.

@@ -65,7 +65,7 @@ std::optional<Vote> Collectives::agreeOnNext(Time now) {
   }
   Entry& approved = entries_[agreed_++ - oldest_];
   approved.agreedAt = now;
-  approved.apart = result->has(Vote::SitesDiffer);
+  approved.apart = result->apart();
   if (approved.finished) {
     retire();
   }

@@ -18,8 +18,12 @@ std::optional<TransferMismatch> Mailbox::post(CallPtr call, Time now, Time exten
   if (call->op == Op::Send) {
     const Rank receiver = call->peer;
     ++exchanges_[receiver].told;
+    ++exchanges_[receiver].sends;
     environment_.send(receiver, Offer{lane_, number, std::move(call)});
     return std::nullopt;
+  }
+  if (call->peer != kAnyRank) {
+    ++exchanges_[call->peer].recvs;
   }
   if (const std::optional<OpenTransfer> offer = unpaired_.takeOffer(*call)) {
     return match(*offer, number, now);
@@ -55,6 +59,7 @@ std::optional<TransferMismatch> Mailbox::match(const OpenTransfer& offer, Seq re
   recv.sent = offer.call;
   noteMatched(recvNumber, recv, now);
   ++exchanges_[offer.from].told;
+  exchanges_[offer.from].recvs += recv.call->peer == kAnyRank ? 1 : 0;
   environment_.send(offer.from, Accept{lane_, offer.number});
   environment_.notify({Event::Type::Matched, {lane_, recvNumber, true}, nullptr, offer.from});
   return std::nullopt;
@@ -144,7 +149,8 @@ void Mailbox::describe(LaneStatus& status) const {
   constexpr std::size_t kMostListed = 256;
   constexpr std::size_t kMostRead = 4096;
   for (const auto& [peer, exchange] : exchanges_) {
-    status.exchanges.push_back({peer, exchange.told, exchange.heard});
+    status.exchanges.push_back(exchange);
+    status.exchanges.back().peer = peer;
   }
   // The oldest for each pair of ranks and tag is enough to tell whether a wait can end.
   std::set<std::tuple<Op, Rank, Rank, int>> seen;

@@ -11,11 +11,12 @@ constexpr std::size_t kMostPlaces = 4096;
 }  // namespace
 
 bool SiteLog::record(Seq seq, const CallPtr& call, const Vote& result) {
-  if (result.has(Vote::SitesDiffer)) {
+  if (result.apart()) {
     const Numbered entry{seq, call};
     part(entry, result);
-    const bool warn = result.sitesMatter() && meetingPlaces_.contains(result.lowSite) &&
-                      meetingPlaces_.contains(result.highSite) &&
+    const bool metAtBoth =
+        meetingPlaces_.contains(result.lowSite) && meetingPlaces_.contains(result.highSite);
+    const bool warn = result.sitesMatter() && (metAtBoth || result.has(Vote::NamesDiffer)) &&
                       warnedPairs_.emplace(result.lowSite, result.highSite).second;
     if (warn) {
       if (warned_.size() == kMostWarnedKept) {

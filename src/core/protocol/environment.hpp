@@ -53,6 +53,9 @@ class Environment {
 
   virtual void notice(const std::string& text) = 0;
 
+  /// Adds the time, and the host and pid of the ranks that the finding names.
+  virtual void locate(Finding& finding) = 0;
+
   /// A recent look at this process's threads, or nothing while one is being taken.
   virtual std::optional<ThreadSample> sampleThreads() = 0;
 

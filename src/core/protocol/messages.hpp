@@ -94,13 +94,25 @@ struct Connect {
   Ranks onward;  ///< Ranks to pass it on to.
 };
 
+/// Asks for leave to print the job's one notice about these ranks. With no ranks, it gives that up.
+struct NoticeClaim {
+  CallId call;
+  Ranks about;
+};
+
+struct NoticeGrant {
+  CallId call;
+  bool granted = false;
+};
+
 struct Farewell {
   StatusPtr status;
 };
 
 struct FarewellHeard {};
 
-using Message = std::variant<MergedVotes, Offer, Accept, Query, Reply, Verdict, Farewell,
-                             FarewellHeard, SubmitValues, ValuesCleared, ReadyToAbort, Connect>;
+using Message =
+    std::variant<MergedVotes, Offer, Accept, Query, Reply, Verdict, Farewell, FarewellHeard,
+                 SubmitValues, ValuesCleared, ReadyToAbort, Connect, NoticeClaim, NoticeGrant>;
 
 }  // namespace checked_nccl

@@ -20,6 +20,11 @@ CallPtr LaneStatus::call(Seq seq) const {
   return nullptr;
 }
 
+Exchange LaneStatus::exchangeWith(Rank peer) const {
+  const auto found = std::ranges::find(exchanges, peer, &Exchange::peer);
+  return found != exchanges.end() ? *found : Exchange{peer};
+}
+
 const LaneStatus* Status::lane(Id id) const {
   for (const LaneStatus& lane : lanes) {
     if (lane.id == id) {

@@ -68,11 +68,13 @@ struct OpenTransfer {
   CallPtr call;
 };
 
-/// How many offers and acceptances a rank has sent to one peer in a lane, and had from it.
+/// What has passed between a rank and one peer in a lane.
 struct Exchange {
   Rank peer = 0;
-  std::uint64_t told = 0;
-  std::uint64_t heard = 0;
+  std::uint64_t told = 0;   ///< Offers and acceptances sent to the peer.
+  std::uint64_t heard = 0;  ///< Those that came from it.
+  std::uint64_t sends = 0;
+  std::uint64_t recvs = 0;  ///< One from any source counts once it is matched.
 };
 
 /// A collective at whose launch the inner backend threw.
@@ -106,6 +108,7 @@ struct LaneStatus {
   std::vector<Exchange> exchanges;
 
   CallPtr call(Seq seq) const;
+  Exchange exchangeWith(Rank peer) const;
 };
 
 /// A thread, or a stream of a GPU, that is blocked until a call ends.
@@ -126,6 +129,9 @@ struct Wait {
   Manner manner = Manner::Direct;
 };
 
+/// What a thread is blocked on that no amount of time is sure to clear.
+enum class Obstacle : std::uint8_t { None, Input, FileLock, Store };
+
 struct ThreadState {
   std::int64_t id = 0;
   bool main = false;
@@ -134,6 +140,8 @@ struct ThreadState {
   bool gloo = false;     ///< One of a Gloo group's, and at work.
   bool resting = false;  ///< Asleep with no time limit, until another thread wakes it.
   Stack stack;
+  Feature feature = Feature::None;
+  Obstacle obstacle = Obstacle::None;
 };
 
 struct ThreadSample {
@@ -146,12 +154,14 @@ struct ThreadSample {
 struct ModelState {
   std::string name;
   Id group = 0;
-  std::uint64_t forwards = 0;       ///< Forward passes that recorded gradients.
-  std::uint64_t unsynced = 0;       ///< Those among `forwards` that were made under `no_sync`.
-  std::uint64_t steps = 0;          ///< Backward passes that reduced gradients.
-  std::uint64_t dropped = 0;        ///< Forward passes outside `no_sync` that no backward followed.
-  bool inNoSync = false;            ///< The latest forward pass was under `no_sync`.
-  bool evaluating = false;          ///< The latest forward pass recorded no gradients.
+  std::uint64_t forwards = 0;  ///< Forward passes that recorded gradients.
+  std::uint64_t unsynced = 0;  ///< Those among `forwards` that were made under `no_sync`.
+  std::uint64_t steps = 0;     ///< Backward passes that reduced gradients.
+  std::uint64_t dropped =
+      0;                    ///< Forward passes outside `no_sync` with no backward before the next.
+  bool armed = false;       ///< The latest of those still awaits its backward pass.
+  bool inNoSync = false;    ///< The latest forward pass was under `no_sync`.
+  bool evaluating = false;  ///< The latest forward pass recorded no gradients.
   std::vector<std::string> unused;  ///< Parameters that got no gradient.
   std::vector<std::string> twice;   ///< Parameters that were marked ready twice.
 };

@@ -35,6 +35,13 @@ template <typename T>
   requires(!std::is_enum_v<T>)
 void validate(const T& /*value*/) {}
 void validate(Op op) { require(static_cast<std::size_t>(op) < kOpCount); }
+void validate(Feature feature) {
+  require(static_cast<std::size_t>(feature) < kValueCount<Feature>);
+}
+void validate(Clause::Type type) { require(type <= Clause::Type::Guard); }
+void validate(Obstacle obstacle) { require(obstacle <= Obstacle::Store); }
+void validate(Heartbeat::Stage stage) { require(stage <= Heartbeat::Stage::Over); }
+void validate(const Attendance& attendance) { require(!attendance.parties.empty()); }
 void validate(GpuChoice choice) { require(choice <= GpuChoice::NotChosen); }
 void validate(LaneStatus::Stage stage) { require(stage <= LaneStatus::Stage::Closed); }
 void validate(const OpenTransfer& open) { require(open.call != nullptr); }
@@ -80,8 +87,18 @@ struct Writer {
 
   void put(const Site& site) {
     put(site.stack);
-    put(site.via);
-    put(site.exempt);
+    put(site.origin);
+  }
+
+  /// A framework's frames are many, and their paths are long and few. Each is sent once.
+  void put(const Frame& frame) {
+    const auto [file, fresh] = files.try_emplace(frame.file, files.size());
+    put(file->second);
+    fresh ? put(frame.file) : void();
+    put(frame.line);
+    put(frame.function);
+    put(frame.library);
+    put(frame.clauses);
   }
 
   void put(const Status& status) { putFields(status, true); }
@@ -109,6 +126,7 @@ struct Writer {
   }
 
   WireJson::array_t values;
+  std::map<std::string_view, std::size_t> files;
   bool cutsLists = false;
 };
 
@@ -191,11 +209,24 @@ class Reader {
   void get(SitePtr& site) {
     require(take<bool>());
     auto stack = take<Stack>();
-    auto via = take<std::string>();
-    site = makeSite(std::move(stack), std::move(via), take<bool>());
+    site = makeSite(std::move(stack), take<Origin>());
+  }
+
+  void get(Frame& frame) {
+    const auto file = take<std::size_t>();
+    if (file == files_.size()) {
+      files_.push_back(take<std::string>());
+    }
+    require(file < files_.size());
+    frame.file = files_[file];
+    get(frame.line);
+    get(frame.function);
+    get(frame.library);
+    get(frame.clauses);
   }
 
   FlatArray array_;
+  std::vector<std::string> files_;
   std::size_t next_ = 0;
 };
 
@@ -288,6 +319,17 @@ Message parseAs(std::size_t type, std::string_view bytes) {
   return message;
 }
 
+template <typename Parse>
+auto unlessMalformed(Parse parse) -> std::optional<decltype(parse())> {
+  try {
+    return parse();
+  } catch (const WireJson::exception&) {
+    return std::nullopt;
+  } catch (const std::invalid_argument&) {
+    return std::nullopt;
+  }
+}
+
 }  // namespace
 
 std::string encode(const Message& message) {
@@ -296,14 +338,31 @@ std::string encode(const Message& message) {
 }
 
 std::optional<Message> decode(std::string_view bytes) {
-  try {
+  return unlessMalformed([&] {
     require(!bytes.empty());
     return parseAs(static_cast<unsigned char>(bytes.front()), bytes.substr(1));
-  } catch (const WireJson::exception&) {
-    return std::nullopt;
-  } catch (const std::invalid_argument&) {
-    return std::nullopt;
-  }
+  });
 }
+
+template <typename Record>
+std::string encodeRecord(const Record& record) {
+  return body(record);
+}
+
+template <typename Record>
+std::optional<Record> decodeRecord(std::string_view bytes) {
+  return unlessMalformed([&] {
+    Record record;
+    parse(bytes, record);
+    return record;
+  });
+}
+
+template std::string encodeRecord(const Arrival&);
+template std::string encodeRecord(const Attendance&);
+template std::string encodeRecord(const Heartbeat&);
+template std::optional<Arrival> decodeRecord(std::string_view);
+template std::optional<Attendance> decodeRecord(std::string_view);
+template std::optional<Heartbeat> decodeRecord(std::string_view);
 
 }  // namespace checked_nccl

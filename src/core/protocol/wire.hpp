@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "core/protocol/attendance.hpp"
 #include "core/protocol/messages.hpp"
 
 namespace checked_nccl {
@@ -12,5 +13,11 @@ std::string encode(const Message& message);
 
 /// Returns nothing for bytes that are not a well-formed message.
 std::optional<Message> decode(std::string_view bytes);
+
+/// The same for an Arrival, an Attendance or a Heartbeat.
+template <typename Record>
+std::string encodeRecord(const Record& record);
+template <typename Record>
+std::optional<Record> decodeRecord(std::string_view bytes);
 
 }  // namespace checked_nccl

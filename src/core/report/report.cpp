@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <ctime>
+#include <iomanip>
 
+#include "core/base/ranks.hpp"
 #include "core/base/text.hpp"
 #include "core/report/json.hpp"
 
@@ -14,17 +17,21 @@ constexpr std::size_t kMostRows = 8;
 constexpr std::size_t kMostFrames = 4;
 constexpr std::size_t kMostPastCallsShown = 3;
 constexpr std::size_t kWidestCall = 64;
+constexpr std::size_t kMostPartingFrames = 3;
+constexpr std::size_t kMostLocated = 256;
+constexpr std::size_t kMostLocatedShown = 4;
 
 constexpr auto kKinds = std::to_array<KindInfo>({
     {.kind = Kind::Mismatch, .name = "mismatch", .outOfStep = true},
     {.kind = Kind::Skipped, .name = "skipped", .outOfStep = true},
-    {.kind = Kind::Callsite, .name = "callsite"},
+    {.kind = Kind::Callsite, .name = "callsite", .outOfStep = true},
     {.kind = Kind::InvalidCall, .name = "invalid_call"},
     {.kind = Kind::RankLost, .name = "rank_lost", .urgent = true},
     {.kind = Kind::Deadlock, .name = "deadlock", .namesCall = false, .notesDivergence = false},
     {.kind = Kind::Timeout, .name = "timeout"},
     {.kind = Kind::BadValue, .name = "bad_value", .notesDivergence = false},
     {.kind = Kind::InternalError, .name = "internal_error", .urgent = true, .namesCall = false},
+    {.kind = Kind::Startup, .name = "startup", .namesCall = false},
 });
 static_assert(coversEnum(kKinds, &KindInfo::kind), "kKinds needs one row for each Kind, in order");
 
@@ -35,7 +42,7 @@ bool sameStack(const Stack& a, const Stack& b) {
 }
 
 bool sameRow(const Row& a, const Row& b) {
-  if (a.state != b.state || (a.call == nullptr) != (b.call == nullptr)) {
+  if (a.state.text != b.state.text || (a.call == nullptr) != (b.call == nullptr)) {
     return false;
   }
   if (!a.call) {
@@ -43,7 +50,8 @@ bool sameRow(const Row& a, const Row& b) {
   }
   const Call& x = *a.call;
   const Call& y = *b.call;
-  return x.site->hash == y.site->hash && x.op == y.op && x.device == y.device &&
+  return x.site->path == y.site->path && x.site->origin.feature == y.site->origin.feature &&
+         x.thread.value_or("") == y.thread.value_or("") && x.op == y.op && x.device == y.device &&
          sameList(x.tensors, y.tensors) && sameList(x.form.whole, y.form.whole) &&
          x.form.sends == y.form.sends && x.form.recvs == y.form.recvs && x.tag == y.tag &&
          x.creation.child == y.creation.child && x.reduction.factor == y.reduction.factor &&
@@ -57,19 +65,29 @@ std::string padded(std::string text, std::size_t width) {
   return text;
 }
 
+std::string frameLine(const Frame& frame) {
+  return printable(cat(place(frame), " in ", frame.function));
+}
+
 /// The user's own frames, and then the library frame that made the call for them.
 std::vector<std::string> stackLines(const Stack& stack) {
   const bool anyOwn = std::any_of(stack.begin(), stack.end(), [](auto& f) { return !f.library; });
   std::vector<std::string> lines;
   for (const Frame& frame : stack) {
     if ((!frame.library || !anyOwn) && lines.size() < kMostFrames) {
-      lines.push_back(printable(cat(place(frame), " in ", frame.function)));
+      lines.push_back(frameLine(frame));
     }
   }
   if (anyOwn && stack.front().library) {
-    lines.push_back(printable(cat("through ", place(stack[0]), " in ", stack[0].function)));
+    lines.push_back("through " + frameLine(stack.front()));
   }
   return lines;
+}
+
+/// "gather_object, for torch.distributed.checkpoint.save"
+std::string inside(const Origin& origin) {
+  return cat(origin.via, origin.via.empty() || origin.feature == Feature::None ? "" : ", for ",
+             origin.feature == Feature::None ? "" : info(origin.feature).name);
 }
 
 struct Cell {
@@ -79,7 +97,7 @@ struct Cell {
 
 Cell cellFor(const Row& row, const Finding& finding) {
   if (!row.call) {
-    return {{printable(row.state)}, stackLines(row.stack)};
+    return {{printable(row.state.text)}, stackLines(row.stack)};
   }
   const Spelling spelling = spell(*row.call, finding.marked);
   Cell cell{{printable(spelling.text)}, stackLines(row.call->site->stack)};
@@ -90,9 +108,11 @@ Cell cellFor(const Row& row, const Finding& finding) {
     cell.what.push_back(std::string(spelling.markStart, ' ') +
                         std::string(spelling.markLength, '^'));
   }
-  const std::string& via = row.call->site->via;
+  const std::string via = inside(row.call->site->origin);
+  const std::string thread = row.call->thread.value_or("");
   for (const std::string& line :
-       {via.empty() ? via : "inside " + via, row.call->purpose.text, row.state}) {
+       {via.empty() ? via : "inside " + via, row.call->purpose.text,
+        thread.empty() ? thread : cat("on thread \"", thread, "\""), row.state.text}) {
     if (!line.empty()) {
       cell.what.push_back(printable(line));
     }
@@ -137,14 +157,62 @@ std::string table(const Finding& finding) {
   return text;
 }
 
+std::string partings(const std::vector<Row>& rows) {
+  const std::size_t shown = std::min(rows.size(), kMostRows);
+  std::size_t width = 0;
+  for (std::size_t i = 0; i < shown; ++i) {
+    width = std::max(width, rankList(rows[i].ranks).size() + 3);
+  }
+  std::string text;
+  for (std::size_t i = 0; i < shown; ++i) {
+    std::string ranks = rankList(rows[i].ranks);
+    for (const Frame& frame : partingOf(rows[i], rows)) {
+      const std::string lead = ranks.empty() ? "then " : "";
+      text += cat("    ", padded(std::exchange(ranks, {}), width), lead, frameLine(frame), "\n");
+    }
+  }
+  return text.empty() ? text : "  where the stacks part:\n" + text + "\n";
+}
+
+/// "2026-01-31T09:30:00.250Z"
+std::string utc(Time sinceEpoch) {
+  const auto milliseconds = sinceEpoch / std::chrono::milliseconds(1);
+  const std::time_t whole = milliseconds / 1000;
+  std::tm parts{};
+  ::gmtime_r(&whole, &parts);
+  return cat(std::put_time(&parts, "%FT%T."), std::setfill('0'), std::setw(3), milliseconds % 1000,
+             "Z");
+}
+
+/// The time, and where the suspects run. With no suspects, the first of the other ranks.
+std::string whenAndWhere(const Finding& finding) {
+  std::vector<std::string> parts;
+  for (const Process& process : finding.processes) {
+    if (finding.suspects.empty() || contains(finding.suspects, process.rank)) {
+      parts.push_back(cat("rank ", process.rank, " is pid ", process.pid, " on ", process.host));
+    }
+  }
+  const bool cut = parts.size() > kMostLocatedShown;
+  parts.resize(std::min(parts.size(), kMostLocatedShown));
+  return printable(cat("  seen: ", utc(*finding.sinceEpoch), parts.empty() ? "" : "; ", join(parts),
+                       cut ? ", ..." : "")) +
+         "\n";
+}
+
 std::string recentCalls(const std::vector<PastCall>& history) {
   std::string text;
   for (std::size_t i = history.size() - std::min(history.size(), kMostPastCallsShown);
        i < history.size(); ++i) {
     const auto& [seq, rows] = history[i];
     for (std::size_t j = 0; j < std::min<std::size_t>(rows.size(), 3); ++j) {
-      text += printable(cat("    ", padded(j == 0 ? cat("call ", seq) : "", 10),
-                            spell(*rows[j].call).text, " at ", place(rows[j].call->site->stack),
+      const Call& call = *rows[j].call;
+      const Stack parting = partingOf(rows[j], rows);
+      const auto names = call.purpose.value.kinds();
+      const auto name = std::ranges::find_if_not(names, &std::string_view::empty);
+      text += printable(cat("    ", padded(j == 0 ? cat("call ", seq) : "", 10), spell(call).text,
+                            name == names.end() ? "" : cat(" of \"", *name, "\""), " at ",
+                            place(call.site->stack),
+                            parting.empty() ? "" : " through " + place(parting.front()),
                             rows.size() > 1 ? " on " + rankList(rows[j].ranks) : "")) +
               "\n";
     }
@@ -155,13 +223,15 @@ std::string recentCalls(const std::vector<PastCall>& history) {
 std::string layOut(const Finding& finding, const std::string& headline, bool withHistory) {
   std::string text = cat("checked_nccl: ", printable(headline), "\n\n");
   text += finding.rows.empty() ? "" : table(finding) + "\n";
+  text += partings(finding.rows);
   text += withHistory ? recentCalls(finding.history) : "";
-  for (const std::string& note : finding.notes) {
-    text += "  note: " + printable(note) + "\n";
+  for (const Remark& note : finding.notes) {
+    text += "  note: " + printable(note.text) + "\n";
   }
-  for (const std::string& help : finding.helps) {
-    text += "  help: " + printable(help) + "\n";
+  for (const Remark& help : finding.helps) {
+    text += "  help: " + printable(help.text) + "\n";
   }
+  text += finding.sinceEpoch ? whenAndWhere(finding) : "";
   text += "  " + finding.outcome;
   text.erase(text.find_last_not_of(" \n") + 1);
   return text;
@@ -177,13 +247,31 @@ Json rowsToJson(const std::vector<Row>& rows, bool withCall) {
                       {"call", spell(*row.call).text},
                       {"label", row.call->marks.label},
                       {"purpose", row.call->purpose.text},
-                      {"state", row.state},
-                      {"stack", toJson(row.call->site->stack)}});
+                      {"inside", inside(row.call->site->origin)},
+                      {"thread", row.call->thread.value_or("")},
+                      {"state", row.state.text},
+                      {"state_code", row.state.code.name},
+                      {"stack", toJson(row.call->site->stack)},
+                      {"parting", toJson(partingOf(row, rows))}});
     } else if (!row.call && !withCall) {
-      list.push_back({{"ranks", row.ranks}, {"state", row.state}, {"stack", toJson(row.stack)}});
+      list.push_back({{"ranks", row.ranks},
+                      {"state", row.state.text},
+                      {"state_code", row.state.code.name},
+                      {"stack", toJson(row.stack)}});
     }
   }
   return list;
+}
+
+void addRemarks(Json& json, const std::string& noun, const std::vector<Remark>& remarks) {
+  Json texts = Json::array();
+  Json codes = Json::array();
+  for (const Remark& remark : remarks) {
+    texts.push_back(remark.text);
+    codes.push_back(remark.code.name);
+  }
+  json[noun + "s"] = texts;
+  json[noun + "_codes"] = codes;
 }
 
 }  // namespace
@@ -197,6 +285,35 @@ void addRow(std::vector<Row>& rows, Row row) {
   } else {
     same->ranks.insert(same->ranks.end(), row.ranks.begin(), row.ranks.end());
   }
+}
+
+Stack partingOf(const Row& row, const std::vector<Row>& rows) {
+  std::optional<std::size_t> at;
+  // The innermost fork is the one that tells it from the stack most like it.
+  for (std::size_t i = 0; row.call && i < std::min(rows.size(), kMostRows); ++i) {
+    if (const auto fork =
+            rows[i].call ? forkFrom(*row.call->site, *rows[i].call->site) : std::nullopt) {
+      at = std::min(at.value_or(*fork), *fork);
+    }
+  }
+  Stack frames;
+  for (std::size_t left = at ? *at + 1 : 0;
+       left > 0 && row.call->site->stack[left - 1].library && frames.size() < kMostPartingFrames;
+       --left) {
+    frames.push_back(row.call->site->stack[left - 1]);
+  }
+  return frames;
+}
+
+Ranks ranksToLocate(const Finding& finding) {
+  Ranks named;
+  for (const Row& row : finding.rows) {
+    append(named, row.ranks);
+  }
+  Ranks ranks = finding.suspects;
+  append(ranks, without(sorted(std::move(named)), finding.suspects));
+  ranks.resize(std::min(ranks.size(), kMostLocated));
+  return ranks;
 }
 
 std::string callName(const std::string& group, std::optional<Seq> seq) {
@@ -221,18 +338,23 @@ ReportPtr render(const Finding& finding, std::uint64_t id) {
   for (const PastCall& past : finding.history) {
     history.push_back({{"seq", past.seq}, {"calls", rowsToJson(past.rows, true)}});
   }
-  const Json json = {{"format", kReportFormat},
-                     {"kind", kind.name},
-                     {"severity", finding.warning ? "warning" : "error"},
-                     {"suspects", finding.suspects},
-                     {"group", finding.group},
-                     {"seq", finding.seq ? Json(*finding.seq) : Json()},
-                     {"calls", rowsToJson(finding.rows, true)},
-                     {"absent", rowsToJson(finding.rows, false)},
-                     {"history", history},
-                     {"notes", finding.notes},
-                     {"helps", finding.helps},
-                     {"text", report.text}};
+  Json json = {{"format", kReportFormat},
+               {"kind", kind.name},
+               {"severity", finding.warning ? "warning" : "error"},
+               {"suspects", finding.suspects},
+               {"group", finding.group},
+               {"seq", finding.seq ? Json(*finding.seq) : Json()},
+               {"calls", rowsToJson(finding.rows, true)},
+               {"absent", rowsToJson(finding.rows, false)},
+               {"history", history},
+               {"time", finding.sinceEpoch ? Json(utc(*finding.sinceEpoch)) : Json()},
+               {"processes", Json::array()}};
+  for (const auto& [rank, host, pid] : finding.processes) {
+    json["processes"].push_back({{"rank", rank}, {"host", host}, {"pid", pid}});
+  }
+  addRemarks(json, "note", finding.notes);
+  addRemarks(json, "help", finding.helps);
+  json["text"] = report.text;
   report.json = dump(json, 1);
   return std::make_shared<const Report>(std::move(report));
 }

@@ -6,13 +6,14 @@
 #include <string>
 #include <vector>
 
+#include "core/base/text.hpp"
 #include "core/call/call.hpp"
 
 namespace checked_nccl {
 
 /// Each kind has a row in `kKinds`, in report.cpp.
 BOOST_DEFINE_FIXED_ENUM_CLASS(Kind, std::uint8_t, Mismatch, Skipped, Callsite, InvalidCall,
-                              RankLost, Deadlock, Timeout, BadValue, InternalError);
+                              RankLost, Deadlock, Timeout, BadValue, InternalError, Startup);
 
 struct KindInfo {
   Kind kind;
@@ -28,13 +29,24 @@ inline std::string_view name(Kind kind) { return info(kind).name; }
 /// One line of a report's table: what some ranks did, or why they did nothing.
 struct Row {
   Ranks ranks;
-  CallPtr call;       ///< Null where the ranks made no call.
-  std::string state;  ///< Stands in for the call, or follows it.
-  Stack stack;        ///< Where the ranks were, if they made no call.
+  CallPtr call;  ///< Null where the ranks made no call.
+  Remark state;  ///< Stands in for the call, or follows it.
+  Stack stack;   ///< Where the ranks were, if they made no call.
 };
 
 /// Adds the ranks of `row` to the row that says the same, or else adds `row`.
 void addRow(std::vector<Row>& rows, Row row);
+
+/// The library frames of a row's call from where its stack parts from another row's, outermost
+/// first. Empty unless that is inside a library.
+Stack partingOf(const Row& row, const std::vector<Row>& rows);
+
+/// Where a rank runs.
+struct Process {
+  Rank rank = 0;
+  std::string host;
+  std::int64_t pid = 0;
+};
 
 struct PastCall {
   Seq seq = 0;
@@ -52,10 +64,25 @@ struct Finding {
   Field marked = Field::None;
   std::vector<Row> rows;
   std::vector<PastCall> history;
-  std::vector<std::string> notes;
-  std::vector<std::string> helps;
-  std::string outcome;  ///< What became of the tensors.
+  std::vector<Remark> notes;
+  std::vector<Remark> helps;
+  std::string outcome;             ///< What became of the tensors.
+  std::vector<Process> processes;  ///< Of `ranksToLocate`.
+  std::optional<Time> sinceEpoch;  ///< When it was found.
+
+  template <typename... Parts>
+  void note(Code code, const Parts&... parts) {
+    notes.push_back({code, cat(parts...)});
+  }
+
+  template <typename... Parts>
+  void help(Code code, const Parts&... parts) {
+    helps.push_back({code, cat(parts...)});
+  }
 };
+
+/// The ranks whose host and pid a report gives: its suspects, and then the others that it names.
+Ranks ranksToLocate(const Finding& finding);
 
 /// A rendered finding. One rank renders it and the others receive it, so all show the same words.
 struct Report {

@@ -15,6 +15,7 @@ namespace checked_nccl {
 namespace {
 
 constexpr std::size_t kMostNotes = 4;
+constexpr const char* kWaitFirst = "Call wait() before the tensor is used again, or pass a clone.";
 
 template <typename Test>
 Ranks ranksWhere(const Summaries& summaries, Test test) {
@@ -52,10 +53,11 @@ std::optional<Finding> touchedBuffers(const Summaries& summaries) {
   finding.summary = cat(rankList(finding.suspects), " wrote to the ",
                         summaries.at(finding.suspects.front())->touched, " of an async ",
                         opName(summaries), " that still needed it");
-  finding.notes.emplace_back(
+  finding.note(
+      "changed_before_launch"_code,
       "its contents changed between the call and the launch. The write may have come through a "
       "view, .data, or another call that was still running");
-  finding.helps.emplace_back("Call wait() before the tensor is used again, or pass a clone.");
+  finding.help("wait_first"_code, kWaitFirst);
   return finding;
 }
 
@@ -70,24 +72,27 @@ std::optional<Finding> nonFiniteInputs(const Summaries& summaries) {
   for (std::size_t i = 0; i < std::min(finding.suspects.size(), kMostNotes); ++i) {
     const ValueSummary& summary = *summaries.at(finding.suspects[i]);
     const std::vector<std::string>& names = summary.parameters;
-    finding.notes.push_back(
-        cat("rank ", finding.suspects[i], " has ", describe(summary.inputFlaws),
-            names.empty() ? "" : "; the gradient is not finite for " + joinSome(names, 4)));
+    finding.note("input_not_finite"_code, "rank ", finding.suspects[i], " has ",
+                 describe(summary.inputFlaws),
+                 names.empty() ? "" : "; the gradient is not finite for " + joinSome(names, 4));
   }
-  finding.helps.push_back(
-      finding.suspects.size() == summaries.size()
-          ? "Every rank has it, so look in what they share: the weights, the loss or the step size."
-          : cat("Look at what ", rankList(finding.suspects),
-                " computed before this line, such as a mean over no samples or a bad input."));
+  if (finding.suspects.size() == summaries.size() && summaries.size() > 1) {
+    finding.help(
+        "shared_source"_code,
+        "Every rank has it, so look in what they share: the weights, the loss or the step size.");
+  } else {
+    finding.help("own_source"_code, "Look at what ", rankList(finding.suspects),
+                 " computed before this line, such as a mean over no samples or a bad input.");
+  }
   return finding;
 }
 
 Finding overflow(const Summaries& summaries, const ValueSummary& holder) {
   return {.summary = cat("the sum overflows ", holder.call->tensors.front().dtype,
                          ", although every rank's input is finite"),
-          .notes = {"the result has " + describe(holder.outputFlaws)},
-          .helps = {cat("Divide by the number of ranks before the ", opName(summaries),
-                        ", or sum in a wider dtype.")}};
+          .notes = {{"result_not_finite"_code, "the result has " + describe(holder.outputFlaws)}},
+          .helps = {{"scale_first"_code, cat("Divide by the number of ranks before the ",
+                                             opName(summaries), ", or sum in a wider dtype.")}}};
 }
 
 /// Says which inputs a wrong sum is made of, where that can be told.
@@ -101,26 +106,24 @@ void explainSum(const Summaries& summaries, const SumCheck& check, const Sketch&
     }
     const auto& [missing, once, twice] = byCount;
     if (twice.empty() && once.empty()) {
-      finding.notes.emplace_back("the result is zero");
+      finding.note("result_zero"_code, "the result is zero");
       return;
     }
     finding.suspects = without(ranksWhere(summaries, [](auto&) { return true; }), once);
     if (twice.empty()) {
-      finding.notes.push_back(cat("this is the sum of ", rankList(once), " only"));
+      finding.note("ranks_left_out"_code, "this is the sum of ", rankList(once), " only");
     } else {
-      finding.notes.push_back(
-          cat(rankList(twice), agree(twice, " was", " were"), " counted twice",
-              missing.empty() ? "" : ", and " + rankList(missing) + " not at all"));
+      finding.note("ranks_repeated"_code, rankList(twice), agree(twice, " was", " were"),
+                   " counted twice",
+                   missing.empty() ? "" : ", and " + rankList(missing) + " not at all");
     }
   } else if (const auto shares = check.shares(output)) {
-    finding.notes.push_back(
-        cat("the result is ", *shares, "/", summaries.size(),
-            " of the right one. The inputs are too alike to tell whose were ",
-            std::cmp_less(*shares, summaries.size()) ? "left out" : "repeated"));
+    finding.note("share_of_sum"_code, "the result is ", *shares, "/", summaries.size(),
+                 " of the right one. The inputs are too alike to tell whose were ",
+                 std::cmp_less(*shares, summaries.size()) ? "left out" : "repeated");
   } else if (const double error = check.relativeError(output); std::isfinite(error) && error > 0) {
-    finding.notes.push_back(
-        cat("the error is about ", std::setprecision(2), error,
-            " times the size of the right result, more than rounding can cause"));
+    finding.note("size_of_error"_code, "the error is about ", std::setprecision(2), error,
+                 " times the size of the right result, more than rounding can cause");
   }
 }
 
@@ -156,8 +159,8 @@ std::optional<Finding> wrongSum(const Summaries& summaries, const SumCheck& chec
     if (!wrong.empty()) {
       Finding account;
       explainSum(summaries, check, summaries.at(wrong.front())->output, account);
-      for (const std::string& note : account.notes) {
-        finding.notes.push_back(cat("on rank ", wrong.front(), ", ", note));
+      for (const Remark& note : account.notes) {
+        finding.note(note.code, "on rank ", wrong.front(), ", ", note.text);
       }
     }
     return finding;
@@ -198,11 +201,11 @@ std::optional<Finding> wrongPieces(const Summaries& summaries) {
       if (finding.notes.size() < kMostNotes) {
         const auto origin = std::ranges::find_if(
             sent, [&](const auto& entry) { return entry.second == piece.checksum; });
-        finding.notes.push_back(cat("what rank ", to, " got from rank ", piece.peer,
-                                    " is not what that rank passed",
-                                    origin == sent.end() || origin->first.first == piece.peer
-                                        ? ""
-                                        : cat(", but what rank ", origin->first.first, " did")));
+        finding.note("piece_differs"_code, "what rank ", to, " got from rank ", piece.peer,
+                     " is not what that rank passed",
+                     origin == sent.end() || origin->first.first == piece.peer
+                         ? ""
+                         : cat(", but what rank ", origin->first.first, " did"));
       }
     }
   }
@@ -229,12 +232,13 @@ std::optional<Finding> wrongResult(const Summaries& summaries,
   }
   if (Ranks writers = ranksWhere(summaries, [](auto& s) { return s.rewritten; });
       !writers.empty()) {
-    finding->notes.push_back(
-        cat(rankList(writers), " wrote to this tensor, or beside it, while the call was running"));
-    finding->helps.emplace_back("Call wait() before the tensor is used again, or pass a clone.");
+    finding->note("written_in_flight"_code, rankList(writers),
+                  " wrote to this tensor, or beside it, while the call was running");
+    finding->help("wait_first"_code, kWaitFirst);
     finding->suspects = std::move(writers);
   } else {
-    finding->helps.emplace_back(
+    finding->help(
+        "below_the_program"_code,
         "The calls match, so a buffer was written while the call ran, or else the backend, the "
         "network or the memory is at fault.");
   }

@@ -2,6 +2,7 @@
 
 #include "core/base/hash.hpp"
 #include "os/fork_guard.hpp"
+#include "runtime/job/startup.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -48,9 +49,16 @@ std::shared_ptr<Job> Job::start(Rank self, Settings settings) {
   return job;
 }
 
-void Job::meet(Store& store, const Ranks& members, Time timeout, Carriers carriers) {
-  Meeting meeting = checked_nccl::meet(
-      store, settings().meetingOf(members, rank_, timeout, carriers), &monitor_.network());
+void Job::meet(Store& store, const Ranks& members, Time timeout, Carriers carriers,
+               std::optional<Startup> startup) {
+  MeetingRequest request = settings().meetingOf(members, rank_, timeout, carriers);
+  request.startup = std::move(startup);
+  Meeting meeting;
+  try {
+    meeting = checked_nccl::meet(store, request, &monitor_.network());
+  } catch (const StartupFailure& failure) {
+    raiseStartupFailure(settings(), failure);
+  }
   const Lock lock(monitor_);
   for (const Rank rank : std::exchange(meeting.newcomers, {})) {
     monitor_.node().peers().meet(rank);

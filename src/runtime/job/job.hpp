@@ -36,8 +36,9 @@ class Job final : public std::enable_shared_from_this<Job> {
     return inherited() || monitor_.run([&](Lock&) { return monitor_.over(); });
   }
 
-  /// Learns how to reach `members`, who must all do the same.
-  void meet(Store& store, const Ranks& members, Time timeout, Carriers carriers = {});
+  /// Learns how to reach `members`, who must all do the same. `startup` is for a whole job.
+  void meet(Store& store, const Ranks& members, Time timeout, Carriers carriers = {},
+            std::optional<Startup> startup = {});
 
   /// The same on every rank, and new each time that the ranks meet.
   std::uint64_t meetingId() {

@@ -16,7 +16,8 @@ inline std::string logText(const CallId& id) {
 inline std::string logText(const Message& message) {
   constexpr std::array kNames = {"MergedVotes",  "Offer",         "Accept",       "Query",
                                  "Reply",        "Verdict",       "Farewell",     "FarewellHeard",
-                                 "SubmitValues", "ValuesCleared", "ReadyToAbort", "Connect"};
+                                 "SubmitValues", "ValuesCleared", "ReadyToAbort", "Connect",
+                                 "NoticeClaim",  "NoticeGrant"};
   static_assert(kNames.size() == std::variant_size_v<Message>);
   const auto subject = [](const auto& content) -> std::string {
     if constexpr (requires { content.votes; }) {

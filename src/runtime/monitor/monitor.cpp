@@ -160,6 +160,15 @@ void Monitor::send(Rank to, const Message& message) {
   network_.send(to, message);
 }
 
+void Monitor::locate(Finding& finding) {
+  finding.sinceEpoch = sinceEpoch();
+  for (const Rank named : ranksToLocate(finding)) {
+    if (std::optional<Process> process = network_.processOf(named)) {
+      finding.processes.push_back(std::move(*process));
+    }
+  }
+}
+
 void Monitor::complete(Status& status) {
   status.holdsAborts = node_.abortBarrier().holdsAborts();
   status.stuckBehind = aborts_.cause();
@@ -203,7 +212,7 @@ TraceFile Monitor::trace(const char* reason) {
                            .reason = reason,
                            .reports = reporter_.saved(),
                            .now = monotonicNow(),
-                           .sinceEpoch = std::chrono::system_clock::now().time_since_epoch()};
+                           .sinceEpoch = sinceEpoch()};
   return {cat("trace-", std::hex, header.job, "-rank", std::dec, rank(), ".json"),
           renderTrace(header, node_.lanes().traces())};
 }

@@ -146,6 +146,7 @@ class Monitor final : private Environment {
   bool reachable(Rank rank) override { return network_.reachable(rank); }
   void notify(Event event) override { events_.push_back(std::move(event)); }
   void notice(const std::string& text) override { reporter_.print(text); }
+  void locate(Finding& finding) override;
   std::optional<ThreadSample> sampleThreads() override {
     return sampler_.recent(node_.own().activity());
   }

@@ -34,6 +34,8 @@ struct Caller {
   SitePtr site = unknownSite();
   ContextPtr context;
   Purpose purpose;
+  std::optional<std::string_view>
+      thread;  ///< See `Call::thread`. It is valid while the thread lives.
 };
 
 /// The error that a report is raised as, unless an interpreter supplies its own.

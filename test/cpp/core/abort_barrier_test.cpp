@@ -47,6 +47,7 @@ class AbortBarrierTest : public testing::Test, private Environment {
   bool reachable(Rank /*rank*/) override { return true; }
   void notify(Event /*event*/) override {}
   void notice(const std::string& /*text*/) override {}
+  void locate(Finding& /*finding*/) override {}
   std::optional<ThreadSample> sampleThreads() override { return {}; }
   void complete(Status& /*status*/) override {}
   std::uint64_t random() override { return 0; }

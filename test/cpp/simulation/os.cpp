@@ -18,6 +18,7 @@ test::Scheduler& scheduler() { return test::Scheduler::current(); }
 }  // namespace
 
 Time monotonicNow() { return scheduler().now(); }
+Time sinceEpoch() { return scheduler().now(); }
 std::int64_t threadId() { return scheduler().threadId(); }
 void sleepFor(Time duration) { scheduler().sleep(duration); }
 void yieldCore() { scheduler().sleep(100us); }

@@ -1,0 +1,85 @@
+"""The store through which a job forms: who hosts it, and the wait for it."""
+
+import contextlib
+import os
+import socket
+import sys
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from checked_nccl._torch import frames, native, patches, registry
+
+_CONNECT_S = 3
+
+
+def _port(store: object) -> int | None:
+    while issubclass(type(store), dist.PrefixStore):
+        store = getattr(store, "underlying_store", None)
+    return getattr(store, "port", None) if issubclass(type(store), dist.TCPStore) else None
+
+
+def ports() -> set[int]:
+    """Those of the default group's store, and of any that a thread's innermost frame holds."""
+    found: list[object] = []
+    with contextlib.suppress(ValueError, KeyError):
+        found.append(c10d._get_default_store())
+    for frame in sys._current_frames().values():
+        if frame is not sys._getframe():
+            found += [*frame.f_locals.values(), *frame.f_globals.values()]
+    return set(filter(None, map(_port, found)))
+
+
+def _launcher_hosts(port: int) -> bool:
+    """torchrun's agent does."""
+    return (os.getenv("TORCHELASTIC_USE_AGENT_STORE"), os.getenv("MASTER_PORT")) == (
+        "True",
+        str(port),
+    )
+
+
+def first_rank_hosts(store: dist.Store) -> bool:
+    method, port = frames.of_init_process_group("init_method"), _port(store)
+    return bool(port and str(method).startswith(("env:", "tcp:")) and not _launcher_hosts(port))
+
+
+def _connect(host: str, port: int) -> str:
+    try:
+        socket.create_connection((host, port), _CONNECT_S).close()
+    except (OSError, UnicodeError) as error:
+        return str(error)
+    return ""
+
+
+def create(
+    original: patches.Original,
+    host: str,
+    port: int,
+    rank: int,
+    size: int,
+    timeout: timedelta,
+    *rest: Any,
+    **named: Any,
+) -> Any:
+    """Left to itself, torch waits here without a word of who or what is missing."""
+    backend = frames.of_init_process_group("backend")
+    served = c10d.BackendConfig(backend).get_device_backend_map().values() if backend else ()
+    checked = any(
+        name.startswith(("gloo", "nccl")) or name in registry.registered for name in served
+    )
+    if not checked or not 0 < port < 2**16:
+        return original(host, port, rank, size, timeout, *rest, **named)
+    native.load()
+    from checked_nccl import _C
+
+    server = None
+    if rank == 0 and not _launcher_hosts(port):
+        # The checker's own meeting waits for the others. Stores on one port share their server.
+        size = 1
+        server = original("127.0.0.1", port, rank, size, timeout, *rest, **named)
+    _C.await_store(f"{host}:{port}", rank, timeout, lambda: _connect(host, port))
+    store = original(host, port, rank, size, timeout, *rest, **named)
+    del server
+    return store

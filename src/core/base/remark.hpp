@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace checked_nccl {
+
+/// Names a kind of sentence, for programs. Codes never change, and docs/evidence.md lists them.
+struct Code {
+  std::string_view name;
+
+  bool operator==(const Code&) const = default;
+};
+
+consteval Code operator""_code(const char* name, std::size_t size) { return {{name, size}}; }
+
+/// A sentence of a report: a rank's state, a note or a help.
+struct Remark {
+  Code code;
+  std::string text;
+};
+
+}  // namespace checked_nccl

@@ -1,0 +1,52 @@
+#pragma once
+
+// Each function looks for one cause of a fault that has been found. It may add notes; if it gives a
+// help, it returns true. docs/evidence.md has the evidence that each sentence needs.
+
+#include "core/base/function_ref.hpp"
+#include "core/diagnosis/snapshot.hpp"
+
+namespace checked_nccl {
+
+/// A split needs all of its parent, and batched messages miss single ones.
+bool blameNcclRules(const Evidence& evidence, Finding& finding);
+
+/// Two threads use one group.
+bool blameThreads(const Evidence& evidence, Finding& finding);
+
+/// DDP's state shows what a rank's training loop has done.
+bool blameTraining(const Evidence& evidence, Finding& finding);
+
+/// Look-alike calls are on different groups, or a rank has not made a group.
+bool blameGroups(const Evidence& evidence, Finding& finding);
+
+/// The two ends of a stream of messages disagree on how many there are.
+bool blameMessageCounts(const Evidence& evidence, Finding& finding);
+
+/// Only some ranks have entered a feature of torch that needs them all.
+bool blameFeature(const Evidence& evidence, Finding& finding);
+
+/// The ranks' calls line up again if one that only some of them made is left out.
+bool blameOddCall(const Evidence& evidence, Finding& finding);
+
+/// A rank has made fewer passes through a DDP model, for a reason that is not known.
+bool blameFewerPasses(const Evidence& evidence, Finding& finding);
+
+/// A call is in a branch that the other ranks are not in.
+bool blameBranch(const Evidence& evidence, Finding& finding);
+
+/// A call waits where the plain backend might have let it finish.
+bool blameOwnRules(const Evidence& evidence, Finding& finding);
+
+/// Names the branches that the ranks were in where they parted.
+void noteBranches(const Evidence& evidence, Finding& finding);
+
+/// What to do about the `late` ranks of a timeout.
+void adviseOnLateness(const Evidence& evidence, const Ranks& late, Finding& finding);
+
+inline bool anyCall(const Finding& finding, FunctionRef<bool(const Call&)> test) {
+  return std::ranges::any_of(finding.rows,
+                             [&](const Row& row) { return row.call && test(*row.call); });
+}
+
+}  // namespace checked_nccl

@@ -1,0 +1,125 @@
+// Ranks that wait in different groups, where they were meant to meet in one.
+
+#include "core/diagnosis/causes.hpp"
+#include "core/diagnosis/diagnosis.hpp"
+
+namespace checked_nccl {
+namespace {
+
+/// A call that a rank has made, and its peers have not.
+struct Unmet {
+  Rank rank;
+  CallId id;
+  CallPtr call;
+  const LaneStatus* lane;
+};
+
+/// Those of the ranks that the finding shows. One rank stands for the rest of its row.
+std::vector<Unmet> unmetCalls(const Evidence& evidence, const Finding& finding) {
+  constexpr std::size_t kMostRows = 32;
+  const Snapshot& snapshot = evidence.snapshot;
+  std::vector<Unmet> calls;
+  for (std::size_t i = 0; i < std::min(finding.rows.size(), kMostRows); ++i) {
+    const Rank rank = finding.rows[i].ranks.front();
+    const Status* status = snapshot.status(rank);
+    if (status == nullptr) {
+      continue;
+    }
+    const auto add = [&](const CallId& id, const CallPtr& call) {
+      if (const LaneStatus* lane = status->lane(id.lane); lane != nullptr && call) {
+        calls.push_back({rank, id, call, lane});
+      }
+    };
+    if (const CallId& id = evidence.pending.callId; !id.transfer && !evidence.pending.matched) {
+      add(id, snapshot.call(rank, id.lane, id.number));
+    }
+    for (const auto* waits : {&status->waits, &status->queue}) {
+      for (const Wait& wait : *waits) {
+        wait.matched ? void() : add(wait.callId, wait.call);
+      }
+    }
+  }
+  return calls;
+}
+
+/// Whether the call needs that rank, which has not made its side of it.
+bool awaits(const Snapshot& snapshot, const Unmet& unmet, Rank rank) {
+  if (unmet.id.transfer) {
+    return unmet.call->peer == rank;
+  }
+  const LaneStatus* lane = snapshot.lane(rank, unmet.id.lane);
+  return contains(snapshot.members(unmet.id.lane), rank) &&
+         (lane == nullptr || lane->posted <= unmet.id.number);
+}
+
+bool wouldMeet(const Call& a, const Call& b) {
+  if (isTransfer(a.op) || isTransfer(b.op)) {
+    return isTransfer(a.op) && isTransfer(b.op) && a.op != b.op &&
+           transferDifference(a, b) == Field::None;
+  }
+  return a.device == b.device && !info(a.op).makesGroup && difference(a, b) == Field::None;
+}
+
+std::string describe(const Snapshot& snapshot, const Unmet& unmet) {
+  return cat("the ", info(unmet.call->op).name, " of rank ", unmet.rank, " is on group \"",
+             unmet.lane->name, "\" (", rankList(snapshot.members(unmet.id.lane)), ")");
+}
+
+constexpr const char* kMakeEveryGroup =
+    "Every rank must call new_group for every group, in the same order, even for groups that it is "
+    "not in. torch pairs those calls by their count, so after a skipped one none fit.";
+
+}  // namespace
+
+void addMembers(const Evidence& evidence, std::size_t jobSize, Finding& finding) {
+  if (evidence.pending.call->op != Op::NewGroup && evidence.lane.members.size() < jobSize) {
+    finding.note("group_members"_code, "group \"", finding.group, "\" is ",
+                 rankList(evidence.lane.members), "; all ranks here are global");
+  }
+}
+
+bool blameGroups(const Evidence& evidence, Finding& finding) {
+  const Snapshot& snapshot = evidence.snapshot;
+  if (finding.kind == Kind::Skipped && evidence.pending.call->op == Op::NewGroup) {
+    finding.help("make_every_group"_code, kMakeEveryGroup);
+    return true;
+  }
+  if (finding.kind != Kind::Deadlock && finding.kind != Kind::Mismatch) {
+    return false;
+  }
+  const std::vector<Unmet> calls = unmetCalls(evidence, finding);
+  const auto anyPair = [&](auto test) {
+    return std::ranges::any_of(calls, [&](const Unmet& a) {
+      return std::ranges::any_of(calls, [&](const Unmet& b) {
+        return a.lane->group != b.lane->group && awaits(snapshot, a, b.rank) &&
+               awaits(snapshot, b, a.rank) && test(a, b);
+      });
+    });
+  };
+  const auto lacksGroup = [&](const Unmet& a, const Unmet& b) {
+    if (std::ranges::count(snapshot.status(b.rank)->lanes, a.lane->group, &LaneStatus::group) !=
+        0) {
+      return false;
+    }
+    finding.note("lacks_group"_code, "rank ", b.rank, " is listed in group \"", a.lane->name,
+                 "\", but has no such group");
+    finding.help("make_every_group"_code, kMakeEveryGroup);
+    return true;
+  };
+  const auto lookAlike = [&](const Unmet& a, const Unmet& b) {
+    if (!wouldMeet(*a.call, *b.call)) {
+      return false;
+    }
+    finding.note("alike_on_two_groups"_code, "two calls look alike, but ", describe(snapshot, a),
+                 " and ", describe(snapshot, b));
+    const bool anyDefault = a.lane->name == "default" || b.lane->name == "default";
+    finding.help(
+        "same_group"_code, "If they are meant to meet, pass the same group",
+        anyDefault ? "= to both: a call without one is on the default group." : " to both.",
+        " If not, make the calls of the two groups in the same order on every rank.");
+    return true;
+  };
+  return anyPair(lacksGroup) || anyPair(lookAlike);
+}
+
+}  // namespace checked_nccl

@@ -1,0 +1,43 @@
+#include "runtime/job/startup.hpp"
+
+#include "runtime/monitor/reporter.hpp"
+#include "runtime/process/interpreter.hpp"
+#include "transport/host.hpp"
+
+namespace checked_nccl {
+
+void raiseStartupFailure(const Settings& settings, const StartupFailure& failure) {
+  const ReportPtr report = render(failure.finding, failure.id);
+  Reporter reporter(settings.reportDir);
+  reporter.save(report);
+  reporter.await();
+  std::rethrow_exception(interpreter().error(report));
+}
+
+void awaitStore(const Settings& settings, const Process& self, const std::string& address,
+                Time timeout, FunctionRef<std::string()> connect) {
+  using namespace std::chrono_literals;
+  timeout = std::min(timeout, settings.longestTimeout);
+  const Time start = monotonicNow();
+  bool noticed = false;
+  for (std::string why = connect(); !why.empty(); why = connect()) {
+    const Time waited = monotonicNow() - start;
+    if (waited >= timeout || (waited >= settings.stall && !std::exchange(noticed, true))) {
+      Finding finding = describeUnreachableStore(self, interpreter().site(), address, why);
+      finding.sinceEpoch = sinceEpoch();
+      if (waited >= timeout) {
+        raiseStartupFailure(settings, {std::move(finding), randomNumber()});
+      }
+      finding.outcome = cat("Still trying; this becomes an error after ", seconds(timeout), ".");
+      printLine(renderNotice(finding, "notice: stall at start-up: " + finding.summary));
+    }
+    interpreter().checkInterrupt();
+    sleepFor(std::clamp<Time>(waited / 8, 10ms, 1s));
+  }
+  if (noticed) {
+    printLine(cat("checked_nccl: notice withdrawn: rank ", self.rank, " reached the store after ",
+                  seconds(monotonicNow() - start)));
+  }
+}
+
+}  // namespace checked_nccl
