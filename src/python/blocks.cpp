@@ -34,8 +34,8 @@ std::atomic<PyObject*> blocksVariable = nullptr;
 
 /// Autograd copies this to its worker threads. It names the thread that waits in `backward()`,
 /// which is then in the right task.
-struct BlockOwner : c10::SafePyObject {
-  explicit BlockOwner(std::uint64_t id)
+struct BackwardCaller : c10::SafePyObject {
+  explicit BackwardCaller(std::uint64_t id)
       : SafePyObject(py::none().release().ptr(), getPyInterpreter()), thread(id) {}
   std::uint64_t thread;
 };
@@ -92,13 +92,15 @@ Merged contextOf(const PyThreadState* thread) {
 /// The context outside all of this thread's blocks: that of a callback, or of a backward pass.
 ContextPtr outerContext() {
   if (!threadContext() && isCallbackThread()) {  // Of a group that is not checked.
-    return std::make_shared<const Context>(Context{{.anyLabel = true}});
+    static const auto* const callback = new ContextPtr(new Context{{.anyLabel = true}});
+    return *callback;
   }
   const int pass = torch::autograd::get_current_graph_task_id();
   if (threadContext() || pass == -1 || !ThreadLocalPythonObjects::contains(kOriginKey)) {
     return threadContext();
   }
-  const auto* origin = static_cast<const BlockOwner*>(ThreadLocalPythonObjects::get(kOriginKey).get());
+  const auto* origin =
+      static_cast<const BackwardCaller*>(ThreadLocalPythonObjects::get(kOriginKey).get());
   const PyThreadState* own = PyGILState_GetThisThreadState();
   if (origin == nullptr || (own != nullptr && own->id == origin->thread)) {
     return nullptr;
@@ -136,7 +138,8 @@ void enterBlock(const BlockPtr& block) {
   blocks.push_back(block);
   setBlocks(std::move(blocks));
   ++blocksOnThread;
-  ThreadLocalPythonObjects::set(kOriginKey, std::make_shared<BlockOwner>(PyThreadState_Get()->id));
+  ThreadLocalPythonObjects::set(kOriginKey,
+                                std::make_shared<BackwardCaller>(PyThreadState_Get()->id));
 }
 
 void leaveBlock(const BlockPtr& block) {

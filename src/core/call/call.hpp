@@ -79,6 +79,9 @@ struct ValueName {
   std::string metric;  ///< The class of a metric of torchmetrics.
 
   std::array<std::string_view, 3> kinds() const { return {logged, key, metric}; }
+
+  /// The most telling one; empty if there is none.
+  const std::string& best() const { return !logged.empty() ? logged : !key.empty() ? key : metric; }
 };
 
 /// The first kind of name that both have, and that differs.

@@ -89,7 +89,8 @@ int Outline::escapeFrom(std::size_t loop) const {
   std::size_t innerLoopEnd = 0;
   for (std::size_t i = loop + 1, end = endOfBody(loop); i < end; ++i) {
     const std::string& text = statements_[i].text;
-    if (jumps(text, {"return"}) || (i >= innerLoopEnd && jumps(text, {"break", "continue"}))) {
+    if (jumps(text, {"return", "except"}) || text.find("exit(") != text.npos ||
+        (i >= innerLoopEnd && jumps(text, {"break", "continue"}))) {
       return statements_[i].line;
     }
     if (beginsWith(text, {"def"})) {
@@ -158,6 +159,14 @@ std::vector<Clause> Outline::around(int line) const {
     if (beginsWith(earlier.text, {"for", "while"})) {
       clauses.push_back({Clause::Type::Loop, earlier.line, closing.last, headerText(earlier.text),
                          escapeFrom(at)});
+    } else if (const std::size_t next = endOfBody(at);
+               beginsWith(earlier.text, {"try"}) && next < statements_.size() &&
+               beginsWith(statements_[next].text, {"except"})) {
+      for (Clause& inner : clauses) {
+        inner.escape = inner.type == Clause::Type::Loop && inner.escape == 0
+                           ? statements_[next].line
+                           : inner.escape;
+      }
     } else if (std::string text = branchText(at); !text.empty()) {
       clauses.push_back({Clause::Type::Branch, earlier.line, closing.last, std::move(text)});
     }

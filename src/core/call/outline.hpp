@@ -22,7 +22,7 @@ struct Clause {
   int first = 0;
   int last = 0;
   std::string text;  ///< "if rank == 0"
-  int escape = 0;    ///< Of a loop: its first line with `break`, `continue` or `return`, if any.
+  int escape = 0;    ///< Of a loop: a line by which a turn or the whole loop can be cut short.
 
   bool holds(int line) const { return first <= line && line <= last; }
 };

@@ -147,4 +147,10 @@ std::string place(const Stack& stack) {
   return place(own == stack.end() ? stack.front() : *own);
 }
 
+std::string fullPlace(const Stack& stack) {
+  const bool through =
+      !stack.empty() && stack.front().library && place(stack) != place(stack.front());
+  return place(stack) + (through ? " through " + place(stack.front()) : "");
+}
+
 }  // namespace checked_nccl

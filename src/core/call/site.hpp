@@ -90,4 +90,7 @@ std::string place(const Frame& frame);
 /// The innermost line of the user's own code, or else the innermost line at all.
 std::string place(const Stack& stack);
 
+/// The same, with the library frame that made the call for that line, if one did.
+std::string fullPlace(const Stack& stack);
+
 }  // namespace checked_nccl

@@ -26,18 +26,12 @@ std::vector<Camp> partedCamps(const Evidence& evidence, const Finding& finding) 
              : std::vector<Camp>{};
 }
 
-/// The branch that a camp is in and its rival is not. With no rival, the others have left, and only
-/// a condition on the rank says anything.
-Turn branchOf(const Camp& camp, const std::vector<Camp>& camps) {
-  const Site& rival =
-      camps.size() == 1 ? *unknownSite() : *camps[&camp == camps.data() ? 1 : 0].call->site;
-  const Turn branch = courseOf(*camp.call->site, rival).branch;
-  // If the rival has left this camp's loop, it may well have taken the same branches in there.
-  const bool comparable = camps.size() > 1 && !courseOf(rival, *camp.call->site).leftLoop;
-  return branch.asksForRank() ||
-                 (branch && comparable && branch.clause->type == Clause::Type::Branch)
-             ? branch
-             : Turn{};
+/// `all_reduce`, or `all_reduce of "loss"`.
+std::string nameOf(const Call& call) {
+  const std::string& value = call.purpose.value.best();
+  const std::string& via = call.site->origin.via;
+  return cat(via.ends_with("_object") || via.ends_with("_object_list") ? via : info(call.op).name,
+             value.empty() ? "" : cat(" of \"", value, "\""));
 }
 
 /// The sequences of two ranks' calls.
@@ -104,13 +98,36 @@ class Sequences {
   const Seq now_;
 };
 
+/// Whether all ranks have made the camp's call before, so that it is part of their routine.
+bool isRoutine(const Evidence& evidence, const Camp& camp) {
+  const std::optional<Parting> parting = findParting(evidence);
+  return !evidence.pending.callId.transfer &&
+         Sequences(evidence).hasMade(camp.ranks.front(), camp.call,
+                                     parting ? parting->first : evidence.seq());
+}
+
+/// The branch that a camp is in and its rival is not. With no rival, the others have left, and only
+/// a new call under a condition on the rank says anything.
+Turn branchOf(const Evidence& evidence, const Camp& camp, const std::vector<Camp>& camps) {
+  const Site& own = *camp.call->site;
+  const Site& rival =
+      camps.size() == 1 ? *unknownSite() : *camps[&camp == camps.data() ? 1 : 0].call->site;
+  const Turn branch = courseOf(own, rival).branch;
+  const bool isArm = branch && branch.clause->type == Clause::Type::Branch;
+  if (camps.size() == 1) {
+    return isArm && branch.asksForRank() && !isRoutine(evidence, camp) ? branch : Turn{};
+  }
+  // If the rival has left this camp's loop, it may well have taken the same branches in there.
+  return branch.asksForRank() || (isArm && !courseOf(rival, own).leftLoop) ? branch : Turn{};
+}
+
 }  // namespace
 
 void noteBranches(const Evidence& evidence, Finding& finding) {
   const std::vector<Camp> camps = partedCamps(evidence, finding);
   for (std::size_t i = 0; i < std::min<std::size_t>(camps.size(), 3); ++i) {
-    if (const Turn branch = branchOf(camps[i], camps)) {
-      finding.note("in_branch"_code, "the ", info(camps[i].call->op).name, " on ",
+    if (const Turn branch = branchOf(evidence, camps[i], camps)) {
+      finding.note("in_branch"_code, "the ", nameOf(*camps[i].call), " on ",
                    rankList(camps[i].ranks),
                    branch.clause->type == Clause::Type::Guard ? " comes after the early exit "
                                                               : " is under ",
@@ -120,18 +137,29 @@ void noteBranches(const Evidence& evidence, Finding& finding) {
 }
 
 bool blameFeature(const Evidence& evidence, Finding& finding) {
-  const std::vector<Camp> camps = partedCamps(evidence, finding);
+  std::vector<Camp> camps = partedCamps(evidence, finding);
+  for (const Row& row : finding.kind == Kind::Deadlock ? finding.rows : std::vector<Row>{}) {
+    camps.push_back({row.ranks, row.call});
+  }
   const auto featureOf = [](const Camp& camp) { return camp.call->site->origin.feature; };
+  const auto inBranch = [&](const Camp& camp) {
+    return static_cast<bool>(branchOf(evidence, camp, camps));
+  };
   for (auto camp = camps.rbegin(); camp != camps.rend(); ++camp) {
     const Feature feature = featureOf(*camp);
-    // Where most ranks are in it, the odd ones have to be seen to pass it by.
-    const bool blamed = finding.suspects.empty() ||
-                        contains(finding.suspects, camp->ranks.front()) || camps.size() == 1 ||
-                        branchOf(*camp, camps);
-    if (feature != Feature::None && blamed && std::ranges::count(camps, feature, featureOf) == 1) {
-      finding.help("feature_needs_all"_code, "Only ", rankList(camp->ranks), " entered ",
-                   info(feature).name, " at ", place(camp->call->site->stack),
-                   ", which communicates. ", info(feature).advice);
+    if (feature == Feature::None || isTransfer(camp->call->op) ||
+        std::ranges::count(camps, feature, featureOf) != 1) {
+      continue;
+    }
+    // Otherwise these ranks may be doing just what all should, and the others not.
+    const bool few = finding.suspects.empty() || contains(finding.suspects, camp->ranks.front()) ||
+                     camps.size() == 1;
+    if (inBranch(*camp) ||
+        (few && (feature == Feature::Compile ||
+                 (std::ranges::none_of(camps, inBranch) && !isRoutine(evidence, *camp))))) {
+      finding.help("feature_needs_all"_code, rankList(camp->ranks), " entered ", info(feature).name,
+                   " at ", place(camp->call->site->stack),
+                   ", which communicates, but not all others did. ", info(feature).advice);
       return true;
     }
   }
@@ -170,9 +198,8 @@ bool blameOddCall(const Evidence& evidence, Finding& finding) {
   const Ranks& odd = skipped ? others.ranks : makers.ranks;
   finding.help(skipped ? "skipped_call"_code : "extra_call"_code, rankList(odd),
                agree(odd, " seems", " seem"),
-               skipped ? " to have skipped the " : " to have made an extra ",
-               info(makers.call->op).name, " at ", placeAmong(*makers.call, camps),
-               ". Every rank must make it, or none.");
+               skipped ? " to have skipped the " : " to have made an extra ", nameOf(*makers.call),
+               " at ", placeAmong(*makers.call, camps), ". Every rank must make it, or none.");
   return true;
 }
 
@@ -180,19 +207,29 @@ bool blameBranch(const Evidence& evidence, Finding& finding) {
   const std::vector<Camp> camps = partedCamps(evidence, finding);
   std::vector<const Camp*> inBranches;
   for (const Camp& camp : camps) {
-    if (const Turn branch = branchOf(camp, camps); branch.asksForRank()) {
+    if (const Turn branch = branchOf(evidence, camp, camps); branch.asksForRank()) {
       inBranches.insert(inBranches.begin(), &camp);
     } else if (branch) {
       inBranches.push_back(&camp);
     }
   }
-  if (inBranches.empty()) {
+  // Where the values have names, the advice about those is better.
+  if (inBranches.empty() ||
+      (finding.kind == Kind::Callsite &&
+       differingName(camps.front().call->purpose.value, camps.back().call->purpose.value))) {
     return false;
   }
   const Camp& camp = *inBranches.front();
-  finding.help("branch_for_all"_code, "Every rank must make the ", info(camp.call->op).name, " at ",
-               placeAmong(*camp.call, camps),
-               ", or none. Move it out of the branch, or make all ranks take the same one.");
+  if (inBranches.size() > 1 && inBranches.size() == camps.size()) {
+    finding.help("same_in_each_branch"_code,
+                 "The ranks took different branches. Make the same calls in each, or let all ranks "
+                 "take the same one.");
+  } else {
+    finding.help(
+        "branch_for_all"_code, "Every rank must make the ", nameOf(*camp.call), " at ",
+        placeAmong(*camp.call, camps),
+        ", or none. Make it whatever the condition, or give all ranks the same condition.");
+  }
   return true;
 }
 

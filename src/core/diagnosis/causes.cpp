@@ -10,9 +10,9 @@ namespace checked_nccl {
 void addCause(const Evidence& evidence, Finding& finding) {
   // Those with the strongest evidence come first. One cause is enough, and it replaces the general
   // advice, unless that is about something which the ranks' being out of step cannot explain.
-  constexpr std::array kCauses = {blameNcclRules,     blameThreads, blameTraining, blameGroups,
-                                  blameMessageCounts, blameFeature, blameOddCall,  blameFewerPasses,
-                                  blameBranch,        blameOwnRules};
+  constexpr std::array kCauses = {
+      blameNcclRules,     blameThreads, blameTraining,    blameFeature, blameGroups,
+      blameMessageCounts, blameOddCall, blameFewerPasses, blameBranch,  blameOwnRules};
   noteBranches(evidence, finding);
   const std::vector<Remark> general = std::exchange(finding.helps, {});
   const bool found =

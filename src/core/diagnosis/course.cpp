@@ -15,8 +15,8 @@ bool mentions(const Clause& clause, std::initializer_list<std::string_view> word
 
 /// Whether a condition only asks how the job is set up, which is the same on every rank.
 bool isSetUp(const Clause& clause) {
-  return mentions(clause,
-                  {"__name__", "is_initialized", "is_available", "world_size", "distributed"});
+  return mentions(clause, {"__name__", "rank != -1", "rank >= 0", "is_initialized", "is_available",
+                           "world_size", "distributed"});
 }
 
 /// The clauses of a stack's frames from `fork` inwards that do not also hold the `other` frame.
@@ -40,8 +40,10 @@ std::optional<std::size_t> exclusiveFrom(const Site& own, const Site& other) {
 }  // namespace
 
 bool Turn::asksForRank() const {
-  return clause != nullptr && mentions(*clause, {"rank", "is_main", "main_process", "master",
-                                                 "global_zero", "process_zero", "process_index"});
+  // `local_rank != -1` asks whether there is a job at all.
+  return clause != nullptr && !mentions(*clause, {"rank != -1", "rank >= 0"}) &&
+         mentions(*clause, {"rank", "chief", "leader", "is_main", "main_process", "master",
+                            "global_zero", "process_zero", "process_index"});
 }
 
 std::string Turn::spelt() const {

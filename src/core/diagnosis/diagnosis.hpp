@@ -43,6 +43,9 @@ struct Cycle {
 /// The pending call is held up by ranks that wait for each other.
 std::optional<Cycle> diagnoseCycle(const Evidence& evidence);
 
+/// For a cycle that is reported after `waited`, and may not have been proven.
+void noteDoubt(Cycle& cycle, Time waited);
+
 /// The pending call is held up by a cycle that runs through the queues of GPUs.
 std::optional<Cycle> diagnoseQueues(const Evidence& evidence);
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "core/diagnosis/causes.hpp"
 #include "core/diagnosis/diagnosis.hpp"
 #include "core/diagnosis/parting.hpp"
 
@@ -32,7 +33,7 @@ void noteParting(const Evidence& evidence, const Parting& parting, Finding& find
   const bool met = parting.first > 1 && !before.empty();
   if (met && !before.front().call->site->stack.empty()) {
     finding.note("last_together"_code, "the ranks were last at the same line at call ",
-                 parting.first - 1, ", ", place(before.front().call->site->stack));
+                 parting.first - 1, ", ", fullPlace(before.front().call->site->stack));
   }
   if (parting.first == evidence.seq()) {
     return;
@@ -70,7 +71,8 @@ void noteLoop(const Evidence& evidence, const LaneStatus& own, Finding& finding)
   const bool repeats = std::ranges::any_of(own.calls, [&](const Numbered& past) {
     return past.seq < evidence.seq() && past.call->site->path == call.site->path;
   });
-  if (finding.kind == Kind::Skipped && repeats && call.op != Op::Unreduced &&
+  if (finding.kind == Kind::Skipped && repeats &&
+      !anyCall(finding, [](auto& made) { return made.op == Op::Unreduced; }) &&
       !evidence.pending.matched) {
     finding.note(
         "turn_unknown"_code,

@@ -142,7 +142,7 @@ std::string apartSummary(const Classes& classes, const Ranks& suspects) {
 
 /// Whether torch chose the call's tensors, so that the program cannot be told to change them.
 bool torchChose(const CallPtr& call) {
-  const bool named = !call->purpose.value.logged.empty() || !call->purpose.value.metric.empty();
+  const bool named = !call->purpose.value.best().empty();
   return !call->site->origin.via.empty() || call->site->origin.feature != Feature::None ||
          (!call->purpose.text.empty() && !named);
 }
@@ -177,8 +177,8 @@ void adviseOnDifference(const Evidence& evidence, const Classes& classes, Findin
   } else if (!oneLine && !mayBeApart(finding.rows)) {
     if (finding.marked != Field::Op || oneUsersLine) {
       finding.summary = apartSummary(classes, finding.suspects);
-      finding.notes = {{"symptom"_code, cat("these are different calls, which is why their ",
-                                            field.name, " is not the same")}};
+      finding.notes = {{"symptom"_code, cat("the calls are not from one place, so their different ",
+                                            field.name, " is most likely a symptom")}};
     }
     finding.help("same_order"_code, kSameOrder);
   } else if (inTensors && std::ranges::any_of(classes.calls, torchChose)) {

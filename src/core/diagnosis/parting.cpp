@@ -17,8 +17,8 @@ bool mayBeApart(const std::vector<Row>& rows) {
     return info(call.op).anySite && call.op == first.op && call.peer == first.peer &&
            call.site->origin.via == first.site->origin.via &&
            call.site->origin.feature == first.site->origin.feature &&
-           call.purpose.text == first.purpose.text &&
-           (together(call, first) || !sameSite(*call.site, *first.site));
+           (call.op == Op::Barrier || call.purpose.text == first.purpose.text) &&
+           (samePath(*call.site, *first.site) || !sameSite(*call.site, *first.site));
   });
 }
 

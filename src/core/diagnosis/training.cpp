@@ -106,12 +106,11 @@ class Laggards {
                    "no_sync() on the same micro-batch, also in a short last step.");
     } else if (const bool gaveUp = own_.armed && (hasLeft() || course_.past);
                sameForwards && own_.dropped + (gaveUp ? 1 : 0) > ahead_.dropped) {
-      finding.help(
-          "dropped_step"_code, rankList(ranks_),
-          " dropped a step: a forward pass had no backward(). Let all ranks decide together "
-          "(all_reduce a flag), or call backward() and skip only the optimizer's step.");
-    } else if (!sameForwards && hasLeft() && course_.leftLoop &&
-               course_.leftLoop.clause->escape == 0) {
+      finding.help("dropped_step"_code, rankList(ranks_),
+                   " dropped a step: no backward() reached one of its forward passes. Let all "
+                   "ranks decide together "
+                   "(all_reduce a flag), or call backward() and skip only the optimizer's step.");
+    } else if (!sameForwards && ranOut()) {
       finding.help(
           "uneven_batches"_code,
           "The ranks have different numbers of batches. Make them equal (DistributedSampler, "
@@ -125,15 +124,16 @@ class Laggards {
 
   /// The help where the ranks may be out of batches, and may have gone another way.
   bool doubt(Finding& finding) const {
-    const bool stillInLoop = course_.inUsersCode && !course_.leftLoop;
-    if (own_.forwards >= ahead_.forwards || stillInLoop || course_.branch.asksForRank()) {
+    const bool stillInLoop = course_.inUsersCode && !course_.leftLoop && !departed_;
+    if (own_.forwards >= ahead_.forwards || stillInLoop ||
+        (course_.branch.asksForRank() && !departed_)) {
       return false;
     }
     const Turn& loop = course_.leftLoop;
     const std::string otherwise = loop && loop.clause->escape != 0
                                       ? cat("alone took a way out of the loop, as at ",
                                             baseName(loop.frame->file), ":", loop.clause->escape)
-                                  : departed_ ? "stopped early alone"
+                                  : departed_ ? "skipped a step or stopped early alone"
                                               : "took a branch that the others did not";
     finding.help("fewer_passes"_code, "Either ", rankList(ranks_), " ran out of batches first, or ",
                  agree(ranks_, "it ", "they "), otherwise,
@@ -149,16 +149,25 @@ class Laggards {
         ranks_(std::move(ranks)),
         own_(*replicas.at(ranks_.front())),
         ahead_(*replicas.at(row.ranks.front())) {
-    const CallPtr call = evidence.snapshot.call(ranks_.front(), evidence.lane.id, evidence.seq());
-    departed_ = !call && evidence.snapshot.departed(ranks_.front(), evidence.lane.id);
+    const Snapshot& snapshot = evidence.snapshot;
+    const CallPtr call = snapshot.call(ranks_.front(), evidence.lane.id, evidence.seq());
+    const LaneStatus* lane = snapshot.lane(ranks_.front(), evidence.lane.id);
+    departed_ = !call && snapshot.departed(ranks_.front(), evidence.lane.id);
+    site_ = call ? call->site : makeSite(lane != nullptr ? lane->closedAt : Stack{});
     // A rank that has neither made a call nor left may yet make the right one.
-    course_ = call || departed_ ? courseOf(call ? *call->site : *unknownSite(), *row.call->site)
-                                : Course{.inUsersCode = true};
+    course_ = call || departed_ ? courseOf(*site_, *row.call->site) : Course{.inUsersCode = true};
+    optional_ = static_cast<bool>(courseOf(*row.call->site, *site_).branch);
   }
 
   /// Whether they are out of the training loop, and not on an errand of their own.
   bool hasLeft() const {
     return departed_ || (course_.leftLoop && !course_.branch && !course_.hidden);
+  }
+
+  /// Whether nothing but the end of their batches can have kept them from another pass.
+  bool ranOut() const {
+    return course_.leftLoop && course_.leftLoop.clause->escape == 0 && !course_.branch &&
+           !course_.hidden && !optional_;
   }
 
   void noteCounts(Finding& finding) const {
@@ -173,6 +182,8 @@ class Laggards {
   const ModelState& own_;
   const ModelState& ahead_;
   bool departed_ = false;
+  bool optional_ = false;  ///< The others' pass is in a branch.
+  SitePtr site_;
   Course course_;
 };
 

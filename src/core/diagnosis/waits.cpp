@@ -171,6 +171,17 @@ std::optional<Cycle> diagnoseCycle(const Evidence& evidence) {
   return std::nullopt;
 }
 
+void noteDoubt(Cycle& cycle, Time waited) {
+  if (cycle.proof != Proof::Certain) {
+    cycle.diagnosis.finding.note(
+        "cycle_unbroken"_code,
+        cycle.proof < Proof::Polling
+            ? "another thread or a callback might have broken the cycle, but none did"
+            : "nothing broke the cycle",
+        " in ", seconds(waited));
+  }
+}
+
 bool isBackgroundRecv(const Evidence& evidence) {
   const PendingCall& pending = evidence.pending;
   const Status* own = evidence.snapshot.status(evidence.snapshot.self);

@@ -492,13 +492,7 @@ void Escalation::assessCycle(const Evidence& evidence, Cycle cycle, bool timedOu
   const bool patient = cycle.proof == Proof::IdleThreads;
   const bool threads = cycle.proof < Proof::Polling;
   if (cycle.proof == Proof::Certain || timedOut || (patient && waited >= options_.stall)) {
-    if (cycle.proof != Proof::Certain) {
-      finding.note("cycle_unbroken"_code,
-                   threads
-                       ? "another thread or a callback might have broken the cycle, but none did"
-                       : "nothing broke the cycle",
-                   " in ", seconds(waited));
-    }
+    noteDoubt(cycle, waited);
     report(evidence, std::move(cycle.diagnosis), now);
   } else if (!record.cycleNoticed && (!threads || sampled(evidence.snapshot)) &&
              now >= since + kSampleLead) {

@@ -207,14 +207,15 @@ std::string recentCalls(const std::vector<PastCall>& history) {
     for (std::size_t j = 0; j < std::min<std::size_t>(rows.size(), 3); ++j) {
       const Call& call = *rows[j].call;
       const Stack parting = partingOf(rows[j], rows);
-      const auto names = call.purpose.value.kinds();
-      const auto name = std::ranges::find_if_not(names, &std::string_view::empty);
-      text += printable(cat("    ", padded(j == 0 ? cat("call ", seq) : "", 10), spell(call).text,
-                            name == names.end() ? "" : cat(" of \"", *name, "\""), " at ",
-                            place(call.site->stack),
-                            parting.empty() ? "" : " through " + place(parting.front()),
-                            rows.size() > 1 ? " on " + rankList(rows[j].ranks) : "")) +
-              "\n";
+      const std::string& name = call.purpose.value.best();
+      const bool parts = !parting.empty() && place(call.site->stack) != place(parting.front());
+      text +=
+          printable(cat("    ", padded(j == 0 ? cat("call ", seq) : "", 10), spell(call).text,
+                        name.empty() ? "" : cat(" of \"", name, "\""), " at ",
+                        parts ? cat(place(call.site->stack), " through ", place(parting.front()))
+                              : fullPlace(call.site->stack),
+                        rows.size() > 1 ? " on " + rankList(rows[j].ranks) : "")) +
+          "\n";
     }
   }
   return text.empty() ? text : "  before that:\n" + text + "\n";

@@ -99,9 +99,51 @@ TEST(Vote, TheMembersOfEachChildOfASplitMustListTheSameRanks) {
 
 TEST(Site, AnInnerPartOfAStackIsTheSameSiteUnderAnyPrefix) {
   const SitePtr whole = makeSite({{"/a/hooks.py", 5, "hook"}, {"/a/train.py", 9, "main"}});
-  EXPECT_TRUE(sameSite(whole->key, makeSite({{"/b/hooks.py", 5, "hook"}})->key));
-  EXPECT_TRUE(sameSite(whole->key, unknownSite()->key));
-  EXPECT_FALSE(sameSite(whole->key, makeSite({{"/a/train.py", 9, "main"}})->key));
+  EXPECT_TRUE(sameSite(*whole, *makeSite({{"/b/hooks.py", 5, "hook"}})));
+  EXPECT_TRUE(sameSite(*whole, *unknownSite()));
+  EXPECT_FALSE(sameSite(*whole, *makeSite({{"/a/train.py", 9, "main"}})));
+}
+
+TEST(Vote, ValuesOfOneKindOfNameMustAgreeInAnyOrderOfMerging) {
+  const auto named = [](ValueName name) {
+    Call call = makeCall(Op::AllReduce, {1});
+    call.purpose.value = std::move(name);
+    return call;
+  };
+  const Call loss = named({.logged = "loss", .metric = "MeanMetric"});
+  EXPECT_FALSE(merged({loss, named({.metric = "MeanMetric"}), named({})}).sitesMatter());
+  EXPECT_TRUE(merged({loss, named({}), named({.logged = "tokens"})}).sitesMatter());
+  EXPECT_TRUE(merged({named({}), named({.metric = "SumMetric"}), loss}).sitesMatter());
+}
+
+TEST(Outline, FindsWhatGovernsALineWhateverTheTextAroundIt) {
+  const Outline outline(
+      "def train():\r\n"
+      "\tif done: return\r\n"
+      "\tfor batch in (loader,  # if not this:\r\n"
+      "other):\r\n"
+      "\t\ttext = \'\'\'\r\n"
+      "if nor_this: #\'\'\'\r\n"
+      "\t\tif rank == 0 and \\\r\n"
+      " step:\r\n"
+      "\t\t\tcontinue\r\n"
+      "\t\telse:\r\n"
+      "\r\n"
+      "\t\t\tsave()\r\n"
+      "\tiffy()\r\n"
+      "run()");
+  const auto around = [&](int line) {
+    std::vector<std::string> clauses;
+    for (const Clause& clause : outline.around(line)) {
+      clauses.push_back(cat(clause.first, "-", clause.last, " ", clause.text, " ", clause.escape));
+    }
+    return join(clauses, "; ");
+  };
+  EXPECT_EQ(around(12),
+            "10-12 if rank == 0 and step: ... else 0; 7-12 if rank == 0 and step 0; "
+            "3-12 for batch in (loader, other) 9; 2-13 if done 0");
+  EXPECT_EQ(around(13), "2-13 if done 0");
+  EXPECT_EQ(around(14), "");
 }
 
 TEST(Text, RanksAreFoldedIntoRuns) {
@@ -128,7 +170,7 @@ TEST(Report, PointsAtTheFieldThatDiffers) {
                         .marked = Field::Shape,
                         .rows = {{{0, 1, 3}, shared(makeCall(Op::AllReduce, {4}, 88))},
                                  {{2}, shared(makeCall(Op::AllReduce, {1}, 94))}},
-                        .helps = {"Pad it."},
+                        .helps = {{"same_shape"_code, "Pad it."}},
                         .outcome = "Nothing was sent."};
   EXPECT_EQ(render(finding, 1)->text,
             R"(checked_nccl: mismatch at call 412 of group "default": rank 2 differs in shape

@@ -10,7 +10,6 @@ namespace {
 
 using namespace std::chrono_literals;
 using testing::HasSubstr;
-using testing::Not;
 
 Call sum(int line = 1, std::int64_t size = 4) { return makeCall(Op::AllReduce, {size}, line); }
 Call recvFrom(Rank peer, int tag = 0) { return makeCall(Op::Recv, {4}, 1, peer, tag); }
@@ -38,18 +37,6 @@ testing::AssertionResult finds(const std::optional<Cycle>& found, Proof proof,
   return finds(found->diagnosis, Kind::Deadlock, {}, sentence);
 }
 
-/// The text of a finding about the pending call, after `add` has had its say.
-std::string added(void (*add)(const Evidence&, Finding&), const Scene& scene, Kind kind,
-                  const Ranks& suspects = {}) {
-  const Evidence evidence = scene.evidence();
-  Finding finding = evidence.finding(kind);
-  finding.suspects = suspects;
-  finding.rows = scene.pending.callId.transfer ? std::vector<Row>{{{0}, scene.pending.call}}
-                                               : evidence.rows(evidence.seq());
-  add(evidence, finding);
-  return textOf(finding);
-}
-
 TEST(DiagnoseMismatch, BlamesTheMinority) {
   Scene scene(3);
   scene.make({0, 1}, sum());
@@ -67,7 +54,7 @@ TEST(DiagnoseMismatch, WaitsForTheRankThatWouldBreakATie) {
   scene.make({1}, sum(2, 5));
   const auto found = diagnoseMismatch(scene.evidence());
   ASSERT_TRUE(finds(found, Kind::Mismatch, {}, "not known what rank 2 would have called"));
-  EXPECT_THAT(found->finding.helps, testing::ElementsAre(kSameOrder));
+  EXPECT_THAT(textOf(found->finding), HasSubstr(kSameOrder));
   EXPECT_GT(found->patience, 0s);
   scene.leave(2);
   EXPECT_EQ(diagnoseMismatch(scene.evidence())->patience, 0s);
@@ -253,76 +240,6 @@ TEST(DiagnoseLateness, BlamesOnlySilentRanksForARunningCall) {
   EXPECT_TRUE(finds(diagnoseLateness(scene.evidence(), 2s), Kind::Timeout, {}, "every rank made"));
   scene.silence(1, Presence::Unreachable);
   EXPECT_TRUE(finds(diagnoseLateness(scene.evidence(), 2s), Kind::Timeout, {1}, "is unreachable"));
-}
-
-TEST(AddHistory, NamesTheCallThatTheSuspectSkipped) {
-  Scene scene(3);
-  scene.make({0, 1}, sum(10));
-  scene.make({0, 1, 2}, sum(20));
-  scene.make({2}, sum(30, 5));
-  EXPECT_THAT(added(addHistory, scene, Kind::Mismatch, {2}), Not(HasSubstr("skipped")));
-  scene.lane(0).divergences = {{.at = scene.lane(0).calls.front()}};
-  EXPECT_THAT(added(addHistory, scene, Kind::Mismatch, {2}),
-              HasSubstr("rank 2 seems to have skipped train.py:10"));
-  EXPECT_THAT(added(addHistory, scene, Kind::Deadlock, {2}), Not(HasSubstr("skipped")));
-}
-
-TEST(AddHistory, DoubtsTheTurnOnlyOfALineThatRepeats) {
-  Scene scene(2);
-  scene.make({0, 1}, sum(10));
-  scene.make({0, 1}, sum(20));
-  EXPECT_THAT(added(addHistory, scene, Kind::Skipped), Not(HasSubstr("runs in a loop")));
-  scene.make({0}, sum(10));
-  EXPECT_THAT(added(addHistory, scene, Kind::Skipped), HasSubstr("runs in a loop"));
-}
-
-TEST(AddTraining, BlamesTheLoopOnlyForCallsThatAreOutOfStep) {
-  Scene scene(2);
-  Call bucket = sum();
-  bucket.purpose = {.model = "Net", .phase = "backward"};
-  scene.make({0}, bucket);
-  scene.status(0).models = {{.name = "Net", .group = Scene::kDefault, .forwards = 3, .steps = 3}};
-  scene.status(1).models = {{.name = "Net", .group = Scene::kDefault, .forwards = 2, .steps = 2}};
-  EXPECT_THAT(added(addTraining, scene, Kind::Skipped), HasSubstr("different numbers of batches"));
-  EXPECT_THAT(added(addTraining, scene, Kind::Timeout), Not(HasSubstr("help:")));
-  ModelState& behind = scene.status(1).models[0];
-  behind.forwards = 3;
-  EXPECT_THAT(added(addTraining, scene, Kind::Skipped), Not(HasSubstr("help:")));
-  behind.dropped = 1;
-  EXPECT_THAT(added(addTraining, scene, Kind::Skipped), HasSubstr("rank 1 dropped a step"));
-  behind.inNoSync = true;
-  EXPECT_THAT(added(addTraining, scene, Kind::Skipped), HasSubstr("rank 1 stayed in no_sync()"));
-}
-
-TEST(AddTraining, NamesUnusedParametersOnlyOfThisGroupsModels) {
-  Scene scene(2);
-  scene.make({0}, sum());
-  scene.status(1).models = {{.name = "Net", .group = Scene::kOther, .unused = {"head.bias"}}};
-  EXPECT_THAT(added(addTraining, scene, Kind::Timeout), Not(HasSubstr("head.bias")));
-  scene.status(1).models[0].group = Scene::kDefault;
-  EXPECT_THAT(added(addTraining, scene, Kind::Timeout), HasSubstr("got no gradient: head.bias"));
-}
-
-TEST(AddNcclRules, NotesABatchAtOneEndOnly) {
-  Scene scene(2);
-  scene.make({0}, recvFrom(1, kBatchTag));
-  scene.make({1}, sendTo(0, kBatchTag));
-  EXPECT_THAT(added(addNcclRules, scene, Kind::Timeout), Not(HasSubstr("note:")));
-  scene.make({1}, sendTo(0));
-  EXPECT_THAT(added(addNcclRules, scene, Kind::Timeout),
-              HasSubstr("rank 0 made its end of a message in a batch and rank 1 did not"));
-}
-
-TEST(AddNcclRules, NotesASplitThatSomeRanksMissed) {
-  Scene scene(2);
-  scene.make({0, 1}, {.op = Op::SplittingNewGroup});
-  EXPECT_THAT(added(addNcclRules, scene, Kind::Mismatch), Not(HasSubstr("note:")));
-  scene.make({0}, {.op = Op::SplittingNewGroup, .device = "cuda"});
-  scene.make({1}, sum());
-  EXPECT_THAT(added(addNcclRules, scene, Kind::Mismatch), HasSubstr("new_group splits NCCL's"));
-  scene.make({0}, {.op = Op::SplitGroup});  // Gloo's.
-  scene.make({1}, sum());
-  EXPECT_THAT(added(addNcclRules, scene, Kind::Mismatch), Not(HasSubstr("note:")));
 }
 
 TEST(NeededRanks, AreTheMembersUnlessAMessageHasOnePeer) {

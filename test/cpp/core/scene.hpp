@@ -77,6 +77,8 @@ class Scene {
     return {snapshot, spec_, pending, policy};
   }
 
+  LaneSpec& spec() { return spec_; }
+
   Snapshot snapshot;
   PendingCall pending;
 

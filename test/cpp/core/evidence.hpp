@@ -1,0 +1,70 @@
+#pragma once
+
+// Every sentence of a report has a pair of scenes that differ in one piece of evidence. It must
+// appear in one, and not in the other.
+
+#include <gmock/gmock.h>
+
+#include <functional>
+
+#include "core/scene.hpp"
+
+namespace checked_nccl::test {
+
+/// What a rank would report of the scene.
+inline Finding findingIn(const Scene& scene, SitePolicy policy = SitePolicy::Warn) {
+  constexpr Time kWaited = std::chrono::seconds(2);
+  const Evidence evidence = scene.evidence(policy);
+  std::optional<Diagnosis> found;
+  if (!scene.pending.callId.transfer) {
+    found = scene.pending.matched ? diagnoseRefusal(evidence) : diagnoseMismatch(evidence);
+  }
+  found = found ? found : diagnoseDeparture(evidence);
+  for (const auto diagnose : {diagnoseCycle, diagnoseQueues}) {
+    if (std::optional<Cycle> cycle = found ? std::nullopt : diagnose(evidence)) {
+      noteDoubt(*cycle, kWaited);
+      found = cycle->diagnosis;
+    }
+  }
+  Finding finding = (found ? *found : diagnoseLateness(evidence, kWaited)).finding;
+  addHistory(evidence, finding);
+  addCause(evidence, finding);
+  return finding;
+}
+
+/// `build(true)` must give a finding with all of these sentences, and `build(false)` one with none.
+inline void needs(std::initializer_list<std::string_view> codes,
+                  const std::function<Finding(bool)>& build, int line = __builtin_LINE()) {
+  for (const bool given : {true, false}) {
+    const Finding finding = build(given);
+    std::vector<std::string_view> said;
+    for (const Row& row : finding.rows) {
+      said.push_back(row.state.code.name);
+    }
+    for (const auto* remarks : {&finding.notes, &finding.helps}) {
+      for (const Remark& remark : *remarks) {
+        said.push_back(remark.code.name);
+      }
+    }
+    for (const std::string_view code : codes) {
+      EXPECT_EQ(std::ranges::count(said, code) != 0, given)
+          << "line " << line << ": " << code << " in\n"
+          << render(finding, 1)->text;
+    }
+  }
+}
+
+/// The same for a scene of `size` ranks, which `arrange(scene, given)` sets.
+inline void needs(std::initializer_list<std::string_view> codes, std::size_t size,
+                  const std::function<void(Scene&, bool)>& arrange, int line = __builtin_LINE()) {
+  needs(
+      codes,
+      [&](bool given) {
+        Scene scene(size);
+        arrange(scene, given);
+        return findingIn(scene);
+      },
+      line);
+}
+
+}  // namespace checked_nccl::test

@@ -1,0 +1,73 @@
+// The sentences of the value checks.
+
+#include "core/evidence.hpp"
+#include "core/values/diagnose_values.hpp"
+#include "reductions.hpp"
+
+namespace checked_nccl::test::evidence_of_values {
+namespace {
+
+using Change = std::function<void(Rank, ValueSummary&)>;
+
+Finding judge(const std::vector<Values>& inputs, const Values& result, const Change& change = {},
+              Element type = Element::Float32) {
+  Summaries summaries = summarise(inputs, result, type);
+  for (auto& [rank, summary] : summaries) {
+    ValueSummary own = *summary;
+    change ? change(rank, own) : void();
+    summary = std::make_shared<const ValueSummary>(own);
+  }
+  return diagnoseValues(summaries).value_or(Finding{});
+}
+
+TEST(Evidence, AWrongSumIsExplainedOnlyByWhatAddsUpToIt) {
+  const std::vector<Values> distinct = {{1, 0, 0, 5}, {0, 1, 0, 7}, {0, 0, 1, 2}};
+  const std::vector<Values> alike(3, {1, 2, 3, 4});
+  const Values wrong = {1.3, -0.7, 9, 2};
+  const auto explains = [&](std::string_view code, const std::vector<Values>& inputs,
+                            const Values& result) {
+    needs({code}, [&](bool given) { return judge(inputs, given ? result : wrong); });
+    needs({"size_of_error"}, [&](bool given) { return judge(inputs, given ? wrong : result); });
+  };
+  explains("result_zero", distinct, {0, 0, 0, 0});
+  explains("ranks_left_out", distinct, {1, 1, 0, 12});
+  explains("ranks_repeated", distinct, {2, 1, 1, 19});
+  explains("share_of_sum", alike, {2, 4, 6, 8});
+  const auto written = [&](bool given) {
+    return judge(distinct, wrong, [&](Rank, ValueSummary& s) { s.rewritten = given; });
+  };
+  needs({"written_in_flight", "wait_first"}, written);
+  needs({"below_the_program"}, [&](bool given) { return written(!given); });
+  needs({"changed_before_launch"}, [&](bool given) {
+    return judge(distinct, wrong,
+                 [&](Rank, ValueSummary& s) { s.touched = given ? "tensor" : ""; });
+  });
+  needs({"piece_differs"}, [&](bool given) {
+    return judge(distinct, wrong, [&](Rank rank, ValueSummary& s) {
+      s.arithmetic.reset();
+      s.sent = {{kAnyRank, 7}};
+      s.received = {{0, given && rank == 1 ? 8U : 7U}};
+    });
+  });
+}
+
+TEST(Evidence, NumbersThatAreNotFinite) {
+  const auto flawed = [](Rank ranks, double size = 1) {
+    return judge(
+        {{size}, {size}}, {INFINITY},
+        [&](Rank rank, ValueSummary& s) {
+          s.checks.finite = true;
+          s.inputFlaws = {.nans = rank < ranks ? 1 : 0, .total = 1};
+          s.outputFlaws = {.infinities = 1, .total = 1};
+        },
+        Element::Float16);
+  };
+  needs({"input_not_finite"}, [&](bool given) { return flawed(given ? 1 : 0); });
+  needs({"own_source"}, [&](bool given) { return flawed(given ? 1 : 2); });
+  needs({"shared_source"}, [&](bool given) { return flawed(given ? 2 : 1); });
+  needs({"result_not_finite", "scale_first"},
+        [&](bool large) { return flawed(0, large ? 6e4 : 1); });
+}
+
+}  // namespace
+}  // namespace checked_nccl::test::evidence_of_values
