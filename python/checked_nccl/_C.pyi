@@ -96,7 +96,7 @@ def configure(
     non_finite_gradients: Callable[[bytes], list[str]],
     thread_name: Callable[[], str | None],
     value_name: Callable[[], tuple[str, str, str]],
-    store_ports: Callable[[], set[int]],
+    is_store: Callable[[int, int], bool],
 ) -> None: ...
 def await_store(
     address: str, rank: int, timeout: timedelta, connect: Callable[[], str], /

@@ -44,6 +44,11 @@ def _between_tasks(frames: Frames) -> bool:
     return any(f"{file}:{name}".endswith(_POOL_LOOPS) for file, _, name in frames[:1])
 
 
+def native_id(thread: threading.Thread) -> int:
+    """After a fork, the main thread's own attribute can still be that of the parent's thread."""
+    return os.getpid() if thread is threading.main_thread() else thread.native_id or 0
+
+
 def thread_name() -> str | None:
     """The calling thread's: "" for the main one, and None for one that Python did not start."""
     for thread in threading.enumerate():
@@ -64,7 +69,5 @@ def threads() -> list[Thread]:
         if frames or not foreign:
             main = thread is threading.main_thread()
             daemon = thread.daemon and not foreign
-            # After a fork, `native_id` can still be that of the parent's thread.
-            native_id = os.getpid() if main else thread.native_id or 0
-            listed.append(Thread(native_id, main, daemon, frames, _between_tasks(frames)))
+            listed.append(Thread(native_id(thread), main, daemon, frames, _between_tasks(frames)))
     return listed + [Thread(0, False, False, frames) for frames in stacks.values()]

@@ -48,7 +48,7 @@ void configure(const py::object& hidden, const py::str& stdlib, const py::str& s
   PythonInterpreter::instance().configure({hooks["error_type"], hooks["current_exception"],
                                            hooks["threads"], hooks["fsdp_purpose"],
                                            hooks["non_finite_gradients"], hooks["thread_name"],
-                                           hooks["value_name"], hooks["store_ports"]});
+                                           hooks["value_name"], hooks["is_store"]});
 }
 
 void awaitStoreAt(const py::str& address, Rank self, Milliseconds timeout,

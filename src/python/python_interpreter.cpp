@@ -171,8 +171,9 @@ std::optional<std::string_view> PythonInterpreter::threadName() {
 /// Needs the GIL.
 Obstacle PythonInterpreter::obstacleOf(std::int64_t thread) {
   const Blockage blockage = blockageOf(thread);
-  return blockage.port != 0 && hooks_.storePorts().contains(blockage.port) ? Obstacle::Store
-                                                                           : blockage.obstacle;
+  return blockage.port != 0 && hooks_.isStore(blockage.port, thread).cast<bool>()
+             ? Obstacle::Store
+             : blockage.obstacle;
 }
 
 std::vector<std::string> PythonInterpreter::nonFiniteGradients(const std::string& model) {

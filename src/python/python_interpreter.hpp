@@ -29,7 +29,7 @@ class PythonInterpreter final : public Interpreter {
     py::object nonFiniteGradients;
     py::object threadName;
     py::object valueName;
-    py::object storePorts;
+    py::object isStore;
   };
 
   static PythonInterpreter& instance();

@@ -23,17 +23,19 @@ def read_case(path):
 
 
 def combinations():
-    """The training and fidelity cases are slow, and add nothing about launch policies."""
+    """The cases of the later stages are slow, and add nothing about launch policies."""
     for path in sorted(CASES.glob("*/*.py")):
         case = read_case(path)
         modes = {
             "training": ["named", "builtin"],
+            "causes": ["two-hosts"],
             "fidelity": ["two-hosts", "builtin"],
         }.get(case["stage"], ["named", "two-hosts", "builtin-gate"])
         if "kind" not in case and case["stage"] not in ("values", "fidelity"):
             modes.append("values")
         for mode in modes:
             marks = [] if mode == "named" else [pytest.mark.full_only]
+            marks += [] if mode == modes[0] else [pytest.mark.extended]
             yield pytest.param(path, mode, id=f"{path.stem}-{mode}", marks=marks)
 
 

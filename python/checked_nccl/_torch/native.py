@@ -49,5 +49,5 @@ def load() -> None:
         non_finite_gradients=ddp.non_finite_gradients,
         thread_name=_stacks.thread_name,
         value_name=metrics.value_name,
-        store_ports=stores.ports,
+        is_store=stores.is_at,
     )

@@ -4,12 +4,14 @@ import contextlib
 import os
 import socket
 import sys
+import threading
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from checked_nccl import _stacks
 from checked_nccl._torch import frames, native, patches, registry
 
 _CONNECT_S = 3
@@ -21,15 +23,16 @@ def _port(store: object) -> int | None:
     return getattr(store, "port", None) if issubclass(type(store), dist.TCPStore) else None
 
 
-def ports() -> set[int]:
-    """Those of the default group's store, and of any that a thread's innermost frame holds."""
-    found: list[object] = []
+def is_at(port: int, thread_id: int) -> bool:
+    """Whether that is the default group's store, or one that the thread's innermost frame holds."""
     with contextlib.suppress(ValueError, KeyError):
-        found.append(c10d._get_default_store())
-    for frame in sys._current_frames().values():
-        if frame is not sys._getframe():
-            found += [*frame.f_locals.values(), *frame.f_globals.values()]
-    return set(filter(None, map(_port, found)))
+        if _port(c10d._get_default_store()) == port:
+            return True
+    ident = next((t.ident for t in threading.enumerate() if _stacks.native_id(t) == thread_id), 0)
+    frame = sys._current_frames().get(ident or 0)
+    return frame is not None and port in map(
+        _port, [*frame.f_locals.values(), *frame.f_globals.values()]
+    )
 
 
 def _launcher_hosts(port: int) -> bool:

@@ -18,6 +18,7 @@ KINDS = (
     "timeout",
     "bad_value",
     "internal_error",
+    "startup",
 )
 
 

@@ -26,12 +26,13 @@ std::vector<Camp> partedCamps(const Evidence& evidence, const Finding& finding) 
              : std::vector<Camp>{};
 }
 
-/// `all_reduce`, or `all_reduce of "loss"`.
+/// The call as the user knows it: `all_reduce`, `gather_object` or `reduction of "loss"`.
 std::string nameOf(const Call& call) {
-  const std::string& value = call.purpose.value.best();
+  if (const std::string& value = call.purpose.value.best(); !value.empty()) {
+    return cat("reduction of \"", value, "\"");
+  }
   const std::string& via = call.site->origin.via;
-  return cat(via.ends_with("_object") || via.ends_with("_object_list") ? via : info(call.op).name,
-             value.empty() ? "" : cat(" of \"", value, "\""));
+  return via.find("_object") != std::string::npos ? via : std::string(info(call.op).name);
 }
 
 /// The sequences of two ranks' calls.

@@ -176,7 +176,7 @@ void noteDoubt(Cycle& cycle, Time waited) {
     cycle.diagnosis.finding.note(
         "cycle_unbroken"_code,
         cycle.proof < Proof::Polling
-            ? "another thread or a callback might have broken the cycle, but none did"
+            ? "other threads or callbacks might have broken the cycle, but none did"
             : "nothing broke the cycle",
         " in ", seconds(waited));
   }

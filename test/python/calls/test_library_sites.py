@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+from tools.test_explain import explain
 
 QUICK_EXIT = True
 
@@ -79,6 +80,12 @@ def test_where_the_stacks_part_is_the_headline_and_the_dtype_a_symptom(run):
         [(15, "fit"), (10, "evaluate"), (6, "mean")],
     ]
     assert report["help_codes"] == ["same_order"]
+    page = job.folder / "page.html"
+    _, table = explain(job.folder / "reports", "--html", page, COLUMNS="200").split(report["text"])
+    for line in (15, 17):
+        assert f"parts at framework/loop.py:{line} in fit" in table
+        assert f"<small>parts at framework/loop.py:{line} in fit</small>" in page.read_text()
+    assert page.read_text().count("stacks part here") == 2
 
 
 @pytest.mark.full_only

@@ -5,6 +5,7 @@ import signal
 import socket
 
 import pytest
+from tools.test_explain import explain
 
 QUICK_EXIT = True
 
@@ -47,6 +48,7 @@ def test_a_rank_that_two_processes_claim_is_an_error_at_once(run, builtin):
     job = run(source, 3, builtin=builtin)
     claimants = [f"pid {pid} on {socket.gethostname()}" for pid in job.pids[1:]]
     job.report("startup", [1], [*claimants, "rank 2"], told=[0, 1, 2])
+    assert job.reports[0]["text"] in explain(job.folder / "reports")
 
 
 @both_ways

@@ -20,8 +20,12 @@ LEFT_OUT = {
     "send_recv_tags_differ": "NCCL ignores tags",
     "strided_view": "NCCL refuses the view",
 }
-# The fidelity cases are about Gloo's own ways.
-PATHS = [path for path in sorted(CASES.glob("*/*.py")) if read_case(path)["stage"] != "fidelity"]
+# Those stages are about Gloo's own ways, and about what a report says.
+PATHS = [
+    path
+    for path in sorted(CASES.glob("*/*.py"))
+    if read_case(path)["stage"] not in ("fidelity", "causes")
+]
 # A cycle through a GPU is an error only at the timeout.
 SETTINGS = {"both_recv_first": {"CHECKED_NCCL_TIMEOUT_S": "8"}}
 

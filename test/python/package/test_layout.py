@@ -74,3 +74,12 @@ def test_a_folder_includes_only_those_below_it():
 
 def test_no_class_has_a_friend():
     assert [path for path in sources() if re.search(r"^\s*friend ", path.read_text(), re.M)] == []
+
+
+def test_every_sentence_has_its_evidence_written_down_and_a_test_without_it():
+    codes = {code for path in sources() for code in re.findall(r'"(\w+)"_code', path.read_text())}
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/evidence.md").read_text(), re.M)
+    tests = "".join(path.read_text() for path in ROOT.glob("test/cpp/core/evidence_*_test.cpp"))
+    assert "dropped_step" in codes
+    assert set(re.findall(r"`(\w+)`", " ".join(rows))) == codes
+    assert codes - set(re.findall(r'"(\w+)"', tests)) == set()

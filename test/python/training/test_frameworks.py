@@ -18,7 +18,12 @@ COMMON = """
 """
 
 LIGHTNING = """
-    import lightning
+    import lightning, torchmetrics
+    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, TQDMProgressBar
+
+    class Bar(TQDMProgressBar):  # On rank 0 alone, it is the first to read an epoch's values.
+        def get_metrics(self, *args):
+            return super().get_metrics(*args)
 
     class Classifier(lightning.LightningModule):
         def __init__(self):
@@ -26,24 +31,32 @@ LIGHTNING = """
             self.net = nn.Sequential(
                 nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(144, 3)
             )
+            self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
 
         def training_step(self, batch, index):
-            loss = nn.functional.cross_entropy(self.net(batch[0]), batch[1])
-            self.log("loss", loss, sync_dist=True)
+            scores = self.net(batch[0])
+            loss = nn.functional.cross_entropy(scores, batch[1])
+            self.log("loss", loss, sync_dist=True, on_epoch=True, prog_bar=True)
+            self.accuracy(scores, batch[1])
+            self.log("accuracy", self.accuracy, on_step=False, on_epoch=True)
             losses.append(loss.item())
             if planted and index == 2:
                 self.log("extra", loss, sync_dist=True)  # blame
             return loss
 
+        def validation_step(self, batch, index):
+            self.log_dict({"mean": self.net(batch[0]).mean(), "index": 1.0 * index}, sync_dist=True)
+
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters())
 
     data = torch.utils.data.TensorDataset(torch.randn(32, 1, 8, 8), torch.randint(3, (32,)))
+    loader = torch.utils.data.DataLoader(data, batch_size=4)
     trainer = lightning.Trainer(
         accelerator="cuda" if on_gpu else "cpu", devices=2, strategy="ddp", max_epochs=2,
-        logger=False, enable_progress_bar=False,
+        logger=False, callbacks=[Bar(), EarlyStopping("mean"), ModelCheckpoint(monitor="mean")],
     )
-    trainer.fit(Classifier(), torch.utils.data.DataLoader(data, batch_size=4))
+    trainer.fit(Classifier(), loader, loader)
 """
 
 TRANSFORMERS = """
@@ -53,20 +66,28 @@ TRANSFORMERS = """
         def training_step(self, *args, **kwargs):
             loss = super().training_step(*args, **kwargs)
             losses.append(loss.item())
-            if planted and len(losses) == 3:
-                self.accelerator.gather(torch.ones(5, device=loss.device))  # blame
+            self.control.should_training_stop |= bool(planted and len(losses) == 3)
             return loss
 
     config = transformers.GPT2Config(vocab_size=50, n_positions=8, n_embd=16, n_layer=2, n_head=2)
     data = [{"input_ids": row, "labels": row} for row in torch.randint(50, (32, 8))]
     arguments = transformers.TrainingArguments(
         "out", use_cpu=not on_gpu, ddp_backend="nccl" if on_gpu else "gloo", num_train_epochs=2,
-        per_device_train_batch_size=4, logging_steps=2,
+        per_device_train_batch_size=4, logging_steps=2, eval_strategy="epoch",
         report_to=[], disable_tqdm=True,
     )
-    Trainer(transformers.GPT2LMHeadModel(config), arguments, train_dataset=data).train()
+    model = transformers.GPT2LMHeadModel(config)
+    Trainer(model, arguments, train_dataset=data, eval_dataset=data).train()  # blame
 """
 
+SAID = {
+    "lightning": [
+        'logged value "extra"',
+        "through lightning/fabric/",
+        "`if planted and index == 2`",
+    ],
+    "transformers": ["where the stacks part", "transformers/trainer.py"],
+}
 
 each_framework = pytest.mark.parametrize(
     ("package", "source"),
@@ -84,7 +105,8 @@ def check_framework(run, package, source):
     if importlib.util.find_spec(package) is None:
         pytest.skip(f"{package} is not installed")
     source = COMMON + source + "    print('losses', len(losses), losses)\n"
-    plain, checked = (run(source, builtin=builtin).assert_clean() for builtin in (False, True))
+    plain = run(source, builtin=False).assert_clean()
+    checked = run(source, builtin=True, CHECKED_NCCL_CALLSITES="error").assert_clean()
     assert "checking is on" in checked.output(0)
     assert "checked_nccl" not in plain.output(0)
     for rank in range(2):
@@ -93,6 +115,44 @@ def check_framework(run, package, source):
         ]
         assert lines[0] == lines[1] != ""
 
-    report = run(source, builtin=True, PLANTED="1").report("mismatch", [], told=[0, 1])
-    first_row = report["text"].split("rank 0", 1)[1].split("\n  rank 1")[0]
-    assert first_row.index("program.py") < first_row.index("through")
+    planted = run(source, builtin=True, PLANTED="1", CHECKED_NCCL_CALLSITES="error")
+    planted.report("callsite|mismatch", [], SAID[package], told=[0, 1])
+
+
+def test_values_that_are_mixed_by_their_order_get_a_warning_with_their_names(run):
+    if importlib.util.find_spec("lightning") is None:
+        pytest.skip("lightning is not installed")
+    source = """
+    import lightning, torchmetrics
+
+    rank = int(os.environ["RANK"])
+    def in_order(*items):
+        return items[::-1] if rank else items
+
+    class Model(lightning.LightningModule):
+        def validation_step(self, batch, index):
+            for name in in_order("loss", "tokens"):
+                self.log(name, 1.0, sync_dist=True)
+
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", logger=False)
+    model = Model()
+    trainer.validate(model, torch.utils.data.DataLoader(range(4)))
+    metrics = torchmetrics.MetricCollection({"a": torchmetrics.SumMetric()})
+    metrics.add_metrics({"c" if rank else "b": torchmetrics.SumMetric()})
+    metrics.update(1.0)
+    metrics.compute()
+    for metric in in_order(torchmetrics.MinMetric(), torchmetrics.MaxMetric()):
+        metric.update(1.0)
+        metric.compute()
+    finish()
+    """
+    job = run(COMMON + source, builtin=True)
+    assert job.codes == [0, 0], str(job)
+    assert {(report["kind"], report["severity"]) for report in job.reports} == {
+        ("callsite", "warning")
+    }
+    assert sorted(report["text"].split("name: ")[1].split("\n")[0] for report in job.reports) == [
+        '"MinMetric" on rank 0, "MaxMetric" on rank 1',
+        '"b" on rank 0, "c" on rank 1',
+        '"loss" on rank 0, "tokens" on rank 1',
+    ]
