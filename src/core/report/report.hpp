@@ -37,10 +37,6 @@ struct Row {
 /// Adds the ranks of `row` to the row that says the same, or else adds `row`.
 void addRow(std::vector<Row>& rows, Row row);
 
-/// The library frames of a row's call from where its stack parts from another row's, outermost
-/// first. Empty unless that is inside a library.
-Stack partingOf(const Row& row, const std::vector<Row>& rows);
-
 /// Where a rank runs.
 struct Process {
   Rank rank = 0;

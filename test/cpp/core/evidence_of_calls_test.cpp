@@ -78,6 +78,11 @@ TEST(Evidence, AdviceOnAnArgumentNeedsOneLine) {
       s.make({rank}, makeCall(rooted ? Op::Broadcast : Op::AllGather, {4 + rank}, 1 + rank, 0));
     }
   });
+  needs({"symptom"}, 3, [](Scene& s, bool aloneAtItsLine) {
+    s.make({0}, sum(1));
+    s.make({1}, sum(aloneAtItsLine ? 1 : 2));
+    s.make({2}, sum(2, 5));
+  });
   needs({"same_tensor_order"}, 2, [](Scene& s, bool given) {
     s.make({0}, at(given ? 16 : 9));
     s.make({1}, with(at(given ? 16 : 9), [](Call& c) { c.tensors[0].shape = {5}; }));

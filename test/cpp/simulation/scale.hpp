@@ -37,6 +37,6 @@ inline Outcome simulateFault(Rank size, Rank culprit, const Step& instead, const
   return simulate(scenario, 1, tap);
 }
 
-inline Step otherShape() { return {.call = shared(makeCall(Op::AllReduce, {3}, 2))}; }
+inline Step otherShape() { return {.call = shared(makeCall(Op::AllReduce, {3}))}; }
 
 }  // namespace checked_nccl::test

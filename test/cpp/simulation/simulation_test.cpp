@@ -16,6 +16,7 @@
 #include "core/base/ranks.hpp"
 #include "core/protocol/wire.hpp"
 #include "simulation/author.hpp"
+#include "simulation/scale.hpp"
 #include "transport/packets.hpp"
 
 namespace checked_nccl::test {
@@ -463,6 +464,34 @@ TEST(Simulation, EveryMemberConnectsOnceWhoeverAsks) {
   }
 }
 
+/// Each of the other ranks waits for the last, in a group of the two. That one sleeps for 40 s.
+Scenario stalling(Rank size) {
+  Scenario scenario = test::largeJob(size, 0);
+  scenario.untilRaised = false;
+  scenario.programs.back().push_back({.type = Step::Type::Sleep, .duration = 40s});
+  for (Rank rank = 1; rank + 1 < size; ++rank) {
+    const Step call{.group = scenario.groups.size(), .call = shared(makeCall(Op::AllReduce, {4}))};
+    scenario.groups.push_back({.members = {rank, size - 1}});
+    scenario.programs[static_cast<std::size_t>(rank)] = {
+        call, {.type = Step::Type::Sleep, .duration = 1s}};
+    scenario.programs.back().push_back(call);
+  }
+  scenario.programs.front().push_back({.type = Step::Type::Sleep, .duration = 45s});
+  return scenario;
+}
+
+TEST(Simulation, AStallIsOneNoticeHoweverManyGroupsWait) {
+  EXPECT_THAT(
+      simulate(stalling(12), 1).notices,
+      testing::ElementsAre(testing::EndsWith("for rank 11"), testing::HasSubstr("withdrawn")));
+}
+
+TEST(Simulation, AStallIsNoticedThoughTheArbiterIsFrozen) {
+  Scenario scenario = stalling(3);
+  scenario.programs.front() = {{Step::Type::Freeze}};
+  EXPECT_THAT(simulate(scenario, 1).notices, testing::Contains(testing::EndsWith("for rank 2")));
+}
+
 TEST(Simulation, EveryKindOfMessageSurvivesTheWire) {
   const char* corpus = std::getenv("SIMULATION_CORPUS");
   std::map<std::size_t, int> seen;
@@ -479,6 +508,7 @@ TEST(Simulation, EveryKindOfMessageSurvivesTheWire) {
     simulate(Author(seed, faultsOf(seed)).scenario, seed, check);
   }
   simulate(connecting({5}), 0, check);
+  simulate(stalling(3), 0, check);
   EXPECT_EQ(seen.size(), std::variant_size_v<Message>);
 }
 

@@ -77,7 +77,8 @@ struct Outcome {
   std::map<std::uint64_t, ReportPtr> reports;  ///< Those that have failed a group, by id.
   std::size_t raisers = 0;
   std::vector<std::string> violations;
-  Ranks connected;  ///< A rank for each time that one connected its backend late.
+  std::vector<std::string> notices;  ///< Their first lines, from all ranks.
+  Ranks connected;                   ///< A rank for each time that one connected its backend late.
   std::size_t lostMessages = 0;
   std::size_t gpuLaunches = 0;
   Time lastRaise{};                  ///< Times are from the start.

@@ -112,6 +112,9 @@ void World::print(const std::string& text) {
   if (kLogging && !over) {
     std::cerr << text << '\n';
   }
+  if (text.starts_with("checked_nccl: notice") && !over) {
+    outcome.notices.emplace_back(firstLine(text));
+  }
   if (text.find("invariant") != std::string::npos) {
     violate(text);
   }
