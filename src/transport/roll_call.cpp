@@ -100,8 +100,11 @@ void RollCall::sign() {
   }
   const std::string record = encodeRecord(self_);
   const auto take = [&](std::uint64_t slot) {
-    // Not every store can claim, so a slot that is seen to be taken is left alone.
-    return !store_.tryGet({key(slot)}) && store_.claim(key(slot), record) == record;
+    const bool free = !store_.tryGet({key(slot)}) && store_.claim(key(slot), record) == record;
+    if (free) {
+      store_.set(key(slot), record);  // A store that cannot claim has kept nothing.
+    }
+    return free;
   };
   const auto size = static_cast<std::uint64_t>(heartbeat_->worldSize);
   const auto rank = static_cast<std::uint64_t>(self_.process.rank);

@@ -178,6 +178,16 @@ std::optional<Finding> differingChildren(const Evidence& evidence, const std::ve
   return std::nullopt;
 }
 
+/// Whether no member can get past this `new_group`. Otherwise one may be in Gloo's constructor by
+/// now, where it would wait for ever for another that had been stopped.
+bool cannotForm(const Snapshot& snapshot, const Call& creation) {
+  const Ranks& members = creation.creation.members;
+  return !creation.flaw.why.empty() || std::ranges::any_of(members, [&](Rank member) {
+    const Status* status = snapshot.status(member);
+    return status != nullptr && status->creation && status->creation->creation.members != members;
+  });
+}
+
 std::optional<Finding> invalidCalls(Finding finding, const std::vector<Row>& rows) {
   CallPtr first;
   for (const Row& row : rows) {
@@ -305,7 +315,8 @@ std::optional<Diagnosis> diagnoseCreation(const Evidence& evidence) {
                         entry.status->creation->creation.members != own.creation.members);
     for (const Wait& wait : entry.status->waits) {
       const LaneStatus* lane = entry.status->lane(wait.callId.lane);
-      if (wait.call->op == Op::NewGroup && lane != nullptr && lane->name == evidence.lane.name) {
+      if (wait.call->op == Op::NewGroup && lane != nullptr && lane->name == evidence.lane.name &&
+          cannotForm(evidence.snapshot, *wait.call)) {
         diagnosis.groups.push_back(lane->group);
         diagnosis.audience.push_back(rank);
       }

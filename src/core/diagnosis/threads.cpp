@@ -19,7 +19,11 @@ bool blameThreads(const Evidence& evidence, Finding& finding) {
   const std::vector<Row> rows = evidence.rows(evidence.seq());
   for (const Row& row : rows) {
     const Call& call = *row.call;
-    const auto rival = [&](const Row& other) { return onOtherThreads(call, *other.call); };
+    const auto rival = [&](const Row& other) {
+      // A pool may run one line on any of its threads.
+      return onOtherThreads(call, *other.call) &&
+             (call.op != other.call->op || call.site->path != other.call->site->path);
+    };
     if (!offMainThread(call) || std::ranges::none_of(rows, rival)) {
       continue;
     }

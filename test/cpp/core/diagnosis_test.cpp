@@ -123,6 +123,24 @@ TEST(DiagnoseCreation, HeedsOnlyTheListsOfMembers) {
                     "ranks 2-3 differ in members"));
 }
 
+TEST(DiagnoseCreation, SparesAGroupOfTheSameNameThatItsMembersMayHaveAgreedOn) {
+  Scene scene(4);
+  const auto waitsFor = [&](Rank rank, Ranks members) {
+    scene.status(rank).creation = shared({.op = Op::NewGroup, .creation = {std::move(members)}});
+    scene.status(rank).waits = {
+        {.callId = {Scene::kOther, 0}, .call = scene.status(rank).creation}};
+    scene.lane(rank, Scene::kOther).name = "default";
+  };
+  scene.status(0).creation = scene.status(1).creation =
+      shared({.op = Op::NewGroup, .creation = {{0, 1}}, .flaw = {"the name is taken"}});
+  scene.pending = {.callId = {Scene::kDefault, 0}, .call = scene.status(0).creation};
+  waitsFor(2, {2, 3});
+  waitsFor(3, {2, 3});
+  EXPECT_EQ(diagnoseCreation(scene.evidence())->audience, Ranks{});
+  waitsFor(3, {1, 3});
+  EXPECT_EQ(diagnoseCreation(scene.evidence())->audience, (Ranks{2, 3}));
+}
+
 TEST(DiagnoseRefusal, NeedsARankWhoseBackendTookTheCall) {
   Scene scene(3);
   scene.make({0, 1, 2}, sum());

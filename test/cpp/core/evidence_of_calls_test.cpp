@@ -266,6 +266,11 @@ TEST(Evidence, Threads) {
     s.make({0}, on("", sum(2)));
     s.make({1}, on("worker", sum(3, 5)));
   });
+  needs({"group_for_thread"}, 2, [&](Scene& s, bool otherLine) {
+    s.make({0, 1}, on("pool_0", sum()));
+    s.make({0}, on("pool_0", sum(2)));
+    s.make({1}, on("pool_1", sum(otherLine ? 3 : 2, 5)));
+  });
   needs({"group_for_async_save"}, 2, [&](Scene& s, bool inBackground) {
     s.make({0}, on("", sum()));
     s.make({1}, on(inBackground ? "saver" : "", at(9, Op::AllGather, Feature::AsyncSave)));
