@@ -259,9 +259,11 @@ class Member {
     }
     tellParent("2", nullptr);
     const auto alike = [&](const char* name) {
-      return std::ranges::all_of(allEntries_, [&](const Json& other) {
-        return other.at(1).at("settings").value(name, "") == entry_.at(1).at("settings").at(name);
-      });
+      const auto valueIn = [&](const Json& entry) {
+        return entry.at(1).at("settings").value(name, "");
+      };
+      return std::ranges::all_of(
+          allEntries_, [&](const Json& other) { return valueIn(other) == valueIn(entry_); });
     };
     if (roll_ && alike(kVersion) && !alike(kSize)) {  // The roll call has the better report.
       const Time end = monotonicNow() + 10s;
