@@ -60,6 +60,7 @@ Course courseOf(const Site& own, const Site& other) {
   Course course{.past = shared && !here->library && here->line > there->line,
                 .inUsersCode = shared && !there->clauses.empty()};
   for (const Turn& turn : ownTurns(own.stack, ownFork, shared ? there : nullptr)) {
+    course.hidden = course.hidden || turn.clause->type == Clause::Type::Loop;
     const bool telling = turn.asksForRank() || !isSetUp(*turn.clause);
     // Of two, the outer is nearer to where the ranks parted.
     if (turn.clause->type != Clause::Type::Loop && telling && !course.branch.asksForRank()) {

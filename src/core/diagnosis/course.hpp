@@ -25,7 +25,8 @@ struct Course {
   Turn leftLoop;             ///< The innermost that the other rank is in, and this one is not.
   bool past = false;         ///< This rank is at a later line of a function that both are in.
   bool inUsersCode = false;  ///< They parted in the user's code, and its outline is known.
-  bool hidden = false;       ///< A library decided whether this rank's line runs.
+  bool hidden =
+      false;  ///< A library or a loop, such as one over hooks, decided that its line runs.
 };
 
 /// The result points into the sites. Against an unknown site, all of the other's frames count.

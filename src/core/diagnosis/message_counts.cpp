@@ -11,6 +11,7 @@ bool blameMessageCounts(const Evidence& evidence, Finding& finding) {
     return false;
   }
   std::size_t noted = 0;
+  std::size_t senders = 0;
   for (const Row& row : finding.rows) {
     if (!row.call || !isTransfer(row.call->op) || noted == kMostNotes) {
       continue;
@@ -35,6 +36,7 @@ bool blameMessageCounts(const Evidence& evidence, Finding& finding) {
                    peer, ", which has made ", counted(met, sends ? "recv" : "send"),
                    sends ? " from it" : " to it");
       ++noted;
+      senders += sends ? 1 : 0;
     }
   }
   const auto inPipeline = [](const Call& call) {
@@ -45,7 +47,8 @@ bool blameMessageCounts(const Evidence& evidence, Finding& finding) {
         "same_schedule"_code,
         "Every stage of a pipeline must run the same schedule, with the same n_microbatches, "
         "and take the same number of steps.");
-  } else if (noted != 0) {
+  } else if (noted != 0 &&
+             senders < 2) {  // Two that have sent before may just both be sending first.
     finding.help("same_message_count"_code,
                  "Both ends must agree on how many messages pass between them, and in which order. "
                  "Compare their loops' bounds, such as the number of micro-batches.");

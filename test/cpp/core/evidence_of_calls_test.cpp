@@ -282,6 +282,10 @@ TEST(Evidence, CountsOfPassesNeedThePlaceOfTheRank) {
     train(s);
     s.make({1}, at(afterTheLoop ? 10 : 9, Op::Barrier));
   });
+  needs({"uneven_batches"}, 2, [](Scene& s, bool inNoOtherLoop) {
+    train(s);
+    s.make({1}, at(inNoOtherLoop ? 10 : 16, Op::Barrier));
+  });
   const auto afterLoop = [](Scene& s, bool hasEscape) {
     train(s, hasEscape ? 12 : 2);
     s.make({1}, at(hasEscape ? 14 : 10, Op::Barrier));

@@ -196,6 +196,14 @@ TEST(Evidence, CyclesOfMessages) {
   needs({"same_schedule"}, 2, [&](Scene& s, bool given) {
     bothReceive(s, {.feature = given ? Feature::Pipeline : Feature::None}, 3);
   });
+  needs({"same_message_count"}, 2, [](Scene& s, bool oneWaySoFar) {
+    cross(s, makeCall(Op::Send, {4}, 1, 1), makeCall(Op::Send, {4}, 1, 0), Scene::kDefault);
+    s.lane(0).open.push_back(s.lane(1).open.front());
+    s.lane(1).open.push_back(s.lane(0).open.front());
+    const std::uint64_t back = oneWaySoFar ? 0 : 3;
+    s.lane(0).exchanges = {{.peer = 1, .sends = 4, .recvs = back}};
+    s.lane(1).exchanges = {{.peer = 0, .sends = back + 1, .recvs = 3}};
+  });
   needs({"same_tag"}, 2, [](Scene& s, bool sends) {
     cross(s, recvFrom(1, 5), sends ? makeCall(Op::Send, {4}, 1, 0, 6) : recvFrom(0, 6),
           Scene::kDefault);
