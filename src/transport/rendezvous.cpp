@@ -339,7 +339,7 @@ class Member {
         throw;
       } catch (const std::exception&) {
         if (roll_) {
-          roll_->explain(true);
+          roll_->explain();
         }
         throw;
       }
@@ -369,7 +369,7 @@ class Member {
       const Time waited = monotonicNow() - start;
       if (waited >= request_.timeout) {
         if (roll_) {
-          roll_->explain(false);
+          roll_->explain();
         }
         throw std::runtime_error(cat("checked_nccl: waited ", seconds(waited), " for ", awaited()));
       }

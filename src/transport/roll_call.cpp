@@ -232,7 +232,7 @@ void RollCall::refuse() {
   throw StartupFailure(std::move(finding), version_);
 }
 
-void RollCall::explain(bool storeLost) const {
+void RollCall::explain() const {
   if (!attendance_) {
     return;
   }
@@ -243,10 +243,8 @@ void RollCall::explain(bool storeLost) const {
   std::optional<Finding> finding = diagnoseStartup(attendance, startup_);
   // A count from before this process had signed is out of date.
   if (finding && std::ranges::any_of(attendance.parties, lists)) {
-    finding->sinceEpoch = sinceEpoch();
-    finding->outcome = cat("The job has not formed. Rank ", self_.process.rank, " waited ",
-                           seconds(monotonicNow() - start_),
-                           storeLost ? ", and then lost the store." : ", which is its timeout.");
+    // Ranks get here at their own times and by either way, and all must say the same.
+    finding->outcome = "The job had not formed when the timeout passed or the store went away.";
     throw StartupFailure(std::move(*finding), version_);
   }
 }

@@ -22,7 +22,7 @@ class RollCall {
   bool allCame() const { return attendance_ && !diagnoseStartup(*attendance_, startup_); }
 
   /// The wait has ended in failure. Throws StartupFailure if it is known who is missing.
-  void explain(bool storeLost) const;
+  void explain() const;
 
   /// The job has formed.
   void finish();

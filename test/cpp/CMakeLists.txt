@@ -11,6 +11,7 @@ if(CHECKED_NCCL_TESTS)
   file(GLOB sources CONFIGURE_DEPENDS core/*_test.cpp transport/*_test.cpp runtime/*_test.cpp)
   add_executable(unit_tests ${sources})
   set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 5)
+  target_compile_options(unit_tests PRIVATE -O0) # Optimising them takes longer than running them.
   target_link_libraries(unit_tests PRIVATE checked_nccl_runtime checked_nccl_transport GTest::gmock
                                            GTest::gtest_main)
   add_test(NAME unit_tests COMMAND unit_tests --gtest_brief=1)

@@ -213,7 +213,7 @@ def _run(options: argparse.Namespace, program: list[str], found: NewReports) -> 
     _summarise(found, failure, len(ranks), github=github)
     if relay.log:
         say(f"the tracebacks that repeat the report are in {relay.log}")
-    if found.reports:
+    if any(report.kind != "startup" for report in found.reports):
         say(f"for each rank's last calls: checked-nccl explain {shlex.quote(str(found.folder))}")
     _show(found, github=github)
     if options.junit:

@@ -22,7 +22,8 @@ def test_a_rank_that_never_comes_is_named_in_one_notice_and_then_in_the_error(ru
     """
     job = run(source, 4, builtin=builtin, CHECKED_NCCL_STALL_S="1")
     # Under its own name, the checker is not reached until rank 0's store has all its clients.
-    job.report("startup", [2], ["rank 2 has not come"], told=[0, 1, 3] if builtin else [1, 3])
+    text = job.report("startup", [2], ["rank 2 has not come"])["text"]
+    assert [text in output for output in job.outputs] == [builtin, True, False, True], str(job)
     assert "".join(job.outputs).count("notice: stall at start-up") == 1, str(job)
 
 

@@ -201,6 +201,16 @@ def test_timeout_ends_a_hang_with_a_report(forked, tmp_path):
     assert (found["kind"], found["suspects"]) == ("timeout", [1])
 
 
+def test_timeout_ends_a_job_that_does_not_form(tmp_path):
+    source = "import os, torch.distributed as dist\n"
+    source += "os.environ['RANK'] == '1' or dist.init_process_group('gloo')"
+    (tmp_path / "train.py").write_text(source)
+    (tmp_path / "forker.py").write_text(FORKER)
+    done = checked("run", "--timeout=3", "--", sys.executable, "forker.py", cwd=tmp_path)
+    assert done.returncode == 70, done.stdout
+    assert done.stdout.count("rank 1 has not come") == 1
+
+
 @pytest.mark.parametrize(
     ("options", "settings"),
     [
