@@ -118,6 +118,8 @@ class NewGroup:
         self.may_wait = may_need_no_gpu and options is None and _inner.can_connect_late()
         self.late_gpu: torch.device | None = None
         """NCCL would connect on this as it is made, but not every rank has begun to use a GPU."""
+        self.replaced: list[Any] = []
+        """Kept until the group is made, as peers may still be connecting to the Gloo of DETAIL."""
 
         name, description = given["group_name"], given["group_desc"] or ""
         timeout = given["timeout"]
@@ -176,6 +178,7 @@ class NewGroup:
         if self.job is None or device not in self.inner:
             return inner
         # The checker takes the place of the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL adds.
+        self.replaced.append(inner)
         inner = getattr(inner, "wrapped_pg", inner)
         beside_nccl = self.like_nccl and device == "cpu"
         for_child = None
