@@ -187,11 +187,23 @@ class Laggards {
   Course course_;
 };
 
+/// Whether the ranks of a row may only be the first to reach an evaluation that all would run.
+bool mayBeFirst(const Replicas& replicas, const Finding& finding, const Row& row) {
+  const std::uint64_t most = groupBy(replicas, &ModelState::forwards).rbegin()->first;
+  const bool behind = replicas.at(row.ranks.front())->forwards < most;
+  return std::ranges::any_of(finding.rows, [&](const Row& other) {
+    const SitePtr there = other.call ? other.call->site : makeSite(other.stack);
+    const Course course = courseOf(*row.call->site, *there);
+    return &other != &row && !course.branch.asksForRank() &&
+           (course.leftLoop || (behind && !course.inUsersCode));
+  });
+}
+
 bool blameEvaluation(const Replicas& replicas, Finding& finding) {
   const Row* row = rowOf(finding, replicas, "forward");
   auto evaluating = groupBy(replicas, &ModelState::evaluating);
   if (row == nullptr || !info(finding.kind).outOfStep || evaluating.size() < 2 ||
-      !contains(evaluating[true], row->ranks.front())) {
+      !contains(evaluating[true], row->ranks.front()) || mayBeFirst(replicas, finding, *row)) {
     return false;
   }
   finding.help("evaluate_the_module"_code, "Only ", rankList(evaluating[true]), " ran ",

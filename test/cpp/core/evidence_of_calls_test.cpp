@@ -314,6 +314,33 @@ TEST(Evidence, CountsOfPassesNeedThePlaceOfTheRank) {
     s.make({1},
            with(inItsForward ? byDdp(4, "forward") : at(4), [](Call& c) { c.op = Op::Broadcast; }));
   });
+  const auto evaluate = [](Scene& s, const Call& where) {
+    s.make({1}, with(byDdp(1, "forward"), [&](Call& c) {
+             c.op = Op::Broadcast;
+             c.site = where.site;
+           }));
+  };
+  needs({"evaluate_the_module"}, 2, [&](Scene& s, bool insideTheLoop) {
+    train(s).evaluating = true;
+    evaluate(s, at(insideTheLoop ? 8 : 10));
+  });
+  needs({"evaluate_the_module"}, 2, [&](Scene& s, bool asManyPasses) {
+    const auto inLibrary = [](int line) {
+      return with(byDdp(2), [&](Call& c) {
+        c.site = makeSite({{"/site-packages/trainer/loops.py", line, "fit", true}});
+      });
+    };
+    s.make({0}, inLibrary(20));
+    evaluate(s, inLibrary(30));
+    for (const Rank rank : {0, 1}) {
+      const std::uint64_t passes = rank == 0 || asManyPasses ? 3 : 2;
+      s.status(rank).models = {{.name = "Net",
+                                .group = Scene::kDefault,
+                                .forwards = passes,
+                                .steps = passes,
+                                .evaluating = rank == 1}};
+    }
+  });
 }
 
 TEST(Evidence, ParametersNeedACallThatWaitsForThem) {
