@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from checked_nccl._torch import native, patches
+from checked_nccl._torch import native, patches, registry
 from checked_nccl._torch.frames import Given
 from checked_nccl._torch.patches import Original
 
@@ -31,7 +31,7 @@ def new_process_group(original: Original, *args: Any, **kwargs: Any) -> Any:
     inner = {}
     if "CHECKED_NCCL=1" in patches.reached and (not members or dist.get_rank() in members):
         config = c10d.BackendConfig(given["backend"]).get_device_backend_map()
-        inner = {d: str(name) for d, name in config.items() if name.startswith(("gloo", "nccl"))}
+        inner = {d: str(name) for d, name in config.items() if registry.is_built_in(name)}
     if not inner:
         return original(*args, **kwargs)
     native.load()

@@ -15,6 +15,11 @@ registered: dict[str, dict[str, str]] = {}
 """For each name, the inner backend's name for each device type."""
 
 
+def is_built_in(name: str) -> bool:
+    """Whether CHECKED_NCCL=1 checks the groups of that backend."""
+    return name.startswith(("gloo", "nccl"))
+
+
 class _Plugins(dict[str, Any]):
     """Up to 2.13, torch treats a "cpu:gloo" group differently if `keys()` lists any plugin."""
 

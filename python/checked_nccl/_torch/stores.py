@@ -69,9 +69,7 @@ def create(
     """Left to itself, torch waits here without a word of who or what is missing."""
     backend = frames.of_init_process_group("backend")
     served = c10d.BackendConfig(backend).get_device_backend_map().values() if backend else ()
-    checked = any(
-        name.startswith(("gloo", "nccl")) or name in registry.registered for name in served
-    )
+    checked = any(registry.is_built_in(name) or name in registry.registered for name in served)
     if not checked or not 0 < port < 2**16:
         return original(host, port, rank, size, timeout, *rest, **named)
     native.load()

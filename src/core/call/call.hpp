@@ -202,6 +202,9 @@ inline bool together(const Call& a, const Call& b) {
   return samePath(*a.site, *b.site) && !differingName(a.purpose.value, b.purpose.value);
 }
 
+/// Frameworks put a barrier before the call that carries a named value, which is the one to report.
+inline bool carriesValue(const Call& call) { return call.op != Op::Barrier; }
+
 /// The first difference between a message and the buffer that is to receive it.
 Field transferDifference(const Call& send, const Call& recv);
 

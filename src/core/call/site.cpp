@@ -39,10 +39,6 @@ constexpr auto kFeatures = std::to_array<FeatureInfo>({
 static_assert(coversEnum(kFeatures, &FeatureInfo::feature), "kFeatures needs one row for each");
 // clang-format on
 
-bool sameFunction(const Frame& a, const Frame& b) {
-  return a.function == b.function && baseName(a.file) == baseName(b.file);
-}
-
 /// The part of a file's path that is inside its site-packages, or else its name.
 std::string_view shownPath(const Frame& frame) {
   constexpr std::string_view kFolder = "-packages/";
@@ -52,6 +48,10 @@ std::string_view shownPath(const Frame& frame) {
 }
 
 }  // namespace
+
+bool sameFunction(const Frame& a, const Frame& b) {
+  return a.function == b.function && baseName(a.file) == baseName(b.file);
+}
 
 const FeatureInfo& info(Feature feature) { return kFeatures.at(static_cast<std::size_t>(feature)); }
 

@@ -21,6 +21,8 @@ struct Frame {
   std::vector<Clause> clauses;  ///< Of a user's frame whose source could be read.
 };
 
+bool sameFunction(const Frame& a, const Frame& b);
+
 /// Innermost first. Frames of torch and of Python's standard library are left out.
 using Stack = std::vector<Frame>;
 

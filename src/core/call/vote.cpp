@@ -85,8 +85,7 @@ Vote voteFor(const Call& call, std::size_t index) {
   vote.raise(Vote::AnySite, op.anySite || call.site->origin.exempt);
   const auto names = call.purpose.value.kinds();
   for (std::size_t kind = 0; kind < names.size(); ++kind) {
-    // Frameworks put a barrier before the call that carries the value, which is the one to report.
-    if (!names[kind].empty() && call.op != Op::Barrier) {
+    if (!names[kind].empty() && carriesValue(call)) {
       vote.names[kind] = static_cast<std::uint16_t>((hashOf(names[kind]) % 0xffff) + 1);
     }
   }

@@ -55,8 +55,7 @@ Course courseOf(const Site& own, const Site& other) {
   const std::optional<std::size_t> otherFork = exclusiveFrom(other, own);
   const Frame* here = ownFork ? &own.stack[*ownFork] : nullptr;
   const Frame* there = otherFork ? &other.stack[*otherFork] : nullptr;
-  const bool shared = here != nullptr && there != nullptr && here->function == there->function &&
-                      baseName(here->file) == baseName(there->file);
+  const bool shared = here != nullptr && there != nullptr && sameFunction(*here, *there);
   Course course{.past = shared && !here->library && here->line > there->line,
                 .inUsersCode = shared && !there->clauses.empty()};
   for (const Turn& turn : ownTurns(own.stack, ownFork, shared ? there : nullptr)) {

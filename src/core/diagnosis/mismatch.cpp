@@ -263,7 +263,7 @@ std::optional<Diagnosis> diagnoseSites(const Evidence& evidence, bool warning) {
   const bool anySite = std::ranges::any_of(
       finding.rows, [](const Row& row) { return voteFor(*row.call, 0).has(Vote::AnySite); });
   const auto misnamed = [](const Call& a, const Call& b) {
-    return a.op != Op::Barrier && differingName(a.purpose.value, b.purpose.value);
+    return carriesValue(a) && differingName(a.purpose.value, b.purpose.value);
   };
   const Classes classes = classify(finding.rows, [&](const Call& a, const Call& b) {
     return !misnamed(a, b) && (anySite || sameSite(*a.site, *b.site));
