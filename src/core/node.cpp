@@ -1,6 +1,7 @@
 #include "core/node.hpp"
 
 #include "core/base/check.hpp"
+#include "core/base/timing.hpp"
 #include "core/protocol/spread.hpp"
 
 namespace checked_nccl {
@@ -119,7 +120,7 @@ void Node::reportAlone(Lane& lane, const CallId& id, Finding finding, Time now) 
   environment_.locate(finding);
   verdicts_.propose(
       {render(finding, environment_.random()), {spec.group}, id, spec.members},
-      [](Rank) { return true; }, now);
+      [](Rank) { return true; }, kSilence, now);
 }
 
 void Node::failBehind(const Lane& lane, const CallId& id, const ReportPtr& report, Time now) {

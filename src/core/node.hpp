@@ -61,7 +61,7 @@ class Node {
   OwnStatus own_{environment_, lanes_, peers_.self()};
   Verdicts verdicts_{environment_, peers_, lanes_, own_};
   StatusRound round_{environment_, peers_, own_};
-  Notices notices_{environment_, peers_};
+  Notices notices_{environment_, peers_, lanes_, options_.stall};
   Escalation escalation_{environment_, peers_, lanes_, round_, verdicts_, notices_, options_};
   AbortBarrier abortBarrier_{environment_, peers_};
 };

@@ -18,6 +18,9 @@ inline constexpr Time kDrainLimit = std::chrono::milliseconds(700);
 /// A rank that takes longer than this to answer counts as silent.
 inline constexpr Time kSilence = std::chrono::milliseconds(500);
 
+/// An arbiter has this many times as long, since it has more to do than to answer.
+inline constexpr int kArbiterSilences = 2;
+
 /// Stacks are asked for this long before a report needs them. A timeout may also be this late.
 inline constexpr Time kSampleLead = std::chrono::seconds(1);
 
@@ -28,7 +31,8 @@ inline constexpr Time kWatchdogLead = std::chrono::seconds(3);
 inline constexpr Time kExitLead = std::chrono::seconds(1);
 
 static_assert(kDrainLimit + kFarewellLimit < std::chrono::seconds(2), "leaving after an error");
-static_assert(kSampleLead + kExitLead < kWatchdogLead, "a report must precede the watchdog");
+static_assert(kSampleLead + kArbiterSilences * kSilence + kExitLead <= kWatchdogLead,
+              "a report must precede the watchdog");
 static_assert(kTick + kFarewellLimit < kExitLead, "a process that is ended must say farewell");
 
 }  // namespace checked_nccl

@@ -34,11 +34,6 @@ constexpr Time kLongestSilence = 30s;
 /// The longest that an inner error waits for its cause.
 constexpr Time kBrokenHold = std::chrono::seconds(1);
 
-std::string pendingName(const LaneSpec& lane, const PendingCall& pending) {
-  return callName(lane.name,
-                  pending.callId.transfer ? std::nullopt : std::optional(pending.callId.number));
-}
-
 std::string after(Time timeout, const char* only = "") {
   return timeout > kForever / 2 ? "only at a timeout, and none is in force"
                                 : cat(only, "after ", seconds(timeout));
@@ -139,8 +134,12 @@ std::string outcomeOf(const Evidence& evidence, const Finding& finding) {
 
 void Escalation::tick(Time now) {
   std::vector<PendingCall> calls = lanes_.pendingCalls();
-  closeCases(calls, now);
-  notices_.tick(now);
+  std::set<CallId> open;
+  for (const PendingCall& pending : calls) {
+    open.insert(pending.callId);
+  }
+  std::erase_if(cases_, [&](const auto& entry) { return !open.contains(entry.first); });
+  notices_.tick(open, now);
   advance(now);
   std::erase_if(calls, [&](const PendingCall& pending) { return !due(pending, now); });
   if (calls.empty()) {
@@ -148,31 +147,6 @@ void Escalation::tick(Time now) {
   } else if (!round_.running() && now >= nextRound_) {
     beginRound(calls, now);
   }
-}
-
-void Escalation::closeCases(const std::vector<PendingCall>& calls, Time now) {
-  std::set<CallId> open;
-  for (const PendingCall& pending : calls) {
-    open.insert(pending.callId);
-  }
-  for (auto& [callId, record] : cases_) {
-    if (notices_.takeRefusal(callId)) {  // The other rank's wait may end before this one's.
-      record.stallNoticed = record.cycleNoticed = false;
-      record.quietUntil = now + std::max(options_.stall, kSampleLead);
-    }
-  }
-  std::erase_if(cases_, [&](const auto& entry) {
-    const auto& [callId, record] = entry;
-    if (open.contains(callId)) {
-      return false;
-    }
-    const Lane* lane = lanes_.find(callId.lane);
-    if ((notices_.end(callId) || record.lossNoticed) && (lane == nullptr || !lane->failed())) {
-      environment_.notice(printable(cat("checked_nccl: notice withdrawn: ", record.name,
-                                        " went ahead after ", seconds(now - record.since))));
-    }
-    return true;
-  });
 }
 
 bool Escalation::due(const PendingCall& pending, Time now) {
@@ -252,8 +226,9 @@ void Escalation::beginRound(const std::vector<PendingCall>& calls, Time now) {
     }
     query.creation = creating ? lane.creation : query.creation;
     const bool ending = waited + kSampleLead >= pending.timeout;
-    const bool stalling = !record.stallNoticed && waited + kSampleLead >= options_.stall &&
-                          now + kSampleLead >= record.quietUntil;
+    const Notices::Said said = notices_.said(pending.callId);
+    const bool stalling = !said.stall && waited + kSampleLead >= options_.stall &&
+                          now + kSampleLead >= said.quietUntil;
     query.threads = query.threads || ending || stalling || record.wantsThreads;
     query.history =
         query.history || ending || record.urgent || record.evidenceSince || record.wantsThreads;
@@ -324,8 +299,6 @@ void Escalation::noteLanes(Snapshot& snapshot) {
 void Escalation::assess(const Evidence& evidence, const Query& query, Time now) {
   const PendingCall& pending = evidence.pending;
   Case& record = cases_[pending.callId];
-  record.name = pendingName(evidence.lane, pending);
-  record.since = pending.since;
   if (pending.warning) {
     if (!query.history) {
       return;
@@ -357,11 +330,8 @@ void Escalation::assessFault(const Evidence& evidence, Diagnosis diagnosis, cons
     nextRound_ = std::min(nextRound_, now + diagnosis.patience / 8);
     // NCCL may notice the loss too, and torch then ends the process before the report is due.
     if (evidence.pending.call->onGpu && evidence.pending.matched &&
-        diagnosis.finding.kind == Kind::RankLost && !std::exchange(record.lossNoticed, true)) {
-      environment_.locate(diagnosis.finding);
-      environment_.notice(renderNotice(
-          diagnosis.finding,
-          cat("notice: ", diagnosis.finding.summary, " while ", record.name, " was on the GPU")));
+        diagnosis.finding.kind == Kind::RankLost) {
+      notices_.ofLoss(evidence, diagnosis.finding);
     }
   }
 }
@@ -395,12 +365,12 @@ bool Escalation::bearsWith(const Evidence& evidence, Finding& finding, Time now)
   }
   if (waited >= limit) {  // Gloo too would raise in that thread alone.
     endWithoutReport(pending.callId, now);
-  } else if (waited >= options_.stall && !record.stallNoticed) {
+  } else if (waited >= options_.stall && !notices_.said(pending.callId).stall) {
     finding.outcome =
         cat("The program may not need the message, so ",
             pending.polled ? "this becomes an error " : "its daemon thread gets an error ",
             after(limit), ".");
-    giveNotice(evidence, finding, cat("stall at ", record.name), now);
+    notices_.ofStall(evidence, finding, now);
   }
   return true;
 }
@@ -468,12 +438,12 @@ void Escalation::assessWait(const Evidence& evidence, const Query& query, Time n
           !late.finding.suspects.empty()) {
         report(evidence, std::move(late), now);
       }
-    } else if (!record.stallNoticed && !expired && ready(options_.stall)) {
+    } else if (!notices_.said(pending.callId).stall && !expired && ready(options_.stall)) {
       Finding finding = diagnoseLateness(evidence, waited).finding;
       addCause(evidence, finding);
       finding.helps.clear();
       finding.outcome = cat("Still waiting; this becomes an error ", after(pending.timeout), ".");
-      giveNotice(evidence, finding, cat("stall at ", record.name), now);
+      notices_.ofStall(evidence, finding, now);
     }
     return;
   }
@@ -494,42 +464,15 @@ void Escalation::assessCycle(const Evidence& evidence, Cycle cycle, bool timedOu
   if (cycle.proof == Proof::Certain || timedOut || (patient && waited >= options_.stall)) {
     noteDoubt(cycle, waited);
     report(evidence, std::move(cycle.diagnosis), now);
-  } else if (!record.cycleNoticed && (!threads || sampled(evidence.snapshot)) &&
+  } else if (!notices_.said(pending.callId).cycle && (!threads || sampled(evidence.snapshot)) &&
              now >= since + kSampleLead) {
     const Time limit = patient ? options_.stall : pending.polled ? evidence.lane.timeout : kForever;
     finding.outcome = cat(threads ? "Another thread or a callback" : "These ranks",
                           " may still break the cycle, so this becomes an error ",
                           after(std::min(pending.timeout, limit), "only "), ".");
     addCause(evidence, finding);
-    giveNotice(evidence, finding, "possible deadlock", now);
-    record.cycleNoticed = now >= record.quietUntil;
+    notices_.ofCycle(evidence, finding, now);
   }
-}
-
-void Escalation::giveNotice(const Evidence& evidence, Finding& finding, const std::string& headline,
-                            Time now) {
-  const Snapshot& snapshot = evidence.snapshot;
-  Case& record = cases_[evidence.pending.callId];
-  Ranks waiting;
-  for (const Row& row : finding.rows) {
-    append(waiting, row.call ? row.ranks : Ranks{});
-  }
-  // The lowest of them goes first, since that is the log which people read.
-  if (record.quietUntil == Time{} &&
-      std::ranges::any_of(waiting, [&](Rank rank) { return rank < peers_.self(); })) {
-    record.quietUntil = now + kSampleLead;
-  }
-  if (now < record.quietUntil) {
-    return;
-  }
-  record.stallNoticed = true;
-  const Ranks known = peers_.known();
-  const auto arbiter = std::ranges::find_if(
-      known, [&](Rank rank) { return !peers_.gone(rank) && !snapshot.silent(rank); });
-  environment_.locate(finding);
-  notices_.offer(evidence.pending.callId, finding.suspects.empty() ? waiting : finding.suspects,
-                 renderNotice(finding, cat("notice: ", headline, ": ", finding.summary)),
-                 arbiter != known.end() ? *arbiter : peers_.self(), now);
 }
 
 void Escalation::report(const Evidence& evidence, Diagnosis diagnosis, Time now) {
@@ -560,7 +503,8 @@ void Escalation::report(const Evidence& evidence, Diagnosis diagnosis, Time now)
     return snapshot.presence(rank) == Presence::Answered &&
            !snapshot.departed(rank, evidence.lane.id);
   };
-  verdicts_.propose(std::move(verdict), usable, now);
+  // The arbiter has just answered, and may now be reading the same answers and writing a report.
+  verdicts_.propose(std::move(verdict), usable, kArbiterSilences * round_.silence(), now);
 }
 
 void Escalation::endWithoutReport(const CallId& id, Time now) {

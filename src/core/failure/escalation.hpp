@@ -46,18 +46,11 @@ class Escalation {
     std::optional<Time> brokenSince;
     std::optional<Time> unsampledSince;
     bool wantsThreads = false;
-    bool cycleNoticed = false;
-    bool stallNoticed = false;
-    bool lossNoticed = false;
     bool reported = false;
     bool urgent = false;
     Time deferredUntil{};
-    Time quietUntil{};  ///< Another rank has given the notice, or is about to.
-    std::string name;   ///< For withdrawing a notice once the call is gone.
-    Time since{};
   };
 
-  void closeCases(const std::vector<PendingCall>& calls, Time now);
   bool due(const PendingCall& pending, Time now);
   void beginRound(const std::vector<PendingCall>& calls, Time now);
   void noteLanes(Snapshot& snapshot);
@@ -66,8 +59,6 @@ class Escalation {
   bool bearsWith(const Evidence& evidence, Finding& finding, Time now);
   void assessWait(const Evidence& evidence, const Query& query, Time now);
   void assessCycle(const Evidence& evidence, Cycle cycle, bool timedOut, Time now);
-  void giveNotice(const Evidence& evidence, Finding& finding, const std::string& headline,
-                  Time now);
   void report(const Evidence& evidence, Diagnosis diagnosis, Time now);
   void endWithoutReport(const CallId& id, Time now);
 

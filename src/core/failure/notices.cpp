@@ -1,33 +1,81 @@
 #include "core/failure/notices.hpp"
 
 #include "core/base/ranks.hpp"
+#include "core/base/text.hpp"
 #include "core/base/timing.hpp"
 
 namespace checked_nccl {
 
-void Notices::offer(const CallId& call, const Ranks& about, std::string text, Rank arbiter,
+Notices::Said Notices::said(const CallId& call) const {
+  const auto found = subjects_.find(call);
+  return found != subjects_.end() ? found->second.said : Said{};
+}
+
+Notices::Subject& Notices::subjectOf(const Evidence& evidence) {
+  const CallId& call = evidence.pending.callId;
+  Subject& subject = subjects_[call];
+  subject.name =
+      callName(evidence.lane.name, call.transfer ? std::nullopt : std::optional(call.number));
+  subject.since = evidence.pending.since;
+  return subject;
+}
+
+void Notices::ofStall(const Evidence& evidence, Finding& finding, Time now) {
+  offer(evidence, finding, "stall at " + subjectOf(evidence).name, now);
+}
+
+void Notices::ofCycle(const Evidence& evidence, Finding& finding, Time now) {
+  const bool offered = offer(evidence, finding, "possible deadlock", now);
+  subjectOf(evidence).said.cycle = offered;
+}
+
+void Notices::ofLoss(const Evidence& evidence, Finding& finding) {
+  if (Subject& subject = subjectOf(evidence); !std::exchange(subject.said.loss, true)) {
+    environment_.locate(finding);
+    environment_.notice(renderNotice(
+        finding, cat("notice: ", finding.summary, " while ", subject.name, " was on the GPU")));
+  }
+}
+
+bool Notices::offer(const Evidence& evidence, Finding& finding, const std::string& headline,
                     Time now) {
-  end(call);
-  own_[call] = {std::move(text), arbiter, now + 2 * kSilence};
-  claim(arbiter, {call, about});
-}
-
-bool Notices::takeRefusal(const CallId& call) {
-  const auto found = own_.find(call);
-  return found != own_.end() && found->second.state == Notice::State::Refused &&
-         own_.erase(call) != 0;
-}
-
-bool Notices::end(const CallId& call) {
-  const auto notice = own_.extract(call);
-  if (!notice || notice.mapped().state == Notice::State::Refused) {
+  const CallId& call = evidence.pending.callId;
+  Subject& subject = subjectOf(evidence);
+  Ranks waiting;
+  for (const Row& row : finding.rows) {
+    append(waiting, row.call ? row.ranks : Ranks{});
+  }
+  // The lowest of them goes first, since that is the log which people read.
+  if (subject.said.quietUntil == Time{} &&
+      std::ranges::any_of(waiting, [&](Rank rank) { return rank < peers_.self(); })) {
+    subject.said.quietUntil = now + kSampleLead;
+  }
+  if (now < subject.said.quietUntil) {
     return false;
   }
-  claim(notice.mapped().arbiter, {call});
-  return notice.mapped().state == Notice::State::Printed;
+  subject.said.stall = true;
+  const Ranks known = peers_.known();
+  const auto first = std::ranges::find_if(
+      known, [&](Rank rank) { return !peers_.gone(rank) && !evidence.snapshot.silent(rank); });
+  const Rank arbiter = first != known.end() ? *first : peers_.self();
+  environment_.locate(finding);
+  release(call, subject);
+  subject.claim = {renderNotice(finding, cat("notice: ", headline, ": ", finding.summary)), arbiter,
+                   now + kArbiterSilences * kSilence};
+  send(arbiter, {call, finding.suspects.empty() ? waiting : finding.suspects});
+  return true;
 }
 
-void Notices::claim(Rank arbiter, const NoticeClaim& claim) {
+bool Notices::release(const CallId& call, Subject& subject) {
+  const std::optional<Claim> claim = std::exchange(subject.claim, std::nullopt);
+  if (!claim || claim->state == Claim::State::Refused) {
+    return false;
+  }
+  send(claim->arbiter, {call});
+  return claim->state == Claim::State::Printed;
+}
+
+void Notices::send(Rank arbiter, const NoticeClaim& claim) {
   if (arbiter == peers_.self()) {
     receive(arbiter, claim);
   } else if (!peers_.gone(arbiter)) {
@@ -58,21 +106,39 @@ void Notices::receive(Rank from, const NoticeClaim& claim) {
 }
 
 void Notices::receive(const NoticeGrant& grant) {
-  const auto found = own_.find(grant.call);
-  if (found == own_.end() || found->second.state != Notice::State::Offered) {
+  const auto found = subjects_.find(grant.call);
+  if (found == subjects_.end()) {
     return;
   }
-  found->second.state = grant.granted ? Notice::State::Printed : Notice::State::Refused;
-  if (grant.granted) {
-    environment_.notice(found->second.text);
+  if (std::optional<Claim>& claim = found->second.claim;
+      claim && claim->state == Claim::State::Offered) {
+    claim->state = grant.granted ? Claim::State::Printed : Claim::State::Refused;
+    if (grant.granted) {
+      environment_.notice(claim->text);
+    }
   }
 }
 
-void Notices::tick(Time now) {
-  for (const auto& [call, notice] : own_) {
-    if (now >= notice.deadline) {
+void Notices::tick(const std::set<CallId>& open, Time now) {
+  for (auto entry = subjects_.begin(); entry != subjects_.end();) {
+    auto& [call, subject] = *entry;
+    if (!open.contains(call)) {
+      const Lane* lane = lanes_.find(call.lane);
+      if ((release(call, subject) || subject.said.loss) && (lane == nullptr || !lane->failed())) {
+        environment_.notice(printable(cat("checked_nccl: notice withdrawn: ", subject.name,
+                                          " went ahead after ", seconds(now - subject.since))));
+      }
+      entry = subjects_.erase(entry);
+      continue;
+    }
+    if (subject.claim && subject.claim->state == Claim::State::Refused) {
+      // The other rank's wait may end before this one's, so the notice is offered again.
+      subject.claim.reset();
+      subject.said = {.loss = subject.said.loss, .quietUntil = now + std::max(stall_, kSampleLead)};
+    } else if (subject.claim && now >= subject.claim->deadline) {
       receive({call, true});
     }
+    ++entry;
   }
 }
 

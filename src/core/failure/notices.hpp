@@ -1,31 +1,45 @@
 #pragma once
 
+#include "core/diagnosis/diagnosis.hpp"
 #include "core/failure/peers.hpp"
+#include "core/matching/lanes.hpp"
 
 namespace checked_nccl {
 
-/// Has one rank print a notice, however many wait for the same ranks, in whichever groups.
+/// Has one rank print a notice, however many wait for the same ranks, in whichever groups, and
+/// withdraws it if the call goes ahead.
 ///
 /// A rank that would print one asks an arbiter first. If that is silent, it prints all the same.
 class Notices {
  public:
-  Notices(Environment& environment, Peers& peers) : environment_(environment), peers_(peers) {}
+  /// What this rank has offered to say of one pending call.
+  struct Said {
+    bool stall = false;  ///< A notice of a cycle counts too.
+    bool cycle = false;
+    bool loss = false;
+    Time quietUntil{};  ///< Another rank has given the notice, or is about to.
+  };
 
-  /// `about` are the ranks that hold the call up.
-  void offer(const CallId& call, const Ranks& about, std::string text, Rank arbiter, Time now);
+  Notices(Environment& environment, Peers& peers, Lanes& lanes, Time stall)
+      : environment_(environment), peers_(peers), lanes_(lanes), stall_(stall) {}
 
-  /// Whether another rank has printed it. That is said once, and it may then be offered again.
-  bool takeRefusal(const CallId& call);
+  Said said(const CallId& call) const;
 
-  /// The call's wait is over. Returns whether this rank had printed a notice of it.
-  bool end(const CallId& call);
+  /// These do nothing while it is another rank's turn.
+  void ofStall(const Evidence& evidence, Finding& finding, Time now);
+  void ofCycle(const Evidence& evidence, Finding& finding, Time now);
+
+  /// A rank was lost while the call was on the GPU. This is printed at once, and only once.
+  void ofLoss(const Evidence& evidence, Finding& finding);
 
   void receive(Rank from, const NoticeClaim& claim);
   void receive(const NoticeGrant& grant);
-  void tick(Time now);
+
+  /// The waits of all but the `open` calls are over.
+  void tick(const std::set<CallId>& open, Time now);
 
  private:
-  struct Notice {
+  struct Claim {
     enum class State : std::uint8_t { Offered, Printed, Refused };
 
     std::string text;
@@ -34,11 +48,25 @@ class Notices {
     State state = State::Offered;
   };
 
-  void claim(Rank arbiter, const NoticeClaim& claim);
+  struct Subject {
+    Said said;
+    std::optional<Claim> claim;
+    std::string name;  ///< For withdrawing a notice once the call is gone.
+    Time since{};
+  };
+
+  Subject& subjectOf(const Evidence& evidence);
+  bool offer(const Evidence& evidence, Finding& finding, const std::string& headline, Time now);
+
+  /// Returns whether this rank had printed it.
+  bool release(const CallId& call, Subject& subject);
+  void send(Rank arbiter, const NoticeClaim& claim);
 
   Environment& environment_;
   Peers& peers_;
-  std::map<CallId, Notice> own_;
+  Lanes& lanes_;
+  const Time stall_;
+  std::map<CallId, Subject> subjects_;
   std::map<std::pair<Rank, CallId>, Ranks> granted_;  ///< As arbiter: whom each notice is about.
 };
 

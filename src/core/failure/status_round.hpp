@@ -24,6 +24,9 @@ class StatusRound {
 
   bool running() const { return round_.has_value(); }
 
+  /// What each rank had to answer in, in the latest round.
+  Time silence() const { return silence_; }
+
   /// Asks the ranks in `scope`. Those in `direct` are not asked through others, so that each one's
   /// reply follows all that it has sent here before. Each has `silence` to answer in.
   void begin(Query query, std::set<Rank> scope, const std::set<Rank>& direct, Time silence,

@@ -11,8 +11,7 @@ ReportPtr Verdicts::failureOf(Id group) const {
   return found != failedGroups_.end() ? found->second : jobFailure_;
 }
 
-void Verdicts::propose(Verdict verdict, FunctionRef<bool(Rank)> usable, Time now) {
-  constexpr Time kArbiterDeadline = std::chrono::milliseconds(500);
+void Verdicts::propose(Verdict verdict, FunctionRef<bool(Rank)> usable, Time patience, Time now) {
   // A report that a rank has left with is only being passed on.
   if (std::ranges::none_of(peers_.departures(), [&](const auto& entry) {
         const StatusPtr& farewell = entry.second.farewell;
@@ -27,7 +26,7 @@ void Verdicts::propose(Verdict verdict, FunctionRef<bool(Rank)> usable, Time now
     arbitrate(std::move(verdict), now);
   } else {
     environment_.send(*arbiter, verdict);
-    proposals_.emplace(now + kArbiterDeadline, std::move(verdict));
+    proposals_.emplace(now + patience, std::move(verdict));
   }
 }
 

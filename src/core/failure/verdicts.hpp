@@ -13,8 +13,9 @@ class Verdicts {
       : environment_(environment), peers_(peers), lanes_(lanes), own_(own) {}
 
   /// Sends the verdict to its arbiter: the lowest rank of its audience that is `usable` and not
-  /// gone. Ranks that find a fault at the same time pick the same arbiter.
-  void propose(Verdict verdict, FunctionRef<bool(Rank)> usable, Time now);
+  /// gone. Ranks that find a fault at the same time pick the same arbiter. After `patience` the
+  /// author does without it, and there may then be two reports.
+  void propose(Verdict verdict, FunctionRef<bool(Rank)> usable, Time patience, Time now);
 
   /// With no arbiter, so that the groups have failed on this rank when it returns.
   void impose(Verdict verdict, bool author, Time now);

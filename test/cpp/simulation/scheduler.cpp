@@ -152,6 +152,16 @@ void Scheduler::resumeAll() {
   }
 }
 
+void Scheduler::pause(Rank rank, Time duration) {
+  stop(rank);
+  post(kNoRank, now_ + duration, [this, rank] {
+    ranks_[static_cast<std::size_t>(rank)].stopped = false;
+    for (Due& due : std::exchange(parked_, {})) {  // Those of other ranks are parked again.
+      queue(std::move(due));
+    }
+  });
+}
+
 std::int64_t Scheduler::threadId() const { return running_->id; }
 ThisThread& Scheduler::thisThread() { return running_->state; }
 

@@ -52,6 +52,7 @@ class Scheduler {
   void stop(Rank rank) { ranks_[static_cast<std::size_t>(rank)].stopped = true; }
   bool stopped(Rank rank) const { return ranks_[static_cast<std::size_t>(rank)].stopped; }
   void resumeAll();
+  void pause(Rank rank, Time duration);
   std::size_t threads() const { return threads_; }
 
   // For the running thread.

@@ -324,6 +324,9 @@ class Program {
         rest();
         world_.scheduler.stop(rank_);
         return sleepFor({});
+      case Step::Type::Pause:
+        world_.scheduler.pause(rank_, step.duration);
+        return sleepFor({});
       case Step::Type::CutOffHost:
         return world_.cutOff(rank_);
       case Step::Type::BreakLinks:

@@ -30,6 +30,7 @@ struct Step {
     Abandon,  ///< Destroys one group while an exception is being handled.
     Die,
     Freeze,
+    Pause,  ///< For `duration` nothing of the process runs, as on a busy host.
     CutOffHost,
     BreakLinks,  ///< For `duration`, messages to and from this rank's host are lost.
   };

@@ -1,0 +1,48 @@
+#pragma once
+
+// Written scenarios that more than one test runs.
+
+#include <numeric>
+
+#include "calls.hpp"
+#include "simulation/scale.hpp"
+
+namespace checked_nccl::test {
+
+using namespace std::chrono_literals;
+
+inline Step sleeping(Time duration) { return {.type = Step::Type::Sleep, .duration = duration}; }
+
+/// More ranks than one tells itself, which all outlast the news.
+inline Scenario connecting(const Ranks& connectors) {
+  constexpr std::size_t kRanks = 70;
+  Scenario scenario{.hosts = std::vector<std::uint64_t>(kRanks),
+                    .groups = {{Ranks(kRanks)}},
+                    .programs = {kRanks, {sleeping(2s)}},
+                    .timeout = 60s,
+                    .longestDelay = 60ms};
+  std::iota(scenario.groups[0].members.begin(), scenario.groups[0].members.end(), 0);
+  for (const Rank rank : connectors) {
+    auto& program = scenario.programs[static_cast<std::size_t>(rank)];
+    program.insert(program.begin(), {Step::Type::Connect});
+  }
+  return scenario;
+}
+
+/// Each of the other ranks waits for the last, in a group of the two. That one sleeps for 40 s.
+inline Scenario stalling(Rank size) {
+  Scenario scenario = largeJob(size, 0);
+  scenario.untilRaised = false;
+  scenario.programs.back().push_back({.type = Step::Type::Sleep, .duration = 40s});
+  for (Rank rank = 1; rank + 1 < size; ++rank) {
+    const Step call{.group = scenario.groups.size(), .call = shared(makeCall(Op::AllReduce, {4}))};
+    scenario.groups.push_back({.members = {rank, size - 1}});
+    scenario.programs[static_cast<std::size_t>(rank)] = {
+        call, {.type = Step::Type::Sleep, .duration = 1s}};
+    scenario.programs.back().push_back(call);
+  }
+  scenario.programs.front().push_back({.type = Step::Type::Sleep, .duration = 45s});
+  return scenario;
+}
+
+}  // namespace checked_nccl::test
