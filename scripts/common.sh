@@ -62,7 +62,8 @@ install_package() {
   } | sha256sum)
   if [[ $stamp != "$(cat "$venv/checked_nccl.stamp" 2>/dev/null)" ]]; then
     echo "Building checked_nccl, which takes a few minutes"
-    "$python" -m pip install --quiet --force-reinstall --no-deps .
+    rm -rf build/package
+    "$python" -m pip install --quiet --force-reinstall --no-deps --config-settings build-dir=build/package .
     echo "$stamp" >"$venv/checked_nccl.stamp"
   fi
 }
@@ -119,9 +120,21 @@ on_softgpu() {
   PATH=$venv/bin:$PATH env "${variables[@]}" "$@"
 }
 
+# Lets ccache use pip's compiled files for every other release build in a folder of build/, and for
+# other environments. That takes the same compiler, flags, headers and CMake in all of them.
+share_compiled_files() {
+  local headers='import importlib, sys; print(importlib.import_module(sys.argv[1]).__path__[0] + "/include")'
+  : "${CMAKE_ARGS:=-DCHECKED_NCCL_WERROR=ON \
+    -DBOOST_INCLUDE_DIR='$("$python" -c "$headers" libboost_headers)' \
+    -DJSON_INCLUDE_DIR='$("$python" -c "$headers" nlohmann_json)'}"
+  : "${CMAKE_EXECUTABLE:=$("$python" -c 'import cmake; print(cmake.CMAKE_BIN_DIR)')/cmake}"
+  export CMAKE_ARGS CMAKE_EXECUTABLE CCACHE_BASEDIR=$PWD CXX=${CXX:-c++}
+}
+
 install_test_tools() {
   install_system_packages ccache libgtest-dev libgmock-dev iproute2
   install_python_packages -r test/requirements.txt
+  share_compiled_files
   # Ubuntu's Chromium is a snap. Where there is none, the tests of the HTML page are skipped.
   if grep -qsx ID=debian /etc/os-release; then
     install_system_packages chromium chromium-driver
