@@ -9,7 +9,10 @@ import subprocess
 import sys
 import textwrap
 import time
+import zlib
 from pathlib import Path
+
+import torch
 
 from checked_nccl.testing.forks import ForkServer, reserved_port
 
@@ -27,6 +30,11 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import checked_nccl
 from job import finish, start, wrong_result_used
 """
+
+
+def turn_of(name):
+    """0 or 1. CI runs a test on a torch from before 2.12 and on a later one, and gets both."""
+    return (zlib.crc32(name.encode()) + (torch.__version__ < "2.12")) % 2
 
 
 def clean_environment(**extra):

@@ -4,7 +4,7 @@ import ast
 
 import pytest
 import torch
-from jobs import CASES
+from jobs import CASES, turn_of
 
 MODES = {
     "named": {},
@@ -60,5 +60,7 @@ def test_case(launch, path, mode):
     case = read_case(path)
     if torch.__version__ < case.get("torch", "2.9"):
         pytest.skip(f"plain Gloo cannot run it before torch {case['torch']}")
-    env = case.get("env", {}) | ({} if mode == "named" else {"QUICK_EXIT": "1"})
+    env = case.get("env", {}) | (
+        {} if mode == "named" and turn_of(path.stem) else {"QUICK_EXIT": "1"}
+    )
     grade(launch(path, case["ranks"], **MODES[mode], **env), case)

@@ -133,6 +133,7 @@ def test_threads_and_descriptors_do_not_grow_with_groups(run):
     """).assert_clean()
 
 
+@pytest.mark.extended
 def test_a_partition_between_network_namespaces(two_hosts, tmp_path):
     source = """
         import subprocess

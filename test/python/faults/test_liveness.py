@@ -446,6 +446,7 @@ KILL = ("os.kill(os.getpid(), signal.SIGKILL)", "rank 1 died")
     [("spawn", RAISE), ("fork", RAISE), ("torchrun", RAISE), ("torchrun", KILL)],
     ids=["spawn", "fork", "torchrun-raise", "torchrun-kill"],
 )
+@pytest.mark.extended
 def test_the_report_survives_a_launcher_that_kills_the_survivors(tmp_path, launcher, fault):
     start = f"torch.multiprocessing.start_processes(main, nprocs=2, start_method={launcher!r})"
     command = []

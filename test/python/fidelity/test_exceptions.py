@@ -89,7 +89,9 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.full_only)])
+@pytest.mark.parametrize(
+    "method", ["fork", pytest.param("spawn", marks=[pytest.mark.full_only, pytest.mark.extended])]
+)
 def test_a_childs_exception_reaches_its_peers_beside_an_idle_pool(tmp_path, method):
     (tmp_path / "main.py").write_text(PRELUDE + CHILDREN)
     done = python("main.py", method, cwd=tmp_path, CHECKED_NCCL_REPORT_DIR="reports")

@@ -1,8 +1,7 @@
 """The programs in test/cases, with CUDA tensors."""
 
 import pytest
-import torch
-from jobs import CASES
+from jobs import CASES, turn_of
 from test_cases import grade, read_case
 
 BLOCKS = "NCCL blocks in a group's first collective, and so hangs"
@@ -36,9 +35,7 @@ def test_case_with_cuda_tensors(on_gpu, path):
     case = read_case(path)
     if reason := LEFT_OUT.get(path.stem):
         pytest.skip(reason)
-    # The two ways take turns, and swap places between the two releases of torch that CI runs.
-    turn = PATHS.index(path) + (torch.__version__ < "2.12")
-    modes = [("named", "builtin")[turn % 2]] + ["plain"] * ("kind" not in case)
+    modes = [("named", "builtin")[turn_of(path.stem)]] + ["plain"] * ("kind" not in case)
     env = {"QUICK_EXIT": "1"} | case.get("env", {}) | SETTINGS.get(path.stem, {})
     for job in [on_gpu(mode, path, case["ranks"], **env) for mode in modes]:
         grade(job, case, on_gpu=True)

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
+from jobs import turn_of
 
 from gpu.programs import corners, faulty, graphs, healthy, named, recovery
 from gpu.programs.common import CLEAN, TOLD
@@ -57,11 +58,8 @@ def test_program(on_gpu, gpus, function):
 
     def start(mode):
         script = Path(inspect.getfile(function))
-        quick = (
-            {"QUICK_EXIT": "1"}
-            if mode == "builtin" and not (expected.kind or expected.ends)
-            else {}
-        )
+        in_full = expected.modes[turn_of(function.__name__) % len(expected.modes)]
+        quick = {} if mode == in_full or expected.ends else {"QUICK_EXIT": "1"}
         return on_gpu(
             mode, script, expected.ranks, PROGRAM=function.__name__, **quick, **expected.env
         )

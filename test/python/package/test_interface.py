@@ -12,6 +12,8 @@ import torch.distributed as dist
 import checked_nccl
 from checked_nccl.testing import expect_finding
 
+QUICK_EXIT = True
+
 MISMATCH = """
     rank, world = start()
     dist.all_reduce(torch.ones(2 + rank))  # blame
@@ -98,10 +100,13 @@ def test_every_way_to_end_an_async_call_raises_the_error(use):
 
 
 def test_an_error_that_nobody_asks_for_is_printed_and_fails_the_process(run):
-    job = run("""
+    job = run(
+        """
         rank, world = start()
         dist.all_reduce(torch.ones(2 + rank), async_op=True)  # blame
-    """)
+    """,
+        QUICK_EXIT="",
+    )
     job.report("mismatch", [], told=[0, 1])
     assert job.codes == [70, 70]
 
@@ -399,7 +404,7 @@ def test_an_unwritable_report_folder_does_not_hide_the_error(run, tmp_path):
 )
 def test_a_job_starts_though_stderr_cannot_be_written(run, trouble):
     program = f"{trouble}\nstart()\ndist.barrier()\nfinish()"
-    run(program, CHECKED_NCCL_STAL_S="1").assert_clean()
+    run(program, CHECKED_NCCL_STAL_S="1", QUICK_EXIT="").assert_clean()
 
 
 def test_a_job_can_start_again_on_the_same_port(run):
@@ -430,6 +435,7 @@ def test_it_works_under_torchs_own_debug_level(run, builtin):
         dist.all_reduce(torch.ones(1 + rank))  # blame
         """,
         builtin=builtin,
+        QUICK_EXIT="",
     ).report("mismatch", [], told=[0, 1])
 
 

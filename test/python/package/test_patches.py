@@ -118,6 +118,7 @@ def test_every_patch_that_this_torch_needs_applies():
         ("torch.distributed.distributed_c10d._get_split_source", 1, "jobs cannot be checked"),
     ],
 )
+@pytest.mark.extended
 def test_the_doctor_says_what_is_lost_with_a_part_of_torch(part, status, said):
     program = "from checked_nccl.cli.main import main; raise SystemExit(main(['doctor']))"
     done = on_other_torch(f"del {part}", f"import os; del os.environ['{AUTOLOAD}']; {program}")

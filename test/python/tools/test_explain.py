@@ -18,6 +18,7 @@ from tools.command import (
 )
 
 pytestmark = pytest.mark.full_only
+QUICK_EXIT = True
 
 STRAYS = """
     def loss():

@@ -9,6 +9,7 @@ from tools.command import HOSTILE, call, report, save_job, save_large_job
 from tools.test_explain import STRAYS, explain
 
 pytestmark = pytest.mark.full_only
+QUICK_EXIT = True
 
 CSS = "css selector"
 

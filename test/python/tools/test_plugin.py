@@ -251,6 +251,7 @@ def test_no_room():
     assert "had a finding, but could not write it" in done.stdout
 
 
+@pytest.mark.extended
 def test_under_xdist_and_from_a_package(tmp_path):
     (tmp_path / "tests").mkdir()
     (tmp_path / "tests/__init__.py").touch()

@@ -97,6 +97,7 @@ each_framework = pytest.mark.parametrize(
 
 
 @each_framework
+@pytest.mark.extended
 def test_a_framework_trains_alike_and_a_planted_fault_points_at_the_user(run, package, source):
     check_framework(run, package, source)
 
