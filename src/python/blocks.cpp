@@ -89,11 +89,15 @@ Merged contextOf(const PyThreadState* thread) {
           lasting};
 }
 
+const ContextPtr& callbackContext() {
+  static const auto* const context = new ContextPtr(new Context{{.anyLabel = true}});
+  return *context;
+}
+
 /// The context outside all of this thread's blocks: that of a callback, or of a backward pass.
 ContextPtr outerContext() {
   if (!threadContext() && isCallbackThread()) {  // Of a group that is not checked.
-    static const auto* const callback = new ContextPtr(new Context{{.anyLabel = true}});
-    return *callback;
+    return callbackContext();
   }
   const int pass = torch::autograd::get_current_graph_task_id();
   if (threadContext() || pass == -1 || !ThreadLocalPythonObjects::contains(kOriginKey)) {
@@ -154,7 +158,7 @@ void leaveBlock(const BlockPtr& block) {
   }
 }
 
-ContextPtr currentContext() {
+ContextPtr currentContext(bool foreignThread) {
   if (blocksVariable == nullptr) {
     return threadContext();
   }
@@ -166,7 +170,11 @@ ContextPtr currentContext() {
       return own;
     }
   }
-  return outerContext();
+  // Not every library names the threads that run its callbacks.
+  ContextPtr outer = outerContext();
+  return !outer && foreignThread && torch::autograd::get_current_graph_task_id() == -1
+             ? callbackContext()
+             : outer;
 }
 
 }  // namespace checked_nccl

@@ -28,7 +28,7 @@ void leaveBlock(const BlockPtr& block);
 
 /// The context of a call that this thread makes now. It takes the GIL only if the thread has
 /// changed tasks since it last asked or is in a compiled block, and never in a program that has no
-/// blocks.
-ContextPtr currentContext();
+/// blocks. A `foreignThread` is one that Python did not start.
+ContextPtr currentContext(bool foreignThread);
 
 }  // namespace checked_nccl

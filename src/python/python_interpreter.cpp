@@ -130,8 +130,9 @@ Caller PythonInterpreter::caller(Id group, Op op, std::string_view dtype, bool o
     return {};
   }
   PythonSite site = currentSite(torch::autograd::get_current_graph_task_id());
-  Caller caller{std::move(site.site), currentContext(), ddpPurpose(group, op, dtype, site),
-                threadName()};
+  const std::optional<std::string_view> thread = threadName();
+  Caller caller{std::move(site.site), currentContext(!thread), ddpPurpose(group, op, dtype, site),
+                thread};
   if (site.warmsUp && !onCpu && isTransfer(op)) {
     caller.context = std::make_shared<const Context>(Context{{.unchecked = true}});
   }

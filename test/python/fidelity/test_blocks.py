@@ -57,7 +57,6 @@ def test_the_blocks_of_generators_may_end_in_any_order(tmp_path):
     assert labels(tmp_path) == ["a", "a/b", "b", ""]
 
 
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="it does not name Gloo's threads")
 @pytest.mark.checked_ranks(2)
 def test_labels_are_not_compared_in_the_callback_of_an_unchecked_group():
     side = dist.new_group(backend="gloo")
