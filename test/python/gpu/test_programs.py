@@ -58,14 +58,13 @@ def test_program(on_gpu, gpus, function):
 
     def start(mode):
         script = Path(inspect.getfile(function))
-        in_full = expected.modes[turn_of(function.__name__) % len(expected.modes)]
-        quick = {} if mode == in_full or expected.ends else {"QUICK_EXIT": "1"}
-        return on_gpu(
-            mode, script, expected.ranks, PROGRAM=function.__name__, **quick, **expected.env
-        )
+        return on_gpu(mode, script, expected.ranks, PROGRAM=function.__name__, **expected.env)
 
+    modes = expected.modes
+    if gpus.modelled:
+        modes = [modes[turn_of(function.__name__) % len(modes)]]
     control = None if expected.plain == "not run" else start("plain")
-    for job in [start(mode) for mode in expected.modes]:
+    for job in [start(mode) for mode in modes]:
         assert_checked(job, function)
     if control and expected.plain is None:
         assert_ends(control.wait(), expected)
