@@ -11,6 +11,7 @@
 #include <string>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
+#include <utility>
 #include <vector>
 
 #pragma GCC visibility push(default)
@@ -59,6 +60,15 @@ struct GroupOptions {
 c10::intrusive_ptr<c10d::Backend> check(c10::intrusive_ptr<c10d::Backend> inner,
                                         c10::intrusive_ptr<c10d::Store> store,
                                         const GroupOptions& options = {});
+
+/// Throws a CollectiveError of kind "divergence" on every member, unless all pass tensors that are
+/// equal bit for bit. It is a collective, and the group can still be used after that error. A group
+/// that is not checked compares nothing, and says so once.
+void checkReplicas(c10d::Backend& group, at::TensorList tensors);
+
+/// The same with names for the report, such as `module.named_parameters().pairs()` gives.
+void checkReplicas(c10d::Backend& group,
+                   const std::vector<std::pair<std::string, at::Tensor>>& tensors);
 
 /// Marks the calls that this thread makes until the end of its scope.
 class Scope {

@@ -6,6 +6,7 @@
 # `import torch` imports this package, so nothing here may import torch at the top.
 
 import os
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -15,11 +16,15 @@ from checked_nccl._torch import native as _native
 if TYPE_CHECKING:
     from pathlib import Path
 
+    from torch import Tensor, nn
+    from torch.distributed import ProcessGroup
+
     from checked_nccl._torch.errors import CollectiveError, StartupError
 
 __all__ = [
     "CollectiveError",
     "StartupError",
+    "check_replicas",
     "check_values",
     "label",
     "register",
@@ -60,6 +65,20 @@ def check_values(
     if isinstance(every, bool) or not isinstance(every, int) or not 0 < every < 2**63:
         raise ValueError(f"checked_nccl.check_values: every={every!r} is not a number above 0")
     return _blocks.block(values=(bool(finite), bool(result), bool(untouched), every))
+
+
+def check_replicas(
+    module_or_tensors: "nn.Module | Tensor | Mapping[str, Tensor] | Iterable[Any]",
+    group: "ProcessGroup | None" = None,
+) -> None:
+    """Raise a `CollectiveError` on every rank unless all hold the same tensors, bit for bit.
+
+    Every rank of the group must call it. Of a module, it compares the parameters.
+    """
+    _native.load()
+    from checked_nccl._torch import comparing
+
+    comparing.check_replicas(module_or_tensors, group)
 
 
 def stats() -> dict[str, Any]:

@@ -23,7 +23,6 @@ class Key {
     add(operands.rootTensor);
     add(operands.tag);
     add(operands.gpuChoice);
-    add(operands.outputsAlias());
     add(operands.reduction != nullptr ? int{operands.reduction->op_} : -1);
     usable_ =
         caller.purpose.text.empty() &&
@@ -34,6 +33,7 @@ class Key {
         operands.inputSplits.empty() && operands.outputSplits.empty()) {
       return;
     }
+    usable_ = usable_ && !operands.sharedSlots();
     addTensors(inPlace ? at::TensorList{} : operands.outputs);
     for (const auto lists : {operands.inputLists, operands.outputLists}) {
       add(lists.size());

@@ -175,6 +175,14 @@ WorkPtr InnerOperation::launched() const {
   return work_;
 }
 
+CheckedWork::~CheckedWork() {
+  if (mustBeKept_ && !operation_->ended() && operation_->future().empty() &&
+      operation_->resultFuture().empty()) {
+    const bool wentOn = operation_->thread() != threadId() || callsOfThread != madeAt_;
+    interpreter().unlocked([&] { channel_->cpu().noteDropped(*operation_, wentOn); });
+  }
+}
+
 bool CheckedWork::isCompleted() {
   // A program that only polls would take a failed call for a finished one, and use its tensors.
   const bool ended = operation_->ended();
@@ -193,6 +201,7 @@ std::exception_ptr CheckedWork::exception() const {
 }
 
 bool CheckedWork::wait(std::chrono::milliseconds timeout) {
+  mustBeKept_ = false;
   bool ended = operation_->ended() && !operation_->error();
   if (!ended) {
     const auto limit = timeout > kNoTimeout ? std::optional(clampedTime(timeout)) : std::nullopt;
@@ -233,6 +242,7 @@ std::vector<at::Tensor> CheckedWork::result() {
 }
 
 void CheckedWork::abort() {
+  mustBeKept_ = false;
   // The inner wait for a message must go on, or that would seem to have ended.
   if (operation_->callId().transfer) {
     interpreter().unlocked([&] { channel_->cpu().abortWait(*operation_); });

@@ -80,14 +80,22 @@ class InnerOperation final : public Operation, public std::enable_shared_from_th
   std::optional<std::exception_ptr> outcome_;  ///< That of its futures. Ctrl-C can bring it about.
 };
 
+/// How many calls this thread has made.
+inline thread_local std::uint64_t callsOfThread = 0;
+
 /// The Work that the program gets for a CPU call.
 class CheckedWork final : public ForwardingWork {
  public:
+  /// With `mustBeKept`, the inner backend would give the call up if its Work were dropped.
   CheckedWork(int rank, c10d::OpType type, std::shared_ptr<Channel> channel,
-              std::shared_ptr<InnerOperation> operation)
+              std::shared_ptr<InnerOperation> operation, bool mustBeKept)
       : ForwardingWork(rank, type),
         channel_(std::move(channel)),
-        operation_(std::move(operation)) {}
+        operation_(std::move(operation)),
+        mustBeKept_(mustBeKept) {}
+  CheckedWork(const CheckedWork&) = delete;
+  CheckedWork& operator=(const CheckedWork&) = delete;
+  ~CheckedWork() override;
 
   bool isCompleted() override;
   bool isSuccess() const override;
@@ -110,6 +118,8 @@ class CheckedWork final : public ForwardingWork {
 
   const std::shared_ptr<Channel> channel_;
   const std::shared_ptr<InnerOperation> operation_;
+  std::atomic<bool> mustBeKept_;  ///< Until the program waits for it, or gives it up.
+  const std::uint64_t madeAt_ = callsOfThread;
 };
 
 }  // namespace checked_nccl

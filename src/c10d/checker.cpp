@@ -49,6 +49,7 @@ OpType opTypeOf(Op op) {
     case Op::SplitGroup:
     case Op::SplittingNewGroup:
     case Op::Unreduced:
+    case Op::CheckReplicas:
       break;  // These have no Work.
   }
   return OpType::UNKNOWN;
@@ -64,7 +65,7 @@ void requireWithinLimits(const Operands& operands) {
                     ". Split it into several calls.");
 }
 
-void attribute(Call& call, const Caller& caller) {
+void addCaller(Call& call, const Caller& caller) {
   call.site = caller.site;
   call.purpose = caller.purpose;
   call.thread = caller.thread;
@@ -142,8 +143,9 @@ class Checker::CpuAttempt final : public Attempt {
     }
     const bool fromAny = operands_.op == Op::Recv && !operands_.peer;
     const OpType type = fromAny ? OpType::RECVANYSOURCE : opTypeOf(operands_.op);
+    const bool mustBeKept = operands_.op == Op::Send && checker_.traits_.dialect == Dialect::Gloo;
     return c10::make_intrusive<CheckedWork>(backend_->getRank(), type, checker_.channel_,
-                                            std::move(operation_));
+                                            std::move(operation_), mustBeKept);
   }
 
  private:
@@ -194,7 +196,11 @@ WorkPtr Checker::run(const BackendPtr& backend, const Operands& operands,
     TORCH_CHECK(false, error.what());
   }
   WorkPtr work;
+  ++callsOfThread;
   interpreter().unlocked([&] {
+    if (!call->purpose.gradients.empty()) {
+      gradients_.note(*call, operands.inputs);
+    }
     if (onGpu) {
       const auto probe = [&, &described = *call] {
         return probeValues(operands, caller, described);
@@ -228,6 +234,7 @@ CallPtr Checker::describe(const Operands& operands, const Caller& caller, c10::D
     if (operands.reduction != nullptr) {
       describeReduction(call, *operands.reduction);
     }
+    call.form.sharedSlots = operands.sharedSlots();
     call.bytes = bytesPassed(operands);
     call.creation.gpuChoice = operands.gpuChoice;
     call.device = c10::DeviceTypeName(device, true);
@@ -235,7 +242,7 @@ CallPtr Checker::describe(const Operands& operands, const Caller& caller, c10::D
     call.mayRunAhead =
         onGpu || (settings().launch.value_or(LaunchPolicy::Defer) != LaunchPolicy::Defer &&
                   !operands.transfer());
-    attribute(call, caller);
+    addCaller(call, caller);
     return call;
   });
 }
@@ -259,9 +266,13 @@ std::unique_ptr<ValueProbe> Checker::probeValues(const Operands& operands, const
   return ValueProbe::start(operands, traits_.dialect, channel_->members(), index_, checks, call);
 }
 
+void Checker::attribute(Call& call) const {
+  addCaller(call, interpreter().caller(channel_->group(), call.op, {}, true));
+}
+
 void Checker::runBlocking(Op op, std::chrono::milliseconds timeout, FunctionRef<void()> now) {
   Call call{.op = op};
-  attribute(call, interpreter().caller(channel_->group(), op, {}, true));
+  attribute(call);
   interpreter().unlocked([&] {
     channel_->runBlocking(std::make_shared<const Call>(std::move(call)), now, ownTimeout(timeout));
   });
@@ -280,7 +291,7 @@ void Checker::agreeOnSplit(Op op, const std::vector<int>& child,
     }
     call.creation.child.push_back(members[static_cast<std::size_t>(place)]);
   }
-  attribute(call, interpreter().caller(channel_->group(), op, {}, true));
+  attribute(call);
   interpreter().unlocked([&] {
     gpuPath_.agreeOnSplit(std::make_shared<const Call>(std::move(call)), clampedTime(timeout));
   });

@@ -8,6 +8,7 @@
 #include "c10d/call_cache.hpp"
 #include "c10d/describer.hpp"
 #include "c10d/gpu_path.hpp"
+#include "c10d/gradient_watch.hpp"
 #include "c10d/held_tensors.hpp"
 #include "runtime/job/job.hpp"
 
@@ -37,6 +38,9 @@ class Checker {
   /// Checks a split of NCCL's communicator. `child` is in places of this group.
   void agreeOnSplit(Op op, const std::vector<int>& child, std::chrono::milliseconds timeout);
 
+  /// Adds who is making a call that moves no tensors.
+  void attribute(Call& call) const;
+
   /// While it is on, this thread's calls only serve to estimate their time, and move nothing.
   void setSimulating(bool on) { simulator_ = on ? threadId() : 0; }
 
@@ -58,6 +62,7 @@ class Checker {
   std::atomic<std::uint64_t> collectives_ = 0;
   std::atomic<std::int64_t> simulator_ = 0;
   GpuPath gpuPath_;
+  GradientWatch gradients_{*channel_, *traits_.gpu};
   std::mutex mutex_;  ///< Guards the rest.
   std::map<std::pair<Op, Rank>, std::shared_ptr<Completion>> completions_;
   std::map<std::pair<Op, Rank>, std::uint64_t> messages_;

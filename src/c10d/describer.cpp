@@ -376,6 +376,7 @@ class Description {
       case Op::SplitGroup:
       case Op::SplittingNewGroup:
       case Op::Unreduced:
+      case Op::CheckReplicas:
         return;
     }
   }

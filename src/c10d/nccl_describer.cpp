@@ -362,6 +362,7 @@ class NcclDescription {
       case Op::SplitGroup:
       case Op::SplittingNewGroup:
       case Op::Unreduced:
+      case Op::CheckReplicas:
         return;
     }
   }

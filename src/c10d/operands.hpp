@@ -41,6 +41,9 @@ struct Operands {
     return op == Op::AllGather && !outputLists.empty() && alias(outputLists.front());
   }
 
+  /// Two entries of its lists of outputs whose memory overlaps.
+  std::optional<SlotPair> sharedSlots() const;
+
   /// Any one of its tensors, or null.
   const at::Tensor* sample() const {
     return !inputs.empty() ? inputs.data() : !outputs.empty() ? outputs.data() : nullptr;

@@ -27,7 +27,7 @@ bool checkable(const Operands& operands, Dialect dialect) {
   // We read tensors in logical order. So does a backend that copies them or works in place.
   const bool anyLayout = (dialect == Dialect::Gloo && op != Op::AllToAllSingle) ||
                          operands.inputs.data() == operands.outputs.data();
-  return operands.sample() != nullptr && !several && !operands.outputsAlias() &&
+  return operands.sample() != nullptr && !several && !operands.sharedSlots() &&
          (op != Op::AllGatherCoalesced || dialect == Dialect::Gloo) &&
          allTensors(operands, [&](const at::Tensor& tensor) {
            return !tensor.defined() ||
@@ -104,6 +104,7 @@ class ValueProbe::Layout {
       case Op::SplitGroup:
       case Op::SplittingNewGroup:
       case Op::Unreduced:
+      case Op::CheckReplicas:
         break;
     }
     return {};

@@ -1,6 +1,7 @@
 #include "core/node.hpp"
 
 #include "core/base/check.hpp"
+#include "core/base/hash.hpp"
 #include "core/base/timing.hpp"
 #include "core/protocol/spread.hpp"
 
@@ -29,7 +30,7 @@ void abandonStuckCalls(Lane& lane, const Peers& peers, Time now) {
 }  // namespace
 
 Lane& Node::open(const LaneSpec& spec, Time now) {
-  Lane& lane = lanes_.open(environment_, spec, peers_.self(), options_.sites);
+  Lane& lane = lanes_.open(environment_, spec, peers_.self(), options_.sites, options_.replicas);
   for (const Rank keeper : keepersOf(spec.members, peers_.self())) {
     peers_.noteInterested(keeper);
   }
@@ -103,6 +104,32 @@ void Node::decideValues(Lane& lane, Time now) {
   }
 }
 
+void Node::submitSample(Lane& lane, Id series, SamplePtr sample, Time now) {
+  sample ? lane.replicas().submit(series, std::move(sample), now)
+         : lane.replicas().end(series, now);
+  failIfDiverged(lane, now);
+}
+
+void Node::failIfDiverged(Lane& lane, Time now) {
+  if (ReportPtr report = lane.replicas().takeFailure()) {
+    const LaneSpec& spec = lane.spec();
+    const CallId next{spec.id, lane.collectives().next()};
+    verdicts_.impose({std::move(report), {spec.group}, next, sorted(spec.members)}, true, now);
+  }
+}
+
+void Node::warnOfDroppedSend(const Lane& lane, const CallId& id, Time now) {
+  const CallPtr call = lane.call(id);
+  const std::uint64_t key = call ? hashOf(lane.spec().group, call->site->hash) : 0;
+  if (call && !call->marks.unchecked && warnings_.isNew(key)) {
+    Finding finding = describeDroppedSend(peers_.self(), call);
+    finding.group = lane.spec().name;
+    environment_.locate(finding);
+    warnings_.raise(lane.spec().members.front(), {key, render(finding, environment_.random())},
+                    now);
+  }
+}
+
 void Node::reportMismatch(Lane& lane, const TransferMismatch& mismatch, Time now) {
   reportAlone(lane, {lane.spec().id, mismatch.recvNumber, true},
               describeTransferMismatch(lane.spec(), peers_.self(), mismatch), now);
@@ -160,6 +187,13 @@ Lane* Node::addressee(Id id, Rank from, const Message& message) {
 }
 
 void Node::receive(Rank from, const Message& message, Time now) {
+  const auto toReplicas = [&](Id id, FunctionRef<void(ReplicaChecker&)> pass) {
+    peers_.noteInterested(from);
+    if (Lane* lane = addressee(id, from, message)) {
+      pass(lane->replicas());
+      failIfDiverged(*lane, now);
+    }
+  };
   std::visit(Overloaded{[&](const MergedVotes& votes) {
                           if (Lane* lane = addressee(votes.lane, from, message)) {
                             lane->agreement().receive(from, votes);
@@ -211,6 +245,20 @@ void Node::receive(Rank from, const Message& message, Time now) {
                         [&](const ReadyToAbort& ready) { abortBarrier_.receive(ready); },
                         [&](const NoticeClaim& claim) { notices_.receive(from, claim); },
                         [&](const NoticeGrant& grant) { notices_.receive(grant); },
+                        [&](const SampleTally& tally) {
+                          toReplicas(tally.lane, [&](auto& to) { to.receive(from, tally, now); });
+                        },
+                        [&](const SampleQuery& query) {
+                          toReplicas(query.lane, [&](auto& to) { to.receive(query, now); });
+                        },
+                        [&](const SampleReply& reply) {
+                          toReplicas(reply.lane, [&](auto& to) { to.receive(reply, now); });
+                        },
+                        [&](const SamplesSettled& settled) {
+                          toReplicas(settled.lane, [&](auto& to) { to.receive(settled); });
+                        },
+                        [&](const Warning& warning) { warnings_.receive(from, warning); },
+                        [&](const WarningHeard& heard) { warnings_.receive(heard); },
                         [&](const Connect& connect) { receiveConnect(from, connect); }},
              message);
 }
@@ -262,12 +310,15 @@ void Node::tick(Time now) {
   for (auto& [id, lane] : lanes_) {
     abandonStuckCalls(lane, peers_, now);
     decideValues(lane, now);
+    lane.replicas().tick(now);
+    failIfDiverged(lane, now);
     const Departure* gone = peers_.departure(lane.valueChecker().decider());
     if (gone != nullptr && now >= gone->at + kDeciderLag && !lane.failed()) {
       lane.valueChecker().clear(lane.collectives().next());
     }
   }
   escalation_.tick(now);
+  warnings_.tick(now);
   abortBarrier_.tick(now);
 }
 

@@ -2,6 +2,7 @@
 
 #include "core/failure/abort_barrier.hpp"
 #include "core/failure/escalation.hpp"
+#include "core/failure/warnings.hpp"
 
 namespace checked_nccl {
 
@@ -18,6 +19,7 @@ class Node {
   Lanes& lanes() { return lanes_; }
   OwnStatus& own() { return own_; }
   AbortBarrier& abortBarrier() { return abortBarrier_; }
+  const Warnings& warnings() const { return warnings_; }
 
   // The program's side.
 
@@ -29,6 +31,12 @@ class Node {
 
   /// The inner backend has run a value-checked call. `ValuesCleared` or a report follows.
   void checkValues(Lane& lane, const CallId& id, SummaryPtr summary, Time now);
+
+  /// A null sample ends the series. See `ReplicaChecker`.
+  void submitSample(Lane& lane, Id series, SamplePtr sample, Time now);
+
+  /// The program has dropped the Work of this send, which has not ended.
+  void warnOfDroppedSend(const Lane& lane, const CallId& id, Time now);
 
   /// Brings about `Event::Type::Connect` on every member.
   void askToConnect(Lane& lane);
@@ -51,6 +59,7 @@ class Node {
   void receiveOffer(Rank from, const Offer& offer, Time now);
   void receiveConnect(Rank from, const Connect& connect);
   void decideValues(Lane& lane, Time now);
+  void failIfDiverged(Lane& lane, Time now);
   void reportAlone(Lane& lane, const CallId& id, Finding finding, Time now);
   void reportMismatch(Lane& lane, const TransferMismatch& mismatch, Time now);
 
@@ -63,6 +72,7 @@ class Node {
   StatusRound round_{environment_, peers_, own_};
   Notices notices_{environment_, peers_, lanes_, options_.stall};
   Escalation escalation_{environment_, peers_, lanes_, round_, verdicts_, notices_, options_};
+  Warnings warnings_{environment_, peers_};
   AbortBarrier abortBarrier_{environment_, peers_};
 };
 

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "c10d/new_group.hpp"
+#include "c10d/replica_watch.hpp"
 #include "c10d/store_adapter.hpp"
 #include "core/base/text.hpp"
 #include "cpp_api/sites.hpp"
@@ -134,6 +135,29 @@ BackendPtr check(BackendPtr inner, c10::intrusive_ptr<c10d::Store> store,
     inner->eagerConnectSingleDevice(*options.device);
   }
   return inner;
+}
+
+void checkReplicas(c10d::Backend& group, at::TensorList tensors) {
+  std::vector<std::pair<std::string, at::Tensor>> named;
+  for (const at::Tensor& tensor : tensors) {
+    named.emplace_back(cat("tensor ", named.size()), tensor);
+  }
+  checkReplicas(group, named);
+}
+
+void checkReplicas(c10d::Backend& group,
+                   const std::vector<std::pair<std::string, at::Tensor>>& tensors) {
+  TORCH_CHECK_VALUE(!tensors.empty(), "checked_nccl: checkReplicas was given no tensors");
+  auto* checked = dynamic_cast<ProcessGroupChecked*>(&group);
+  if (checked == nullptr) {
+    TORCH_WARN_ONCE("checked_nccl: checkReplicas compares nothing in a group that is not checked");
+    return;
+  }
+  std::vector<Replica> replicas;
+  for (const auto& [name, tensor] : tensors) {
+    replicas.push_back({name, tensor, replicas.size()});
+  }
+  compareReplicas(checked->checker(), replicas);
 }
 
 Scope Scope::label(const std::string& text) {

@@ -157,7 +157,8 @@ PythonSite classify(const Stack& all) {
       origin.via = has(frame.function, "_object") ? frame.function : origin.via;
       origin.nonBlocking = has(frame.function, "isend") || frame.function == "irecv";
     }
-    result.inFsdp = result.inFsdp || frame.file.ends_with("/_fsdp_param_group.py");
+    result.inFsdp = result.inFsdp || frame.file.ends_with("/_fsdp_param_group.py") ||
+                    frame.file.ends_with("/fsdp/_runtime_utils.py");
     result.warmsUp = result.warmsUp || (frame.function.starts_with("_initialize_stage") &&
                                         frame.file.ends_with("/pipelining/schedules.py"));
     // A compiled graph has one site for all its calls, and only some ranks may be running it.

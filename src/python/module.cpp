@@ -15,6 +15,7 @@
 #include "os/exit_handler.hpp"
 #include "python/blocks.hpp"
 #include "python/python_interpreter.hpp"
+#include "python/replicas.hpp"
 #include "python/sites.hpp"
 #include "runtime/job/claims.hpp"
 #include "runtime/job/startup.hpp"
@@ -46,7 +47,7 @@ void configure(const py::object& hidden, const py::str& stdlib, const py::str& s
   setMainThread(main);
   configureFolders({texts(hidden), text(stdlib), text(scripts)});
   PythonInterpreter::instance().configure({hooks["error_type"], hooks["current_exception"],
-                                           hooks["threads"], hooks["fsdp_purpose"],
+                                           hooks["threads"], hooks["fsdp_module"],
                                            hooks["non_finite_gradients"], hooks["thread_name"],
                                            hooks["value_name"], hooks["is_store"]});
 }
@@ -170,6 +171,8 @@ c10::intrusive_ptr<ProcessGroupChecked> wrapBackend(NewGroup& group, c10::Device
 void bindJob(py::module_& module) {
   py::class_<Job, std::shared_ptr<Job>>(module, "Job")
       .def("over", &Job::over, Unlocked())
+      .def("compares_replicas",
+           [](const Job& job) { return job.settings().replicas != ReplicaPolicy::Off; })
       .def("meeting_id", &Job::meetingId, Unlocked())
       .def("gloo_address", &Job::glooAddress, Unlocked())
       .def("stats", &Job::stats, Unlocked())
@@ -340,4 +343,5 @@ PYBIND11_MODULE(_C, module) {
   bindChannel(module);
   bindBackend(module);
   bindGraphs(module);
+  bindReplicas(module);
 }

@@ -63,7 +63,9 @@ Purpose ddpPurpose(Id group, Op op, std::string_view dtype, const PythonSite& si
   } else if (dtype == "int32") {
     purpose.text += ", map of used parameters";
   } else {
-    purpose.text += cat(", bucket ", found->second.buckets++);
+    const std::string bucket = ", bucket " + std::to_string(found->second.buckets++);
+    purpose.text += bucket;
+    purpose.gradients = purpose.model + bucket;
   }
   return purpose;
 }
@@ -137,12 +139,22 @@ Caller PythonInterpreter::caller(Id group, Op op, std::string_view dtype, bool o
     caller.context = std::make_shared<const Context>(Context{{.unchecked = true}});
   }
   if (site.inFsdp) {
-    const auto gil = takeGil();
-    caller.purpose = {.text = utf8(py::str(hooks_.fsdpPurpose()).ptr())};
+    caller.purpose = fsdpPurpose(group, op);
   } else if (site.inMetric) {
     caller.purpose = metricPurpose();
   }
   return caller;
+}
+
+Purpose PythonInterpreter::fsdpPurpose(Id group, Op op) {
+  const auto gil = takeGil();
+  const auto names = hooks_.fsdpModule(group).cast<py::tuple>();
+  Purpose purpose{.module = utf8(names[0].ptr())};
+  if (!purpose.module.empty()) {
+    purpose.text = cat("FSDP module ", purpose.module, " (", utf8(names[1].ptr()), ")");
+    purpose.gradients = op == Op::ReduceScatterTensor ? purpose.module : "";
+  }
+  return purpose;
 }
 
 Purpose PythonInterpreter::metricPurpose() {

@@ -25,7 +25,7 @@ class PythonInterpreter final : public Interpreter {
     py::object errorType;
     py::object currentException;
     py::object threads;
-    py::object fsdpPurpose;
+    py::object fsdpModule;
     py::object nonFiniteGradients;
     py::object threadName;
     py::object valueName;
@@ -65,6 +65,7 @@ class PythonInterpreter final : public Interpreter {
   std::optional<ThreadSample> listThreads();
   std::optional<std::string_view> threadName();
   Obstacle obstacleOf(std::int64_t thread);
+  Purpose fsdpPurpose(Id group, Op op);
   Purpose metricPurpose();
 
   Hooks hooks_;

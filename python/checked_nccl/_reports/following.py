@@ -8,8 +8,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from checked_nccl._reports.saved import Saved
+from checked_nccl._reports.saved import Report, Saved
 
+SEVERITIES = ("error", "warning")
 _UNWRITTEN = re.compile(rb"checked_nccl: warning: cannot write the report .*\. The error was: ")
 _LONGEST_LINE = 8192
 
@@ -17,9 +18,9 @@ _LONGEST_LINE = 8192
 class NewReports(Saved):
     """What was in the folder before is left out."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, fail_on: str = "error") -> None:
         super().__init__()
-        self.folder = folder
+        self.folder, self.fail_on = folder, fail_on
         self._seen = set(folder.glob("report*.json"))
         self._unwritten, self._heard = False, b""
 
@@ -40,6 +41,12 @@ class NewReports(Saved):
         """A rank that cannot reach the folder at all can only say so."""
         self._heard = self._heard[-_LONGEST_LINE:] + stderr
         self._unwritten = self._unwritten or _UNWRITTEN.search(self._heard) is not None
+
+    @property
+    def failing(self) -> list[Report]:
+        """The errors, and then the warnings if those fail the job too."""
+        warnings = [report for report in self.reports if report.warning]
+        return self.errors + (warnings if self.fail_on == "warning" else [])
 
     @property
     def lost(self) -> str:

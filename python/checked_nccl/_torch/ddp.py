@@ -5,6 +5,7 @@ It reads private parts of DDP. Where one is missing, the report is plainer and t
 
 import collections
 import contextlib
+import functools
 import re
 import sys
 import weakref
@@ -16,7 +17,7 @@ from torch.nn.parallel import distributed as parallel
 
 from checked_nccl import _C
 from checked_nccl._stacks import Frames, Raised
-from checked_nccl._torch import blocks, groups, patches
+from checked_nccl._torch import blocks, groups, patches, replicas, steps
 from checked_nccl._torch.errors import CollectiveError
 from checked_nccl._torch.patches import Original
 
@@ -43,6 +44,7 @@ class Model:
         self.unfinished = False
         self.unused: list[str] = []
         self.twice: list[str] = []
+        self.replicas: replicas.UnderDdp | None = None
         weakref.finalize(ddp, channel.drop_model, self.name).atexit = False
 
     def publish(self) -> None:
@@ -71,6 +73,8 @@ class Model:
             self.unsynced += self.in_no_sync
             self.dropped += self.armed and not self.in_no_sync
             self.armed = self.armed or not self.in_no_sync
+            if self.replicas:
+                self.replicas.note_forward(in_no_sync=self.in_no_sync)
         self.publish()
 
     def begin_backward(self, _gradients: object) -> None:
@@ -81,6 +85,8 @@ class Model:
         self.armed = False
         self.publish()
         self.channel.set_purpose(f"DDP model {self.name}, step {self.steps}", self.name, "backward")
+        if self.replicas:
+            self.replicas.begin_pass()
         # Queued twice over, so as to run after DDP's own callback, which is not queued yet.
         queue = torch.autograd.Variable._execution_engine.queue_callback
         queue(lambda: queue(self.end_backward))
@@ -89,6 +95,8 @@ class Model:
         self.backward = None
         self.channel.set_purpose("", "", "")
         self.look_for_unused()
+        if self.replicas:
+            self.replicas.end_pass(functools.partial(steps.look_at, self.replicas))
 
     def look_for_unused(self) -> None:
         before, self.unfinished, self.unused = self.unfinished, False, []
@@ -140,6 +148,15 @@ def _model_for(ddp: Any) -> Model | None:
     return model
 
 
+def construct(original: Original, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
+    """The ranks wrap their models together and in one order, which a copy of one need not keep."""
+    original(ddp, *args, **kwargs)
+    model = _model_for(ddp)
+    if model and model.channel.job.compares_replicas() and hasattr(ddp, "_module_parameters"):
+        backend = groups.checked_backend(ddp.process_group, ddp.device)
+        model.replicas = replicas.UnderDdp(ddp, backend, model.name)
+
+
 def watch_steps(register_hook: Original) -> None:
     register_hook(_before_step)
 
@@ -150,7 +167,7 @@ def _before_step(optimizer: torch.optim.Optimizer, _args: object, _kwargs: objec
     for model in list(_models.values()):
         # An optimizer can be made to step inside backward(), as each bucket is reduced.
         if model.unfinished and model.backward is None:
-            stepped = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+            stepped = set(map(id, steps.parameters_of(optimizer)))
             if any(id(tensor) in stepped for tensor in model.ddp.parameters()):
                 model.stop_if_unfinished("the optimizer could apply them")
 

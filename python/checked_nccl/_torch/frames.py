@@ -37,15 +37,6 @@ def of_init_process_group(name: str) -> Any:
     return None
 
 
-def fsdp_purpose() -> str:
-    """Name the FSDP2 module that the calling thread is communicating for."""
-    for group in _locals_named("self", "_fsdp_param_group.py"):
-        if hasattr(group, "_module_fqn"):
-            kinds = ", ".join(type(module).__name__ for module in getattr(group, "modules", ()))
-            return f"FSDP module {group._module_fqn or '(root)'} ({kinds})"
-    return ""
-
-
 def swallowed_by_spawn() -> Callable[[], Raised | None]:
     """torch.multiprocessing.spawn swallows a child's exception, but leaves it in a file."""
     path = next(_locals_named("error_file", "torch/multiprocessing/spawn.py"), None)

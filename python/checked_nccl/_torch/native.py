@@ -34,7 +34,7 @@ def load() -> None:
         raise ImportError(f"checked_nccl cannot be loaded: {error}. {_REBUILD}") from error
 
     from checked_nccl import _leaving, _stacks
-    from checked_nccl._torch import ddp, errors, frames, metrics, stores
+    from checked_nccl._torch import ddp, errors, fsdp, metrics, stores
 
     _leaving.observers.append(ddp.explain)
     _C.configure(
@@ -45,7 +45,7 @@ def load() -> None:
         error_type=errors.CollectiveError,
         current_exception=_leaving.current_exception,
         threads=_stacks.threads,
-        fsdp_purpose=frames.fsdp_purpose,
+        fsdp_module=fsdp.module,
         non_finite_gradients=ddp.non_finite_gradients,
         thread_name=_stacks.thread_name,
         value_name=metrics.value_name,

@@ -31,6 +31,8 @@ _C10D = f"{_DIST}.distributed_c10d"
 _PARALLEL = "torch.nn.parallel.distributed"
 _NO_NAME = "monitored_barrier and torch.distributed.nn do not know the inner backend"
 _NO_STEPS = "reports do not name DDP's steps, and unreduced gradients are not found"
+_NO_DRIFT = "replicas that drift apart are not found"
+_NO_LOADS = "reports of drift do not name a load_state_dict on some ranks"
 _NO_SCALER = "value checks take a GradScaler's overflows for faults"
 _CREATION = Patch(f"{_C10D}._new_process_group_helper", "creation.new_process_group")
 
@@ -96,6 +98,21 @@ PATCHES: dict[Occasion, list[Patch]] = {
         ),
         Patch(f"{_PARALLEL}.DistributedDataParallel._pre_forward", "ddp.pre_forward", _NO_STEPS),
         Patch(f"{_PARALLEL}.DistributedDataParallel._post_forward", "ddp.post_forward", _NO_STEPS),
+        Patch(f"{_PARALLEL}.DistributedDataParallel.__init__", "ddp.construct", _NO_DRIFT),
+        Patch(
+            "torch.optim.optimizer.register_optimizer_step_pre_hook",
+            "steps.watch_beginnings",
+            _NO_DRIFT,
+            edit=True,
+        ),
+        Patch(
+            "torch.optim.optimizer.register_optimizer_step_post_hook",
+            "steps.watch_ends",
+            _NO_DRIFT,
+            edit=True,
+        ),
+        Patch("torch.nn.Module.load_state_dict", "steps.load_weights", _NO_LOADS),
+        Patch("torch.optim.Optimizer.load_state_dict", "steps.load_state", _NO_LOADS),
         Patch("torch.amp.GradScaler.scale", "scaler.scale", _NO_SCALER),
         Patch("torch.amp.GradScaler.update", "scaler.update", _NO_SCALER),
         Patch("torch.amp.GradScaler", "scaler.watch_subclasses", _NO_SCALER, edit=True),

@@ -31,22 +31,22 @@ def annotation(level: str, message: str, **properties: str) -> str:
     return f"::{level} {listed}::{printable_lines(message).translate(_IN_MESSAGE)}"
 
 
-def annotations(report: Report) -> list[str]:
+def annotations(report: Report, *, fails: bool) -> list[str]:
     places = [
         {"file": _in_repository(frame.file), "line": str(frame.line)}
         for frame in guilty_lines(report)[:_MOST_ANNOTATIONS]
     ]
-    level = "warning" if report.warning else "error"
+    level = "error" if fails else "warning"
     title = printable(report.headline)
     return [annotation(level, report.text, **place, title=title) for place in places or [{}]]
 
 
-def junit(name: str, seconds: float, reports: list[Report], failure: str | None) -> str:
+def junit(name: str, seconds: float, reports: list[Report], failing: list[Report], failure: str | None) -> str:
     """One test case, so that a job keeps its name in a CI's history whatever is found.
 
-    A finding is a <failure>, and any other `failure` of the job an <error>.
+    A `failing` report is a <failure>, and any other `failure` of the job an <error>.
     """
-    errors = [] if failure else [report for report in reports if not report.warning]
+    errors = [] if failure else failing
     counts = {
         "tests": "1",
         "failures": str(int(bool(errors))),

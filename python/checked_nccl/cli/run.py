@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from checked_nccl._reports.following import NewReports
+from checked_nccl._reports.following import SEVERITIES, NewReports
 from checked_nccl._reports.wording import counted, ending
 from checked_nccl.cli import ci
 from checked_nccl.cli.processes import Family, keyboard_reaches_children
@@ -50,6 +50,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-m", dest="module", action="store_true", help="the program is a module, as in python -m")
     add("--strict", action="store_true", help="calls that meet from different lines are errors")
     add("--values", action="store_true", help="check the values in tensors too")
+    add(
+        "--fail-on",
+        type=lambda text: text.strip().lower(),
+        choices=SEVERITIES,
+        default="error",
+        help="the least finding that fails the run (error)",
+    )
     add("--timeout", type=_seconds, metavar="SECONDS", help="the longest that a call may wait")
     add("--junit", type=Path, metavar="FILE", help="write the result as JUnit XML")
     add("--github", action="store_true", help="print annotations (the default in GitHub Actions)")
@@ -154,7 +161,7 @@ def _judge(found: NewReports, status: int | None, signals: list[int]) -> tuple[i
         return PROGRAM_FAILED, f"the program failed: its launcher {ending(status)}"
     if found.problems:
         return FINDING, "the job left a report that cannot be read"
-    return CLEAN, None
+    return FINDING if found.failing else CLEAN, None
 
 
 def _summarise(found: NewReports, failure: str | None, traces: int, *, github: bool) -> None:
@@ -162,6 +169,8 @@ def _summarise(found: NewReports, failure: str | None, traces: int, *, github: b
         say(f"warning: {problem}")
     if failure:
         say(failure)
+    elif found.failing and not found.errors:
+        say(f"{counted(len(found.failing), 'warning')}, and --fail-on warning was given")
     elif not found.errors and traces:
         say(f"no {'errors' if found.reports else 'findings'} in {counted(traces, 'rank')}")
     elif not found.reports:
@@ -178,7 +187,7 @@ def _show(found: NewReports, *, github: bool) -> None:
     """The first error comes last, since later ones tend to be its effects."""
     if github:
         for report in sorted(found.reports, key=lambda report: report.warning)[:_MOST_SHOWN]:
-            print(*ci.annotations(report), sep="\n", flush=True)
+            print(*ci.annotations(report, fails=report in found.failing), sep="\n", flush=True)
     # A rank has printed each warning already, so none is repeated beside an error.
     shown = (found.errors or found.reports)[:_MOST_SHOWN]
     if len(shown) < len(found.reports):
@@ -192,7 +201,7 @@ def _run(options: argparse.Namespace, program: list[str], found: NewReports) -> 
     command = _command(program, options.ranks, module=options.module)
     name, github = shlex.join(program), options.github or on_github()
     if options.junit:  # Finds a bad path early, and leaves no older result if we are killed.
-        write_file(options.junit, ci.junit(name, 0, [], "the run did not finish"))
+        write_file(options.junit, ci.junit(name, 0, [], [], "the run did not finish"))
     older_traces = set(found.folder.glob("trace*.json"))
     relay, signals, began = Relay(found), _catch_signals(), time.monotonic()
     with found.sealed():
@@ -218,14 +227,15 @@ def _run(options: argparse.Namespace, program: list[str], found: NewReports) -> 
     _show(found, github=github)
     if options.junit:
         seconds = time.monotonic() - began
-        write_file(options.junit, ci.junit(name, seconds, found.reports, failure))
+        write_file(options.junit, ci.junit(name, seconds, found.reports, found.failing, failure))
     return status
 
 
 def main(options: argparse.Namespace) -> int:
     program = options.program[1:] if options.program[:1] == ["--"] else options.program
     chosen = options.report_dir or os.getenv("CHECKED_NCCL_REPORT_DIR", "").strip()
-    found = NewReports(_writable(Path(chosen or tempfile.mkdtemp(prefix="checked-nccl-"))))
+    folder = _writable(Path(chosen or tempfile.mkdtemp(prefix="checked-nccl-")))
+    found = NewReports(folder, options.fail_on)
     try:
         return _run(options, program, found)
     finally:

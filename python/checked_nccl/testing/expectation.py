@@ -19,6 +19,8 @@ KINDS = (
     "bad_value",
     "internal_error",
     "startup",
+    "divergence",
+    "misuse",
 )
 
 

@@ -17,12 +17,12 @@ from typing import NoReturn
 
 import pytest
 
-from checked_nccl._reports.following import NewReports
+from checked_nccl._reports.following import SEVERITIES, NewReports
 from checked_nccl._reports.wording import printable_lines
 from checked_nccl.testing import task
 from checked_nccl.testing.forks import ForkServer, ServerGoneError, kill_rank, reserved_port
 from checked_nccl.testing.outcome import Rank, expectations, failure, late
-from checked_nccl.testing.plugin import MARKER
+from checked_nccl.testing.plugin import FAIL_ON, MARKER
 
 _GRACE_S = 2
 """How long the other ranks get to end by themselves, once one has failed."""
@@ -45,6 +45,7 @@ class Options:
     backend: str | None = "checked_nccl"
     timeout: float = 60
     env: Mapping[str, str] = field(default_factory=dict)
+    fail_on: str = "error"
 
     @staticmethod
     def of(item: pytest.Function, marker: pytest.Mark) -> "Options":
@@ -53,13 +54,19 @@ class Options:
             counts = (item.callspec.params[MARKER],)
         if len(counts) != 1 or type(counts[0]) is not int or counts[0] < 1:
             _fail(f"{MARKER} needs a number of ranks, as in {MARKER}(2), not {marker.args}")
-        if unknown := set(marker.kwargs) - {"backend", "timeout", "env"}:
-            _fail(f"{MARKER} takes backend, timeout and env, not {', '.join(sorted(unknown))}")
+        if unknown := set(marker.kwargs) - {"backend", "timeout", "env", "fail_on"}:
+            names = ", ".join(sorted(unknown))
+            _fail(f"{MARKER} takes backend, timeout, env and fail_on, not {names}")
         options = Options(counts[0], **marker.kwargs)
         if not isinstance(options.timeout, int | float) or not 0 < options.timeout < math.inf:
             _fail(f"{MARKER}: timeout is a number of seconds above 0, not {options.timeout!r}")
         if not isinstance(options.env, Mapping):
             _fail(f"{MARKER}: env is a dict of environment variables, not {options.env!r}")
+        usual = item.config.getoption(FAIL_ON) or item.config.getini(FAIL_ON)
+        given = marker.kwargs.get("fail_on", usual)
+        options.fail_on = str(given).strip().lower()
+        if options.fail_on not in SEVERITIES:
+            _fail(f"{MARKER}: fail_on is {' or '.join(SEVERITIES)}, not {given!r}")
         return options
 
     @property
@@ -115,7 +122,7 @@ def _task(item: pytest.Function, options: Options) -> task.Task:
 class _Job:
     def __init__(self, server: ForkServer, options: Options, folder: Path) -> None:
         self.server, self.options, self.folder = server, options, folder
-        self.found = NewReports(folder / "reports")
+        self.found = NewReports(folder / "reports", options.fail_on)
         self.keep_in = ""
         self.ranks: list[Rank] = []
 

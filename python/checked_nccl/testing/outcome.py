@@ -86,7 +86,7 @@ def failure(ranks: list[Rank], found: NewReports, limit_s: float) -> str:
     """The first line names the cause, since pytest's summary shows no more."""
     wanted = expectations(ranks)
     expected = [r for r in found.reports if any(each.met_by(vars(r)) for each in wanted)]
-    unexpected = [report for report in found.errors if report not in expected]
+    unexpected = [report for report in found.failing if report not in expected]
     lost = {rank for r in expected if r.kind == "rank_lost" for rank in r.suspects}
 
     own = _own_failures([rank for rank in ranks if rank.number not in lost], unexpected)

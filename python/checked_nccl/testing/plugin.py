@@ -9,13 +9,21 @@ if TYPE_CHECKING:
     from checked_nccl.testing.forks import ForkServer
 
 MARKER = "checked_ranks"
+FAIL_ON = "checked_nccl_fail_on"
 _SERVER: "pytest.StashKey[ForkServer]" = pytest.StashKey()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    about = f"error or warning: the least finding that fails a test with {MARKER}"
+    parser.addoption(f"--{FAIL_ON.replace('_', '-')}", metavar="SEVERITY", help=about)
+    parser.addini(FAIL_ON, about, default="error")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        f"{MARKER}(count, *more, backend='checked_nccl', timeout=60, env={{}}): "
+        f"{MARKER}(count, *more, backend='checked_nccl', timeout=60, env={{}}, "
+        "fail_on='error'): "
         "run the test on that many ranks, with their collectives checked",
     )
 

@@ -42,6 +42,7 @@ constexpr auto kOps = std::to_array<OpInfo>({
      .family = Op::SplitGroup, .anySite = true, .makesGroup = true},
     // Stands where DDP should have reduced gradients and did not.
     {.op = Op::Unreduced, .name = "DDP", .anySite = true},
+    {.op = Op::CheckReplicas, .name = "check_replicas", .waitsForAll = true},
     {.op = Op::Send, .name = "send", .peer = "dst", .anySite = true},
     {.op = Op::Recv, .name = "recv", .peer = "src", .anySite = true},
 });
@@ -60,6 +61,10 @@ constexpr auto kFields = std::to_array<FieldInfo>({
      .helpsAtAnySite = true},
     {.field = Field::Label, .name = "label", .code = "same_label"_code,
      .help = "The ranks are at different steps, or only some are inside checked_nccl.label().",
+     .helpsAtAnySite = true},
+    {.field = Field::Module, .name = "FSDP module", .code = "same_modules"_code,
+     .help = "Each rank holds a shard of every module, so all must run the same modules in the same "
+             "order. If layers are dropped or chosen at random, use one seed on all ranks.",
      .helpsAtAnySite = true},
     {.field = Field::Count, .name = "number of tensors", .code = "same_list"_code,
      .help = "Every rank must list the same tensors in the same order."},
@@ -114,10 +119,7 @@ Field difference(const TensorSpecs& a, const TensorSpecs& b) {
   if (lengthOf(a) != lengthOf(b)) {
     return Field::Count;
   }
-  const auto flat = [](const TensorSpecs& tensors) {
-    return std::all_of(tensors.begin(), tensors.end(), [](auto& t) { return t.shape.size() == 1; });
-  };
-  const bool flatFits = flat(a) || flat(b);
+  const bool flatFits = isFlat(a) || isFlat(b);
   Field first = Field::None;
   for (std::size_t i = 0; i < std::min(a.size(), b.size()); ++i) {
     first = a[i] == b[i] ? first : std::min(first, difference(a[i], b[i], flatFits));
@@ -232,6 +234,10 @@ bool sameList(const TensorSpecs& a, const TensorSpecs& b) {
   return lengthOf(a) == lengthOf(b) && (x == a.end() || y == b.end());
 }
 
+bool isFlat(const TensorSpecs& tensors) {
+  return std::ranges::all_of(tensors, [](auto& tensor) { return tensor.shape.size() == 1; });
+}
+
 Field difference(const Call& a, const Call& b) {
   if (info(a.op).family != info(b.op).family) {
     return Field::Op;
@@ -245,6 +251,13 @@ Field difference(const Call& a, const Call& b) {
   }
   if (a.marks.label != b.marks.label && !a.marks.anyLabel && !b.marks.anyLabel) {
     return Field::Label;
+  }
+  // A module stands for the shape of FSDP's flat tensors, so a flat one of no module fits any.
+  const auto shaped = [](const Call& call) {
+    return !call.purpose.module.empty() || !isFlat(call.tensors);
+  };
+  if (a.purpose.module != b.purpose.module && shaped(a) && shaped(b)) {
+    return Field::Module;
   }
   if (a.form.perRank != b.form.perRank) {
     return a.op == b.op ? Field::Shape : Field::Op;

@@ -20,7 +20,7 @@ BOOST_DEFINE_FIXED_ENUM_CLASS(Op, std::uint8_t, AllReduce, AllReduceCoalesced, B
                               AllGatherIntoTensorCoalesced, Gather, GatherIntoTensor, Scatter,
                               ReduceScatter, ReduceScatterTensor, ReduceScatterTensorCoalesced,
                               AllToAll, AllToAllSingle, Barrier, MonitoredBarrier, NewGroup,
-                              SplitGroup, SplittingNewGroup, Unreduced, Send, Recv);
+                              SplitGroup, SplittingNewGroup, Unreduced, CheckReplicas, Send, Recv);
 inline constexpr std::size_t kOpCount = kValueCount<Op>;
 
 constexpr bool isTransfer(Op op) { return op == Op::Send || op == Op::Recv; }
@@ -87,12 +87,15 @@ struct ValueName {
 /// The first kind of name that both have, and that differs.
 std::optional<std::size_t> differingName(const ValueName& a, const ValueName& b);
 
-/// What the framework above was doing at a call. It explains a fault; only `value` is compared.
+/// What the framework above was doing at a call. Only `value` and `module` are compared.
 struct Purpose {
   std::string text;   ///< "DDP model Net, step 3, bucket 0"
   std::string model;  ///< The DDP model's name, matching `ModelState::name`; or empty.
   std::string phase;  ///< For DDP: "forward" or "backward".
   ValueName value;
+  std::string module;  ///< For FSDP: the same on the ranks that hold shards of one module.
+  /// Set if the call's input is this rank's own gradients: the same for the same part of a model.
+  std::string gradients;
 };
 
 struct Parameter {
@@ -103,14 +106,21 @@ struct Parameter {
 /// A rank's answer to a question that rides on a call: whether all ranks have chosen a GPU.
 enum class GpuChoice : std::uint8_t { Unasked, Chosen, NotChosen };
 
+/// Two places in a list of output tensors.
+struct SlotPair {
+  std::size_t first = 0;
+  std::size_t second = 0;
+};
+
 /// How a call's tensors are arranged, where a plain list of equal ones does not say it all.
 struct Form {
   TensorSpecs whole;     ///< The gathered or scattered side. Follows from `tensors`; only shown.
   bool perRank = false;  ///< `tensors` holds one entry per member, not one per operation.
   /// The backend moves a list one tensor at a time, which the op's flat forms cannot meet.
   bool piecewise = false;
-  TensorSpecs sends;  ///< all_to_all: what goes to each member.
-  TensorSpecs recvs;  ///< all_to_all: what is expected from each member.
+  TensorSpecs sends;                    ///< all_to_all: what goes to each member.
+  TensorSpecs recvs;                    ///< all_to_all: what is expected from each member.
+  std::optional<SlotPair> sharedSlots;  ///< Outputs whose memory overlaps.
 };
 
 struct Reduction {
@@ -178,7 +188,7 @@ struct CallId {
 };
 
 /// The respects in which two calls can differ, most telling first. Each has a row in `kFields`.
-BOOST_DEFINE_FIXED_ENUM_CLASS(Field, std::uint8_t, Op, Device, Members, Model, Label, Count,
+BOOST_DEFINE_FIXED_ENUM_CLASS(Field, std::uint8_t, Op, Device, Members, Model, Label, Module, Count,
                               Sparsity, Dtype, Shape, Layout, Reduction, Root, Form, None);
 
 struct FieldInfo {
@@ -192,6 +202,9 @@ const FieldInfo& info(Field field);
 inline std::string_view name(Field field) { return info(field).name; }
 
 inline constexpr const char* kSameOrder = "Every rank must make the same calls in the same order.";
+
+/// Whether all the call's tensors have one dimension. Those fit any shape of their size.
+bool isFlat(const TensorSpecs& tensors);
 
 /// The first difference that can change the result of a collective. Devices are not compared:
 /// calls meet in one lane only if their devices can work together.

@@ -19,8 +19,11 @@ void addTensor(Hasher& hasher, const TensorSpec& tensor) {
   }
 }
 
-std::uint64_t shapesDigest(const TensorSpecs& tensors) {
-  if (std::all_of(tensors.begin(), tensors.end(), [](auto& t) { return t.shape.size() == 1; })) {
+std::uint64_t shapesDigest(const TensorSpecs& tensors, const std::string& module) {
+  if (!module.empty()) {
+    return hashOf(module);
+  }
+  if (isFlat(tensors)) {
     return 0;
   }
   Hasher hasher;
@@ -61,7 +64,7 @@ Vote voteFor(const Call& call, std::size_t index) {
     addTensor(fields, tensor);
   }
   Vote vote{.fields = fields.finish(),
-            .shapes = shapesDigest(call.tensors),
+            .shapes = shapesDigest(call.tensors, call.purpose.module),
             .site = call.site->key,
             .stack = call.site->whole,
             .lowSite = call.site->hash,
@@ -89,6 +92,7 @@ Vote voteFor(const Call& call, std::size_t index) {
       vote.names[kind] = static_cast<std::uint16_t>((hashOf(names[kind]) % 0xffff) + 1);
     }
   }
+  vote.raise(Vote::SharedSlots, call.form.sharedSlots.has_value());
   vote.raise(Vote::Invalid, call.isInvalid());
   vote.raise(call.valueCheck ? Vote::ChecksValues : Vote::SkipsValues, true);
   return vote;

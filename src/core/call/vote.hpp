@@ -25,10 +25,12 @@ struct Vote {
     SkipsValues = 128,
     StacksDiffer = 256,
     NamesDiffer = 512,
+    SharedSlots = 1024,
   };
 
   std::uint64_t fields = 0;  ///< Hashes all that must be equal, with shapes reduced to sizes.
-  std::uint64_t shapes = 0;  ///< Hashes the shapes; 0 for flat tensors, which fit any shape.
+  std::uint64_t shapes =
+      0;  ///< Hashes the shapes or FSDP's module; 0 for flat tensors, which fit any.
   /// Each all_to_all part is added by its sender and subtracted by its receiver, so the total over
   /// all ranks is 0 if they agree. In a split, each member of a child passes a part to the next.
   std::uint64_t balance = 0;

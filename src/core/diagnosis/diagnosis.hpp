@@ -17,6 +17,9 @@ std::optional<Diagnosis> diagnoseMismatch(const Evidence& evidence);
 /// The call was made from different lines.
 std::optional<Diagnosis> diagnoseSites(const Evidence& evidence, bool warning);
 
+/// Some members' outputs share memory.
+std::optional<Diagnosis> diagnoseSharedSlots(const Evidence& evidence);
+
 /// The members list different ranks for a group that they are making.
 std::optional<Diagnosis> diagnoseCreation(const Evidence& evidence);
 
@@ -63,6 +66,9 @@ std::optional<Finding> describeInvalidTransfer(Rank rank, const CallPtr& call);
 
 Finding describeTransferMismatch(const LaneSpec& lane, Rank receiver,
                                  const TransferMismatch& mismatch);
+
+/// The program has dropped the Work of a send that is under way.
+Finding describeDroppedSend(Rank sender, const CallPtr& call);
 
 /// The checker itself has failed. `rank` noticed that, and `what` is a clause that gives the cause.
 Finding describeInternalError(Rank rank, const std::string& what);

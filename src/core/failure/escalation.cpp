@@ -303,7 +303,8 @@ void Escalation::assess(const Evidence& evidence, const Query& query, Time now) 
     if (!query.history) {
       return;
     }
-    if (auto diagnosis = diagnoseSites(evidence, true)) {
+    if (auto diagnosis = pending.warning == Kind::Misuse ? diagnoseSharedSlots(evidence)
+                                                         : diagnoseSites(evidence, true)) {
       report(evidence, std::move(*diagnosis), now);
     }
     lanes_.find(pending.callId.lane)->dropWarning(pending.callId.number);
@@ -480,8 +481,10 @@ void Escalation::report(const Evidence& evidence, Diagnosis diagnosis, Time now)
   ReportPtr known = diagnosis.known;
   if (!known) {
     Finding& finding = diagnosis.finding;
-    addHistory(evidence, finding);
-    addCause(evidence, finding);
+    if (finding.kind != Kind::Misuse) {  // That is no matter of the ranks' being in step.
+      addHistory(evidence, finding);
+      addCause(evidence, finding);
+    }
     addMembers(evidence, peers_.known().size(), finding);
     environment_.locate(finding);
     finding.outcome = outcomeOf(evidence, finding);

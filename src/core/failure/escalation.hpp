@@ -10,6 +10,7 @@ namespace checked_nccl {
 struct NodeOptions {
   SitePolicy sites = SitePolicy::Warn;
   Time stall = std::chrono::seconds(30);
+  ReplicaPolicy replicas = ReplicaPolicy::Warn;
 };
 
 /// Decides what to do about this rank's pending calls: when to ask the other ranks, and whether

@@ -6,12 +6,14 @@
 
 namespace checked_nccl {
 
-Lane::Lane(Environment& environment, LaneSpec spec, Rank self, SitePolicy policy)
+Lane::Lane(Environment& environment, LaneSpec spec, Rank self, SitePolicy policy,
+           ReplicaPolicy replicas)
     : environment_(environment),
       spec_(std::move(spec)),
       collectives_(environment, spec_, self, policy),
       mailbox_(environment, spec_.id, self),
-      valueChecker_(environment, spec_.id, spec_.members, self) {
+      valueChecker_(environment, spec_.id, spec_.members, self),
+      replicas_(environment, spec_, self, replicas) {
   INVARIANT(contains(spec_.members, self));
 }
 
@@ -65,7 +67,13 @@ void Lane::noteAgreed(Seq seq, const Vote& result, Time now) {
                          members[collectives_.index()], now);
     if (siteLog_.record(seq, entry.call, result) && collectives_.policy() == SitePolicy::Warn &&
         first) {
-      warnings_.push_back({.callId = id, .call = entry.call, .since = now, .warning = true});
+      warnings_.push_back(
+          {.callId = id, .call = entry.call, .since = now, .warning = Kind::Callsite});
+    }
+    if (result.has(Vote::SharedSlots) && !result.has(Vote::Unchecked) && first &&
+        sharingSites_.insert(entry.call->site->hash).second) {
+      warnings_.push_back(
+          {.callId = id, .call = entry.call, .since = now, .warning = Kind::Misuse});
     }
   }
   if (result.has(Vote::ChecksValues) && !result.has(Vote::SkipsValues)) {
@@ -74,7 +82,7 @@ void Lane::noteAgreed(Seq seq, const Vote& result, Time now) {
       valueChecker_.submit(seq, nullptr);
     }
   } else if (result.has(Vote::ChecksValues) && first && !result.has(Vote::Unchecked) &&
-             !std::exchange(noticedUnevenChecks_, true)) {
+             !result.has(Vote::SharedSlots) && !std::exchange(noticedUnevenChecks_, true)) {
     environment_.notice(
         printable(cat("checked_nccl: notice: only some ranks have value checks on at ",
                       callName(spec_.name, seq), ", so none are made")));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/matching/lane_recorder.hpp"
+#include "core/matching/replica_checker.hpp"
 #include "core/matching/site_log.hpp"
 #include "core/matching/value_checker.hpp"
 
@@ -15,7 +16,8 @@ class Lane {
     Time firstExpiry{};  ///< When the first call that was open then reaches its whole timeout.
   };
 
-  Lane(Environment& environment, LaneSpec spec, Rank self, SitePolicy policy);
+  Lane(Environment& environment, LaneSpec spec, Rank self, SitePolicy policy,
+       ReplicaPolicy replicas);
   Lane(const Lane&) = delete;
   Lane& operator=(const Lane&) = delete;
 
@@ -24,6 +26,7 @@ class Lane {
   Agreement& agreement() { return collectives_.agreement(); }
   Mailbox& mailbox() { return mailbox_; }
   ValueChecker& valueChecker() { return valueChecker_; }
+  ReplicaChecker& replicas() { return replicas_; }
 
   /// The ranks to connect to ahead of any message, so that their deaths are noticed at once.
   Ranks watched() const;
@@ -108,9 +111,11 @@ class Lane {
   Collectives collectives_;
   Mailbox mailbox_;
   ValueChecker valueChecker_;
+  ReplicaChecker replicas_;
   SiteLog siteLog_;
   LaneRecorder recorder_;
   std::vector<PendingCall> warnings_;
+  std::set<std::uint32_t> sharingSites_;  ///< Those whose shared slots have had a warning.
   Extension extension_;
   std::vector<Refusal> refusals_;  ///< The latest.
   Failure failure_;

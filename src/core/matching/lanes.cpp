@@ -4,9 +4,10 @@
 
 namespace checked_nccl {
 
-Lane& Lanes::open(Environment& environment, const LaneSpec& spec, Rank self, SitePolicy policy) {
+Lane& Lanes::open(Environment& environment, const LaneSpec& spec, Rank self, SitePolicy policy,
+                  ReplicaPolicy replicas) {
   INVARIANT(!open_.contains(spec.id) && !wasClosed(spec.id));
-  return open_.try_emplace(spec.id, environment, spec, self, policy).first->second;
+  return open_.try_emplace(spec.id, environment, spec, self, policy, replicas).first->second;
 }
 
 void Lanes::close(Id id) {

@@ -26,7 +26,8 @@ class Lanes {
     return found == open_.end() ? nullptr : &found->second;
   }
 
-  Lane& open(Environment& environment, const LaneSpec& spec, Rank self, SitePolicy policy);
+  Lane& open(Environment& environment, const LaneSpec& spec, Rank self, SitePolicy policy,
+             ReplicaPolicy replicas);
   void close(Id id);
   bool wasClosed(Id id) const { return closed_.contains(id); }
   const std::deque<LaneStatus>& recentlyClosed() const { return recentlyClosed_; }

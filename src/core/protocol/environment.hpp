@@ -12,7 +12,7 @@ namespace checked_nccl {
 struct Event {
   enum class Type : std::uint8_t {
     Matched,        ///< Every rank that the call needs has made a fitting one.
-    Progress,       ///< The lane's board has come, or a send's receiver has taken its offer.
+    Progress,       ///< The lane's board has come, a sample is settled, or an offer is taken.
     ValuesCleared,  ///< The values of a call that was given to `Node::checkValues` may be used.
     Ended,          ///< By `report`, or where that is null, by the inner backend's own error.
     LaneFailed,     ///< `Ended` follows for the calls that cannot finish.

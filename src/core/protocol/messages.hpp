@@ -9,6 +9,7 @@
 
 #include "core/call/vote.hpp"
 #include "core/protocol/status.hpp"
+#include "core/replicas/sample.hpp"
 #include "core/values/summary.hpp"
 
 namespace checked_nccl {
@@ -105,6 +106,53 @@ struct NoticeGrant {
   bool granted = false;
 };
 
+/// The merged digests of a member and of those below it, on their way to the first member.
+struct SampleTally {
+  Id lane = 0;
+  Id series = 0;
+  Tally tally;
+};
+
+/// The digests of a moment differ. This goes down the tree that they came up.
+struct SampleQuery {
+  enum class Stage : std::uint8_t { Marks, Listing, Details };
+
+  Id lane = 0;
+  Id series = 0;
+  Moment moment;
+  Stage stage = Stage::Marks;
+  Ranks asked;                      ///< After the first stage, which asks all.
+  std::vector<std::uint64_t> keys;  ///< The tensors whose details are wanted.
+};
+
+struct SampleReply {
+  Id lane = 0;
+  Id series = 0;
+  Moment moment;
+  SampleQuery::Stage stage = SampleQuery::Stage::Marks;
+  Rank rank = 0;
+  std::vector<SampleMark> marks;
+  SamplePtr sample;
+};
+
+/// Nothing more will be asked about this moment, or any before it.
+struct SamplesSettled {
+  Id lane = 0;
+  Id series = 0;
+  Moment moment;
+  ReportPtr report;  ///< For check_replicas to raise.
+};
+
+/// For the group's first rank to print, unless it has had one with this key.
+struct Warning {
+  std::uint64_t key = 0;
+  ReportPtr report;
+};
+
+struct WarningHeard {
+  std::uint64_t key = 0;
+};
+
 struct Farewell {
   StatusPtr status;
 };
@@ -113,6 +161,7 @@ struct FarewellHeard {};
 
 using Message =
     std::variant<MergedVotes, Offer, Accept, Query, Reply, Verdict, Farewell, FarewellHeard,
-                 SubmitValues, ValuesCleared, ReadyToAbort, Connect, NoticeClaim, NoticeGrant>;
+                 SubmitValues, ValuesCleared, ReadyToAbort, Connect, NoticeClaim, NoticeGrant,
+                 SampleTally, SampleQuery, SampleReply, SamplesSettled, Warning, WarningHeard>;
 
 }  // namespace checked_nccl

@@ -31,13 +31,13 @@ struct PendingCall {
   Rank peer = kAnyRank;  ///< For a transfer: the other end, where known.
   Time since{};
   Time timeout = kForever;
-  bool matched = false;    ///< The peers have made their calls, so it is running.
-  bool ruledOut = false;   ///< The votes so far show that it must not run.
-  bool votedDown = false;  ///< The votes of all members show that, which is final.
-  bool broken = false;     ///< The inner backend failed it.
-  bool droppable = false;  ///< A transfer that a leaving rank gives up if it is not paired.
-  bool warning = false;    ///< A finished call whose sites deserve a warning.
-  bool polled = false;     ///< A transfer that the program only polls, and so may do without.
+  bool matched = false;         ///< The peers have made their calls, so it is running.
+  bool ruledOut = false;        ///< The votes so far show that it must not run.
+  bool votedDown = false;       ///< The votes of all members show that, which is final.
+  bool broken = false;          ///< The inner backend failed it.
+  bool droppable = false;       ///< A transfer that a leaving rank gives up if it is not paired.
+  std::optional<Kind> warning;  ///< For an agreed call that deserves one.
+  bool polled = false;          ///< A transfer that the program only polls, and so may do without.
 };
 
 /// A message and the buffer that was paired with it, which do not fit.

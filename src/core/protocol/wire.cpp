@@ -57,6 +57,10 @@ void validate(const Arithmetic& arithmetic) {
 void validate(const Sketch& sketch) {
   require(std::max({sketch.sums.size(), sketch.squares.size(), sketch.words.size()}) <= kColumns);
 }
+void validate(Element element) { require(element <= Element::Int64); }
+void validate(Occasion occasion) { require(occasion <= Occasion::Gradients); }
+void validate(SampleQuery::Stage stage) { require(stage <= SampleQuery::Stage::Details); }
+void validate(const Warning& warning) { require(warning.report != nullptr); }
 void validate(const Verdict& verdict) { require(verdict.report != nullptr); }
 void validate(const Farewell& farewell) { require(farewell.status != nullptr); }
 void validate(const Reply& reply) {

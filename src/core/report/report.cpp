@@ -25,6 +25,8 @@ constexpr auto kKinds = std::to_array<KindInfo>({
     {.kind = Kind::BadValue, .name = "bad_value", .notesDivergence = false},
     {.kind = Kind::InternalError, .name = "internal_error", .urgent = true, .namesCall = false},
     {.kind = Kind::Startup, .name = "startup", .namesCall = false},
+    {.kind = Kind::Divergence, .name = "divergence", .notesDivergence = false},
+    {.kind = Kind::Misuse, .name = "misuse", .notesDivergence = false},
 });
 static_assert(coversEnum(kKinds, &KindInfo::kind), "kKinds needs one row for each Kind, in order");
 
@@ -123,13 +125,16 @@ std::string callName(const std::string& group, std::optional<Seq> seq) {
 
 ReportPtr render(const Finding& finding, std::uint64_t id) {
   const KindInfo& kind = info(finding.kind);
-  const std::string at = kind.namesCall ? " at " + callName(finding.group, finding.seq) : "";
+  const std::string at = finding.ofState  ? cat(" in group \"", finding.group, "\"")
+                         : kind.namesCall ? " at " + callName(finding.group, finding.seq)
+                                          : "";
   const std::string headline =
       cat(kind.name, finding.warning ? " warning" : "", at, ": ", finding.summary);
   const bool urgent = finding.warning || kind.urgent;
   Report report{.id = id,
                 .urgent = urgent,
                 .warning = finding.warning,
+                .ofState = finding.ofState,
                 .text = layOut(finding, headline, true)};
 
   Json history = Json::array();

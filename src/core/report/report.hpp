@@ -13,13 +13,14 @@ namespace checked_nccl {
 
 /// Each kind has a row in `kKinds`, in report.cpp.
 BOOST_DEFINE_FIXED_ENUM_CLASS(Kind, std::uint8_t, Mismatch, Skipped, Callsite, InvalidCall,
-                              RankLost, Deadlock, Timeout, BadValue, InternalError, Startup);
+                              RankLost, Deadlock, Timeout, BadValue, InternalError, Startup,
+                              Divergence, Misuse);
 
 struct KindInfo {
   Kind kind;
   std::string_view name;
   bool urgent = false;          ///< See `Report::urgent`.
-  bool namesCall = true;        ///< The headline says at which call the fault is.
+  bool namesCall = true;        ///< The headline says at which call the fault is, if at any.
   bool notesDivergence = true;  ///< Earlier calls from different lines can explain the fault.
   bool outOfStep = false;       ///< The ranks' calls differ, so their training loops may too.
 };
@@ -53,6 +54,7 @@ struct PastCall {
 struct Finding {
   Kind kind = Kind::Mismatch;
   bool warning = false;
+  bool ofState = false;  ///< It is about what the ranks hold, and not about a call.
   Ranks suspects;
   std::string group;
   std::optional<Seq> seq;  ///< Absent for a send or recv, which has no number.
@@ -85,6 +87,7 @@ struct Report {
   std::uint64_t id = 0;
   bool urgent = false;  ///< The ranks may be killed before they can raise it, so print it at once.
   bool warning = false;
+  bool ofState = false;  ///< It fails a rank's work even if the rank has no call open.
   std::string text;
   std::string json;
 };

@@ -149,12 +149,29 @@ Sketch scanValues(const void* data, std::size_t count, std::uint64_t salt, bool 
 }
 
 template <typename T>
+std::vector<double> widenAll(std::string_view bytes) {
+  std::vector<double> values(bytes.size() / sizeof(T));
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    values[i] = widen(load<T>(reinterpret_cast<const std::byte*>(bytes.data()), i));
+  }
+  return values;
+}
+
+template <typename T>
 void addColumns(std::vector<T>& total, const std::vector<T>& more) {
   total.resize(std::max(total.size(), more.size()));
   std::transform(more.begin(), more.end(), total.begin(), total.begin(), std::plus{});
 }
 
 }  // namespace
+
+std::vector<double> valuesIn(std::string_view bytes, Element element) {
+  constexpr std::array kReaders = {
+      widenAll<Float16>,      widenAll<BFloat16>,     widenAll<float>,
+      widenAll<double>,       widenAll<std::uint8_t>, widenAll<std::int8_t>,
+      widenAll<std::int16_t>, widenAll<std::int32_t>, widenAll<std::int64_t>};
+  return kReaders.at(static_cast<std::size_t>(element))(bytes);
+}
 
 std::uint64_t rowSigns(std::uint64_t salt, std::uint64_t row) {
   // Output number `row` of a SplitMix64 generator, with 2^40 outputs set aside for each salt.

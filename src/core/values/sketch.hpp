@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 namespace checked_nccl {
@@ -22,6 +23,9 @@ enum class Element : std::uint8_t {
   Int32,
   Int64,
 };
+
+/// The elements that lie in `bytes`.
+std::vector<double> valuesIn(std::string_view bytes, Element element);
 
 /// Each list has one entry for each column, or none where it was not taken.
 struct Sketch {

@@ -82,6 +82,7 @@ void Channel::handle(const Event& event) {
       abortPolicy_.noteEnded(id);
     }
   } else if (event.type == Event::Type::LaneFailed) {
+    ownCallFailed_ = ownCallFailed_ || event.report->ofState;
     sequencer_.noteFailure(event.report);
     abortPolicy_.noteFailure(event.report, sequencer_.order().runsAhead());
   } else if (event.type == Event::Type::Connect) {
@@ -164,6 +165,7 @@ Channel::Closed Channel::close(std::optional<Raised> raised, Stack at) {
         }
       }
       drain(lock, raised.has_value());
+      sampling_.beforeLeaving(lock, raised.has_value());
     }
     return leave(lock, raised.has_value());
   });
@@ -179,7 +181,8 @@ void Channel::drain(Lock& lock, bool inError) {
       deadline = monitor().drainDeadline(now);
     }
     const std::optional<CallId> id = lane->firstUnfinished(inError);
-    if ((!id && !lane->owesWarnings()) || (deadline && now >= *deadline)) {
+    const bool warns = lane->owesWarnings() || monitor().node().warnings().pending();
+    if ((!id && !warns) || (deadline && now >= *deadline)) {
       return;
     }
     if (!id) {

@@ -4,6 +4,7 @@
 #include "runtime/channel/gpu_launcher.hpp"
 #include "runtime/channel/indirect_waits.hpp"
 #include "runtime/channel/late_connection.hpp"
+#include "runtime/channel/sampling.hpp"
 
 namespace checked_nccl {
 
@@ -24,6 +25,7 @@ class Channel final : public LaneListener {
   IndirectWaits& indirectWaits() { return indirectWaits_; }
   GpuLauncher& gpu() { return gpu_; }
   LateConnection& connection() { return connection_; }
+  Sampling& sampling() { return sampling_; }
 
   /// Makes a call that `run` carries out on this thread, once the peers have agreed.
   void runBlocking(CallPtr call, FunctionRef<void()> run,
@@ -49,7 +51,7 @@ class Channel final : public LaneListener {
     bool failed = false;
     bool backendBusy = false;  ///< The inner backend still has work that may never end.
     bool aborting = false;     ///< The job will abort it, once the peers are ready for that.
-    ReportPtr unseen;          ///< One of this rank's calls failed, and the program never asked.
+    ReportPtr unseen;          ///< Some of this rank's work failed, and the program never asked.
   };
 
   /// Finishes this rank's share of the calls in flight, and leaves the lane. Given an exception
@@ -81,6 +83,7 @@ class Channel final : public LaneListener {
   GpuLauncher gpu_{sequencer_, queue_};
   AbortPolicy abortPolicy_{monitor(), queue_};
   LateConnection connection_{sequencer_};
+  Sampling sampling_{sequencer_};
   Time backendTimeout_;  ///< Forever once it has been dropped.
   bool timeoutDropped_ = false;
   bool ownCallFailed_ = false;

@@ -125,6 +125,18 @@ void Completions::abortWait(Operation& operation) {
   });
 }
 
+void Completions::noteDropped(const Operation& send, bool wentOn) {
+  if (sequencer_.monitor().inherited()) {
+    return;
+  }
+  sequencer_.monitor().runInBackground([&](Lock&) {
+    if (sequencer_.sound() && send.stage() <= (wentOn ? Stage::Posted : Stage::Launched)) {
+      sequencer_.monitor().node().warnOfDroppedSend(*sequencer_.lane(), send.callId(),
+                                                    monotonicNow());
+    }
+  });
+}
+
 void Completions::awaitOwnCalls() {
   const auto own = [](const auto& entry) {
     return !entry.first.transfer && entry.second.operation->thread() == threadId();

@@ -35,6 +35,10 @@ class Completions {
   bool wait(Operation& operation, std::optional<Time> limit = std::nullopt);
   void abortWait(Operation& operation);
 
+  /// The program has dropped the Work of a send, and never waited for it. Unless it `wentOn` to
+  /// another call first, it cannot have learnt that the message has arrived.
+  void noteDropped(const Operation& send, bool wentOn);
+
   /// Waits for the collectives that this thread has made and not waited for.
   void awaitOwnCalls();
 

@@ -14,10 +14,11 @@ inline std::string logText(const CallId& id) {
 }
 
 inline std::string logText(const Message& message) {
-  constexpr std::array kNames = {"MergedVotes",  "Offer",         "Accept",       "Query",
-                                 "Reply",        "Verdict",       "Farewell",     "FarewellHeard",
-                                 "SubmitValues", "ValuesCleared", "ReadyToAbort", "Connect",
-                                 "NoticeClaim",  "NoticeGrant"};
+  constexpr std::array kNames = {"MergedVotes",  "Offer",          "Accept",       "Query",
+                                 "Reply",        "Verdict",        "Farewell",     "FarewellHeard",
+                                 "SubmitValues", "ValuesCleared",  "ReadyToAbort", "Connect",
+                                 "NoticeClaim",  "NoticeGrant",    "SampleTally",  "SampleQuery",
+                                 "SampleReply",  "SamplesSettled", "Warning",      "WarningHeard"};
   static_assert(kNames.size() == std::variant_size_v<Message>);
   const auto subject = [](const auto& content) -> std::string {
     if constexpr (requires { content.votes; }) {

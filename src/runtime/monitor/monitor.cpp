@@ -45,7 +45,7 @@ void Lock::wait(std::condition_variable& changed, Time limit) {
 Monitor::Monitor(Rank self, Settings settings)
     : settings_(std::move(settings)),
       generation_(forkGeneration()),
-      node_(*this, self, {settings_.sites, settings_.stall}),
+      node_(*this, self, {settings_.sites, settings_.stall, settings_.replicas}),
       network_(self, hostIdentity(networkIdentity(), settings_.hostLabel), kTick, handlers()) {}
 
 bool Monitor::inherited() const { return generation_ != forkGeneration(); }

@@ -21,7 +21,7 @@ namespace checked_nccl {
 namespace {
 
 constexpr std::string_view kPrefix = "CHECKED_NCCL";
-constexpr std::array<std::string_view, 3> kSiteNames = {"off", "warn", "error"};
+constexpr std::array<std::string_view, 3> kSeverityNames = {"off", "warn", "error"};
 constexpr std::array<std::string_view, 3> kLaunchNames = {"defer", "gate", "watch"};
 
 std::string lowered(const std::string& text) {
@@ -174,7 +174,9 @@ Settings Settings::parse(const std::map<std::string, std::string>& environment) 
   settings.enabled = reader.boolean("CHECKED_NCCL");
   settings.reportDir = reader.text("CHECKED_NCCL_REPORT_DIR");
   settings.sites =
-      reader.choice<SitePolicy>("CHECKED_NCCL_CALLSITES", kSiteNames).value_or(settings.sites);
+      reader.choice<SitePolicy>("CHECKED_NCCL_CALLSITES", kSeverityNames).value_or(settings.sites);
+  settings.replicas = reader.choice<ReplicaPolicy>("CHECKED_NCCL_REPLICAS", kSeverityNames)
+                          .value_or(settings.replicas);
   settings.launch = reader.choice<LaunchPolicy>("CHECKED_NCCL_LAUNCH", kLaunchNames);
   settings.stall = reader.duration("CHECKED_NCCL_STALL_S", settings.stall, false);
   settings.exitAfter = reader.duration("CHECKED_NCCL_EXIT_S", settings.exitAfter, true);
@@ -227,7 +229,8 @@ MeetingRequest Settings::meetingOf(const Ranks& members, Rank self, Time timeout
       {"CHECKED_NCCL_VALUES", checks.empty() ? "0" : join(checks, ",")},
       {"CHECKED_NCCL_VALUES_EVERY", cat(values.every)},
       {"CHECKED_NCCL", enabled == false ? "0" : "1 or unset"},
-      {"CHECKED_NCCL_CALLSITES", std::string(kSiteNames.at(static_cast<std::size_t>(sites)))},
+      {"CHECKED_NCCL_CALLSITES", std::string(kSeverityNames.at(static_cast<std::size_t>(sites)))},
+      {"CHECKED_NCCL_REPLICAS", std::string(kSeverityNames.at(static_cast<std::size_t>(replicas)))},
       {"CHECKED_NCCL_LAUNCH",
        launch ? std::string(kLaunchNames.at(static_cast<std::size_t>(*launch))) : "unset"}};
   return {members,

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/call/vote.hpp"
+#include "core/replicas/sample.hpp"
 #include "core/values/summary.hpp"
 #include "transport/rendezvous.hpp"
 
@@ -25,6 +26,7 @@ struct Settings {
   bool traceAtExit = false;
   bool debug = false;
   ValueChecks values;
+  ReplicaPolicy replicas = ReplicaPolicy::Warn;
   std::string hostLabel;
   InterfaceSettings interfaces;
   std::vector<std::string> warnings;

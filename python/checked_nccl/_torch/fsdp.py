@@ -1,0 +1,57 @@
+"""Names the module that FSDP is communicating for, which it tells nobody."""
+
+import collections
+import sys
+import traceback
+import weakref
+from typing import Any
+
+_WRAPPERS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod")
+
+_names: "weakref.WeakKeyDictionary[Any, dict[tuple[int, object], tuple[str, str]]]"
+_names = weakref.WeakKeyDictionary()
+_uses: collections.Counter[tuple[int, str]] = collections.Counter()
+
+
+def _name(group: int, path: list[str], modules: Any) -> tuple[str, str]:
+    """Models may have the same paths, so those of one group are numbered as it meets them."""
+    name = ".".join(part for part in path if part not in _WRAPPERS) or "(root)"
+    _uses[group, name] += 1
+    number = f"#{_uses[group, name]}" if _uses[group, name] > 1 else ""
+    return name + number, ", ".join(type(module).__name__ for module in modules)
+
+
+def _of_fsdp2(group: int, unit: Any) -> tuple[str, str]:
+    known = _names.setdefault(unit, {})
+    key = (group, unit._module_fqn)  # It has none before the root's first forward pass.
+    if key not in known:
+        known[key] = _name(group, (unit._module_fqn or "").split("."), unit.modules)
+    return known[key]
+
+
+def _of_fsdp1(group: int, handle: Any, state: Any) -> tuple[str, str]:
+    known = _names.setdefault(handle, {})
+    if (group, None) not in known:
+        flat, names = handle.flat_param, state._exec_order_data.param_to_fqn
+        tensors = [flat] if flat in names else flat._params or ()
+        paths = [name.split(".")[:-1] for tensor in tensors for name in names.get(tensor, ())]
+        # Those are from the root, and the handle's own are from its module.
+        inside = flat._fqns[0].split(".")[:-1]
+        depth = sum(part not in _WRAPPERS for part in inside)
+        path = paths[0][: len(paths[0]) - depth] if paths else []
+        known[group, None] = _name(group, path, [handle._fully_sharded_module])
+    return known[group, None]
+
+
+def module(group: int) -> tuple[str, str]:
+    """The name and the classes, for a call that the calling thread makes in this group."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        file = frame.f_code.co_filename
+        try:
+            if file.endswith("_fsdp_param_group.py") and "self" in frame.f_code.co_varnames:
+                return _of_fsdp2(group, frame.f_locals["self"])
+            if file.endswith("fsdp/_runtime_utils.py") and frame.f_locals["handle"] is not None:
+                return _of_fsdp1(group, frame.f_locals["handle"], frame.f_locals["state"])
+        except (AttributeError, KeyError, TypeError):
+            continue
+    return "", ""

@@ -1,0 +1,163 @@
+"""Finds the parameters of which several ranks should hold the same copy."""
+
+import contextlib
+import gc
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from checked_nccl import _C
+from checked_nccl._torch import groups
+
+Replica = tuple[str, torch.Tensor, int | None]
+"""A name, a tensor, and its place in the model; or no place, if DDP did not wrap it."""
+
+_roots: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
+"""The outermost modules of the DTensors that have been looked for."""
+
+
+class Replicated:
+    """A model, or a part of one, and the group that it is replicated over."""
+
+    forwards: int | None = None
+    in_backward = False
+
+    def __init__(self, backend: Any, subject: str, tensors: Sequence[torch.Tensor]) -> None:
+        shapes = str([(tensor.dtype, tensor.numel()) for tensor in tensors])
+        self.watch = _C.ReplicaWatch(backend, subject, shapes, isinstance(self, UnderDdp))
+
+    def holds_any(self, ids: set[int]) -> bool:
+        raise NotImplementedError
+
+    def replicas(self, trained: set[int]) -> list[Replica]:
+        """`trained` has the ids of its optimizers' parameters."""
+        raise NotImplementedError
+
+    def is_local(self) -> bool:
+        """Whether the step that was just made used this rank's own gradients on purpose."""
+        return False
+
+
+def ddp_parameters(ddp: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, tensor in ddp.module.named_parameters():
+        if name not in ddp.parameters_to_ignore and not getattr(tensor, "_ddp_ignored", False):
+            yield name, tensor
+
+
+class UnderDdp(Replicated):
+    made = 0
+    _all: "weakref.WeakValueDictionary[int, UnderDdp]" = weakref.WeakValueDictionary()
+
+    @classmethod
+    def living(cls) -> "list[UnderDdp]":
+        return [model for ref in cls._all.valuerefs() if (model := ref()) is not None]
+
+    def __init__(self, ddp: Any, backend: Any, name: str) -> None:
+        super().__init__(backend, f"DDP model {name}", ddp._module_parameters)
+        self.ddp = weakref.ref(ddp)
+        # A compiled reducer runs the model with none of the wrapper's hooks.
+        self.forwards = None if getattr(ddp, "_use_python_reducer", False) else 0
+        self.in_no_sync = False
+        UnderDdp._all[id(self)] = self
+        UnderDdp.made += 1
+
+    def note_forward(self, *, in_no_sync: bool) -> None:
+        self.in_no_sync, self.in_backward = in_no_sync, False
+        self.forwards = None if self.forwards is None else self.forwards + 1
+
+    def begin_pass(self) -> None:
+        self.in_backward = True
+        self.watch.begin_pass()
+
+    def end_pass(self, look: Callable[[], tuple[list[Replica], dict[str, str]]]) -> None:
+        self.in_backward = False
+        self.watch.end_pass(not self.in_no_sync, look)
+
+    def holds_any(self, ids: set[int]) -> bool:
+        ddp = self.ddp()
+        return ddp is not None and any(id(tensor) in ids for _, tensor in ddp_parameters(ddp))
+
+    def replicas(self, trained: set[int]) -> list[Replica]:
+        if (ddp := self.ddp()) is None:
+            return []
+        places = {id(tensor): place for place, tensor in enumerate(ddp._module_parameters)}
+        return [
+            (name, tensor, places.get(id(tensor)))
+            for name, tensor in ddp_parameters(ddp)
+            if id(tensor) in places or (id(tensor) in trained and tensor.requires_grad)
+        ]
+
+    def is_local(self) -> bool:
+        ddp = self.ddp()
+        if ddp is None or self.in_no_sync or not ddp.require_backward_grad_sync:
+            return True
+        hooks = (getattr(hook, "__name__", "") for hook, _ in getattr(ddp, "_comm_hooks", ()))
+        return bool(ddp._join_config.enable) or "post_localSGD_hook" in hooks
+
+
+class OnMesh(Replicated):
+    def __init__(self, backend: Any, subject: str, named: list[tuple[str, Any]]) -> None:
+        super().__init__(backend, subject, [tensor for _, tensor in named])
+        self.named = named
+
+    def holds_any(self, ids: set[int]) -> bool:
+        return any(id(tensor) in ids for _, tensor in self.named)
+
+    def replicas(self, trained: set[int]) -> list[Replica]:
+        return [(name, own._local_tensor, place) for place, (name, own) in enumerate(self.named)]
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def by_replicating_group(tensors: Sequence[Any]) -> dict[dist.ProcessGroup, list[int]]:
+    """The places of the DTensors that each dimension of a mesh replicates."""
+    places: dict[dist.ProcessGroup, list[int]] = {}
+    for place, tensor in enumerate(tensors):
+        if not is_dtensor(tensor) or any(each.is_partial() for each in tensor.placements):
+            continue
+        mesh = tensor.device_mesh
+        for dim, placement in enumerate(tensor.placements):
+            if placement.is_replicate() and mesh.size(dim) > 1 and mesh.get_coordinate():
+                with contextlib.suppress(RuntimeError, AssertionError):  # It has no groups.
+                    places.setdefault(mesh.get_group(dim), []).append(place)
+    return places
+
+
+def _root_of(tensor: torch.Tensor) -> torch.nn.Module | None:
+    """A parameter does not know its module, so the first of a model is sought among all objects."""
+
+    def owners(modules: Any) -> list[torch.nn.Module]:
+        return [m for m in modules if any(own is tensor for own in m.parameters())]
+
+    if known := owners(_roots):
+        return known[0]
+    modules = [m for m in gc.get_objects() if issubclass(type(m), torch.nn.Module)]
+    modules = [m for m in modules if "_modules" in vars(m)]
+    inner = {id(child) for module in modules for child in module._modules.values()}
+    found = owners(module for module in modules if id(module) not in inner)
+    _roots.update(found[:1])
+    return found[0] if found else None
+
+
+def on_meshes(tensors: list[Any]) -> list[OnMesh]:
+    """For the parameters of one optimizer."""
+    models = []
+    for group, places in by_replicating_group(tensors).items():
+        first = tensors[places[0]]
+        backend = groups.checked_backend(group, torch.device(first.device_mesh.device_type))
+        if backend is not None and backend.channel.job.compares_replicas():
+            root = _root_of(first)
+            names = {id(own): name for name, own in root.named_parameters()} if root is not None else {}
+            named = [
+                (names.get(id(tensors[place]), f"the optimizer's parameter {place}"), tensors[place])
+                for place in places
+            ]
+            kind = type(root).__name__.removeprefix("FSDP") if root is not None else ""
+            models.append(OnMesh(backend, f"DTensor model {kind}".strip(), named))
+    return models

@@ -1,0 +1,48 @@
+// Calls that torch accepts, and that are nearly always a mistake.
+
+#include "core/diagnosis/diagnosis.hpp"
+
+namespace checked_nccl {
+
+std::optional<Diagnosis> diagnoseSharedSlots(const Evidence& evidence) {
+  Finding finding = evidence.finding(Kind::Misuse);
+  CallPtr first;
+  for (const Rank member : evidence.lane.members) {
+    const CallPtr call = evidence.snapshot.call(member, evidence.lane.id, evidence.seq());
+    if (call && call->form.sharedSlots) {
+      finding.suspects.push_back(member);
+      addRow(finding.rows, {.ranks = {member}, .call = call});
+      first = first ? first : call;
+    }
+  }
+  if (!first || !first->form.sharedSlots) {
+    return std::nullopt;
+  }
+  finding.warning = true;
+  finding.suspects = sorted(std::move(finding.suspects));
+  finding.summary = cat("the output tensors of ", info(first->op).name, " share memory on ",
+                        rankList(finding.suspects));
+  if (finding.suspects.size() == evidence.lane.members.size()) {
+    finding.suspects.clear();
+  }
+  finding.note("slots_overlap"_code, "entries ", first->form.sharedSlots->first, " and ",
+               first->form.sharedSlots->second,
+               " of the list overlap, so one rank's data overwrites another's");
+  finding.help("own_slots"_code,
+               "Make a tensor for each rank: [torch.empty_like(x) for _ in range(world_size)]. "
+               "[tensor] * world_size repeats the same one.");
+  return Diagnosis{.finding = std::move(finding)};
+}
+
+Finding describeDroppedSend(Rank sender, const CallPtr& call) {
+  Finding finding{.kind = Kind::Misuse, .warning = true, .suspects = {sender}};
+  finding.summary = cat("rank ", sender, " dropped the handle of an isend that had not ended");
+  finding.rows = {{.ranks = {sender}, .call = call}};
+  finding.help("keep_the_handle"_code,
+               "Keep what isend returns, and call its wait(). Plain Gloo gives up a message whose "
+               "handle is dropped, so the recv fails or hangs.");
+  finding.outcome = "The checker still sends the message, and the job goes on.";
+  return finding;
+}
+
+}  // namespace checked_nccl
