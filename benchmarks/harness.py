@@ -49,6 +49,7 @@ def on_ranks(
     ranks: int = 2,
     hosts: int = 1,
     world: str = "gloo",
+    limit_s: float = LIMIT_S,
     **settings: str,
 ) -> Result:
     """Return what rank 0 does. The default group, on `world`, serves to keep them in step."""
@@ -67,7 +68,7 @@ def on_ranks(
             stack.callback(process.kill)
             stack.callback(process.join, 10)
         # A rank ends only after the last barrier, unless it has failed.
-        wait([reader, *ends], LIMIT_S)
+        wait([reader, *ends], limit_s)
         if reader.poll(1):
             result: Result = reader.recv()
             return result

@@ -7,11 +7,13 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/view_as_real.h>
+#include <ATen/ops/zeros.h>
 
 #include <bit>
 
 #include "c10d/tensor_sketch.hpp"
 #include "core/base/hash.hpp"
+#include "core/replicas/column_sums.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -35,10 +37,27 @@ at::Tensor stretch(const at::Tensor& tensor, std::int64_t begin, std::int64_t co
   return stretch(rows, begin - first * row, count);
 }
 
-void accumulate(at::Tensor& total, const at::Tensor& rows, at::ScalarType type) {
-  const at::Tensor sums = rows.sum(0, false, type);
-  total = total.defined() ? total.add_(sums) : sums;
-}
+struct ColumnSums {
+  void add(const at::Tensor& rows, at::ScalarType word, std::optional<Element> element) {
+    const at::ScalarType wide = element == Element::Float64 ? at::kDouble : at::kFloat;
+    if (rows.is_cpu()) {  // ATen would take five times as long.
+      words = words.defined() ? words : at::zeros({kPrintColumns}, word);
+      values = values.defined() || !element ? values : at::zeros({kPrintColumns}, wide);
+      addToColumnSums(
+          {rows.const_data_ptr(), static_cast<std::size_t>(rows.size(0)), rows.itemsize(), element},
+          words.data_ptr(), element ? values.data_ptr() : nullptr);
+      return;
+    }
+    const auto plus = [](const at::Tensor& total, const at::Tensor& more) {
+      return total.defined() ? total.add_(more) : more;
+    };
+    words = plus(words, rows.view(word).sum(0, false, word));
+    values = element ? plus(values, rows.sum(0, false, wide)) : values;
+  }
+
+  at::Tensor words;
+  at::Tensor values;
+};
 
 }  // namespace
 
@@ -58,28 +77,22 @@ void warnOfLostSample(Rank rank, const std::string& subject, const std::exceptio
 
 void TensorPrints::add(const at::Tensor& tensor, TensorPrint print, bool values) {
   constexpr std::array kWords = {at::kByte, at::kShort, at::kInt, at::kLong};
-  constexpr std::int64_t kRowsInCache = 1 << 10;
   constexpr std::int64_t kRowsInCopy = 1 << 11;
   const PlainOps plain;
   at::Tensor own = tensor.resolve_conj().resolve_neg();
   own = own.is_complex() ? at::view_as_real(own) : own;
-  const at::ScalarType type = own.scalar_type();
   const at::ScalarType word = kWords.at(static_cast<std::size_t>(std::countr_zero(own.itemsize())));
-  print.element = values ? elementOf(type) : std::nullopt;
+  print.element = values ? elementOf(own.scalar_type()) : std::nullopt;
   const std::int64_t rows = std::max<std::int64_t>(own.numel() / kPrintColumns - 1, 0);
   // A GPU widens floats as it sums them. Other types, and other layouts, are copied first.
-  const bool inPlace = own.is_contiguous() && (!print.element || own.is_floating_point());
-  const std::int64_t most = own.is_cpu() ? kRowsInCache : inPlace ? rows : kRowsInCopy;
-  at::Tensor wordSums;
-  at::Tensor valueSums;
+  const bool inPlace =
+      own.is_contiguous() && (own.is_cpu() || !print.element || own.is_floating_point());
+  const std::int64_t most = inPlace ? rows : kRowsInCopy;
+  ColumnSums sums;
   for (std::int64_t row = 0; row < rows; row += most) {
     const std::int64_t count = std::min(most, rows - row);
-    const at::Tensor block =
-        stretch(own, row * kPrintColumns, count * kPrintColumns).view({count, kPrintColumns});
-    accumulate(wordSums, block.view(word), word);
-    if (print.element) {
-      accumulate(valueSums, block, type == at::kDouble ? at::kDouble : at::kFloat);
-    }
+    sums.add(stretch(own, row * kPrintColumns, count * kPrintColumns).view({count, kPrintColumns}),
+             word, print.element);
   }
   const std::int64_t rest = own.numel() - rows * kPrintColumns;
   const at::Tensor last = stretch(own, rows * kPrintColumns, rest).as_strided({rest}, {1});
@@ -91,7 +104,7 @@ void TensorPrints::add(const at::Tensor& tensor, TensorPrint print, bool values)
   const auto keep = [&](const at::Tensor& part) {
     return part.defined() ? batch.parts.emplace_back(part.view(at::kByte)).nbytes() : 0;
   };
-  batch.extents.push_back({keep(wordSums), keep(valueSums), keep(last)});
+  batch.extents.push_back({keep(sums.words), keep(sums.values), keep(last)});
   sample_.tensors.push_back(std::move(print));
 }
 

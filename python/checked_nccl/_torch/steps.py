@@ -2,8 +2,10 @@
 
 import functools
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -86,24 +88,38 @@ def look_at(model: Replicated) -> tuple[list[Replica], dict[str, str]]:
     return model.replicas(trained), settings
 
 
-def _stepped(optimizer: Optimizer) -> _Known | None:
-    """Nothing for a step inside a backward pass or another step, where replicas may differ."""
-    if torch._C._current_graph_task_id() != -1 or not (known := _relate(optimizer)).models:
-        return None
-    step = sys._getframe(2)
-    nested = any(frame.f_code is step.f_code for frame, _ in traceback.walk_stack(step.f_back))
-    return None if nested or any(model.in_backward for model in known.models) else known
+class _Outermost(threading.local):
+    """The step that this thread is in. Inside it, replicas may differ, as they do under ZeRO."""
+
+    frame = 0
+    known: _Known | None = None
+
+    def encloses(self, step: FrameType) -> bool:
+        """A step that has raised is never seen to end, so the stack decides."""
+        outer = traceback.walk_stack(step.f_back) if self.known else ()
+        return any(id(frame) == self.frame and frame.f_code is step.f_code for frame, _ in outer)
+
+
+_outermost = _Outermost()
 
 
 def _before_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
-    if not torch.compiler.is_compiling() and (known := _stepped(optimizer)):
-        rates = [lr for group in optimizer.param_groups if isinstance(lr := group.get("lr"), float)]
-        for model in known.models:
-            model.watch.before_step(known.key, rates, functools.partial(look_at, model))
+    if torch.compiler.is_compiling() or torch._C._current_graph_task_id() != -1:
+        return
+    known, step = _relate(optimizer), sys._getframe(1)
+    if not known.models or _outermost.encloses(step) or any(m.in_backward for m in known.models):
+        return
+    _outermost.frame, _outermost.known = id(step), known
+    rates = [lr for group in optimizer.param_groups if isinstance(lr := group.get("lr"), float)]
+    for model in known.models:
+        model.watch.before_step(known.key, rates, functools.partial(look_at, model))
 
 
-def _after_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
-    if not torch.compiler.is_compiling() and (known := _stepped(optimizer)):
+def _after_step(_optimizer: Optimizer, _args: object, _kwargs: object) -> None:
+    if torch.compiler.is_compiling():
+        return
+    if (known := _outermost.known) and _outermost.frame == id(sys._getframe(1)):
+        _outermost.known = None
         for model in known.models:
             model.watch.after_step(known.key, model.forwards, model.is_local())
 

@@ -3,39 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cstring>
 #include <functional>
 #include <limits>
 
 #include "core/base/hash.hpp"
+#include "core/values/elements.hpp"
 #include "core/values/summary.hpp"
 
 namespace checked_nccl {
 namespace {
-
-enum class BFloat16 : std::uint16_t {};
-enum class Float16 : std::uint16_t {};
-
-template <typename T>
-double widen(T value) {
-  return static_cast<double>(value);
-}
-
-double widen(BFloat16 value) {
-  return std::bit_cast<float>(static_cast<std::uint32_t>(value) << 16U);
-}
-
-/// Without branches, and without subnormal floats, which a thread can be set to flush.
-[[gnu::always_inline]] inline double widen(Float16 value) {
-  const auto bits = static_cast<std::int32_t>(value);
-  const std::int32_t magnitude = bits & 0x7FFF;
-  const std::int32_t special = (0x7BFF - magnitude) >> 31;
-  const std::int32_t subnormal = (magnitude - 0x400) >> 31;
-  const std::int32_t normal = ((magnitude << 13) + (112 << 23)) | (special & 0x7F800000);
-  const auto small = std::bit_cast<std::int32_t>(static_cast<float>(magnitude) * 0x1p-24F);
-  return std::bit_cast<float>((small & subnormal) | (normal & ~subnormal) |
-                              ((bits & 0x8000) << 16));
-}
 
 constexpr auto kSignShifts = [] {
   std::array<std::uint64_t, kColumns> shifts{};
@@ -48,13 +24,6 @@ constexpr auto kSignShifts = [] {
 /// Odd, so that no change of a word is lost in the product.
 constexpr std::uint32_t weightOf(std::uint64_t signs) {
   return static_cast<std::uint32_t>(signs) | 1U;
-}
-
-template <typename T>
-T load(const std::byte* row, std::size_t column) {
-  T value;
-  std::memcpy(&value, row + column * sizeof(T), sizeof(T));
-  return value;
 }
 
 template <typename T>
@@ -149,15 +118,6 @@ Sketch scanValues(const void* data, std::size_t count, std::uint64_t salt, bool 
 }
 
 template <typename T>
-std::vector<double> widenAll(std::string_view bytes) {
-  std::vector<double> values(bytes.size() / sizeof(T));
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    values[i] = widen(load<T>(reinterpret_cast<const std::byte*>(bytes.data()), i));
-  }
-  return values;
-}
-
-template <typename T>
 void addColumns(std::vector<T>& total, const std::vector<T>& more) {
   total.resize(std::max(total.size(), more.size()));
   std::transform(more.begin(), more.end(), total.begin(), total.begin(), std::plus{});
@@ -166,11 +126,13 @@ void addColumns(std::vector<T>& total, const std::vector<T>& more) {
 }  // namespace
 
 std::vector<double> valuesIn(std::string_view bytes, Element element) {
-  constexpr std::array kReaders = {
-      widenAll<Float16>,      widenAll<BFloat16>,     widenAll<float>,
-      widenAll<double>,       widenAll<std::uint8_t>, widenAll<std::int8_t>,
-      widenAll<std::int16_t>, widenAll<std::int32_t>, widenAll<std::int64_t>};
-  return kReaders.at(static_cast<std::size_t>(element))(bytes);
+  return withTypeOf(element, [&]<typename T>(T) {
+    std::vector<double> values(bytes.size() / sizeof(T));
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      values[i] = widen(load<T>(reinterpret_cast<const std::byte*>(bytes.data()), i));
+    }
+    return values;
+  });
 }
 
 std::uint64_t rowSigns(std::uint64_t salt, std::uint64_t row) {
@@ -187,13 +149,9 @@ std::uint32_t rowWeight(std::uint64_t salt, std::uint64_t row) {
 
 void Sketch::addValues(const void* data, std::size_t count, Element element, std::uint64_t salt,
                        bool withWords) {
-  constexpr std::array kScans = {
-      scanValues<Float16, std::uint16_t>,      scanValues<BFloat16, std::uint16_t>,
-      scanValues<float, std::uint32_t>,        scanValues<double, std::uint64_t>,
-      scanValues<std::uint8_t, std::uint8_t>,  scanValues<std::int8_t, std::uint8_t>,
-      scanValues<std::int16_t, std::uint16_t>, scanValues<std::int32_t, std::uint32_t>,
-      scanValues<std::int64_t, std::uint64_t>};
-  add(kScans.at(static_cast<std::size_t>(element))(data, count, salt, withWords));
+  add(withTypeOf(element, [&]<typename T>(T) {
+    return scanValues<T, WordOf<T>>(data, count, salt, withWords);
+  }));
   rows += (count + kColumns - 1) / kColumns;
 }
 
