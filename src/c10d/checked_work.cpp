@@ -176,8 +176,7 @@ WorkPtr InnerOperation::launched() const {
 }
 
 CheckedWork::~CheckedWork() {
-  if (mustBeKept_ && !operation_->ended() && operation_->future().empty() &&
-      operation_->resultFuture().empty()) {
+  if (mustBeKept_ && !operation_->ended() && operation_->future().empty()) {
     const bool wentOn = operation_->thread() != threadId() || callsOfThread != madeAt_;
     interpreter().unlocked([&] { channel_->cpu().noteDropped(*operation_, wentOn); });
   }

@@ -29,6 +29,7 @@ def combinations():
         modes = {
             "training": ["named", "builtin"],
             "causes": ["two-hosts"],
+            "silent": ["two-hosts"],
             "fidelity": ["two-hosts", "builtin"],
         }.get(case["stage"], ["named", "two-hosts", "builtin-gate"])
         if "kind" not in case and case["stage"] not in ("values", "fidelity"):
@@ -46,7 +47,9 @@ def grade(job, case, on_gpu=False):
         job.assert_clean()
         return
     expected = (case.get("suspects"), case.get("mentions", ()), case.get("told", ()))
-    text = job.report(case["kind"], *expected, besides=case.get("recovers"))["text"]
+    report = job.report(case["kind"], *expected, besides=case.get("recovers"))
+    text = report["text"]
+    assert report["severity"] == case.get("severity", report["severity"])
     assert [word for word in case.get("avoids", ()) if word in text] == [], text
     gone = [*stuck, *case.get("dies", [])]
     # A rank that is blocked behind its GPU cannot be given the error, and is ended.

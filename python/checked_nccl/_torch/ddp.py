@@ -148,10 +148,10 @@ def _model_for(ddp: Any) -> Model | None:
     return model
 
 
-def construct(original: Original, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
-    """The ranks wrap their models together and in one order, which a copy of one need not keep."""
+def set_up(original: Original, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
+    """The ranks wrap their models together and in one order. A copy may be one rank's own."""
     original(ddp, *args, **kwargs)
-    model = _model_for(ddp)
+    model = _model_for(ddp) if sys._getframe(2).f_code.co_name == "__init__" else None
     if model and model.channel.job.compares_replicas() and hasattr(ddp, "_module_parameters"):
         backend = groups.checked_backend(ddp.process_group, ddp.device)
         model.replicas = replicas.UnderDdp(ddp, backend, model.name)

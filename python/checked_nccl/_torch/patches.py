@@ -98,7 +98,7 @@ PATCHES: dict[Occasion, list[Patch]] = {
         ),
         Patch(f"{_PARALLEL}.DistributedDataParallel._pre_forward", "ddp.pre_forward", _NO_STEPS),
         Patch(f"{_PARALLEL}.DistributedDataParallel._post_forward", "ddp.post_forward", _NO_STEPS),
-        Patch(f"{_PARALLEL}.DistributedDataParallel.__init__", "ddp.construct", _NO_DRIFT),
+        Patch(f"{_PARALLEL}.DistributedDataParallel._ddp_init_helper", "ddp.set_up", _NO_DRIFT),
         Patch(
             "torch.optim.optimizer.register_optimizer_step_pre_hook",
             "steps.watch_beginnings",
