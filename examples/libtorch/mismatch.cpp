@@ -1,4 +1,5 @@
-// Three ranks, here threads, sum a tensor twice. The second time, rank 2 passes another shape.
+// Three ranks, here threads, compare their weights and sum a tensor twice. The second time, rank 2
+// passes another shape.
 
 #include <ATen/ops/ones.h>
 
@@ -51,19 +52,31 @@ std::int64_t countRanks(c10d::Backend& group, std::int64_t size) {
   return tensors[0][0].item<std::int64_t>();
 }
 
-/// Returns whether the rank got the right sum, and then the right report.
+/// Returns whether weights that differ on rank 1 are found.
+bool findsDrift(c10d::Backend& group) {
+  checked_nccl::checkReplicas(group, {at::ones({3})});
+  try {
+    checked_nccl::checkReplicas(group,
+                                {{"weight", at::ones({3}).mul(group.getRank() == 1 ? 2 : 1)}});
+  } catch (const checked_nccl::CollectiveError& error) {
+    return error.kind() == "divergence" && error.suspects() == std::vector{1};
+  }
+  return false;
+}
+
+/// Returns whether the rank got the right sum, and the right reports.
 bool runRank(const c10::intrusive_ptr<c10d::Store>& store, int rank) {
   const auto group = checked_nccl::check(c10::make_intrusive<StoreBackend>(store, rank), store);
   const auto values = checked_nccl::Scope::checkValues();
   const auto label = checked_nccl::Scope::label("count");
-  const bool summed = countRanks(*group, 4) == kRanks;
+  const bool sound = findsDrift(*group) && countRanks(*group, 4) == kRanks;
   try {
     countRanks(*group, rank == 2 ? 1 : 4);
   } catch (const checked_nccl::CollectiveError& error) {
     if (rank == 0) {
       std::cout << error.what() << '\n';
     }
-    return summed && error.kind() == "mismatch" && error.suspects() == std::vector{2};
+    return sound && error.kind() == "mismatch" && error.suspects() == std::vector{2};
   }
   return false;
 }

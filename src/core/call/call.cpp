@@ -252,11 +252,10 @@ Field difference(const Call& a, const Call& b) {
   if (a.marks.label != b.marks.label && !a.marks.anyLabel && !b.marks.anyLabel) {
     return Field::Label;
   }
-  // A module stands for the shape of FSDP's flat tensors, so a flat one of no module fits any.
   const auto shaped = [](const Call& call) {
-    return !call.purpose.module.empty() || !isFlat(call.tensors);
+    return !moduleOf(call).empty() || !isFlat(call.tensors);
   };
-  if (a.purpose.module != b.purpose.module && shaped(a) && shaped(b)) {
+  if (moduleOf(a) != moduleOf(b) && shaped(a) && shaped(b)) {
     return Field::Module;
   }
   if (a.form.perRank != b.form.perRank) {

@@ -206,6 +206,11 @@ inline constexpr const char* kSameOrder = "Every rank must make the same calls i
 /// Whether all the call's tensors have one dimension. Those fit any shape of their size.
 bool isFlat(const TensorSpecs& tensors);
 
+/// FSDP's tensors are flat, and their module stands for their shape. Empty for any other call.
+inline std::string_view moduleOf(const Call& call) {
+  return isFlat(call.tensors) ? call.purpose.module : std::string_view();
+}
+
 /// The first difference that can change the result of a collective. Devices are not compared:
 /// calls meet in one lane only if their devices can work together.
 Field difference(const Call& a, const Call& b);

@@ -19,7 +19,7 @@ void addTensor(Hasher& hasher, const TensorSpec& tensor) {
   }
 }
 
-std::uint64_t shapesDigest(const TensorSpecs& tensors, const std::string& module) {
+std::uint64_t shapesDigest(const TensorSpecs& tensors, std::string_view module) {
   if (!module.empty()) {
     return hashOf(module);
   }
@@ -64,7 +64,7 @@ Vote voteFor(const Call& call, std::size_t index) {
     addTensor(fields, tensor);
   }
   Vote vote{.fields = fields.finish(),
-            .shapes = shapesDigest(call.tensors, call.purpose.module),
+            .shapes = shapesDigest(call.tensors, moduleOf(call)),
             .site = call.site->key,
             .stack = call.site->whole,
             .lowSite = call.site->hash,

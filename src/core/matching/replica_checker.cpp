@@ -113,8 +113,11 @@ void ReplicaChecker::add(Id id, Rank from, const Tally& tally) {
   if (series.ended || series.over) {
     return;
   }
-  series.inputs[from].push_back(tally);
-  keepLatest(series.inputs[from], kMostOpenSamples);
+  std::deque<Tally>& input = series.inputs[from];
+  if (input.empty() || input.back().moment != kLastMoment) {
+    input.push_back(tally);
+    keepLatest(input, kMostOpenSamples);
+  }
   while (const std::optional<Tally> merged = series.ended ? std::nullopt : nextTally(series)) {
     series.ended = merged->moment == kLastMoment;
     if (parent_) {

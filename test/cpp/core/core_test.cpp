@@ -35,6 +35,7 @@ Call randomCall(std::mt19937& random) {
   call.reduction.name = rarely() ? "MAX" : "SUM";
   call.marks.label = rarely() ? "loss" : "";
   call.marks.anyLabel = rarely();
+  call.purpose.module = rarely() ? "layers.0" : rarely() ? "layers.1" : "";
   call.form.perRank = rarely();
   call.peer = rarely() ? 1 : 0;
   call.creation.members = rarely() ? Ranks{0, 1} : Ranks{};

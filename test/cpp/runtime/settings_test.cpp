@@ -32,6 +32,7 @@ TEST(Settings, ABadValueIsNamed) {
        std::vector<std::pair<std::string, std::string>>{{"CHECKED_NCCL", "2"},
                                                         {"CHECKED_NCCL_CALLSITES", "1"},
                                                         {"CHECKED_NCCL_LAUNCH", "off"},
+                                                        {"CHECKED_NCCL_REPLICAS", "1"},
                                                         {"CHECKED_NCCL_STALL_S", "0"},
                                                         {"CHECKED_NCCL_STALL_S", "30s"},
                                                         {"CHECKED_NCCL_STALL_S", "2,5"},

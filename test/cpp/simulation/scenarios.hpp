@@ -5,6 +5,8 @@
 #include <numeric>
 
 #include "calls.hpp"
+#include "core/base/ranks.hpp"
+#include "samples.hpp"
 #include "simulation/scale.hpp"
 
 namespace checked_nccl::test {
@@ -42,6 +44,39 @@ inline Scenario stalling(Rank size) {
     scenario.programs.back().push_back(call);
   }
   scenario.programs.front().push_back({.type = Step::Type::Sleep, .duration = 45s});
+  return scenario;
+}
+
+/// Three steps of training. In those from `from` on, one parameter of the culprit differs.
+inline Scenario drifting(Rank size, Rank culprit, std::uint64_t from, std::size_t tensors = 2) {
+  Scenario scenario = largeJob(size, 0);
+  scenario.hop = {};
+  scenario.longestDelay = 20ms;
+  scenario.untilRaised = false;
+  scenario.throughWire = true;
+  for (Rank rank = 0; rank < size; ++rank) {
+    for (std::uint64_t step = 1; step <= 3; ++step) {
+      std::vector weights(tensors, static_cast<float>(step));
+      weights.back() += rank == culprit && step >= from ? 1 : 0;
+      append(scenario.programs[static_cast<std::size_t>(rank)],
+             {{.call = shared(makeCall(Op::AllReduce, {4}))},
+              {.type = Step::Type::Sample, .sample = sampleOf(step, weights)}});
+    }
+  }
+  return scenario;
+}
+
+/// Rank 1 drops the Works of two sends from one line. Rank 2 takes them later.
+inline Scenario dropping() {
+  Scenario scenario = largeJob(3, 0);
+  scenario.untilRaised = false;
+  scenario.programs[0] = scenario.programs[2] = {sleeping(100ms)};
+  for (const int tag : {1, 2}) {
+    append(scenario.programs[1],
+           {{.call = shared(makeCall(Op::Send, {4}, 1, 2, tag)), .blocking = false},
+            {Step::Type::Drop}});
+    scenario.programs[2].push_back({.call = shared(makeCall(Op::Recv, {4}, 2, 1, tag))});
+  }
   return scenario;
 }
 

@@ -196,6 +196,8 @@ TEST(Simulation, EveryKindOfMessageSurvivesTheWire) {
   }
   simulate(connecting({5}), 0, check);
   simulate(stalling(3), 0, check);
+  simulate(drifting(3, 1, 2), 0, check);
+  simulate(dropping(), 0, check);
   EXPECT_EQ(seen.size(), std::variant_size_v<Message>);
 }
 

@@ -104,12 +104,25 @@ class CpuAttempt final : public Attempt {
   OperationPtr operation_;
 };
 
+class ReadySample final : public PendingSample {
+ public:
+  explicit ReadySample(const Sample& sample) : sample_(sample) {}
+  State poll() override { return State::Done; }
+  SamplePtr finish() override { return std::make_shared<const Sample>(sample_); }
+
+ private:
+  const Sample& sample_;
+};
+
 /// One rank's program. It uses the runtime as src/c10d does.
 class Program {
  public:
   Program(Cluster& cluster, Rank rank) : cluster_(cluster), world_(cluster.world), rank_(rank) {
     static const bool kLogging = std::getenv("SIMULATION_LOG") != nullptr;
-    job_ = Job::start(rank, {.launch = world_.scenario.policy, .exitAfter = 1s, .debug = kLogging});
+    job_ = Job::start(rank, {.launch = world_.scenario.policy,
+                             .exitAfter = 1s,
+                             .debug = kLogging,
+                             .replicas = world_.scenario.replicas});
   }
 
   void run() {
@@ -280,6 +293,14 @@ class Program {
     }
   }
 
+  void submitSample(const Step& step) {
+    Sampling& sampling = channels_.at(step.group)->sampling();
+    sampling.submit(1, std::make_unique<ReadySample>(step.sample));
+    if (world_.scenario.replicas == ReplicaPolicy::Error) {
+      sampling.await(1);
+    }
+  }
+
   void perform(const Step& step) {
     const auto launchHeld = [&] { return cluster_.gpu.launch(rank_, std::exchange(held_, {})); };
     switch (step.type) {
@@ -310,6 +331,17 @@ class Program {
         return makeGroup(step);
       case Step::Type::Connect:
         return channels_.at(step.group)->connection().connect();
+      case Step::Type::Sample:
+        return submitSample(step);
+      case Step::Type::Request:
+        return channels_.at(step.group)->sampling().request(step.call, step.sample);
+      case Step::Type::Drop:
+        return channels_.at(step.group)->cpu().noteDropped(*unwaited_.back(), false);
+      case Step::Type::DieLater:
+        return world_.handle(rank_, monotonicNow() + step.duration, [this](const auto&) {
+          world_.end(rank_);
+          rest();
+        });
       case Step::Type::Sleep:
         return sleepFor(step.duration);
       case Step::Type::Raise:

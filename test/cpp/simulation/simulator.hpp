@@ -24,11 +24,15 @@ struct Step {
     WaitAll,  ///< For the CPU calls, and then for the GPU, as .item() does.
     NewGroup,
     Connect,
+    Sample,   ///< As before an optimizer's step.
+    Request,  ///< check_replicas.
+    Drop,     ///< Drops the Work of the latest CPU call.
     Sleep,
     Exit,
     Raise,
     Abandon,  ///< Destroys one group while an exception is being handled.
     Die,
+    DieLater,  ///< After `duration`, wherever the program is then.
     Freeze,
     Pause,  ///< For `duration` nothing of the process runs, as on a busy host.
     CutOffHost,
@@ -49,6 +53,7 @@ struct Step {
   Time duration{};
   Trouble trouble = Trouble::None;
   Ranks members;  ///< For NewGroup, in place of the group's.
+  checked_nccl::Sample sample;
 };
 
 struct Group {
@@ -65,6 +70,7 @@ struct Scenario {
   Time longestDelay{};
   Time hop{};  ///< Where set, every delay is exactly this.
   std::optional<LaunchPolicy> policy;
+  ReplicaPolicy replicas = ReplicaPolicy::Warn;
   bool throughWire = false;   ///< Encode and decode every message, which is slower.
   bool echoes = false;        ///< The inner backends fail their calls when a peer's process ends.
   bool eagerSends = false;    ///< A GPU send ends without its recv.
@@ -79,7 +85,8 @@ struct Outcome {
   std::size_t raisers = 0;
   std::vector<std::string> violations;
   std::vector<std::string> notices;  ///< Their first lines, from all ranks.
-  Ranks connected;                   ///< A rank for each time that one connected its backend late.
+  std::vector<std::string> warnings;
+  Ranks connected;  ///< A rank for each time that one connected its backend late.
   std::size_t lostMessages = 0;
   std::size_t gpuLaunches = 0;
   Time lastRaise{};                  ///< Times are from the start.

@@ -115,6 +115,9 @@ void World::print(const std::string& text) {
   if (text.starts_with("checked_nccl: notice") && !over) {
     outcome.notices.emplace_back(firstLine(text));
   }
+  if (firstLine(text).find(" warning ") != std::string::npos && !over) {
+    outcome.warnings.emplace_back(firstLine(text));
+  }
   if (text.find("invariant") != std::string::npos) {
     violate(text);
   }
