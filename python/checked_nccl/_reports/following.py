@@ -11,7 +11,10 @@ from pathlib import Path
 from checked_nccl._reports.saved import Report, Saved
 
 SEVERITIES = ("error", "warning")
-_UNWRITTEN = re.compile(rb"checked_nccl: warning: cannot write the report .*\. The error was: ")
+_UNWRITTEN = {
+    "error": re.compile(rb"checked_nccl: warning: cannot write the report .*\. The error was: "),
+    "warning": re.compile(rb"checked_nccl: warning: cannot write the report "),
+}
 _LONGEST_LINE = 8192
 
 
@@ -40,7 +43,7 @@ class NewReports(Saved):
     def overhear(self, stderr: bytes) -> None:
         """A rank that cannot reach the folder at all can only say so."""
         self._heard = self._heard[-_LONGEST_LINE:] + stderr
-        self._unwritten = self._unwritten or _UNWRITTEN.search(self._heard) is not None
+        self._unwritten = self._unwritten or bool(_UNWRITTEN[self.fail_on].search(self._heard))
 
     @property
     def failing(self) -> list[Report]:
@@ -50,8 +53,8 @@ class NewReports(Saved):
 
     @property
     def lost(self) -> str:
-        """Empty unless there was an error that no rank could write."""
-        missing = self._unwritten and not self.errors
+        """Empty unless there was a failing finding that no rank could write."""
+        missing = self._unwritten and not self.failing
         return f"the job had a finding, but could not write it to {self.folder}" if missing else ""
 
     def look(self) -> None:

@@ -241,7 +241,7 @@ def _is_about(report: Report, group: Group) -> bool:
     """The groups of one mesh dimension share their name. An internal error is about all groups."""
     if report.kind == "internal_error":
         return True
-    callers = {rank for row in report.calls for rank in row.ranks}
+    callers = {rank for row in report.calls or report.absent for rank in row.ranks}
     return report.group == group.name and (not callers or not callers.isdisjoint(group.ranks))
 
 

@@ -183,7 +183,9 @@ class _Job:
         """Print the ranks' output for pytest to capture, and keep their files if asked to."""
         for rank in self.ranks:
             rank.stack = self._text(f"stack{rank.number}")
-            for line in self._text(f"log{rank.number}").splitlines():
+            log = self._text(f"log{rank.number}")
+            self.found.overhear(log.encode())
+            for line in log.splitlines():
                 if not line.startswith("checked_nccl: checking is on"):
                     print(f"[rank {rank.number}] {line}")
         if self.keep_in and any(self.found.folder.glob("*")):

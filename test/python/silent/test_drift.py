@@ -2,6 +2,7 @@
 
 import pytest
 from silent.common import TRAINING, by_model, line_of
+from tools.command import checked
 
 QUICK_EXIT = True
 
@@ -100,6 +101,9 @@ def test_each_drift_is_told_with_its_own_cause(run, hosts):
         assert [output.count(text) for output in job.outputs] == [1, 0, 0]
     assert line_of(job, "# here") in reports["Skipped"]["text"]
     assert "only on rank 0, at " + line_of(job, "# loads") in reports["Loaded"]["text"]
+    shown = checked("explain", "reports", "--html=page.html", cwd=job.folder)
+    assert shown.returncode == 0 and reports["Loaded"]["text"] in shown.stdout, shown.stdout
+    assert "DDP model Loaded" in (job.folder / "page.html").read_text()
 
 
 BY_DESIGN = """
@@ -297,5 +301,5 @@ def test_a_compiled_optimizer_makes_the_same_graphs(run):
     print("graphs", len(graphs), model.module[2].bias.item())
     finish()
     """
-    plain, checked = (run(TRAINING + source, BACKEND=name) for name in ("gloo", "checked_nccl"))
-    assert checked.assert_clean().output(1).split("graphs")[1] == plain.output(1).split("graphs")[1]
+    plain, ours = (run(TRAINING + source, BACKEND=name) for name in ("gloo", "checked_nccl"))
+    assert ours.assert_clean().output(1).split("graphs")[1] == plain.output(1).split("graphs")[1]

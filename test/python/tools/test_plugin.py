@@ -233,6 +233,38 @@ def test_expected():
     assert "test_unexpected - Failed: checked_nccl: the headline" in done.stdout
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "option", ["--checked-nccl-fail-on=Warning", "--override-ini=checked_nccl_fail_on=warning"]
+)
+def test_a_warning_fails_a_test_where_that_is_asked_for(tmp_path, option):
+    (tmp_path / "test_user.py").write_text("""
+import pytest, torch, torch.distributed as dist
+from checked_nccl.testing import expect_finding
+
+@pytest.mark.checked_ranks(2)
+def test_warns():
+    dist.all_gather([torch.empty(1)] * 2, torch.ones(1))
+
+@pytest.mark.checked_ranks(2)
+def test_expected():
+    with expect_finding("misuse"):
+        test_warns()
+
+@pytest.mark.checked_ranks(2, fail_on="error")
+def test_lenient():
+    test_warns()
+
+@pytest.mark.checked_ranks(2, fail_on="notice")
+def test_misspelt():
+    pass
+""")
+    done = run_pytest(tmp_path, option)
+    assert "2 failed, 2 passed" in done.stdout, done.stdout
+    assert "test_warns - Failed: checked_nccl: misuse warning" in done.stdout
+    assert "fail_on is error or warning, not 'notice'" in done.stdout
+
+
 def test_a_finding_that_cannot_be_written_fails_its_test(tmp_path):
     (tmp_path / "test_user.py").write_text("""
 import pytest, resource, signal, torch, torch.distributed as dist

@@ -246,6 +246,25 @@ def test_exit_statuses(tmp_path, finding, then, status):
     assert done.stdout.endswith("cannot be read\n" if isinstance(finding, str) else "the help\n")
 
 
+def test_a_warning_fails_the_run_where_that_is_asked_for(tmp_path):
+    warning = report(kind="misuse", severity="warning")
+    options = ["--fail-on", " Warning", "--junit=junit.xml", "--github"]
+    done = checked("run", *options, *planting(tmp_path, warning), cwd=tmp_path)
+    assert done.returncode == 70, done.stdout
+    assert "\n::error " in done.stdout and "1 warning, and --fail-on warning" in done.stdout
+    assert junit_case(tmp_path / "junit.xml").find("failure").get("type") == "misuse"
+
+    unwritten = "echo 'checked_nccl: warning: cannot write the report to a full disk' >&2"
+    for fail_on, script, status in [
+        ("warning", "true", 0),
+        ("warning", unwritten, 70),
+        ("error", unwritten, 0),
+        ("notice", "true", 2),
+    ]:
+        done = checked("run", "--fail-on", fail_on, "--", "sh", "-c", script, cwd=tmp_path)
+        assert done.returncode == status, done.stdout
+
+
 def test_a_second_fault_after_a_finding_is_not_hidden(tmp_path):
     (tmp_path / "noise").write_text(
         "[rank0]: Traceback (most recent call last):\n[rank0]: E: checked_nccl: the headline\n\n"

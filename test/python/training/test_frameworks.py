@@ -1,6 +1,8 @@
 """Training frameworks that know nothing of the checker, run with CHECKED_NCCL=1."""
 
 import importlib.util
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -118,6 +120,75 @@ def check_framework(run, package, source):
 
     planted = run(source, builtin=True, PLANTED="1", CHECKED_NCCL_CALLSITES="error")
     planted.report("callsite|mismatch", [], SAID[package], told=[0, 1])
+
+
+LONG_LIGHTNING = """
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Linear(4, 1)
+
+        def training_step(self, batch, index):
+            self.net.bias.data += bool(planted and self.global_step == 20)
+            return self.net(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, accumulate_grad_batches=2,
+        logger=False, enable_checkpointing=False, enable_progress_bar=False,
+    )
+    trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(160, 4)))
+"""
+
+
+@pytest.mark.extended
+def test_lightning_with_accumulation_is_compared_and_only_a_planted_fault_is_told(run):
+    if importlib.util.find_spec("lightning") is None:
+        pytest.skip("lightning is not installed")
+    run(COMMON + LONG_LIGHTNING, builtin=True).assert_clean()
+    job = run(COMMON + LONG_LIGHTNING, builtin=True, PLANTED="1")
+    job.report("divergence", [], ["net.bias", "after step 32", "equal after step 16"], told=[0])
+
+
+DEEPSPEED = """
+    sys.path.append(os.environ["DEEPSPEED"])
+    import deepspeed, deepspeed.comm.torch
+
+    deepspeed.comm.torch.build_shm_op = lambda: None  # It would be compiled, and replace Gloo.
+    deepspeed.init_distributed("gloo")
+    for stage in (1, 2, 3):
+        net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+        config = {
+            "train_micro_batch_size_per_gpu": 3,
+            "gradient_accumulation_steps": 2,
+            "zero_optimization": {"stage": stage, "reduce_bucket_size": 1000},
+        }
+        engine, *_ = deepspeed.initialize(None, net, torch.optim.Adam(net.parameters()), config=config)
+        for batch in torch.rand(70, 2, 3, 4)[:, dist.get_rank()]:
+            loss = engine(batch).square().mean()
+            engine.backward(loss)
+            engine.step()
+        losses.append(loss.item())
+    print("losses", losses)
+    finish()
+"""
+
+
+@pytest.mark.extended
+def test_deepspeed_zero_trains_alike(run):
+    if not (folder := Path(sys.prefix, "deepspeed")).exists():
+        pytest.skip("deepspeed is not installed")
+    plain, checked = (
+        run(COMMON + DEEPSPEED, builtin=on, DEEPSPEED=str(folder), DS_ACCELERATOR="cpu")
+        for on in (False, True)
+    )
+    assert "checking is on" in checked.output(0)
+    losses = [job.assert_clean().output(1).split("losses [")[1] for job in (plain, checked)]
+    assert losses[0].partition("]")[0] == losses[1].partition("]")[0]
 
 
 def test_values_that_are_mixed_by_their_order_get_a_warning_with_their_names(run):
