@@ -11,9 +11,11 @@ constexpr std::uint64_t kMostOptimizers = 256;
 
 /// Names may differ between ranks, as when only some have compiled a layer.
 void addReplica(TensorPrints& prints, const Replica& replica) {
-  const std::uint64_t key =
-      replica.place ? hashOf(*replica.place) : hashOf(replica.name, spell(replica.tensor));
-  prints.add(replica.tensor, {.key = key, .name = replica.name, .added = !replica.place}, true);
+  const std::uint64_t key = replica.standing == Standing::Added
+                                ? hashOf(replica.name, spell(replica.tensor))
+                                : hashOf(replica.place);
+  prints.add(replica.tensor, {.key = key, .standing = replica.standing, .name = replica.name},
+             true);
 }
 
 }  // namespace
@@ -23,7 +25,7 @@ void compareReplicas(Checker& checker, const std::vector<Replica>& replicas) {
                     replicas.size(), " tensors, and the limit is ", kMostTensors);
   Gpu& gpu = *checker.traits().gpu;
   Call call{.op = Op::CheckReplicas};
-  for (const auto& [name, tensor, place] : replicas) {
+  for (const auto& [name, tensor, place, standing] : replicas) {
     TORCH_CHECK_VALUE(isPrintable(tensor), "checked_nccl: check_replicas cannot read ",
                       printable(name), ", which is not a plain, dense tensor with data");
     TORCH_CHECK(!tensor.is_cuda() || !gpu.capturing(tensor.device()),
@@ -57,14 +59,16 @@ void ReplicaWatch::beginPass() {
   callsBeforePass_ = isIdle() ? 0 : channel_->sampling().calls();
 }
 
-void ReplicaWatch::endPass(bool synced, Look look) {
+void ReplicaWatch::endPass(bool synced, bool hooked, Look look) {
   const std::scoped_lock lock(mutex_);
   if (isIdle()) {
     return;
   }
-  // A hook for local SGD makes no call in the group, and nor does torch.autograd.grad.
-  passWasLocal_ = !synced || channel_->sampling().calls() == callsBeforePass_;
-  if (passWasLocal_) {
+  // A hook for local SGD makes no call in the group. Nor does torch.autograd.grad, or a second pass
+  // through one graph, but those do not mean that replicas are to differ.
+  const bool reduced = synced && channel_->sampling().calls() != callsBeforePass_;
+  passWasLocal_ = !synced || (hooked && !reduced);
+  if (!reduced) {
     return;
   }
   const auto [submit, moment] = schedule_.notePass();

@@ -13,8 +13,8 @@ namespace checked_nccl {
 struct Replica {
   std::string name;
   at::Tensor tensor;
-  /// Its place among the model's parameters. One that was added after the wrapping has none.
-  std::optional<std::size_t> place;
+  std::size_t place = 0;  ///< Among the model's parameters, unless it was added to them.
+  Standing standing = Standing::Wrapped;
 };
 
 struct ModelView {
@@ -39,8 +39,9 @@ class ReplicaWatch {
 
   void beginPass();
 
-  /// `synced` says that DDP was asked to reduce the pass's gradients.
-  void endPass(bool synced, Look look);
+  /// `synced` says that DDP was asked to reduce the pass's gradients, and `hooked` that it leaves
+  /// that to a hook.
+  void endPass(bool synced, bool hooked, Look look);
 
   /// `optimizer` tells a model's optimizers apart, and `rates` are its learning rates.
   void beforeStep(std::uint64_t optimizer, const std::vector<double>& rates, Look look);

@@ -12,14 +12,15 @@ namespace {
 
 namespace py = pybind11;
 
-/// From tuples of a name, a tensor, and a place or None.
+/// From tuples of a name, a tensor, a place, and the number of a `Standing`.
 std::vector<Replica> toReplicas(const py::handle& items) {
   std::vector<Replica> replicas;
   for (const py::handle item : items) {
     const auto fields = item.cast<py::tuple>();
     // Without its Python object, the tensor can be dropped without the GIL.
     replicas.push_back({utf8(py::str(fields[0]).ptr()), pinned(fields[1].cast<at::Tensor>()),
-                        fields[2].cast<std::optional<std::size_t>>()});
+                        fields[2].cast<std::size_t>(),
+                        static_cast<Standing>(fields[3].cast<std::uint8_t>())});
   }
   return replicas;
 }
@@ -51,8 +52,8 @@ void bindReplicas(py::module_& module) {
       .def("begin_pass", &ReplicaWatch::beginPass, Released())
       .def(
           "end_pass",
-          [](ReplicaWatch& watch, bool synced, const py::function& look) {
-            watch.endPass(synced, [&] { return viewThrough(look); });
+          [](ReplicaWatch& watch, bool synced, bool hooked, const py::function& look) {
+            watch.endPass(synced, hooked, [&] { return viewThrough(look); });
           },
           Released())
       .def(

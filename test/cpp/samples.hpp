@@ -18,8 +18,8 @@ inline Sample sampleOf(std::uint64_t step, const std::vector<float>& weights) {
                 .subject = "DDP model Net"};
   for (const float weight : weights) {
     const std::uint64_t key = sample.tensors.size();
-    sample.tensors.push_back(
-        {key, hashOf(weight), "w" + std::to_string(key), Element::Float32, bytesOf(weight)});
+    sample.tensors.push_back({key, hashOf(weight), Standing::Wrapped, "w" + std::to_string(key),
+                              Element::Float32, bytesOf(weight)});
     sample.mark.digest += hashOf(key, weight);
   }
   return sample;

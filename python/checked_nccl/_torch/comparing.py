@@ -34,6 +34,11 @@ def _named(given: Any) -> list[tuple[str, Any]]:
     return named
 
 
+def _local(tensor: Any) -> torch.Tensor:
+    own: torch.Tensor = tensor._local_tensor if replicas.is_dtensor(tensor) else tensor
+    return own
+
+
 def check_replicas(given: Any, group: Any) -> None:
     if group == dist.GroupMember.NON_GROUP_MEMBER:
         return
@@ -52,7 +57,7 @@ def check_replicas(given: Any, group: Any) -> None:
         raise ValueError(f"checked_nccl.check_replicas was given {why}")
     for each, places in shares.items():
         own = [
-            (named[place][0], getattr(tensors[place], "_local_tensor", tensors[place]), number)
+            (named[place][0], _local(tensors[place]), number, replicas.WRAPPED)
             for number, place in enumerate(places)
         ]
         devices = [own[0][1].device, *each._device_types]

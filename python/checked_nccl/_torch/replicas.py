@@ -4,7 +4,7 @@ import contextlib
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +13,11 @@ import torch.distributed as dist
 from checked_nccl import _C
 from checked_nccl._torch import groups
 
-Replica = tuple[str, torch.Tensor, int | None]
-"""A name, a tensor, and its place in the model; or no place, if DDP did not wrap it."""
+Replica = tuple[str, torch.Tensor, int, int]
+"""A name, a tensor, its place in the model, and what has become of it since DDP wrapped that."""
+WRAPPED, ADDED, UNFROZEN = range(3)
 
-_roots: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
+_roots: "weakref.WeakValueDictionary[int, torch.nn.Module]" = weakref.WeakValueDictionary()
 """The outermost modules of the DTensors that have been looked for."""
 
 
@@ -44,7 +45,9 @@ class Replicated:
 
 def ddp_parameters(ddp: Any) -> Iterator[tuple[str, torch.Tensor]]:
     for name, tensor in ddp.module.named_parameters():
-        if name not in ddp.parameters_to_ignore and not getattr(tensor, "_ddp_ignored", False):
+        # The reducer knows the outermost module's own parameters with a dot in front.
+        listed = name in ddp.parameters_to_ignore or f".{name}" in ddp.parameters_to_ignore
+        if not listed and not getattr(tensor, "_ddp_ignored", False):
             yield name, tensor
 
 
@@ -62,6 +65,7 @@ class UnderDdp(Replicated):
         # A compiled reducer runs the model with none of the wrapper's hooks.
         self.forwards = None if getattr(ddp, "_use_python_reducer", False) else 0
         self.in_no_sync = False
+        self.frozen = {id(tensor) for tensor in ddp._module_parameters if not tensor.requires_grad}
         UnderDdp._all[id(self)] = self
         UnderDdp.made += 1
 
@@ -75,7 +79,7 @@ class UnderDdp(Replicated):
 
     def end_pass(self, look: Callable[[], tuple[list[Replica], dict[str, str]]]) -> None:
         self.in_backward = False
-        self.watch.end_pass(not self.in_no_sync, look)
+        self.watch.end_pass(not self.in_no_sync, bool(self._hooks()), look)
 
     def holds_any(self, ids: set[int]) -> bool:
         ddp = self.ddp()
@@ -85,18 +89,24 @@ class UnderDdp(Replicated):
         if (ddp := self.ddp()) is None:
             return []
         places = {id(tensor): place for place, tensor in enumerate(ddp._module_parameters)}
-        return [
-            (name, tensor, places.get(id(tensor)))
-            for name, tensor in ddp_parameters(ddp)
-            if id(tensor) in places or (id(tensor) in trained and tensor.requires_grad)
-        ]
+        found = []
+        for name, tensor in ddp_parameters(ddp):
+            learns = tensor.requires_grad and id(tensor) in trained
+            if id(tensor) in places:
+                standing = UNFROZEN if learns and id(tensor) in self.frozen else WRAPPED
+                found.append((name, tensor, places[id(tensor)], standing))
+            elif learns:  # Any other may be one rank's own.
+                found.append((name, tensor, 0, ADDED))
+        return found
+
+    def _hooks(self) -> list[str]:
+        return [getattr(hook, "__name__", "") for hook, _ in getattr(self.ddp(), "_comm_hooks", ())]
 
     def is_local(self) -> bool:
         ddp = self.ddp()
         if ddp is None or self.in_no_sync or not ddp.require_backward_grad_sync:
             return True
-        hooks = (getattr(hook, "__name__", "") for hook, _ in getattr(ddp, "_comm_hooks", ()))
-        return bool(ddp._join_config.enable) or "post_localSGD_hook" in hooks
+        return bool(ddp._join_config.enable) or "post_localSGD_hook" in self._hooks()
 
 
 class OnMesh(Replicated):
@@ -108,7 +118,7 @@ class OnMesh(Replicated):
         return any(id(tensor) in ids for _, tensor in self.named)
 
     def replicas(self, trained: set[int]) -> list[Replica]:
-        return [(name, own._local_tensor, place) for place, (name, own) in enumerate(self.named)]
+        return [(name, own._local_tensor, i, WRAPPED) for i, (name, own) in enumerate(self.named)]
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
@@ -129,20 +139,23 @@ def by_replicating_group(tensors: Sequence[Any]) -> dict[dist.ProcessGroup, list
     return places
 
 
+def _owner_among(modules: Iterable[torch.nn.Module], tensor: torch.Tensor) -> torch.nn.Module | None:
+    for module in modules:
+        with contextlib.suppress(Exception):  # It is anybody's, and may refuse.
+            if any(own is tensor for own in module.parameters()):
+                return module
+    return None
+
+
 def _root_of(tensor: torch.Tensor) -> torch.nn.Module | None:
     """A parameter does not know its module, so the first of a model is sought among all objects."""
-
-    def owners(modules: Any) -> list[torch.nn.Module]:
-        return [m for m in modules if any(own is tensor for own in m.parameters())]
-
-    if known := owners(_roots):
-        return known[0]
-    modules = [m for m in gc.get_objects() if issubclass(type(m), torch.nn.Module)]
-    modules = [m for m in modules if "_modules" in vars(m)]
-    inner = {id(child) for module in modules for child in module._modules.values()}
-    found = owners(module for module in modules if id(module) not in inner)
-    _roots.update(found[:1])
-    return found[0] if found else None
+    if (root := _owner_among(_roots.values(), tensor)) is None:
+        modules = [m for m in gc.get_objects() if issubclass(type(m), torch.nn.Module)]
+        inner = {id(child) for m in modules for child in vars(m).get("_modules", {}).values()}
+        root = _owner_among((module for module in modules if id(module) not in inner), tensor)
+    if root is not None:
+        _roots[id(root)] = root
+    return root
 
 
 def on_meshes(tensors: list[Any]) -> list[OnMesh]:

@@ -30,7 +30,7 @@ SamplePtr excerpt(Sample sample, const SampleQuery& query) {
                   [&](auto& tensor) { return std::ranges::count(query.keys, tensor.key) == 0; });
   } else {
     for (TensorPrint& tensor : sample.tensors) {
-      tensor = {.key = tensor.key, .checksum = tensor.checksum, .added = tensor.added};
+      tensor = {tensor.key, tensor.checksum, tensor.standing};
     }
   }
   return std::make_shared<const Sample>(std::move(sample));

@@ -58,6 +58,7 @@ void validate(const Sketch& sketch) {
   require(std::max({sketch.sums.size(), sketch.squares.size(), sketch.words.size()}) <= kColumns);
 }
 void validate(Element element) { require(element <= Element::Int64); }
+void validate(Standing standing) { require(standing <= Standing::Unfrozen); }
 void validate(Occasion occasion) { require(occasion <= Occasion::Gradients); }
 void validate(SampleQuery::Stage stage) { require(stage <= SampleQuery::Stage::Details); }
 void validate(const Warning& warning) { require(warning.report != nullptr); }

@@ -20,18 +20,18 @@ class Drift {
   }
 
   /// It is a cause only if no other parameter differs.
-  bool noteAdded() {
+  bool noteStanding(Standing standing, Code code, const char* what) {
     const std::vector<std::uint64_t> keys = dispute_.differingKeys();
     const std::unordered_set<std::uint64_t> differing(keys.begin(), keys.end());
-    const auto added = static_cast<std::size_t>(std::ranges::count_if(
-        dispute_.listings.begin()->second->tensors,
-        [&](auto& tensor) { return tensor.added && differing.contains(tensor.key); }));
-    if (added != 0) {
-      finding_.note("added_after_wrapping"_code,
-                    added == keys.size() ? "what differs" : cat(added, " of those that differ"),
-                    " joined the model after DDP had wrapped it");
+    const auto count = static_cast<std::size_t>(
+        std::ranges::count_if(dispute_.listings.begin()->second->tensors, [&](auto& tensor) {
+          return tensor.standing == standing && differing.contains(tensor.key);
+        }));
+    if (count != 0) {
+      finding_.note(code, count == keys.size() ? "what" : "a part of what", " differs was ", what,
+                    " after DDP had wrapped the model");
     }
-    return added == keys.size();
+    return count == keys.size();
   }
 
   bool noteSteps() {
@@ -154,7 +154,9 @@ class Drift {
 void explainDrift(const Dispute& dispute, std::optional<Moment> equal, Finding& finding) {
   Drift drift(dispute, equal, finding);
   const bool stepped = !drift.beforeAnyStep();
-  const bool added = drift.noteAdded();
+  const bool added = drift.noteStanding(Standing::Added, "added_after_wrapping"_code, "added");
+  const bool unfrozen =
+      drift.noteStanding(Standing::Unfrozen, "unfrozen_after_wrapping"_code, "unfrozen");
   const bool steps = drift.noteSteps();
   const bool settings = stepped && (drift.noteSettings() || drift.noteEarlierRates());
   const bool weights = drift.noteLoads(&Training::weightLoads, &Sample::weightsLoadedAt,
@@ -167,6 +169,10 @@ void explainDrift(const Dispute& dispute, std::optional<Moment> equal, Finding& 
     finding.help("wrap_last"_code,
                  "DDP neither copies nor averages a parameter that it did not wrap. Finish the "
                  "model first, and then wrap it.");
+  } else if (unfrozen) {
+    finding.help("wrap_again"_code,
+                 "DDP averages only the gradients that were required when it wrapped the model. "
+                 "Wrap the model again after unfreezing a part.");
   } else if (steps) {
     finding.help("step_together"_code,
                  "Every rank must make every step. To skip one, agree on that first, with an "

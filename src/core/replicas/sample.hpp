@@ -40,15 +40,18 @@ enum class Occasion : std::uint8_t {
 /// columns are spread over all.
 inline constexpr std::int64_t kPrintColumns = 127;
 
+/// What has become of a parameter since DDP wrapped its model.
+enum class Standing : std::uint8_t { Wrapped, Added, Unfrozen };
+
 struct TensorPrint {
   std::uint64_t key = 0;  ///< The same for the tensor's copies on all ranks.
   std::uint64_t checksum = 0;
+  Standing standing = Standing::Wrapped;
   // The rest travels only for the tensors that a report names.
   std::string name;
   std::optional<Element> element;
   std::string lastElements;  ///< The bytes of those that `columnSums` leaves out.
   std::string columnSums;    ///< The bytes of doubles for a tensor of doubles, and else of floats.
-  bool added = false;        ///< It joined a DDP model after the wrapping.
 };
 
 /// What the program has done to a model so far.

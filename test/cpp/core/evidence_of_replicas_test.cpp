@@ -60,11 +60,15 @@ TEST(Evidence, HowFarReplicasDiffer) {
 }
 
 TEST(Evidence, WhyReplicasDiffer) {
-  shows({"added_after_wrapping", "wrap_last"},
-        [](Pair& p, bool differs) { p.now[0].tensors.at(differs ? 0 : 1).added = true; });
+  shows({"added_after_wrapping", "wrap_last"}, [](Pair& p, bool differs) {
+    p.now[0].tensors.at(differs ? 0 : 1).standing = Standing::Added;
+  });
   shows({"wrap_last"}, [](Pair& p, bool alone) {
-    p.tensor(0).added = true;
+    p.tensor(0).standing = Standing::Added;
     p.now[1].tensors[1].checksum += alone ? 0 : 1;
+  });
+  shows({"unfrozen_after_wrapping", "wrap_again"}, [](Pair& p, bool differs) {
+    p.now[0].tensors.at(differs ? 0 : 1).standing = Standing::Unfrozen;
   });
   shows({"step_counts", "step_together"}, [](Pair& p, bool onlyNow) {
     p.training(1).updates -= 2;

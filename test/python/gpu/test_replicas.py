@@ -2,6 +2,7 @@
 
 import pytest
 from silent.common import TRAINING, by_model
+from silent.test_drift import DRIFTING
 from silent.test_meshes import check_layers, check_meshes
 
 pytestmark = pytest.mark.hardware
@@ -73,6 +74,12 @@ def test_a_step_that_is_captured_into_a_graph_is_not_sampled(on_gpu):
     """
     text = by_model(on_gpu("named", TRAINING + source).wait())["Net"]["text"]
     assert "last seen equal after step 1\n" in text
+
+
+def test_as_an_error_it_stops_every_rank(on_gpu):
+    job = on_gpu("builtin", TRAINING + DRIFTING, 3, CHECKED_NCCL_REPLICAS="error").wait()
+    job.report("divergence", [1], ["2.bias"], told=[0, 1, 2])
+    assert job.codes == [1, 1, 1], str(job)
 
 
 def test_dtensors_are_compared(on_gpu):

@@ -49,6 +49,19 @@ CAUSES = """
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     list(train(model, optimizer, 3))
 
+    net = named("Unfrozen")
+    net[0].requires_grad_(False)
+    model = DDP(net)
+    optimizer = torch.optim.SGD(net.requires_grad_().parameters(), lr=0.05)
+    list(train(model, optimizer, 3))
+
+    model, optimizer = wrapped("TwoPasses")  # DDP reduces only the first.
+    for step, batch in batches(3):
+        output = model(batch)
+        output.mean().backward(retain_graph=True)
+        output.square().mean().backward()
+        optimizer.step()
+
     model, optimizer = wrapped("Unwrapped")
     list(train(model, optimizer, 3))
     list(train(model.module, optimizer, 3))
@@ -82,6 +95,8 @@ EXPECTED = {
     "Loaded": ([0], "load_on_all", ["1 of 4 parameters", "2.bias", "before the first step"]),
     "Resumed": ([0], "load_on_all", ["on the optimizer only on rank 0"]),
     "Extended": ([], "wrap_last", ["2 of 6 parameters", "3.weight", "3.bias"]),
+    "Unfrozen": ([], "wrap_again", ["2 of 4 parameters", "0.weight"]),
+    "TwoPasses": ([], "find_local_change", []),
     "Unwrapped": ([], "call_the_wrapper", ["model.module"]),
     "Seeded": ([], "same_start", ["0.bias differs by up to 2\n"]),
     "Clipped": ([], "find_local_change", ["4 of 4 parameters"]),
@@ -122,7 +137,9 @@ BY_DESIGN = """
         then_spoil(model, lambda: loop(16))
 
     net = named("Ignoring", nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
-    DDP._set_params_and_buffers_to_ignore_for_model(net, ["2.bias"])
+    net.gain = nn.Parameter(torch.ones(1))
+    net.register_forward_hook(lambda net, _, output: net.gain * output)
+    DDP._set_params_and_buffers_to_ignore_for_model(net, ["2.bias", ".gain"])
     model = DDP(net)
     optimizer = torch.optim.Adam(model.parameters())
     if rank == 0:

@@ -156,9 +156,10 @@ def test_lightning_with_accumulation_is_compared_and_only_a_planted_fault_is_tol
 
 DEEPSPEED = """
     sys.path.append(os.environ["DEEPSPEED"])
-    import deepspeed, deepspeed.comm.torch
+    import deepspeed
 
-    deepspeed.comm.torch.build_shm_op = lambda: None  # It would be compiled, and replace Gloo.
+    # That op would be compiled first, and take the place of Gloo.
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     deepspeed.init_distributed("gloo")
     for stage in (1, 2, 3):
         net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
