@@ -29,13 +29,17 @@ def is_sampled(step: int) -> bool:
     return step.bit_count() == 1 if step < 100 else step % 100 == 0
 
 
-def training(plan: Plan, layers: int, width: int, group: Any = None) -> tuple[Action, torch.optim.Optimizer]:
+def training(
+    plan: Plan, layers: int, width: int, group: Any = None
+) -> tuple[Action, torch.optim.Optimizer]:
     """A step with a batch of 8 and plain SGD, which leaves the check little to hide behind."""
     torch.manual_seed(dist.get_rank())
     with torch.device(plan.device):
         stack = nn.ModuleList(nn.Linear(width, width) for _ in range(layers))
         batch = torch.randn(8, width)
-    model = DistributedDataParallel(nn.Sequential(*stack), process_group=group, gradient_as_bucket_view=True)
+    model = DistributedDataParallel(
+        nn.Sequential(*stack), process_group=group, gradient_as_bucket_view=True
+    )
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 
     def step() -> None:
@@ -69,10 +73,16 @@ def sampled_steps(plan: Plan, steps: int) -> tuple[float, list[float]]:
 
 def own_world(name: str) -> Any:
     """A group of all ranks that reads the settings anew."""
-    c10d = dist.distributed_c10d
+    c10d: Any = dist.distributed_c10d
     rank, size = dist.get_rank(), dist.get_world_size()
     group, _ = c10d._new_process_group_helper(
-        size, rank, [], "checked_nccl", c10d._get_default_store(), name, timeout=dist.default_pg_timeout
+        size,
+        rank,
+        [],
+        "checked_nccl",
+        c10d._get_default_store(),
+        name,
+        timeout=dist.default_pg_timeout,
     )
     return group
 
@@ -85,7 +95,8 @@ def any_step(plan: Plan) -> float:
         os.environ["CHECKED_NCCL_REPLICAS"] = policy
         steps[policy], _ = training(plan, 1, 1, own_world(policy))
     race = Race(steps, 100, 31, finish)
-    return statistics.median(on - off for off, on in zip(*race.times.values(), strict=True))
+    pairs = zip(race.times["warn"], race.times["off"], strict=True)
+    return statistics.median(on - off for on, off in pairs)
 
 
 def memory(plan: Plan) -> int:

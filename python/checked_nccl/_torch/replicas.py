@@ -139,7 +139,9 @@ def by_replicating_group(tensors: Sequence[Any]) -> dict[dist.ProcessGroup, list
     return places
 
 
-def _owner_among(modules: Iterable[torch.nn.Module], tensor: torch.Tensor) -> torch.nn.Module | None:
+def _owner_among(
+    modules: Iterable[torch.nn.Module], tensor: torch.Tensor
+) -> torch.nn.Module | None:
     for module in modules:
         with contextlib.suppress(Exception):  # It is anybody's, and may refuse.
             if any(own is tensor for own in module.parameters()):
@@ -166,9 +168,14 @@ def on_meshes(tensors: list[Any]) -> list[OnMesh]:
         backend = groups.checked_backend(group, torch.device(first.device_mesh.device_type))
         if backend is not None and backend.channel.job.compares_replicas():
             root = _root_of(first)
-            names = {id(own): name for name, own in root.named_parameters()} if root is not None else {}
+            names = (
+                {id(own): name for name, own in root.named_parameters()} if root is not None else {}
+            )
             named = [
-                (names.get(id(tensors[place]), f"the optimizer's parameter {place}"), tensors[place])
+                (
+                    names.get(id(tensors[place]), f"the optimizer's parameter {place}"),
+                    tensors[place],
+                )
                 for place in places
             ]
             kind = type(root).__name__.removeprefix("FSDP") if root is not None else ""

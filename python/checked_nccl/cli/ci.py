@@ -41,7 +41,9 @@ def annotations(report: Report, *, fails: bool) -> list[str]:
     return [annotation(level, report.text, **place, title=title) for place in places or [{}]]
 
 
-def junit(name: str, seconds: float, reports: list[Report], failing: list[Report], failure: str | None) -> str:
+def junit(
+    name: str, seconds: float, reports: list[Report], failing: list[Report], failure: str | None
+) -> str:
     """One test case, so that a job keeps its name in a CI's history whatever is found.
 
     A `failing` report is a <failure>, and any other `failure` of the job an <error>.

@@ -64,8 +64,7 @@ constexpr auto kFields = std::to_array<FieldInfo>({
      .helpsAtAnySite = true},
     {.field = Field::Module, .name = "FSDP module", .code = "same_modules"_code,
      .help = "Each rank holds a shard of every module, so all must run the same modules in the same "
-             "order. If layers are dropped or chosen at random, use one seed on all ranks.",
-     .helpsAtAnySite = true},
+             "order. If layers are dropped or chosen at random, use one seed on all ranks."},
     {.field = Field::Count, .name = "number of tensors", .code = "same_list"_code,
      .help = "Every rank must list the same tensors in the same order."},
     {.field = Field::Sparsity, .name = "sparsity", .code = "same_sparsity"_code,

@@ -354,7 +354,7 @@ def test_leaving_finishes_sends_callbacks_and_the_programs_exit_handlers(run, ho
         rank, world = start()
         late, value, message = dist.new_group(), torch.ones(1), torch.full((1,), 7.0 - 7 * rank)
         if rank == 0:
-            dist.isend(message, 1)
+            sys.unwaited = dist.isend(message, 1)  # It outlives the script's variables.
             future = dist.all_reduce(value, async_op=True).get_future()
             future.then(lambda _: dist.all_reduce(value))
         else:

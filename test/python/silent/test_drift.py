@@ -1,8 +1,9 @@
 """Replicas that drift apart are found, and told with their cause."""
 
 import pytest
-from silent.common import TRAINING, by_model, line_of
 from tools.command import checked
+
+from silent.common import TRAINING, by_model, line_of
 
 QUICK_EXIT = True
 
@@ -129,7 +130,7 @@ BY_DESIGN = """
     def then_spoil(model, again):
         # Shows that the model is still compared.
         if os.getenv("PLANTED"):
-            next(model.parameters()).data[0, 0] += rank
+            model.module[0].weight.data[0, 0] += rank
             again()
 
     def twice(model, loop):
@@ -212,7 +213,8 @@ BY_DESIGN = """
             optimizer.step()
     twice(model, loop)
 
-    (maker, first), critic = wrapped("Maker"), DDP(named("Critic", nn.Linear(1, 2), nn.Linear(2, 1)))
+    maker, first = wrapped("Maker")
+    critic = DDP(named("Critic", nn.Linear(1, 2), nn.Linear(2, 1)))
     second, third = (torch.optim.Adam(layer.parameters()) for layer in critic.module)
     def loop(count):
         for step, batch in batches(count):
@@ -262,7 +264,9 @@ BY_DESIGN = """
 """
 
 
-@pytest.mark.parametrize("backend", [pytest.param("gloo", marks=pytest.mark.extended), "checked_nccl"])
+@pytest.mark.parametrize(
+    "backend", [pytest.param("gloo", marks=pytest.mark.extended), "checked_nccl"]
+)
 def test_what_differs_by_design_is_left_alone(run, backend):
     run(TRAINING + BY_DESIGN, BACKEND=backend).assert_clean()
 

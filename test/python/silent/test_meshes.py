@@ -1,6 +1,7 @@
 """DTensors along their replicated dimensions, and the modules that FSDP gathers."""
 
 import pytest
+
 from silent.common import TRAINING, by_model
 
 QUICK_EXIT = True
@@ -96,8 +97,9 @@ LAYERS = """
                 fully_shard(part, mesh=init_device_mesh(device.type, (world,)))
             return model
         wraps = torch.distributed.fsdp.wrap.ModuleWrapPolicy([nn.Sequential])
+        own = os.environ["FSDP"] != "1"
         return FullyShardedDataParallel(
-            model, auto_wrap_policy=wraps, device_id=device, use_orig_params=os.environ["FSDP"] != "1"
+            model, auto_wrap_policy=wraps, device_id=device, use_orig_params=own
         )
 
     models = [sharded(), sharded()]

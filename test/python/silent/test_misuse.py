@@ -1,6 +1,7 @@
 """What torch accepts, and is nearly always a mistake."""
 
 import pytest
+
 from silent.common import TRAINING, line_of
 
 QUICK_EXIT = True
@@ -63,11 +64,19 @@ def test_slots_that_share_memory_get_one_warning_for_each_line(run, values):
     """
     job = run(source, 3, CHECKED_NCCL_VALUES=values)
     assert job.codes == [0, 0, 0], str(job)
-    expected = {"repeated": ([], "0 and 1"), "rooted": ([2], "1 and 2"), "overlapping": ([1], "1 and 2")}
+    expected = {
+        "repeated": ([], "0 and 1"),
+        "rooted": ([2], "1 and 2"),
+        "overlapping": ([1], "1 and 2"),
+    }
     assert len(job.reports) == len(expected), str(job)
     for name, (suspects, entries) in expected.items():
         (report,) = [each for each in job.reports if line_of(job, f"# {name}") in each["text"]]
-        assert (report["kind"], report["severity"], report["suspects"]) == ("misuse", "warning", suspects)
+        assert (report["kind"], report["severity"], report["suspects"]) == (
+            "misuse",
+            "warning",
+            suspects,
+        )
         assert f"entries {entries} " in report["text"]
         assert job.output(0).count(report["text"]) == 1
     assert "notice" not in job.output(0)

@@ -19,7 +19,7 @@ ELEMENTS = """
     dtypes = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64]
     dtypes += [torch.int64, torch.int8, torch.bool, torch.float8_e4m3fn]
     sizes = [1, 126, 253, 254, 255, 1000]
-    tensors = {f"{dtype}[{size}]": torch.zeros(size, dtype=dtype) for dtype in dtypes for size in sizes}
+    tensors = {f"{dtype}[{n}]": torch.zeros(n, dtype=dtype) for dtype in dtypes for n in sizes}
     checked_nccl.check_replicas(tensors | {"empty": torch.empty(0, 3), "scalar": torch.tensor(1.0)})
     for name, tensor in tensors.items():
         for place in {0, len(tensor) // 2, len(tensor) - 1}:
@@ -30,8 +30,8 @@ ELEMENTS = """
 
     # Elements are compared by their place in the tensor, wherever they lie in memory.
     base = torch.randn(600, 3, 200)
-    layouts = [base, base.permute(2, 0, 1).contiguous().permute(1, 2, 0), base.repeat(1, 1, 2)[..., :200]]
-    own = layouts[rank]
+    permuted = base.permute(2, 0, 1).contiguous().permute(1, 2, 0)
+    own = [base, permuted, base.repeat(1, 1, 2)[..., :200]][rank]
     checked_nccl.check_replicas([own, own[5, :, 7], own[:1, :1, :1], own[0, 0, :1].expand(300)])
     for wrong in (base.flip(0), -base, base.roll(1)):
         assert report_on(wrong if rank == 2 else own)["suspects"] == [2]

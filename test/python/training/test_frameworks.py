@@ -168,7 +168,8 @@ DEEPSPEED = """
             "gradient_accumulation_steps": 2,
             "zero_optimization": {"stage": stage, "reduce_bucket_size": 1000},
         }
-        engine, *_ = deepspeed.initialize(None, net, torch.optim.Adam(net.parameters()), config=config)
+        optimizer = torch.optim.Adam(net.parameters())
+        engine, *_ = deepspeed.initialize(None, net, optimizer, config=config)
         for batch in torch.rand(70, 2, 3, 4)[:, dist.get_rank()]:
             loss = engine(batch).square().mean()
             engine.backward(loss)

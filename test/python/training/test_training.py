@@ -19,6 +19,7 @@ EXAMPLES = {
         ],
     ),
     "dies_in_backward.py": (3, "rank_lost", [1], ["raised RuntimeError", "in backward"]),
+    "local_plateau.py": (3, "divergence", [1], ["lr is 0.1 on rank 0, 0.05 on rank 1"]),
     "many_forwards.py": (3, "skipped", [1], ["got no gradient: enter.weight, enter.bias"]),
     "many_forwards.py --find-unused": (
         3,
