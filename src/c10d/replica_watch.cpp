@@ -145,7 +145,14 @@ std::unique_ptr<TensorPrints> ReplicaWatch::take(Occasion occasion, Moment momen
   sample.occasion = occasion;
   sample.mark.moment = moment;
   sample.site = caller.site;
-  sample.settings = std::move(view.settings);
+  // They must fit into a message.
+  constexpr std::size_t kMostSettings = 20'000;
+  constexpr std::size_t kLongestText = 200;
+  for (const auto& [name, value] : view.settings) {
+    if (sample.settings.size() < kMostSettings && name.size() + value.size() <= kLongestText) {
+      sample.settings.push_back({name, value});
+    }
+  }
   try {
     std::optional<c10::Device> device;
     for (const Replica& replica : view.replicas) {

@@ -96,9 +96,8 @@ void TensorPrints::add(const at::Tensor& tensor, TensorPrint print, bool values)
   }
   const std::int64_t rest = own.numel() - rows * kPrintColumns;
   const at::Tensor last = stretch(own, rows * kPrintColumns, rest).as_strided({rest}, {1});
-  if (batches_.empty() || batches_.back().parts.empty() ||
-      batches_.back().parts.front().device() != own.device()) {
-    batches_.emplace_back();
+  if (batches_.empty() || batches_.back().parts.empty() || batches_.back().device != own.device()) {
+    batches_.push_back({.device = own.device()});
   }
   Batch& batch = batches_.back();
   const auto keep = [&](const at::Tensor& part) {
@@ -120,15 +119,18 @@ void TensorPrints::send(bool wait) {
     } else {
       batch.bytes = at::empty(joined.sizes(), at::dtype(at::kByte).pinned_memory(true));
       batch.bytes.copy_(joined, /*non_blocking=*/true);
-      batch.progress = gpu_.mark(joined.device()).progress;
+      batch.progress = gpu_.mark(batch.device).progress;
     }
   }
 }
 
 GpuProgress::State TensorPrints::poll() {
   for (const Batch& batch : batches_) {
-    if (const State state = batch.progress ? batch.progress->poll() : State::Done;
-        state != State::Done) {
+    // Freeing pinned memory records an event on its stream, which a capture would swallow.
+    const State state = !batch.progress                ? State::Done
+                        : gpu_.capturing(batch.device) ? State::Pending
+                                                       : batch.progress->poll();
+    if (state != State::Done) {
       return state;
     }
   }

@@ -44,6 +44,7 @@ class TensorPrints final : public PendingSample {
     std::vector<at::Tensor> parts;  ///< Until it is sent.
     at::Tensor bytes;               ///< From then on.
     std::shared_ptr<GpuProgress> progress;
+    c10::Device device = c10::kCPU;
   };
 
   Gpu& gpu_;

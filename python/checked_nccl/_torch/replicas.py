@@ -5,7 +5,7 @@ import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -53,7 +53,7 @@ def ddp_parameters(ddp: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 class UnderDdp(Replicated):
     made = 0
-    _all: "weakref.WeakValueDictionary[int, UnderDdp]" = weakref.WeakValueDictionary()
+    _all: "ClassVar[weakref.WeakValueDictionary[int, UnderDdp]]" = weakref.WeakValueDictionary()
 
     @classmethod
     def living(cls) -> "list[UnderDdp]":

@@ -1,6 +1,7 @@
 """Tells the watches of replicated models about their optimizers' steps, and about loads."""
 
 import functools
+import numbers
 import sys
 import threading
 import traceback
@@ -17,6 +18,7 @@ from checked_nccl._torch.patches import Original
 from checked_nccl._torch.replicas import Replica, Replicated
 
 _NOT_SETTINGS = ("params", "param_names")
+_LONGEST_LIST = 8
 
 
 class _Known(NamedTuple):
@@ -61,8 +63,8 @@ def _optimizers_of(model: Replicated) -> list[Optimizer]:
 
 def _is_plain(value: object) -> bool:
     if isinstance(value, tuple | list):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, int | float | str)
+        return len(value) <= _LONGEST_LIST and all(map(_is_plain, value))
+    return value is None or isinstance(value, numbers.Real | str)
 
 
 def _settings_of(optimizer: Optimizer) -> Iterator[tuple[str, str]]:
