@@ -1,11 +1,12 @@
 """Finds the parameters of which several ranks should hold the same copy."""
 
+import abc
 import contextlib
 import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,11 +18,12 @@ Replica = tuple[str, torch.Tensor, int, int]
 """A name, a tensor, its place in the model, and what has become of it since DDP wrapped that."""
 WRAPPED, ADDED, UNFROZEN = range(3)
 
+_under_ddp: "weakref.WeakValueDictionary[int, UnderDdp]" = weakref.WeakValueDictionary()
 _roots: "weakref.WeakValueDictionary[int, torch.nn.Module]" = weakref.WeakValueDictionary()
 """The outermost modules of the DTensors that have been looked for."""
 
 
-class Replicated:
+class Replicated(abc.ABC):
     """A model, or a part of one, and the group that it is replicated over."""
 
     forwards: int | None = None
@@ -31,12 +33,12 @@ class Replicated:
         shapes = str([(tensor.dtype, tensor.numel()) for tensor in tensors])
         self.watch = _C.ReplicaWatch(backend, subject, shapes, isinstance(self, UnderDdp))
 
-    def holds_any(self, ids: set[int]) -> bool:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def holds_any(self, ids: set[int]) -> bool: ...
 
+    @abc.abstractmethod
     def replicas(self, trained: set[int]) -> list[Replica]:
         """`trained` has the ids of its optimizers' parameters."""
-        raise NotImplementedError
 
     def is_local(self) -> bool:
         """Whether the step that was just made used this rank's own gradients on purpose."""
@@ -53,11 +55,10 @@ def ddp_parameters(ddp: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 class UnderDdp(Replicated):
     made = 0
-    _all: "ClassVar[weakref.WeakValueDictionary[int, UnderDdp]]" = weakref.WeakValueDictionary()
 
-    @classmethod
-    def living(cls) -> "list[UnderDdp]":
-        return [model for ref in cls._all.valuerefs() if (model := ref()) is not None]
+    @staticmethod
+    def living() -> "list[UnderDdp]":
+        return [model for ref in _under_ddp.valuerefs() if (model := ref()) is not None]
 
     def __init__(self, ddp: Any, backend: Any, name: str) -> None:
         super().__init__(backend, f"DDP model {name}", ddp._module_parameters)
@@ -66,7 +67,7 @@ class UnderDdp(Replicated):
         self.forwards = None if getattr(ddp, "_use_python_reducer", False) else 0
         self.in_no_sync = False
         self.frozen = {id(tensor) for tensor in ddp._module_parameters if not tensor.requires_grad}
-        UnderDdp._all[id(self)] = self
+        _under_ddp[id(self)] = self
         UnderDdp.made += 1
 
     def note_forward(self, *, in_no_sync: bool) -> None:
@@ -160,6 +161,14 @@ def _root_of(tensor: torch.Tensor) -> torch.nn.Module | None:
     return root
 
 
+def _names_around(tensor: torch.Tensor) -> tuple[str, dict[int, str]]:
+    """What to call the tensor's model, and that model's parameters by their ids."""
+    if (root := _root_of(tensor)) is None:
+        return "a DTensor model", {}
+    kind = type(root).__name__.removeprefix("FSDP")
+    return f"DTensor model {kind}", {id(own): name for name, own in root.named_parameters()}
+
+
 def on_meshes(tensors: list[Any]) -> list[OnMesh]:
     """For the parameters of one optimizer."""
     models = []
@@ -167,17 +176,10 @@ def on_meshes(tensors: list[Any]) -> list[OnMesh]:
         first = tensors[places[0]]
         backend = groups.checked_backend(group, torch.device(first.device_mesh.device_type))
         if backend is not None and backend.channel.job.compares_replicas():
-            root = _root_of(first)
-            names = (
-                {id(own): name for name, own in root.named_parameters()} if root is not None else {}
-            )
+            subject, names = _names_around(first)
             named = [
-                (
-                    names.get(id(tensors[place]), f"the optimizer's parameter {place}"),
-                    tensors[place],
-                )
-                for place in places
+                (names.get(id(tensors[i]), f"the optimizer's parameter {i}"), tensors[i])
+                for i in places
             ]
-            kind = type(root).__name__.removeprefix("FSDP") if root is not None else ""
-            models.append(OnMesh(backend, f"DTensor model {kind}".strip(), named))
+            models.append(OnMesh(backend, subject, named))
     return models

@@ -181,7 +181,7 @@ void ReplicaChecker::decide(Id id, Time now) {
       conclude(id, tally.moment,
                own ? series.gradients.add(tally, *own, spec_.members) : std::nullopt);
     } else if (tally.binding && tally.low != tally.high) {
-      series.inquiry = {{tally.moment}};
+      series.inquiry = Inquiry{.dispute = {.moment = tally.moment}};
       ask(id, Stage::Marks, now);
     } else {
       conclude(id, tally.moment, std::nullopt);
@@ -280,7 +280,7 @@ void ReplicaChecker::conclude(Id id, Moment moment, std::optional<Finding> findi
     return;
   }
   environment_.notify({Event::Type::Authored, {}, report});
-  receive(requested ? SamplesSettled{spec_.id, id, moment, std::move(report)}
+  receive(requested ? SamplesSettled{spec_.id, id, moment, report}
                     : SamplesSettled{spec_.id, id, kLastMoment});
 }
 
