@@ -21,11 +21,11 @@ inline constexpr Time kSilence = std::chrono::milliseconds(500);
 /// An arbiter has this many times as long, since it has more to do than to answer.
 inline constexpr int kArbiterSilences = 2;
 
-/// The longest that a leaving rank waits for the others' samples of its replicas.
-inline constexpr Time kSampleWait = std::chrono::seconds(1);
+/// The longest that a rank waits for the others' samples of its replicas, where it waits at all.
+inline constexpr Time kSampleWait = std::chrono::seconds(3);
 
 /// The longest that each of the three questions about differing replicas waits for its answers.
-inline constexpr Time kInquirySilence = std::chrono::seconds(1);
+inline constexpr Time kInquirySilence = std::chrono::seconds(3);
 
 /// Stacks are asked for this long before a report needs them. A timeout may also be this late.
 inline constexpr Time kSampleLead = std::chrono::seconds(1);
