@@ -71,10 +71,10 @@ void ReplicaWatch::endPass(bool synced, bool hooked, Look look) {
   if (!reduced) {
     return;
   }
-  const auto [submit, moment] = schedule_.notePass();
-  if (std::unique_ptr<TensorPrints> earlier = std::move(standIn_); earlier && submit) {
-    channel_->sampling().submit(series_, std::move(earlier));
+  if (standIn_) {
+    channel_->sampling().submit(series_, std::move(standIn_));
   }
+  const std::optional<Moment> moment = schedule_.notePass();
   standIn_ = moment ? take(Occasion::Pass, *moment, look) : nullptr;
   channel_->sampling().collect();
 }
@@ -90,8 +90,10 @@ void ReplicaWatch::beforeStep(std::uint64_t optimizer, const std::vector<double>
     schedule_.noteCalls(sampling.calls());
   }
   const std::optional<Moment> moment = schedule_.noteStep(optimizer);
-  if (auto sample = moment ? take(Occasion::Step, *moment, look) : nullptr) {
+  if (moment) {
     standIn_.reset();
+  }
+  if (auto sample = moment ? take(Occasion::Step, *moment, look) : nullptr) {
     sampling.submit(series_, std::move(sample));
     if (policy_ == ReplicaPolicy::Error) {
       sampling.await(series_);

@@ -27,7 +27,7 @@ bool checkable(const Operands& operands, Dialect dialect) {
   // We read tensors in logical order. So does a backend that copies them or works in place.
   const bool anyLayout = (dialect == Dialect::Gloo && op != Op::AllToAllSingle) ||
                          operands.inputs.data() == operands.outputs.data();
-  return operands.sample() != nullptr && !several && !operands.sharedSlots() &&
+  return operands.sample() != nullptr && !several &&
          (op != Op::AllGatherCoalesced || dialect == Dialect::Gloo) &&
          allTensors(operands, [&](const at::Tensor& tensor) {
            return !tensor.defined() ||
@@ -167,7 +167,8 @@ class ValueProbe::Layout {
 std::unique_ptr<ValueProbe> ValueProbe::start(const Operands& operands, Dialect dialect,
                                               const Ranks& members, std::size_t index,
                                               const ValueChecks& checks, const Call& call) {
-  if (call.marks.unchecked || !call.flaw.why.empty() || !checkable(operands, dialect)) {
+  if (call.marks.unchecked || !call.flaw.why.empty() || call.form.sharedSlots ||
+      !checkable(operands, dialect)) {
     return nullptr;
   }
   auto probe = std::make_unique<ValueProbe>();

@@ -18,6 +18,7 @@
 #include "core/base/check.hpp"
 #include "core/base/hash.hpp"
 #include "core/base/ranks.hpp"
+#include "core/base/tree.hpp"
 #include "os/os.hpp"
 #include "transport/host.hpp"
 #include "transport/roll_call.hpp"
@@ -31,7 +32,6 @@ namespace {
 using Json = nlohmann::json;
 using namespace std::chrono_literals;
 
-constexpr std::size_t kFanOut = 8;
 constexpr const char* kMeetingKey = "checked_nccl/meeting";
 constexpr const char* kVersion = "the version of checked_nccl";
 constexpr const char* kSize = "the number of ranks";
@@ -86,12 +86,9 @@ class Member {
       : store_(store), request_(request), network_(network) {
     const Ranks& members = request.members;
     INVARIANT(contains(members, request.self));
-    const auto index =
-        static_cast<std::size_t>(std::ranges::find(members, request.self) - members.begin());
-    parent_ = index == 0 ? kAnyRank : members[(index - 1) / kFanOut];
-    for (std::size_t i = 1; i <= kFanOut && index * kFanOut + i < members.size(); ++i) {
-      children_.push_back(members[index * kFanOut + i]);
-    }
+    const TreePlace place(members, request.self);
+    parent_ = place.parent.value_or(kAnyRank);
+    children_ = place.children;
     Json settings = request.shared;
     settings.emplace(kVersion, cat("build ", buildIdentity()));
     settings.emplace(kSize, cat(members.size()));

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/base/check.hpp"
+#include "core/base/tree.hpp"
 
 namespace checked_nccl {
 
@@ -32,12 +33,10 @@ Agreement::Agreement(Environment& environment, Id lane, const Ranks& members, Ra
   if (index_ != 0) {
     return;
   }
-  const auto place = static_cast<std::size_t>(std::ranges::find(leaders, self) - leaders.begin());
-  if (place != 0) {
-    parent_ = leaders[(place - 1) / kFanOut];
-  }
-  for (std::size_t i = place * kFanOut + 1; i <= (place + 1) * kFanOut && i < hosts_; ++i) {
-    children_[leaders[i]];
+  const TreePlace place(leaders, self);
+  parent_ = place.parent;
+  for (const Rank child : place.children) {
+    children_[child];
   }
   attach(environment.shareBoard(lane, boardBytes(), Ranks(local_.begin() + 1, local_.end())));
 }

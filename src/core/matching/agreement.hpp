@@ -17,8 +17,6 @@ namespace checked_nccl {
 /// result that comes back down.
 class Agreement {
  public:
-  static constexpr std::size_t kFanOut = 8;
-
   Agreement(Environment& environment, Id lane, const Ranks& members, Rank self, Seq first);
 
   std::size_t boardBytes() const { return Board::bytesFor(local_.size()); }

@@ -40,17 +40,11 @@ SamplePtr excerpt(Sample sample, const SampleQuery& query) {
 
 ReplicaChecker::ReplicaChecker(Environment& environment, const LaneSpec& spec, Rank self,
                                ReplicaPolicy policy)
-    : environment_(environment), spec_(spec), self_(self), policy_(policy) {
-  constexpr std::size_t kFanOut = 8;
-  const Ranks& members = spec.members;
-  const auto place = static_cast<std::size_t>(std::ranges::find(members, self) - members.begin());
-  if (place != 0) {
-    parent_ = members[(place - 1) / kFanOut];
-  }
-  for (std::size_t i = place * kFanOut + 1; i <= (place + 1) * kFanOut && i < members.size(); ++i) {
-    children_.push_back(members[i]);
-  }
-}
+    : environment_(environment),
+      spec_(spec),
+      self_(self),
+      policy_(policy),
+      tree_(spec.members, self) {}
 
 void ReplicaChecker::submit(Id id, SamplePtr sample, Time now) {
   constexpr std::size_t kMostMarks = 2 * kMostOpenSamples;
@@ -102,7 +96,7 @@ std::optional<ReportPtr> ReplicaChecker::takeAnswer(Moment moment) {
 }
 
 void ReplicaChecker::receive(Rank from, const SampleTally& message, Time now) {
-  if (contains(children_, from)) {
+  if (contains(tree_.children, from)) {
     add(message.series, from, message.tally);
     closing_ ? end(message.series, now) : decide(message.series, now);
   }
@@ -120,8 +114,8 @@ void ReplicaChecker::add(Id id, Rank from, const Tally& tally) {
   }
   while (const std::optional<Tally> merged = series.ended ? std::nullopt : nextTally(series)) {
     series.ended = merged->moment == kLastMoment;
-    if (parent_) {
-      environment_.send(*parent_, SampleTally{spec_.id, id, *merged});
+    if (tree_.parent) {
+      environment_.send(*tree_.parent, SampleTally{spec_.id, id, *merged});
     } else {
       series.undecided.push_back(*merged);
     }
@@ -139,7 +133,7 @@ std::optional<Tally> ReplicaChecker::nextTally(Series& series) const {
     heard += tallies.empty() ? 0 : 1;
     first = tallies.empty() ? first : std::min(first, tallies.front().moment);
   }
-  if (heard <= children_.size()) {
+  if (heard <= tree_.children.size()) {
     return std::nullopt;
   }
   Tally merged{.moment = first, .low = UINT64_MAX};
@@ -232,8 +226,8 @@ void ReplicaChecker::receive(const SampleQuery& query, Time now) {
 }
 
 void ReplicaChecker::receive(const SampleReply& reply, Time now) {
-  if (parent_) {
-    environment_.send(*parent_, reply);
+  if (tree_.parent) {
+    environment_.send(*tree_.parent, reply);
   } else {
     noteReply(reply);
     decide(reply.series, now);
@@ -294,7 +288,7 @@ void ReplicaChecker::receive(const SamplesSettled& settled) {
   } else if (settled.series == kRequests) {
     answers_[settled.moment] = settled.report;
   }
-  if (settled.report && parent_) {
+  if (settled.report && tree_.parent) {
     environment_.notify({Event::Type::Reported, {}, settled.report});
   }
   environment_.notify({Event::Type::Progress, {spec_.id}});
@@ -309,7 +303,7 @@ void ReplicaChecker::tick(Time now) {
 }
 
 void ReplicaChecker::sendDown(const Message& message) {
-  for (const Rank child : children_) {
+  for (const Rank child : tree_.children) {
     environment_.send(child, message);
   }
 }

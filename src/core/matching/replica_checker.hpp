@@ -3,6 +3,7 @@
 #include <deque>
 #include <map>
 
+#include "core/base/tree.hpp"
 #include "core/protocol/environment.hpp"
 #include "core/replicas/diagnose_replicas.hpp"
 
@@ -81,8 +82,7 @@ class ReplicaChecker {
   const LaneSpec& spec_;
   const Rank self_;
   const ReplicaPolicy policy_;
-  std::optional<Rank> parent_;
-  Ranks children_;
+  const TreePlace tree_;
   std::map<Id, Series> series_;
   std::map<Moment, ReportPtr> answers_;
   ReportPtr failure_;

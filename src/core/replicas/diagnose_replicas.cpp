@@ -228,7 +228,7 @@ std::optional<Finding> diagnoseDivergence(const Dispute& dispute) {
     finding.note("last_equal"_code, "the replicas were last seen equal ",
                  afterStep(dispute, *equal));
   }
-  explainDrift(dispute, equal, finding);
+  explainDrift(dispute, keys, equal, finding);
   return finding;
 }
 

@@ -38,7 +38,9 @@ inline constexpr std::size_t kMostDetailed = 8;
 std::optional<Finding> diagnoseDivergence(const Dispute& dispute);
 
 /// Adds what the ranks have done differently since `equal`, and the advice that follows from it.
-void explainDrift(const Dispute& dispute, std::optional<Moment> equal, Finding& finding);
+/// `keys` are the dispute's `differingKeys`.
+void explainDrift(const Dispute& dispute, const std::vector<std::uint64_t>& keys,
+                  std::optional<Moment> equal, Finding& finding);
 
 /// Follows the tallies of a group's gradients, for a sign that all ranks get the same data.
 class GradientRecord {

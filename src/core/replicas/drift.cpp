@@ -11,8 +11,9 @@ using Counter = std::uint64_t Training::*;
 /// Each `note...` method states its evidence, and returns whether there is any.
 class Drift {
  public:
-  Drift(const Dispute& dispute, std::optional<Moment> equal, Finding& finding)
-      : dispute_(dispute), equal_(equal), finding_(finding) {}
+  Drift(const Dispute& dispute, const std::vector<std::uint64_t>& keys, std::optional<Moment> equal,
+        Finding& finding)
+      : dispute_(dispute), differing_(keys.begin(), keys.end()), equal_(equal), finding_(finding) {}
 
   bool beforeAnyStep() const {
     const auto updates = since(&Training::updates);
@@ -21,17 +22,15 @@ class Drift {
 
   /// It is a cause only if no other parameter differs.
   bool noteStanding(Standing standing, Code code, const char* what) {
-    const std::vector<std::uint64_t> keys = dispute_.differingKeys();
-    const std::unordered_set<std::uint64_t> differing(keys.begin(), keys.end());
     const auto count = static_cast<std::size_t>(
         std::ranges::count_if(dispute_.listings.begin()->second->tensors, [&](auto& tensor) {
-          return tensor.standing == standing && differing.contains(tensor.key);
+          return tensor.standing == standing && differing_.contains(tensor.key);
         }));
     if (count != 0) {
-      finding_.note(code, count == keys.size() ? "what" : "a part of what", " differs was ", what,
-                    " after DDP had wrapped the model");
+      finding_.note(code, count == differing_.size() ? "what" : "a part of what", " differs was ",
+                    what, " after DDP had wrapped the model");
     }
-    return count == keys.size();
+    return count == differing_.size();
   }
 
   bool noteSteps() {
@@ -145,14 +144,16 @@ class Drift {
   }
 
   const Dispute& dispute_;
+  const std::unordered_set<std::uint64_t> differing_;
   const std::optional<Moment> equal_;
   Finding& finding_;
 };
 
 }  // namespace
 
-void explainDrift(const Dispute& dispute, std::optional<Moment> equal, Finding& finding) {
-  Drift drift(dispute, equal, finding);
+void explainDrift(const Dispute& dispute, const std::vector<std::uint64_t>& keys,
+                  std::optional<Moment> equal, Finding& finding) {
+  Drift drift(dispute, keys, equal, finding);
   const bool stepped = !drift.beforeAnyStep();
   const bool added = drift.noteStanding(Standing::Added, "added_after_wrapping"_code, "added");
   const bool unfrozen =

@@ -11,15 +11,13 @@ bool isSampled(std::uint64_t count) {
 
 // A rank whose steps do not come when they are due may be leaving out steps that the others make.
 // It samples the weights of the pass itself too, which are the ones that they sample.
-Schedule::AfterPass Schedule::notePass() {
-  AfterPass after{.submitStandIn = std::exchange(standIn_, false)};
+std::optional<Moment> Schedule::notePass() {
   now_ = {now_.progress + 1};
-  if (isSampled(now_.progress)) {
-    standIn_ = late_ || dueSince_;
-    dueSince_ = now_.progress;
+  if (!isSampled(now_.progress)) {
+    return std::nullopt;
   }
-  after.takeStandIn = standIn_ ? std::optional(now_) : std::nullopt;
-  return after;
+  const bool missed = std::exchange(dueSince_, now_.progress).has_value();
+  return late_ || missed ? std::optional(now_) : std::nullopt;
 }
 
 // A rank that has left out a step sees twice the usual calls before its next, and counts two. That
@@ -47,7 +45,6 @@ std::optional<Moment> Schedule::noteStep(std::uint64_t optimizer) {
   const bool lone = std::exchange(progressAtStep_[optimizer], now_.progress) == now_.progress;
   if (const std::optional<std::uint64_t> since = std::exchange(dueSince_, std::nullopt)) {
     late_ = since != now_.progress;
-    standIn_ = false;
     return now_;
   }
   if (!lone) {

@@ -18,14 +18,9 @@ bool isSampled(std::uint64_t count);
 /// Follows the steps of one model. Its progress is counted by `notePass` or by `noteCalls`.
 class Schedule {
  public:
-  /// What to do at the end of a backward pass.
-  struct AfterPass {
-    bool submitStandIn = false;  ///< No step has replaced the one that was taken at the last pass.
-    std::optional<Moment> takeStandIn;
-  };
-
-  /// A backward pass has reduced the model's gradients.
-  AfterPass notePass();
+  /// A backward pass has reduced the model's gradients. Returns its moment if it is to be sampled
+  /// too, as a stand-in that counts unless a step is sampled before the next pass.
+  std::optional<Moment> notePass();
 
   /// A step is about to be made, after this many collectives in the replicas' group.
   void noteCalls(std::uint64_t calls);
@@ -37,7 +32,6 @@ class Schedule {
   Moment now_;
   std::optional<std::uint64_t> dueSince_;
   bool late_ = false;  ///< The last step that was sampled did not follow its pass at once.
-  bool standIn_ = false;
   std::uint64_t loneSteps_ = 0;
   std::map<std::uint64_t, std::uint64_t> progressAtStep_;  ///< By optimizer.
   // For `noteCalls`.

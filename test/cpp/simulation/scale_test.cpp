@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "core/matching/agreement.hpp"
+#include "core/base/tree.hpp"
 
 namespace checked_nccl::test {
 namespace {
@@ -13,8 +13,8 @@ using testing::HasSubstr;
 TEST(Scale, AgreementDeepensWithTheLogarithmOfTheHostsAndNoRankSendsMore) {
   const auto hops = [](Rank hosts) {
     const Outcome outcome = simulateAgreement(largeJob(hosts, 1, 1));
-    EXPECT_LE(outcome.mostVoteMessages, Agreement::kFanOut + 1);
-    EXPECT_LE(outcome.mostPeers, Agreement::kFanOut + 1);
+    EXPECT_LE(outcome.mostVoteMessages, kFanOut + 1);
+    EXPECT_LE(outcome.mostPeers, kFanOut + 1);
     return outcome.lastLaunch / kHop;
   };
   EXPECT_EQ(hops(73) - hops(9), 2);
