@@ -76,7 +76,10 @@ void noteDistance(const std::vector<const TensorPrint*>& copies, bool ofAll, Fin
     const bool exact = ofAll && first.columnSums.empty();
     finding.note("differs_by"_code, first.name, " differs by ", exact ? "up to " : "at least ",
                  shown(inElements));
-  } else if (inSums != 0) {
+  } else if (std::isnan(inSums)) {
+    finding.note("sums_differ_by"_code, first.name,
+                 " differs in a part of its elements: a sum over them is NaN on some ranks only");
+  } else if (inSums > 0) {
     finding.note("sums_differ_by"_code, first.name,
                  " differs in a part of its elements: sums over them are up to ", shown(inSums),
                  " apart");

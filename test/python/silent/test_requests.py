@@ -44,6 +44,7 @@ ELEMENTS = """
     assert note_on(-1, 0.5) == "the tensor differs by at least 0.5"
     assert note_on(7, 3).endswith("up to 3 apart")
     assert note_on(-1, torch.nan) == "the tensor holds NaN on some ranks only"
+    assert note_on(7, torch.nan).endswith("a sum over them is NaN on some ranks only")
     finish()
 """
 
