@@ -242,8 +242,8 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, CallPtr call, Function
     }
     return probe->finish();
   };
-  // An async call may be what a peer is waiting for before it makes its own, so its gate gives way.
-  channel_->gpu().launch(std::move(call), launch, operands.async ? kGatePatience : kForever,
+  // A peer may be waiting for this rank to go on before it makes the call, so the gate gives way.
+  channel_->gpu().launch(std::move(call), launch, operands.async ? kGatePatience : kValuePatience,
                          timeout, summarise);
   return work;
 }

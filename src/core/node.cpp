@@ -130,6 +130,17 @@ void Node::warnOfDroppedSend(const Lane& lane, const CallId& id, Time now) {
   }
 }
 
+void Node::noticeOpenGate(const Lane& lane, const CallId& id, Time now) {
+  const CallPtr call = lane.call(id);
+  const std::string text =
+      cat("checked_nccl: notice: the ", info(call->op).name, " at ", fullPlace(call->site->stack),
+          " no longer waits for the other ranks of group \"", lane.spec().name, "\", since rank ",
+          peers_.self(), " kept waiting there in vain. Its calls are still compared",
+          call->valueCheck ? ", but their values are not checked while a rank is late." : ".");
+  warnings_.raise(lane.spec().members.front(),
+                  {.key = hashOf(call->site->hash), .notice = printable(text)}, now);
+}
+
 void Node::reportMismatch(Lane& lane, const TransferMismatch& mismatch, Time now) {
   reportAlone(lane, {lane.spec().id, mismatch.recvNumber, true},
               describeTransferMismatch(lane.spec(), peers_.self(), mismatch), now);
@@ -200,6 +211,18 @@ void Node::receive(Rank from, const Message& message, Time now) {
                             lane->poll(now, false);
                           }
                         },
+                        [&](const Hurry& hurry) {
+                          if (Lane* lane = addressee(hurry.lane, from, message)) {
+                            lane->agreement().hurry(hurry.until, from);
+                            lane->poll(now, false);
+                          }
+                        },
+                        [&](const GiveWay& step) {
+                          if (Lane* lane = addressee(step.lane, from, message)) {
+                            lane->clearance().receive(step);
+                          }
+                        },
+                        [&](const Fence& fence) { receiveFence(from, fence); },
                         [&](const Offer& offer) { receiveOffer(from, offer, now); },
                         [&](const Accept& accept) {
                           peers_.noteInterested(from);
@@ -209,7 +232,7 @@ void Node::receive(Rank from, const Message& message, Time now) {
                           }
                         },
                         [&](const Query& query) {
-                          lanes_.poll(now);
+                          lanes_.hurry(now);
                           escalation_.noteQuery(query.route.empty() ? from : query.route.front(),
                                                 query, now);
                           if (std::ranges::any_of(query.about,
@@ -276,6 +299,16 @@ void Node::receiveOffer(Rank from, const Offer& offer, Time now) {
   }
 }
 
+void Node::receiveFence(Rank from, const Fence& fence) {
+  peers_.noteInterested(from);
+  if (Lane* lane = addressee(fence.lane, from, fence)) {
+    lane->mailbox().receive(from, fence);
+  }
+  if (!fence.heard) {
+    Mailbox::noteFenced(environment_, from, fence);
+  }
+}
+
 void Node::receiveConnect(Rank from, const Connect& connect) {
   spread(environment_, connect, connect.onward);
   Lane* lane = addressee(connect.lane, from, Connect{connect.lane});
@@ -305,7 +338,9 @@ void Node::peerGone(Rank rank, const StatusPtr& farewell, Time now) {
 
 void Node::tick(Time now) {
   constexpr Time kDeciderLag = std::chrono::seconds(1);  // Its last word can trail its end.
-  lanes_.poll(now);
+  for (auto& [id, lane] : lanes_) {
+    lane.tick(now);
+  }
   verdicts_.tick(now);
   for (auto& [id, lane] : lanes_) {
     abandonStuckCalls(lane, peers_, now);

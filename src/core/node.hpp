@@ -38,6 +38,9 @@ class Node {
   /// The program has dropped the Work of this send, which has not ended.
   void warnOfDroppedSend(const Lane& lane, const CallId& id, Time now);
 
+  /// The gate before this call no longer waits at the call's site.
+  void noticeOpenGate(const Lane& lane, const CallId& id, Time now);
+
   /// Brings about `Event::Type::Connect` on every member.
   void askToConnect(Lane& lane);
 
@@ -57,6 +60,7 @@ class Node {
  private:
   Lane* addressee(Id lane, Rank from, const Message& message);
   void receiveOffer(Rank from, const Offer& offer, Time now);
+  void receiveFence(Rank from, const Fence& fence);
   void receiveConnect(Rank from, const Connect& connect);
   void decideValues(Lane& lane, Time now);
   void failIfDiverged(Lane& lane, Time now);

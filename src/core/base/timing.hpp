@@ -30,6 +30,11 @@ inline constexpr Time kInquirySilence = std::chrono::seconds(3);
 /// Stacks are asked for this long before a report needs them. A timeout may also be this late.
 inline constexpr Time kSampleLead = std::chrono::seconds(1);
 
+/// The votes on predicted calls wait for a full batch, but not once the calls have stood still for
+/// the first of these, and never for longer than the second.
+inline constexpr Time kBatchLull = std::chrono::seconds(1);
+inline constexpr Time kBatchLimit = std::chrono::seconds(10);
+
 /// A GPU call times out this much earlier than in NCCL's watchdog, which ends the process.
 inline constexpr Time kWatchdogLead = std::chrono::seconds(3);
 

@@ -47,7 +47,20 @@ std::uint64_t partDigest(std::size_t from, std::size_t to, const TensorSpec& par
   return hasher.finish();
 }
 
+std::uint64_t balanceWith(const Form& form, std::size_t index, std::size_t peer) {
+  return (peer < form.sends.size() ? partDigest(index, peer, form.sends[peer]) : 0) -
+         (peer < form.recvs.size() ? partDigest(peer, index, form.recvs[peer]) : 0);
+}
+
 }  // namespace
+
+std::uint64_t balanceWith(const Call& call, std::size_t index, const Ranks& places) {
+  std::uint64_t balance = 0;
+  for (const Rank place : places) {
+    balance += balanceWith(call.form, index, static_cast<std::size_t>(place));
+  }
+  return balance;
+}
 
 Vote voteFor(const Call& call, std::size_t index) {
   const OpInfo& op = info(call.op);
@@ -72,11 +85,9 @@ Vote voteFor(const Call& call, std::size_t index) {
             .label = call.marks.anyLabel ? 0 : static_cast<std::uint32_t>(hashOf(call.marks.label)),
             .family = static_cast<std::uint8_t>(op.family),
             .lacksGpu = call.creation.gpuChoice == GpuChoice::NotChosen};
-  for (std::size_t peer = 0; peer < call.form.sends.size(); ++peer) {
-    vote.balance += partDigest(index, peer, call.form.sends[peer]);
-  }
-  for (std::size_t peer = 0; peer < call.form.recvs.size(); ++peer) {
-    vote.balance -= partDigest(peer, index, call.form.recvs[peer]);
+  for (std::size_t peer = 0; peer < std::max(call.form.sends.size(), call.form.recvs.size());
+       ++peer) {
+    vote.balance += balanceWith(call.form, index, peer);
   }
   if (call.creation.childPlace >= 0 &&
       std::cmp_less(call.creation.childPlace, call.creation.child.size())) {

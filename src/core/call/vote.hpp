@@ -26,6 +26,7 @@ struct Vote {
     StacksDiffer = 256,
     NamesDiffer = 512,
     SharedSlots = 1024,
+    Predicted = 2048,  ///< Some member has launched the call without waiting for the result.
   };
 
   std::uint64_t fields = 0;  ///< Hashes all that must be equal, with shapes reduced to sizes.
@@ -68,5 +69,8 @@ static_assert(sizeof(Vote) == 64 && std::is_trivially_copyable_v<Vote>);
 
 /// `index` is the calling rank's position in the group.
 Vote voteFor(const Call& call, std::size_t index);
+
+/// The share of `Vote::balance` that an all_to_all has with the members at these places.
+std::uint64_t balanceWith(const Call& call, std::size_t index, const Ranks& places);
 
 }  // namespace checked_nccl

@@ -53,11 +53,15 @@ bool isFinishing(const Evidence& evidence, Rank rank) {
 bool didItsShare(const Evidence& evidence, Rank rank) {
   const Snapshot& snapshot = evidence.snapshot;
   if (const LaneStatus* lane = snapshot.lane(rank, evidence.lane.id)) {
-    return (isFinishing(evidence, rank) ? lane->posted : lane->finished) > evidence.seq();
+    const bool madeIsEnough = evidence.pending.finished || isFinishing(evidence, rank);
+    return (madeIsEnough ? lane->posted : lane->finished) > evidence.seq();
+  }
+  if (evidence.pending.finished && snapshot.presence(rank) == Presence::Vanished) {
+    return true;  // Its votes may have been waiting for a batch.
   }
   if (snapshot.presence(rank) != Presence::Vanished) {
     // The rank has no record of the lane. If the votes are in, it finished and closed it long ago.
-    return evidence.pending.matched;
+    return evidence.pending.matched || evidence.pending.finished;
   }
   return std::ranges::any_of(evidence.lane.members, [&](Rank witness) {
     const LaneStatus* lane = snapshot.lane(witness, evidence.lane.id);
@@ -193,10 +197,16 @@ std::optional<Diagnosis> diagnoseDeparture(const Evidence& evidence) {
   } else {
     describeLoss(evidence, lost, finding);
   }
-  if (absent.size() > missed.size() || (pending.matched && !pending.broken)) {
-    diagnosis.patience = pending.matched && pending.call->onGpu ? kGpuPatience : kPatience;
+  // A predicted call may be running with a rank that has vanished, whose vote was never passed on.
+  const bool running =
+      pending.matched || (pending.predicted && std::ranges::none_of(missed, [&](Rank rank) {
+                            const LaneStatus* lane = snapshot.lane(rank, evidence.lane.id);
+                            return lane != nullptr && lane->posted <= evidence.seq();
+                          }));
+  if (absent.size() > missed.size() || (running && !pending.broken)) {
+    diagnosis.patience = running && pending.call->onGpu ? kGpuPatience : kPatience;
   }
-  if (pending.matched && !pending.broken && !pending.call->onGpu &&
+  if (running && !pending.broken && !pending.call->onGpu &&
       std::ranges::all_of(missed, [&](Rank rank) { return isInDoubt(evidence, rank); })) {
     diagnosis.patience = patienceInDoubt(evidence);
   }

@@ -14,7 +14,9 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Time kFirstRound = 100ms;
-constexpr Time kFirstGpuRound = 2s;  ///< A GPU is often this far behind its host, or seems to be.
+/// A GPU is often this far behind its host, or seems to be. Votes in batches can be too.
+constexpr Time kFirstQuietRound = 2s;
+static_assert(kBatchLull < kFirstQuietRound);
 constexpr Time kShortestPause = 50ms;
 constexpr Time kLongestPause = 400ms;
 constexpr Time kPausePerRank = 50us;  ///< Keeps the asker's load flat in a large group.
@@ -123,7 +125,7 @@ std::string outcomeOf(const Evidence& evidence, const Finding& finding) {
     return "The group was not made.";
   }
   const bool launched =
-      evidence.pending.matched || std::ranges::any_of(finding.rows, [](auto& row) {
+      evidence.pending.started() || std::ranges::any_of(finding.rows, [](auto& row) {
         return row.call && row.call->mayRunAhead;
       });
   return launched ? "The operation may have started, so do not trust its tensors."
@@ -159,8 +161,10 @@ bool Escalation::due(const PendingCall& pending, Time now) {
       pending.ruledOut || pending.broken || pending.warning || waited >= pending.timeout;
   const Time delay =
       pending.callId.transfer || pending.broken ? Time{} : standBy(lane->collectives().index());
-  const bool onGpu = pending.matched && pending.call->onGpu && peers_.departures().empty();
-  if (waited < delay + (urgent ? Time{} : onGpu ? kFirstGpuRound : kFirstRound)) {
+  const bool usual =
+      (pending.started() && pending.call->onGpu) || (pending.finished && !lane->closing());
+  const Time first = usual && peers_.departures().empty() ? kFirstQuietRound : kFirstRound;
+  if (waited < delay + (urgent ? Time{} : first)) {
     return false;
   }
   const auto [found, fresh] = cases_.try_emplace(pending.callId);
@@ -199,6 +203,7 @@ void Escalation::beginRound(const std::vector<PendingCall>& calls, Time now) {
   std::size_t tensors = 0;
   std::set<Id> lanesWithTransfers;
   asked_.clear();
+  lanes_.hurry(now);
   for (const PendingCall& pending : calls) {
     const LaneSpec& lane = lanes_.find(pending.callId.lane)->spec();
     Case& record = cases_[pending.callId];
@@ -312,6 +317,23 @@ void Escalation::assess(const Evidence& evidence, const Query& query, Time now) 
     assessFault(evidence, std::move(*diagnosis), query, now);
   } else {
     record.evidenceSince.reset();
+    pending.finished ? assessMissingVotes(evidence, query, now) : assessWait(evidence, query, now);
+  }
+}
+
+/// A predicted call has run to its end, and no fault is known. Only a leaving rank waits for it.
+void Escalation::assessMissingVotes(const Evidence& evidence, const Query& query, Time now) {
+  const Snapshot& snapshot = evidence.snapshot;
+  Lane& lane = *lanes_.find(evidence.lane.id);
+  if (std::ranges::any_of(evidence.lane.members, [&](Rank member) {
+        const LaneStatus* theirs = snapshot.lane(member, evidence.lane.id);
+        return snapshot.departed(member, evidence.lane.id) &&
+               (snapshot.presence(member) != Presence::Answered || theirs == nullptr ||
+                theirs->stage == LaneStatus::Stage::Closed);
+      })) {
+    RARE_BRANCH("a member has gone with the votes on calls that have finished");
+    lane.writeOff();
+  } else if (lane.closing()) {
     assessWait(evidence, query, now);
   }
 }
@@ -330,7 +352,7 @@ void Escalation::assessFault(const Evidence& evidence, Diagnosis diagnosis, cons
   } else {
     nextRound_ = std::min(nextRound_, now + diagnosis.patience / 8);
     // NCCL may notice the loss too, and torch then ends the process before the report is due.
-    if (evidence.pending.call->onGpu && evidence.pending.matched &&
+    if (evidence.pending.call->onGpu && evidence.pending.started() &&
         diagnosis.finding.kind == Kind::RankLost) {
       notices_.ofLoss(evidence, diagnosis.finding);
     }

@@ -58,6 +58,7 @@ class Escalation {
   void assess(const Evidence& evidence, const Query& query, Time now);
   void assessFault(const Evidence& evidence, Diagnosis diagnosis, const Query& query, Time now);
   bool bearsWith(const Evidence& evidence, Finding& finding, Time now);
+  void assessMissingVotes(const Evidence& evidence, const Query& query, Time now);
   void assessWait(const Evidence& evidence, const Query& query, Time now);
   void assessCycle(const Evidence& evidence, Cycle cycle, bool timedOut, Time now);
   void report(const Evidence& evidence, Diagnosis diagnosis, Time now);

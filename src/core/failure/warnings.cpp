@@ -4,30 +4,35 @@
 
 namespace checked_nccl {
 
+void Warnings::print(const Warning& warning) {
+  warning.report ? environment_.notify({Event::Type::Authored, {}, warning.report})
+                 : environment_.notice(warning.notice);
+}
+
 void Warnings::raise(Rank first, const Warning& warning, Time now) {
   if (!known_.insert(warning.key).second) {
     return;
   }
   if (first == peers_.self() || peers_.gone(first)) {
-    environment_.notify({Event::Type::Authored, {}, warning.report});
+    print(warning);
   } else {
     environment_.send(first, warning);
-    unconfirmed_[warning.key] = {now + kArbiterSilences * kSilence, warning.report};
+    unconfirmed_[warning.key] = {now + kArbiterSilences * kSilence, warning};
   }
 }
 
 void Warnings::receive(Rank from, const Warning& warning) {
   if (known_.insert(warning.key).second) {
-    environment_.notify({Event::Type::Authored, {}, warning.report});
+    print(warning);
   }
   environment_.send(from, WarningHeard{warning.key});
 }
 
 void Warnings::tick(Time now) {
   std::erase_if(unconfirmed_, [&](const auto& entry) {
-    const auto& [deadline, report] = entry.second;
+    const auto& [deadline, warning] = entry.second;
     if (now >= deadline) {
-      environment_.notify({Event::Type::Authored, {}, report});
+      print(warning);
     }
     return now >= deadline;
   });

@@ -7,8 +7,8 @@
 
 namespace checked_nccl {
 
-/// Gets a warning that any member may find by itself printed once, by the group's first rank. If
-/// that one does not confirm it, the finder prints it.
+/// Gets a warning or notice that any member may find by itself printed once, by the group's first
+/// rank. If that one does not confirm it, the finder prints it.
 class Warnings {
  public:
   Warnings(Environment& environment, Peers& peers) : environment_(environment), peers_(peers) {}
@@ -25,10 +25,12 @@ class Warnings {
   bool pending() const { return !unconfirmed_.empty(); }
 
  private:
+  void print(const Warning& warning);
+
   Environment& environment_;
   Peers& peers_;
   std::set<std::uint64_t> known_;
-  std::map<std::uint64_t, std::pair<Time, ReportPtr>> unconfirmed_;  ///< By key, with a deadline.
+  std::map<std::uint64_t, std::pair<Time, Warning>> unconfirmed_;  ///< By key, with a deadline.
 };
 
 }  // namespace checked_nccl

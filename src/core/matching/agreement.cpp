@@ -9,9 +9,20 @@
 #include "core/base/tree.hpp"
 
 namespace checked_nccl {
+namespace {
 
-Agreement::Agreement(Environment& environment, Id lane, const Ranks& members, Rank self, Seq first)
-    : environment_(environment), lane_(lane), written_(first), relayed_(first), decided_(first) {
+Seq endOfBatch(Seq seq) { return (seq / Agreement::kBatch + 1) * Agreement::kBatch; }
+
+}  // namespace
+
+Agreement::Agreement(Environment& environment, const LaneSpec& spec, Rank self, Seq first)
+    : environment_(environment),
+      lane_(spec.id),
+      window_(spec.predicts ? Board::kWideWindow : Board::kWindow),
+      written_(first),
+      relayed_(first),
+      decided_(first) {
+  const Ranks& members = spec.members;
   const std::uint64_t ownHost = environment.hostOf(self);
   std::unordered_set<std::uint64_t> seen;
   Ranks leaders;
@@ -26,6 +37,7 @@ Agreement::Agreement(Environment& environment, Id lane, const Ranks& members, Ra
     }
   }
   hosts_ = leaders.size();
+  hurried_ = spec.predicts && hosts_ > 1 ? first : std::numeric_limits<Seq>::max();
   const auto position = std::ranges::find(members, self) - members.begin();
   if (position < std::numeric_limits<std::uint16_t>::max()) {
     mark_ = static_cast<std::uint16_t>(position + 1);
@@ -38,12 +50,12 @@ Agreement::Agreement(Environment& environment, Id lane, const Ranks& members, Ra
   for (const Rank child : place.children) {
     children_[child];
   }
-  attach(environment.shareBoard(lane, boardBytes(), Ranks(local_.begin() + 1, local_.end())));
+  attach(environment.shareBoard(lane_, boardBytes(), Ranks(local_.begin() + 1, local_.end())));
 }
 
 void Agreement::attach(std::shared_ptr<void> memory) {
   if (!board_) {
-    board_.emplace(std::move(memory), local_.size());
+    board_.emplace(std::move(memory), local_.size(), window_);
     flush();
   }
 }
@@ -56,8 +68,8 @@ void Agreement::post(Vote vote) {
 
 void Agreement::flush() {
   const Seq before = written_;
-  while (board_ && !backlog_.empty() && written_ < decided_ + Board::kWindow) {
-    board_->row(index_).post(written_++, backlog_.front());
+  while (board_ && !backlog_.empty() && written_ < decided_ + window_) {
+    board_->post(board_->row(index_), written_++, backlog_.front());
     backlog_.pop_front();
   }
   if (written_ == before || !board_) {
@@ -87,8 +99,11 @@ void Agreement::wakeIfDue(std::size_t member, Seq available) {
 void Agreement::listen(bool promptly) {
   if (board_) {
     const Seq next = (relays() ? relayed_ : decided_) + 1;
-    const Seq soon = written_ - std::min(written_, Board::kWindow / 4);
-    board_->row(index_).wakeAt.store(promptly || relays() ? next : std::max(next, soon));
+    const Seq soon = written_ - std::min(written_, window_ / 4);
+    const Seq due = !relays()             ? (promptly ? next : std::max(next, soon))
+                    : isHurried(relayed_) ? next
+                                          : endOfBatch(relayed_);
+    board_->row(index_).wakeAt.store(due);
   }
 }
 
@@ -105,34 +120,63 @@ std::optional<Vote> Agreement::hostVote(Seq seq) const {
   if (!board_ || seq >= written_ || !othersHave(seq)) {
     return std::nullopt;
   }
-  Vote vote = board_->row(0).at(seq);
+  Vote vote = board_->slot(board_->row(0), seq);
   for (std::size_t member = 1; member < local_.size(); ++member) {
-    vote.merge(board_->row(member).at(seq));
+    vote.merge(board_->slot(board_->row(member), seq));
   }
   return vote;
 }
 
+void Agreement::hurry(Seq until, Rank from) {
+  if (until <= hurried_) {
+    return;
+  }
+  hurried_ = until;
+  const Hurry message{lane_, until};
+  if (const auto above = relays() ? parent_ : local_.front(); above && above != from) {
+    environment_.send(*above, message);
+  }
+  for (const auto& [child, votes] : children_) {
+    if (child != from && relayed_ + votes.size() < until) {
+      environment_.send(child, message);
+    }
+  }
+}
+
+/// The end of the votes that this leader has from all below it, and that are due.
+Seq Agreement::relayable() const {
+  if (!board_ || (!isHurried(relayed_) && written_ < endOfBatch(relayed_))) {
+    return relayed_;
+  }
+  Seq end = written_;
+  for (const auto& [child, votes] : children_) {
+    end = std::min(end, relayed_ + votes.size());
+  }
+  for (std::size_t member = 1; member < local_.size(); ++member) {
+    end = std::min(end, board_->row(member).posted.load());
+  }
+  return isHurried(relayed_) ? end : end / kBatch * kBatch;
+}
+
 void Agreement::relay() {
+  const Seq end = relayable();
+  if (end <= relayed_) {
+    return;
+  }
   auto& merged = std::get<MergedVotes>(outgoing_);
   merged.lane = lane_;
   merged.first = relayed_;
   merged.down = !parent_;
   merged.votes.clear();
-  while (std::ranges::none_of(children_, [](auto& child) { return child.second.empty(); })) {
+  for (; relayed_ < end; ++relayed_) {
     std::optional<Vote> vote = hostVote(relayed_);
-    if (!vote) {
-      break;
-    }
+    INVARIANT(vote.has_value());
     for (auto& [child, votes] : children_) {
       vote->last = votes.front().last != 0 ? 0 : vote->last;
       vote->merge(votes.front());
       votes.pop_front();
     }
     merged.votes.push_back(*vote);
-    ++relayed_;
-  }
-  if (merged.votes.empty()) {
-    return;
   }
   if (parent_) {
     environment_.send(*parent_, outgoing_);
@@ -151,7 +195,7 @@ void Agreement::announce(const Message& results) {
     environment_.send(child, results);
   }
   for (const Vote& result : merged.votes) {
-    board_->results().post(first++, result);
+    board_->post(board_->results(), first++, result);
   }
   for (std::size_t member = 1; member < local_.size(); ++member) {
     wakeIfDue(member, first);
@@ -190,7 +234,7 @@ std::optional<Vote> Agreement::next() {
   if (hosts_ == 1) {
     result = hostVote(decided_);
   } else if (board_ && board_->results().has(decided_)) {
-    result = board_->results().at(decided_);
+    result = board_->slot(board_->results(), decided_);
   }
   if (result) {
     INVARIANT(decided_ < written_);
@@ -205,7 +249,7 @@ Vote Agreement::visible(Seq seq, Vote own) const {
   if (board_ && seq >= decided_ && seq < written_) {
     for (std::size_t member = 0; member < local_.size(); ++member) {
       if (member != index_ && board_->row(member).has(seq)) {
-        own.merge(board_->row(member).at(seq));
+        own.merge(board_->slot(board_->row(member), seq));
       }
     }
   }

@@ -14,12 +14,17 @@ namespace checked_nccl {
 ///
 /// On one host, each member reads all the votes from the board. With several, the first member on
 /// each host is its leader: leaders merge their host's votes, pass them up a tree, and post the
-/// result that comes back down.
+/// result that comes back down. In a lane that predicts, they do so in batches unless hurried.
 class Agreement {
  public:
-  Agreement(Environment& environment, Id lane, const Ranks& members, Rank self, Seq first);
+  /// A leader sends up to nine messages for each batch.
+  static constexpr Seq kBatch = 128;
+  static_assert(kBatch < Board::kWideWindow);
 
-  std::size_t boardBytes() const { return Board::bytesFor(local_.size()); }
+  Agreement(Environment& environment, const LaneSpec& spec, Rank self, Seq first);
+
+  Seq window() const { return window_; }
+  std::size_t boardBytes() const { return Board::bytesFor(local_.size(), window_); }
   void attach(std::shared_ptr<void> memory);
 
   /// Until then, this rank sees no vote of its host's other members, and they see none of its own.
@@ -29,6 +34,10 @@ class Agreement {
   void post(Vote vote);
 
   void receive(Rank from, const MergedVotes& merged);
+
+  /// Has all hosts pass on the votes below `until` as they come. `from` is who asks for that.
+  void hurry(Seq until, Rank from = kAnyRank);
+  bool isHurried(Seq seq) const { return seq < hurried_; }
 
   /// The result for the next undecided call, once every member has voted on it.
   std::optional<Vote> next();
@@ -47,7 +56,7 @@ class Agreement {
   void listen(bool promptly);
 
   /// Whether the protocol itself needs this rank to be woken, whatever its program wants.
-  bool mustListen() const { return relays() || !backlog_.empty(); }
+  bool mustListen() const { return (relays() && isHurried(relayed_)) || !backlog_.empty(); }
 
   /// This rank's vote `own` for `seq`, merged with those that its host has posted so far.
   Vote visible(Seq seq, Vote own) const;
@@ -65,12 +74,14 @@ class Agreement {
   bool othersHave(Seq seq) const;
   std::optional<Vote> hostVote(Seq seq) const;
   void flush();
+  Seq relayable() const;
   void relay();
   void announce(const Message& results);
   void wakeIfDue(std::size_t member, Seq available);
 
   Environment& environment_;
   Id lane_;
+  Seq window_;
   Ranks local_;             ///< The members on this host, in group order.
   std::size_t index_ = 0;   ///< This rank's place in `local_`.
   std::uint16_t mark_ = 0;  ///< What stands for it in `Vote::last`.
@@ -80,6 +91,7 @@ class Agreement {
   std::optional<Board> board_;
   Message outgoing_ = MergedVotes{};  ///< Kept for its memory.
   RingBuffer<Vote> backlog_;  ///< Own votes from `written_` on, waiting for room on the board.
+  Seq hurried_ = 0;
   Seq written_;
   Seq relayed_;
   Seq decided_;

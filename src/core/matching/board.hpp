@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <bit>
 #include <cstddef>
 #include <memory>
 
@@ -14,40 +15,54 @@ namespace checked_nccl {
 /// more in which the host's leader posts the results that come from other hosts.
 class Board {
  public:
-  /// A rank posts at most this many votes beyond the last result that it has read. Reading result
-  /// k proves that every member has posted k, and so has read k - kWindow. A row of more than two
+  /// A rank posts at most a window of votes beyond the last result that it has read. Reading result
+  /// k proves that every member has posted k, and so has read k - window. A row of more than two
   /// windows therefore never overwrites a slot that is still needed.
   static constexpr Seq kWindow = 31;
-  static constexpr Seq kSlots = 64;
-  static_assert(kSlots > 2 * kWindow);
+  static constexpr Seq kWideWindow = 255;  ///< For a lane that predicts.
 
-  struct Row {
-    alignas(64) std::atomic<Seq> posted;    ///< Every vote numbered below this is in `votes`.
-    alignas(64) std::atomic<Seq> wakeAt;    ///< Wake the owner once this many are in; 0: do not.
-    alignas(64) std::atomic<Seq> finished;  ///< Outlives the owner, to say how far it got.
-    alignas(64) std::array<Vote, kSlots> votes;
-
-    void post(Seq seq, const Vote& vote) {
-      votes[seq % kSlots] = vote;
-      posted.store(seq + 1);
-    }
-    bool has(Seq seq) const { return posted.load() > seq; }
-    const Vote& at(Seq seq) const { return votes[seq % kSlots]; }
+  struct alignas(64) Line {
+    std::array<std::byte, 64> bytes;
   };
-  static_assert(std::atomic<Seq>::is_always_lock_free);
 
-  static std::size_t bytesFor(std::size_t members) { return (members + 1) * sizeof(Row); }
+  /// Its slots follow it in memory.
+  struct Row {
+    alignas(Line) std::atomic<Seq> posted;    ///< Every vote numbered below this is in its slot.
+    alignas(Line) std::atomic<Seq> wakeAt;    ///< Wake the owner once this many are in; 0: do not.
+    alignas(Line) std::atomic<Seq> finished;  ///< Outlives the owner, to say how far it got.
 
-  /// `memory` is `bytesFor(members)` long, aligned for a Row, and was all zero at first.
-  Board(std::shared_ptr<void> memory, std::size_t members)
-      : memory_(std::move(memory)), members_(members) {}
+    bool has(Seq seq) const { return posted.load() > seq; }
+  };
+  static_assert(std::atomic<Seq>::is_always_lock_free && sizeof(Vote) == sizeof(Line));
 
-  Row& row(std::size_t member) const { return static_cast<Row*>(memory_.get())[member]; }
+  static std::size_t bytesFor(std::size_t members, Seq window) {
+    return (members + 1) * (sizeof(Row) + slotsFor(window) * sizeof(Vote));
+  }
+
+  /// `memory` is `bytesFor(members, window)` long, aligned for a Line, and was all zero at first.
+  Board(std::shared_ptr<void> memory, std::size_t members, Seq window)
+      : memory_(std::move(memory)), members_(members), slots_(slotsFor(window)) {}
+
+  Row& row(std::size_t member) const {
+    const std::size_t lines = sizeof(Row) / sizeof(Line) + slots_;
+    return *reinterpret_cast<Row*>(static_cast<Line*>(memory_.get()) + member * lines);
+  }
   Row& results() const { return row(members_); }
 
+  Vote& slot(Row& row, Seq seq) const {
+    return reinterpret_cast<Vote*>(&row + 1)[seq & (slots_ - 1)];
+  }
+  void post(Row& row, Seq seq, const Vote& vote) const {
+    slot(row, seq) = vote;
+    row.posted.store(seq + 1);
+  }
+
  private:
+  static Seq slotsFor(Seq window) { return std::bit_ceil(2 * window + 1); }
+
   std::shared_ptr<void> memory_;
   std::size_t members_;
+  Seq slots_;
 };
 
 }  // namespace checked_nccl

@@ -1,7 +1,6 @@
 #include "core/matching/collectives.hpp"
 
 #include <algorithm>
-#include <bit>
 
 #include "core/base/check.hpp"
 #include "core/base/timing.hpp"
@@ -28,22 +27,85 @@ Collectives::Collectives(Environment& environment, const LaneSpec& spec, Rank se
       oldest_(spec.creation.empty() ? 1 : 0),
       finished_(oldest_),
       agreed_(oldest_),
-      agreement_(environment, spec.id, spec.members, self, oldest_) {}
+      agreement_(environment, spec, self, oldest_) {
+  if (spec.predicts) {
+    predictor_.emplace(policy, oldest_);
+  }
+}
 
 const Collectives::Entry& Collectives::at(Seq seq) const {
   INVARIANT(keeps(seq));
   return entries_[seq - oldest_];
 }
 
-void Collectives::post(CallPtr call, Time now, std::optional<Time> timeout) {
-  auto& [known, vote] = votes_[std::bit_cast<std::uintptr_t>(call.get()) % votes_.size()];
-  if (known != call) {
-    known = call;
-    vote = voteFor(*call, index_);
+const Collectives::Digests& Collectives::digestsOf(const CallPtr& call) {
+  constexpr std::size_t kMostWeight = 1024;
+  if (const auto found = recent_.find(call.get()); found != recent_.end()) {
+    return found->second;
   }
+  if (recentWeight_ >= kMostWeight) {
+    recent_.clear();
+    recentWeight_ = 0;
+  }
+  recentWeight_ += 1 + partsOf(*call);
+  const Vote vote = voteFor(*call, index_);
+  return recent_[call.get()] = {call, vote, predictor_ ? predictor_->digestOf(*call, vote) : 0};
+}
+
+bool Collectives::post(CallPtr call, Time now, std::optional<Time> timeout) {
+  constexpr Seq kMostHurriedAhead = 64;
+  const Seq seq = next();
+  const Digests& digests = digestsOf(call);
+  const bool predicted = predictor_ && !votedDown_ && predictor_->predicts(seq, digests.digest);
+  Vote vote = digests.vote;
+  vote.raise(Vote::Predicted, predicted);
   agreement_.post(vote);
   parts_ += partsOf(*call);
-  entries_.push({std::move(call), vote, now, timeout});
+  entries_.push({std::move(call), vote, digests.digest, now, timeout, predicted});
+  if (predicted) {
+    misses_ = 0;
+    return true;
+  }
+  unpredictedEnd_ = seq + 1;
+  // A job with no routine would otherwise send a Hurry with every vote.
+  if (!agreement_.isHurried(seq)) {
+    agreement_.hurry(seq + 1 + std::min(misses_, kMostHurriedAhead));
+  }
+  ++misses_;
+  return false;
+}
+
+void Collectives::fence(Seq seq) {
+  if (predictor_ && seq >= next()) {
+    predictor_->fence(seq);
+  }
+}
+
+void Collectives::hurry() {
+  if (predictor_ && agreed_ < next()) {
+    wanted_ = next();
+    agreement_.hurry(next());
+  }
+}
+
+void Collectives::tick(Time now) {
+  if (agreed_ < next() && (now >= std::max(at(agreed_).posted, lastProgress_) + kBatchLull ||
+                           now >= at(agreed_).posted + kBatchLimit)) {
+    hurry();
+  }
+}
+
+std::optional<Seq> Collectives::unagreed() const {
+  if (agreed_ == next()) {
+    return std::nullopt;
+  }
+  if (finished_ <= agreed_ || ruledOut(agreed_)) {
+    return agreed_;
+  }
+  if (finished_ < next()) {
+    return finished_;
+  }
+  return writtenOffAt_ == agreed_ ? std::nullopt : std::optional(agreed_);
 }
 
 std::optional<Vote> Collectives::agreeOnNext(Time now) {
@@ -64,6 +126,9 @@ std::optional<Vote> Collectives::agreeOnNext(Time now) {
     return std::nullopt;
   }
   Entry& approved = entries_[agreed_++ - oldest_];
+  if (predictor_) {
+    predictor_->noteAgreed(agreed_ - 1, *result, approved.digest);
+  }
   approved.agreedAt = now;
   approved.apart = result->apart();
   if (approved.finished) {
@@ -77,7 +142,7 @@ bool Collectives::ruledOut(Seq seq) const {
     return seq >= agreed_;
   }
   // Whatever follows a call that is ruled out would be paired with the wrong partner.
-  for (Seq open = agreed_; open <= std::min(seq, agreed_ + Board::kWindow); ++open) {
+  for (Seq open = agreed_; open <= std::min(seq, agreed_ + agreement_.window()); ++open) {
     if (agreement_.visible(open, at(open).vote).conflicts(policy_)) {
       return true;
     }
@@ -94,30 +159,38 @@ void Collectives::finish(Seq seq, Time now) {
   entry.finished = true;
   entry.broken = false;
   entry.finishedAt = now;
-  if (seq < agreed_) {
+  if (seq < agreed_ || entry.predicted) {
     lastProgress_ = now;
     retire();
   }
 }
 
+void Collectives::abandon(Seq seq) {
+  entries_[seq - oldest_].finished = true;
+  entries_[seq - oldest_].predicted = false;
+}
+
 void Collectives::markBroken(Seq seq) {
   if (keeps(seq)) {
     entries_[seq - oldest_].broken = true;
+    hurry();
   }
 }
 
 /// Moves `finished_` on, and drops the calls that neither a trace nor a report can need.
 void Collectives::retire() {
   constexpr std::size_t kMostPartsKept = 256;
-  while (finished_ < agreed_ && entries_[finished_ - oldest_].finished) {
+  while (finished_ < next() && at(finished_).finished &&
+         (finished_ < agreed_ || at(finished_).predicted)) {
     ++finished_;
   }
   agreement_.noteFinished(finished_);
-  for (; oldest_ + (parts_ > kMostPartsKept ? kHistory : kTraceLength) < finished_; ++oldest_) {
+  const Seq settled = std::min(finished_, agreed_);
+  for (; oldest_ + (parts_ > kMostPartsKept ? kHistory : kTraceLength) < settled; ++oldest_) {
     parts_ -= partsOf(*entries_.front().call);
     entries_.pop_front();
   }
-  INVARIANT(oldest_ <= finished_ && finished_ <= agreed_ && agreed_ <= next());
+  INVARIANT(oldest_ <= settled && agreed_ <= next());
 }
 
 PendingCall Collectives::pending(const LaneSpec& spec, Seq seq) const {
@@ -131,14 +204,17 @@ PendingCall Collectives::pending(const LaneSpec& spec, Seq seq) const {
           .matched = seq < agreed_,
           .ruledOut = seq == agreed_ && ruledOut(seq),
           .votedDown = seq == agreed_ && votedDown_,
-          .broken = open.broken};
+          .broken = open.broken,
+          .predicted = open.predicted && seq >= agreed_,
+          .finished = seq < finished_};
 }
 
 std::vector<TracedCall> Collectives::trace() const {
   using Outcome = TracedCall::Outcome;
   std::vector<TracedCall> calls;
   // A rank that has run far ahead keeps the calls around the first open one, where any fault is.
-  const Seq end = std::min(next(), agreed_ + kTraceLength / 2);
+  const Seq end =
+      std::min(next(), (votedDown_ ? agreed_ : std::max(agreed_, finished_)) + kTraceLength / 2);
   for (Seq seq = std::max({oldest_, Seq{1}, end - std::min(end, Seq{kTraceLength})}); seq < end;
        ++seq) {
     const Entry& made = at(seq);
@@ -150,6 +226,7 @@ std::vector<TracedCall> Collectives::trace() const {
     } else if (seq == agreed_ && ruledOut(seq)) {
       call.outcome = Outcome::Refused;
     }
+    call.predicted = made.vote.has(Vote::Predicted);
     call.ended = made.finishedAt != Time{} ? std::optional(made.finishedAt) : std::nullopt;
   }
   return calls;

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <boost/unordered/unordered_flat_map.hpp>
+
 #include "core/matching/agreement.hpp"
+#include "core/prediction/predictor.hpp"
 #include "core/report/trace.hpp"
 
 namespace checked_nccl {
@@ -11,8 +14,10 @@ class Collectives {
   struct Entry {
     CallPtr call;
     Vote vote;
+    std::uint64_t digest;  ///< For the predictor.
     Time posted;
     std::optional<Time> timeout;  ///< In place of the lane's.
+    bool predicted = false;
     bool finished = false;
     bool broken = false;  ///< The inner backend failed it.
     bool apart = false;   ///< The ranks made it from different lines.
@@ -27,7 +32,8 @@ class Collectives {
   std::size_t index() const { return index_; }
   SitePolicy policy() const { return policy_; }
 
-  // The first call that is still kept, not finished, not agreed, and not made.
+  // The first call that is still kept, not finished, not agreed, and not made. Only a
+  // predicted call can be finished before it is agreed.
   Seq oldest() const { return oldest_; }
   Seq finished() const { return finished_; }
   Seq agreed() const { return agreed_; }
@@ -36,10 +42,26 @@ class Collectives {
   bool keeps(Seq seq) const { return seq >= oldest_ && seq < next(); }
   const Entry& at(Seq seq) const;
 
-  void post(CallPtr call, Time now, std::optional<Time> timeout);
+  /// Returns whether the call is predicted.
+  bool post(CallPtr call, Time now, std::optional<Time> timeout);
 
-  /// Asks to be woken for the results of all the calls made so far.
-  void listen() { wanted_ = next(); }
+  /// If this call is yet to be made, it will not be predicted.
+  void fence(Seq seq);
+
+  /// Asks to be woken for the results of the calls made so far that were not predicted.
+  void listen() { wanted_ = std::max(wanted_, unpredictedEnd_); }
+
+  /// Asks for the results of all the calls made so far, which may be waiting for a batch.
+  void hurry();
+
+  /// Hurries if the calls have come to a stop, or a vote has waited long.
+  void tick(Time now);
+
+  /// The call that shows best why the agreement has stopped, if there is any to wait for.
+  std::optional<Seq> unagreed() const;
+
+  /// Stops waiting for the results of calls that have finished, as a member has taken votes along.
+  void writeOff() { writtenOffAt_ = agreed_; }
 
   /// If every member has voted on call `agreed()` and approves, counts it and returns their votes.
   std::optional<Vote> agreeOnNext(Time now);
@@ -51,12 +73,20 @@ class Collectives {
   void markBroken(Seq seq);
 
   /// Gives a call up. `finished()` does not pass it, since peers read that as "ran to its end".
-  void abandon(Seq seq) { entries_[seq - oldest_].finished = true; }
+  void abandon(Seq seq);
 
   PendingCall pending(const LaneSpec& spec, Seq seq) const;
   std::vector<TracedCall> trace() const;
 
  private:
+  /// What follows from a call alone. It holds the call, so that no other gets its address.
+  struct Digests {
+    CallPtr call;
+    Vote vote;
+    std::uint64_t digest = 0;
+  };
+
+  const Digests& digestsOf(const CallPtr& call);
   void retire();
 
   const std::size_t index_;
@@ -65,11 +95,16 @@ class Collectives {
   Seq finished_;
   Seq agreed_;
   Seq wanted_ = 0;  ///< A thread is waiting for the results of the calls below this.
+  Seq unpredictedEnd_ = 0;
+  Seq misses_ = 0;  ///< The latest calls in a row that were not predicted.
+  std::optional<Seq> writtenOffAt_;
   RingBuffer<Entry> entries_;
   std::size_t parts_ = 0;   ///< The all_to_all parts in `entries_`, which grow with the group.
   bool votedDown_ = false;  ///< Call `agreed_` was, so no later one is looked at.
   Time lastProgress_{};
-  std::array<std::pair<CallPtr, Vote>, 13> votes_;  ///< Of recent calls, by their addresses.
+  boost::unordered_flat_map<const Call*, Digests> recent_;
+  std::size_t recentWeight_ = 0;
+  std::optional<Predictor> predictor_;
   Agreement agreement_;
 };
 

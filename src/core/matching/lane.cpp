@@ -11,7 +11,7 @@ Lane::Lane(Environment& environment, LaneSpec spec, Rank self, SitePolicy policy
     : environment_(environment),
       spec_(std::move(spec)),
       collectives_(environment, spec_, self, policy),
-      mailbox_(environment, spec_.id, self),
+      mailbox_(environment, spec_.id, self, spec_.predicts),
       valueChecker_(environment, spec_.id, spec_.members, self),
       replicas_(environment, spec_, self, replicas) {
   INVARIANT(contains(spec_.members, self));
@@ -36,12 +36,18 @@ std::optional<TransferMismatch> Lane::post(CallPtr call, Time now, std::optional
     recorder_.count(*call);
   }
   if (id.transfer) {
-    return mailbox_.post(std::move(call), now, extension_.extra);
+    auto mismatch = mailbox_.post(std::move(call), now, extension_.extra);
+    if (mailbox_.find(id.number)->predicted) {
+      recorder_.countPredicted();
+    }
+    return mismatch;
   }
   if (extension_.extra != Time{}) {
     timeout = timeout.value_or(spec_.timeout) + extension_.extra;
   }
-  collectives_.post(std::move(call), now, timeout);
+  if (collectives_.post(std::move(call), now, timeout)) {
+    recorder_.countPredicted();
+  }
   return std::nullopt;
 }
 
@@ -54,6 +60,22 @@ void Lane::poll(Time now, bool listen) {
   }
 }
 
+void Lane::hurry(Time now) {
+  collectives_.hurry();
+  poll(now, false);
+}
+
+void Lane::tick(Time now) {
+  collectives_.tick(now);
+  poll(now, false);
+  clearance_.tick();
+}
+
+void Lane::writeOff() {
+  collectives_.writeOff();
+  environment_.notify({Event::Type::Progress, {spec_.id}});
+}
+
 void Lane::noteAgreed(Seq seq, const Vote& result, Time now) {
   const Collectives::Entry& entry = collectives_.at(seq);
   const Ranks& members = spec_.members;
@@ -62,7 +84,9 @@ void Lane::noteAgreed(Seq seq, const Vote& result, Time now) {
   allChoseGpu_ =
       allChoseGpu_ || (entry.call->creation.gpuChoice == GpuChoice::Chosen && result.lacksGpu == 0);
   if (seq != 0) {
-    const bool known = result.last != 0 && result.last <= members.size();
+    // Votes that have travelled in a batch do not show who came last.
+    const bool known =
+        result.last != 0 && result.last <= members.size() && !result.has(Vote::Predicted);
     recorder_.noteAgreed(entry.posted, known ? members[result.last - 1U] : kAnyRank,
                          members[collectives_.index()], now);
     if (siteLog_.record(seq, entry.call, result) && collectives_.policy() == SitePolicy::Warn &&
@@ -76,9 +100,10 @@ void Lane::noteAgreed(Seq seq, const Vote& result, Time now) {
           {.callId = id, .call = entry.call, .since = now, .warning = Kind::Misuse});
     }
   }
+  const bool waived = valueChecker_.takeWaiver(seq);
   if (result.has(Vote::ChecksValues) && !result.has(Vote::SkipsValues)) {
     valueChecker_.expect(seq);
-    if (entry.finished) {
+    if (entry.finished || waived) {
       valueChecker_.submit(seq, nullptr);
     }
   } else if (result.has(Vote::ChecksValues) && first && !result.has(Vote::Unchecked) &&
@@ -149,16 +174,24 @@ void Lane::fail(const ReportPtr& report, Seq keep, Time now) {
 void Lane::beginClose(Stack at, Time now) {
   if (!closing_) {
     closing_ = {now, std::move(at)};
+    hurry(now);
   }
 }
 
 std::optional<CallId> Lane::firstUnfinished(bool startedOnly) const {
   const Seq agreed = collectives_.agreed();
-  for (Seq seq = collectives_.finished(); seq < (startedOnly ? agreed : collectives_.next());
-       ++seq) {
-    if (!collectives_.at(seq).finished || (seq >= agreed && !failed())) {
+  for (Seq seq = collectives_.finished(); seq < collectives_.next(); ++seq) {
+    const Collectives::Entry& entry = collectives_.at(seq);
+    if (startedOnly && seq >= agreed && !entry.predicted) {
+      break;
+    }
+    if (!entry.finished || (seq >= agreed && !failed())) {
       return CallId{spec_.id, seq};
     }
+  }
+  // The peers need the votes on predicted calls, which this rank may have to pass on.
+  if (agreed < collectives_.finished() && !failed() && collectives_.unagreed()) {
+    return CallId{spec_.id, agreed};
   }
   if (!mailbox_.matched().empty()) {
     return CallId{spec_.id, *mailbox_.matched().begin(), true};
@@ -180,10 +213,13 @@ std::vector<PendingCall> Lane::pendingCalls() const {
   }
   // The oldest that is running, the oldest that is not agreed, and the broken ones between them.
   const Seq agreed = collectives_.agreed();
-  for (Seq seq = collectives_.finished(); seq <= agreed && seq < collectives_.next(); ++seq) {
-    if (seq == collectives_.finished() || seq == agreed || collectives_.at(seq).broken) {
+  for (Seq seq = collectives_.finished(); seq < agreed; ++seq) {
+    if (seq == collectives_.finished() || collectives_.at(seq).broken) {
       calls.push_back(collectives_.pending(spec_, seq));
     }
+  }
+  if (const std::optional<Seq> seq = collectives_.unagreed()) {
+    calls.push_back(collectives_.pending(spec_, *seq));
   }
   for (const Seq number : mailbox_.attended()) {
     calls.push_back(pendingTransfer(number));

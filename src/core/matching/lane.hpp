@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/matching/clearance.hpp"
 #include "core/matching/lane_recorder.hpp"
 #include "core/matching/replica_checker.hpp"
 #include "core/matching/site_log.hpp"
@@ -24,6 +25,7 @@ class Lane {
   const LaneSpec& spec() const { return spec_; }
   const Collectives& collectives() const { return collectives_; }
   Agreement& agreement() { return collectives_.agreement(); }
+  Clearance& clearance() { return clearance_; }
   Mailbox& mailbox() { return mailbox_; }
   ValueChecker& valueChecker() { return valueChecker_; }
   ReplicaChecker& replicas() { return replicas_; }
@@ -47,6 +49,13 @@ class Lane {
 
   /// Takes in the results that are ready. With `listen`, asks to be woken for all the rest.
   void poll(Time now, bool listen);
+
+  /// Asks for the results that may be waiting for a batch, and takes in those that are ready.
+  void hurry(Time now);
+  void tick(Time now);
+
+  /// See `Collectives::writeOff`.
+  void writeOff();
 
   /// The inner backend has run the call, or there is no more reason to follow it.
   void finish(const CallId& id, Time now);
@@ -109,6 +118,7 @@ class Lane {
   Environment& environment_;
   LaneSpec spec_;
   Collectives collectives_;
+  Clearance clearance_{environment_, spec_, collectives_};
   Mailbox mailbox_;
   ValueChecker valueChecker_;
   ReplicaChecker replicas_;

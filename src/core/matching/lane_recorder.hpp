@@ -12,6 +12,7 @@ namespace checked_nccl {
 class LaneRecorder {
  public:
   void count(const Call& call) { traffic_.count(call); }
+  void countPredicted() { ++traffic_.predicted; }
 
   /// `last` is the member that the others were waiting for, or kAnyRank.
   void noteAgreed(Time posted, Rank last, Rank self, Time now) {
@@ -53,7 +54,8 @@ class LaneRecorder {
             .peer = transfer.peer,
             .outcome = transfer.matched ? TracedCall::Outcome::Agreed : TracedCall::Outcome::Open,
             .made = transfer.posted,
-            .agreed = transfer.matched ? std::optional(transfer.matchedAt) : std::nullopt};
+            .agreed = transfer.matched ? std::optional(transfer.matchedAt) : std::nullopt,
+            .predicted = transfer.predicted};
   }
 
   Traffic traffic_;

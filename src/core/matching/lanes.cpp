@@ -44,6 +44,12 @@ void Lanes::poll(Time now) {
   }
 }
 
+void Lanes::hurry(Time now) {
+  for (auto& [id, lane] : open_) {
+    lane.hurry(now);
+  }
+}
+
 std::vector<PendingCall> Lanes::pendingCalls() const {
   std::vector<PendingCall> all;
   for (const auto& [id, lane] : open_) {

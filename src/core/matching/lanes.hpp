@@ -38,6 +38,9 @@ class Lanes {
 
   /// Takes in whatever has been posted on the boards.
   void poll(Time now);
+
+  /// The same, and asks for the votes that are waiting for a batch.
+  void hurry(Time now);
   std::vector<PendingCall> pendingCalls() const;
 
   /// Of the open lanes, and of the last few that were closed.

@@ -7,14 +7,18 @@ namespace checked_nccl {
 
 std::optional<TransferMismatch> Mailbox::post(CallPtr call, Time now, Time extension) {
   const Seq number = next_++;
-  transfers_[number] = {.call = call, .peer = call->peer, .posted = now, .extension = extension};
+  Transfer& transfer = transfers_[number] = {
+      .call = call, .peer = call->peer, .posted = now, .extension = extension};
   // A GPU recv is launched at once, so a correct program can leave before the sender has come.
   if (call->op == Op::Send || call->onGpu) {
     underWay_.insert(number);
   }
   if (call->isInvalid() || call->flaw.malformed) {  // It may not even have a peer.
+    transfer.announced = call->op == Op::Recv;
     return std::nullopt;
   }
+  const bool predictable = predicts_ && call->onGpu && call->peer != kAnyRank;
+  transfer.predicted = predictable && predictor_.predicts(*call);
   if (call->op == Op::Send) {
     const Rank receiver = call->peer;
     ++exchanges_[receiver].told;
@@ -29,12 +33,33 @@ std::optional<TransferMismatch> Mailbox::post(CallPtr call, Time now, Time exten
     return match(*offer, number, now);
   }
   unpaired_.addRecv(*call, number);
+  // Unless sends are predicted, every one waits for its offer to be seen.
+  transfer.announced = !predictable;
+  if (predictable && !transfer.predicted) {
+    environment_.send(call->peer, Fence{lane_, number, call->tag, predictor_.fenceFor(*call)});
+  }
   return std::nullopt;
 }
 
 void Mailbox::noteHeld(Environment& environment, Rank sender, const Offer& offer) {
   if (offer.call->onGpu) {
-    environment.send(sender, Accept{offer.lane, offer.number, true});
+    environment.send(sender, Accept{offer.lane, offer.number, Accept::Answer::Held});
+  }
+}
+
+void Mailbox::noteFenced(Environment& environment, Rank receiver, const Fence& fence) {
+  environment.send(receiver, Fence{.lane = fence.lane, .number = fence.number, .heard = true});
+}
+
+void Mailbox::receive(Rank from, const Fence& fence) {
+  fence.heard ? noteAnnounced(fence.number, from) : predictor_.fence(from, fence.tag, fence.sends);
+}
+
+void Mailbox::noteAnnounced(Seq number, Rank by) {
+  const auto found = transfers_.find(number);
+  if (found != transfers_.end() && found->second.peer == by) {
+    found->second.announced = true;
+    environment_.notify({Event::Type::Progress, {lane_, number, true}});
   }
 }
 
@@ -53,6 +78,10 @@ std::optional<TransferMismatch> Mailbox::match(const OpenTransfer& offer, Seq re
                                                Time now) {
   Transfer& recv = transfers_.at(recvNumber);
   if (transferDifference(*offer.call, *recv.call) != Field::None) {
+    recv.misfit = true;
+    if (offer.call->onGpu) {
+      environment_.send(offer.from, Accept{lane_, offer.number, Accept::Answer::Misfit});
+    }
     return TransferMismatch{offer.from, offer.call, recvNumber, recv.call};
   }
   recv.peer = offer.from;
@@ -74,14 +103,15 @@ void Mailbox::noteMatched(Seq number, Transfer& transfer, Time now) {
 }
 
 void Mailbox::receive(Rank from, const Accept& accept, Time now) {
-  exchanges_[from].heard += accept.onlyHeld ? 0 : 1;
+  exchanges_[from].heard += accept.answer == Accept::Answer::Matched ? 1 : 0;
   const auto found = transfers_.find(accept.number);
   if (found == transfers_.end() || found->second.peer != from || found->second.matched) {
     return;
   }
-  if (accept.onlyHeld) {
-    found->second.held = true;
-    environment_.notify({Event::Type::Progress, {lane_, accept.number, true}});
+  if (accept.answer == Accept::Answer::Misfit) {
+    found->second.misfit = true;
+  } else if (accept.answer == Accept::Answer::Held) {
+    noteAnnounced(accept.number, from);
   } else {
     noteMatched(accept.number, found->second, now);
     environment_.notify({Event::Type::Matched, {lane_, accept.number, true}, nullptr, self_});
@@ -100,6 +130,9 @@ void Mailbox::finish(Seq number) {
   } else {
     underWay_.erase(number);
     unpaired_.dropRecv(call, number);
+    if (predicts_ && call.op == Op::Recv && call.onGpu) {
+      predictor_.noteDropped(call);
+    }
   }
 }
 
@@ -139,10 +172,14 @@ void Mailbox::setTimeout(Seq number, Time timeout) {
   attend(number, [&](Transfer& own) { own.timeout = timeout; });
 }
 
-bool Mailbox::isOfferSeen(Seq number) const {
+bool Mailbox::isMisfit(Seq number) const {
   const Transfer* transfer = find(number);
-  return transfer == nullptr || transfer->call->op == Op::Recv || transfer->held ||
-         transfer->matched;
+  return transfer != nullptr && transfer->misfit;
+}
+
+bool Mailbox::mayLaunch(Seq number) const {
+  const Transfer* transfer = find(number);
+  return transfer == nullptr || transfer->predicted || transfer->announced || transfer->matched;
 }
 
 void Mailbox::describe(LaneStatus& status) const {

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/matching/unpaired.hpp"
+#include "core/prediction/message_predictor.hpp"
 #include "core/protocol/environment.hpp"
 
 namespace checked_nccl {
@@ -25,7 +26,9 @@ class Mailbox {
     CallPtr call;
     Rank peer = kAnyRank;  ///< For an any-source recv, known once it is matched.
     bool matched = false;
-    bool held = false;  ///< For a send: the receiver has its offer, and had no recv for it.
+    bool misfit = false;  ///< The other end does not fit, so a report follows.
+    bool predicted = false;
+    bool announced = false;  ///< Whichever end is made later will be compared before its launch.
     Time posted{};
     Time extension{};  ///< Of the lane's timeout.
     Time matchedAt{};
@@ -36,16 +39,20 @@ class Mailbox {
     std::optional<Time> brokenSince;  ///< The inner backend failed it.
   };
 
-  Mailbox(Environment& environment, Id lane, Rank self)
-      : environment_(environment), lane_(lane), self_(self) {}
+  Mailbox(Environment& environment, Id lane, Rank self, bool predicts)
+      : environment_(environment), lane_(lane), self_(self), predicts_(predicts) {}
 
   Seq nextNumber() const { return next_; }
   std::optional<TransferMismatch> post(CallPtr call, Time now, Time extension);
   std::optional<TransferMismatch> receive(Rank from, const Offer& offer, Time now);
   void receive(Rank from, const Accept& accept, Time now);
+  void receive(Rank from, const Fence& fence);
 
   /// Answers an offer that no recv has met, if its sender waits for that.
   static void noteHeld(Environment& environment, Rank sender, const Offer& offer);
+
+  /// Answers a fence, which is in force or will be once its lane opens.
+  static void noteFenced(Environment& environment, Rank receiver, const Fence& fence);
   void finish(Seq number);
 
   /// A transfer is pending only while a thread or a GPU waits for it.
@@ -55,7 +62,8 @@ class Mailbox {
   void setTimeout(Seq number, Time timeout);
 
   /// Whether a transfer may be launched without the risk of meeting one that does not fit, unseen.
-  bool isOfferSeen(Seq number) const;
+  bool mayLaunch(Seq number) const;
+  bool isMisfit(Seq number) const;
 
   /// Transfers are forgotten when they finish.
   const Transfer* find(Seq number) const;
@@ -76,12 +84,15 @@ class Mailbox {
  private:
   template <typename Change>
   void attend(Seq number, Change change);
+  void noteAnnounced(Seq number, Rank by);
   void noteMatched(Seq number, Transfer& transfer, Time now);
   std::optional<TransferMismatch> match(const OpenTransfer& offer, Seq recvNumber, Time now);
 
   Environment& environment_;
   Id lane_;
   Rank self_;
+  bool predicts_;
+  MessagePredictor predictor_;
   Seq next_ = 0;
   std::map<Seq, Transfer> transfers_;
   Unpaired unpaired_;

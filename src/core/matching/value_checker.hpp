@@ -30,6 +30,10 @@ class ValueChecker {
   /// All members want this call's values checked. Calls must come in order.
   void expect(Seq seq);
 
+  /// This rank has gone on from a call that is not agreed yet, and will have no summary of it.
+  void waive(Seq seq) { waived_.insert(seq); }
+  bool takeWaiver(Seq seq) { return !waived_.empty() && waived_.erase(seq) != 0; }
+
   /// Whether this rank has yet to `submit` for a call.
   bool owes(Seq seq) const { return !owed_.empty() && owed_.contains(seq); }
 
@@ -49,6 +53,7 @@ class ValueChecker {
   const Ranks& members_;
   Rank self_;
   std::set<Seq> owed_;
+  std::set<Seq> waived_;
   std::set<Seq> held_;  ///< Submitted, and not cleared.
   Seq cleared_ = 0;
   // Only the decider uses the rest.

@@ -22,6 +22,23 @@ struct MergedVotes {
   std::vector<Vote> votes;
 };
 
+/// A member needs the results of the calls below `until`, so their votes must not wait for a batch.
+struct Hurry {
+  Id lane = 0;
+  Seq until = 0;
+};
+
+/// A step in getting leave to launch a call that is not agreed. See `Clearance`.
+struct GiveWay {
+  enum class Stage : std::uint8_t { Request, Question, Answer, Granted, Refused };
+
+  Id lane = 0;
+  Seq seq = 0;
+  Stage stage = Stage::Request;
+  std::optional<Vote> vote;  ///< In an answer: those of the members that have made the call.
+  Ranks places;              ///< Where these are in the group, if the call is an all_to_all.
+};
+
 /// Announces a send to its receiver.
 struct Offer {
   Id lane = 0;
@@ -30,11 +47,24 @@ struct Offer {
 };
 
 /// Tells a sender that a fitting recv has been made. The sender of a GPU message is also told if
-/// there is none yet, and so that any later one will be compared before its launch.
+/// there is none yet, and so that any later one will be compared before its launch; or if there is
+/// one that does not fit.
 struct Accept {
+  enum class Answer : std::uint8_t { Matched, Held, Misfit };
+
   Id lane = 0;
   Seq number = 0;
-  bool onlyHeld = false;
+  Answer answer = Answer::Matched;
+};
+
+/// A GPU recv was not predicted, so its sender must not predict the first `sends` with this tag.
+/// The answer comes behind any offer that it has made by then.
+struct Fence {
+  Id lane = 0;
+  Seq number = 0;  ///< Of the recv.
+  int tag = 0;
+  Seq sends = 0;
+  bool heard = false;
 };
 
 struct Query {
@@ -147,6 +177,7 @@ struct SamplesSettled {
 struct Warning {
   std::uint64_t key = 0;
   ReportPtr report;
+  std::string notice;  ///< In place of a report.
 };
 
 struct WarningHeard {
@@ -159,9 +190,9 @@ struct Farewell {
 
 struct FarewellHeard {};
 
-using Message =
-    std::variant<MergedVotes, Offer, Accept, Query, Reply, Verdict, Farewell, FarewellHeard,
-                 SubmitValues, ValuesCleared, ReadyToAbort, Connect, NoticeClaim, NoticeGrant,
-                 SampleTally, SampleQuery, SampleReply, SamplesSettled, Warning, WarningHeard>;
+using Message = std::variant<MergedVotes, Offer, Accept, Query, Reply, Verdict, Farewell,
+                             FarewellHeard, SubmitValues, ValuesCleared, ReadyToAbort, Connect,
+                             NoticeClaim, NoticeGrant, SampleTally, SampleQuery, SampleReply,
+                             SamplesSettled, Warning, WarningHeard, Hurry, GiveWay, Fence>;
 
 }  // namespace checked_nccl

@@ -22,6 +22,7 @@ struct LaneSpec {
   std::string creation;
   std::string device;              ///< Empty for a lane that carries none of the program's calls.
   Time longestTimeout = kForever;  ///< The user's limit on every wait.
+  bool predicts = false;           ///< Calls that follow its routine are launched without waiting.
 };
 
 /// A call that cannot end until other ranks do something.
@@ -38,6 +39,10 @@ struct PendingCall {
   bool droppable = false;       ///< A transfer that a leaving rank gives up if it is not paired.
   std::optional<Kind> warning;  ///< For an agreed call that deserves one.
   bool polled = false;          ///< A transfer that the program only polls, and so may do without.
+  bool predicted = false;       ///< It is not matched yet, but has been launched on prediction.
+  bool finished = false;        ///< It has even run to its end, and only its votes are missing.
+
+  bool started() const { return matched || predicted; }
 };
 
 /// A message and the buffer that was paired with it, which do not fit.

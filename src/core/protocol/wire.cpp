@@ -61,7 +61,8 @@ void validate(Element element) { require(element <= Element::Int64); }
 void validate(Standing standing) { require(standing <= Standing::Unfrozen); }
 void validate(Occasion occasion) { require(occasion <= Occasion::Gradients); }
 void validate(SampleQuery::Stage stage) { require(stage <= SampleQuery::Stage::Details); }
-void validate(const Warning& warning) { require(warning.report != nullptr); }
+void validate(Accept::Answer answer) { require(answer <= Accept::Answer::Misfit); }
+void validate(GiveWay::Stage stage) { require(stage <= GiveWay::Stage::Refused); }
 void validate(const Verdict& verdict) { require(verdict.report != nullptr); }
 void validate(const Farewell& farewell) { require(farewell.status != nullptr); }
 void validate(const Reply& reply) {

@@ -33,6 +33,7 @@ Json callToJson(const TracedCall& traced, std::size_t site, const TraceHeader& h
           {"peer", traced.peer == kAnyRank ? Json() : Json(traced.peer)},
           {"bytes", call.bytes},
           {"vote", kOutcomes.at(static_cast<std::size_t>(traced.outcome))},
+          {"predicted", traced.predicted},
           {"made_ns", wallClock(traced.made)},
           {"agreed_ns", wallClock(traced.agreed)},
           {"ended_ns", wallClock(traced.ended)}};
@@ -53,12 +54,16 @@ void addTotals(const Traffic& traffic, Json& json) {
     waitedFor[cat(rank)] = inSeconds(time);
     waited += time;
   }
-  json.update({{"calls", total.calls},
-               {"bytes", total.bytes},
-               {"ops", ops},
-               {"waited_s", inSeconds(waited)},
-               {"waited_for", waitedFor},
-               {"arrived_last", traffic.arrivedLast}});
+  json.update(
+      {{"calls", total.calls},
+       {"bytes", total.bytes},
+       {"ops", ops},
+       {"predicted_calls", traffic.predicted},
+       {"predicted_share", static_cast<double>(traffic.predicted) /
+                               static_cast<double>(std::max(total.calls, std::uint64_t{1}))},
+       {"waited_s", inSeconds(waited)},
+       {"waited_for", waitedFor},
+       {"arrived_last", traffic.arrivedLast}});
 }
 
 }  // namespace
@@ -115,6 +120,7 @@ std::string renderStats(Rank rank, const std::vector<LaneTrace>& lanes) {
       all.waitedFor[other] += time;
     }
     all.arrivedLast += lane.traffic.arrivedLast;
+    all.predicted += lane.traffic.predicted;
   }
   Json stats = {{"rank", rank}};
   addTotals(all, stats);

@@ -25,6 +25,7 @@ struct TracedCall {
   Time made{};
   std::optional<Time> agreed;
   std::optional<Time> ended;
+  bool predicted = false;
 };
 
 struct Traffic {
@@ -36,6 +37,7 @@ struct Traffic {
   std::array<Count, kOpCount> ops{};
   std::map<Rank, Time> waitedFor;  ///< From a call until that rank, the last, had made its own.
   std::uint64_t arrivedLast = 0;
+  std::uint64_t predicted = 0;
 
   void count(const Call& call) {
     Count& total = ops[static_cast<std::size_t>(call.op)];

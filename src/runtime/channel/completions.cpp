@@ -8,7 +8,7 @@ namespace {
 using Stage = Operation::Stage;
 
 Time patienceOf(LaunchPolicy policy) {
-  return policy == LaunchPolicy::Gate ? kGatePatience : Time{};
+  return policy == LaunchPolicy::Gate || policy == LaunchPolicy::Predict ? kGatePatience : Time{};
 }
 
 /// Sets a flag of this thread until the result is destroyed.
@@ -68,7 +68,7 @@ OperationPtr Completions::submit(CallPtr call, Attempt& attempt, LaunchPolicy po
       if (over && blocking) {
         sequencer_.spin(lock, id);
       }
-      if (over && sequencer_.sound() && order.isAgreed(id.number)) {
+      if (over && sequencer_.sound() && order.isTrusted(id.number)) {
         return sequencer_.finish(id);
       }
     }
@@ -220,7 +220,7 @@ void Completions::returned(const OperationPtr& operation, const std::exception_p
         sequencer_.finish(id);
         fail(id, sequencer_.failure());
       }
-    } else if ((id.transfer || sequencer_.order().isAgreed(id.number)) && succeed(id)) {
+    } else if ((id.transfer || sequencer_.order().isTrusted(id.number)) && succeed(id)) {
       ++settling_;
       sequencer_.monitor().node().own().countCallbacks(1);
       if (!settle(lock, *operation, !thisThread().insideLaunch)) {

@@ -40,6 +40,9 @@ void GpuLauncher::launch(CallPtr call, Launch launch, Time patience, std::option
                summarise && lane != nullptr && lane->valueChecker().owes(id.number)) {
       checkValues(lock, id, *summarise);
     } else {
+      if (summarise && lane != nullptr && !lane->isMatched(id)) {
+        lane->valueChecker().waive(id.number);
+      }
       track(number, 1, launched);
       // A tick's worth of calls could be many, and waking a worker costs more than these few
       // queries.

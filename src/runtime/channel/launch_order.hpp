@@ -40,10 +40,24 @@ class LaunchOrder {
   void noteAgreed(Seq seq) { agreed_ = seq + 1; }
   bool isAgreed(Seq seq) const { return seq < agreed_; }
 
+  /// The calls before a predicted one are all agreed or predicted.
+  void notePredicted(Seq seq) { predicted_ = seq + 1; }
+
+  /// Whether the collective is agreed or predicted, so that it can only end with a right result.
+  bool isTrusted(Seq seq) const { return seq < std::max(agreed_, predicted_); }
+
   /// Allows the collectives up to `seq`, agreed or not.
   void allow(Seq seq) { allowed_ = std::max(allowed_, seq + 1); }
-  bool isAllowed(Seq seq) const { return seq < std::max(agreed_, allowed_); }
-  bool runsAhead() const { return allowed_ > agreed_; }
+  bool isAllowed(Seq seq) const { return isTrusted(seq) || seq < allowed_; }
+
+  /// Whether each collective before this one has been launched or allowed.
+  bool followsAllowed(Seq seq) const {
+    return collectives_.empty() || collectives_.front().seq == seq || isAllowed(seq - 1);
+  }
+
+  /// Whether a gate has given way, and the peers have yet to catch up.
+  bool gaveWay() const { return allowed_ > std::max(agreed_, predicted_); }
+  bool runsAhead() const { return std::max(allowed_, predicted_) > agreed_; }
 
   /// Whether the calls before this collective have all been launched.
   bool isNext(Seq seq) const {
@@ -101,6 +115,7 @@ class LaunchOrder {
   std::deque<Seq> transfers_;
   std::set<Seq> removedTransfers_;
   Seq agreed_ = 0;
+  Seq predicted_ = 0;
   Seq allowed_ = 0;
   bool launching_ = false;
 };

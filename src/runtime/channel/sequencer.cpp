@@ -47,6 +47,9 @@ CallId Sequencer::post(Lock& lock, CallPtr call, std::optional<Time> timeout) {
   const Time now = monotonicNow();
   reportDue_ = !monitor_.node().post(*lane_, std::move(call), now, timeout) || reportDue_;
   if (!id.transfer) {  // The last rank to come has its result at once, and reads no clock again.
+    if (lane_->collectives().at(id.number).predicted) {
+      order_.notePredicted(id.number);
+    }
     lane_->poll(now, false);
     monitor_.dispatch(&owner_);
   }
@@ -60,34 +63,93 @@ void Sequencer::finish(const CallId& id) {
 }
 
 void Sequencer::gate(Lock& lock, const CallId& id, Time patience) {
-  const auto decided = [&] { return !sound() || order_.isAgreed(id.number); };
-  if (sound() && order_.isAgreed(id.number)) {
-    return launchReady(lock);
-  }
-  // A gate that has given way stays open until the peers have caught up.
-  if (patience == Time{} && !order_.runsAhead()) {
-    // Without the board, each of two differing calls could be launched unseen by the other.
-    await(lock, id, kGatePatience, false,
-          [&] { return decided() || lane_->agreement().attached(); });
-  } else if (patience == kForever || !order_.runsAhead()) {
-    try {
-      await(lock, id, patience, patience == kForever, decided);
-    } catch (const std::exception&) {  // Ctrl-C.
-      order_.remove(id);
-      notify();
-      launchSoon();
-      throw;
+  if (!isDecided(id)) {
+    const bool bounded = patience != Time{} && patience != kForever;
+    const std::uint32_t site = lane_->collectives().at(id.number).call->site->hash;
+    const bool open = bounded && giveWays_.isHabit(site);
+    if (!open) {
+      awaitPeers(lock, id, patience);
     }
-  }
-  if (!decided() && lane_->collectives().ruledOut(id.number)) {
-    RARE_BRANCH("a gate stays shut, since a vote is known to differ");
-    await(lock, id, kForever, false, decided);
+    if (!isDecided(id) && !mayGiveWay(lock, id, open)) {
+      RARE_BRANCH("a gate stays shut, since a vote is known to differ");
+      await(lock, id, kForever, false, [&] { return isDecided(id); });
+    }
   }
   if (failure_) {
     monitor_.raise(lock, failure_);
   }
   order_.allow(id.number);
+  notify();
   launchReady(lock);
+}
+
+void Sequencer::awaitPeers(Lock& lock, const CallId& id, Time patience) {
+  const auto decided = [&] { return isDecided(id); };
+  const Collectives& calls = lane_->collectives();
+  // A gate that has given way stays open until the peers have caught up. But nothing is predicted
+  // before they have, so there it waits for as long as they are getting closer.
+  const bool predicts = lane_->spec().predicts;
+  if (patience <= kGatePatience && order_.gaveWay() &&
+      (!predicts || calls.agreed() == agreedAtGiveWay_)) {
+    return;
+  }
+  if (patience == Time{}) {
+    // Without the board, each of two differing calls could be launched unseen by the other.
+    await(lock, id, kGatePatience, false,
+          [&] { return decided() || lane_->agreement().attached(); });
+    return;
+  }
+  const std::uint32_t site = calls.at(id.number).call->site->hash;
+  const Time start = giveWays_.any() ? monotonicNow() : Time{};
+  try {
+    Seq before = 0;
+    do {
+      before = calls.agreed();
+    } while (!await(lock, id, patience, patience == kForever, decided) && predicts &&
+             calls.agreed() != before);
+  } catch (const std::exception&) {  // Ctrl-C.
+    order_.remove(id);
+    notify();
+    launchSoon();
+    throw;
+  }
+  if (decided()) {
+    // Where two ranks wait for each other, the one that is let go first also ends the other's wait.
+    if (giveWays_.any() && monotonicNow() - start < patience / 2) {
+      giveWays_.notePassed(site);
+    }
+    return;
+  }
+  agreedAtGiveWay_ = calls.agreed();
+  if (giveWays_.note(site, patience, monotonicNow())) {
+    RARE_BRANCH("a gate that keeps giving way stops waiting");
+    monitor_.node().noticeOpenGate(*lane_, id, monotonicNow());
+  }
+}
+
+/// A gate that has not waited has seen few of its peers' votes, and so asks for them. One that
+/// predicts always does, and cannot do without the answer.
+bool Sequencer::mayGiveWay(Lock& lock, const CallId& id, bool atOnce) {
+  const bool predicts = lane_->spec().predicts;
+  if (lane_->collectives().ruledOut(id.number)) {
+    return false;
+  }
+  if (!predicts && !atOnce) {
+    return true;
+  }
+  lane_->clearance().ask(id.number);
+  // To allow a call allows those before it, which another thread may still be holding.
+  const auto answered = [&] {
+    if (isDecided(id)) {
+      return true;
+    }
+    const std::optional<bool> leave = lane_->clearance().decision(id.number);
+    return leave && (!*leave || order_.followsAllowed(id.number));
+  };
+  while (!await(lock, id, kGatePatience, false, answered) && predicts) {
+  }
+  return isDecided(id) || (lane_->clearance().decision(id.number) != false &&
+                           !lane_->collectives().ruledOut(id.number));
 }
 
 void Sequencer::admit(Lock& lock, const CallId& id, Time patience) {
@@ -96,11 +158,16 @@ void Sequencer::admit(Lock& lock, const CallId& id, Time patience) {
     if (!order_.isNext(id.number)) {
       await(lock, id, kForever, false, [&] { return !sound() || order_.isNext(id.number); });
     }
-  } else if (reportDue_ || patience != Time{}) {
-    // A send waits for the receiver's monitor, never for its program. If there is a recv by then,
-    // the two are compared before this launch, and else before that of the recv.
-    await(lock, id, reportDue_ ? kForever : std::min(patience, kGatePatience), false,
-          [&] { return !sound() || (!reportDue_ && lane_->mailbox().isOfferSeen(id.number)); });
+  } else {
+    // It waits for the other end's monitor, never for its program. If that end is made by then, the
+    // two are compared before this launch, and else before that one.
+    if (patience != Time{} && !reportDue_) {
+      await(lock, id, std::min(patience, kGatePatience), false,
+            [&] { return !sound() || lane_->mailbox().mayLaunch(id.number); });
+    }
+    if (sound() && (reportDue_ || lane_->mailbox().isMisfit(id.number))) {
+      await(lock, id, kForever, false, [&] { return !sound(); });
+    }
   }
   raiseIfOver(lock);
 }
@@ -117,7 +184,7 @@ void Sequencer::poll(Lock& lock, bool listen) {
 void Sequencer::spin(Lock& lock, const CallId& id) {
   using namespace std::chrono_literals;
   constexpr int kBusyTurns = 300;  // A few microseconds.
-  const auto open = [&] { return sound() && !order_.isAgreed(id.number); };
+  const auto open = [&] { return !isDecided(id); };
   if (id.transfer || !open()) {
     return;
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "runtime/channel/give_ways.hpp"
 #include "runtime/channel/launch_order.hpp"
 #include "runtime/monitor/monitor.hpp"
 
@@ -7,6 +8,9 @@ namespace checked_nccl {
 
 /// How long a gate waits for the peers before it gives way.
 inline constexpr Time kGatePatience = std::chrono::seconds(1);
+
+/// The same before a blocking call whose values are checked, which they are not if it gives way.
+inline constexpr Time kValuePatience = std::chrono::seconds(3);
 
 /// Takes a lane's calls from the program's threads, and blocks each thread until its call may go
 /// on. CPU and GPU calls both pass through it. All its methods need the job's lock.
@@ -47,7 +51,7 @@ class Sequencer {
   /// Numbers a call and votes on it.
   CallId post(Lock& lock, CallPtr call, std::optional<Time> timeout);
 
-  /// Returns once the ranks have agreed on a collective, or after `patience` if no vote is known to
+  /// Returns once a collective is agreed or predicted, or after `patience` if no vote is known to
   /// differ. Throws if the lane fails.
   void gate(Lock& lock, const CallId& id, Time patience);
 
@@ -89,6 +93,9 @@ class Sequencer {
   static std::exception_ptr destroyedError();
 
  private:
+  bool isDecided(const CallId& id) const { return !sound() || order_.isTrusted(id.number); }
+  void awaitPeers(Lock& lock, const CallId& id, Time patience);
+  bool mayGiveWay(Lock& lock, const CallId& id, bool atOnce);
   void endTurn();
 
   Monitor& monitor_;
@@ -96,6 +103,8 @@ class Sequencer {
   Lane* lane_;
   const Launch launch_;
   LaunchOrder order_;
+  GiveWays giveWays_;
+  Seq agreedAtGiveWay_ = 0;
   ReportPtr failure_;
   std::condition_variable changed_;
   std::size_t sleepers_ = 0;

@@ -68,6 +68,17 @@ void Job::meet(Store& store, const Ranks& members, Time timeout, Carriers carrie
   timesOpened_.clear();
 }
 
+bool Job::predicts(const ChannelSpec& spec) {
+  if (settings().launch) {
+    return settings().launch == LaunchPolicy::Predict && !spec.device.empty();
+  }
+  // On one host the gate is cheap, and lets every rank raise at the faulty call.
+  const Network& network = monitor_.network();
+  return spec.device == "cuda" && std::ranges::any_of(spec.members, [&](Rank member) {
+           return network.hostOf(member) != network.hostOf(rank_);
+         });
+}
+
 std::shared_ptr<Channel> Job::open(const ChannelSpec& spec) {
   return monitor_.run([&](Lock&) {
     if (monitor_.over()) {  // Its monitor has stopped, so no wait would ever end.
@@ -80,7 +91,7 @@ std::shared_ptr<Channel> Job::open(const ChannelSpec& spec) {
     Lane& lane = monitor_.node().open(
         {hashOf(group, spec.device), group, shownName(spec), spec.members,
          std::min(spec.timeout, settings().longestTimeout), spec.checkCreation ? spec.name : "",
-         spec.device, settings().longestTimeout},
+         spec.device, settings().longestTimeout, predicts(spec)},
         monotonicNow());
     auto channel = std::make_shared<Channel>(shared_from_this(), monitor_, lane, spec.timeout);
     monitor_.add(lane, channel);

@@ -71,6 +71,8 @@ class Job final : public std::enable_shared_from_this<Job> {
   void dropModel(const std::string& name);
 
  private:
+  bool predicts(const ChannelSpec& spec);
+
   const Rank rank_;
   Monitor monitor_;
   // Guarded by the monitor's lock.

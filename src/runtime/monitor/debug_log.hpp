@@ -18,7 +18,8 @@ inline std::string logText(const Message& message) {
                                  "Reply",        "Verdict",        "Farewell",     "FarewellHeard",
                                  "SubmitValues", "ValuesCleared",  "ReadyToAbort", "Connect",
                                  "NoticeClaim",  "NoticeGrant",    "SampleTally",  "SampleQuery",
-                                 "SampleReply",  "SamplesSettled", "Warning",      "WarningHeard"};
+                                 "SampleReply",  "SamplesSettled", "Warning",      "WarningHeard",
+                                 "Hurry",        "GiveWay",        "Fence"};
   static_assert(kNames.size() == std::variant_size_v<Message>);
   const auto subject = [](const auto& content) -> std::string {
     if constexpr (requires { content.votes; }) {

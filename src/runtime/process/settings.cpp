@@ -22,7 +22,7 @@ namespace {
 
 constexpr std::string_view kPrefix = "CHECKED_NCCL";
 constexpr std::array<std::string_view, 3> kSeverityNames = {"off", "warn", "error"};
-constexpr std::array<std::string_view, 3> kLaunchNames = {"defer", "gate", "watch"};
+constexpr std::array<std::string_view, 4> kLaunchNames = {"defer", "gate", "watch", "predict"};
 
 std::string lowered(const std::string& text) {
   return boost::to_lower_copy(text, std::locale::classic());
@@ -77,9 +77,9 @@ class Reader {
     return asBoolean(value);
   }
 
-  template <typename Enum>
+  template <typename Enum, std::size_t kCount>
   std::optional<Enum> choice(const std::string& name,
-                             const std::array<std::string_view, 3>& names) {
+                             const std::array<std::string_view, kCount>& names) {
     const std::string value = lowered(text(name));
     if (value.empty()) {
       return std::nullopt;

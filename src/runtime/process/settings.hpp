@@ -12,7 +12,7 @@
 
 namespace checked_nccl {
 
-enum class LaunchPolicy : std::uint8_t { Defer, Gate, Watch };
+enum class LaunchPolicy : std::uint8_t { Defer, Gate, Watch, Predict };
 
 /// The CHECKED_NCCL* environment variables. docs/reference.md describes each.
 struct Settings {

@@ -42,7 +42,7 @@ class AbortBarrierTest : public testing::Test, private Environment {
   void wake(Rank /*rank*/) override {}
   std::shared_ptr<void> shareBoard(Id /*lane*/, std::size_t bytes,
                                    const Ranks& /*others*/) override {
-    const auto rows = std::make_shared<std::vector<Board::Row>>(bytes / sizeof(Board::Row));
+    const auto rows = std::make_shared<std::vector<Board::Line>>(bytes / sizeof(Board::Line));
     return {rows, rows->data()};
   }
   std::uint64_t hostOf(Rank rank) override { return static_cast<std::uint64_t>(rank); }

@@ -37,8 +37,9 @@ Author::Author(std::uint64_t seed, const std::vector<Fault>& faults)
   scenario.timeout = gpuShare_ == 0 ? 6s : 12s;
   scenario.longestDelay = std::array<Time, 3>{100us, 5ms, 60ms}.at(below(3));
   scenario.policy =
-      std::array<std::optional<LaunchPolicy>, 4>{{{}, {}, LaunchPolicy::Gate, LaunchPolicy::Watch}}
-          .at(below(4));
+      std::array<std::optional<LaunchPolicy>, 5>{
+          {{}, {}, LaunchPolicy::Gate, LaunchPolicy::Watch, LaunchPolicy::Predict}}
+          .at(below(5));
   scenario.throughWire = below(20) == 0;
   scenario.echoes = below(2) == 0;
   scenario.eagerSends = below(2) == 0;
@@ -48,6 +49,7 @@ Author::Author(std::uint64_t seed, const std::vector<Fault>& faults)
   std::ranges::shuffle(shuffled, random_);
   writeSteps();
   for (std::size_t i = 0; i < faults.size(); ++i) {
+    rehearse();
     planted.push_back({faults[i], shuffled[2 * i]});
     plant(faults[i], shuffled[2 * i], shuffled[2 * i + 1]);
     if (i + 1 == faults.size() || below(2) == 0) {
@@ -166,7 +168,8 @@ void Author::writeSteps() {
     const Rank other = anyOf(members);
     const std::size_t choice = below(48);
     // One call at a time over slow links, a burst would make a rank late in earnest.
-    const bool waitsAtGates = onGpu || scenario.policy == LaunchPolicy::Gate;
+    const bool waitsAtGates =
+        onGpu || scenario.policy == LaunchPolicy::Gate || scenario.policy == LaunchPolicy::Predict;
     if (choice == 0 &&
         (!waitsAtGates || scenario.longestDelay < 60ms)) {  // More than a board holds.
       for (std::size_t burst = 3 * Board::kWindow; burst > 0; --burst) {
@@ -189,6 +192,17 @@ void Author::writeSteps() {
       addAll(batch ? members : all_, {batch ? Type::EndBatch : Type::Replay, group});
     } else {
       collective(group, below(3) != 0);
+    }
+  }
+}
+
+/// Makes a routine of the call that the faults are planted in, so that it may be predicted.
+void Author::rehearse() {
+  const bool mayPredict =
+      scenario.policy ? scenario.policy == LaunchPolicy::Predict : gpuShare_ != 0;
+  for (std::size_t count = mayPredict ? 3 * below(3) : 0; count > 0; --count) {
+    for (const std::size_t group : {0U, 1U}) {
+      addAll(all_, callStep(group, makeCall(Op::AllReduce, {1}), true));
     }
   }
 }

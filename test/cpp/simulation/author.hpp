@@ -47,6 +47,7 @@ class Author {
   void message(std::size_t group, Rank from, Rank to, std::int64_t room);
   void newGroup(Ranks members, Rank odd = kAnyRank, const Ranks& oddMembers = {});
   void writeSteps();
+  void rehearse();
   void plant(Fault fault, Rank culprit, Rank partner);
 
   std::mt19937_64 random_;

@@ -12,7 +12,43 @@ Ranks partiesOf(const World& world, const Pairing& pairing) {
                                   : Ranks{pairing.from, pairing.to};
 }
 
+bool predicts(const Scenario& scenario, const Group& group) {
+  const auto elsewhere = [&](Rank member) {
+    return scenario.hosts[static_cast<std::size_t>(member)] !=
+           scenario.hosts[static_cast<std::size_t>(group.members.front())];
+  };
+  return scenario.policy ? scenario.policy == LaunchPolicy::Predict
+                         : group.onGpu && std::ranges::any_of(group.members, elsewhere);
+}
+
 }  // namespace
+
+void LaunchLog::note(Rank rank, const Pairing& pairing, const CallPtr& call) {
+  const Group& group = world_.scenario.groups[pairing.group];
+  const bool transfer = isTransfer(call->op);
+  if (!predicts(world_.scenario, group) || (transfer && !world_.scenario.checksMessages) ||
+      call->marks.unchecked) {
+    return;
+  }
+  const auto place = [&](Rank member) {
+    return static_cast<std::size_t>(std::ranges::find(group.members, member) -
+                                    group.members.begin());
+  };
+  for (const auto& [other, theirs] : launched_[pairing]) {
+    // A message's end waits for a second at most, which only a rank that is gone leaves unanswered.
+    const bool fits =
+        transfer ? call->tensors == theirs->tensors || world_.at(other).ended
+                 : difference(*call, *theirs) == Field::None &&
+                       (call->form.sends.empty() ||
+                        (call->form.sends[place(other)] == theirs->form.recvs[place(rank)] &&
+                         call->form.recvs[place(other)] == theirs->form.sends[place(rank)]));
+    if (!fits) {
+      world_.violate(cat("ranks ", other, " and ", rank, " launched different calls as number ",
+                         pairing.number + 1));
+    }
+  }
+  launched_[pairing].emplace_back(rank, call);
+}
 
 void CpuBackend::launch(Rank rank, const Pairing& pairing, Operation::Done done) {
   running_[pairing][rank] = std::move(done);

@@ -18,6 +18,18 @@ struct Pairing {
   auto operator<=>(const Pairing&) const = default;
 };
 
+/// Holds the ranks of a lane that predicts to its promise: no two launch different calls as one.
+class LaunchLog {
+ public:
+  explicit LaunchLog(World& world) : world_(world) {}
+
+  void note(Rank rank, const Pairing& pairing, const CallPtr& call);
+
+ private:
+  World& world_;
+  std::map<Pairing, std::vector<std::pair<Rank, CallPtr>>> launched_;
+};
+
 /// Behaves as Gloo does: a call ends once all its parties have launched it, alike or not.
 class CpuBackend {
  public:

@@ -50,11 +50,12 @@ bool Network::reachable(Rank rank) const { return world().controlConnected(state
 bool Network::flushed() const { return true; }
 
 void Network::wake(Rank rank) {
+  world().countMessage(state_->self);
   world().handle(rank, soon(), [](const Handlers& handlers) { handlers.woken(); });
 }
 
 std::shared_ptr<void> Network::shareBoard(Id lane, std::size_t bytes, const Ranks& others) {
-  const auto rows = std::make_shared<std::vector<Board::Row>>(bytes / sizeof(Board::Row));
+  const auto rows = std::make_shared<std::vector<Board::Line>>(bytes / sizeof(Board::Line));
   std::shared_ptr<void> memory(rows, rows->data());
   for (const Rank other : others) {
     world().handle(other, soon(),

@@ -31,12 +31,6 @@ TEST(Simulation, ATimeoutDoesNotBlameARankThatIsHeldUpItself) {
   }
 }
 
-Step onGpu(std::size_t group, Call call) {
-  call.device = "cuda";
-  call.onGpu = call.mayRunAhead = true;
-  return {.group = group, .call = shared(std::move(call))};
-}
-
 Scenario gpuJob(std::vector<Group> groups, std::vector<std::vector<Step>> programs) {
   Scenario scenario{.hosts = std::vector<std::uint64_t>(programs.size()),
                     .groups = std::move(groups),

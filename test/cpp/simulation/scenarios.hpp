@@ -47,6 +47,18 @@ inline Scenario stalling(Rank size) {
   return scenario;
 }
 
+/// Rank 0 times out on rank 1, which has an error in another group and sleeps on.
+inline Scenario failingElsewhere() {
+  const auto call = [](std::size_t group, std::int64_t size) {
+    return Step{.group = group, .call = shared(makeCall(Op::AllReduce, {size})), .blocking = false};
+  };
+  return {.hosts = {0, 1, 2},
+          .groups = {{{0, 1}}, {{1, 2}}},
+          .programs = {{call(0, 1)}, {call(1, 1), sleeping(10s)}, {call(1, 2), sleeping(10s)}},
+          .timeout = 6s,
+          .hop = 100us};
+}
+
 /// Three steps of training. In those from `from` on, one parameter of the culprit differs.
 inline Scenario drifting(Rank size, Rank culprit, std::uint64_t from, std::size_t tensors = 2) {
   Scenario scenario = largeJob(size, 0);

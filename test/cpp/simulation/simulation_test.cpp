@@ -1,8 +1,6 @@
 // Generated programs, correct and faulty, on the simulator.
 //
-// SIMULATION_SEEDS sets how many are run, SIMULATION_FIRST where they start, and
-// SIMULATION_FAILURES after how many failures they stop. SIMULATION_CORPUS names a folder in which
-// to leave sample messages for the fuzzer.
+// SIMULATION_CORPUS names a folder in which to leave sample messages for the fuzzer.
 
 #include <gmock/gmock.h>
 
@@ -14,7 +12,9 @@
 #include "core/base/ranks.hpp"
 #include "core/protocol/wire.hpp"
 #include "simulation/author.hpp"
+#include "simulation/routine_author.hpp"
 #include "simulation/scenarios.hpp"
+#include "simulation/seeds.hpp"
 #include "transport/packets.hpp"
 
 namespace checked_nccl::test {
@@ -97,11 +97,6 @@ bool explains(const Author& author, const Planted& planted, const Report& report
                               : suspects == (namesCulprit ? culprits : Ranks{}));
 }
 
-std::uint64_t setting(const char* name, std::uint64_t fallback) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? std::stoull(value) : fallback;
-}
-
 /// Of ten programs, four are correct, five have one fault and one has two.
 std::vector<Fault> faultsOf(std::uint64_t seed) {
   const std::uint64_t place = seed % 10;
@@ -138,17 +133,7 @@ std::string violationOf(std::uint64_t seed) {
                                     : cat("seed ", seed, faults, ": ", outcome.violations.front());
 }
 
-TEST(Simulation, EveryProgramEndsWithTheRightVerdictOrNone) {
-  const std::uint64_t first = setting("SIMULATION_FIRST", 0);
-  const std::uint64_t end = first + setting("SIMULATION_SEEDS", 3000);
-  const std::uint64_t mostFailures = setting("SIMULATION_FAILURES", 5);
-  for (std::uint64_t seed = first, failures = 0; seed < end && failures < mostFailures; ++seed) {
-    if (const std::string violation = violationOf(seed); !violation.empty()) {
-      ++failures;
-      ADD_FAILURE() << violation;
-    }
-  }
-}
+TEST(Simulation, EveryProgramEndsWithTheRightVerdictOrNone) { forEachSeed(violationOf); }
 
 TEST(Simulation, ReachesEveryRareBranch) {
   const auto unreached = [] {
@@ -161,8 +146,10 @@ TEST(Simulation, ReachesEveryRareBranch) {
     return names;
   };
   ASSERT_THAT(RareBranch::all(), testing::Not(testing::IsEmpty()));
+  ASSERT_EQ(simulate(failingElsewhere(), 0).reports.size(), 2);
   for (std::uint64_t seed = 0; seed < 20000 && !unreached().empty(); ++seed) {
     ASSERT_EQ(violationOf(seed), "");
+    simulate(RoutineAuthor(seed).scenario, seed);
   }
   EXPECT_THAT(unreached(), testing::IsEmpty());
 }
@@ -193,6 +180,7 @@ TEST(Simulation, EveryKindOfMessageSurvivesTheWire) {
   };
   for (std::uint64_t seed = 0; seed < 20 * kFaultCount; ++seed) {
     simulate(Author(seed, faultsOf(seed)).scenario, seed, check);
+    simulate(RoutineAuthor(seed).scenario, seed, check);
   }
   simulate(connecting({5}), 0, check);
   simulate(stalling(3), 0, check);

@@ -1,6 +1,7 @@
 #include "simulation/simulator.hpp"
 
 #include <cstdlib>
+#include <nlohmann/json.hpp>
 #include <numeric>
 
 #include "runtime/job/claims.hpp"
@@ -47,6 +48,7 @@ struct Cluster {
   World& world;
   CpuBackend cpu{world};
   GpuBackend gpu{world};
+  LaunchLog launches{world};
   std::map<std::size_t, GroupStore> stores;
   std::set<Pairing> spoilt;
   std::size_t resting = 0;  ///< Programs that have ended, frozen, or stopped after an error.
@@ -79,6 +81,7 @@ class CpuCall final : public Operation {
     refuseIfDue(step);
     pairing.from = step.call->op == Op::Recv ? sender : pairing.from;
     world.outcome.lastLaunch = world.scheduler.now() - Scheduler::kStart;
+    cluster_.launches.note(rank_, pairing, step.call);
     cluster_.cpu.launch(rank_, pairing, std::move(done));
   }
   bool settle(const std::exception_ptr& /*error*/, bool /*mayBlock*/) override { return true; }
@@ -266,6 +269,7 @@ class Program {
     const Pairing pairing = pair(step);
     const auto launch = [&] {
       refuseIfDue(step);
+      cluster_.launches.note(rank_, pairing, step.call);
       if (step.type == Step::Type::Batched) {
         held_.emplace_back(pairing, step.call);
         return GpuLaunch{.batched = true};
@@ -276,9 +280,10 @@ class Program {
       cluster_.gpu.synchronise(rank_);
       return summaryOf(step);
     };
+    const Time start = monotonicNow();
     try {
       if (step.call->valueCheck) {
-        channel.gpu().launch(step.call, launch, kForever, std::nullopt, summarise);
+        channel.gpu().launch(step.call, launch, kValuePatience, std::nullopt, summarise);
       } else {
         channel.gpu().launch(step.call, launch, channel.gpu().patience(), std::nullopt);
       }
@@ -288,7 +293,8 @@ class Program {
         throw;
       }
     }
-    if (cluster_.spoilt.contains(pairing)) {
+    // A call whose gate has given way is not checked.
+    if (cluster_.spoilt.contains(pairing) && monotonicNow() < start + kValuePatience) {
       world_.violate(cat("rank ", rank_, " was given a wrong result"));
     }
   }
@@ -301,8 +307,20 @@ class Program {
     }
   }
 
+  void count() {
+    const auto stats = nlohmann::json::parse(job_->stats());
+    world_.outcome.calls += stats["calls"].get<std::size_t>();
+    world_.outcome.predicted += stats["predicted_calls"].get<std::size_t>();
+    world_.outcome.lastCount = monotonicNow() - Scheduler::kStart;
+  }
+
   void perform(const Step& step) {
-    const auto launchHeld = [&] { return cluster_.gpu.launch(rank_, std::exchange(held_, {})); };
+    const auto launchHeld = [&] {
+      for (const auto& [pairing, call] : held_) {
+        cluster_.launches.note(rank_, pairing, call);
+      }
+      return cluster_.gpu.launch(rank_, std::exchange(held_, {}));
+    };
     switch (step.type) {
       case Step::Type::Call:
       case Step::Type::Batched:
@@ -337,6 +355,8 @@ class Program {
         return channels_.at(step.group)->sampling().request(step.call, step.sample);
       case Step::Type::Drop:
         return channels_.at(step.group)->cpu().noteDropped(*unwaited_.back(), false);
+      case Step::Type::Count:
+        return count();
       case Step::Type::DieLater:
         return world_.handle(rank_, monotonicNow() + step.duration, [this](const auto&) {
           world_.end(rank_);

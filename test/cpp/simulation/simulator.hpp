@@ -27,6 +27,7 @@ struct Step {
     Sample,   ///< As before an optimizer's step.
     Request,  ///< check_replicas.
     Drop,     ///< Drops the Work of the latest CPU call.
+    Count,    ///< Adds what `stats` says to the outcome.
     Sleep,
     Exit,
     Raise,
@@ -71,13 +72,15 @@ struct Scenario {
   Time hop{};  ///< Where set, every delay is exactly this.
   std::optional<LaunchPolicy> policy;
   ReplicaPolicy replicas = ReplicaPolicy::Warn;
-  bool throughWire = false;   ///< Encode and decode every message, which is slower.
-  bool echoes = false;        ///< The inner backends fail their calls when a peer's process ends.
-  bool eagerSends = false;    ///< A GPU send ends without its recv.
-  bool lingers = false;       ///< After an error, a program waits for its GPU before it leaves.
-  bool destroys = false;      ///< After an error, a program first destroys its groups.
-  bool meetsByGroup = false;  ///< A rank knows only the members of its own groups.
-  bool untilRaised = false;   ///< Stop once every living rank has raised, without the farewells.
+  bool throughWire = false;     ///< Encode and decode every message, which is slower.
+  bool echoes = false;          ///< The inner backends fail their calls when a peer's process ends.
+  bool eagerSends = false;      ///< A GPU send ends without its recv.
+  bool lingers = false;         ///< After an error, a program waits for its GPU before it leaves.
+  bool destroys = false;        ///< After an error, a program first destroys its groups.
+  bool meetsByGroup = false;    ///< A rank knows only the members of its own groups.
+  bool checksMessages = false;  ///< GPU messages whose ends differ must not both be launched.
+  std::function<void(Message&)> tamper;  ///< Changes messages on their way.
+  bool untilRaised = false;  ///< Stop once every living rank has raised, without the farewells.
 };
 
 struct Outcome {
@@ -89,9 +92,13 @@ struct Outcome {
   Ranks connected;  ///< A rank for each time that one connected its backend late.
   std::size_t lostMessages = 0;
   std::size_t gpuLaunches = 0;
+  std::size_t calls = 0;      ///< Summed over the ranks, at their Count steps.
+  std::size_t predicted = 0;  ///< Among those.
+  Time lastCount{};
   Time lastRaise{};                  ///< Times are from the start.
   Time lastLaunch{};                 ///< Of a collective.
   std::size_t mostVoteMessages = 0;  ///< The most that any one rank sent.
+  std::size_t mostMessages = 0;      ///< The same for all kinds, wake-ups included.
   std::size_t mostPeers = 0;         ///< The most ranks that any one rank sent messages to.
 };
 

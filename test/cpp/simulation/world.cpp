@@ -68,6 +68,7 @@ void World::send(Rank from, Rank to, const Message& message) {
     violate(cat("rank ", from, " sent to rank ", to, ", which it has never met"));
   }
   link(from, to);
+  countMessage(from);
   Time& last = sender.lastDelivery[to];
   last = std::max(last, scheduler.now() + scheduler.delay());
   sender.voteMessages += std::holds_alternative<MergedVotes>(message) ? 1 : 0;
@@ -82,6 +83,9 @@ void World::send(Rank from, Rank to, const Message& message) {
     return;
   }
   Message sent = scenario.throughWire ? decode(encode(message)).value() : message;
+  if (scenario.tamper) {
+    scenario.tamper(sent);
+  }
   handle(to, last, [this, from, to, sent = std::move(sent)](const auto& handlers) {
     if (!over && connected(from, to)) {
       handlers.message(from, sent);

@@ -17,6 +17,7 @@ class World {
     std::set<Rank> linked;                        ///< The ranks that will notice its end.
     std::map<Rank, Time> lastDelivery;            ///< By receiver.
     std::size_t voteMessages = 0;
+    std::size_t messages = 0;
     std::int64_t programThread = 0;
     bool ended = false;
     bool crashed = false;  ///< It ended without closing its groups.
@@ -43,6 +44,9 @@ class World {
   void handle(Rank rank, Time when, std::function<void(const Network::Handlers&)> action);
   void link(Rank from, Rank to);
   void send(Rank from, Rank to, const Message& message);
+  void countMessage(Rank from) {
+    outcome.mostMessages = std::max(outcome.mostMessages, ++at(from).messages);
+  }
   void closeSockets(Rank rank);
 
   /// The process is gone, however that came about.

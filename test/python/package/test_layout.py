@@ -50,7 +50,8 @@ def test_a_part_imports_only_those_below_it():
     assert {(a, b) for a, b in edges if a != b and LAYER[a] <= LAYER[b]} == set()
 
 
-CORE = ["base", "call", "report", "values", "replicas", "protocol", "matching", "diagnosis"]
+CORE = ["base", "call", "report", "values", "replicas", "protocol", "prediction"]
+CORE += ["matching", "diagnosis"]
 CORE += ["failure"]
 RUNTIME = ["process", "monitor", "channel", "job"]
 FOLDERS = [f"core/{name}" for name in CORE] + ["core", "os", "transport"]

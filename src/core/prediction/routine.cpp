@@ -1,0 +1,65 @@
+#include "core/prediction/routine.hpp"
+
+#include <algorithm>
+
+#include "core/base/check.hpp"
+
+namespace checked_nccl {
+
+void Routine::repeat(std::uint64_t own) {
+  INVARIANT(lag_ != 0);
+  append(common_[common_.size() - lag_], own);
+  missed_ = false;
+}
+
+void Routine::add(std::uint64_t common, std::uint64_t own) {
+  if (lag_ != 0 && common_[common_.size() - lag_] == common) {
+    return repeat(own);
+  }
+  // A call that is new may stand in for one of the routine, which then goes on as before.
+  const bool known = std::ranges::find(common_, common) != common_.end();
+  append(common, own);
+  if (known) {
+    realign();
+  }
+  missed_ = true;
+}
+
+void Routine::append(std::uint64_t common, std::uint64_t own) {
+  if (common_.size() == 2 * longest_) {
+    for (auto* digests : {&common_, &own_}) {
+      digests->erase(digests->begin(), digests->begin() + static_cast<std::ptrdiff_t>(longest_));
+    }
+    lag_ = lag_ <= longest_ ? lag_ : 0;
+  }
+  common_.push_back(common);
+  own_.push_back(own);
+}
+
+/// Takes the lag at which most of the latest calls repeat, by the Z algorithm on the reversed
+/// history. Of equals it takes the nearest. If that has just failed it takes the furthest, or it
+/// would expect the end of a run of equal calls at each call of the next run.
+void Routine::realign() {
+  const std::size_t size = common_.size();
+  const auto back = [&](std::size_t steps) { return common_[size - 1 - steps]; };
+  std::vector<std::size_t> repeated(size);
+  std::size_t most = 1;
+  lag_ = 0;
+  for (std::size_t lag = 1, from = 0, to = 0; lag < size; ++lag) {
+    std::size_t length = lag < to ? std::min(to - lag, repeated[lag - from]) : 0;
+    while (lag + length < size && back(length) == back(lag + length)) {
+      ++length;
+    }
+    repeated[lag] = length;
+    if (lag + length > to) {
+      from = lag;
+      to = lag + length;
+    }
+    if (length > most || (length == most && (missed_ || lag_ == 0))) {
+      most = length;
+      lag_ = lag;
+    }
+  }
+}
+
+}  // namespace checked_nccl
