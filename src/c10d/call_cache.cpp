@@ -13,28 +13,51 @@ namespace {
 class Key {
  public:
   Key(const Operands& operands, const Caller& caller) {
-    add(std::bit_cast<std::uintptr_t>(caller.site.get()));
-    add(std::bit_cast<std::uintptr_t>(caller.context.get()));
-    add(!caller.thread           ? 0
+    const auto op = static_cast<std::uint64_t>(operands.op);
+    const int reduction = operands.reduction != nullptr ? int{operands.reduction->op_} : -1;
+    add(std::bit_cast<std::uintptr_t>(caller.site.get()),
+        std::bit_cast<std::uintptr_t>(caller.context.get()),
+        std::bit_cast<std::uintptr_t>(caller.purpose.get()),
+        !caller.thread           ? 0
         : caller.thread->empty() ? 1
-                                 : std::hash<std::string_view>{}(*caller.thread));
-    add(static_cast<int>(operands.op));
-    add(operands.peer.value_or(INT64_MIN));
-    add(operands.rootTensor);
-    add(operands.tag);
-    add(operands.gpuChoice);
-    add(operands.reduction != nullptr ? int{operands.reduction->op_} : -1);
-    usable_ =
-        caller.purpose.text.empty() &&
-        (operands.reduction == nullptr || operands.reduction->op_ != c10d::ReduceOp::PREMUL_SUM);
+                                 : std::hash<std::string_view>{}(*caller.thread),
+        op, operands.peer.value_or(INT64_MIN), operands.rootTensor, operands.tag,
+        operands.gpuChoice, reduction);
+    usable_ = reduction != c10d::ReduceOp::PREMUL_SUM;
     addTensors(operands.inputs);
-    const bool inPlace = operands.outputs.data() == operands.inputs.data();
-    if (inPlace && operands.inputLists.empty() && operands.outputLists.empty() &&
-        operands.inputSplits.empty() && operands.outputSplits.empty()) {
+    if (operands.outputs.data() != operands.inputs.data() || !operands.inputLists.empty() ||
+        !operands.outputLists.empty() || !operands.inputSplits.empty() ||
+        !operands.outputSplits.empty()) {
+      addRest(operands);
+    }
+  }
+
+  bool usable() const { return usable_; }
+  std::span<const std::uint64_t> words() const { return {words_.data(), size_}; }
+
+  std::uint64_t hash() const { return hash_; }
+
+ private:
+  template <typename... Numbers>
+  void add(Numbers... numbers) {
+    if (size_ + sizeof...(numbers) > words_.size()) [[unlikely]] {
+      usable_ = false;
       return;
     }
+    ((hash_ = std::rotl(hash_, 23) * 0x9E3779B97F4A7C15ULL +
+              (words_[size_++] = static_cast<std::uint64_t>(numbers))),
+     ...);
+  }
+
+  void addNumbers(at::IntArrayRef numbers) {
+    add(numbers.size());
+    std::ranges::for_each(numbers, [&](std::int64_t number) { add(number); });
+  }
+
+  [[gnu::noinline]] void addRest(const Operands& operands) {
     usable_ = usable_ && !operands.sharedSlots();
-    addTensors(inPlace ? at::TensorList{} : operands.outputs);
+    addTensors(operands.outputs.data() == operands.inputs.data() ? at::TensorList{}
+                                                                 : operands.outputs);
     for (const auto lists : {operands.inputLists, operands.outputLists}) {
       add(lists.size());
       std::ranges::for_each(lists, [&](at::TensorList list) { addTensors(list); });
@@ -43,57 +66,32 @@ class Key {
     addNumbers(operands.outputSplits);
   }
 
-  bool usable() const { return usable_; }
-  std::span<const std::uint64_t> words() const { return {words_.data(), size_}; }
-
-  std::uint64_t hash() const {
-    std::uint64_t hash = 0;
-    for (const std::uint64_t word : words()) {
-      hash = std::rotl(hash, 7) ^ word;
-    }
-    return (hash * 0x9E3779B97F4A7C15ULL) >> 40U;
-  }
-
- private:
-  template <typename Number>
-  void add(Number word) {
-    usable_ = usable_ && size_ < words_.size();
-    if (usable_) {
-      words_[size_++] = static_cast<std::uint64_t>(word);
-    }
-  }
-
-  void addNumbers(at::IntArrayRef numbers) {
-    add(numbers.size());
-    std::ranges::for_each(numbers, [&](std::int64_t number) { add(number); });
-  }
-
-  void addTensors(at::TensorList tensors) {
-    add(tensors.size());
-    const at::Tensor* previous = nullptr;
+  [[gnu::flatten]] void addTensors(at::TensorList tensors) {
     for (std::size_t i = 0; i < tensors.size() && usable_; ++i) {
       const at::Tensor& tensor = tensors[i];
-      usable_ = tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_nested();
-      // A list with an entry for each rank is mostly one tensor over and over.
-      if (usable_ && (previous == nullptr || !alike(tensor, *previous))) {
-        add(i);
-        add(static_cast<int>(tensor.scalar_type()));
-        add(std::hash<c10::Device>{}(tensor.device()));
-        addNumbers(tensor.sizes());
-        addNumbers(tensor.strides());
+      if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested()) [[unlikely]] {
+        usable_ = false;
+      } else if (i == 0 || !alike(tensor, tensors[i - 1])) {
+        // A list with an entry for each rank is mostly one tensor over and over.
+        const at::IntArrayRef sizes = tensor.sizes();
+        const at::IntArrayRef strides = tensor.strides();
+        add(i, tensor.scalar_type(), std::hash<c10::Device>{}(tensor.device()), sizes.size());
+        for (std::size_t dimension = 0; dimension < sizes.size(); ++dimension) {
+          add(sizes[dimension], strides[dimension]);
+        }
       }
-      previous = &tensor;
     }
-    add(-1);
+    add(-1, tensors.size());
   }
 
-  static bool alike(const at::Tensor& a, const at::Tensor& b) {
+  [[gnu::noinline]] static bool alike(const at::Tensor& a, const at::Tensor& b) {
     return a.scalar_type() == b.scalar_type() && a.device() == b.device() &&
            a.sizes() == b.sizes() && a.strides() == b.strides();
   }
 
   std::array<std::uint64_t, 128> words_;
   std::size_t size_ = 0;
+  std::uint64_t hash_ = 0;
   bool usable_ = true;
 };
 
@@ -101,21 +99,29 @@ class Key {
 
 CallPtr CallCache::find(const Operands& operands, const Caller& caller, FunctionRef<Call()> build) {
   const Key key(operands, caller);
-  Slot& slot = slots_[key.hash() % slots_.size()];
-  if (key.usable()) {
+  if (key.usable()) [[likely]] {
     const std::scoped_lock lock(mutex_);
-    if (std::ranges::equal(slot.key, key.words())) {
-      return slot.call;
+    const auto found = slots_.find(key.hash());
+    if (found != slots_.end() && std::ranges::equal(found->second.key, key.words())) [[likely]] {
+      return found->second.call;
     }
   }
   auto call = std::make_shared<const Call>(build());
   if (key.usable()) {
-    const std::scoped_lock lock(mutex_);
-    slot.key.assign(key.words().begin(), key.words().end());
-    slot.context = caller.context;
-    slot.call = call;
+    keep(key.hash(),
+         {{key.words().begin(), key.words().end()}, caller.context, caller.purpose, call});
   }
   return call;
+}
+
+void CallCache::keep(std::uint64_t hash, Slot slot) {
+  const std::scoped_lock lock(mutex_);
+  if (weight_ >= kMostCachedWeight) {
+    slots_.clear();
+    weight_ = 0;
+  }
+  weight_ += weightOf(*slot.call);
+  slots_.insert_or_assign(hash, std::move(slot));
 }
 
 }  // namespace checked_nccl

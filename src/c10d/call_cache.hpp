@@ -1,6 +1,6 @@
 #pragma once
 
-#include <array>
+#include <boost/unordered/unordered_flat_map.hpp>
 #include <mutex>
 #include <vector>
 
@@ -18,14 +18,18 @@ class CallCache {
  private:
   struct Slot {
     std::vector<std::uint64_t> key;
-    /// The key holds raw addresses of the context and of the call's site. Keeping both alive stops
-    /// a new object from reusing an address and hitting this slot.
+    /// The key holds raw addresses of the context, the purpose and the call's site. Keeping them
+    /// alive stops a new object from reusing an address and hitting this slot.
     ContextPtr context;
+    PurposePtr purpose;
     CallPtr call;
   };
 
+  [[gnu::noinline]] void keep(std::uint64_t hash, Slot slot);
+
   std::mutex mutex_;
-  std::array<Slot, 128> slots_;
+  boost::unordered_flat_map<std::uint64_t, Slot> slots_;  ///< By the hash of the key.
+  std::size_t weight_ = 0;
 };
 
 }  // namespace checked_nccl

@@ -67,7 +67,7 @@ void requireWithinLimits(const Operands& operands) {
 
 void addCaller(Call& call, const Caller& caller) {
   call.site = caller.site;
-  call.purpose = caller.purpose;
+  call.purpose = caller.purpose ? *caller.purpose : Purpose{};
   call.thread = caller.thread;
   if (caller.context) {
     call.marks = caller.context->marks;
@@ -133,9 +133,14 @@ class Checker::CpuAttempt final : public Attempt {
 
   /// The inner Work if that was over at once, since nobody can need waking from it.
   WorkPtr work() {
-    if (!operation_ && (work_ || !operands_.async)) {
+    if (!operation_ && (work_ || !operands_.async)) [[likely]] {
       return std::move(work_);
     }
+    return ownWork();
+  }
+
+ private:
+  [[gnu::noinline]] WorkPtr ownWork() {
     if (!operation_) {
       const auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
       future->markCompleted(operands_.outputs.vec());
@@ -148,10 +153,9 @@ class Checker::CpuAttempt final : public Attempt {
                                             std::move(operation_), mustBeKept);
   }
 
- private:
   /// Gloo's Works that have no future are never complete until they are waited for.
   bool succeeded() const {
-    if (work_->isCompleted()) {
+    if (work_->isCompleted()) [[likely]] {
       return !work_->exception();
     }
     const auto future = checker_.completionFor(call_)->futureOf(*work_);
@@ -180,41 +184,35 @@ Checker::Checker(const BackendPtr& backend, std::shared_ptr<Channel> channel, Ba
 
 WorkPtr Checker::run(const BackendPtr& backend, const Operands& operands,
                      FunctionRef<WorkPtr()> now, FunctionRef<Start(HeldTensors&)> later) {
-  if (simulator_ != 0 && simulator_ == threadId()) {
+  if (simulator_ != 0 && simulator_ == threadId()) [[unlikely]] {
     return now();
   }
   const at::Tensor* sample = operands.sample();
   const c10::DeviceType device = sample != nullptr ? sample->device().type() : traits_.device;
   const bool onGpu = device != c10::kCPU || isNccl(traits_.dialect);
-  const Caller caller = interpreter().caller(
-      channel_->group(), operands.op,
-      sample != nullptr ? dtypeName(sample->scalar_type()) : std::string_view(), !onGpu);
-  CallPtr call;
-  try {
-    call = describe(operands, caller, device, onGpu);
-  } catch (const Malformed& error) {
-    TORCH_CHECK(false, error.what());
-  }
+  Interpreter& language = interpreter();
+  const Caller caller = language.caller(channel_->group(), operands.op,
+                                        sample != nullptr && sample->dtype().Match<int>(), !onGpu);
+  StepCall call(
+      calls_.find(operands, caller, [&] { return describe(operands, caller, device, onGpu); }),
+      caller.step);
   WorkPtr work;
   ++callsOfThread;
-  interpreter().unlocked([&] {
-    if (!call->purpose.gradients.empty()) {
+  language.unlocked([&] {
+    if (call->purpose.gradients != 0) {
       gradients_.note(*call, operands.inputs);
     }
     if (onGpu) {
-      const auto probe = [&, &described = *call] {
-        return probeValues(operands, caller, described);
-      };
-      work = gpuPath_.run(operands, std::move(call), now, probe);
+      work = gpuPath_.run(operands, call, now, [&] { return probeValues(operands, caller, call); });
       return;
     }
-    std::unique_ptr<ValueProbe> probe = probeValues(operands, caller, *call);
-    if (probe) {
+    std::unique_ptr<ValueProbe> probe = probeValues(operands, caller, call);
+    if (probe) [[unlikely]] {
       call = probe->call();
     }
     CpuAttempt attempt(*this, backend, operands, *call, now, later, std::move(probe));
-    const LaunchPolicy policy = settings().launch.value_or(LaunchPolicy::Defer);
-    if (operands.transfer()) {
+    const LaunchPolicy policy = settings_.launch.value_or(LaunchPolicy::Defer);
+    if (operands.transfer()) [[unlikely]] {
       channel_->cpu().submit(call, attempt.keep(), policy);
     } else {
       channel_->cpu().submit(call, attempt, policy, !operands.async, ownTimeout(operands.timeout));
@@ -224,10 +222,10 @@ WorkPtr Checker::run(const BackendPtr& backend, const Operands& operands,
   return work;
 }
 
-CallPtr Checker::describe(const Operands& operands, const Caller& caller, c10::DeviceType device,
-                          bool onGpu) {
+Call Checker::describe(const Operands& operands, const Caller& caller, c10::DeviceType device,
+                       bool onGpu) const {
   requireWithinLimits(operands);
-  return calls_.find(operands, caller, [&] {
+  try {
     Call call = isNccl(traits_.dialect)
                     ? describeForNccl(operands, traits_.dialect, channel_->members(), index_)
                     : describer_.describe(operands);
@@ -240,21 +238,28 @@ CallPtr Checker::describe(const Operands& operands, const Caller& caller, c10::D
     call.device = c10::DeviceTypeName(device, true);
     call.onGpu = onGpu;
     call.mayRunAhead =
-        onGpu || (settings().launch.value_or(LaunchPolicy::Defer) != LaunchPolicy::Defer &&
+        onGpu || (settings_.launch.value_or(LaunchPolicy::Defer) != LaunchPolicy::Defer &&
                   !operands.transfer());
     addCaller(call, caller);
     return call;
-  });
+  } catch (const Malformed& error) {
+    TORCH_CHECK(false, error.what());
+  }
 }
 
 std::unique_ptr<ValueProbe> Checker::probeValues(const Operands& operands, const Caller& caller,
-                                                 const Call& call) {
-  std::uint64_t number = operands.transfer() ? 0 : collectives_++;
+                                                 const StepCall& call) {
+  const std::uint64_t number = operands.transfer() ? 0 : collectives_++;
   const ValueChecks& checks =
-      caller.context && caller.context->values ? *caller.context->values : settings().values;
-  if (!checks.any() || (call.onGpu && operands.transfer())) {
+      caller.context && caller.context->values ? *caller.context->values : settings_.values;
+  if (!checks.any() || (call->onGpu && operands.transfer())) [[likely]] {
     return nullptr;
   }
+  return startProbe(operands, checks, *call.whole(), number);
+}
+
+std::unique_ptr<ValueProbe> Checker::startProbe(const Operands& operands, const ValueChecks& checks,
+                                                const Call& call, std::uint64_t number) {
   if (operands.transfer()) {
     const std::scoped_lock lock(mutex_);
     number = messages_[{call.op, call.peer}]++;
@@ -267,7 +272,9 @@ std::unique_ptr<ValueProbe> Checker::probeValues(const Operands& operands, const
 }
 
 void Checker::attribute(Call& call) const {
-  addCaller(call, interpreter().caller(channel_->group(), call.op, {}, true));
+  const Caller caller = interpreter().caller(channel_->group(), call.op, false, true);
+  addCaller(call, caller);
+  call.purpose.addStep(caller.step);
 }
 
 void Checker::runBlocking(Op op, std::chrono::milliseconds timeout, FunctionRef<void()> now) {

@@ -47,14 +47,17 @@ class Checker {
  private:
   class CpuAttempt;
 
-  CallPtr describe(const Operands& operands, const Caller& caller, c10::DeviceType device,
-                   bool onGpu);
+  [[gnu::noinline]] Call describe(const Operands& operands, const Caller& caller,
+                                  c10::DeviceType device, bool onGpu) const;
   std::unique_ptr<ValueProbe> probeValues(const Operands& operands, const Caller& caller,
-                                          const Call& call);
+                                          const StepCall& call);
+  [[gnu::noinline]] std::unique_ptr<ValueProbe> startProbe(const Operands& operands,
+                                                           const ValueChecks& checks,
+                                                           const Call& call, std::uint64_t number);
   const std::shared_ptr<Completion>& completionFor(const Call& call);
-  const Settings& settings() const { return channel_->job()->settings(); }
 
   const std::shared_ptr<Channel> channel_;
+  const Settings& settings_ = channel_->job()->settings();
   const BackendTraits traits_;
   const std::size_t index_;
   const Describer describer_;

@@ -2,6 +2,7 @@
 
 // Everything that depends on the version of torch. The HAS_ macros come from its headers.
 
+#include <atomic>
 #include <mutex>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch_features.hpp>
@@ -156,19 +157,24 @@ class ForwardingBackend : public c10d::Backend {
 
   /// Copies what torch sets through methods that are not virtual, and so only on the wrapper.
   void passSettingsInward() {
-    std::call_once(settingsPassed_, [&] {
+    if (settingsPassed_.load(std::memory_order_acquire)) [[likely]] {
+      return;
+    }
+    std::call_once(passing_, [&] {
       inner_->setGroupUid(getGroupUid());
       inner_->setGroupDesc(getGroupDesc());
       if (getBoundDeviceId() != inner_->getBoundDeviceId() && getBoundDeviceId()) {
         inner_->setBoundDeviceId(getBoundDeviceId());
       }
+      settingsPassed_ = true;
     });
   }
 
   BackendPtr inner_;
 
  private:
-  std::once_flag settingsPassed_;
+  std::once_flag passing_;
+  std::atomic<bool> settingsPassed_ = false;  ///< Quicker to read than `passing_`.
 };
 
 /// Passes to an inner Work the methods that only some versions have.

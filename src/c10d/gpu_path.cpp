@@ -154,7 +154,7 @@ void GpuPath::abortSoon() const {
                                                           : nullptr] { remote->abort(); });
 }
 
-WorkPtr GpuPath::run(const Operands& operands, CallPtr call, FunctionRef<WorkPtr()> now,
+WorkPtr GpuPath::run(const Operands& operands, const StepCall& call, FunctionRef<WorkPtr()> now,
                      Probe probe) {
   const at::Tensor* sample = operands.sample();
   const std::optional<c10::Device> device =
@@ -173,17 +173,17 @@ WorkPtr GpuPath::run(const Operands& operands, CallPtr call, FunctionRef<WorkPtr
   };
   if (const auto graph = capturing ? GraphRecording::find(*traits_.gpu, *device) : nullptr) {
     WorkPtr work = connectAndLaunch();
-    graph->add(channel_, std::move(call), *device);
+    graph->add(channel_, call.whole(), *device);
     return work;
   }
   if (!batching_ || sample == nullptr) {
-    return launchAndCheck(operands, std::move(call), connectAndLaunch, probe, device, capturing);
+    return launchAndCheck(operands, call, connectAndLaunch, probe, device, capturing);
   }
   // torch has no way to give up a batch. After an exception inside one, NCCL would hold back this
   // thread's later calls, and torch would swallow this group's. So a report waits for its end.
   batchHasCalls_ = true;
   try {
-    return launchAndCheck(operands, std::move(call), connectAndLaunch, probe, device, capturing);
+    return launchAndCheck(operands, call, connectAndLaunch, probe, device, capturing);
   } catch (const std::exception&) {
     if (!channel_->hasFailed()) {
       throw;
@@ -192,7 +192,7 @@ WorkPtr GpuPath::run(const Operands& operands, CallPtr call, FunctionRef<WorkPtr
   }
 }
 
-WorkPtr GpuPath::launchAndCheck(const Operands& operands, CallPtr call, FunctionRef<WorkPtr()> now,
+WorkPtr GpuPath::launchAndCheck(const Operands& operands, StepCall call, FunctionRef<WorkPtr()> now,
                                 Probe probeValues, const std::optional<c10::Device>& device,
                                 bool capturing) {
   const bool hasTensors = operands.sample() != nullptr;
@@ -216,7 +216,7 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, CallPtr call, Function
     // The backend makes its checks on this thread, so a refusal comes in its own words and takes no
     // number. If it takes the call after all, that is counted and checked like any other.
     channel_->raiseIfFailed();
-    channel_->gpu().follow(std::move(call), launch());
+    channel_->gpu().follow(call.whole(), launch());
     return work;
   }
   const std::unique_ptr<ValueProbe> probe = capturing || batched ? nullptr : probeValues();
@@ -226,7 +226,7 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, CallPtr call, Function
   if (traits_.store && hasTensors && !operands.transfer() && !gpuClaimed_) {
     gpuClaimed_ = true;
     const GpuClaim claim{traits_.gpu->identity(*device), device->str()};
-    call = claimGpu(*channel_->job(), *traits_.store, channel_->group(), claim, std::move(call));
+    call = claimGpu(*channel_->job(), *traits_.store, channel_->group(), claim, call.whole());
   }
   const std::optional<Time> timeout = ownTimeout(operands.timeout);
   if (!probe) {

@@ -20,7 +20,8 @@ class GpuPath {
   /// Gives the channel its hooks into `backend`. `traits` must outlive it.
   GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel, const BackendTraits& traits);
 
-  WorkPtr run(const Operands& operands, CallPtr call, FunctionRef<WorkPtr()> now, Probe probe);
+  WorkPtr run(const Operands& operands, const StepCall& call, FunctionRef<WorkPtr()> now,
+              Probe probe);
 
   /// Returns once all members have made this call, which splits the communicator.
   void agreeOnSplit(CallPtr call, Time timeout);
@@ -51,7 +52,7 @@ class GpuPath {
  private:
   class Remote;
 
-  WorkPtr launchAndCheck(const Operands& operands, CallPtr call, FunctionRef<WorkPtr()> now,
+  WorkPtr launchAndCheck(const Operands& operands, StepCall call, FunctionRef<WorkPtr()> now,
                          Probe probe, const std::optional<c10::Device>& device, bool capturing);
   GpuLaunch launchOf(c10d::Work& work) const;
 

@@ -40,7 +40,8 @@ void GradientWatch::note(const Call& call, at::TensorList gradients) {
 void GradientWatch::beginPass(const Call& call) {
   Sampling& sampling = channel_.sampling();
   prints_ ? sampling.submit(kGradients, std::move(prints_)) : sampling.collect();
-  parts_ = {call.purpose.gradients};
+  parts_.clear();
+  parts_.insert(call.purpose.gradients);
   if (isSampled(++passes_) && sampling.wanted(kGradients)) {
     const std::string& model = call.purpose.model;
     prints_ = std::make_unique<TensorPrints>(gpu_);

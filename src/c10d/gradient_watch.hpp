@@ -1,7 +1,7 @@
 #pragma once
 
+#include <boost/unordered/unordered_flat_set.hpp>
 #include <mutex>
-#include <unordered_set>
 
 #include "c10d/tensor_prints.hpp"
 #include "runtime/job/job.hpp"
@@ -26,8 +26,8 @@ class GradientWatch {
   std::mutex mutex_;  ///< Guards the rest.
   bool ended_;
   std::uint64_t passes_ = 0;
-  std::unordered_set<std::string> parts_;  ///< Those of this pass so far.
-  std::unique_ptr<TensorPrints> prints_;   ///< Null unless this pass is sampled.
+  boost::unordered_flat_set<std::uint64_t> parts_;  ///< Those of this pass so far.
+  std::unique_ptr<TensorPrints> prints_;            ///< Null unless this pass is sampled.
 };
 
 }  // namespace checked_nccl

@@ -131,7 +131,7 @@ void ReplicaWatch::noteLoad(bool intoOptimizer) {
 }
 
 std::unique_ptr<TensorPrints> ReplicaWatch::take(Occasion occasion, Moment moment, Look look) {
-  const Caller caller = interpreter().caller(channel_->group(), Op::CheckReplicas, {}, true);
+  const Caller caller = interpreter().caller(channel_->group(), Op::CheckReplicas, false, true);
   if (caller.context && caller.context->marks.unchecked) {
     return nullptr;
   }

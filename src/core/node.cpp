@@ -48,11 +48,19 @@ Lane& Node::open(const LaneSpec& spec, Time now) {
   return lane;
 }
 
-bool Node::post(Lane& lane, CallPtr call, Time now, std::optional<Time> timeout) {
+bool Node::post(Lane& lane, const StepCall& call, Time now, std::optional<Time> timeout) {
   own_.noteCall();
+  if (isTransfer(call->op)) [[unlikely]] {
+    return postTransfer(lane, call, now);
+  }
+  lane.post(call, now, timeout);
+  return true;
+}
+
+bool Node::postTransfer(Lane& lane, const StepCall& call, Time now) {
   const CallId id = lane.nextId(*call);
-  const CallPtr invalid = id.transfer && call->isInvalid() ? call : nullptr;
-  const std::optional<TransferMismatch> mismatch = lane.post(std::move(call), now, timeout);
+  const CallPtr invalid = call->isInvalid() ? call.whole() : nullptr;
+  const std::optional<TransferMismatch> mismatch = lane.postTransfer(call, now);
   if (mismatch) {
     reportMismatch(lane, *mismatch, now);
   } else if (invalid) {
@@ -64,7 +72,9 @@ bool Node::post(Lane& lane, CallPtr call, Time now, std::optional<Time> timeout)
 void Node::finish(Lane& lane, const CallId& id, Time now) {
   own_.noteActivity();
   lane.finish(id, now);
-  decideValues(lane, now);
+  if (lane.valueChecker().hasUndecided()) [[unlikely]] {
+    decideValues(lane, now);
+  }
 }
 
 void Node::checkValues(Lane& lane, const CallId& id, SummaryPtr summary, Time now) {

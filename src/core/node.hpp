@@ -26,7 +26,7 @@ class Node {
   Lane& open(const LaneSpec& spec, Time now);
 
   /// Returns false for a transfer that is invalid or does not fit its message. A report follows.
-  bool post(Lane& lane, CallPtr call, Time now, std::optional<Time> timeout);
+  bool post(Lane& lane, const StepCall& call, Time now, std::optional<Time> timeout);
   void finish(Lane& lane, const CallId& id, Time now);
 
   /// The inner backend has run a value-checked call. `ValuesCleared` or a report follows.
@@ -62,6 +62,7 @@ class Node {
   void receiveOffer(Rank from, const Offer& offer, Time now);
   void receiveFence(Rank from, const Fence& fence);
   void receiveConnect(Rank from, const Connect& connect);
+  [[gnu::noinline]] bool postTransfer(Lane& lane, const StepCall& call, Time now);
   void decideValues(Lane& lane, Time now);
   void failIfDiverged(Lane& lane, Time now);
   void reportAlone(Lane& lane, const CallId& id, Finding finding, Time now);

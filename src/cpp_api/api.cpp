@@ -17,7 +17,7 @@ namespace {
 
 class NativeInterpreter final : public Interpreter {
  public:
-  Caller caller(Id /*group*/, Op /*op*/, std::string_view /*dtype*/, bool /*onCpu*/) override {
+  Caller caller(Id /*group*/, Op /*op*/, bool /*ofIntegers*/, bool /*onCpu*/) override {
     return {nativeSite(), threadContext()};
   }
 

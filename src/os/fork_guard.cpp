@@ -13,8 +13,9 @@ namespace {
 struct Registry {
   std::mutex mutex;
   std::set<int> descriptors;
-  std::atomic<unsigned> generation = 0;
 };
+
+std::atomic<unsigned> generation = 0;
 
 Registry& registry();
 
@@ -24,7 +25,7 @@ void inChild() {
     ::close(descriptor);
   }
   state.descriptors.clear();
-  ++state.generation;
+  ++generation;
   state.mutex.unlock();
 }
 
@@ -36,6 +37,9 @@ Registry& registry() {
   }();
   return *state;
 }
+
+/// Forks are counted from when the library is loaded.
+[[maybe_unused]] const Registry& loaded = registry();
 
 }  // namespace
 
@@ -50,6 +54,6 @@ void releaseDescriptor(int descriptor) {
   registry().descriptors.erase(descriptor);
 }
 
-unsigned forkGeneration() { return registry().generation.load(std::memory_order_relaxed); }
+unsigned forkGeneration() { return generation.load(std::memory_order_relaxed); }
 
 }  // namespace checked_nccl

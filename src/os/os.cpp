@@ -18,13 +18,11 @@ Time monotonicNow() { return std::chrono::steady_clock::now().time_since_epoch()
 Time sinceEpoch() { return std::chrono::system_clock::now().time_since_epoch(); }
 
 std::int64_t threadId() {
-  thread_local std::int64_t id = 0;
-  thread_local unsigned generation = 0;
-  if (id == 0 || generation != forkGeneration()) {
-    id = ::syscall(SYS_gettid);
-    generation = forkGeneration();
+  thread_local std::pair<std::int64_t, unsigned> known;
+  if (known.first == 0 || known.second != forkGeneration()) [[unlikely]] {
+    known = {::syscall(SYS_gettid), forkGeneration()};
   }
-  return id;
+  return known.first;
 }
 
 void sleepFor(Time duration) { std::this_thread::sleep_for(duration); }

@@ -10,13 +10,11 @@ void* checked_read(void* address, void* copy, size_t size) {
   return process_vm_readv(getpid(), &to, 1, &from, 1, 0) == (ssize_t)size ? copy : NULL;
 }
 
-#if PY_VERSION_HEX >= 0x030B0000 && PY_VERSION_HEX < 0x030E0000 && !defined(Py_GIL_DISABLED)
+#if !CHECKED_WALK_NEEDS_GIL
 
 #define Py_BUILD_CORE
 #undef _PyGC_FINALIZED
 #include <internal/pycore_frame.h>
-
-int checked_walk_needs_gil(void) { return 0; }
 
 // Returns `address`, or with `careful` a copy of what is there; null if that cannot be read.
 static inline void* look(void* address, void* copy, size_t size, int careful) {
@@ -64,6 +62,25 @@ int checked_peek_frames(PyThreadState* thread, struct CheckedFrame* frames, int 
   return walk(thread, frames, most, 1);
 }
 
+PyObject* checked_first_argument(PyThreadState* thread, int depth) {
+#if PY_VERSION_HEX >= 0x030D0000
+  const _PyInterpreterFrame* frame = thread->current_frame;
+#else
+  const _PyInterpreterFrame* frame = thread->cframe->current_frame;
+#endif
+  for (; frame != NULL; frame = frame->previous) {
+#if PY_VERSION_HEX >= 0x030C0000
+    if (frame->owner == FRAME_OWNED_BY_CSTACK) {
+      continue;
+    }
+#endif
+    if (depth-- == 0) {
+      return frame->localsplus[0];
+    }
+  }
+  return NULL;
+}
+
 int checked_frame_line(const struct CheckedFrame* frame) {
   const int begun = frame->offset >= 2 * (Py_ssize_t)frame->code->_co_firsttraceable;
   // `code` may be a copy, so Python gets the line table and none of the other pointers.
@@ -74,8 +91,6 @@ int checked_frame_line(const struct CheckedFrame* frame) {
 }
 
 #else  // Through the public interface. `offset` then holds the line.
-
-int checked_walk_needs_gil(void) { return 1; }
 
 int checked_walk_frames(PyThreadState* thread, struct CheckedFrame* frames, int most) {
   int count = 0;
@@ -93,6 +108,8 @@ int checked_peek_frames(PyThreadState* Py_UNUSED(thread), struct CheckedFrame* P
                         int Py_UNUSED(most)) {
   return 0;
 }
+
+PyObject* checked_first_argument(PyThreadState* Py_UNUSED(thread), int Py_UNUSED(depth)) { return NULL; }
 
 int checked_frame_line(const struct CheckedFrame* frame) { return (int)frame->offset; }
 

@@ -18,7 +18,11 @@ struct CheckedFrame {
 void* checked_read(void* address, void* copy, size_t size);
 
 // Whether checked_walk_frames needs the GIL on this version of Python.
-int checked_walk_needs_gil(void);
+#if PY_VERSION_HEX >= 0x030B0000 && PY_VERSION_HEX < 0x030E0000 && !defined(Py_GIL_DISABLED)
+#define CHECKED_WALK_NEEDS_GIL 0
+#else
+#define CHECKED_WALK_NEEDS_GIL 1
+#endif
 
 // Fills `frames`, innermost first, and returns how many there are. The thread must be unable to
 // change them: it is the caller, or the caller holds the GIL.
@@ -26,6 +30,9 @@ int checked_walk_frames(PyThreadState* thread, struct CheckedFrame* frames, int 
 
 // The same for a thread that may be running. It cannot crash, but the frames may be nonsense.
 int checked_peek_frames(PyThreadState* thread, struct CheckedFrame* frames, int most);
+
+// The first argument of the calling thread's frame at this depth; null where that is not read.
+PyObject* checked_first_argument(PyThreadState* thread, int depth);
 
 // -1 for a frame that Python itself would not show.
 int checked_frame_line(const struct CheckedFrame* frame);

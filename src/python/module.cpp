@@ -14,6 +14,7 @@
 #include "core/base/text.hpp"
 #include "os/exit_handler.hpp"
 #include "python/blocks.hpp"
+#include "python/purposes.hpp"
 #include "python/python_interpreter.hpp"
 #include "python/replicas.hpp"
 #include "python/sites.hpp"
@@ -202,12 +203,9 @@ void bindJob(py::module_& module) {
 void bindChannel(py::module_& module) {
   py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel")
       .def_property_readonly("job", &Channel::job)
-      .def(
-          "set_purpose",
-          [](const Channel& channel, const py::str& what, const py::str& model, std::string phase) {
-            PythonInterpreter::setPurpose(channel.group(),
-                                          {text(what), text(model), std::move(phase)});
-          })
+      .def("set_pass",
+           [](const Channel& channel, const py::str& model, const std::string& phase,
+              std::uint64_t step) { setDdpPass(channel.group(), text(model), phase, step); })
       .def("set_model",
            [](const Channel& channel, const py::str& name, std::array<std::uint64_t, 4> counts,
               bool armed, bool inNoSync, bool evaluating, const py::list& unused,
@@ -304,7 +302,7 @@ void bindGraphs(py::module_& module) {
           launch();
           return;
         }
-        const Caller caller = interpreter().caller(0, Op::Barrier, {}, false);
+        const Caller caller = interpreter().caller(0, Op::Barrier, false, false);
         const py::gil_scoped_release released;
         recording.replay(caller, [&] {
           const py::gil_scoped_acquire gil;
@@ -320,6 +318,7 @@ PYBIND11_MODULE(_C, module) {
   using namespace checked_nccl;
   module.def("configure", &configure);
   module.def("await_store", &awaitStoreAt);
+  module.def("forget_fsdp_units", &forgetFsdpUnits);
   module.def("leave", &leave);
   module.def("cuda_functions_found", &cudaFunctionsFound);
   module.def("gpu_in_use", [] { return Gpu::cuda().inUse(); });

@@ -8,7 +8,6 @@
 #include <csignal>
 #include <deque>
 #include <future>
-#include <map>
 #include <mutex>
 
 #include "core/base/text.hpp"
@@ -18,6 +17,7 @@
 #include "os/threads.hpp"
 #include "os/workers.hpp"
 #include "python/blocks.hpp"
+#include "python/purposes.hpp"
 #include "python/sites.hpp"
 
 namespace checked_nccl {
@@ -35,40 +35,6 @@ struct RaisedReports {
   std::mutex mutex;
   std::deque<ReportPtr> reports;
 };
-
-struct DdpPass {
-  Purpose purpose;
-  int buckets = 0;
-};
-
-std::map<Id, DdpPass>& ddpPasses() {
-  thread_local std::map<Id, DdpPass> passes;
-  return passes;
-}
-
-Purpose ddpPurpose(Id group, Op op, std::string_view dtype, const PythonSite& site) {
-  const auto found = ddpPasses().find(group);
-  if (found == ddpPasses().end()) {
-    return {};
-  }
-  Purpose purpose = found->second.purpose;
-  if (purpose.phase != "backward") {
-    return purpose;
-  }
-  if (!site.inBackward) {
-    return {};
-  }
-  if (!site.fromReducer || op != Op::AllReduce) {
-    purpose.text = "during the backward pass of " + purpose.text;
-  } else if (dtype == "int32") {
-    purpose.text += ", map of used parameters";
-  } else {
-    const std::string bucket = ", bucket " + std::to_string(found->second.buckets++);
-    purpose.text += bucket;
-    purpose.gradients = purpose.model + bucket;
-  }
-  return purpose;
-}
 
 py::gil_scoped_acquire takeGil() {
   assertMayBlock();
@@ -119,66 +85,40 @@ std::shared_ptr<void> PythonInterpreter::keep(const py::object& object) {
       }};
 }
 
-void PythonInterpreter::setPurpose(Id group, Purpose purpose) {
-  if (purpose.phase.empty()) {
-    ddpPasses().erase(group);
-  } else {
-    ddpPasses()[group] = {std::move(purpose)};
-  }
-}
-
-Caller PythonInterpreter::caller(Id group, Op op, std::string_view dtype, bool onCpu) {
+Caller PythonInterpreter::caller(Id group, Op op, bool ofIntegers, bool onCpu) {
   if (retired_) {
     return {};
   }
   PythonSite site = currentSite(torch::autograd::get_current_graph_task_id());
   const std::optional<std::string_view> thread = threadName();
-  Caller caller{std::move(site.site), currentContext(!thread), ddpPurpose(group, op, dtype, site),
-                thread};
-  if (site.warmsUp && !onCpu && isTransfer(op)) {
+  Caller caller{std::move(site.site), currentContext(!thread), nullptr, thread};
+  if (site.warmsUp && !onCpu && isTransfer(op)) [[unlikely]] {
     caller.context = std::make_shared<const Context>(Context{{.unchecked = true}});
   }
+  addDdpPurpose(caller, group, op, ofIntegers, site);
   if (site.inFsdp) {
-    caller.purpose = fsdpPurpose(group, op);
-  } else if (site.inMetric) {
-    caller.purpose = metricPurpose();
+    caller.purpose = fsdpPurpose(hooks_.fsdpModule, group, op, site);
+  } else if (site.inMetric) [[unlikely]] {
+    caller.purpose = metricPurpose(hooks_.valueName);
   }
   return caller;
 }
 
-Purpose PythonInterpreter::fsdpPurpose(Id group, Op op) {
-  const auto gil = takeGil();
-  const auto names = hooks_.fsdpModule(group).cast<py::tuple>();
-  Purpose purpose{.module = utf8(names[0].ptr())};
-  if (!purpose.module.empty()) {
-    purpose.text = cat("FSDP module ", purpose.module, " (", utf8(names[1].ptr()), ")");
-    purpose.gradients = op == Op::ReduceScatterTensor ? purpose.module : "";
-  }
-  return purpose;
-}
-
-Purpose PythonInterpreter::metricPurpose() {
-  const auto gil = takeGil();
-  const auto names = hooks_.valueName().cast<py::tuple>();
-  const ValueName name{utf8(names[0].ptr()), utf8(names[1].ptr()), utf8(names[2].ptr())};
-  const std::string& given = name.logged.empty() ? name.key : name.logged;
-  std::string text = name.metric.empty() ? "logged value" : "metric " + name.metric;
-  text += given.empty() ? "" : cat(" \"", given, "\"");
-  return given.empty() && name.metric.empty() ? Purpose{}
-                                              : Purpose{.text = std::move(text), .value = name};
-}
-
 std::optional<std::string_view> PythonInterpreter::threadName() {
-  thread_local std::int64_t known =
-      0;  // A fork gives the thread another id, and makes it the main one.
-  thread_local std::optional<std::string> name;
-  if (std::exchange(known, threadId()) != threadId() &&
-      PyGILState_GetThisThreadState() != nullptr) {
-    const auto gil = takeGil();
-    const py::object found = hooks_.threadName();
-    name = found.is_none() ? std::nullopt : std::optional(utf8(found.ptr()));
+  // A fork gives the thread another id, and makes it the main one.
+  thread_local std::pair<std::int64_t, std::optional<std::string_view>> known;
+  auto& [id, view] = known;
+  if (const std::int64_t own = threadId(); id != own) [[unlikely]] {
+    id = own;
+    if (PyGILState_GetThisThreadState() != nullptr) {
+      thread_local std::string name;
+      const auto gil = takeGil();
+      const py::object found = hooks_.threadName();
+      name = found.is_none() ? "" : utf8(found.ptr());
+      view = found.is_none() ? std::nullopt : std::optional<std::string_view>(name);
+    }
   }
-  return name;
+  return view;
 }
 
 /// Needs the GIL.
@@ -238,10 +178,10 @@ bool PythonInterpreter::interruptRaises() {
 }
 
 void PythonInterpreter::unlocked(FunctionRef<void()> work) {
-  std::optional<py::gil_scoped_release> released;
-  if (!retired_ && PyGILState_Check() != 0) {
-    released.emplace();
+  if (retired_ || PyGILState_Check() == 0) [[likely]] {
+    return work();
   }
+  const py::gil_scoped_release released;
   work();
 }
 

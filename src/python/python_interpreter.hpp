@@ -44,14 +44,10 @@ class PythonInterpreter final : public Interpreter {
   /// A reference that any thread may drop, with or without the GIL.
   std::shared_ptr<void> keep(const py::object& object);
 
-  /// Marks the calling thread's calls in `group`: those of one forward pass, or those that it makes
-  /// inside backward passes from now on.
-  static void setPurpose(Id group, Purpose purpose);
-
   /// The JSON of the latest report that was raised with this headline.
   static std::optional<std::string> reportFor(const std::string& text);
 
-  Caller caller(Id group, Op op, std::string_view dtype, bool onCpu) override;
+  Caller caller(Id group, Op op, bool ofIntegers, bool onCpu) override;
   std::vector<std::string> nonFiniteGradients(const std::string& model) override;
   std::optional<Raised> raised() override;
   void parkIfExiting() override;
@@ -65,8 +61,6 @@ class PythonInterpreter final : public Interpreter {
   std::optional<ThreadSample> listThreads();
   std::optional<std::string_view> threadName();
   Obstacle obstacleOf(std::int64_t thread);
-  Purpose fsdpPurpose(Id group, Op op);
-  Purpose metricPurpose();
 
   Hooks hooks_;
   py::object signals_;  ///< The C module, whose functions run no bytecode, and so no handlers.

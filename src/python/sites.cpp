@@ -6,13 +6,13 @@
 #include <array>
 #include <bit>
 #include <boost/locale/utf.hpp>
+#include <boost/unordered/unordered_flat_map.hpp>
 #include <cstring>
 #include <iterator>
 #include <mutex>
 #include <span>
 #include <string_view>
 #include <thread>
-#include <unordered_map>
 #include <utility>
 
 #include "core/base/text.hpp"
@@ -37,7 +37,7 @@ class RawStack {
     for (std::span<CheckedFrame> room = usual_;; room = deep_) {
       const auto count =
           static_cast<std::size_t>(walk(thread, room.data(), static_cast<int>(room.size())));
-      if (count < room.size() || count >= kMostFrames) {
+      if (count < room.size() || count >= kMostFrames) [[likely]] {
         return room.first(count);
       }
       deep_.resize(4 * count);
@@ -65,27 +65,52 @@ Stack resolve(Frames frames) {
   return stack;
 }
 
+int unitFrameOf(Frames frames) {
+  const auto found = std::ranges::find_if(frames, [](const CheckedFrame& frame) {
+    return frame.code->co_argcount > 0 &&
+           utf8(frame.code->co_filename).ends_with("/_fsdp_param_group.py");
+  });
+  return found == frames.end() ? -1 : static_cast<int>(found - frames.begin());
+}
+
 /// Sites by their raw frames. An entry owns its code objects, so that their addresses stay theirs.
 class SiteCache {
  public:
   PythonSite lookUp(Frames frames) {
-    const std::string_view key = bytesOf(frames);
+    std::size_t hash = 0;
+    for (const CheckedFrame& frame : frames) {
+      hash = std::rotl(hash, 5) +
+             (std::bit_cast<std::size_t>(frame.code) ^ static_cast<std::size_t>(frame.offset));
+    }
     {
       const std::scoped_lock lock(mutex_);
-      if (const auto found = sites_.find(key); found != sites_.end()) {
-        return found->second;
+      if (const auto found = sites_.find(hash);
+          found != sites_.end() && found->second.frames == bytesOf(frames)) [[likely]] {
+        return found->second.site;
       }
     }
+    return add(hash, frames);
+  }
+
+ private:
+  struct Entry {
+    std::string frames;
+    PythonSite site;
+  };
+
+  [[gnu::cold, gnu::noinline]] PythonSite add(std::size_t hash, Frames frames) {
     const Gil gil;
     PythonSite site = classify(resolve(frames));
+    site.unitFrame = site.inFsdp ? unitFrameOf(frames) : -1;
     std::vector<PyCodeObject*> evicted;
     {
       const std::scoped_lock lock(mutex_);
-      if (sites_.size() == kMostCachedSites) {
+      if (++added_ > kMostCachedSites) {
+        added_ = 1;
         sites_.clear();
         evicted = std::exchange(owned_, {});
       }
-      sites_.emplace(key, site);
+      sites_.insert_or_assign(hash, Entry{std::string(bytesOf(frames)), site});
       for (const CheckedFrame& frame : frames) {
         Py_INCREF(frame.code);
         owned_.push_back(frame.code);
@@ -97,25 +122,9 @@ class SiteCache {
     return site;
   }
 
- private:
-  /// The keys are long lists of addresses, for which std::hash took a tenth of the checker's time.
-  struct Hash {
-    using is_transparent = void;  // NOLINT(readability-identifier-naming)
-
-    std::size_t operator()(std::string_view key) const {
-      std::size_t hash = 0;
-      for (std::size_t at = 0; at < key.size(); at += sizeof(CheckedFrame)) {
-        CheckedFrame frame{};
-        std::memcpy(&frame, key.data() + at, sizeof frame);
-        hash = std::rotl(hash, 5) ^
-               (std::bit_cast<std::size_t>(frame.code) + static_cast<std::size_t>(frame.offset));
-      }
-      return hash;
-    }
-  };
-
   std::mutex mutex_;
-  std::unordered_map<std::string, PythonSite, Hash, std::equal_to<>> sites_;
+  boost::unordered_flat_map<std::size_t, Entry> sites_;
+  std::size_t added_ = 0;
   std::vector<PyCodeObject*> owned_;
 };
 
@@ -136,6 +145,18 @@ std::vector<CheckedFrame> backwardCallerFrames() {
     }
   }
   return found;
+}
+
+/// An autograd worker's stack continues in the thread that called backward(), which stays put.
+[[gnu::noinline]] PythonSite workerSite(Frames own, int graphTask) {
+  thread_local std::pair<int, std::vector<CheckedFrame>> caller{-1, {}};
+  if (caller.first != graphTask) {
+    caller = {graphTask, backwardCallerFrames()};
+  }
+  thread_local std::vector<CheckedFrame> joined;
+  joined.assign(own.begin(), own.end());
+  joined.insert(joined.end(), caller.second.begin(), caller.second.end());
+  return perProcess<SiteCache>().lookUp(joined);
 }
 
 /// Copies of code objects that another thread may free at any moment. Only the file, the name and
@@ -198,25 +219,22 @@ std::string utf8(PyObject* text) {
 
 PythonSite currentSite(int graphTask) {
   std::optional<Gil> gil;
-  if (checked_walk_needs_gil() != 0) {
+  if (CHECKED_WALK_NEEDS_GIL) {
     gil.emplace();
   }
   RawStack raw;
   PyThreadState* thread = PyGILState_GetThisThreadState();
   const Frames own = thread != nullptr ? raw.read(thread, checked_walk_frames) : Frames();
-  auto& cache = perProcess<SiteCache>();
-  PythonSite site = own.empty() ? PythonSite{} : cache.lookUp(own);
-  if (graphTask == -1 || site.inBackward) {
-    return site;
+  PythonSite site = own.empty() ? PythonSite{} : perProcess<SiteCache>().lookUp(own);
+  if (graphTask != -1 && !site.inBackward) [[unlikely]] {
+    site = workerSite(own, graphTask);
   }
-  // An autograd worker's stack continues in the thread that called backward(), which stays put.
-  thread_local std::pair<int, std::vector<CheckedFrame>> caller{-1, {}};
-  if (caller.first != graphTask) {
-    caller = {graphTask, backwardCallerFrames()};
-  }
-  std::vector<CheckedFrame> joined(own.begin(), own.end());
-  joined.insert(joined.end(), caller.second.begin(), caller.second.end());
-  return cache.lookUp(joined);
+  return site;
+}
+
+const void* firstArgument(int depth) {
+  PyThreadState* thread = PyGILState_GetThisThreadState();
+  return thread != nullptr && depth >= 0 ? checked_first_argument(thread, depth) : nullptr;
 }
 
 std::optional<Stack> peekMainThread() {

@@ -18,6 +18,9 @@ void setMainThread(PyThreadState* main);
 /// `graphTask` is the backward pass that the thread is working for, or -1.
 PythonSite currentSite(int graphTask);
 
+/// The first argument of one of the calling thread's frames, or null. It must not be followed.
+const void* firstArgument(int depth);
+
 /// All the main thread's frames, read without the GIL; nothing unless it is standing still.
 std::optional<Stack> peekMainThread();
 

@@ -56,12 +56,11 @@ class Model:
 
     def communicate(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         """Run a part of DDP's forward pass, with its calls marked as this model's."""
-        text = f"DDP model {self.name}, forward pass before step {self.steps + 1}"
-        self.channel.set_purpose(text, self.name, "forward")
+        self.channel.set_pass(self.name, "forward", self.steps + 1)
         try:
             return original(*args, **kwargs)
         finally:
-            self.channel.set_purpose("", "", "")
+            self.channel.set_pass("", "", 0)
 
     def begin_forward(self) -> None:
         self.evaluating = not torch.is_grad_enabled()
@@ -84,7 +83,7 @@ class Model:
         self.steps += self.armed
         self.armed = False
         self.publish()
-        self.channel.set_purpose(f"DDP model {self.name}, step {self.steps}", self.name, "backward")
+        self.channel.set_pass(self.name, "backward", self.steps)
         if self.replicas:
             self.replicas.begin_pass()
         # Queued twice over, so as to run after DDP's own callback, which is not queued yet.
@@ -93,7 +92,7 @@ class Model:
 
     def end_backward(self) -> None:
         self.backward = None
-        self.channel.set_purpose("", "", "")
+        self.channel.set_pass("", "", 0)
         self.look_for_unused()
         if self.replicas:
             self.replicas.end_pass(functools.partial(steps.look_at, self.replicas))

@@ -6,6 +6,8 @@ import traceback
 import weakref
 from typing import Any
 
+from checked_nccl import _C
+
 _WRAPPERS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod")
 
 _names: "weakref.WeakKeyDictionary[Any, dict[tuple[int, object], tuple[str, str]]]"
@@ -21,12 +23,16 @@ def _name(group: int, path: list[str], modules: Any) -> tuple[str, str]:
     return name + number, ", ".join(type(module).__name__ for module in modules)
 
 
-def _of_fsdp2(group: int, unit: Any) -> tuple[str, str]:
+def _of_fsdp2(group: int, unit: Any) -> tuple[str, str, int]:
+    if unit not in _names:
+        weakref.finalize(unit, _C.forget_fsdp_units).atexit = False
     known = _names.setdefault(unit, {})
     key = (group, unit._module_fqn)  # It has none before the root's first forward pass.
     if key not in known:
         known[key] = _name(group, (unit._module_fqn or "").split("."), unit.modules)
-    return known[key]
+    # The root never gets one, which shows once it is in a pass.
+    state = getattr(getattr(unit, "_training_state", None), "name", "IDLE")
+    return *known[key], id(unit) if unit._module_fqn is not None or state != "IDLE" else 0
 
 
 def _of_fsdp1(group: int, handle: Any, state: Any) -> tuple[str, str]:
@@ -43,15 +49,18 @@ def _of_fsdp1(group: int, handle: Any, state: Any) -> tuple[str, str]:
     return known[group, None]
 
 
-def module(group: int) -> tuple[str, str]:
-    """The name and the classes, for a call that the calling thread makes in this group."""
+def module(group: int) -> tuple[str, str, int]:
+    """The name and the classes, for a call that the calling thread makes in this group.
+
+    With them comes the address of the FSDP2 object for which they will always hold, or 0.
+    """
     for frame, _ in traceback.walk_stack(sys._getframe()):
         file = frame.f_code.co_filename
         try:
             if file.endswith("_fsdp_param_group.py") and "self" in frame.f_code.co_varnames:
                 return _of_fsdp2(group, frame.f_locals["self"])
             if file.endswith("fsdp/_runtime_utils.py") and frame.f_locals["handle"] is not None:
-                return _of_fsdp1(group, frame.f_locals["handle"], frame.f_locals["state"])
+                return *_of_fsdp1(group, frame.f_locals["handle"], frame.f_locals["state"]), 0
         except (AttributeError, KeyError, TypeError):
             continue
-    return "", ""
+    return "", "", 0

@@ -11,14 +11,19 @@ template <typename T>
 class RingBuffer : public boost::circular_buffer<T> {
  public:
   void push(T value) {
-    constexpr std::size_t kSmallest = 8;
     constexpr std::size_t kAlwaysKept = 512;
-    if (this->full()) {
-      this->set_capacity(std::max(kSmallest, 2 * this->capacity()));
-    } else if (this->capacity() > kAlwaysKept && this->size() < this->capacity() / 8) {
-      this->set_capacity(this->capacity() / 2);
+    if (this->full() || (this->capacity() > kAlwaysKept && this->size() < this->capacity() / 8))
+        [[unlikely]] {
+      refit();
     }
     this->push_back(std::move(value));
+  }
+
+ private:
+  [[gnu::noinline]] void refit() {
+    constexpr std::size_t kSmallest = 8;
+    this->set_capacity(this->full() ? std::max(kSmallest, 2 * this->capacity())
+                                    : this->capacity() / 2);
   }
 };
 

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "core/base/remark.hpp"
@@ -94,9 +95,17 @@ struct Purpose {
   std::string phase;  ///< For DDP: "forward" or "backward".
   ValueName value;
   std::string module;  ///< For FSDP: the same on the ranks that hold shards of one module.
-  /// Set if the call's input is this rank's own gradients: the same for the same part of a model.
-  std::string gradients;
+  /// Not 0 if the call's input is this rank's own gradients: the same for the same part of a model.
+  std::uint64_t gradients = 0;
+  std::size_t stepAt = 0;  ///< Unless 0, where the step is yet to go in `text`. See `StepCall`.
+
+  void addStep(std::uint64_t step) {
+    if (stepAt != 0) {
+      text.insert(std::exchange(stepAt, 0), std::to_string(step));
+    }
+  }
 };
+using PurposePtr = std::shared_ptr<const Purpose>;
 
 struct Parameter {
   std::string name;
@@ -177,6 +186,15 @@ struct Call {
   bool isInvalid() const { return !flaw.why.empty() && !marks.unchecked; }
 };
 using CallPtr = std::shared_ptr<const Call>;
+
+/// How much a call weighs on memory, beyond what every call does.
+inline std::size_t partsOf(const Call& call) {
+  return call.form.sends.size() + (call.tensors.size() > kLongList ? call.tensors.size() : 0);
+}
+
+/// A cache of calls begins anew at this weight, which is about a MiB.
+inline constexpr std::size_t kMostCachedWeight = 1024;
+inline std::size_t weightOf(const Call& call) { return 1 + partsOf(call) / 8; }
 
 /// Names a call of one rank: a collective by its sequence number, a send or recv by a local count.
 struct CallId {

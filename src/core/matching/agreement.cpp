@@ -60,10 +60,16 @@ void Agreement::attach(std::shared_ptr<void> memory) {
   }
 }
 
-void Agreement::post(Vote vote) {
-  vote.last = board_ && othersHave(written_ + backlog_.size()) ? mark_ : 0;
-  backlog_.push(vote);
-  flush();
+void Agreement::post(const Vote& vote, bool predicted) {
+  Vote own = vote;
+  own.raise(Vote::Predicted, predicted);
+  own.last = !predicted && board_ && othersHave(written_ + backlog_.size()) ? mark_ : 0;
+  if (board_ && backlog_.empty() && written_ < decided_ + window_) [[likely]] {
+    board_->post(board_->row(index_), written_++, own);
+    wakeReaders();
+  } else {
+    backlog_.push(own);
+  }
 }
 
 void Agreement::flush() {
@@ -72,17 +78,27 @@ void Agreement::flush() {
     board_->post(board_->row(index_), written_++, backlog_.front());
     backlog_.pop_front();
   }
-  if (written_ == before || !board_) {
-    return;
+  if (written_ != before) {
+    wakeReaders();
   }
-  // Whoever posts last sees all the others' rows, and wakes those who read the votes.
-  Seq complete = written_;
+}
+
+/// Whoever posts last sees all the others' rows, and wakes those who read the votes.
+void Agreement::wakeReaders() {
+  for (std::size_t reader = 0; reader < (hosts_ > 1 ? 1 : local_.size()); ++reader) {
+    // The rows change all the time, and so are slow to read. This seldom does.
+    if (reader != index_ && board_->row(reader).wakeAt.load() != 0) [[unlikely]] {
+      wakeIfDue(reader, postedByHost());
+    }
+  }
+}
+
+Seq Agreement::postedByHost() const {
+  Seq end = written_;
   for (std::size_t member = 0; member < local_.size(); ++member) {
-    complete = std::min(complete, board_->row(member).posted.load());
+    end = std::min(end, board_->row(member).posted.load());
   }
-  for (std::size_t member = 0; member < (hosts_ > 1 ? 1 : local_.size()); ++member) {
-    wakeIfDue(member, complete);
-  }
+  return end;
 }
 
 void Agreement::wakeIfDue(std::size_t member, Seq available) {
@@ -148,12 +164,9 @@ Seq Agreement::relayable() const {
   if (!board_ || (!isHurried(relayed_) && written_ < endOfBatch(relayed_))) {
     return relayed_;
   }
-  Seq end = written_;
+  Seq end = postedByHost();
   for (const auto& [child, votes] : children_) {
     end = std::min(end, relayed_ + votes.size());
-  }
-  for (std::size_t member = 1; member < local_.size(); ++member) {
-    end = std::min(end, board_->row(member).posted.load());
   }
   return isHurried(relayed_) ? end : end / kBatch * kBatch;
 }
@@ -244,22 +257,18 @@ std::optional<Vote> Agreement::next() {
   return result;
 }
 
-Vote Agreement::visible(Seq seq, Vote own) const {
+std::optional<Vote> Agreement::visible(Seq seq) const {
   // Outside the window, a slot may hold another call's vote or be changing.
-  if (board_ && seq >= decided_ && seq < written_) {
-    for (std::size_t member = 0; member < local_.size(); ++member) {
-      if (member != index_ && board_->row(member).has(seq)) {
-        own.merge(board_->slot(board_->row(member), seq));
-      }
+  if (!board_ || seq < decided_ || seq >= written_) {
+    return std::nullopt;
+  }
+  Vote merged = board_->slot(board_->row(index_), seq);
+  for (std::size_t member = 0; member < local_.size(); ++member) {
+    if (member != index_ && board_->row(member).has(seq)) {
+      merged.merge(board_->slot(board_->row(member), seq));
     }
   }
-  return own;
-}
-
-void Agreement::noteFinished(Seq count) {
-  if (board_) {
-    board_->row(index_).finished.store(count, std::memory_order_release);
-  }
+  return merged;
 }
 
 Ranks Agreement::onBoard(Seq seq, bool finished) const {

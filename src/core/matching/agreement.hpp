@@ -31,7 +31,14 @@ class Agreement {
   bool attached() const { return board_.has_value(); }
 
   /// Adds this rank's vote for the next call.
-  void post(Vote vote);
+  void post(const Vote& vote, bool predicted);
+
+  /// Whether `next` needs calling after a predicted vote. Results are cheaper to read in bulk.
+  bool wantsPoll() const {
+    constexpr Seq kPollEvery = 32;
+    static_assert(kBatch % kPollEvery == 0);
+    return written_ % kPollEvery == 0 || mustListen();
+  }
 
   void receive(Rank from, const MergedVotes& merged);
 
@@ -58,10 +65,14 @@ class Agreement {
   /// Whether the protocol itself needs this rank to be woken, whatever its program wants.
   bool mustListen() const { return (relays() && isHurried(relayed_)) || !backlog_.empty(); }
 
-  /// This rank's vote `own` for `seq`, merged with those that its host has posted so far.
-  Vote visible(Seq seq, Vote own) const;
+  /// This rank's vote for `seq`, if it is on the board, merged with those that are there so far.
+  std::optional<Vote> visible(Seq seq) const;
 
-  void noteFinished(Seq count);
+  void noteFinished(Seq count) {
+    if (board_) {
+      board_->row(index_).finished.store(count, std::memory_order_release);
+    }
+  }
 
   /// The members on this host that have finished a call, or those that have not.
   Ranks onBoard(Seq seq, bool finished) const;
@@ -74,6 +85,8 @@ class Agreement {
   bool othersHave(Seq seq) const;
   std::optional<Vote> hostVote(Seq seq) const;
   void flush();
+  void wakeReaders();
+  Seq postedByHost() const;
   Seq relayable() const;
   void relay();
   void announce(const Message& results);

@@ -53,7 +53,7 @@ void Clearance::poll(const GiveWay& question) {
   GiveWay own = inquiry.answer;
   if (inquiry.shown) {
     const Collectives::Entry& entry = collectives_.at(seq);
-    own.vote = entry.vote;
+    own.vote = collectives_.voteAt(seq);
     own.vote->balance = balanceWith(*entry.call, collectives_.index(), question.places);
     if (entry.call->op == Op::AllToAll || entry.call->op == Op::AllToAllSingle) {
       own.places = {self};

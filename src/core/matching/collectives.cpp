@@ -6,15 +6,6 @@
 #include "core/base/timing.hpp"
 
 namespace checked_nccl {
-namespace {
-
-/// How much a call weighs on memory, beyond what every call does.
-std::size_t partsOf(const Call& call) {
-  return call.form.sends.size() + (call.tensors.size() > kLongList ? call.tensors.size() : 0);
-}
-
-}  // namespace
-
 Time aheadOfWatchdog(Time timeout, Time posted, Time since) {
   return std::max(timeout - std::min(kWatchdogLead, timeout / 2) - (since - posted), Time{});
 }
@@ -33,46 +24,36 @@ Collectives::Collectives(Environment& environment, const LaneSpec& spec, Rank se
   }
 }
 
-const Collectives::Entry& Collectives::at(Seq seq) const {
-  INVARIANT(keeps(seq));
-  return entries_[seq - oldest_];
-}
-
-const Collectives::Digests& Collectives::digestsOf(const CallPtr& call) {
-  constexpr std::size_t kMostWeight = 1024;
-  if (const auto found = recent_.find(call.get()); found != recent_.end()) {
-    return found->second;
-  }
-  if (recentWeight_ >= kMostWeight) {
+const Collectives::Digests& Collectives::addDigests(const CallPtr& call) {
+  if (recentWeight_ >= kMostCachedWeight) {
     recent_.clear();
     recentWeight_ = 0;
   }
-  recentWeight_ += 1 + partsOf(*call);
+  recentWeight_ += weightOf(*call);
   const Vote vote = voteFor(*call, index_);
   return recent_[call.get()] = {call, vote, predictor_ ? predictor_->digestOf(*call, vote) : 0};
 }
 
-bool Collectives::post(CallPtr call, Time now, std::optional<Time> timeout) {
-  constexpr Seq kMostHurriedAhead = 64;
+bool Collectives::post(const StepCall& call, Time now, std::optional<Time> timeout) {
   const Seq seq = next();
-  const Digests& digests = digestsOf(call);
+  const auto known = recent_.find(call.shared().get());
+  const Digests& digests = known != recent_.end() ? known->second : addDigests(call.shared());
   const bool predicted = predictor_ && !votedDown_ && predictor_->predicts(seq, digests.digest);
-  Vote vote = digests.vote;
-  vote.raise(Vote::Predicted, predicted);
-  agreement_.post(vote);
   parts_ += partsOf(*call);
-  entries_.push({std::move(call), vote, digests.digest, now, timeout, predicted});
-  if (predicted) {
-    misses_ = 0;
-    return true;
-  }
+  entries_.push({call, digests.digest, now, timeout, predicted});
+  agreement_.post(digests.vote, predicted);
+  predicted ? void(misses_ = 0) : noteUnpredicted(seq);
+  return predicted;
+}
+
+void Collectives::noteUnpredicted(Seq seq) {
+  constexpr Seq kMostHurriedAhead = 64;
   unpredictedEnd_ = seq + 1;
   // A job with no routine would otherwise send a Hurry with every vote.
   if (!agreement_.isHurried(seq)) {
     agreement_.hurry(seq + 1 + std::min(misses_, kMostHurriedAhead));
   }
   ++misses_;
-  return false;
 }
 
 void Collectives::fence(Seq seq) {
@@ -143,11 +124,12 @@ bool Collectives::ruledOut(Seq seq) const {
   }
   // Whatever follows a call that is ruled out would be paired with the wrong partner.
   for (Seq open = agreed_; open <= std::min(seq, agreed_ + agreement_.window()); ++open) {
-    if (agreement_.visible(open, at(open).vote).conflicts(policy_)) {
+    const std::optional<Vote> visible = agreement_.visible(open);
+    if (visible ? visible->conflicts(policy_) : at(open).call->isInvalid()) {
       return true;
     }
   }
-  return at(seq).vote.has(Vote::Invalid);
+  return at(seq).call->isInvalid();
 }
 
 void Collectives::finish(Seq seq, Time now) {
@@ -167,7 +149,7 @@ void Collectives::finish(Seq seq, Time now) {
 
 void Collectives::abandon(Seq seq) {
   entries_[seq - oldest_].finished = true;
-  entries_[seq - oldest_].predicted = false;
+  entries_[seq - oldest_].abandoned = true;
 }
 
 void Collectives::markBroken(Seq seq) {
@@ -180,9 +162,11 @@ void Collectives::markBroken(Seq seq) {
 /// Moves `finished_` on, and drops the calls that neither a trace nor a report can need.
 void Collectives::retire() {
   constexpr std::size_t kMostPartsKept = 256;
-  while (finished_ < next() && at(finished_).finished &&
-         (finished_ < agreed_ || at(finished_).predicted)) {
-    ++finished_;
+  for (const Seq end = next(); finished_ < end; ++finished_) {
+    const Entry& entry = entries_[finished_ - oldest_];
+    if (!entry.finished || (finished_ >= agreed_ && (!entry.predicted || entry.abandoned))) {
+      break;
+    }
   }
   agreement_.noteFinished(finished_);
   const Seq settled = std::min(finished_, agreed_);
@@ -198,7 +182,7 @@ PendingCall Collectives::pending(const LaneSpec& spec, Seq seq) const {
   const Time since = std::max(open.posted, lastProgress_);
   const Time timeout = open.timeout.value_or(spec.timeout);
   return {.callId = {spec.id, seq},
-          .call = open.call,
+          .call = open.call.whole(),
           .since = since,
           .timeout = open.call->onGpu ? aheadOfWatchdog(timeout, open.posted, since) : timeout,
           .matched = seq < agreed_,
@@ -218,15 +202,15 @@ std::vector<TracedCall> Collectives::trace() const {
   for (Seq seq = std::max({oldest_, Seq{1}, end - std::min(end, Seq{kTraceLength})}); seq < end;
        ++seq) {
     const Entry& made = at(seq);
-    TracedCall& call = calls.emplace_back(
-        TracedCall{.call = made.call, .seq = seq, .peer = made.call->peer, .made = made.posted});
+    TracedCall& call = calls.emplace_back(TracedCall{
+        .call = made.call.whole(), .seq = seq, .peer = made.call->peer, .made = made.posted});
     if (seq < agreed_) {
       call.outcome = made.apart ? Outcome::Apart : Outcome::Agreed;
       call.agreed = made.agreedAt;
     } else if (seq == agreed_ && ruledOut(seq)) {
       call.outcome = Outcome::Refused;
     }
-    call.predicted = made.vote.has(Vote::Predicted);
+    call.predicted = made.predicted;
     call.ended = made.finishedAt != Time{} ? std::optional(made.finishedAt) : std::nullopt;
   }
   return calls;

@@ -2,6 +2,8 @@
 
 #include <boost/unordered/unordered_flat_map.hpp>
 
+#include "core/base/check.hpp"
+#include "core/call/step_call.hpp"
 #include "core/matching/agreement.hpp"
 #include "core/prediction/predictor.hpp"
 #include "core/report/trace.hpp"
@@ -12,12 +14,12 @@ namespace checked_nccl {
 class Collectives {
  public:
   struct Entry {
-    CallPtr call;
-    Vote vote;
+    StepCall call;
     std::uint64_t digest;  ///< For the predictor.
     Time posted;
     std::optional<Time> timeout;  ///< In place of the lane's.
     bool predicted = false;
+    bool abandoned = false;
     bool finished = false;
     bool broken = false;  ///< The inner backend failed it.
     bool apart = false;   ///< The ranks made it from different lines.
@@ -40,10 +42,14 @@ class Collectives {
   Seq next() const { return oldest_ + entries_.size(); }
 
   bool keeps(Seq seq) const { return seq >= oldest_ && seq < next(); }
-  const Entry& at(Seq seq) const;
+  const Entry& at(Seq seq) const {
+    INVARIANT(keeps(seq));
+    return entries_[seq - oldest_];
+  }
+  Vote voteAt(Seq seq) const { return voteFor(*at(seq).call, index_); }
 
   /// Returns whether the call is predicted.
-  bool post(CallPtr call, Time now, std::optional<Time> timeout);
+  bool post(const StepCall& call, Time now, std::optional<Time> timeout);
 
   /// If this call is yet to be made, it will not be predicted.
   void fence(Seq seq);
@@ -86,7 +92,8 @@ class Collectives {
     std::uint64_t digest = 0;
   };
 
-  const Digests& digestsOf(const CallPtr& call);
+  [[gnu::noinline]] const Digests& addDigests(const CallPtr& call);
+  void noteUnpredicted(Seq seq);
   void retire();
 
   const std::size_t index_;

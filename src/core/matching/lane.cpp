@@ -29,26 +29,24 @@ void Lane::extendTimeout(Time extra) {
                 mailbox_.nextNumber()};
 }
 
-std::optional<TransferMismatch> Lane::post(CallPtr call, Time now, std::optional<Time> timeout) {
+void Lane::post(const StepCall& call, Time now, std::optional<Time> timeout) {
   INVARIANT(!closing_);
-  const CallId id = nextId(*call);
-  if (id.transfer || id.number != 0) {
-    recorder_.count(*call);
-  }
-  if (id.transfer) {
-    auto mismatch = mailbox_.post(std::move(call), now, extension_.extra);
-    if (mailbox_.find(id.number)->predicted) {
-      recorder_.countPredicted();
-    }
-    return mismatch;
-  }
-  if (extension_.extra != Time{}) {
+  if (extension_.extra != Time{}) [[unlikely]] {
     timeout = timeout.value_or(spec_.timeout) + extension_.extra;
   }
-  if (collectives_.post(std::move(call), now, timeout)) {
-    recorder_.countPredicted();
+  const bool makesLane = collectives_.next() == 0;
+  const bool predicted = collectives_.post(call, now, timeout);
+  if (!makesLane) {
+    recorder_.count(*call, predicted);
   }
-  return std::nullopt;
+}
+
+std::optional<TransferMismatch> Lane::postTransfer(const StepCall& call, Time now) {
+  INVARIANT(!closing_);
+  const Seq number = mailbox_.nextNumber();
+  auto mismatch = mailbox_.post(call.whole(), now, extension_.extra);
+  recorder_.count(*call, mailbox_.find(number)->predicted);
+  return mismatch;
 }
 
 void Lane::poll(Time now, bool listen) {
@@ -92,12 +90,12 @@ void Lane::noteAgreed(Seq seq, const Vote& result, Time now) {
     if (siteLog_.record(seq, entry.call, result) && collectives_.policy() == SitePolicy::Warn &&
         first) {
       warnings_.push_back(
-          {.callId = id, .call = entry.call, .since = now, .warning = Kind::Callsite});
+          {.callId = id, .call = entry.call.whole(), .since = now, .warning = Kind::Callsite});
     }
     if (result.has(Vote::SharedSlots) && !result.has(Vote::Unchecked) && first &&
         sharingSites_.insert(entry.call->site->hash).second) {
       warnings_.push_back(
-          {.callId = id, .call = entry.call, .since = now, .warning = Kind::Misuse});
+          {.callId = id, .call = entry.call.whole(), .since = now, .warning = Kind::Misuse});
     }
   }
   const bool waived = valueChecker_.takeWaiver(seq);
@@ -119,14 +117,19 @@ void Lane::finish(const CallId& id, Time now) {
   if (id.number >= (id.transfer ? extension_.firstTransfer : extension_.firstCollective)) {
     extension_.extra = {};
   }
-  if (!id.transfer) {
-    if (valueChecker_.owes(id.number)) {
-      valueChecker_.submit(id.number, nullptr);
-    }
-    collectives_.finish(id.number, now);
-  } else if (const Mailbox::Transfer* transfer = mailbox_.find(id.number)) {
+  if (id.transfer) [[unlikely]] {
+    return finishTransfer(id.number, now);
+  }
+  if (valueChecker_.owes(id.number)) [[unlikely]] {
+    valueChecker_.submit(id.number, nullptr);
+  }
+  collectives_.finish(id.number, now);
+}
+
+void Lane::finishTransfer(Seq number, Time now) {
+  if (const Mailbox::Transfer* transfer = mailbox_.find(number)) {
     recorder_.noteFinished(*transfer, failed() ? std::nullopt : std::optional(now));
-    mailbox_.finish(id.number);
+    mailbox_.finish(number);
   }
 }
 
@@ -266,7 +269,7 @@ bool Lane::running() const {
 
 CallPtr Lane::call(const CallId& id) const {
   if (!id.transfer) {
-    return collectives_.keeps(id.number) ? collectives_.at(id.number).call : nullptr;
+    return collectives_.keeps(id.number) ? collectives_.at(id.number).call.whole() : nullptr;
   }
   const Mailbox::Transfer* transfer = mailbox_.find(id.number);
   return transfer != nullptr ? transfer->call : nullptr;
@@ -290,7 +293,7 @@ LaneTrace Lane::trace() const {
 }
 
 Numbered Lane::numbered(Seq seq, bool inDetail) const {
-  return {seq, collectives_.at(seq).call, inDetail && seq >= collectives_.agreed()};
+  return {seq, collectives_.at(seq).call.whole(), inDetail && seq >= collectives_.agreed()};
 }
 
 LaneStatus Lane::status(std::optional<CallId> about, bool history) const {

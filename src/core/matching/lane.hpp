@@ -44,8 +44,11 @@ class Lane {
     return {spec_.id, transfer ? mailbox_.nextNumber() : collectives_.next(), transfer};
   }
 
-  /// Votes on a collective, or offers or pairs a transfer. `timeout` replaces the lane's.
-  std::optional<TransferMismatch> post(CallPtr call, Time now, std::optional<Time> timeout);
+  /// Votes on a collective. `timeout` replaces the lane's.
+  void post(const StepCall& call, Time now, std::optional<Time> timeout);
+
+  /// Offers or pairs a send or recv.
+  std::optional<TransferMismatch> postTransfer(const StepCall& call, Time now);
 
   /// Takes in the results that are ready. With `listen`, asks to be woken for all the rest.
   void poll(Time now, bool listen);
@@ -112,6 +115,7 @@ class Lane {
     Stack at;
   };
 
+  [[gnu::noinline]] void finishTransfer(Seq number, Time now);
   void noteAgreed(Seq seq, const Vote& result, Time now);
   PendingCall pendingTransfer(Seq number) const;
 

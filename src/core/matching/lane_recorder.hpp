@@ -11,8 +11,10 @@ namespace checked_nccl {
 /// Keeps a lane's totals and its finished transfers, for `stats` and traces. No decision uses them.
 class LaneRecorder {
  public:
-  void count(const Call& call) { traffic_.count(call); }
-  void countPredicted() { ++traffic_.predicted; }
+  void count(const Call& call, bool predicted) {
+    traffic_.count(call);
+    traffic_.predicted += predicted ? 1 : 0;
+  }
 
   /// `last` is the member that the others were waiting for, or kAnyRank.
   void noteAgreed(Time posted, Rank last, Rank self, Time now) {

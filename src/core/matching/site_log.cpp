@@ -10,9 +10,9 @@ constexpr std::size_t kMostPlaces = 4096;
 
 }  // namespace
 
-bool SiteLog::record(Seq seq, const CallPtr& call, const Vote& result) {
+bool SiteLog::record(Seq seq, const StepCall& call, const Vote& result) {
   if (result.apart()) {
-    const Numbered entry{seq, call};
+    const Numbered entry{seq, call.whole()};
     part(entry, result);
     const bool metAtBoth =
         meetingPlaces_.contains(result.lowSite) && meetingPlaces_.contains(result.highSite);
@@ -31,8 +31,8 @@ bool SiteLog::record(Seq seq, const CallPtr& call, const Vote& result) {
     divergence->end = divergence->end == 0 ? seq : divergence->end;
   }
   apart_ = apartWhereItMatters_ = false;
-  lastMet_.seq = seq;
-  lastMet_.call = call;
+  lastMetSeq_ = seq;
+  lastMet_ = call;
   const std::pair places(result.lowSite, result.highSite);
   if (std::exchange(lastPlaces_, places) != places && meetingPlaces_.size() < kMostPlaces) {
     meetingPlaces_.insert(result.lowSite);
@@ -48,7 +48,8 @@ void SiteLog::part(const Numbered& entry, const Vote& result) {
     if (divergences_.size() == kMostKept) {
       divergences_.erase(divergences_.begin() + kFirstKept);
     }
-    divergences_.push_back({.at = entry, .lastMet = apart_ ? Numbered{} : lastMet_});
+    divergences_.push_back(
+        {.at = entry, .lastMet = apart_ ? Numbered{} : Numbered{lastMetSeq_, lastMet_.whole()}});
   }
   apart_ = true;
   apartWhereItMatters_ = apartWhereItMatters_ || result.sitesMatter();

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/call/step_call.hpp"
 #include "core/protocol/messages.hpp"
 
 namespace checked_nccl {
@@ -16,7 +17,7 @@ namespace checked_nccl {
 class SiteLog {
  public:
   /// Records an approved call. Returns whether the evidence deserves a warning.
-  bool record(Seq seq, const CallPtr& call, const Vote& result);
+  bool record(Seq seq, const StepCall& call, const Vote& result);
 
   const std::vector<SiteDivergence>& divergences() const { return divergences_; }
   const std::vector<Numbered>& warned() const { return warned_; }
@@ -24,7 +25,8 @@ class SiteLog {
  private:
   void part(const Numbered& entry, const Vote& result);
 
-  Numbered lastMet_;
+  Seq lastMetSeq_ = 0;
+  StepCall lastMet_;
   bool apart_ = false;
   bool apartWhereItMatters_ = false;
   std::vector<SiteDivergence> divergences_;

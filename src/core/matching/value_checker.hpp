@@ -46,6 +46,7 @@ class ValueChecker {
 
   /// On the decider, checks the calls whose summaries are in.
   std::optional<Fault> decide();
+  bool hasUndecided() const { return !undecided_.empty(); }
 
  private:
   Environment& environment_;

@@ -31,10 +31,10 @@ void Completions::follow(const CallId& id, const OperationPtr& operation) {
   open_.emplace(id, Open{operation});
 }
 
-void Completions::submit(CallPtr call, const OperationPtr& operation, LaunchPolicy policy,
+void Completions::submit(const StepCall& call, const OperationPtr& operation, LaunchPolicy policy,
                          std::optional<Time> timeout) {
   sequencer_.monitor().run([&](Lock& lock) {
-    const CallId id = sequencer_.post(lock, std::move(call), timeout);
+    const CallId id = sequencer_.post(lock, call, timeout);
     follow(id, operation);
     if (!id.transfer) {
       sequencer_.order().defer(id);
@@ -46,51 +46,60 @@ void Completions::submit(CallPtr call, const OperationPtr& operation, LaunchPoli
   });
 }
 
-OperationPtr Completions::submit(CallPtr call, Attempt& attempt, LaunchPolicy policy, bool blocking,
-                                 std::optional<Time> timeout) {
+OperationPtr Completions::submit(const StepCall& call, Attempt& attempt, LaunchPolicy policy,
+                                 bool blocking, std::optional<Time> timeout) {
   Monitor& monitor = sequencer_.monitor();
   LaunchOrder& order = sequencer_.order();
   OperationPtr operation;
   monitor.run([&](Lock& lock) {
-    const CallId id = sequencer_.post(lock, std::move(call), timeout);
+    const CallId id = sequencer_.post(lock, call, timeout);
     if (policy != LaunchPolicy::Defer) {
       sequencer_.gate(lock, id, patienceOf(policy));
-    } else if (blocking) {
-      sequencer_.spin(lock, id);
+    } else {
+      blocking ? sequencer_.spin(lock, id) : void();
+      sequencer_.launchReady(lock);
     }
-    sequencer_.launchReady(lock);
     std::optional<Sequencer::Turn> turn;
     if (sequencer_.sound() && order.isNext(id.number) && order.isAllowed(id.number)) {
       turn.emplace(sequencer_, id);
       monitor.log("launching ", id);
       bool over = false;
       lock.without([&] { over = attempt.launch(); });
-      if (over && blocking) {
+      if (over && blocking && !order.isTrusted(id.number)) {
         sequencer_.spin(lock, id);
       }
-      if (over && sequencer_.sound() && order.isTrusted(id.number)) {
+      if (over && sequencer_.sound() && order.isTrusted(id.number)) [[likely]] {
         return sequencer_.finish(id);
       }
     }
-    if (const std::exception_ptr error = lock.without([&] { operation = attempt.keep(); })) {
-      // The peers have this rank's vote, and would wait for a call that can never be launched.
-      std::string why;
-      lock.without([&] { why = firstLineOf(error); });
-      monitor.raise(lock, monitor.failInternally("a call could not be followed: " + why));
-    }
-    follow(id, operation);
-    if (sequencer_.lane() == nullptr || sequencer_.lane()->isOver(id)) {
-      RARE_BRANCH("a call ends before it has an operation");
-      fail(id, sequencer_.failure());
-    } else if (!turn) {
-      order.defer(id);
-    }
-    if (turn) {
-      start(lock, operation, kAnyRank);
-      turn.reset();
-    }
-    sequencer_.poll(lock, true);
+    operation = keep(lock, id, attempt, turn);
   });
+  return operation;
+}
+
+/// Follows a collective that is not over. It has been launched if it has its `turn`.
+OperationPtr Completions::keep(Lock& lock, const CallId& id, Attempt& attempt,
+                               std::optional<Sequencer::Turn>& turn) {
+  Monitor& monitor = sequencer_.monitor();
+  OperationPtr operation;
+  if (const std::exception_ptr error = lock.without([&] { operation = attempt.keep(); })) {
+    // The peers have this rank's vote, and would wait for a call that can never be launched.
+    std::string why;
+    lock.without([&] { why = firstLineOf(error); });
+    monitor.raise(lock, monitor.failInternally("a call could not be followed: " + why));
+  }
+  follow(id, operation);
+  if (sequencer_.lane() == nullptr || sequencer_.lane()->isOver(id)) {
+    RARE_BRANCH("a call ends before it has an operation");
+    fail(id, sequencer_.failure());
+  } else if (!turn) {
+    sequencer_.order().defer(id);
+  }
+  if (turn) {
+    start(lock, operation, kAnyRank);
+    turn.reset();
+  }
+  sequencer_.poll(lock, true);
   return operation;
 }
 

@@ -22,12 +22,12 @@ class Completions {
   // For the program's threads. These take the job's lock.
 
   /// Makes a call that is followed to its end. A send or recv is always deferred.
-  void submit(CallPtr call, const OperationPtr& operation, LaunchPolicy policy,
+  void submit(const StepCall& call, const OperationPtr& operation, LaunchPolicy policy,
               std::optional<Time> timeout = std::nullopt);
 
   /// The same for a collective. Returns null if it is over, which then has allocated nothing. With
   /// `blocking` the caller is about to wait for it, so this waits a few microseconds for the peers.
-  OperationPtr submit(CallPtr call, Attempt& attempt, LaunchPolicy policy, bool blocking,
+  OperationPtr submit(const StepCall& call, Attempt& attempt, LaunchPolicy policy, bool blocking,
                       std::optional<Time> timeout);
 
   /// Throws the operation's error. Returns false if it has not ended within `limit`, or if the wait
@@ -62,6 +62,8 @@ class Completions {
   bool backendBusy() const { return inBackend_ != 0; }
 
  private:
+  [[gnu::noinline]] OperationPtr keep(Lock& lock, const CallId& id, Attempt& attempt,
+                                      std::optional<Sequencer::Turn>& turn);
   void follow(const CallId& id, const OperationPtr& operation);
   void start(Lock& lock, OperationPtr operation, Rank sender);
   void returned(const OperationPtr& operation, const std::exception_ptr& error, bool refused);

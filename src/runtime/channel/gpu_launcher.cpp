@@ -12,10 +12,11 @@ Time GpuLauncher::patience() const {
   return sequencer_.monitor().settings().launch == LaunchPolicy::Watch ? Time{} : kGatePatience;
 }
 
-void GpuLauncher::launch(CallPtr call, Launch launch, Time patience, std::optional<Time> timeout,
+void GpuLauncher::launch(const StepCall& call, Launch launch, Time patience,
+                         std::optional<Time> timeout,
                          std::optional<FunctionRef<SummaryPtr()>> summarise) {
   sequencer_.monitor().run([&](Lock& lock) {
-    const CallId id = sequencer_.post(lock, std::move(call), timeout);
+    const CallId id = sequencer_.post(lock, call, timeout);
     sequencer_.admit(lock, id, patience);
     std::optional<Sequencer::Turn> turn;
     if (!id.transfer) {

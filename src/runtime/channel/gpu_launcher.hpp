@@ -31,7 +31,7 @@ class GpuLauncher {
 
   /// Launches after a wait for the peers of at most `patience`. If they have agreed by then and all
   /// check the call's values, this returns once those are cleared.
-  void launch(CallPtr call, Launch launch, Time patience, std::optional<Time> timeout,
+  void launch(const StepCall& call, Launch launch, Time patience, std::optional<Time> timeout,
               std::optional<FunctionRef<SummaryPtr()>> summarise = {});
 
   /// Counts a call that is on the GPU already, and then waits at its gate.

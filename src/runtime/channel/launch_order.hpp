@@ -19,6 +19,7 @@ class LaunchOrder {
 
   /// Any thread may launch this call: a collective once it is allowed, and a transfer at once.
   void defer(const CallId& id) {
+    anyDeferred_ = true;
     if (id.transfer) {
       transfers_.push_back(id.number);
     } else {
@@ -64,6 +65,9 @@ class LaunchOrder {
     return !launching_ && !collectives_.empty() && collectives_.front().seq == seq;
   }
 
+  /// False only if `ready` has nothing.
+  bool anyDeferred() const { return anyDeferred_; }
+
   /// The deferred call that may be launched now, without its lane.
   std::optional<CallId> ready() const {
     if (launching_ || (transfers_.empty() && collectives_.empty())) {
@@ -80,7 +84,9 @@ class LaunchOrder {
   void beginLaunch(const CallId& id) {
     INVARIANT(id.transfer ? !launching_ && transfers_.front() == id.number : isNext(id.number));
     id.transfer ? transfers_.pop_front() : collectives_.pop_front();
-    skipRemoved();
+    if (!collectives_.empty() || anyDeferred_) [[unlikely]] {
+      skipRemoved();
+    }
     launching_ = true;
   }
   void endLaunch() { launching_ = false; }
@@ -93,7 +99,7 @@ class LaunchOrder {
   };
 
   /// Calls leave only at the front, so that failing all of them takes linear time.
-  void skipRemoved() {
+  [[gnu::noinline]] void skipRemoved() {
     while (!collectives_.empty() && collectives_.front().removed) {
       collectives_.pop_front();
     }
@@ -104,6 +110,7 @@ class LaunchOrder {
     if (transfers_.empty()) {
       removedTransfers_.clear();
     }
+    anyDeferred_ = anyDeferred_ && !(transfers_.empty() && collectives_.empty());
   }
 
   RingBuffer<Collective>::iterator find(Seq seq) {
@@ -118,6 +125,7 @@ class LaunchOrder {
   Seq predicted_ = 0;
   Seq allowed_ = 0;
   bool launching_ = false;
+  bool anyDeferred_ = false;
 };
 
 }  // namespace checked_nccl

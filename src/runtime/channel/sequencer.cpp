@@ -34,23 +34,27 @@ void Sequencer::raiseAfterLaunch(Lock& lock, const std::exception_ptr& error, bo
   }
 }
 
-CallId Sequencer::post(Lock& lock, CallPtr call, std::optional<Time> timeout) {
-  raiseIfClosing(lock);
+CallId Sequencer::post(Lock& lock, const StepCall& call, std::optional<Time> timeout) {
+  if (!sound() || lane_->closing()) [[unlikely]] {
+    raiseIfClosing(lock);
+  }
   const CallId id = lane_->nextId(*call);
   monitor_.noteCall(id, *call);
-  if (!id.transfer) {
-    order_.add(id.number);
-  }
   if (timeout) {
     timeout = std::min(*timeout, monitor_.settings().longestTimeout);
   }
   const Time now = monotonicNow();
-  reportDue_ = !monitor_.node().post(*lane_, std::move(call), now, timeout) || reportDue_;
-  if (!id.transfer) {  // The last rank to come has its result at once, and reads no clock again.
-    if (lane_->collectives().at(id.number).predicted) {
-      order_.notePredicted(id.number);
-    }
-    lane_->poll(now, false);
+  reportDue_ = !monitor_.node().post(*lane_, call, now, timeout) || reportDue_;
+  if (id.transfer) [[unlikely]] {
+    return id;
+  }
+  order_.add(id.number);
+  const bool predicted = lane_->collectives().at(id.number).predicted;
+  if (predicted) {
+    order_.notePredicted(id.number);
+  }
+  if (!predicted || lane_->agreement().wantsPoll()) {
+    lane_->poll(now, false);  // The last rank to come has its result at once.
     monitor_.dispatch(&owner_);
   }
   return id;
@@ -63,24 +67,27 @@ void Sequencer::finish(const CallId& id) {
 }
 
 void Sequencer::gate(Lock& lock, const CallId& id, Time patience) {
-  if (!isDecided(id)) {
-    const bool bounded = patience != Time{} && patience != kForever;
-    const std::uint32_t site = lane_->collectives().at(id.number).call->site->hash;
-    const bool open = bounded && giveWays_.isHabit(site);
-    if (!open) {
-      awaitPeers(lock, id, patience);
-    }
-    if (!isDecided(id) && !mayGiveWay(lock, id, open)) {
-      RARE_BRANCH("a gate stays shut, since a vote is known to differ");
-      await(lock, id, kForever, false, [&] { return isDecided(id); });
-    }
+  if (!sound() || !order_.isTrusted(id.number)) {
+    waitAtGate(lock, id, patience);
+  }
+  launchReady(lock);
+}
+
+void Sequencer::waitAtGate(Lock& lock, const CallId& id, Time patience) {
+  const bool open =
+      sound() && patience != Time{} && patience != kForever && giveWays_.isHabit(siteOf(id));
+  if (sound() && !open) {
+    awaitPeers(lock, id, patience);
+  }
+  if (!isDecided(id) && !mayGiveWay(lock, id, open)) {
+    RARE_BRANCH("a gate stays shut, since a vote is known to differ");
+    await(lock, id, kForever, false, [&] { return isDecided(id); });
   }
   if (failure_) {
     monitor_.raise(lock, failure_);
   }
   order_.allow(id.number);
   notify();
-  launchReady(lock);
 }
 
 void Sequencer::awaitPeers(Lock& lock, const CallId& id, Time patience) {
@@ -99,7 +106,7 @@ void Sequencer::awaitPeers(Lock& lock, const CallId& id, Time patience) {
           [&] { return decided() || lane_->agreement().attached(); });
     return;
   }
-  const std::uint32_t site = calls.at(id.number).call->site->hash;
+  const std::uint32_t site = siteOf(id);
   const Time start = giveWays_.any() ? monotonicNow() : Time{};
   try {
     Seq before = 0;
@@ -240,7 +247,7 @@ void Sequencer::sleep(Lock& lock, Time limit) {
   --sleepers_;
 }
 
-void Sequencer::launchReady(Lock& lock) {
+void Sequencer::launchDeferred(Lock& lock) {
   while (std::optional<CallId> id = lane_ != nullptr ? order_.ready() : std::nullopt) {
     id->lane = lane_->spec().id;
     order_.beginLaunch(*id);
@@ -258,7 +265,7 @@ void Sequencer::endTurn() {
   launchSoon();
 }
 
-void Sequencer::launchSoon() {
+void Sequencer::scheduleLaunch() {
   if (awaiters_ == 0 && order_.ready() && !std::exchange(launchScheduled_, true)) {
     runOnWorker([this](Lock& lock) {
       launchScheduled_ = false;

@@ -49,7 +49,7 @@ class Sequencer {
   void noteClosed() { lane_ = nullptr; }
 
   /// Numbers a call and votes on it.
-  CallId post(Lock& lock, CallPtr call, std::optional<Time> timeout);
+  CallId post(Lock& lock, const StepCall& call, std::optional<Time> timeout);
 
   /// Returns once a collective is agreed or predicted, or after `patience` if no vote is known to
   /// differ. Throws if the lane fails.
@@ -76,10 +76,18 @@ class Sequencer {
 
   void finish(const CallId& id);
 
-  void launchReady(Lock& lock);
+  void launchReady(Lock& lock) {
+    if (order_.anyDeferred()) [[unlikely]] {
+      launchDeferred(lock);
+    }
+  }
 
   /// Has a worker launch what is ready, unless a waiting thread is about to.
-  void launchSoon();
+  void launchSoon() {
+    if (order_.anyDeferred()) [[unlikely]] {
+      scheduleLaunch();
+    }
+  }
   void runOnWorker(std::function<void(Lock&)> work);
 
   /// Throws if the lane has failed or closed.
@@ -94,6 +102,12 @@ class Sequencer {
 
  private:
   bool isDecided(const CallId& id) const { return !sound() || order_.isTrusted(id.number); }
+  [[gnu::noinline]] void waitAtGate(Lock& lock, const CallId& id, Time patience);
+  [[gnu::noinline]] void launchDeferred(Lock& lock);
+  [[gnu::noinline]] void scheduleLaunch();
+  std::uint32_t siteOf(const CallId& id) const {
+    return lane_->collectives().at(id.number).call->site->hash;
+  }
   void awaitPeers(Lock& lock, const CallId& id, Time patience);
   bool mayGiveWay(Lock& lock, const CallId& id, bool atOnce);
   void endTurn();

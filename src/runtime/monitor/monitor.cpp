@@ -181,7 +181,9 @@ void Monitor::complete(Status& status) {
 std::uint64_t Monitor::random() { return randomNumber(); }
 
 void Monitor::noteCall(const CallId& id, const Call& call) {
-  log("made ", info(call.op).name, " as ", id);
+  if (settings_.debug) [[unlikely]] {
+    write("made ", info(call.op).name, " as ", id);
+  }
   sampler_.noteCaller(threadId());
   drainDeadline_.reset();
 }

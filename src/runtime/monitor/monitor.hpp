@@ -107,7 +107,7 @@ class Monitor final : private Environment {
 
   /// Passes on the node's events. The caller of `active` will launch that lane's ready calls.
   void dispatch(const LaneListener* active = nullptr) {
-    if (!events_.empty()) {
+    if (!events_.empty()) [[unlikely]] {
       handleEvents(active);
     }
   }
@@ -129,14 +129,19 @@ class Monitor final : private Environment {
   /// For CHECKED_NCCL_DEBUG. It writes at once, so that a crash loses no line.
   template <typename... Parts>
   void log(const Parts&... parts) {
-    if (settings_.debug) {
-      const double now = std::chrono::duration<double>(monotonicNow()).count();
-      printLine(printable(
-          cat("checked_nccl: debug: rank ", rank(), " at ", std::to_string(now), ": ", parts...)));
+    if (settings_.debug) [[unlikely]] {
+      write(parts...);
     }
   }
 
  private:
+  template <typename... Parts>
+  [[gnu::cold, gnu::noinline]] void write(const Parts&... parts) {
+    const double now = std::chrono::duration<double>(monotonicNow()).count();
+    printLine(printable(
+        cat("checked_nccl: debug: rank ", rank(), " at ", std::to_string(now), ": ", parts...)));
+  }
+
   void send(Rank to, const Message& message) override;
   void wake(Rank rank) override { network_.wake(rank); }
   std::shared_ptr<void> shareBoard(Id lane, std::size_t bytes, const Ranks& others) override {

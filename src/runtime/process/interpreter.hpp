@@ -33,9 +33,10 @@ std::atomic<bool>& lossIsScaled();
 struct Caller {
   SitePtr site = unknownSite();
   ContextPtr context;
-  Purpose purpose;
+  PurposePtr purpose;
   std::optional<std::string_view>
-      thread;  ///< See `Call::thread`. It is valid while the thread lives.
+      thread;              ///< See `Call::thread`. It is valid while the thread lives.
+  std::uint64_t step = 0;  ///< See `Purpose::stepAt`.
 };
 
 /// The error that a report is raised as, unless an interpreter supplies its own.
@@ -54,11 +55,11 @@ class Interpreter {
  public:
   virtual ~Interpreter() = default;
 
-  /// `dtype` is that of the call's first tensor, as users write it.
-  virtual Caller caller(Id /*group*/, Op /*op*/, std::string_view /*dtype*/, bool /*onCpu*/) {
+  /// `ofIntegers` says whether the call's first tensor is of int32.
+  virtual Caller caller(Id /*group*/, Op /*op*/, bool /*ofIntegers*/, bool /*onCpu*/) {
     return {.context = threadContext()};
   }
-  SitePtr site() { return caller(0, Op::Barrier, {}, true).site; }
+  SitePtr site() { return caller(0, Op::Barrier, false, true).site; }
 
   /// The parameters of a DDP model whose gradients are not finite.
   virtual std::vector<std::string> nonFiniteGradients(const std::string& /*model*/) { return {}; }

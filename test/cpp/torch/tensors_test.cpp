@@ -105,18 +105,26 @@ TEST(CallCache, ACallIsReusedOnlyForTheSameArgumentsAndCaller) {
   EXPECT_TRUE(fresh({Op::AllReduce, {square, square.t(), square.t()}}));
   EXPECT_TRUE(fresh({Op::AllReduce, square}, {.site = makeSite({})}));
   EXPECT_TRUE(fresh({Op::AllReduce, square}, {.context = std::make_shared<Context>()}));
-  EXPECT_TRUE(fresh({Op::AllReduce, square}, {.purpose = {"bucket 1"}}));
+  const auto bucket = std::make_shared<const Purpose>(Purpose{"bucket 1"});
+  EXPECT_TRUE(fresh({Op::AllReduce, square}, {.purpose = bucket, .step = 1}));
+  EXPECT_FALSE(fresh({Op::AllReduce, square}, {.purpose = bucket, .step = 2}));
+  for (const bool again : {false, true}) {  // As many as a large model under FSDP makes.
+    for (std::int64_t size = 10; size < 500; ++size) {
+      EXPECT_NE(fresh({Op::AllReduce, at::ones({size})}), again);
+    }
+  }
 }
 
 TEST(FastPath, AllocatesNothing) {
   Tensors tensors = {at::ones({4})};
-  for (const LaunchPolicy policy : {LaunchPolicy::Defer, LaunchPolicy::Gate, LaunchPolicy::Watch}) {
+  for (const LaunchPolicy policy :
+       {LaunchPolicy::Defer, LaunchPolicy::Gate, LaunchPolicy::Watch, LaunchPolicy::Predict}) {
     for (const bool asNccl : {false, true}) {
       const BackendPtr group =
           checkedDoNothing(c10::make_intrusive<c10d::HashStore>(), 0, 1, policy, asNccl);
       const auto allocated = [&] {
         const std::uint64_t before = allocations();
-        for (int i = 0; i < 10'000; ++i) {
+        for (int i = 0; i < 20'000; ++i) {
           group->allreduce(tensors, {.asyncOp = false});
         }
         return allocations() - before;
