@@ -66,7 +66,7 @@ class Key {
     addNumbers(operands.outputSplits);
   }
 
-  [[gnu::flatten]] void addTensors(at::TensorList tensors) {
+  void addTensors(at::TensorList tensors) {
     for (std::size_t i = 0; i < tensors.size() && usable_; ++i) {
       const at::Tensor& tensor = tensors[i];
       if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested()) [[unlikely]] {
@@ -97,7 +97,8 @@ class Key {
 
 }  // namespace
 
-CallPtr CallCache::find(const Operands& operands, const Caller& caller, FunctionRef<Call()> build) {
+[[gnu::hot, gnu::flatten]] CallPtr CallCache::find(const Operands& operands, const Caller& caller,
+                                                   FunctionRef<Call()> build) {
   const Key key(operands, caller);
   if (key.usable()) [[likely]] {
     const std::scoped_lock lock(mutex_);
@@ -106,22 +107,25 @@ CallPtr CallCache::find(const Operands& operands, const Caller& caller, Function
       return found->second.call;
     }
   }
-  auto call = std::make_shared<const Call>(build());
-  if (key.usable()) {
-    keep(key.hash(),
-         {{key.words().begin(), key.words().end()}, caller.context, caller.purpose, call});
-  }
-  return call;
+  return add(key.hash(), key.usable() ? key.words() : std::span<const std::uint64_t>(), caller,
+             build);
 }
 
-void CallCache::keep(std::uint64_t hash, Slot slot) {
+CallPtr CallCache::add(std::uint64_t hash, std::span<const std::uint64_t> key, const Caller& caller,
+                       FunctionRef<Call()> build) {
+  auto call = std::make_shared<const Call>(build());
+  if (key.empty()) {
+    return call;
+  }
   const std::scoped_lock lock(mutex_);
   if (weight_ >= kMostCachedWeight) {
     slots_.clear();
     weight_ = 0;
   }
-  weight_ += weightOf(*slot.call);
-  slots_.insert_or_assign(hash, std::move(slot));
+  weight_ += weightOf(*call);
+  slots_.insert_or_assign(hash,
+                          Slot{{key.begin(), key.end()}, caller.context, caller.purpose, call});
+  return call;
 }
 
 }  // namespace checked_nccl

@@ -2,6 +2,7 @@
 
 #include <boost/unordered/unordered_flat_map.hpp>
 #include <mutex>
+#include <span>
 #include <vector>
 
 #include "c10d/operands.hpp"
@@ -25,7 +26,9 @@ class CallCache {
     CallPtr call;
   };
 
-  [[gnu::noinline]] void keep(std::uint64_t hash, Slot slot);
+  /// A call with no key is only built.
+  [[gnu::noinline]] CallPtr add(std::uint64_t hash, std::span<const std::uint64_t> key,
+                                const Caller& caller, FunctionRef<Call()> build);
 
   std::mutex mutex_;
   boost::unordered_flat_map<std::uint64_t, Slot> slots_;  ///< By the hash of the key.

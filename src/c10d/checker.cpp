@@ -92,7 +92,7 @@ class Checker::CpuAttempt final : public Attempt {
         later_(later),
         probe_(std::move(probe)) {}
 
-  bool launch() noexcept override {
+  [[gnu::hot]] bool launch() noexcept override {
     launched_ = true;
     try {
       work_ = now_();
@@ -103,7 +103,7 @@ class Checker::CpuAttempt final : public Attempt {
     }
   }
 
-  OperationPtr keep() override {
+  [[gnu::noinline]] OperationPtr keep() override {
     InnerOperation::Launcher launcher;
     const bool copies = copiesInputs(operands_, checker_.traits_.dialect);
     HeldTensors held(copies);
@@ -182,8 +182,9 @@ Checker::Checker(const BackendPtr& backend, std::shared_ptr<Channel> channel, Ba
       describer_(traits_.dialect, channel_->members(), index_),
       gpuPath_(backend, channel_, traits_) {}
 
-WorkPtr Checker::run(const BackendPtr& backend, const Operands& operands,
-                     FunctionRef<WorkPtr()> now, FunctionRef<Start(HeldTensors&)> later) {
+[[gnu::hot]] WorkPtr Checker::run(const BackendPtr& backend, const Operands& operands,
+                                  FunctionRef<WorkPtr()> now,
+                                  FunctionRef<Start(HeldTensors&)> later) {
   if (simulator_ != 0 && simulator_ == threadId()) [[unlikely]] {
     return now();
   }
@@ -198,7 +199,7 @@ WorkPtr Checker::run(const BackendPtr& backend, const Operands& operands,
       caller.step);
   WorkPtr work;
   ++callsOfThread;
-  language.unlocked([&] {
+  language.unlocked([&]() __attribute__((hot, flatten)) {
     if (call->purpose.gradients != 0) {
       gradients_.note(*call, operands.inputs);
     }

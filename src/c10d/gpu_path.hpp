@@ -20,8 +20,8 @@ class GpuPath {
   /// Gives the channel its hooks into `backend`. `traits` must outlive it.
   GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel, const BackendTraits& traits);
 
-  WorkPtr run(const Operands& operands, const StepCall& call, FunctionRef<WorkPtr()> now,
-              Probe probe);
+  [[gnu::noinline]] WorkPtr run(const Operands& operands, const StepCall& call,
+                                FunctionRef<WorkPtr()> now, Probe probe);
 
   /// Returns once all members have made this call, which splits the communicator.
   void agreeOnSplit(CallPtr call, Time timeout);

@@ -16,7 +16,7 @@ class GradientWatch {
 
   /// For a call that has `Purpose::gradients`, before its launch. A pass ends where the same part
   /// of a model comes again.
-  void note(const Call& call, at::TensorList gradients);
+  [[gnu::noinline]] void note(const Call& call, at::TensorList gradients);
 
  private:
   void beginPass(const Call& call);

@@ -84,7 +84,8 @@ WorkPtr ProcessGroupChecked::run(Operands operands, Method method, Arguments&...
       });
 }
 
-WorkPtr ProcessGroupChecked::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
+[[gnu::hot]] WorkPtr ProcessGroupChecked::allreduce(Tensors& tensors,
+                                                    const c10d::AllreduceOptions& options) {
   return run({Op::AllReduce, tensors, tensors}, &Backend::allreduce, tensors, options);
 }
 

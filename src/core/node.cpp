@@ -48,7 +48,8 @@ Lane& Node::open(const LaneSpec& spec, Time now) {
   return lane;
 }
 
-bool Node::post(Lane& lane, const StepCall& call, Time now, std::optional<Time> timeout) {
+[[gnu::hot]] bool Node::post(Lane& lane, const StepCall& call, Time now,
+                             std::optional<Time> timeout) {
   own_.noteCall();
   if (isTransfer(call->op)) [[unlikely]] {
     return postTransfer(lane, call, now);
@@ -69,7 +70,7 @@ bool Node::postTransfer(Lane& lane, const StepCall& call, Time now) {
   return !mismatch && !invalid;
 }
 
-void Node::finish(Lane& lane, const CallId& id, Time now) {
+[[gnu::hot]] void Node::finish(Lane& lane, const CallId& id, Time now) {
   own_.noteActivity();
   lane.finish(id, now);
   if (lane.valueChecker().hasUndecided()) [[unlikely]] {

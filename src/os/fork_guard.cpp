@@ -54,6 +54,6 @@ void releaseDescriptor(int descriptor) {
   registry().descriptors.erase(descriptor);
 }
 
-unsigned forkGeneration() { return generation.load(std::memory_order_relaxed); }
+[[gnu::hot]] unsigned forkGeneration() { return generation.load(std::memory_order_relaxed); }
 
 }  // namespace checked_nccl

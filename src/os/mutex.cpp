@@ -2,19 +2,19 @@
 
 namespace checked_nccl {
 
-ThisThread& thisThread() {
+[[gnu::hot]] ThisThread& thisThread() {
   thread_local ThisThread state;
   return state;
 }
 
-void Mutex::lock() {
+[[gnu::hot]] void Mutex::lock() {
   const void*& held = thisThread().heldMutex;
   INVARIANT(held == nullptr);
   mutex_.lock();
   held = this;
 }
 
-void Mutex::unlock() {
+[[gnu::hot]] void Mutex::unlock() {
   thisThread().heldMutex = nullptr;
   mutex_.unlock();
 }

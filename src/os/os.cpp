@@ -13,11 +13,11 @@
 
 namespace checked_nccl {
 
-Time monotonicNow() { return std::chrono::steady_clock::now().time_since_epoch(); }
+[[gnu::hot]] Time monotonicNow() { return std::chrono::steady_clock::now().time_since_epoch(); }
 
 Time sinceEpoch() { return std::chrono::system_clock::now().time_since_epoch(); }
 
-std::int64_t threadId() {
+[[gnu::hot]] std::int64_t threadId() {
   thread_local std::pair<std::int64_t, unsigned> known;
   if (known.first == 0 || known.second != forkGeneration()) [[unlikely]] {
     known = {::syscall(SYS_gettid), forkGeneration()};

@@ -158,10 +158,9 @@ void leaveBlock(const BlockPtr& block) {
   }
 }
 
-ContextPtr currentContext(bool foreignThread) {
-  if (blocksVariable == nullptr) {
-    return threadContext();
-  }
+namespace {
+
+[[gnu::noinline]] ContextPtr contextAmongBlocks(bool foreignThread) {
   // Only its own thread changes a thread's context, and each change of task counts in the version.
   const PyThreadState* thread = PyGILState_GetThisThreadState();
   if (thread != nullptr && thread->context != nullptr) {
@@ -175,6 +174,12 @@ ContextPtr currentContext(bool foreignThread) {
   return !outer && foreignThread && torch::autograd::get_current_graph_task_id() == -1
              ? callbackContext()
              : outer;
+}
+
+}  // namespace
+
+ContextPtr currentContext(bool foreignThread) {
+  return blocksVariable == nullptr ? threadContext() : contextAmongBlocks(foreignThread);
 }
 
 }  // namespace checked_nccl

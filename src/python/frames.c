@@ -54,7 +54,7 @@ static inline int walk(PyThreadState* thread, struct CheckedFrame* frames, int m
   return count;
 }
 
-int checked_walk_frames(PyThreadState* thread, struct CheckedFrame* frames, int most) {
+__attribute__((hot)) int checked_walk_frames(PyThreadState* thread, struct CheckedFrame* frames, int most) {
   return walk(thread, frames, most, 0);
 }
 

@@ -64,8 +64,7 @@ std::map<Id, DdpPass>& ddpPasses() {
   return passes;
 }
 
-/// Spares a job without DDP the thread's own variables, which are slow to reach from a library.
-std::atomic<bool> anyDdpPass = false;
+std::atomic<bool> ddpUsed = false;
 
 /// `Bucket` is last, so that its number can be added.
 enum class DdpRole : std::uint8_t { Forward, Bystander, UsedMap, Bucket };
@@ -87,8 +86,10 @@ Purpose ddpPurpose(const DdpPass& pass, DdpRole role) {
 
 }  // namespace
 
+bool anyDdpPass() { return ddpUsed.load(std::memory_order_relaxed); }
+
 void setDdpPass(Id group, const std::string& model, const std::string& phase, std::uint64_t step) {
-  anyDdpPass = true;
+  ddpUsed = true;
   if (phase.empty()) {
     ddpPasses().erase(group);
   } else {
@@ -97,9 +98,6 @@ void setDdpPass(Id group, const std::string& model, const std::string& phase, st
 }
 
 void addDdpPurpose(Caller& caller, Id group, Op op, bool ofIntegers, const PythonSite& site) {
-  if (!anyDdpPass.load(std::memory_order_relaxed)) {
-    return;
-  }
   std::map<Id, DdpPass>& passes = ddpPasses();
   const auto found = passes.find(group);
   const bool backward = found != passes.end() && found->second.phase == "backward";

@@ -14,15 +14,20 @@ namespace checked_nccl {
 /// inside backward passes from now on. An empty `phase` ends that.
 void setDdpPass(Id group, const std::string& model, const std::string& phase, std::uint64_t step);
 
+/// Whether any thread has ever been in one, which is quicker to ask.
+bool anyDdpPass();
+
 /// Fills in the purpose and the step, if the calling thread is in such a pass.
-void addDdpPurpose(Caller& caller, Id group, Op op, bool ofIntegers, const PythonSite& site);
+[[gnu::noinline]] void addDdpPurpose(Caller& caller, Id group, Op op, bool ofIntegers,
+                                     const PythonSite& site);
 
 /// `hook` finds the module among the thread's frames. Once it has, FSDP2's need no GIL.
-PurposePtr fsdpPurpose(const pybind11::object& hook, Id group, Op op, const PythonSite& site);
+[[gnu::noinline]] PurposePtr fsdpPurpose(const pybind11::object& hook, Id group, Op op,
+                                         const PythonSite& site);
 
 /// One of FSDP2's objects has been freed, so that its address may come to mean another.
 void forgetFsdpUnits();
 
-PurposePtr metricPurpose(const pybind11::object& hook);
+[[gnu::noinline]] PurposePtr metricPurpose(const pybind11::object& hook);
 
 }  // namespace checked_nccl

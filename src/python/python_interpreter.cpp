@@ -85,7 +85,8 @@ std::shared_ptr<void> PythonInterpreter::keep(const py::object& object) {
       }};
 }
 
-Caller PythonInterpreter::caller(Id group, Op op, bool ofIntegers, bool onCpu) {
+[[gnu::hot, gnu::flatten]] Caller PythonInterpreter::caller(Id group, Op op, bool ofIntegers,
+                                                            bool onCpu) {
   if (retired_) {
     return {};
   }
@@ -95,7 +96,9 @@ Caller PythonInterpreter::caller(Id group, Op op, bool ofIntegers, bool onCpu) {
   if (site.warmsUp && !onCpu && isTransfer(op)) [[unlikely]] {
     caller.context = std::make_shared<const Context>(Context{{.unchecked = true}});
   }
-  addDdpPurpose(caller, group, op, ofIntegers, site);
+  if (anyDdpPass()) {
+    addDdpPurpose(caller, group, op, ofIntegers, site);
+  }
   if (site.inFsdp) {
     caller.purpose = fsdpPurpose(hooks_.fsdpModule, group, op, site);
   } else if (site.inMetric) [[unlikely]] {
@@ -104,21 +107,25 @@ Caller PythonInterpreter::caller(Id group, Op op, bool ofIntegers, bool onCpu) {
   return caller;
 }
 
-std::optional<std::string_view> PythonInterpreter::threadName() {
+[[gnu::hot]] std::optional<std::string_view> PythonInterpreter::threadName() {
   // A fork gives the thread another id, and makes it the main one.
   thread_local std::pair<std::int64_t, std::optional<std::string_view>> known;
   auto& [id, view] = known;
   if (const std::int64_t own = threadId(); id != own) [[unlikely]] {
     id = own;
-    if (PyGILState_GetThisThreadState() != nullptr) {
-      thread_local std::string name;
-      const auto gil = takeGil();
-      const py::object found = hooks_.threadName();
-      name = found.is_none() ? "" : utf8(found.ptr());
-      view = found.is_none() ? std::nullopt : std::optional<std::string_view>(name);
-    }
+    view = askThreadName();
   }
   return view;
+}
+
+std::optional<std::string_view> PythonInterpreter::askThreadName() {
+  if (PyGILState_GetThisThreadState() == nullptr) {
+    return std::nullopt;
+  }
+  thread_local std::string name;
+  const auto gil = takeGil();
+  const py::object found = hooks_.threadName();
+  return found.is_none() ? std::nullopt : std::optional<std::string_view>(name = utf8(found.ptr()));
 }
 
 /// Needs the GIL.
@@ -177,7 +184,7 @@ bool PythonInterpreter::interruptRaises() {
   return signals_.attr("getsignal")(SIGINT).is(signals_.attr("default_int_handler"));
 }
 
-void PythonInterpreter::unlocked(FunctionRef<void()> work) {
+[[gnu::hot]] void PythonInterpreter::unlocked(FunctionRef<void()> work) {
   if (retired_ || PyGILState_Check() == 0) [[likely]] {
     return work();
   }

@@ -60,6 +60,7 @@ class PythonInterpreter final : public Interpreter {
  private:
   std::optional<ThreadSample> listThreads();
   std::optional<std::string_view> threadName();
+  [[gnu::noinline]] std::optional<std::string_view> askThreadName();
   Obstacle obstacleOf(std::int64_t thread);
 
   Hooks hooks_;

@@ -76,7 +76,7 @@ int unitFrameOf(Frames frames) {
 /// Sites by their raw frames. An entry owns its code objects, so that their addresses stay theirs.
 class SiteCache {
  public:
-  PythonSite lookUp(Frames frames) {
+  [[gnu::hot]] PythonSite lookUp(Frames frames) {
     std::size_t hash = 0;
     for (const CheckedFrame& frame : frames) {
       hash = std::rotl(hash, 5) +
@@ -217,7 +217,7 @@ std::string utf8(PyObject* text) {
   return bytes;
 }
 
-PythonSite currentSite(int graphTask) {
+[[gnu::hot, gnu::flatten]] PythonSite currentSite(int graphTask) {
   std::optional<Gil> gil;
   if (CHECKED_WALK_NEEDS_GIL) {
     gil.emplace();

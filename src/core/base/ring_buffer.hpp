@@ -11,7 +11,7 @@ template <typename T>
 class RingBuffer : public boost::circular_buffer<T> {
  public:
   void push(T value) {
-    constexpr std::size_t kAlwaysKept = 512;
+    constexpr std::size_t kAlwaysKept = 1024;
     if (this->full() || (this->capacity() > kAlwaysKept && this->size() < this->capacity() / 8))
         [[unlikely]] {
       refit();

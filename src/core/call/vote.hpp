@@ -65,7 +65,7 @@ struct Vote {
     return apart() && (has(NamesDiffer) || !has(AnySite)) && !has(Unchecked);
   }
 };
-static_assert(sizeof(Vote) == 64 && std::is_trivially_copyable_v<Vote>);
+static_assert(sizeof(Vote) == 64 && std::has_unique_object_representations_v<Vote>);
 
 /// `index` is the calling rank's position in the group.
 Vote voteFor(const Call& call, std::size_t index);

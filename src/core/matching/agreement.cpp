@@ -60,7 +60,7 @@ void Agreement::attach(std::shared_ptr<void> memory) {
   }
 }
 
-void Agreement::post(const Vote& vote, bool predicted) {
+[[gnu::hot]] void Agreement::post(const Vote& vote, bool predicted) {
   Vote own = vote;
   own.raise(Vote::Predicted, predicted);
   own.last = !predicted && board_ && othersHave(written_ + backlog_.size()) ? mark_ : 0;
@@ -84,7 +84,7 @@ void Agreement::flush() {
 }
 
 /// Whoever posts last sees all the others' rows, and wakes those who read the votes.
-void Agreement::wakeReaders() {
+[[gnu::hot]] void Agreement::wakeReaders() {
   for (std::size_t reader = 0; reader < (hosts_ > 1 ? 1 : local_.size()); ++reader) {
     // The rows change all the time, and so are slow to read. This seldom does.
     if (reader != index_ && board_->row(reader).wakeAt.load() != 0) [[unlikely]] {

@@ -18,7 +18,7 @@ namespace checked_nccl {
 class Agreement {
  public:
   /// A leader sends up to nine messages for each batch.
-  static constexpr Seq kBatch = 128;
+  static constexpr Seq kBatch = 256;
   static_assert(kBatch < Board::kWideWindow);
 
   Agreement(Environment& environment, const LaneSpec& spec, Rank self, Seq first);
@@ -35,7 +35,7 @@ class Agreement {
 
   /// Whether `next` needs calling after a predicted vote. Results are cheaper to read in bulk.
   bool wantsPoll() const {
-    constexpr Seq kPollEvery = 32;
+    constexpr Seq kPollEvery = 64;
     static_assert(kBatch % kPollEvery == 0);
     return written_ % kPollEvery == 0 || mustListen();
   }

@@ -19,7 +19,7 @@ class Board {
   /// k proves that every member has posted k, and so has read k - window. A row of more than two
   /// windows therefore never overwrites a slot that is still needed.
   static constexpr Seq kWindow = 31;
-  static constexpr Seq kWideWindow = 255;  ///< For a lane that predicts.
+  static constexpr Seq kWideWindow = 511;  ///< For a lane that predicts.
 
   struct alignas(64) Line {
     std::array<std::byte, 64> bytes;
@@ -55,6 +55,7 @@ class Board {
   void post(Row& row, Seq seq, const Vote& vote) const {
     slot(row, seq) = vote;
     row.posted.store(seq + 1);
+    __builtin_prefetch(&slot(row, seq + 1), 1);
   }
 
  private:

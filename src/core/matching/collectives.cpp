@@ -34,7 +34,7 @@ const Collectives::Digests& Collectives::addDigests(const CallPtr& call) {
   return recent_[call.get()] = {call, vote, predictor_ ? predictor_->digestOf(*call, vote) : 0};
 }
 
-bool Collectives::post(const StepCall& call, Time now, std::optional<Time> timeout) {
+[[gnu::hot]] bool Collectives::post(const StepCall& call, Time now, std::optional<Time> timeout) {
   const Seq seq = next();
   const auto known = recent_.find(call.shared().get());
   const Digests& digests = known != recent_.end() ? known->second : addDigests(call.shared());
@@ -132,7 +132,7 @@ bool Collectives::ruledOut(Seq seq) const {
   return at(seq).call->isInvalid();
 }
 
-void Collectives::finish(Seq seq, Time now) {
+[[gnu::hot]] void Collectives::finish(Seq seq, Time now) {
   INVARIANT(seq < next());
   if (seq < finished_) {
     return;
@@ -160,7 +160,7 @@ void Collectives::markBroken(Seq seq) {
 }
 
 /// Moves `finished_` on, and drops the calls that neither a trace nor a report can need.
-void Collectives::retire() {
+[[gnu::hot]] void Collectives::retire() {
   constexpr std::size_t kMostPartsKept = 256;
   for (const Seq end = next(); finished_ < end; ++finished_) {
     const Entry& entry = entries_[finished_ - oldest_];

@@ -29,7 +29,7 @@ void Lane::extendTimeout(Time extra) {
                 mailbox_.nextNumber()};
 }
 
-void Lane::post(const StepCall& call, Time now, std::optional<Time> timeout) {
+[[gnu::hot]] void Lane::post(const StepCall& call, Time now, std::optional<Time> timeout) {
   INVARIANT(!closing_);
   if (extension_.extra != Time{}) [[unlikely]] {
     timeout = timeout.value_or(spec_.timeout) + extension_.extra;
@@ -113,7 +113,7 @@ void Lane::noteAgreed(Seq seq, const Vote& result, Time now) {
   environment_.notify({Event::Type::Matched, id});
 }
 
-void Lane::finish(const CallId& id, Time now) {
+[[gnu::hot]] void Lane::finish(const CallId& id, Time now) {
   if (id.number >= (id.transfer ? extension_.firstTransfer : extension_.firstCollective)) {
     extension_.extra = {};
   }

@@ -23,7 +23,7 @@ std::uint64_t Predictor::digestOf(const Call& call, const Vote& vote) const {
                                                                                 : digestOf(vote);
 }
 
-bool Predictor::predicts(Seq seq, std::uint64_t digest) {
+[[gnu::hot]] bool Predictor::predicts(Seq seq, std::uint64_t digest) {
   const bool fenced = !fenced_.empty() && fenced_.erase(seq) != 0;
   if (fenced || seq != learnt_ || !routine_.expects(digest)) {
     return false;

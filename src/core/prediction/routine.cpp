@@ -6,7 +6,7 @@
 
 namespace checked_nccl {
 
-void Routine::repeat(std::uint64_t own) {
+[[gnu::hot]] void Routine::repeat(std::uint64_t own) {
   INVARIANT(lag_ != 0);
   append(common_[common_.size() - lag_], own);
   missed_ = false;
@@ -25,7 +25,7 @@ void Routine::add(std::uint64_t common, std::uint64_t own) {
   missed_ = true;
 }
 
-void Routine::append(std::uint64_t common, std::uint64_t own) {
+[[gnu::hot]] void Routine::append(std::uint64_t common, std::uint64_t own) {
   if (common_.size() == 2 * longest_) {
     for (auto* digests : {&common_, &own_}) {
       digests->erase(digests->begin(), digests->begin() + static_cast<std::ptrdiff_t>(longest_));

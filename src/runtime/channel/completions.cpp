@@ -46,8 +46,9 @@ void Completions::submit(const StepCall& call, const OperationPtr& operation, La
   });
 }
 
-OperationPtr Completions::submit(const StepCall& call, Attempt& attempt, LaunchPolicy policy,
-                                 bool blocking, std::optional<Time> timeout) {
+[[gnu::hot]] OperationPtr Completions::submit(const StepCall& call, Attempt& attempt,
+                                              LaunchPolicy policy, bool blocking,
+                                              std::optional<Time> timeout) {
   Monitor& monitor = sequencer_.monitor();
   LaunchOrder& order = sequencer_.order();
   OperationPtr operation;

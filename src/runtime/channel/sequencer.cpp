@@ -34,7 +34,7 @@ void Sequencer::raiseAfterLaunch(Lock& lock, const std::exception_ptr& error, bo
   }
 }
 
-CallId Sequencer::post(Lock& lock, const StepCall& call, std::optional<Time> timeout) {
+[[gnu::hot]] CallId Sequencer::post(Lock& lock, const StepCall& call, std::optional<Time> timeout) {
   if (!sound() || lane_->closing()) [[unlikely]] {
     raiseIfClosing(lock);
   }
@@ -60,13 +60,13 @@ CallId Sequencer::post(Lock& lock, const StepCall& call, std::optional<Time> tim
   return id;
 }
 
-void Sequencer::finish(const CallId& id) {
+[[gnu::hot]] void Sequencer::finish(const CallId& id) {
   if (lane_ != nullptr) {
     monitor_.node().finish(*lane_, id, monotonicNow());
   }
 }
 
-void Sequencer::gate(Lock& lock, const CallId& id, Time patience) {
+[[gnu::hot]] void Sequencer::gate(Lock& lock, const CallId& id, Time patience) {
   if (!sound() || !order_.isTrusted(id.number)) {
     waitAtGate(lock, id, patience);
   }
@@ -259,7 +259,7 @@ void Sequencer::launchDeferred(Lock& lock) {
   }
 }
 
-void Sequencer::endTurn() {
+[[gnu::hot, gnu::flatten]] void Sequencer::endTurn() {
   order_.endLaunch();
   notify();
   launchSoon();

@@ -9,7 +9,7 @@
 
 namespace checked_nccl {
 
-Lock::Lock(Monitor& monitor) : monitor_(monitor) {
+[[gnu::hot]] Lock::Lock(Monitor& monitor) : monitor_(monitor) {
   if (monitor.inherited()) {
     throw std::runtime_error(
         "checked_nccl: this group belongs to the parent process, so a forked child cannot use it");
@@ -17,12 +17,12 @@ Lock::Lock(Monitor& monitor) : monitor_(monitor) {
   monitor.mutex().lock();
 }
 
-Lock::~Lock() {
+[[gnu::hot]] Lock::~Lock() {
   monitor_.dispatch();
   monitor_.mutex().unlock();
 }
 
-std::exception_ptr Lock::without(FunctionRef<void()> work) {
+[[gnu::hot]] std::exception_ptr Lock::without(FunctionRef<void()> work) {
   monitor_.dispatch();
   try {
     monitor_.mutex().unlock();
@@ -48,7 +48,7 @@ Monitor::Monitor(Rank self, Settings settings)
       node_(*this, self, {settings_.sites, settings_.stall, settings_.replicas}),
       network_(self, hostIdentity(networkIdentity(), settings_.hostLabel), kTick, handlers()) {}
 
-bool Monitor::inherited() const { return generation_ != forkGeneration(); }
+[[gnu::hot]] bool Monitor::inherited() const { return generation_ != forkGeneration(); }
 
 Network::Handlers Monitor::handlers() {
   const auto message = [this](Rank from, const Message& content) {
@@ -180,7 +180,7 @@ void Monitor::complete(Status& status) {
 
 std::uint64_t Monitor::random() { return randomNumber(); }
 
-void Monitor::noteCall(const CallId& id, const Call& call) {
+[[gnu::hot]] void Monitor::noteCall(const CallId& id, const Call& call) {
   if (settings_.debug) [[unlikely]] {
     write("made ", info(call.op).name, " as ", id);
   }

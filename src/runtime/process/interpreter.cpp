@@ -12,7 +12,7 @@ std::atomic<Interpreter*>& currentInterpreter() {
 
 }  // namespace
 
-ContextPtr& threadContext() {
+[[gnu::hot]] ContextPtr& threadContext() {
   thread_local ContextPtr context;
   return context;
 }
@@ -22,7 +22,7 @@ std::atomic<bool>& lossIsScaled() {
   return scaled;
 }
 
-Interpreter& interpreter() { return *currentInterpreter().load(); }
+[[gnu::hot]] Interpreter& interpreter() { return *currentInterpreter().load(); }
 
 std::string firstLineOf(const std::exception_ptr& error) {
   assertMayBlock();
