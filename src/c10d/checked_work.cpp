@@ -56,13 +56,62 @@ void InnerOperation::launch(Rank sender, Done done) {
     });
     return;
   }
-  completion_->waiter.run([self = shared_from_this(), work, done = std::move(done)] {
+  if (const std::scoped_lock lock(mutex_); !elsewhere_) {
+    unclaimed_ = std::move(done);
+    return;
+  }
+  waitOnWorker(std::move(done));
+}
+
+bool InnerOperation::wantsWaiter() const {
+  const std::scoped_lock lock(mutex_);
+  return unclaimed_ != nullptr;
+}
+
+/// Returns false if the wait was aborted.
+bool InnerOperation::waitForInner(std::exception_ptr& error) {
+  try {
+    return launched()->wait(innerTimeout_);
+  } catch (const std::exception&) {
+    error = std::current_exception();
+    return true;
+  }
+}
+
+void InnerOperation::waitHere() {
+  std::unique_lock lock(mutex_);
+  Done done = std::exchange(unclaimed_, nullptr);
+  if (!done) {
+    return;
+  }
+  waitingHere_ = true;
+  lock.unlock();
+  std::exception_ptr error;
+  const bool ended = waitForInner(error);
+  lock.lock();
+  waitingHere_ = false;
+  lock.unlock();
+  ended ? done(error) : waitOnWorker(std::move(done));
+}
+
+void InnerOperation::waitElsewhere() {
+  const std::scoped_lock lock(mutex_);
+  if (std::exchange(elsewhere_, true)) {
+    return;
+  }
+  if (waitingHere_) {
+    work_->abort();
+  } else if (unclaimed_) {
+    waitOnWorker(std::exchange(unclaimed_, nullptr));
+  }
+}
+
+void InnerOperation::waitOnWorker(Done done) {
+  completion_->waiter.run([self = shared_from_this(), done = std::move(done)] {
     std::exception_ptr error;
-    try {
+    {
       const at::ThreadLocalStateGuard guard(self->threadState_);  // Gloo copies inside `wait`.
-      work->wait(self->innerTimeout_);
-    } catch (const std::exception&) {
-      error = std::current_exception();
+      self->waitForInner(error);
     }
     // Not on the strand: a callback may wait for the next operation on it.
     if (self->future().empty() && self->resultFuture().empty()) {
@@ -141,6 +190,7 @@ bool InnerOperation::liesInSomeFuture(std::uintptr_t address) const {
 }
 
 c10::intrusive_ptr<Future> InnerOperation::takeFuture(OpenFutures& count) {
+  waitElsewhere();
   std::unique_lock lock(mutex_);
   if (future_) {
     return future_;
@@ -188,6 +238,7 @@ bool CheckedWork::isCompleted() {
   if (ended && operation_->report()) {
     interpreter().unlocked([&] { channel_->cpu().wait(*operation_); });
   } else if (!ended) {
+    operation_->waitElsewhere();
     channel_->indirectWaits().notePoll(*operation_);
   }
   return ended;

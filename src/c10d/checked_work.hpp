@@ -27,16 +27,23 @@ class InnerOperation final : public Operation, public std::enable_shared_from_th
  public:
   using Launcher = std::function<WorkPtr(Rank)>;
 
+  /// With `waitCanMove`, aborting the inner Work ends only the wait for it, which may be made
+  /// again.
   InnerOperation(Launcher launcher, std::shared_ptr<Completion> completion, Tensors outputs,
-                 HeldTensors held, bool unchecked, std::unique_ptr<ValueProbe> probe)
+                 HeldTensors held, bool unchecked, std::unique_ptr<ValueProbe> probe,
+                 bool waitCanMove)
       : launcher_(std::move(launcher)),
         completion_(std::move(completion)),
         outputs_(std::move(outputs)),
         held_(std::move(held)),
         unchecked_(unchecked),
-        probe_(std::move(probe)) {}
+        probe_(std::move(probe)),
+        elsewhere_(!waitCanMove) {}
 
   void launch(Rank sender, Done done) override;
+  bool wantsWaiter() const override;
+  void waitHere() override;
+  void waitElsewhere() override;
   bool settle(const std::exception_ptr& error, bool mayBlock) override;
   std::span<const std::byte> future() const override;
   std::span<const std::byte> resultFuture() const override;
@@ -57,6 +64,8 @@ class InnerOperation final : public Operation, public std::enable_shared_from_th
   c10::IValue value() const;
 
  private:
+  void waitOnWorker(Done done);
+  bool waitForInner(std::exception_ptr& error);
   void complete(c10::ivalue::Future& future, const std::exception_ptr& error) const;
   bool completeFutures(const std::exception_ptr& error, bool mayBlock);
 
@@ -74,6 +83,9 @@ class InnerOperation final : public Operation, public std::enable_shared_from_th
 
   mutable std::mutex mutex_;  ///< Guards the rest.
   WorkPtr work_;
+  Done unclaimed_;  ///< For whichever thread is to wait for `work_`.
+  bool elsewhere_;  ///< That is a worker.
+  bool waitingHere_ = false;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
   c10::intrusive_ptr<c10::ivalue::Future> result_;
   std::shared_ptr<void> counted_;              ///< Among the job's open futures.

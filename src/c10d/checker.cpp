@@ -124,10 +124,13 @@ class Checker::CpuAttempt final : public Attempt {
       }
     }
     const bool sends = operands_.op == Op::Send;
-    operation_ =
-        std::make_shared<InnerOperation>(std::move(launcher), checker_.completionFor(call_),
-                                         (sends ? operands_.inputs : operands_.outputs).vec(),
-                                         std::move(held), call_.marks.unchecked, std::move(probe_));
+    constexpr std::uint64_t kSmallMessage = 1 << 20;
+    const bool waitCanMove = operands_.transfer() && call_.bytes <= kSmallMessage && !probe_ &&
+                             checker_.traits_.dialect == Dialect::Gloo;
+    operation_ = std::make_shared<InnerOperation>(
+        std::move(launcher), checker_.completionFor(call_),
+        (sends ? operands_.inputs : operands_.outputs).vec(), std::move(held),
+        call_.marks.unchecked, std::move(probe_), waitCanMove);
     return operation_;
   }
 

@@ -113,8 +113,15 @@ bool Completions::wait(Operation& operation, std::optional<Time> limit) {
       limit.reset();
     }
     const boost::scope::defer_guard note([&] { givenUp_ = operation.ended() ? givenUp_ : id; });
-    sequencer_.await(lock, id, limit.value_or(kForever), true,
-                     [&] { return operation.ended() || operation.waitAborted(); });
+    const auto over = [&] { return operation.ended() || operation.waitAborted(); };
+    if (limit) {
+      operation.waitElsewhere();
+    }
+    while (sequencer_.await(lock, id, limit.value_or(kForever), true, [&] {
+      return over() || operation.wantsWaiter();
+    }) && !over()) {
+      lock.without([&] { operation.waitHere(); });
+    }
     if (!operation.ended()) {
       return false;
     }
@@ -131,6 +138,7 @@ bool Completions::wait(Operation& operation, std::optional<Time> limit) {
 void Completions::abortWait(Operation& operation) {
   sequencer_.monitor().run([&](Lock&) {
     operation.abortWait();
+    operation.waitElsewhere();
     sequencer_.notify();
   });
 }
@@ -191,6 +199,9 @@ void Completions::launch(Lock& lock, const CallId& id) {
 
 void Completions::start(Lock& lock, OperationPtr operation, Rank sender) {
   ++inBackend_;
+  if (operation->callId().transfer) {
+    sinceTick_.push_back(operation->callId());
+  }
   if (!operation->ended()) {
     operation->advance(Stage::Launched);
   }
@@ -279,6 +290,7 @@ void Completions::handle(const Event& event) {
 void Completions::fail(const CallId& id, const ReportPtr& report) {
   Operation& operation = *open_.at(id).operation;
   sequencer_.order().remove(id);
+  operation.waitElsewhere();
   const bool unsent = id.transfer && sequencer_.lane() != nullptr && !sequencer_.lane()->closing();
   operation.fail(
       report, report                     ? interpreter().error(report)
@@ -299,8 +311,14 @@ void Completions::settleLater(OperationPtr operation) {
   }
 }
 
-/// One worker serves a burst. If a callback blocks it, each tick adds another.
 void Completions::tick() {
+  for (const CallId& id : sinceTick_) {
+    if (const auto found = open_.find(id); found != open_.end()) {
+      found->second.operation->waitElsewhere();
+    }
+  }
+  sinceTick_.clear();
+  // One worker serves a burst. If a callback blocks it, each tick adds another.
   if (!unsettled_.empty()) {
     addSettler();
   }

@@ -76,6 +76,7 @@ class Completions {
   std::map<CallId, Open> open_;     ///< Operations in the stages before Settling.
   std::set<std::int64_t> callers_;  ///< The threads that made them, and perhaps a few more.
   std::optional<CallId> givenUp_;
+  std::vector<CallId> sinceTick_;       ///< The transfers that have been launched.
   std::deque<OperationPtr> unsettled_;  ///< Operations whose callbacks wait for a worker.
   std::size_t settling_ = 0;            ///< Those, and the ones whose callbacks are running.
   std::size_t settlers_ = 0;            ///< Workers that serve `unsettled_`.

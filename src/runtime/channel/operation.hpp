@@ -39,6 +39,14 @@ class Operation {
   /// message it was matched with.
   virtual void launch(Rank sender, Done done) = 0;
 
+  /// Gloo tells of a message's end only a thread that waits for it. That is left to the program's
+  /// own at first, which saves waking two threads. Says whether one is wanted now.
+  virtual bool wantsWaiter() const { return false; }
+  virtual void waitHere() {}
+
+  /// Gives that wait to a worker, also if a thread is in it. Must not block.
+  virtual void waitElsewhere() {}
+
   /// Passes the outcome to the program, and so may run its callbacks. Unless `mayBlock`, it does
   /// nothing and returns false where there could be any.
   virtual bool settle(const std::exception_ptr& error, bool mayBlock) = 0;
