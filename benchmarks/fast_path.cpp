@@ -51,6 +51,14 @@ void allReduce(benchmark::State& state, LaunchPolicy policy, bool asNccl) {
 BENCHMARK_CAPTURE(allReduce, cpu_defer, LaunchPolicy::Defer, false)->Arg(1)->Arg(2)->UseRealTime();
 BENCHMARK_CAPTURE(allReduce, cpu_gate, LaunchPolicy::Gate, false)->Arg(1)->Arg(2)->UseRealTime();
 BENCHMARK_CAPTURE(allReduce, cpu_watch, LaunchPolicy::Watch, false)->Arg(1)->Arg(2)->UseRealTime();
+BENCHMARK_CAPTURE(allReduce, cpu_predict, LaunchPolicy::Predict, false)
+    ->Arg(1)
+    ->Arg(2)
+    ->UseRealTime();
+BENCHMARK_CAPTURE(allReduce, gpu_predict, LaunchPolicy::Predict, true)
+    ->Arg(1)
+    ->Arg(2)
+    ->UseRealTime();
 BENCHMARK_CAPTURE(allReduce, gpu_gate, LaunchPolicy::Gate, true)->Arg(1)->Arg(2)->UseRealTime();
 BENCHMARK_CAPTURE(allReduce, gpu_watch, LaunchPolicy::Watch, true)->Arg(1)->Arg(2)->UseRealTime();
 

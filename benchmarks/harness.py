@@ -84,12 +84,13 @@ def group(backend: str) -> Any:
     return dist.new_group(backend=backend)
 
 
-def _batch(action: Action, calls: int, finish: Action, depth: int) -> float:
+def _batch(action: Action, calls: int, prepare: Action, finish: Action, depth: int) -> float:
     if depth > 0:
-        return _batch(action, calls, finish, depth - 1)
+        return _batch(action, calls, prepare, finish, depth - 1)
     dist.barrier()
     action()  # The ranks leave a barrier at different times.
     finish()
+    prepare()
     start = time.perf_counter()
     for _ in range(calls):
         action()
@@ -104,14 +105,21 @@ class Race:
     """Times contenders in turns, in a shuffled order, so that all see the same machine."""
 
     def __init__(
-        self, contenders: dict[str, Action], calls: int, rounds: int, finish: Action = lambda: None
+        self,
+        contenders: dict[str, Action],
+        calls: int,
+        rounds: int,
+        finish: Action = lambda: None,
+        prepare: Action = lambda: None,
+        depth: int = 0,
     ) -> None:
+        """A turn's time includes `finish`, and leaves out `prepare`."""
         self.times: dict[str, list[float]] = {name: [] for name in contenders}
         order = random.Random(0)
         for turn in range(-1, rounds):
             for name in order.sample(list(contenders), len(contenders)):
                 # With the harness's own, a call has at least 30 Python frames above it.
-                seconds = _batch(contenders[name], calls, finish, depth=22)
+                seconds = _batch(contenders[name], calls, prepare, finish, 22 + depth)
                 self.times[name] += [seconds] * (turn >= 0)
 
     def median(self, name: str) -> float:

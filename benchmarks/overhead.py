@@ -59,8 +59,8 @@ def all_reduce(size: int, device: str = "cpu") -> Callable[[Any], Action]:
     )
 
 
-def replicated(model: nn.Module, ranks: Any, _: str) -> nn.Module:
-    return DistributedDataParallel(model, process_group=ranks, bucket_cap_mb=1)
+def replicated(model: nn.Module, ranks: Any, _: str, bucket_mib: Any = 1) -> nn.Module:
+    return DistributedDataParallel(model, process_group=ranks, bucket_cap_mb=bucket_mib)
 
 
 def sharded(model: nn.Module, ranks: Any, device: str) -> nn.Module:
@@ -131,7 +131,7 @@ def race_row(
 
 def do_nothing(plan: Plan) -> Iterator[str]:
     yield RACE_HEADER
-    for policy in ("defer", "gate", "watch"):
+    for policy in ("defer", "watch"):
         row = functools.partial(race_row, f"do-nothing, `{policy}`", all_reduce(16), plan, "fake")
         yield on_ranks(functools.partial(row, 1000, 201), CHECKED_NCCL_LAUNCH=policy)
 

@@ -11,6 +11,7 @@ MODES = {
     "two-hosts": {"hosts": 2},
     "builtin": {"builtin": True},
     "builtin-gate": {"builtin": True, "CHECKED_NCCL_LAUNCH": "gate"},
+    "predict": {"hosts": 2, "CHECKED_NCCL_LAUNCH": "predict"},
     "values": {"CHECKED_NCCL_VALUES": "1"},
 }
 
@@ -31,8 +32,11 @@ def combinations():
             "causes": ["two-hosts"],
             "silent": ["two-hosts"],
             "fidelity": ["two-hosts", "builtin"],
+            "pace": ["two-hosts", "builtin"],
         }.get(case["stage"], ["named", "two-hosts", "builtin-gate"])
-        if "kind" not in case and case["stage"] not in ("values", "fidelity"):
+        if case["stage"] in ("core", "training"):
+            modes.append("predict")
+        if "kind" not in case and case["stage"] not in ("values", "fidelity", "pace"):
             modes.append("values")
         for mode in modes:
             marks = [] if mode == "named" else [pytest.mark.full_only]

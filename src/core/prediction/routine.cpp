@@ -1,6 +1,7 @@
 #include "core/prediction/routine.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/base/check.hpp"
 
@@ -37,13 +38,16 @@ void Routine::add(std::uint64_t common, std::uint64_t own) {
 }
 
 /// Takes the lag at which most of the latest calls repeat, by the Z algorithm on the reversed
-/// history. Of equals it takes the nearest. If that has just failed it takes the furthest, or it
-/// would expect the end of a run of equal calls at each call of the next run.
+/// history.
+///
+/// A lag whose whole length has repeated goes first. Or after an evaluation, each step would look
+/// most like the last one before it. Of equals it takes the nearest, unless that has just failed:
+/// or each call of a run of equal ones would look like the last of the run before.
 void Routine::realign() {
   const std::size_t size = common_.size();
   const auto back = [&](std::size_t steps) { return common_[size - 1 - steps]; };
   std::vector<std::size_t> repeated(size);
-  std::size_t most = 1;
+  std::pair<bool, std::size_t> best{false, 1};
   lag_ = 0;
   for (std::size_t lag = 1, from = 0, to = 0; lag < size; ++lag) {
     std::size_t length = lag < to ? std::min(to - lag, repeated[lag - from]) : 0;
@@ -55,8 +59,9 @@ void Routine::realign() {
       from = lag;
       to = lag + length;
     }
-    if (length > most || (length == most && (missed_ || lag_ == 0))) {
-      most = length;
+    const std::pair merit(length >= lag, length);
+    if (merit > best || (merit == best && (missed_ || lag_ == 0))) {
+      best = merit;
       lag_ = lag;
     }
   }

@@ -75,7 +75,7 @@ TEST(Prediction, NoRankSendsATenthOfAMessageForEachCall) {
 
 TEST(Prediction, AMismatchIsReportedWithinASecondHoweverFarTheOthersAreAhead) {
   for (const Rank size : {2, 128}) {
-    Scenario scenario = steadyJob(size, 600, size / 2);
+    Scenario scenario = steadyJob(size, 700, size / 2);
     std::vector<Step>& program = scenario.programs.back();
     program[100] = onGpu(0, makeCall(Op::AllReduce, {9}));
     program.insert(program.begin() + 100, sleeping(3s));

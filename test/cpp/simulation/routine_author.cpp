@@ -31,8 +31,8 @@ RoutineAuthor::RoutineAuthor(std::uint64_t seed) : random_(seed) {
 
   std::vector<Item> routine(1 + below(4));
   std::ranges::generate(routine, [&] { return anyItem(); });
-  const bool fillsBatches = below(100) == 0;
-  const std::size_t length = routine.size() * (fillsBatches ? 150 + below(150) : 2 + below(5));
+  const bool fillsBatches = below(200) == 0;
+  const std::size_t length = routine.size() * (fillsBatches ? 300 + below(300) : 2 + below(5));
   const std::size_t departure = below(3) == 0 ? length : length - 1 - below(routine.size());
   const std::size_t death = below(5) == 0 ? below(length) : length;
   for (std::size_t place = 0; place < length; ++place) {
@@ -47,7 +47,7 @@ RoutineAuthor::RoutineAuthor(std::uint64_t seed) : random_(seed) {
       writeDeparture(item);
       continue;
     }
-    switch (below(fillsBatches ? 600 : 40)) {
+    switch (below(fillsBatches ? 1000 : 40)) {
       case 0:
         delay(anyRank());
         [[fallthrough]];

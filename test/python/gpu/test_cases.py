@@ -11,6 +11,7 @@ LEFT_OUT = {
     "coalesced_collectives": "NCCL has no all_gather_coalesced of this form",
     "dataloader_forked_workers": "a DataLoader needs the CPU as the default device",
     "every_collective": "NCCL has no bitwise reductions",
+    "gated_groups_in_either_order": BLOCKS,
     "legal_layout_differences": "NCCL refuses its views",
     "point_to_point": "NCCL has no recv from any source",
     "threads_on_separate_groups": "its threads make CPU tensors",

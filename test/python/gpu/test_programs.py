@@ -50,11 +50,15 @@ def harm_in(job):
     return "fails" if any(job.codes) else "none"
 
 
+def skip_if_unfit(expected, gpus):
+    if expected.skip or gpus.count < expected.gpus:
+        pytest.skip(expected.skip or f"it needs {expected.gpus} GPUs")
+
+
 @pytest.mark.parametrize("function", PROGRAMS)
 def test_program(on_gpu, gpus, function):
     expected = function.expected
-    if expected.skip or gpus.count < expected.gpus:
-        pytest.skip(expected.skip or f"it needs {expected.gpus} GPUs")
+    skip_if_unfit(expected, gpus)
 
     def start(mode):
         script = Path(inspect.getfile(function))
@@ -74,3 +78,14 @@ def test_program(on_gpu, gpus, function):
         time.sleep(HANG_S if harm_in(control) == "hangs" else 0)
         control.until(lambda: harm_in(control) in harms or harm_in(control) == "none", 20)
         assert harm_in(control) in harms, str(control)
+
+
+@pytest.mark.parametrize("function", [each for each in PROGRAMS if each.id.startswith("faulty.")])
+def test_faulty_program_under_predict(on_gpu, gpus, function):
+    expected = function.expected
+    skip_if_unfit(expected, gpus)
+    if turn_of(function.__name__):
+        pytest.skip("its turn is on the other NCCL backend")
+    env = expected.env | {"PROGRAM": function.__name__, "WARM_ROUNDS": "4"}
+    job = on_gpu("builtin", Path(inspect.getfile(function)), expected.ranks, hosts=2, **env)
+    assert_checked(job, function)

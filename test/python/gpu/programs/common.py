@@ -86,7 +86,8 @@ def full(value, size=4, **options):
 
 def warm(*groups):
     """Gets the first collective, which blocks its thread, out of the way."""
-    for group in groups or [None]:
+    # With more rounds than one, the program's own all_reduce is then predicted.
+    for group in (groups or (None,)) * int(os.getenv("WARM_ROUNDS", "1")):
         dist.all_reduce(full(1), group=group)
     # Loading a kernel waits for the GPU, so its first use behind a stuck call would block.
     full(1).sum().item()
