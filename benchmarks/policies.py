@@ -82,7 +82,7 @@ ON_GPU = [Workload(f"{CALLS} CUDA all_reduces of seven shapes", all_reduces(7), 
 
 
 def detailed(backend: str) -> Any:
-    """DETAIL wraps only torch's real backends by itself."""
+    """By itself, DETAIL wraps only torch's real backends. It needs them to count their calls."""
 
     def wrap(store: dist.Store, rank: int, size: int, timeout: Any) -> Any:
         return dist.distributed_c10d._create_process_group_wrapper(
@@ -92,6 +92,7 @@ def detailed(backend: str) -> Any:
     if backend != "fake":
         return in_detail(lambda: group(backend))
     inner = group(backend)._get_backend(torch.device("cpu"))
+    type(inner)._get_sequence_number_for_group = lambda _: 0
     dist.Backend.register_backend("detailed", wrap, devices=["cpu"])
     return group("detailed")
 
@@ -131,7 +132,9 @@ def row(workload: Workload, plan: Plan) -> str:
     ]
     cells = [duration(statistics.median(plain for plain, _, _ in results))]
     cells += [ratio for _, ratio, _ in results]
-    cells += [on_ranks(lambda: race(workload, plan, True))[1] if workload.in_detail else ""]
+    # A do-nothing backend that is C++, as on torch 2.11, cannot be taught to count.
+    detail = workload.in_detail and (plan.device == "cuda" or hasattr(dist, "BackendBase"))
+    cells += [on_ranks(lambda: race(workload, plan, True))[1] if detail else ""]
     share = min(share for _, _, share in results[2:])
     return f"| {workload.title} | {' | '.join(cells)} | {share:.1%} |"
 

@@ -206,17 +206,17 @@ void bindChannel(py::module_& module) {
       .def("set_pass",
            [](const Channel& channel, const py::str& model, const std::string& phase,
               std::uint64_t step) { setDdpPass(channel.group(), text(model), phase, step); })
-      .def("set_model",
-           [](const Channel& channel, const py::str& name, std::array<std::uint64_t, 4> counts,
-              bool armed, bool inNoSync, bool evaluating, const py::list& unused,
-              const py::list& twice) {
-             const auto [forwards, unsynced, steps, dropped] = counts;
-             ModelState model{text(name), channel.group(), forwards,    unsynced,
-                              steps,      dropped,         armed,       inNoSync,
-                              evaluating, texts(unused),   texts(twice)};
-             const py::gil_scoped_release released;
-             channel.job()->setModel(std::move(model));
-           })
+      .def(
+          "set_model",
+          [](Channel& channel, const py::str& name, std::array<std::uint64_t, 4> counts, bool armed,
+             bool inNoSync, bool evaluating, const py::list& unused, const py::list& twice) {
+            const auto [forwards, unsynced, steps, dropped] = counts;
+            ModelState model{text(name), channel.group(), forwards,    unsynced,
+                             steps,      dropped,         armed,       inNoSync,
+                             evaluating, texts(unused),   texts(twice)};
+            const py::gil_scoped_release released;
+            channel.setModel(std::move(model));
+          })
       .def("drop_model",
            [](const Channel& channel, const py::str& name) {
              const std::string model = text(name);

@@ -110,6 +110,13 @@ class Call:
     agreed_ns: int | None = None
     ended_ns: int | None = None
     thread: str = ""
+    predicted: bool = False
+
+    @property
+    def passed(self) -> bool:
+        """Whether it is known to fit the other ranks' calls, or has run as predicted."""
+        ran = self.vote == "open" and self.predicted and self.ended_ns is not None
+        return ran or self.vote in ("agreed", "apart")
 
 
 @dataclass

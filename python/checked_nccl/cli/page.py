@@ -46,7 +46,12 @@ def _classes(**flags: object) -> str:
 
 
 def _facts(call: Call, rank: int) -> str:
-    facts = [f"On rank {rank}: {_VOTES.get(call.vote, call.vote)}"]
+    vote = (
+        "ran as predicted"
+        if call.passed and call.vote == "open"
+        else _VOTES.get(call.vote, call.vote)
+    )
+    facts = [f"On rank {rank}: {vote}"]
     if call.bytes is not None:
         facts.append(counted(call.bytes, "byte"))
     if call.made_ns is not None:

@@ -43,7 +43,7 @@ def _events(trace: Trace, pid: int, tids: Iterator[int], origin_ns: int) -> Iter
                 tid = next(tids)
                 yield _name("thread", f"{group.name} ({group.device})", pid=pid, tid=tid)
             busy_until[tid] = end
-            name = call.op if call.vote in ("agreed", "apart") else f"{call.op} ({call.vote})"
+            name = call.op if call.passed else f"{call.op} ({call.vote})"
             yield span(name, start, end, tid) | {"args": _arguments(call)}
             waited = end if waiting else min(call.agreed_ns or end, end)
             if waited > start:

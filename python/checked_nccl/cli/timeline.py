@@ -8,7 +8,6 @@ from typing import NamedTuple
 from checked_nccl._reports.saved import Call, Group, Report, Row, Saved, Stack, Trace, own_frame
 from checked_nccl._reports.wording import rank_list
 
-_PASSED = ("agreed", "apart")
 _STEPS_AFTER = 3
 """Asynchronous calls can follow the one that failed."""
 
@@ -102,7 +101,7 @@ def _fold(
 def _trouble(calls: list[Call], *, everyone: bool, failed: bool) -> str:
     """A vote is the whole group's, so one rank that saw it pass speaks for all."""
     votes = {call.vote for call in calls}
-    if not votes.isdisjoint(_PASSED):
+    if any(call.passed for call in calls) and "refused" not in votes:
         return "different lines" if "apart" in votes else ""
     if len({call.fingerprint for call in calls}) > 1:
         return "the calls differ"
@@ -180,7 +179,7 @@ def _collectives(record: _Record, last: int) -> Timeline | None:
     newest = {rank: max(calls, default=-1) for rank, calls in by_rank.items()}
     for seq in seqs:
         # Calls that passed the vote are the same call, whatever a rank's own share of it.
-        passed = any(call.vote in _PASSED for call in by_seq[seq])
+        passed = any(call.passed for call in by_seq[seq])
         column: dict[int, Hashable] = {}
         for rank in record.ranks:
             if made := by_rank.get(rank, {}).get(seq):

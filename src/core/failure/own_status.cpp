@@ -102,9 +102,7 @@ StatusPtr OwnStatus::answer(const Query& query) {
   if (query.threads) {
     status.sample = environment_.sampleThreads();
   }
-  for (const auto& [name, model] : models_.all()) {
-    status.models.push_back(model);
-  }
+  status.models = models_.at(query.about);
   environment_.complete(status);
   std::ranges::stable_sort(status.queue, {}, &Wait::launch);
   for (LaneStatus& lane : status.lanes) {

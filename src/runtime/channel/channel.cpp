@@ -58,6 +58,13 @@ bool Channel::allChoseGpu() {
   return sequencer_.lane() != nullptr && sequencer_.lane()->allChoseGpu();
 }
 
+void Channel::setModel(ModelState model) {
+  if (!monitor().inherited()) {
+    monitor().run(
+        [&](Lock&) { monitor().node().own().models().set(std::move(model), sequencer_.lane()); });
+  }
+}
+
 bool Channel::hasFailed() {
   return monitor().run([&](Lock&) { return sequencer_.failure() != nullptr; });
 }

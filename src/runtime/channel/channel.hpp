@@ -41,6 +41,10 @@ class Channel final : public LaneListener {
 
   /// See `Lane::allChoseGpu`.
   bool allChoseGpu();
+
+  /// For a DDP model whose calls go through this channel.
+  void setModel(ModelState model);
+
   bool hasFailed();
   void raiseIfFailed();
 

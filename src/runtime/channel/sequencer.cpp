@@ -153,7 +153,10 @@ bool Sequencer::mayGiveWay(Lock& lock, const CallId& id, bool atOnce) {
     const std::optional<bool> leave = lane_->clearance().decision(id.number);
     return leave && (!*leave || order_.followsAllowed(id.number));
   };
-  while (!await(lock, id, kGatePatience, false, answered) && predicts) {
+  // Monitors answer whatever their programs do, so this wait can be no part of a deadlock. Before a
+  // lane's first agreement it can, since a member may not have made the group.
+  for (Time limit = kGatePatience; !await(lock, id, limit, false, answered) && predicts;) {
+    limit = lane_->collectives().agreed() > 1 ? kGatePatience : kForever;
   }
   return isDecided(id) || (lane_->clearance().decision(id.number) != false &&
                            !lane_->collectives().ruledOut(id.number));

@@ -110,12 +110,6 @@ std::string Job::stats() {
   return monitor_.run([&](Lock&) { return renderStats(rank_, monitor_.node().lanes().traces()); });
 }
 
-void Job::setModel(ModelState model) {
-  if (!inherited()) {
-    monitor_.run([&](Lock&) { monitor_.node().own().models().set(std::move(model)); });
-  }
-}
-
 void Job::dropModel(const std::string& name) {
   if (!inherited()) {
     monitor_.run([&](Lock&) { monitor_.node().own().models().drop(name); });

@@ -67,7 +67,6 @@ class Job final : public std::enable_shared_from_this<Job> {
   OpenFutures& futures() { return monitor_.futures(); }
   Network::Footprint footprint() { return monitor_.network().footprint(); }
 
-  void setModel(ModelState model);
   void dropModel(const std::string& name);
 
  private:

@@ -126,3 +126,32 @@ def test_a_peer_that_needs_this_rank_to_go_on_costs_a_few_waits_and_one_notice(
     """
     job = on_gpu("named", source, hosts=hosts, CHECKED_NCCL_VALUES=values).wait().assert_clean()
     assert "".join(job.outputs).count("no longer waits") == 1, str(job)
+
+
+def test_a_report_counts_passes_up_to_the_faulty_call_however_far_a_rank_has_run_on(on_gpu):
+    source = """
+        from gpu.programs.common import announce, await_event
+
+        rank, _ = start()
+        model = DDP(nn.Linear(4, 4))
+        for step in range(10 if rank else 15):
+            model(torch.ones(2, 4)).sum().backward()  # blame
+        announce("trained")
+        await_event("trained", 0)
+        dist.all_reduce(torch.ones(1))  # blame
+        wrong_result_used()
+    """
+    job = on_gpu("named", source, hosts=2).wait()
+    job.report("mismatch", mentions=["step 11", "10 on rank 1, 11 on rank 0"], told=[0, 1])
+
+
+def test_a_call_on_a_group_that_a_waiting_peer_has_yet_to_make_is_a_deadlock(on_gpu):
+    source = """
+        rank, _ = start()
+        if rank == 0:
+            dist.all_reduce(torch.ones(1), group=dist.new_group(backend="nccl"))  # blame
+        dist.barrier()  # blame
+        wrong_result_used()
+    """
+    job = on_gpu("builtin", source, hosts=2).wait()
+    job.report("deadlock|mismatch", told=[0, 1])

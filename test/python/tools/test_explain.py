@@ -96,6 +96,20 @@ def test_a_real_rank_that_was_killed(run):
     )
 
 
+def test_calls_that_ran_as_predicted_are_no_divergence_though_their_votes_were_lost(run):
+    source = """
+        rank, world = start()
+        for step in range(20):
+            dist.all_reduce(torch.ones(1))
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.all_reduce(torch.ones(1))
+    """
+    job = run(source, hosts=2, CHECKED_NCCL_LAUNCH="predict")
+    output = explain(job.folder / "reports")
+    assert_shows(output, r"^  call 20 ", r"^> call 21 +all_reduce.* \(no trace\)$")
+
+
 def test_real_messages_that_wait_for_each_other(run):
     job = run("""
         rank, world = start()
