@@ -300,9 +300,10 @@ void Node::receive(Rank from, const Message& message, Time now) {
 void Node::receiveOffer(Rank from, const Offer& offer, Time now) {
   peers_.noteInterested(from);
   Lane* lane = addressee(offer.lane, from, offer);
-  if (lane == nullptr) {
-    Mailbox::noteHeld(environment_, from, offer);
-  } else if (!lane->failed()) {
+  if (lane == nullptr || lane->failed()) {
+    const bool stop = lane != nullptr || lanes_.leftStrayRecv(offer.lane);
+    Mailbox::answerUnmet(environment_, from, offer, stop);
+  } else {
     own_.noteActivity();
     if (const auto mismatch = lane->mailbox().receive(from, offer, now)) {
       reportMismatch(*lane, *mismatch, now);

@@ -135,7 +135,7 @@ void Lane::finishTransfer(Seq number, Time now) {
 
 void Lane::markBroken(const CallId& id, Time now, const std::string& refusal) {
   if (id.transfer) {
-    mailbox_.markBroken(id.number, now);
+    mailbox_.markBroken(id.number, now, !refusal.empty());
     return;
   }
   collectives_.markBroken(id.number);

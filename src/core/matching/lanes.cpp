@@ -12,9 +12,9 @@ Lane& Lanes::open(Environment& environment, const LaneSpec& spec, Rank self, Sit
 
 void Lanes::close(Id id) {
   constexpr std::size_t kMostKept = 16;
-  const auto entry = open_.extract(id);
+  auto entry = open_.extract(id);
   INVARIANT(!entry.empty());
-  const Lane& lane = entry.mapped();
+  Lane& lane = entry.mapped();
   LaneStatus& status =
       recentlyClosed_.emplace_back(lane.status(CallId{id, lane.collectives().next()}, true));
   status.stage = LaneStatus::Stage::Closed;
@@ -22,6 +22,9 @@ void Lanes::close(Id id) {
   status.finishedBy.clear();
   status.unfinishedBy.clear();
   closed_.insert(id);
+  if (lane.mailbox().hasStrayRecv() || !lane.mailbox().underWay().empty()) {
+    withStrayRecv_.insert(id);
+  }
   if (!lane.spec().device.empty()) {
     closedTraces_.push_back(lane.trace());
   }

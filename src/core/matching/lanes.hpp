@@ -30,6 +30,7 @@ class Lanes {
              ReplicaPolicy replicas);
   void close(Id id);
   bool wasClosed(Id id) const { return closed_.contains(id); }
+  bool leftStrayRecv(Id id) const { return withStrayRecv_.contains(id); }
   const std::deque<LaneStatus>& recentlyClosed() const { return recentlyClosed_; }
 
   /// Where to keep things for a lane that is not open. Null if it has been closed.
@@ -49,6 +50,7 @@ class Lanes {
  private:
   std::map<Id, Lane> open_;
   std::unordered_set<Id> closed_;
+  std::unordered_set<Id> withStrayRecv_;  ///< Among those.
   std::deque<LaneStatus> recentlyClosed_;
   std::deque<LaneTrace> closedTraces_;
   std::unordered_map<Id, Early> early_;

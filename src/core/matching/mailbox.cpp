@@ -41,9 +41,10 @@ std::optional<TransferMismatch> Mailbox::post(CallPtr call, Time now, Time exten
   return std::nullopt;
 }
 
-void Mailbox::noteHeld(Environment& environment, Rank sender, const Offer& offer) {
+void Mailbox::answerUnmet(Environment& environment, Rank sender, const Offer& offer, bool stop) {
   if (offer.call->onGpu) {
-    environment.send(sender, Accept{offer.lane, offer.number, Accept::Answer::Held});
+    environment.send(sender, Accept{offer.lane, offer.number,
+                                    stop ? Accept::Answer::Stop : Accept::Answer::Held});
   }
 }
 
@@ -70,7 +71,7 @@ std::optional<TransferMismatch> Mailbox::receive(Rank from, const Offer& offer, 
     return match(open, *recv, now);
   }
   unpaired_.addOffer(std::move(open));
-  noteHeld(environment_, from, offer);
+  answerUnmet(environment_, from, offer, strayRecv_);
   return std::nullopt;
 }
 
@@ -78,9 +79,9 @@ std::optional<TransferMismatch> Mailbox::match(const OpenTransfer& offer, Seq re
                                                Time now) {
   Transfer& recv = transfers_.at(recvNumber);
   if (transferDifference(*offer.call, *recv.call) != Field::None) {
-    recv.misfit = true;
+    recv.stopped = true;
     if (offer.call->onGpu) {
-      environment_.send(offer.from, Accept{lane_, offer.number, Accept::Answer::Misfit});
+      environment_.send(offer.from, Accept{lane_, offer.number, Accept::Answer::Stop});
     }
     return TransferMismatch{offer.from, offer.call, recvNumber, recv.call};
   }
@@ -108,8 +109,8 @@ void Mailbox::receive(Rank from, const Accept& accept, Time now) {
   if (found == transfers_.end() || found->second.peer != from || found->second.matched) {
     return;
   }
-  if (accept.answer == Accept::Answer::Misfit) {
-    found->second.misfit = true;
+  if (accept.answer == Accept::Answer::Stop) {
+    found->second.stopped = true;
   } else if (accept.answer == Accept::Answer::Held) {
     noteAnnounced(accept.number, from);
   } else {
@@ -130,7 +131,8 @@ void Mailbox::finish(Seq number) {
   } else {
     underWay_.erase(number);
     unpaired_.dropRecv(call, number);
-    if (predicts_ && call.op == Op::Recv && call.onGpu) {
+    if (call.op == Op::Recv && call.onGpu) {
+      strayRecv_ = strayRecv_ || !finished.mapped().refused;
       predictor_.noteDropped(call);
     }
   }
@@ -164,17 +166,20 @@ void Mailbox::markIndirect(Seq number, std::optional<IndirectWait> wait) {
   attend(number, [&](Transfer& own) { own.indirect = wait; });
 }
 
-void Mailbox::markBroken(Seq number, Time now) {
-  attend(number, [&](Transfer& own) { own.brokenSince = own.brokenSince.value_or(now); });
+void Mailbox::markBroken(Seq number, Time now, bool refused) {
+  attend(number, [&](Transfer& own) {
+    own.brokenSince = own.brokenSince.value_or(now);
+    own.refused = own.refused || refused;
+  });
 }
 
 void Mailbox::setTimeout(Seq number, Time timeout) {
   attend(number, [&](Transfer& own) { own.timeout = timeout; });
 }
 
-bool Mailbox::isMisfit(Seq number) const {
+bool Mailbox::isStopped(Seq number) const {
   const Transfer* transfer = find(number);
-  return transfer != nullptr && transfer->misfit;
+  return transfer != nullptr && transfer->stopped && !transfer->matched;
 }
 
 bool Mailbox::mayLaunch(Seq number) const {

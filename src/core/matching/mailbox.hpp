@@ -26,8 +26,9 @@ class Mailbox {
     CallPtr call;
     Rank peer = kAnyRank;  ///< For an any-source recv, known once it is matched.
     bool matched = false;
-    bool misfit = false;  ///< The other end does not fit, so a report follows.
+    bool stopped = false;  ///< The other end does not fit or was given up, so a report follows.
     bool predicted = false;
+    bool refused = false;    ///< The inner backend threw, and launched nothing.
     bool announced = false;  ///< Whichever end is made later will be compared before its launch.
     Time posted{};
     Time extension{};  ///< Of the lane's timeout.
@@ -49,7 +50,10 @@ class Mailbox {
   void receive(Rank from, const Fence& fence);
 
   /// Answers an offer that no recv has met, if its sender waits for that.
-  static void noteHeld(Environment& environment, Rank sender, const Offer& offer);
+  static void answerUnmet(Environment& environment, Rank sender, const Offer& offer, bool stop);
+
+  /// Whether a recv may be on the GPU that is no longer compared, so that no send must meet it.
+  bool hasStrayRecv() const { return strayRecv_; }
 
   /// Answers a fence, which is in force or will be once its lane opens.
   static void noteFenced(Environment& environment, Rank receiver, const Fence& fence);
@@ -58,12 +62,12 @@ class Mailbox {
   /// A transfer is pending only while a thread or a GPU waits for it.
   void markWaited(Seq number, std::optional<Time> since);
   void markIndirect(Seq number, std::optional<IndirectWait> wait);
-  void markBroken(Seq number, Time now);
+  void markBroken(Seq number, Time now, bool refused);
   void setTimeout(Seq number, Time timeout);
 
   /// Whether a transfer may be launched without the risk of meeting one that does not fit, unseen.
   bool mayLaunch(Seq number) const;
-  bool isMisfit(Seq number) const;
+  bool isStopped(Seq number) const;
 
   /// Transfers are forgotten when they finish.
   const Transfer* find(Seq number) const;
@@ -92,6 +96,7 @@ class Mailbox {
   Id lane_;
   Rank self_;
   bool predicts_;
+  bool strayRecv_ = false;
   MessagePredictor predictor_;
   Seq next_ = 0;
   std::map<Seq, Transfer> transfers_;

@@ -48,9 +48,9 @@ struct Offer {
 
 /// Tells a sender that a fitting recv has been made. The sender of a GPU message is also told if
 /// there is none yet, and so that any later one will be compared before its launch; or if there is
-/// one that does not fit.
+/// one that it must not meet.
 struct Accept {
-  enum class Answer : std::uint8_t { Matched, Held, Misfit };
+  enum class Answer : std::uint8_t { Matched, Held, Stop };
 
   Id lane = 0;
   Seq number = 0;

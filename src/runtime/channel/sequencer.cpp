@@ -175,9 +175,8 @@ void Sequencer::admit(Lock& lock, const CallId& id, Time patience) {
       await(lock, id, std::min(patience, kGatePatience), false,
             [&] { return !sound() || lane_->mailbox().mayLaunch(id.number); });
     }
-    if (sound() && (reportDue_ || lane_->mailbox().isMisfit(id.number))) {
-      await(lock, id, kForever, false, [&] { return !sound(); });
-    }
+    await(lock, id, kForever, false,
+          [&] { return !sound() || !(reportDue_ || lane_->mailbox().isStopped(id.number)); });
   }
   raiseIfOver(lock);
 }

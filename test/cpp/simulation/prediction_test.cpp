@@ -36,6 +36,21 @@ std::string violationOfRoutine(std::uint64_t seed) {
 
 TEST(Prediction, NoTwoRanksLaunchDifferentCallsUnderOneNumber) { forEachSeed(violationOfRoutine); }
 
+TEST(Prediction, NoSendMeetsARecvThatItsRankHasGivenUp) {
+  Scenario scenario = steadyJob(2, 0, 1);
+  scenario.groups.push_back({{0, 1}});
+  scenario.untilRaised = false;
+  scenario.checksMessages = true;
+  const Step meet{.group = 1, .call = shared(makeCall(Op::AllReduce, {1}))};
+  scenario.programs[0] = {
+      onGpu(0, makeCall(Op::Recv, {4}, 1, 1)), {Step::Type::Abandon}, meet, sleeping(5s)};
+  scenario.programs[1] = {meet, onGpu(0, makeCall(Op::Send, {8}, 1, 0))};
+  const Outcome outcome = simulate(scenario, 1);
+  EXPECT_THAT(outcome.violations, IsEmpty());
+  EXPECT_EQ(outcome.reports.size(), 1);
+  EXPECT_EQ(outcome.gpuLaunches, 1);
+}
+
 /// Whether any of the first programs launches different calls, once its messages are changed.
 bool breaksPromise(const std::function<void(Message&)>& tamper) {
   for (std::uint64_t seed = 0; seed < 3000; ++seed) {

@@ -17,10 +17,31 @@ QUICK_EXIT = True
 
 
 @pytest.mark.parametrize(
-    "policy", ["defer", *(pytest.param(p, marks=pytest.mark.full_only) for p in ("gate", "watch"))]
+    "policy",
+    [
+        "defer",
+        *(pytest.param(p, marks=pytest.mark.full_only) for p in ("gate", "watch", "predict")),
+    ],
 )
 def test_random_collectives_give_the_bits_of_plain_gloo(run, hosts, policy):
     run(HERE / "random_calls.py", 3, hosts=hosts, CHECKED_NCCL_LAUNCH=policy).assert_clean()
+
+
+def test_small_messages_arrive_though_ticks_move_their_waits_to_a_worker(run):
+    source = """
+        rank, _ = start()
+        count = torch.zeros(4)
+        for step in range(3000):  # For some tens of ticks.
+            if step % 2 == rank:
+                dist.send(count + 1, 1 - rank)
+                count += 1
+            else:
+                dist.recv(count, 1 - rank)
+            assert count.tolist() == [step + 1] * 4
+        finish()
+    """
+    for backend in ("gloo", "checked_nccl"):
+        run(source, BACKEND=backend).assert_clean()
 
 
 def test_views_are_stopped_exactly_where_gloo_misreads_them(run):
