@@ -66,6 +66,14 @@ def training(wrap: Callable[[nn.Module, Any, str], nn.Module]) -> Callable[[Any,
     return make
 
 
+def in_small_buckets(model: nn.Module, ranks: Any, device: str) -> nn.Module:
+    # DDP needs a result, which the do-nothing backend leaves out where it is written in Python.
+    backend = ranks._get_backend(torch.device(device))
+    if hasattr(backend, "_uniform_ranks"):
+        type(getattr(backend, "inner", backend))._uniform_ranks = lambda _: True
+    return replicated(model, ranks, device, bucket_mib=0.001)
+
+
 ON_CPU = [
     Workload(f"{CALLS} all_reduces of seven shapes", all_reduces(7)),
     Workload("the same, and each rank pauses for 2 ms", all_reduces(7, 0.002)),
@@ -73,7 +81,7 @@ ON_CPU = [
     Workload("of seven shapes, under 150 frames", all_reduces(7), depth=120),
     Workload(
         "DDP, with a bucket for each of 16 layers",
-        training(functools.partial(replicated, bucket_mib=0.001)),
+        training(in_small_buckets),
         in_detail=False,
     ),
     Workload("FSDP2, with 16 layers", training(sharded), steps=3),
