@@ -54,7 +54,8 @@ static inline int walk(PyThreadState* thread, struct CheckedFrame* frames, int m
   return count;
 }
 
-__attribute__((hot)) int checked_walk_frames(PyThreadState* thread, struct CheckedFrame* frames, int most) {
+__attribute__((hot)) int checked_walk_frames(PyThreadState* thread, struct CheckedFrame* frames,
+                                             int most) {
   return walk(thread, frames, most, 0);
 }
 
@@ -109,7 +110,9 @@ int checked_peek_frames(PyThreadState* Py_UNUSED(thread), struct CheckedFrame* P
   return 0;
 }
 
-PyObject* checked_first_argument(PyThreadState* Py_UNUSED(thread), int Py_UNUSED(depth)) { return NULL; }
+PyObject* checked_first_argument(PyThreadState* Py_UNUSED(thread), int Py_UNUSED(depth)) {
+  return NULL;
+}
 
 int checked_frame_line(const struct CheckedFrame* frame) { return (int)frame->offset; }
 
