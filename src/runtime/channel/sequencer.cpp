@@ -68,98 +68,9 @@ void Sequencer::raiseAfterLaunch(Lock& lock, const std::exception_ptr& error, bo
 
 [[gnu::hot]] void Sequencer::gate(Lock& lock, const CallId& id, Time patience) {
   if (!sound() || !order_.isTrusted(id.number)) {
-    waitAtGate(lock, id, patience);
+    gate_.pass(lock, id, patience);
   }
   launchReady(lock);
-}
-
-void Sequencer::waitAtGate(Lock& lock, const CallId& id, Time patience) {
-  const bool open =
-      sound() && patience != Time{} && patience != kForever && giveWays_.isHabit(siteOf(id));
-  if (sound() && !open) {
-    awaitPeers(lock, id, patience);
-  }
-  if (!isDecided(id) && !mayGiveWay(lock, id, open)) {
-    RARE_BRANCH("a gate stays shut, since a vote is known to differ");
-    await(lock, id, kForever, false, [&] { return isDecided(id); });
-  }
-  if (failure_) {
-    monitor_.raise(lock, failure_);
-  }
-  order_.allow(id.number);
-  notify();
-}
-
-void Sequencer::awaitPeers(Lock& lock, const CallId& id, Time patience) {
-  const auto decided = [&] { return isDecided(id); };
-  const Collectives& calls = lane_->collectives();
-  // A gate that has given way stays open until the peers have caught up. But nothing is predicted
-  // before they have, so there it waits for as long as they are getting closer.
-  const bool predicts = lane_->spec().predicts;
-  if (patience <= kGatePatience && order_.gaveWay() &&
-      (!predicts || calls.agreed() == agreedAtGiveWay_)) {
-    return;
-  }
-  if (patience == Time{}) {
-    // Without the board, each of two differing calls could be launched unseen by the other.
-    await(lock, id, kGatePatience, false,
-          [&] { return decided() || lane_->agreement().attached(); });
-    return;
-  }
-  const std::uint32_t site = siteOf(id);
-  const Time start = giveWays_.any() ? monotonicNow() : Time{};
-  try {
-    Seq before = 0;
-    do {
-      before = calls.agreed();
-    } while (!await(lock, id, patience, patience == kForever, decided) && predicts &&
-             calls.agreed() != before);
-  } catch (const std::exception&) {  // Ctrl-C.
-    order_.remove(id);
-    notify();
-    launchSoon();
-    throw;
-  }
-  if (decided()) {
-    // Where two ranks wait for each other, the one that is let go first also ends the other's wait.
-    if (giveWays_.any() && monotonicNow() - start < patience / 2) {
-      giveWays_.notePassed(site);
-    }
-    return;
-  }
-  agreedAtGiveWay_ = calls.agreed();
-  if (giveWays_.note(site, patience, monotonicNow())) {
-    RARE_BRANCH("a gate that keeps giving way stops waiting");
-    monitor_.node().noticeOpenGate(*lane_, id, monotonicNow());
-  }
-}
-
-/// A gate that has not waited has seen few of its peers' votes, and so asks for them. One that
-/// predicts always does, and cannot do without the answer.
-bool Sequencer::mayGiveWay(Lock& lock, const CallId& id, bool atOnce) {
-  const bool predicts = lane_->spec().predicts;
-  if (lane_->collectives().ruledOut(id.number)) {
-    return false;
-  }
-  if (!predicts && !atOnce) {
-    return true;
-  }
-  lane_->clearance().ask(id.number);
-  // To allow a call allows those before it, which another thread may still be holding.
-  const auto answered = [&] {
-    if (isDecided(id)) {
-      return true;
-    }
-    const std::optional<bool> leave = lane_->clearance().decision(id.number);
-    return leave && (!*leave || order_.followsAllowed(id.number));
-  };
-  // Monitors answer whatever their programs do, so this wait can be no part of a deadlock. Before a
-  // lane's first agreement it can, since a member may not have made the group.
-  for (Time limit = kGatePatience; !await(lock, id, limit, false, answered) && predicts;) {
-    limit = lane_->collectives().agreed() > 1 ? kGatePatience : kForever;
-  }
-  return isDecided(id) || (lane_->clearance().decision(id.number) != false &&
-                           !lane_->collectives().ruledOut(id.number));
 }
 
 void Sequencer::admit(Lock& lock, const CallId& id, Time patience) {

@@ -1,16 +1,10 @@
 #pragma once
 
-#include "runtime/channel/give_ways.hpp"
+#include "runtime/channel/gate.hpp"
 #include "runtime/channel/launch_order.hpp"
 #include "runtime/monitor/monitor.hpp"
 
 namespace checked_nccl {
-
-/// How long a gate waits for the peers before it gives way.
-inline constexpr Time kGatePatience = std::chrono::seconds(1);
-
-/// The same before a blocking call whose values are checked, which they are not if it gives way.
-inline constexpr Time kValuePatience = std::chrono::seconds(3);
 
 /// Takes a lane's calls from the program's threads, and blocks each thread until its call may go
 /// on. CPU and GPU calls both pass through it. All its methods need the job's lock.
@@ -45,6 +39,9 @@ class Sequencer {
   Lane* lane() { return lane_; }
   const ReportPtr& failure() const { return failure_; }
   bool sound() const { return lane_ != nullptr && !failure_; }
+
+  /// Whether a collective has nothing more to wait for at the gate.
+  bool isDecided(const CallId& id) const { return !sound() || order_.isTrusted(id.number); }
   void noteFailure(const ReportPtr& report) { failure_ = report; }
   void noteClosed() { lane_ = nullptr; }
 
@@ -101,15 +98,8 @@ class Sequencer {
   static std::exception_ptr destroyedError();
 
  private:
-  bool isDecided(const CallId& id) const { return !sound() || order_.isTrusted(id.number); }
-  [[gnu::noinline]] void waitAtGate(Lock& lock, const CallId& id, Time patience);
   [[gnu::noinline]] void launchDeferred(Lock& lock);
   [[gnu::noinline]] void scheduleLaunch();
-  std::uint32_t siteOf(const CallId& id) const {
-    return lane_->collectives().at(id.number).call->site->hash;
-  }
-  void awaitPeers(Lock& lock, const CallId& id, Time patience);
-  bool mayGiveWay(Lock& lock, const CallId& id, bool atOnce);
   void endTurn();
 
   Monitor& monitor_;
@@ -117,8 +107,7 @@ class Sequencer {
   Lane* lane_;
   const Launch launch_;
   LaunchOrder order_;
-  GiveWays giveWays_;
-  Seq agreedAtGiveWay_ = 0;
+  Gate gate_{*this};
   ReportPtr failure_;
   std::condition_variable changed_;
   std::size_t sleepers_ = 0;

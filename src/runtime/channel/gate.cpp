@@ -1,0 +1,103 @@
+#include "runtime/channel/gate.hpp"
+
+#include "runtime/channel/sequencer.hpp"
+
+namespace checked_nccl {
+
+Lane& Gate::lane() const { return *sequencer_.lane(); }
+
+std::uint32_t Gate::siteOf(const CallId& id) const {
+  return lane().collectives().at(id.number).call->site->hash;
+}
+
+void Gate::pass(Lock& lock, const CallId& id, Time patience) {
+  const bool open = sequencer_.sound() && patience != Time{} && patience != kForever &&
+                    giveWays_.isHabit(siteOf(id));
+  if (sequencer_.sound() && !open) {
+    awaitPeers(lock, id, patience);
+  }
+  if (!sequencer_.isDecided(id) && !mayGiveWay(lock, id, open)) {
+    RARE_BRANCH("a gate stays shut, since a vote is known to differ");
+    sequencer_.await(lock, id, kForever, false, [&] { return sequencer_.isDecided(id); });
+  }
+  if (sequencer_.failure()) {
+    sequencer_.monitor().raise(lock, sequencer_.failure());
+  }
+  sequencer_.order().allow(id.number);
+  sequencer_.notify();
+}
+
+void Gate::awaitPeers(Lock& lock, const CallId& id, Time patience) {
+  const auto decided = [&] { return sequencer_.isDecided(id); };
+  const Collectives& calls = lane().collectives();
+  // A gate that has given way stays open until the peers have caught up. But nothing is predicted
+  // before they have, so there it waits for as long as they are getting closer.
+  const bool predicts = lane().spec().predicts;
+  if (patience <= kGatePatience && sequencer_.order().gaveWay() &&
+      (!predicts || calls.agreed() == agreedAtGiveWay_)) {
+    return;
+  }
+  if (patience == Time{}) {
+    // Without the board, each of two differing calls could be launched unseen by the other.
+    sequencer_.await(lock, id, kGatePatience, false,
+                     [&] { return decided() || lane().agreement().attached(); });
+    return;
+  }
+  const std::uint32_t site = siteOf(id);
+  const Time start = giveWays_.any() ? monotonicNow() : Time{};
+  try {
+    Seq before = 0;
+    do {
+      before = calls.agreed();
+    } while (!sequencer_.await(lock, id, patience, patience == kForever, decided) && predicts &&
+             calls.agreed() != before);
+  } catch (const std::exception&) {  // Ctrl-C.
+    sequencer_.order().remove(id);
+    sequencer_.notify();
+    sequencer_.launchSoon();
+    throw;
+  }
+  if (decided()) {
+    // Where two ranks wait for each other, the one that is let go first also ends the other's wait.
+    if (giveWays_.any() && monotonicNow() - start < patience / 2) {
+      giveWays_.notePassed(site);
+    }
+    return;
+  }
+  agreedAtGiveWay_ = calls.agreed();
+  if (giveWays_.note(site, patience, monotonicNow())) {
+    RARE_BRANCH("a gate that keeps giving way stops waiting");
+    sequencer_.monitor().node().noticeOpenGate(lane(), id, monotonicNow());
+  }
+}
+
+/// A gate that has not waited has seen few of its peers' votes, and so asks for them. One that
+/// predicts always does, and cannot do without the answer.
+bool Gate::mayGiveWay(Lock& lock, const CallId& id, bool atOnce) {
+  const bool predicts = lane().spec().predicts;
+  if (lane().collectives().ruledOut(id.number)) {
+    return false;
+  }
+  if (!predicts && !atOnce) {
+    return true;
+  }
+  lane().clearance().ask(id.number);
+  // To allow a call allows those before it, which another thread may still be holding.
+  const auto answered = [&] {
+    if (sequencer_.isDecided(id)) {
+      return true;
+    }
+    const std::optional<bool> leave = lane().clearance().decision(id.number);
+    return leave && (!*leave || sequencer_.order().followsAllowed(id.number));
+  };
+  // Monitors answer whatever their programs do, so this wait can be no part of a deadlock. Before a
+  // lane's first agreement it can, since a member may not have made the group.
+  for (Time limit = kGatePatience;
+       !sequencer_.await(lock, id, limit, false, answered) && predicts;) {
+    limit = lane().collectives().agreed() > 1 ? kGatePatience : kForever;
+  }
+  return sequencer_.isDecided(id) || (lane().clearance().decision(id.number) != false &&
+                                      !lane().collectives().ruledOut(id.number));
+}
+
+}  // namespace checked_nccl
