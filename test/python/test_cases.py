@@ -34,7 +34,7 @@ def combinations():
             "fidelity": ["two-hosts", "builtin"],
             "pace": ["two-hosts", "builtin"],
         }.get(case["stage"], ["named", "two-hosts", "builtin-gate"])
-        if case["stage"] in ("core", "training"):
+        if case["stage"] in ("core", "training") or "handler" in path.stem:
             modes.append("predict")
         if "kind" not in case and case["stage"] not in ("values", "fidelity", "pace"):
             modes.append("values")

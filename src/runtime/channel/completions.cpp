@@ -54,10 +54,14 @@ void Completions::submit(const StepCall& call, const OperationPtr& operation, La
   OperationPtr operation;
   monitor.run([&](Lock& lock) {
     const CallId id = sequencer_.post(lock, call, timeout);
-    if (policy != LaunchPolicy::Defer) {
+    // A caller that is about to wait gains nothing at a gate. And its signal handlers would run
+    // between the gate and that wait, before the result is there.
+    if (policy != LaunchPolicy::Defer && (policy != LaunchPolicy::Predict || !blocking)) {
       sequencer_.gate(lock, id, patienceOf(policy));
     } else {
-      blocking ? sequencer_.spin(lock, id) : void();
+      if (blocking && !order.isTrusted(id.number)) {
+        sequencer_.spin(lock, id);
+      }
       sequencer_.launchReady(lock);
     }
     std::optional<Sequencer::Turn> turn;
