@@ -233,7 +233,7 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, StepCall call, Functio
     // A blocking barrier waits for the peers anyway, and at the gate an error can still reach it.
     const Time patience = channel_->gpu().patience();
     const bool waits = operands.op == Op::Barrier && !operands.async && patience != Time{};
-    channel_->gpu().launch(std::move(call), launch, waits ? kForever : patience, timeout);
+    channel_->gpu().launch(call, launch, waits ? kForever : patience, timeout);
     return work;
   }
   const auto summarise = [&] {
@@ -243,8 +243,8 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, StepCall call, Functio
     return probe->finish();
   };
   // A peer may be waiting for this rank to go on before it makes the call, so the gate gives way.
-  channel_->gpu().launch(std::move(call), launch, operands.async ? kGatePatience : kValuePatience,
-                         timeout, summarise);
+  channel_->gpu().launch(call, launch, operands.async ? kGatePatience : kValuePatience, timeout,
+                         summarise);
   return work;
 }
 
