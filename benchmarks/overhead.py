@@ -131,7 +131,7 @@ def race_row(
 
 def do_nothing(plan: Plan) -> Iterator[str]:
     yield RACE_HEADER
-    for policy in ("defer", "watch"):
+    for policy in ("defer", "watch"):  # policies.py has the others.
         row = functools.partial(race_row, f"do-nothing, `{policy}`", all_reduce(16), plan, "fake")
         yield on_ranks(functools.partial(row, 1000, 201), CHECKED_NCCL_LAUNCH=policy)
 

@@ -18,8 +18,8 @@ void printSimulated(Rank size) {
   const Outcome more = simulateAgreement(largeJob(size, 1 + kCalls));
   // A call of the simulated backend takes one hop of its own.
   std::cout << "| " << size << " | " << (more.lastLaunch - one.lastLaunch) / kCalls / kHop - 1
-            << " | " << more.mostVoteMessages / (1 + kCalls) << " | "
-            << messagesPerPredictedCall(size) << " | " << more.mostPeers << " | " << std::flush;
+            << " | " << more.mostVoteMessages / (1 + kCalls) << " | " << more.mostPeers << " | "
+            << std::flush;
   std::size_t peers = 0;
   long lines = 0;
   for (const Step& step : {otherShape(), Step{Step::Type::Exit}, Step{Step::Type::Die}}) {
@@ -57,13 +57,16 @@ void printAnswerCost() {
 int main(int count, char** arguments) {
   using namespace checked_nccl::test;
   const int largest = count > 1 ? std::stoi(arguments[1]) : 16384;
-  std::cout.precision(2);
-  std::cout << "Simulated, with 8 ranks to a host and 100 us for each hop\n\n"
-               "| ranks | hops to agree | messages a call | if predicted | peers | another shape | "
-               "an exit | a death "
-               "| peers in a diagnosis | lines |\n|---|---|---|---|---|---|---|---|---|---|\n";
+  std::cout
+      << "Simulated, with 8 ranks to a host and 100 us for each hop\n\n"
+         "| ranks | hops to agree | messages a call | peers | another shape | an exit | a death "
+         "| peers in a diagnosis | lines |\n|---|---|---|---|---|---|---|---|---|\n";
   for (int size = 16; size <= largest; size *= 4) {
     printSimulated(size);
+  }
+  std::cout << "\nMessages for each predicted call\n";
+  for (int size = 16; size <= std::min(largest, 1024); size *= 4) {  // It takes hundreds of calls.
+    std::cout << size << " ranks: " << messagesPerPredictedCall(size) << std::endl;
   }
   printAnswerCost();
 }
