@@ -12,11 +12,11 @@ namespace checked_nccl {
 /// other rank then needs full agreement, or leave of its own, and both show it these votes.
 class Clearance {
  public:
-  Clearance(Environment& environment, const LaneSpec& spec, Collectives& collectives)
+  Clearance(Environment& environment, const LaneSpec& spec, Rank self, Collectives& collectives)
       : environment_(environment),
         spec_(spec),
         collectives_(collectives),
-        place_(spec.members, spec.members[collectives.index()]) {}
+        place_(spec.members, self) {}
 
   /// For a call that this rank has made. `Event::Type::Progress` follows the decision.
   void ask(Seq seq);

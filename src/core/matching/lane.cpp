@@ -11,6 +11,7 @@ Lane::Lane(Environment& environment, LaneSpec spec, Rank self, SitePolicy policy
     : environment_(environment),
       spec_(std::move(spec)),
       collectives_(environment, spec_, self, policy),
+      clearance_(environment, spec_, self, collectives_),
       mailbox_(environment, spec_.id, self, spec_.predicts),
       valueChecker_(environment, spec_.id, spec_.members, self),
       replicas_(environment, spec_, self, replicas) {

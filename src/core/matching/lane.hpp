@@ -122,7 +122,7 @@ class Lane {
   Environment& environment_;
   LaneSpec spec_;
   Collectives collectives_;
-  Clearance clearance_{environment_, spec_, collectives_};
+  Clearance clearance_;
   Mailbox mailbox_;
   ValueChecker valueChecker_;
   ReplicaChecker replicas_;
