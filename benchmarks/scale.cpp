@@ -66,7 +66,7 @@ int main(int count, char** arguments) {
   }
   std::cout << "\nMessages for each predicted call\n";
   for (int size = 16; size <= std::min(largest, 1024); size *= 4) {  // It takes hundreds of calls.
-    std::cout << size << " ranks: " << messagesPerPredictedCall(size) << std::endl;
+    std::cout << size << " ranks: " << messagesPerPredictedCall(size) << '\n' << std::flush;
   }
   printAnswerCost();
 }
