@@ -56,16 +56,9 @@ void InnerOperation::launch(Rank sender, Done done) {
     });
     return;
   }
-  if (const std::scoped_lock lock(mutex_); !elsewhere_) {
-    unclaimed_ = std::move(done);
-    return;
+  if (Done forWorker = wait_.offer(*work, std::move(done))) {
+    waitOnWorker(std::move(forWorker));
   }
-  waitOnWorker(std::move(done));
-}
-
-bool InnerOperation::wantsWaiter() const {
-  const std::scoped_lock lock(mutex_);
-  return unclaimed_ != nullptr;
 }
 
 /// Returns false if the wait was aborted.
@@ -79,30 +72,17 @@ bool InnerOperation::waitForInner(std::exception_ptr& error) {
 }
 
 void InnerOperation::waitHere() {
-  std::unique_lock lock(mutex_);
-  Done done = std::exchange(unclaimed_, nullptr);
-  if (!done) {
-    return;
+  if (Done done = wait_.begin()) {
+    std::exception_ptr error;
+    const bool ended = waitForInner(error);
+    wait_.end();
+    ended ? done(error) : waitOnWorker(std::move(done));
   }
-  waitingHere_ = true;
-  lock.unlock();
-  std::exception_ptr error;
-  const bool ended = waitForInner(error);
-  lock.lock();
-  waitingHere_ = false;
-  lock.unlock();
-  ended ? done(error) : waitOnWorker(std::move(done));
 }
 
 void InnerOperation::waitElsewhere() {
-  const std::scoped_lock lock(mutex_);
-  if (std::exchange(elsewhere_, true)) {
-    return;
-  }
-  if (waitingHere_) {
-    work_->abort();
-  } else if (unclaimed_) {
-    waitOnWorker(std::exchange(unclaimed_, nullptr));
+  if (Done done = wait_.move()) {
+    waitOnWorker(std::move(done));
   }
 }
 

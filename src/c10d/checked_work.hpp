@@ -8,6 +8,7 @@
 
 #include "c10d/forwarding_backend.hpp"
 #include "c10d/held_tensors.hpp"
+#include "c10d/movable_wait.hpp"
 #include "c10d/value_probe.hpp"
 #include "runtime/job/job.hpp"
 
@@ -38,10 +39,10 @@ class InnerOperation final : public Operation, public std::enable_shared_from_th
         held_(std::move(held)),
         unchecked_(unchecked),
         probe_(std::move(probe)),
-        elsewhere_(!waitCanMove) {}
+        wait_(!waitCanMove) {}
 
   void launch(Rank sender, Done done) override;
-  bool wantsWaiter() const override;
+  bool wantsWaiter() const override { return wait_.isOffered(); }
   void waitHere() override;
   void waitElsewhere() override;
   bool settle(const std::exception_ptr& error, bool mayBlock) override;
@@ -80,12 +81,10 @@ class InnerOperation final : public Operation, public std::enable_shared_from_th
   std::atomic<const c10::ivalue::Future*> futureAddress_ = nullptr;
   std::atomic<const c10::ivalue::Future*> resultAddress_ = nullptr;
   std::atomic<std::chrono::milliseconds> innerTimeout_ = kNoTimeout;
+  MovableWait wait_;
 
   mutable std::mutex mutex_;  ///< Guards the rest.
   WorkPtr work_;
-  Done unclaimed_;  ///< For whichever thread is to wait for `work_`.
-  bool elsewhere_;  ///< That is a worker.
-  bool waitingHere_ = false;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
   c10::intrusive_ptr<c10::ivalue::Future> result_;
   std::shared_ptr<void> counted_;              ///< Among the job's open futures.
