@@ -21,14 +21,29 @@ static inline void* look(void* address, void* copy, size_t size, int careful) {
   return careful && address != NULL ? checked_read(address, copy, size) : address;
 }
 
-static inline int walk(PyThreadState* thread, struct CheckedFrame* frames, int most, int careful) {
+static inline _PyInterpreterFrame* innermost(PyThreadState* thread, int careful) {
 #if PY_VERSION_HEX >= 0x030D0000
-  _PyInterpreterFrame* next = thread->current_frame;
+  (void)careful;
+  return thread->current_frame;
 #else
-  _PyCFrame c_copy;
-  const _PyCFrame* c_frame = look(thread->cframe, &c_copy, sizeof c_copy, careful);
-  _PyInterpreterFrame* next = c_frame != NULL ? c_frame->current_frame : NULL;
+  _PyCFrame copy;
+  const _PyCFrame* c_frame = look(thread->cframe, &copy, sizeof copy, careful);
+  return c_frame != NULL ? c_frame->current_frame : NULL;
 #endif
+}
+
+// Python puts in such a frame where C calls it. It runs no code of the program, and is not counted.
+static inline int is_shim(const _PyInterpreterFrame* frame) {
+#if PY_VERSION_HEX >= 0x030C0000
+  return frame->owner == FRAME_OWNED_BY_CSTACK;
+#else
+  (void)frame;
+  return 0;
+#endif
+}
+
+static inline int walk(PyThreadState* thread, struct CheckedFrame* frames, int most, int careful) {
+  _PyInterpreterFrame* next = innermost(thread, careful);
   int count = 0;
   for (int steps = 0; count < most && steps < 2 * most; ++steps) {
     _PyInterpreterFrame copy;
@@ -37,11 +52,9 @@ static inline int walk(PyThreadState* thread, struct CheckedFrame* frames, int m
       break;
     }
     next = frame->previous;
-#if PY_VERSION_HEX >= 0x030C0000
-    if (frame->owner == FRAME_OWNED_BY_CSTACK) {
+    if (is_shim(frame)) {
       continue;
     }
-#endif
 #if PY_VERSION_HEX >= 0x030D0000
     PyCodeObject* code = (PyCodeObject*)frame->f_executable;
     const char* instruction = (const char*)frame->instr_ptr;
@@ -64,18 +77,9 @@ int checked_peek_frames(PyThreadState* thread, struct CheckedFrame* frames, int 
 }
 
 PyObject* checked_first_argument(PyThreadState* thread, int depth) {
-#if PY_VERSION_HEX >= 0x030D0000
-  const _PyInterpreterFrame* frame = thread->current_frame;
-#else
-  const _PyInterpreterFrame* frame = thread->cframe->current_frame;
-#endif
-  for (; frame != NULL; frame = frame->previous) {
-#if PY_VERSION_HEX >= 0x030C0000
-    if (frame->owner == FRAME_OWNED_BY_CSTACK) {
-      continue;
-    }
-#endif
-    if (depth-- == 0) {
+  for (const _PyInterpreterFrame* frame = innermost(thread, 0); frame != NULL;
+       frame = frame->previous) {
+    if (!is_shim(frame) && depth-- == 0) {
       return frame->localsplus[0];
     }
   }
