@@ -91,11 +91,6 @@ struct Writer {
     std::ranges::for_each(items, [&](const T& item) { put(item); });
   }
 
-  /// These come in hundreds, and any bytes are a valid vote.
-  void put(const std::vector<Vote>& votes) {
-    put(std::string(reinterpret_cast<const char*>(votes.data()), votes.size() * sizeof(Vote)));
-  }
-
   void put(const Site& site) {
     put(site.stack);
     put(site.origin);
@@ -215,13 +210,6 @@ class Reader {
   template <typename T>
   void get(std::shared_ptr<const T>& value) {
     value = take<bool>() ? std::make_shared<T>(take<T>()) : nullptr;
-  }
-
-  void get(std::vector<Vote>& votes) {
-    const auto bytes = take<std::string>();
-    require(bytes.size() % sizeof(Vote) == 0);
-    votes.resize(bytes.size() / sizeof(Vote));
-    std::ranges::copy(bytes, reinterpret_cast<char*>(votes.data()));
   }
 
   void get(SitePtr& site) {
