@@ -102,9 +102,9 @@ class Key {
   const Key key(operands, caller);
   if (key.usable()) [[likely]] {
     const std::scoped_lock lock(mutex_);
-    const auto found = slots_.find(key.hash());
-    if (found != slots_.end() && std::ranges::equal(found->second.key, key.words())) [[likely]] {
-      return found->second.call;
+    const Slot* slot = slots_.find(key.hash());
+    if (slot != nullptr && std::ranges::equal(slot->key, key.words())) [[likely]] {
+      return slot->call;
     }
   }
   return add(key.hash(), key.usable() ? key.words() : std::span<const std::uint64_t>(), caller,
@@ -118,13 +118,8 @@ CallPtr CallCache::add(std::uint64_t hash, std::span<const std::uint64_t> key, c
     return call;
   }
   const std::scoped_lock lock(mutex_);
-  if (weight_ >= kMostCachedWeight) {
-    slots_.clear();
-    weight_ = 0;
-  }
-  weight_ += weightOf(*call);
-  slots_.insert_or_assign(hash,
-                          Slot{{key.begin(), key.end()}, caller.context, caller.purpose, call});
+  slots_.add(hash, Slot{{key.begin(), key.end()}, caller.context, caller.purpose, call},
+             weightOf(*call));
   return call;
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "c10d/operands.hpp"
+#include "core/base/bounded_cache.hpp"
 #include "runtime/process/interpreter.hpp"
 
 namespace checked_nccl {
@@ -31,8 +32,8 @@ class CallCache {
                                 const Caller& caller, FunctionRef<Call()> build);
 
   std::mutex mutex_;
-  boost::unordered_flat_map<std::uint64_t, Slot> slots_;  ///< By the hash of the key.
-  std::size_t weight_ = 0;
+  /// By the hash of the key.
+  BoundedCache<boost::unordered_flat_map<std::uint64_t, Slot>, kMostCachedWeight> slots_;
 };
 
 }  // namespace checked_nccl

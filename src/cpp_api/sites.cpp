@@ -10,6 +10,7 @@
 #include <span>
 #include <string_view>
 
+#include "core/base/bounded_cache.hpp"
 #include "core/base/text.hpp"
 #include "os/fork_guard.hpp"
 
@@ -87,7 +88,7 @@ SitePtr resolve(std::span<void* const> addresses) {
 
 struct Cache {
   std::mutex mutex;
-  std::map<std::string, SitePtr, std::less<>> sites;
+  BoundedCache<std::map<std::string, SitePtr, std::less<>>, kMostCachedSites> sites;
 };
 
 }  // namespace
@@ -99,13 +100,7 @@ SitePtr nativeSite() {
                              count * sizeof(void*));
   auto& cache = perProcess<Cache>();
   const std::scoped_lock lock(cache.mutex);
-  if (const auto found = cache.sites.find(key); found != cache.sites.end()) {
-    return found->second;
-  }
-  if (cache.sites.size() == kMostCachedSites) {
-    cache.sites.clear();
-  }
-  return cache.sites.emplace(key, resolve({addresses.data(), count})).first->second;
+  return cache.sites.get(key, [&] { return resolve({addresses.data(), count}); });
 }
 
 }  // namespace checked_nccl

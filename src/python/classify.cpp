@@ -8,6 +8,7 @@
 #include <span>
 #include <utility>
 
+#include "core/base/bounded_cache.hpp"
 #include "os/fork_guard.hpp"
 
 namespace checked_nccl {
@@ -91,15 +92,8 @@ Feature featureOf(std::span<const Frame> frames) {
 class Outlines {
  public:
   std::vector<Clause> around(const Frame& frame) {
-    constexpr std::size_t kMostKept = 256;
-    if (outlines_.size() == kMostKept && !outlines_.contains(frame.file)) {
-      outlines_.clear();
-    }
-    auto found = outlines_.find(frame.file);
-    if (found == outlines_.end()) {
-      found = outlines_.emplace(frame.file, source(frame.file)).first;
-    }
-    return found->second.around(frame.line);
+    return outlines_.get(frame.file, [&] { return Outline(source(frame.file)); })
+        .around(frame.line);
   }
 
  private:
@@ -114,8 +108,10 @@ class Outlines {
     return cat(std::ifstream(path).rdbuf());
   }
 
+  static constexpr std::size_t kMostKept = 256;
+
   const std::filesystem::file_time_type began_ = std::filesystem::file_time_type::clock::now();
-  std::map<std::string, Outline> outlines_;
+  BoundedCache<std::map<std::string, Outline>, kMostKept> outlines_;
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 
+#include "core/base/bounded_cache.hpp"
 #include "core/base/hash.hpp"
 #include "core/base/text.hpp"
 #include "os/fork_guard.hpp"
@@ -20,17 +21,13 @@ class Purposes {
  public:
   PurposePtr find(std::uint64_t key) {
     const std::scoped_lock lock(mutex_);
-    const auto found = known_.find(key);
-    return found != known_.end() ? found->second : nullptr;
+    const PurposePtr* found = known_.find(key);
+    return found != nullptr ? *found : nullptr;
   }
 
   PurposePtr add(std::uint64_t key, Purpose purpose) {
-    constexpr std::size_t kMostKept = 4096;
     const std::scoped_lock lock(mutex_);
-    if (known_.size() == kMostKept) {
-      known_.clear();
-    }
-    return known_[key] = std::make_shared<const Purpose>(std::move(purpose));
+    return known_.add(key, std::make_shared<const Purpose>(std::move(purpose)));
   }
 
   PurposePtr get(std::uint64_t key, FunctionRef<Purpose()> make) {
@@ -44,8 +41,10 @@ class Purposes {
   }
 
  private:
+  static constexpr std::size_t kMostKept = 4096;
+
   std::mutex mutex_;
-  boost::unordered_flat_map<std::uint64_t, PurposePtr> known_;
+  BoundedCache<boost::unordered_flat_map<std::uint64_t, PurposePtr>, kMostKept> known_;
 };
 
 struct ByContent : Purposes {};

@@ -25,19 +25,15 @@ Collectives::Collectives(Environment& environment, const LaneSpec& spec, Rank se
 }
 
 const Collectives::Digests& Collectives::addDigests(const CallPtr& call) {
-  if (recentWeight_ >= kMostCachedWeight) {
-    recent_.clear();
-    recentWeight_ = 0;
-  }
-  recentWeight_ += weightOf(*call);
   const Vote vote = voteFor(*call, index_);
-  return recent_[call.get()] = {call, vote, predictor_ ? predictor_->digestOf(*call, vote) : 0};
+  return recent_.add(call.get(), {call, vote, predictor_ ? predictor_->digestOf(*call, vote) : 0},
+                     weightOf(*call));
 }
 
 [[gnu::hot]] bool Collectives::post(const StepCall& call, Time now, std::optional<Time> timeout) {
   const Seq seq = next();
-  const auto known = recent_.find(call.shared().get());
-  const Digests& digests = known != recent_.end() ? known->second : addDigests(call.shared());
+  const Digests* known = recent_.find(call.shared().get());
+  const Digests& digests = known != nullptr ? *known : addDigests(call.shared());
   const bool predicted = predictor_ && !votedDown_ && predictor_->predicts(seq, digests.digest);
   parts_ += partsOf(*call);
   entries_.push({call, digests.digest, now, timeout, predicted});

@@ -2,6 +2,7 @@
 
 #include <boost/unordered/unordered_flat_map.hpp>
 
+#include "core/base/bounded_cache.hpp"
 #include "core/base/check.hpp"
 #include "core/call/step_call.hpp"
 #include "core/matching/agreement.hpp"
@@ -109,8 +110,7 @@ class Collectives {
   std::size_t parts_ = 0;   ///< The all_to_all parts in `entries_`, which grow with the group.
   bool votedDown_ = false;  ///< Call `agreed_` was, so no later one is looked at.
   Time lastProgress_{};
-  boost::unordered_flat_map<const Call*, Digests> recent_;
-  std::size_t recentWeight_ = 0;
+  BoundedCache<boost::unordered_flat_map<const Call*, Digests>, kMostCachedWeight> recent_;
   std::optional<Predictor> predictor_;
   Agreement agreement_;
 };

@@ -12,6 +12,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "core/base/bounded_cache.hpp"
+
 namespace checked_nccl {
 namespace {
 
@@ -279,32 +281,22 @@ struct OfferHeader {
 };
 
 /// Programs send the same few messages over and over, and a call's stack is slow to code.
-template <typename Cache, typename Key, typename Make>
-const typename Cache::mapped_type& remembered(Cache& cache, const Key& key, Make make) {
-  constexpr std::size_t kMostKept = 64;
-  if (const auto found = cache.find(key); found != cache.end()) {
-    return found->second;
-  }
-  if (cache.size() == kMostKept) {
-    cache.clear();
-  }
-  return cache.emplace(key, make()).first->second;
-}
+constexpr std::size_t kMostOffersKept = 64;
 
 std::string body(const Offer& offer) {
-  thread_local std::map<CallPtr, std::string> cache;
+  thread_local BoundedCache<std::map<CallPtr, std::string>, kMostOffersKept> cache;
   const OfferHeader header{offer.lane, offer.number};
   return std::string(reinterpret_cast<const char*>(&header), sizeof header) +
-         remembered(cache, offer.call, [&] { return body(offer.call); });
+         cache.get(offer.call, [&] { return body(offer.call); });
 }
 
 void parse(std::string_view bytes, Offer& offer) {
-  thread_local std::map<std::string, CallPtr, std::less<>> cache;
+  thread_local BoundedCache<std::map<std::string, CallPtr, std::less<>>, kMostOffersKept> cache;
   OfferHeader header{};
   require(bytes.size() > sizeof header);
   std::memcpy(&header, bytes.data(), sizeof header);
   bytes.remove_prefix(sizeof header);
-  offer = {header.lane, header.number, remembered(cache, bytes, [&] {
+  offer = {header.lane, header.number, cache.get(bytes, [&] {
              CallPtr call;
              parse(bytes, call);
              require(call != nullptr);
