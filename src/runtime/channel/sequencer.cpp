@@ -125,7 +125,7 @@ void Sequencer::spin(Lock& lock, const CallId& id) {
 bool Sequencer::await(Lock& lock, const CallId& id, Time limit, bool interruptible,
                       FunctionRef<bool()> done) {
   constexpr Time kInterruptCheck = std::chrono::milliseconds(125);
-  if (done() || (spin(lock, id), done())) {
+  if (done()) {
     return true;
   }
   OwnStatus& own = monitor_.node().own();
@@ -137,6 +137,11 @@ bool Sequencer::await(Lock& lock, const CallId& id, Time limit, bool interruptib
     own.countCallbacks(callbacks);
     own.endWait(handle);
   });
+  // Spinning is part of the wait, or a rank that goes from one wait to the next would seem late.
+  spin(lock, id);
+  if (done()) {
+    return true;
+  }
   Time nextCheck = start + kInterruptCheck;
   for (Time now = start; poll(lock, true), !done() && now < start + limit; now = monotonicNow()) {
     if (now < nextCheck) {

@@ -222,5 +222,29 @@ TEST(GiveWays, ARankThatIsLateOnceInAWhileLeavesTheGateAsItIs) {
   EXPECT_THAT(outcome.notices, IsEmpty());
 }
 
+TEST(GiveWays, ARankThatKeepsAskingForLeaveIsSeenToWaitThroughout) {
+  // Rank 0 waits for rank 1, and keeps questioning it. That one's gate asks the frozen rank 2 once
+  // a second. The starts cover one tick of the monitors, so some questions fall between two tries.
+  for (Time start = 1s; start < 1050ms; start += 2 * kHop) {
+    Scenario scenario = steadyJob(3, 0, 1);
+    scenario.groups = {{{0, 1}}, {.members = {1, 2}, .onGpu = true}};
+    scenario.timeout = 20s;
+    const Step call = onGpu(1, makeCall(Op::AllReduce, {4}));
+    scenario.programs = {{{.call = shared(makeCall(Op::AllReduce, {4}))}},
+                         {call, sleeping(start), call},
+                         {call, sleeping(100ms), {Step::Type::Freeze}}};
+    std::vector<bool> waiting;
+    simulate(scenario, 1, [&](const Message& message) {
+      if (const auto* reply = std::get_if<Reply>(&message);
+          reply != nullptr && reply->status->rank == 1 && !reply->status->hasError()) {
+        waiting.push_back(!reply->status->waits.empty());
+      }
+    });
+    waiting.erase(waiting.begin(), std::ranges::find(waiting, true));
+    ASSERT_GT(waiting.size(), 20);
+    ASSERT_THAT(waiting, testing::Each(true)) << seconds(start);
+  }
+}
+
 }  // namespace
 }  // namespace checked_nccl::test
