@@ -60,10 +60,12 @@ std::optional<Diagnosis> diagnoseFault(const Evidence& evidence) {
   const PendingCall& pending = evidence.pending;
   std::optional<Diagnosis> found = existingReport(evidence);
   if (!found && !pending.callId.transfer) {
-    if (pending.matched) {
-      found = diagnoseRefusal(evidence);
-    } else {
+    if (!pending.matched) {
       found = evidence.seq() == 0 ? diagnoseCreation(evidence) : diagnoseMismatch(evidence);
+    }
+    // A predicted call runs without its votes, which a late rank can withhold for any time.
+    if (!found && pending.started() && !pending.finished) {
+      found = diagnoseRefusal(evidence);
     }
   }
   return found ? found : diagnoseDeparture(evidence);

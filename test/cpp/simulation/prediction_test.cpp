@@ -147,6 +147,30 @@ TEST(Prediction, ADeathIsReportedAtTheFirstCallThatItStops) {
               testing::AllOf(HasSubstr("call 41 "), HasSubstr("rank 2 died")));
 }
 
+TEST(Prediction, ACallThatOneBackendRefusesIsReportedWithoutTheVoteOfALateRank) {
+  for (const bool gpu : {false, true}) {
+    for (const Step& delay : {sleeping(20s), Step{Step::Type::Freeze}}) {
+      Scenario scenario = steadyJob(3, 10, 1);
+      scenario.groups[0].onGpu = gpu;
+      scenario.policy = LaunchPolicy::Predict;
+      scenario.echoes = true;
+      scenario.untilRaised = false;
+      Call call = *scenario.programs[0][0].call;
+      call.onGpu = gpu;
+      for (auto& program : scenario.programs) {
+        program.assign(10, {.call = shared(call)});
+        program.push_back({Step::Type::WaitAll});
+      }
+      scenario.programs[0][9].trouble = Step::Trouble::Refused;
+      scenario.programs[2].insert(scenario.programs[2].begin() + 9, delay);
+      const Outcome outcome = simulate(scenario, 1);
+      ASSERT_EQ(outcome.reports.size(), 1) << "on the GPU: " << gpu;
+      EXPECT_THAT(outcome.reports.begin()->second->text,
+                  testing::AllOf(HasSubstr("call 10 "), HasSubstr("refused the call on rank 0")));
+    }
+  }
+}
+
 TEST(Prediction, ARankThatRanAheadOfALatePeerComesBackToIt) {
   Scenario scenario = steadyJob(2, 0, 1);
   scenario.untilRaised = false;
