@@ -11,6 +11,9 @@ namespace checked_nccl {
 /// The other end of a send or recv where that end is known, and else all members of the lane.
 Ranks neededRanks(const LaneSpec& lane, const PendingCall& pending);
 
+/// A fault that no waiting can mend, or the report that a member already has for the lane.
+std::optional<Diagnosis> diagnoseFault(const Evidence& evidence);
+
 /// The members' calls differ, or one is wrong by itself.
 std::optional<Diagnosis> diagnoseMismatch(const Evidence& evidence);
 
@@ -81,5 +84,8 @@ void addMembers(const Evidence& evidence, std::size_t jobSize, Finding& finding)
 
 /// Adds the cause, where the evidence shows one.
 void addCause(const Evidence& evidence, Finding& finding);
+
+/// A report's last sentence, which says what has become of the call and its tensors.
+std::string outcomeOf(const Evidence& evidence, const Finding& finding);
 
 }  // namespace checked_nccl
