@@ -360,10 +360,16 @@ std::optional<Diagnosis> diagnoseRefusal(const Evidence& evidence) {
       contains(finding.suspects, evidence.snapshot.self)) {
     return std::nullopt;
   }
-  finding.summary = cat("the backend refused the call on ", rankList(finding.suspects), " only");
   finding.rows = evidence.rows(evidence.seq());
+  const bool allCalled =
+      evidence.pending.matched || ranksOf(finding.rows).size() == evidence.lane.members.size();
+  finding.summary =
+      cat("the backend refused the call on ", rankList(finding.suspects), allCalled ? " only" : "");
   finding.note("backend_said"_code, "it said: ", reason);
-  return Diagnosis{.finding = std::move(finding), .patience = kPatienceWithMajority};
+  Diagnosis diagnosis = allCalled ? Diagnosis{.finding = std::move(finding)}
+                                  : withAbsent(evidence, std::move(finding), false);
+  diagnosis.patience = kPatienceWithMajority;
+  return diagnosis;
 }
 
 std::optional<Finding> describeInvalidTransfer(Rank rank, const CallPtr& call) {

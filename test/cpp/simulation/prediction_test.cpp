@@ -166,7 +166,8 @@ TEST(Prediction, ACallThatOneBackendRefusesIsReportedWithoutTheVoteOfALateRank) 
       const Outcome outcome = simulate(scenario, 1);
       ASSERT_EQ(outcome.reports.size(), 1) << "on the GPU: " << gpu;
       EXPECT_THAT(outcome.reports.begin()->second->text,
-                  testing::AllOf(HasSubstr("call 10 "), HasSubstr("refused the call on rank 0")));
+                  testing::AllOf(HasSubstr("call 10 "), HasSubstr("refused the call on rank 0\n"),
+                                 HasSubstr("not known what rank 2 would have called")));
     }
   }
 }
