@@ -7,6 +7,7 @@ namespace checked_nccl {
 std::optional<Diagnosis> diagnoseSharedSlots(const Evidence& evidence) {
   Finding finding = evidence.finding(Kind::Misuse);
   CallPtr first;
+  bool someDoNot = false;
   for (const Rank member : evidence.lane.members) {
     const CallPtr call = evidence.snapshot.call(member, evidence.lane.id, evidence.seq());
     if (call && call->form.sharedSlots) {
@@ -14,6 +15,7 @@ std::optional<Diagnosis> diagnoseSharedSlots(const Evidence& evidence) {
       addRow(finding.rows, {.ranks = {member}, .call = call});
       first = first ? first : call;
     }
+    someDoNot = someDoNot || (call && !call->form.sharedSlots);
   }
   if (!first || !first->form.sharedSlots) {
     return std::nullopt;
@@ -22,7 +24,7 @@ std::optional<Diagnosis> diagnoseSharedSlots(const Evidence& evidence) {
   finding.suspects = sorted(std::move(finding.suspects));
   finding.summary = cat("the output tensors of ", info(first->op).name, " share memory on ",
                         rankList(finding.suspects));
-  if (finding.suspects.size() == evidence.lane.members.size()) {
+  if (!someDoNot) {  // A member that could not say may have done the same.
     finding.suspects.clear();
   }
   finding.note("slots_overlap"_code, "entries ", first->form.sharedSlots->first, " and ",

@@ -186,8 +186,8 @@ void Escalation::beginRound(const std::vector<PendingCall>& calls, Time now) {
     const bool stalling = !said.stall && waited + kSampleLead >= options_.stall &&
                           now + kSampleLead >= said.quietUntil;
     query.threads = query.threads || ending || stalling || record.wantsThreads;
-    query.history =
-        query.history || ending || record.urgent || record.evidenceSince || record.wantsThreads;
+    query.history = query.history || ending || pending.warning || record.urgent ||
+                    record.evidenceSince || record.wantsThreads;
     pause = std::min({pause, waited / 2, pending.timeout - waited});
   }
   nextRound_ =
@@ -450,7 +450,9 @@ void Escalation::assessCycle(const Evidence& evidence, Cycle cycle, bool timedOu
 }
 
 void Escalation::report(const Evidence& evidence, Diagnosis diagnosis, Time now) {
-  cases_[evidence.pending.callId].reported = true;
+  if (!evidence.pending.warning) {  // The call may still be running, and fail.
+    cases_[evidence.pending.callId].reported = true;
+  }
   ReportPtr known = diagnosis.known;
   if (!known) {
     Finding& finding = diagnosis.finding;

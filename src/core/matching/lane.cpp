@@ -88,15 +88,11 @@ void Lane::noteAgreed(Seq seq, const Vote& result, Time now) {
         result.last != 0 && result.last <= members.size() && !result.has(Vote::Predicted);
     recorder_.noteAgreed(entry.posted, known ? members[result.last - 1U] : kAnyRank,
                          members[collectives_.index()], now);
-    if (siteLog_.record(seq, entry.call, result) && collectives_.policy() == SitePolicy::Warn &&
-        first) {
-      warnings_.push_back(
-          {.callId = id, .call = entry.call.whole(), .since = now, .warning = Kind::Callsite});
+    if (siteLog_.record(seq, entry.call, result) && collectives_.policy() == SitePolicy::Warn) {
+      warnings_.add(Kind::Callsite, id, entry.call, result, first, now);
     }
-    if (result.has(Vote::SharedSlots) && !result.has(Vote::Unchecked) && first &&
-        sharingSites_.insert(entry.call->site->hash).second) {
-      warnings_.push_back(
-          {.callId = id, .call = entry.call.whole(), .since = now, .warning = Kind::Misuse});
+    if (result.has(Vote::SharedSlots) && !result.has(Vote::Unchecked)) {
+      warnings_.add(Kind::Misuse, id, entry.call, result, first, now);
     }
   }
   const bool waived = valueChecker_.takeWaiver(seq);
@@ -206,12 +202,8 @@ std::optional<CallId> Lane::firstUnfinished(bool startedOnly) const {
   return std::nullopt;
 }
 
-void Lane::dropWarning(Seq seq) {
-  std::erase_if(warnings_, [&](const PendingCall& call) { return call.callId.number == seq; });
-}
-
 std::vector<PendingCall> Lane::pendingCalls() const {
-  std::vector<PendingCall> calls = warnings_;
+  std::vector<PendingCall> calls = warnings_.owed();
   if (failed()) {
     return calls;
   }
@@ -328,7 +320,7 @@ LaneStatus Lane::status(std::optional<CallId> about, bool history) const {
   }
   if (about && history) {
     status.divergences = siteLog_.divergences();
-    status.warned = siteLog_.warned();
+    status.warned = warnings_.kept();
   }
   return status;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/matching/call_warnings.hpp"
 #include "core/matching/clearance.hpp"
 #include "core/matching/lane_recorder.hpp"
 #include "core/matching/replica_checker.hpp"
@@ -84,8 +85,8 @@ class Lane {
 
   /// A call that should finish before the lane closes; with `startedOnly`, one that is running.
   std::optional<CallId> firstUnfinished(bool startedOnly) const;
-  bool owesWarnings() const { return !warnings_.empty(); }
-  void dropWarning(Seq seq);
+  bool owesWarnings() const { return !warnings_.owed().empty(); }
+  void dropWarning(Seq seq) { warnings_.settle(seq); }
 
   std::vector<PendingCall> pendingCalls() const;
 
@@ -128,8 +129,7 @@ class Lane {
   ReplicaChecker replicas_;
   SiteLog siteLog_;
   LaneRecorder recorder_;
-  std::vector<PendingCall> warnings_;
-  std::set<std::uint32_t> sharingSites_;  ///< Those whose shared slots have had a warning.
+  CallWarnings warnings_;
   Extension extension_;
   std::vector<Refusal> refusals_;  ///< The latest.
   Failure failure_;

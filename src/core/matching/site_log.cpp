@@ -5,26 +5,16 @@ namespace {
 
 constexpr std::size_t kFirstKept = 2;
 constexpr std::size_t kMostKept = 6;
-constexpr std::size_t kMostWarnedKept = 32;
 constexpr std::size_t kMostPlaces = 4096;
 
 }  // namespace
 
 bool SiteLog::record(Seq seq, const StepCall& call, const Vote& result) {
   if (result.apart()) {
-    const Numbered entry{seq, call.whole()};
-    part(entry, result);
+    part({seq, call.whole()}, result);
     const bool metAtBoth =
         meetingPlaces_.contains(result.lowSite) && meetingPlaces_.contains(result.highSite);
-    const bool warn = result.sitesMatter() && (metAtBoth || result.has(Vote::NamesDiffer)) &&
-                      warnedPairs_.emplace(result.lowSite, result.highSite).second;
-    if (warn) {
-      if (warned_.size() == kMostWarnedKept) {
-        warned_.erase(warned_.begin());
-      }
-      warned_.push_back(entry);
-    }
-    return warn;
+    return result.sitesMatter() && (metAtBoth || result.has(Vote::NamesDiffer));
   }
   for (auto divergence = divergences_.rbegin(); apart_ && divergence != divergences_.rend();
        ++divergence) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <set>
 #include <unordered_set>
 #include <utility>
 #include <vector>
@@ -20,7 +19,6 @@ class SiteLog {
   bool record(Seq seq, const StepCall& call, const Vote& result);
 
   const std::vector<SiteDivergence>& divergences() const { return divergences_; }
-  const std::vector<Numbered>& warned() const { return warned_; }
 
  private:
   void part(const Numbered& entry, const Vote& result);
@@ -30,10 +28,8 @@ class SiteLog {
   bool apart_ = false;
   bool apartWhereItMatters_ = false;
   std::vector<SiteDivergence> divergences_;
-  std::vector<Numbered> warned_;
   std::unordered_set<std::uint32_t> meetingPlaces_;
   std::optional<std::pair<std::uint32_t, std::uint32_t>> lastPlaces_;  ///< Spares looking them up.
-  std::set<std::pair<std::uint32_t, std::uint32_t>> warnedPairs_;
 };
 
 }  // namespace checked_nccl

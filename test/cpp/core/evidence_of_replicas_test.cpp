@@ -123,6 +123,21 @@ TEST(Evidence, UnshardedDataNeedsALongRunOfChangingGradientsThatAllRanksShare) {
   needs({"shard_the_data"}, [&](bool given) { return run(given ? 32 : 16, [](Tally&) {}); });
 }
 
+TEST(Evidence, SharedSlotsHaveSuspectsOnlyBesideARankThatIsKnownToHaveNone) {
+  Scene scene(2);
+  Call call = makeCall(Op::AllGather, {4});
+  scene.make({1}, call);
+  call.form.sharedSlots = SlotPair{0, 1};
+  scene.make({0}, call);
+  const auto found = [&] {
+    return diagnoseSharedSlots(scene.evidence()).value_or(Diagnosis{}).finding;
+  };
+  EXPECT_EQ(found().suspects, Ranks{0});
+  scene.silence(1, Presence::Frozen);
+  EXPECT_EQ(found().rows.size(), 1);
+  EXPECT_EQ(found().suspects, Ranks{});
+}
+
 TEST(Evidence, MisuseOfACall) {
   needs({"slots_overlap", "own_slots"}, [](bool given) {
     Scene scene(2);

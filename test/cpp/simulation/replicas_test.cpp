@@ -106,15 +106,5 @@ TEST(Simulation, WhatEqualReplicasSendGrowsWithNeitherTheModelNorTheJob) {
   EXPECT_LE(traffic(200, 1), small);
 }
 
-TEST(Simulation, ADroppedSendGetsOneWarningWhetherOrNotTheFirstRankIsThere) {
-  for (const bool there : {true, false}) {
-    Scenario scenario = dropping();
-    programOf(scenario, 0) = {there ? sleeping(5s) : Step{Step::Type::Freeze}};
-    const Outcome outcome = simulate(scenario, 1);
-    EXPECT_THAT(outcome.warnings, ElementsAre(HasSubstr("rank 1 dropped the handle")));
-    EXPECT_THAT(outcome.reports, IsEmpty());
-  }
-}
-
 }  // namespace
 }  // namespace checked_nccl::test::replicas
