@@ -23,6 +23,7 @@ int awaitedDescriptor(const SystemCall& call) {
       return static_cast<int>(first);
 #ifdef SYS_poll
     case SYS_poll:
+    case SYS_restart_syscall:  // How a poll goes on, with its arguments, after the process's pause.
 #endif
     case SYS_ppoll: {
       pollfd only{};

@@ -8,7 +8,7 @@ import pytest
 QUICK_EXIT = True
 
 LATE = """
-    import fcntl, filelock, socket
+    import fcntl, filelock, socket, subprocess
     rank, world = start(timeout_s=1.5)
     if rank == 0:
         {before}
@@ -41,6 +41,13 @@ WAITS = {
     ),
     "store": (
         "pass",
+        "dist.distributed_c10d._get_default_store().wait(['key'], timedelta(seconds=60))",
+        "waits_for_store",
+        "set_the_key",
+    ),
+    "store, after a pause": (
+        "pass",
+        "subprocess.Popen('sleep .3; kill -STOP $PPID; sleep .05; kill -CONT $PPID', shell=True); "
         "dist.distributed_c10d._get_default_store().wait(['key'], timedelta(seconds=60))",
         "waits_for_store",
         "set_the_key",
