@@ -63,6 +63,8 @@ def test_device_id_options_splitting_and_timeouts_reach_the_inner_backend(run):
         assert group._get_backend(gpu).inner is made[1]
     else:
         assert world.log[1:] == [("sit out", gpu)]
+    # Unlike NCCL, the stand-in lets rank 0 go on at once, and Gloo needs that rank's store.
+    dist.all_reduce(torch.zeros(1))
     finish()
     """
     ).assert_clean()
