@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <csignal>
+#include <utility>
 
 namespace checked_nccl {
 namespace {
@@ -43,6 +44,7 @@ void onTermination(int /*signal*/) {
 
 std::atomic<Handler> programsInterruptHandler = nullptr;
 std::atomic<std::uint64_t> interrupts = 0;
+std::atomic<int> watches = 0;
 
 void onInterrupt(int signal) {
   programsInterruptHandler.load()(signal);
@@ -69,17 +71,22 @@ void termination::release() {
   }
 }
 
-std::uint64_t interruption::watch(bool wanted) {
+InterruptWatch::InterruptWatch() : taken_(interrupts) { ++watches; }
+
+InterruptWatch::~InterruptWatch() {
+  if (--watches == 0 && handlerOf(SIGINT) == onInterrupt) {
+    replaceHandler(SIGINT, programsInterruptHandler);
+  }
+}
+
+bool InterruptWatch::take() {
   const Handler current = handlerOf(SIGINT);
-  if (current == onInterrupt) {
-    if (!wanted) {
-      replaceHandler(SIGINT, programsInterruptHandler);
-    }
-  } else if (wanted && current != SIG_DFL && current != SIG_IGN && current != SIG_ERR) {
+  if (current != onInterrupt && current != SIG_DFL && current != SIG_IGN && current != SIG_ERR) {
     programsInterruptHandler = current;
     replaceHandler(SIGINT, onInterrupt);
   }
-  return interrupts;
+  const std::uint64_t count = interrupts;
+  return std::exchange(taken_, count) != count;
 }
 
 }  // namespace checked_nccl

@@ -18,13 +18,20 @@ void release();
 
 }  // namespace termination
 
-/// Nothing wakes a thread that waits on a future, as DDP does. While the main thread is in such a
-/// wait, Ctrl-C is noted on its way to the program's handler.
-namespace interruption {
+/// Nothing wakes a thread that waits on a future, as DDP does. From the first `take` until the last
+/// of these has gone, Ctrl-C is noted on its way to the program's handler.
+class InterruptWatch {
+ public:
+  InterruptWatch();
+  ~InterruptWatch();
+  InterruptWatch(const InterruptWatch&) = delete;
+  InterruptWatch& operator=(const InterruptWatch&) = delete;
 
-/// Starts or stops noting. Returns how often Ctrl-C has been noted so far.
-std::uint64_t watch(bool wanted);
+  /// Whether Ctrl-C has come since the last `take`.
+  bool take();
 
-}  // namespace interruption
+ private:
+  std::uint64_t taken_;
+};
 
 }  // namespace checked_nccl

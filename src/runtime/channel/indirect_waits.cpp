@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include "os/signals.hpp"
-
 namespace checked_nccl {
 namespace {
 
@@ -165,7 +163,7 @@ void IndirectWaits::tick(Time now) {
   const auto oldest = open.empty() ? std::nullopt : std::optional(open.begin()->first);
   const bool stalled = std::exchange(oldestAtLastTick_, oldest) == oldest && oldest;
   std::vector<Found> found = stalled ? sleepers() : std::vector<Found>{};
-  watchForInterrupt(found);
+  watchForInterrupt(found, now);
   std::ranges::copy(pollers(now), std::back_inserter(found));
   markMessages(found, now);
 }
@@ -190,15 +188,22 @@ void IndirectWaits::markMessages(const std::vector<Found>& found, Time now) {
   }
 }
 
-void IndirectWaits::watchForInterrupt(const std::vector<Found>& found) {
+void IndirectWaits::watchForInterrupt(const std::vector<Found>& found, Time now) {
   const auto main = std::ranges::find(found, ::getpid(), &Found::thread);
-  const bool wanted = main != found.end();
-  if (!wanted && !interrupts_) {
+  if (main == found.end()) {
+    // Any signal wakes it for a moment, Ctrl-C too, so the watch lasts until it has gone on.
+    constexpr Time kLongestMoment = std::chrono::seconds(2);
+    if (lastCall_ > mainSeenAsleep_ || now > mainSeenAsleep_ + kLongestMoment ||
+        !completions_.open().contains(mainSleepsOn_)) {
+      interrupts_.reset();
+    }
     return;
   }
-  const std::uint64_t count = interruption::watch(wanted);
-  const auto before = std::exchange(interrupts_, wanted ? std::optional(count) : std::nullopt);
-  if (!wanted || before.value_or(count) == count) {
+  if (std::exchange(mainSleepsOn_, main->call) != main->call) {
+    interrupts_.reset();
+  }
+  mainSeenAsleep_ = now;
+  if (!(interrupts_ ? *interrupts_ : interrupts_.emplace()).take()) {
     return;
   }
   const bool derived = main->manner == Wait::Manner::Derived;

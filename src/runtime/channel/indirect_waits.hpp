@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "os/signals.hpp"
 #include "runtime/channel/completions.hpp"
 
 namespace checked_nccl {
@@ -36,7 +37,7 @@ class IndirectWaits {
   std::vector<Found> sleepers() const;
   std::vector<Found> pollers(Time now) const;
   void markMessages(const std::vector<Found>& found, Time now);
-  void watchForInterrupt(const std::vector<Found>& found);
+  void watchForInterrupt(const std::vector<Found>& found, Time now);
 
   Sequencer& sequencer_;
   const Completions& completions_;
@@ -45,7 +46,9 @@ class IndirectWaits {
   std::uint64_t calls_ = 0;  ///< How many the program had made at the last tick, in any lane.
   Time lastCall_{};          ///< The tick at which that last changed.
   std::optional<CallId> oldestAtLastTick_;
-  std::optional<std::uint64_t> interrupts_;  ///< Their count, while the main thread sleeps here.
+  std::optional<InterruptWatch> interrupts_;  ///< While the main thread sleeps on a future here.
+  CallId mainSleepsOn_;
+  Time mainSeenAsleep_{};
 };
 
 }  // namespace checked_nccl

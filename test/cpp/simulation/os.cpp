@@ -70,6 +70,8 @@ std::shared_ptr<void> process_exit::skipTeardown() { return nullptr; }
 void termination::hold() {}
 bool termination::requested() { return false; }
 void termination::release() {}
-std::uint64_t interruption::watch(bool /*wanted*/) { return 0; }
+InterruptWatch::InterruptWatch() : taken_(0) {}
+InterruptWatch::~InterruptWatch() = default;
+bool InterruptWatch::take() { return taken_ != 0; }
 
 }  // namespace checked_nccl

@@ -152,6 +152,40 @@ def test_ctrl_c_interrupts_a_wait_on_a_derived_future(launch):
     assert job.reports == []
 
 
+def test_ctrl_c_is_not_lost_while_a_signal_has_the_sleeper_awake(launch):
+    text = """
+    import ctypes
+    time.sleep(3600 * rank)
+    libc, main = ctypes.CDLL(None), threading.get_ident()
+    libc.signal(signal.SIGHUP, libc.sleep)  # Its number is 1, so this handler takes a second.
+
+    def send_signals():
+        for pause, number in [(1, signal.SIGHUP), (0.3, signal.SIGINT)]:
+            time.sleep(pause)
+            signal.pthread_kill(main, number)
+
+    future = reduce().get_future()
+    threading.Thread(target=send_signals).start()
+    future.wait()
+    """
+    assert "KeyboardInterrupt" in launch(program(text)).wait(stuck=[1], limit_s=30).output(0)
+
+
+def test_a_ctrl_c_that_the_program_has_caught_ends_no_later_wait(on_both):
+    text = """
+    futures = []
+    for _ in range(2):
+        time.sleep(1.0 * rank)
+        futures.append(reduce().get_future())
+    futures[0].wait()
+    with pytest.raises(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+    futures[1].wait()
+    finish()
+    """
+    on_both(program(text))
+
+
 @pytest.mark.parametrize("source", ["1", "None"])
 @pytest.mark.parametrize("end", ["finish()", "pass"])
 def test_a_daemons_last_recv_is_no_fault(run, source, end):
