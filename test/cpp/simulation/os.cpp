@@ -71,7 +71,7 @@ void termination::hold() {}
 bool termination::requested() { return false; }
 void termination::release() {}
 InterruptWatch::InterruptWatch() : taken_(0) {}
-InterruptWatch::~InterruptWatch() = default;
+InterruptWatch::~InterruptWatch() {}  // NOLINT(modernize-use-equals-default)
 bool InterruptWatch::take() { return taken_ != 0; }
 
 }  // namespace checked_nccl
