@@ -246,14 +246,17 @@ void Node::receive(Rank from, const Message& message, Time now) {
                           lanes_.hurry(now);
                           escalation_.noteQuery(query.route.empty() ? from : query.route.front(),
                                                 query, now);
-                          if (std::ranges::any_of(query.about,
-                                                  [&](auto& id) { return lanes_.find(id.lane); })) {
+                          if (query.survey || std::ranges::any_of(query.about, [&](auto& id) {
+                                return lanes_.find(id.lane);
+                              })) {
                             peers_.noteInterested(from);
                           }
                           round_.answer(from, query);
                         },
                         [&](const Reply& reply) {
-                          if (round_.receive(reply, now)) {
+                          if (survey_.receive(reply, now)) {
+                            peers_.noteInterested(from);
+                          } else if (round_.receive(reply, now)) {
                             lanes_.poll(now);
                             escalation_.advance(now);
                           }
@@ -279,6 +282,7 @@ void Node::receive(Rank from, const Message& message, Time now) {
                         [&](const ReadyToAbort& ready) { abortBarrier_.receive(ready); },
                         [&](const NoticeClaim& claim) { notices_.receive(from, claim); },
                         [&](const NoticeGrant& grant) { notices_.receive(grant); },
+                        [&](const Stalled& stalled) { notices_.receive(from, stalled); },
                         [&](const SampleTally& tally) {
                           toReplicas(tally.lane, [&](auto& to) { to.receive(from, tally, now); });
                         },
@@ -365,6 +369,7 @@ void Node::tick(Time now) {
     }
   }
   escalation_.tick(now);
+  survey_.advance(now);
   warnings_.tick(now);
   abortBarrier_.tick(now);
 }

@@ -2,6 +2,7 @@
 
 #include "core/failure/abort_barrier.hpp"
 #include "core/failure/escalation.hpp"
+#include "core/failure/survey.hpp"
 #include "core/failure/warnings.hpp"
 
 namespace checked_nccl {
@@ -19,6 +20,7 @@ class Node {
   Lanes& lanes() { return lanes_; }
   OwnStatus& own() { return own_; }
   AbortBarrier& abortBarrier() { return abortBarrier_; }
+  Survey& survey() { return survey_; }
   const Warnings& warnings() const { return warnings_; }
 
   // The program's side.
@@ -77,6 +79,7 @@ class Node {
   StatusRound round_{environment_, peers_, own_};
   Notices notices_{environment_, peers_, lanes_, options_.stall};
   Escalation escalation_{environment_, peers_, lanes_, round_, verdicts_, notices_, options_};
+  Survey survey_{environment_, peers_, lanes_, own_};
   Warnings warnings_{environment_, peers_};
   AbortBarrier abortBarrier_{environment_, peers_};
 };

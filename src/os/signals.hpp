@@ -1,8 +1,10 @@
 #pragma once
 
-// The two cases in which the runtime touches a signal's handler, each only for a while.
+// The cases in which the runtime puts a handler of its own in front of the program's. That one is
+// still called, and is put back when the last of these has ended.
 
 #include <cstdint>
+#include <memory>
 
 namespace checked_nccl {
 
@@ -32,6 +34,31 @@ class InterruptWatch {
 
  private:
   std::uint64_t taken_;
+};
+
+/// Gives another thread time to write something before a signal takes effect. The thread that the
+/// signal interrupts waits for that, for about a second at most.
+class SignalGrace {
+ public:
+  explicit SignalGrace(int signal);
+  ~SignalGrace();
+  SignalGrace(const SignalGrace&) = delete;
+  SignalGrace& operator=(const SignalGrace&) = delete;
+
+  /// Whether the signal has come since the last `take`. To be called at every tick, since it also
+  /// steps in front of a handler that the program has set meanwhile.
+  bool take();
+
+  /// Lets a signal that was taken have its effect, which may be the end of the process.
+  void end();
+
+  int signal() const { return signal_; }
+  bool running() const { return running_; }
+
+ private:
+  const int signal_;
+  std::uint64_t taken_;
+  bool running_ = false;
 };
 
 }  // namespace checked_nccl

@@ -17,6 +17,7 @@
 #include "transport/receiver.hpp"
 #include "transport/sender.hpp"
 #include "transport/shared_memory.hpp"
+#include "transport/status_socket.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -48,7 +49,8 @@ Network::Handlers catching(Network::Handlers given) {
   const auto lost = catching(std::move(given.lost), printLine);
   return {catching(std::move(given.message), lost), catching(std::move(given.board), lost),
           catching(std::move(given.gone), lost),    catching(std::move(given.woken), lost),
-          catching(std::move(given.tick), lost),    lost};
+          catching(std::move(given.tick), lost),    lost,
+          catching(std::move(given.asked), lost)};
 }
 
 }  // namespace
@@ -108,6 +110,7 @@ class Network::State {
   Receiver receiver{context, own.token};
   Guarded<Datagram::socket> wakeSocket{context.io, Datagram::endpoint(localName(own, "wake"))};
   char wakeByte = 0;
+  StatusSocket statusSocket{context, self};
   asio::steady_timer timer{context.io};
   std::thread monitor;
 };
@@ -124,6 +127,7 @@ Network::Network(Rank self, std::uint64_t host, Time tickEvery, Handlers handler
                                ::getpid()}}) {
   state_->receiver.listen(localEndpoint(state_->own));
   state_->wakeSocket.guard();
+  state_->statusSocket.listen(0);
   state_->awaitWakeUp();
   state_->awaitTick();
   // The program's signals must interrupt the program's threads, so the monitor takes none.
@@ -156,6 +160,10 @@ void Network::listenOnTcp(const std::string& address) {
     state_->own.address = address;
     state_->own.port = endpoint.port();
   }
+}
+
+void Network::nameJob(std::uint64_t job) {
+  asio::post(state_->context.io, [&socket = state_->statusSocket, job] { socket.listen(job); });
 }
 
 bool Network::add(Rank rank, const Contact& contact) {
@@ -281,6 +289,7 @@ void Network::stop() {
   state_->stopped = true;
   state_->receiver.close();
   state_->wakeSocket.shut();
+  state_->statusSocket.close();
   for (const auto& [rank, sender] : state_->senders) {
     sender->close();
   }

@@ -28,6 +28,9 @@ struct Contact {
 /// either is the news that the other rank is gone. All methods are thread-safe.
 class Network {
  public:
+  /// Gives `checked-nccl status` its answer, which may block. Dropping it ends the connection.
+  using Visitor = std::function<void(std::string_view)>;
+
   /// Called on the monitor thread, with no lock of the Network's held.
   struct Handlers {
     std::function<void(Rank, const Message&)> message;
@@ -37,6 +40,7 @@ class Network {
     std::function<void()> tick;
     /// A message or a board is lost, or a handler has thrown. The text says which, and why.
     std::function<void(const std::string&)> lost;
+    std::function<void(const Visitor&)> asked = [](const Visitor&) {};
   };
 
   Network(Rank self, std::uint64_t host, Time tickEvery, Handlers handlers);
@@ -46,6 +50,9 @@ class Network {
 
   Contact contact() const;
   void listenOnTcp(const std::string& address);
+
+  /// Lets `checked-nccl status` see which ranks belong together.
+  void nameJob(std::uint64_t job);
 
   /// Returns false if the rank was known under the same contact.
   bool add(Rank rank, const Contact& contact);

@@ -30,6 +30,8 @@ std::string join(const Range& items, std::string_view separator = ", ") {
   return text;
 }
 
+inline std::string hex(std::uint64_t value) { return cat(std::hex, value); }
+
 /// "[3, 4]"
 template <typename Range>
 std::string bracketed(const Range& items) {

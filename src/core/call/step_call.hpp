@@ -17,6 +17,8 @@ class StepCall {
   const Call& operator*() const { return *call_; }
   const Call* operator->() const { return call_.get(); }
 
+  std::uint64_t step() const { return step_; }
+
   CallPtr whole() const {
     if (!call_ || call_->purpose.stepAt == 0) {
       return call_;

@@ -45,6 +45,8 @@ Row livingRow(const Snapshot& snapshot, Rank rank) {
   return {.state = threadState(*thread, status.sample->holdsGil), .stack = thread->stack};
 }
 
+}  // namespace
+
 Row absenceRow(const Snapshot& snapshot, Rank rank, Id laneId) {
   switch (snapshot.presence(rank)) {
     case Presence::Vanished:
@@ -75,8 +77,6 @@ Row absenceRow(const Snapshot& snapshot, Rank rank, Id laneId) {
   return {.state = status.exiting ? Remark{"exited"_code, "exited"}
                                   : Remark{"destroyed"_code, "destroyed the group"}};
 }
-
-}  // namespace
 
 const Ranks& Snapshot::members(Id lane) const {
   static const Ranks kNone;

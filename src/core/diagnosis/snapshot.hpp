@@ -48,6 +48,9 @@ struct Snapshot {
   bool departed(Rank rank, Id lane) const;
 };
 
+/// What a rank is doing instead of making a call in the lane. It names no ranks.
+Row absenceRow(const Snapshot& snapshot, Rank rank, Id lane);
+
 /// A pending call, with its lane and all that is known of the other ranks.
 struct Evidence {
   const Snapshot& snapshot;

@@ -1,6 +1,7 @@
 #include "core/diagnosis/wait_graph.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "core/base/text.hpp"
 #include "core/diagnosis/diagnosis.hpp"
@@ -94,6 +95,37 @@ const Blockers& WaitGraph::blockers(Rank rank, const Wait& wait) {
         transfer ? transferBlockers(snapshot_, rank, wait) : collectiveBlockers(snapshot_, wait);
   }
   return found->second;
+}
+
+Ranks Delays::of(Rank rank, const Wait& wait) {
+  const CallId& id = wait.callId;
+  if (!wait.matched) {
+    return graph_.blockers(rank, wait).ranks;
+  }
+  const auto [known, fresh] = known_.try_emplace({id, id.transfer ? rank : kAnyRank});
+  if (!fresh) {
+    return known->second;
+  }
+  Ranks needed =
+      neededRanks({.members = snapshot_.members(id.lane)}, {.callId = id, .peer = wait.call->peer});
+  needed.push_back(rank);
+  std::set<Rank> delayers;
+  std::set<CallId> followed;
+  for (const Rank other : needed) {
+    const Status* status = snapshot_.status(other);
+    const LaneStatus* lane = snapshot_.lane(other, id.lane);
+    if (status == nullptr && snapshot_.presence(other) != Presence::Unasked) {
+      delayers.insert(other);
+    } else if (wait.call->onGpu && lane != nullptr &&
+               (id.transfer || lane->finished <= id.number)) {
+      for (const Wait& oldest : status->oldestLaunch()) {
+        if (oldest.callId.transfer || followed.insert(oldest.callId).second) {
+          std::ranges::copy(of(other, oldest), std::inserter(delayers, delayers.end()));
+        }
+      }
+    }
+  }
+  return known->second = Ranks(delayers.begin(), delayers.end());
 }
 
 Wait ownWait(const Evidence& evidence) {

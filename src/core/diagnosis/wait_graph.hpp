@@ -30,6 +30,20 @@ class WaitGraph {
   Blockers none_;
 };
 
+/// Like `WaitGraph::blockers`, but a running call is held up by silent ranks, and a GPU call also
+/// by whatever holds up the oldest launch on each of its GPUs.
+class Delays {
+ public:
+  explicit Delays(const Snapshot& snapshot) : snapshot_(snapshot), graph_(snapshot) {}
+
+  Ranks of(Rank rank, const Wait& wait);
+
+ private:
+  const Snapshot& snapshot_;
+  WaitGraph graph_;
+  std::map<std::pair<CallId, Rank>, Ranks> known_;
+};
+
 struct Edge {
   Rank rank;
   const Wait* wait;

@@ -14,49 +14,6 @@
 namespace checked_nccl {
 namespace {
 
-/// Like `WaitGraph::blockers`, but a running call is held up by silent ranks, and a GPU call also
-/// by whatever holds up the oldest launch on each of its GPUs.
-class Delays {
- public:
-  explicit Delays(const Snapshot& snapshot) : snapshot_(snapshot), graph_(snapshot) {}
-
-  Ranks of(Rank rank, const Wait& wait) {
-    const CallId& id = wait.callId;
-    if (!wait.matched) {
-      return graph_.blockers(rank, wait).ranks;
-    }
-    const auto [known, fresh] = known_.try_emplace({id, id.transfer ? rank : kAnyRank});
-    if (!fresh) {
-      return known->second;
-    }
-    Ranks needed = neededRanks({.members = snapshot_.members(id.lane)},
-                               {.callId = id, .peer = wait.call->peer});
-    needed.push_back(rank);
-    std::set<Rank> delayers;
-    std::set<CallId> followed;
-    for (const Rank other : needed) {
-      const Status* status = snapshot_.status(other);
-      const LaneStatus* lane = snapshot_.lane(other, id.lane);
-      if (status == nullptr && snapshot_.presence(other) != Presence::Unasked) {
-        delayers.insert(other);
-      } else if (wait.call->onGpu && lane != nullptr &&
-                 (id.transfer || lane->finished <= id.number)) {
-        for (const Wait& oldest : status->oldestLaunch()) {
-          if (oldest.callId.transfer || followed.insert(oldest.callId).second) {
-            std::ranges::copy(of(other, oldest), std::inserter(delayers, delayers.end()));
-          }
-        }
-      }
-    }
-    return known->second = Ranks(delayers.begin(), delayers.end());
-  }
-
- private:
-  const Snapshot& snapshot_;
-  WaitGraph graph_;
-  std::map<std::pair<CallId, Rank>, Ranks> known_;
-};
-
 /// How sure it is that nothing but its waits could move this rank.
 Proof proofFor(const Status& status) {
   if (std::ranges::count(status.waits, Wait::Manner::Polled, &Wait::manner) != 0) {

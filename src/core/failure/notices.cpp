@@ -3,6 +3,7 @@
 #include "core/base/ranks.hpp"
 #include "core/base/text.hpp"
 #include "core/base/timing.hpp"
+#include "core/protocol/spread.hpp"
 
 namespace checked_nccl {
 
@@ -60,7 +61,8 @@ bool Notices::offer(const Evidence& evidence, Finding& finding, const std::strin
   const Rank arbiter = first != known.end() ? *first : peers_.self();
   environment_.locate(finding);
   release(call, subject);
-  subject.claim = {renderNotice(finding, cat("notice: ", headline, ": ", finding.summary)), arbiter,
+  subject.claim = {renderStall(finding, cat("notice: ", headline, ": ", finding.summary)),
+                   where(known, [&](Rank rank) { return evidence.snapshot.silent(rank); }), arbiter,
                    now + kArbiterSilences * kSilence};
   send(arbiter, {call, finding.suspects.empty() ? waiting : finding.suspects});
   return true;
@@ -114,9 +116,22 @@ void Notices::receive(const NoticeGrant& grant) {
       claim && claim->state == Claim::State::Offered) {
     claim->state = grant.granted ? Claim::State::Printed : Claim::State::Refused;
     if (grant.granted) {
-      environment_.notice(claim->text);
+      environment_.notice(claim->notice->text);
+      tellOfStall(without(peers_.known(), claim->silent), claim->notice);
     }
   }
+}
+
+void Notices::receive(Rank from, const Stalled& stalled) {
+  peers_.noteInterested(from);
+  tellOfStall(stalled.onward, nullptr);
+}
+
+void Notices::tellOfStall(const Ranks& ranks, ReportPtr notice) {
+  for (const Rank head : spread(environment_, Stalled{}, peers_.presentOf(ranks))) {
+    peers_.noteInterested(head);
+  }
+  environment_.notify({Event::Type::Stalled, {}, std::move(notice)});
 }
 
 void Notices::tick(const std::set<CallId>& open, Time now) {

@@ -34,6 +34,7 @@ class Notices {
 
   void receive(Rank from, const NoticeClaim& claim);
   void receive(const NoticeGrant& grant);
+  void receive(Rank from, const Stalled& stalled);
 
   /// The waits of all but the `open` calls are over.
   void tick(const std::set<CallId>& open, Time now);
@@ -42,7 +43,8 @@ class Notices {
   struct Claim {
     enum class State : std::uint8_t { Offered, Printed, Refused };
 
-    std::string text;
+    ReportPtr notice;
+    Ranks silent;  ///< They would not pass the news on.
     Rank arbiter = 0;
     Time deadline{};
     State state = State::Offered;
@@ -61,6 +63,7 @@ class Notices {
   /// Returns whether this rank had printed it.
   bool release(const CallId& call, Subject& subject);
   void send(Rank arbiter, const NoticeClaim& claim);
+  void tellOfStall(const Ranks& ranks, ReportPtr notice);
 
   Environment& environment_;
   Peers& peers_;

@@ -48,8 +48,11 @@ std::optional<Wait> OwnStatus::describeWait(std::int64_t thread, const CallId& i
   if (!call) {
     return std::nullopt;
   }
-  return Wait{
-      .thread = thread, .callId = id, .call = std::move(call), .matched = lane->isMatched(id)};
+  return Wait{.thread = thread,
+              .callId = id,
+              .call = std::move(call),
+              .matched = lane->isMatched(id),
+              .posted = lane->postedAt(id)};
 }
 
 StatusPtr OwnStatus::answer(const Query& query) {
@@ -110,6 +113,9 @@ StatusPtr OwnStatus::answer(const Query& query) {
     if (!asked(lane.id) &&
         (std::ranges::any_of(status.waits, here) || std::ranges::any_of(status.queue, here))) {
       lane.members = lanes_.find(lane.id)->spec().members;
+    }
+    if (const Lane* open = query.survey ? lanes_.find(lane.id) : nullptr) {
+      lane.pace = open->pace(status.now);
     }
   }
   return std::make_shared<const Status>(std::move(status));

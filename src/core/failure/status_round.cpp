@@ -9,7 +9,7 @@ void StatusRound::begin(Query query, std::set<Rank> scope, const std::set<Rank>&
                         Time silence, Time now) {
   INVARIANT(!running());
   scope.erase(peers_.self());
-  query.round = ++rounds_;
+  query.round = rounds_ += 2;
   std::ranges::copy_if(scope, std::back_inserter(query.vanished),
                        [&](Rank rank) { return peers_.vanished(rank); });
   round_ = Round{std::move(query), std::move(scope)};

@@ -19,8 +19,11 @@ class StatusRound {
     bool complete = true;
   };
 
-  StatusRound(Environment& environment, Peers& peers, OwnStatus& own)
-      : environment_(environment), peers_(peers), own_(own) {}
+  /// A rank has one for its calls and one for surveys, whose rounds have the odd numbers.
+  StatusRound(Environment& environment, Peers& peers, OwnStatus& own, bool forSurveys = false)
+      : environment_(environment), peers_(peers), own_(own), rounds_(forSurveys ? 1 : 0) {}
+
+  bool hasAsked(const Reply& reply) const { return reply.round % 2 == rounds_ % 2; }
 
   bool running() const { return round_.has_value(); }
 
@@ -58,7 +61,7 @@ class StatusRound {
   OwnStatus& own_;
   std::optional<Round> round_;
   Time silence_{};
-  std::uint64_t rounds_ = 0;
+  std::uint64_t rounds_;
   std::map<Rank, Time> unanswered_;           ///< A rank is not asked again until it has answered.
   std::map<Rank, std::uint64_t> activities_;  ///< As of the last round.
 };

@@ -88,6 +88,9 @@ void Lane::noteAgreed(Seq seq, const Vote& result, Time now) {
         result.last != 0 && result.last <= members.size() && !result.has(Vote::Predicted);
     recorder_.noteAgreed(entry.posted, known ? members[result.last - 1U] : kAnyRank,
                          members[collectives_.index()], now);
+    if (!waitsInBackend(entry)) {
+      waits_.note(entry.call, entry.posted, now);
+    }
     if (siteLog_.record(seq, entry.call, result) && collectives_.policy() == SitePolicy::Warn) {
       warnings_.add(Kind::Callsite, id, entry.call, result, first, now);
     }
@@ -119,6 +122,12 @@ void Lane::noteAgreed(Seq seq, const Vote& result, Time now) {
   }
   if (valueChecker_.owes(id.number)) [[unlikely]] {
     valueChecker_.submit(id.number, nullptr);
+  }
+  if (id.number >= collectives_.finished()) [[likely]] {
+    const Collectives::Entry& entry = collectives_.at(id.number);
+    if (waitsInBackend(entry) && !entry.finished && info(entry.call->op).waitsForAll) {
+      waits_.note(entry.call, entry.posted, now);
+    }
   }
   collectives_.finish(id.number, now);
 }
@@ -273,6 +282,10 @@ bool Lane::isMatched(const CallId& id) const {
                      : id.number < collectives_.agreed();
 }
 
+Time Lane::postedAt(const CallId& id) const {
+  return id.transfer ? mailbox_.find(id.number)->posted : collectives_.at(id.number).posted;
+}
+
 bool Lane::isOver(const CallId& id) const {
   return id.transfer ? mailbox_.find(id.number) == nullptr
                      : id.number < collectives_.finished() || collectives_.at(id.number).finished;
@@ -282,7 +295,24 @@ LaneTrace Lane::trace() const {
   LaneTrace trace{spec_.id,      spec_.name, spec_.device,
                   spec_.members, failed(),   collectives_.trace()};
   recorder_.complete(trace, mailbox_);
+  trace.next = collectives_.next();
+  trace.waiting = waits_.whole();
   return trace;
+}
+
+Pace Lane::pace(Time now) const {
+  Pace pace{.members = spec_.members.size(), .waiting = waits_.recent(now)};
+  if (const Seq last = collectives_.next() - 1; collectives_.keeps(last)) {
+    const Collectives::Entry& entry = collectives_.at(last);
+    pace.last = entry.call.whole();
+    pace.lastAt = std::max(entry.posted, entry.finishedAt);
+  }
+  if (const TracedCall* transfer = recorder_.lastTransfer();
+      transfer != nullptr && transfer->ended > pace.lastAt) {
+    pace.last = transfer->call;
+    pace.lastAt = *transfer->ended;
+  }
+  return pace;
 }
 
 Numbered Lane::numbered(Seq seq, bool inDetail) const {

@@ -6,6 +6,7 @@
 #include "core/matching/replica_checker.hpp"
 #include "core/matching/site_log.hpp"
 #include "core/matching/value_checker.hpp"
+#include "core/matching/wait_log.hpp"
 
 namespace checked_nccl {
 
@@ -95,12 +96,16 @@ class Lane {
   CallPtr call(const CallId& id) const;
   bool isMatched(const CallId& id) const;
 
+  /// For a call that `call` knows.
+  Time postedAt(const CallId& id) const;
+
   /// Whether the call has finished, or been ended by a failure.
   bool isOver(const CallId& id) const;
 
   /// With `about`, adds the details of that call; with `history`, also those of the calls before.
   LaneStatus status(std::optional<CallId> about, bool history) const;
   LaneTrace trace() const;
+  Pace pace(Time now) const;
 
   /// With `inDetail`, all that it takes to say how the call differs, unless it is agreed.
   Numbered numbered(Seq seq, bool inDetail) const;
@@ -120,6 +125,11 @@ class Lane {
   void noteAgreed(Seq seq, const Vote& result, Time now);
   PendingCall pendingTransfer(Seq number) const;
 
+  /// Whether the call's wait for the peers is known only from its end. All members agree on that.
+  bool waitsInBackend(const Collectives::Entry& entry) const {
+    return entry.predicted || spec_.runsAhead;
+  }
+
   Environment& environment_;
   LaneSpec spec_;
   Collectives collectives_;
@@ -129,6 +139,7 @@ class Lane {
   ReplicaChecker replicas_;
   SiteLog siteLog_;
   LaneRecorder recorder_;
+  WaitLog waits_{spec_.began};
   CallWarnings warnings_;
   Extension extension_;
   std::vector<Refusal> refusals_;  ///< The latest.

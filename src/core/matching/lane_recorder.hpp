@@ -38,6 +38,11 @@ class LaneRecorder {
     pastTransfers_.back().ended = at;
   }
 
+  /// Null before the first.
+  const TracedCall* lastTransfer() const {
+    return pastTransfers_.empty() ? nullptr : &pastTransfers_.back();
+  }
+
   /// Adds the totals and the transfers to a trace that has the collectives.
   void complete(LaneTrace& trace, const Mailbox& mailbox) const {
     trace.traffic = traffic_;

@@ -18,6 +18,7 @@ struct Event {
     LaneFailed,     ///< `Ended` follows for the calls that cannot finish.
     Reported,       ///< Another rank has made `report`.
     Authored,       ///< This rank has.
+    Stalled,        ///< Some rank has printed a notice of that. If this one has, it is `report`.
     Connect,        ///< A member has asked all to connect the inner backend. Comes once.
   };
 
@@ -59,7 +60,7 @@ class Environment {
   /// A recent look at this process's threads, or nothing while one is being taken.
   virtual std::optional<ThreadSample> sampleThreads() = 0;
 
-  /// Adds what only the process knows: waits on futures, and the GPU's queue.
+  /// Adds what only the process knows: the time, waits on futures, and the GPU's queue.
   virtual void complete(Status& status) = 0;
 
   virtual std::uint64_t random() = 0;

@@ -76,6 +76,7 @@ struct Query {
   Ranks vanished;        ///< Ranks whose farewell the asker lacks.
   Ranks onward;          ///< Ranks to pass it on to.
   Ranks route;           ///< Those that it came through before the sender, the asker first.
+  bool survey = false;   ///< A person is asking, and no call.
 };
 
 struct Reply {
@@ -136,6 +137,11 @@ struct NoticeGrant {
   bool granted = false;
 };
 
+/// A notice of a stall has been printed, so every rank is to save its trace.
+struct Stalled {
+  Ranks onward;  ///< Ranks to pass it on to.
+};
+
 /// The merged digests of a member and of those below it, on their way to the first member.
 struct SampleTally {
   Id lane = 0;
@@ -193,6 +199,6 @@ struct FarewellHeard {};
 using Message = std::variant<MergedVotes, Offer, Accept, Query, Reply, Verdict, Farewell,
                              FarewellHeard, SubmitValues, ValuesCleared, ReadyToAbort, Connect,
                              NoticeClaim, NoticeGrant, SampleTally, SampleQuery, SampleReply,
-                             SamplesSettled, Warning, WarningHeard, Hurry, GiveWay, Fence>;
+                             SamplesSettled, Warning, WarningHeard, Hurry, GiveWay, Fence, Stalled>;
 
 }  // namespace checked_nccl

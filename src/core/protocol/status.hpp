@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/report/report.hpp"
+#include "core/report/waiting.hpp"
 
 namespace checked_nccl {
 
@@ -23,6 +24,8 @@ struct LaneSpec {
   std::string device;              ///< Empty for a lane that carries none of the program's calls.
   Time longestTimeout = kForever;  ///< The user's limit on every wait.
   bool predicts = false;           ///< Calls that follow its routine are launched without waiting.
+  bool runsAhead = false;          ///< All its collectives are.
+  Time began{};                    ///< When the job formed.
 };
 
 /// A call that cannot end until other ranks do something.
@@ -88,6 +91,14 @@ struct Refusal {
   std::string reason;
 };
 
+/// How a lane's calls have been going.
+struct Pace {
+  CallPtr last;   ///< Null before the first.
+  Time lastAt{};  ///< When that ended, or else was made.
+  std::size_t members = 0;
+  Waiting waiting;  ///< Lately.
+};
+
 struct LaneStatus {
   /// From `Closing` on the rank makes no further call, and from `Closed` on it follows none.
   enum class Stage : std::uint8_t { Open, Closing, Closed };
@@ -111,6 +122,7 @@ struct LaneStatus {
   std::vector<OpenTransfer> open;
   bool openCut = false;  ///< `open` is not the whole list.
   std::vector<Exchange> exchanges;
+  std::optional<Pace> pace;  ///< For a survey.
 
   CallPtr call(Seq seq) const;
   Exchange exchangeWith(Rank peer) const;
@@ -132,6 +144,7 @@ struct Wait {
   std::uint64_t launch = 0;  ///< On a GPU: counts the rank's launches. A batch is one launch.
   std::uint64_t stream = 0;  ///< On a GPU: launches with the same one run in turn. 0 if not known.
   Manner manner = Manner::Direct;
+  Time posted{};
 };
 
 /// What a thread is blocked on that no amount of time is sure to clear.
@@ -197,6 +210,7 @@ struct Status {
   CallPtr creation;           ///< Its new_group call for the name asked about.
   std::optional<ThreadSample> sample;
   std::vector<ModelState> models;
+  Time now{};  ///< On the rank's own clock, as all its times are.
 
   const LaneStatus* lane(Id id) const;
 

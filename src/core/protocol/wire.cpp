@@ -93,6 +93,8 @@ struct Writer {
     std::ranges::for_each(items, [&](const T& item) { put(item); });
   }
 
+  void put(Time time) { put(time.count()); }
+
   void put(const Site& site) {
     put(site.stack);
     put(site.origin);
@@ -212,6 +214,12 @@ class Reader {
   template <typename T>
   void get(std::shared_ptr<const T>& value) {
     value = take<bool>() ? std::make_shared<T>(take<T>()) : nullptr;
+  }
+
+  /// A sum or difference of two must not overflow.
+  void get(Time& time) {
+    time = Time(take<Time::rep>());
+    require(time >= Time{} && time <= 4 * kForever);
   }
 
   void get(SitePtr& site) {

@@ -4,7 +4,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "core/call/site.hpp"
+#include "core/report/report.hpp"
+#include "core/report/waiting.hpp"
 
 namespace checked_nccl {
 
@@ -19,6 +20,32 @@ inline Json toJson(const Stack& stack) {
                       {"library", frame.library}});
   }
   return frames;
+}
+
+inline Json toJson(const std::vector<Process>& processes) {
+  Json list = Json::array();
+  for (const auto& [rank, host, pid] : processes) {
+    list.push_back({{"rank", rank}, {"host", host}, {"pid", pid}});
+  }
+  return list;
+}
+
+inline double inSeconds(Time time) { return std::chrono::duration<double>(time).count(); }
+
+inline Json toJson(const Waiting& waiting) {
+  Json sites = Json::array();
+  for (const auto& [where, op, time, calls] : waiting.sites) {
+    sites.push_back(
+        {{"place", where}, {"op", info(op).name}, {"seconds", inSeconds(time)}, {"calls", calls}});
+  }
+  return {
+      {"span_s", inSeconds(waiting.span)}, {"total_s", inSeconds(waiting.total)}, {"sites", sites}};
+}
+
+/// Null for nothing.
+template <typename Value>
+Json orNull(const std::optional<Value>& value) {
+  return value ? Json(*value) : Json();
 }
 
 /// In ASCII, with broken UTF-8 replaced.

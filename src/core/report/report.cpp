@@ -92,6 +92,29 @@ void addRemarks(Json& json, const std::string& noun, const std::vector<Remark>& 
   json[noun + "_codes"] = codes;
 }
 
+std::string toJson(const Finding& finding, std::string_view kind, std::string_view severity,
+                   const std::string& text) {
+  Json history = Json::array();
+  for (const PastCall& past : finding.history) {
+    history.push_back({{"seq", past.seq}, {"calls", rowsToJson(past.rows, true)}});
+  }
+  Json json = {{"format", kReportFormat},
+               {"kind", kind},
+               {"severity", severity},
+               {"suspects", finding.suspects},
+               {"group", finding.group},
+               {"seq", orNull(finding.seq)},
+               {"calls", rowsToJson(finding.rows, true)},
+               {"absent", rowsToJson(finding.rows, false)},
+               {"history", history},
+               {"time", finding.sinceEpoch ? Json(utc(*finding.sinceEpoch)) : Json()},
+               {"processes", toJson(finding.processes)}};
+  addRemarks(json, "note", finding.notes);
+  addRemarks(json, "help", finding.helps);
+  json["text"] = text;
+  return dump(json, 1);
+}
+
 }  // namespace
 
 const KindInfo& info(Kind kind) { return kKinds.at(static_cast<std::size_t>(kind)); }
@@ -137,33 +160,24 @@ ReportPtr render(const Finding& finding, std::uint64_t id) {
                 .ofState = finding.ofState,
                 .text = layOut(finding, headline, true)};
 
-  Json history = Json::array();
-  for (const PastCall& past : finding.history) {
-    history.push_back({{"seq", past.seq}, {"calls", rowsToJson(past.rows, true)}});
-  }
-  Json json = {{"format", kReportFormat},
-               {"kind", kind.name},
-               {"severity", finding.warning ? "warning" : "error"},
-               {"suspects", finding.suspects},
-               {"group", finding.group},
-               {"seq", finding.seq ? Json(*finding.seq) : Json()},
-               {"calls", rowsToJson(finding.rows, true)},
-               {"absent", rowsToJson(finding.rows, false)},
-               {"history", history},
-               {"time", finding.sinceEpoch ? Json(utc(*finding.sinceEpoch)) : Json()},
-               {"processes", Json::array()}};
-  for (const auto& [rank, host, pid] : finding.processes) {
-    json["processes"].push_back({{"rank", rank}, {"host", host}, {"pid", pid}});
-  }
-  addRemarks(json, "note", finding.notes);
-  addRemarks(json, "help", finding.helps);
-  json["text"] = report.text;
-  report.json = dump(json, 1);
+  report.json = toJson(finding, kind.name, finding.warning ? "warning" : "error", report.text);
   return std::make_shared<const Report>(std::move(report));
 }
 
 std::string renderNotice(const Finding& finding, const std::string& headline) {
   return layOut(finding, headline, false);
+}
+
+ReportPtr renderStall(const Finding& finding, const std::string& headline) {
+  Report report{.text = renderNotice(finding, headline)};
+  report.json = toJson(finding, "stall", "notice", report.text);
+  return std::make_shared<const Report>(std::move(report));
+}
+
+std::string withJob(const Report& stall, std::uint64_t job) {
+  Json json = Json::parse(stall.json);
+  json["job"] = hex(job);
+  return dump(json, 1);
 }
 
 }  // namespace checked_nccl

@@ -98,6 +98,12 @@ ReportPtr render(const Finding& finding, std::uint64_t id);
 /// The table, notes and helps of a finding under another headline, for a notice.
 std::string renderNotice(const Finding& finding, const std::string& headline);
 
+/// The same in the form of a report, to be saved.
+ReportPtr renderStall(const Finding& finding, const std::string& headline);
+
+/// Adds the job to the JSON of that.
+std::string withJob(const Report& stall, std::uint64_t job);
+
 /// Such as `call 3 of group "default"`.
 std::string callName(const std::string& group, std::optional<Seq> seq);
 

@@ -10,10 +10,6 @@ namespace {
 
 constexpr int kTraceFormat = 1;
 
-std::string hex(std::uint64_t value) { return cat(std::hex, value); }
-
-double inSeconds(Time time) { return std::chrono::duration<double>(time).count(); }
-
 Json callToJson(const TracedCall& traced, std::size_t site, const TraceHeader& header) {
   constexpr std::array kOutcomes = {"open", "agreed", "apart", "refused"};
   const auto wallClock = [&](std::optional<Time> time) {
@@ -21,7 +17,7 @@ Json callToJson(const TracedCall& traced, std::size_t site, const TraceHeader& h
   };
   const Call& call = *traced.call;
   const Vote vote = voteFor(call, 0);
-  return {{"seq", traced.seq ? Json(*traced.seq) : Json()},
+  return {{"seq", orNull(traced.seq)},
           {"op", info(call.op).name},
           {"call", spell(call).text},
           {"label", call.marks.label},
@@ -37,6 +33,19 @@ Json callToJson(const TracedCall& traced, std::size_t site, const TraceHeader& h
           {"made_ns", wallClock(traced.made)},
           {"agreed_ns", wallClock(traced.agreed)},
           {"ended_ns", wallClock(traced.ended)}};
+}
+
+Json waitToJson(const TracedWait& wait) {
+  const Call& call = *wait.call;
+  return {{"group", hex(wait.id.lane)},
+          {"seq", wait.id.transfer ? Json() : Json(wait.id.number)},
+          {"peer", wait.id.transfer && call.peer != kAnyRank ? Json(call.peer) : Json()},
+          {"op", info(call.op).name},
+          {"call", spell(call).text},
+          {"stack", toJson(call.site->stack)},
+          {"waited_s", inSeconds(wait.waited)},
+          {"on_gpu", wait.onGpu},
+          {"matched", wait.matched}};
 }
 
 void addTotals(const Traffic& traffic, Json& json) {
@@ -81,13 +90,19 @@ std::string renderTrace(const TraceHeader& header, const std::vector<LaneTrace>&
       }
       calls.push_back(callToJson(traced, site->second, header));
     }
+    Waiting waiting = lane.waiting;
+    waiting.span = header.now - header.began;
     groups.push_back({{"id", hex(lane.id)},
                       {"name", lane.name},
                       {"device", lane.device},
                       {"ranks", lane.members},
                       {"failed", lane.failed},
+                      {"next_seq", lane.next},
+                      {"waiting", toJson(waiting)},
                       {"calls", calls}});
   }
+  Json waits = Json::array();
+  std::ranges::transform(header.waits, std::back_inserter(waits), waitToJson);
   Json reports = Json::array();
   for (const std::uint64_t report : header.reports) {
     reports.push_back(hex(report));
@@ -97,9 +112,13 @@ std::string renderTrace(const TraceHeader& header, const std::vector<LaneTrace>&
                {"rank", header.rank},
                {"world_size", header.worldSize},
                {"host", header.host},
+               {"pid", header.pid},
                {"reason", header.reason},
+               {"signal", header.signal.empty() ? Json() : Json(header.signal)},
                {"reports", reports},
                {"saved_ns", header.sinceEpoch.count()},
+               {"at", toJson(header.at)},
+               {"waits", waits},
                {"sites", sites},
                {"groups", groups}},
               -1);

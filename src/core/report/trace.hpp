@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "core/call/call.hpp"
+#include "core/report/waiting.hpp"
 
 namespace checked_nccl {
 
@@ -54,6 +54,17 @@ struct LaneTrace {
   bool failed = false;
   std::vector<TracedCall> calls;  ///< In the order that they were made.
   Traffic traffic;
+  Seq next = 0;  ///< The collectives below this have been made.
+  Waiting waiting;
+};
+
+/// A call in which a thread or a GPU is blocked.
+struct TracedWait {
+  CallId id;
+  CallPtr call;
+  Time waited{};
+  bool onGpu = false;
+  bool matched = false;
 };
 
 struct TraceHeader {
@@ -61,10 +72,15 @@ struct TraceHeader {
   Rank rank = 0;
   std::size_t worldSize = 0;
   std::string host;
+  std::int64_t pid = 0;
   std::string reason;
+  std::string signal;  ///< Its name, where that is the reason.
   std::vector<std::uint64_t> reports;
   Time now{};
   Time sinceEpoch{};  ///< The same moment as `now`, on the wall clock.
+  Time began{};       ///< When the job formed.
+  std::vector<TracedWait> waits;
+  Stack at;  ///< Where the program was, if that was looked at.
 };
 
 /// As JSON, which docs/tools.md describes.

@@ -91,7 +91,8 @@ std::shared_ptr<Channel> Job::open(const ChannelSpec& spec) {
     Lane& lane = monitor_.node().open(
         {hashOf(group, spec.device), group, shownName(spec), spec.members,
          std::min(spec.timeout, settings().longestTimeout), spec.checkCreation ? spec.name : "",
-         spec.device, settings().longestTimeout, predicts(spec)},
+         spec.device, settings().longestTimeout, predicts(spec),
+         settings().launch == LaunchPolicy::Watch, monitor_.evidence().began()},
         monotonicNow());
     auto channel = std::make_shared<Channel>(shared_from_this(), monitor_, lane, spec.timeout);
     monitor_.add(lane, channel);

@@ -61,7 +61,7 @@ class Job final : public std::enable_shared_from_this<Job> {
 
   /// This rank's recent calls, and its totals as JSON.
   TraceFile trace() {
-    return monitor_.run([&](Lock&) { return monitor_.trace("request"); });
+    return monitor_.run([&](Lock&) { return monitor_.evidence().onRequest(); });
   }
   std::string stats();
   OpenFutures& futures() { return monitor_.futures(); }

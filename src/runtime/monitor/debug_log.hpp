@@ -19,7 +19,7 @@ inline std::string logText(const Message& message) {
                                  "SubmitValues", "ValuesCleared",  "ReadyToAbort", "Connect",
                                  "NoticeClaim",  "NoticeGrant",    "SampleTally",  "SampleQuery",
                                  "SampleReply",  "SamplesSettled", "Warning",      "WarningHeard",
-                                 "Hurry",        "GiveWay",        "Fence"};
+                                 "Hurry",        "GiveWay",        "Fence",        "Stalled"};
   static_assert(kNames.size() == std::variant_size_v<Message>);
   const auto subject = [](const auto& content) -> std::string {
     if constexpr (requires { content.votes; }) {
@@ -38,14 +38,15 @@ inline std::string logText(const Message& message) {
 inline std::string logText(const Event& event) {
   constexpr std::array kNames = {"matched ",         "progress in ",     "values cleared for ",
                                  "ended ",           "failed ",          "received the report ",
-                                 "made the report ", "asked to connect "};
+                                 "made the report ", "heard of a stall", "asked to connect "};
   static_assert(kNames.size() == static_cast<std::size_t>(Event::Type::Connect) + 1);
   const bool ofLane = event.type >= Event::Type::LaneFailed ||
                       (event.type == Event::Type::Progress && !event.call.transfer);
   return kNames.at(static_cast<std::size_t>(event.type)) +
-         (event.call.lane == 0 ? cat(std::hex, event.report->id)
-          : ofLane             ? cat("lane ", std::hex, event.call.lane)
-                               : logText(event.call));
+         (event.type == Event::Type::Stalled ? ""
+          : event.call.lane == 0             ? hex(event.report->id)
+          : ofLane                           ? cat("lane ", std::hex, event.call.lane)
+                                             : logText(event.call));
 }
 
 /// Lets `Monitor::log` take these, and spell them only if it is on.

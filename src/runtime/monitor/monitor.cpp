@@ -76,13 +76,18 @@ Network::Handlers Monitor::handlers() {
       .gone = gone,
       .woken = [this] { onMonitor([&](Time now) { node_.lanes().poll(now); }); },
       .tick = [this] { onMonitor([&](Time now) { tick(now); }); },
-      .lost = [this](const std::string& what) { onMonitor([&](Time) { failInternally(what); }); }};
+      .lost = [this](const std::string& what) { onMonitor([&](Time) { failInternally(what); }); },
+      .asked =
+          [this](const Network::Visitor& visitor) {
+            onMonitor([&](Time now) { desk_.admit(visitor, now); });
+          }};
 }
 
 void Monitor::onMonitor(FunctionRef<void(Time)> step) {
   thisThread().isMonitor = true;
   runInBackground([&](Lock&) {
     step(monotonicNow());
+    desk_.serve(evidence_.job());
     mutex_.notify(stepped_);
   });
 }
@@ -112,7 +117,10 @@ void Monitor::tick(Time now) {
   if (const std::string why = Workers::instance().shortage(); !why.empty()) {
     failInternally("no thread could be started: " + why);
   }
-  attempt([&] { node_.tick(now); });
+  attempt([&] { evidence_.tick(now); });
+  if (!evidence_.isBeingStopped()) {
+    attempt([&] { node_.tick(now); });
+  }
   dispatch();
   for (const auto& entry : listeners_) {
     attempt([&] { entry.second->tick(now); });
@@ -139,6 +147,8 @@ void Monitor::handleEvents(const LaneListener* active) {
       if (event.type == Event::Type::Authored && event.report->urgent) {
         reporter_.print(event.report);
       }
+    } else if (event.type == Event::Type::Stalled) {
+      attempt([&] { evidence_.noteStall(event.report); });
     } else if (LaneListener* target = listener(event)) {
       attempt([&] { target->handle(event); });
     }
@@ -150,8 +160,8 @@ void Monitor::handleEvents(const LaneListener* active) {
     }
   }
   events_.clear();
-  if (anyReport && !settings_.reportDir.empty()) {
-    attempt([&] { reporter_.save(trace("finding")); });
+  if (anyReport) {
+    attempt([&] { evidence_.noteFinding(); });
   }
 }
 
@@ -170,6 +180,7 @@ void Monitor::locate(Finding& finding) {
 }
 
 void Monitor::complete(Status& status) {
+  status.now = monotonicNow();
   status.holdsAborts = node_.abortBarrier().holdsAborts();
   status.stuckBehind = aborts_.cause();
   status.busy = status.busy || futures_.anyElsewhere();
@@ -206,17 +217,14 @@ void Monitor::raise(Lock& lock, const ReportPtr& report) {
   std::rethrow_exception(interpreter().error(report));
 }
 
-TraceFile Monitor::trace(const char* reason) {
-  const TraceHeader header{.job = firstMeeting_,
-                           .rank = rank(),
-                           .worldSize = node_.peers().known().size(),
-                           .host = hostName(),
-                           .reason = reason,
-                           .reports = reporter_.saved(),
-                           .now = monotonicNow(),
-                           .sinceEpoch = sinceEpoch()};
-  return {cat("trace-", std::hex, header.job, "-rank", std::dec, rank(), ".json"),
-          renderTrace(header, node_.lanes().traces())};
+void Monitor::noteMeeting(std::uint64_t id) {
+  if (evidence_.job() == 0) {
+    const Ranks known = node_.peers().known();
+    const auto firstHere =
+        std::ranges::find(known, hostOf(rank()), [&](Rank other) { return hostOf(other); });
+    evidence_.begin(id, *firstHere == rank(), monotonicNow());
+    network_.nameJob(id);
+  }
 }
 
 void Monitor::add(Lane& lane, std::shared_ptr<LaneListener> listener) {
@@ -241,15 +249,15 @@ void Monitor::remove(Lock& lock, Id lane) {
       lock.wait(stepped_, end - monotonicNow());
     }
     aborts_.start(node_.abortBarrier().heldUntil() - monotonicNow());
-    if ((settings_.traceAtExit || node_.own().leavesInError()) && !settings_.reportDir.empty()) {
-      reporter_.save(trace(reporter_.saved().empty() ? "exit" : "finding"));
-    }
+    evidence_.noteEnd();
     lock.without([&] { network_.stop(); });
+    desk_.close();
   }
   lock.without([&] { reporter_.await(); });
   if (over_) {
     exit_.explainTermination();
     lock.without([&] { reporter_.await(); });
+    evidence_.letSignalsPass();
     termination::release();
   }
 }

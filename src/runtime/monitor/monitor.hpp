@@ -3,7 +3,9 @@
 #include "os/mutex.hpp"
 #include "runtime/monitor/abort_queue.hpp"
 #include "runtime/monitor/debug_log.hpp"
+#include "runtime/monitor/evidence_keeper.hpp"
 #include "runtime/monitor/process_exit.hpp"
+#include "runtime/monitor/status_desk.hpp"
 #include "runtime/monitor/thread_sampler.hpp"
 #include "runtime/process/open_futures.hpp"
 #include "runtime/process/settings.hpp"
@@ -95,6 +97,7 @@ class Monitor final : private Environment {
     return node_;
   }
   Reporter& reporter() { return reporter_; }
+  EvidenceKeeper& evidence() { return evidence_; }
   AbortQueue& aborts() { return aborts_; }
   ProcessExit& processExit() { return exit_; }
   const std::map<Id, std::shared_ptr<LaneListener>>& listeners() const { return listeners_; }
@@ -122,9 +125,8 @@ class Monitor final : private Environment {
   [[noreturn]] void raise(Lock& lock, const ReportPtr& report);
   ReportPtr failInternally(const std::string& what);
 
-  /// Traces are named after the job's first meeting.
-  void noteMeeting(std::uint64_t id) { firstMeeting_ = firstMeeting_ != 0 ? firstMeeting_ : id; }
-  TraceFile trace(const char* reason);
+  /// The job is named after its first meeting.
+  void noteMeeting(std::uint64_t id);
 
   /// For CHECKED_NCCL_DEBUG. It writes at once, so that a crash loses no line.
   template <typename... Parts>
@@ -177,7 +179,8 @@ class Monitor final : private Environment {
   OpenFutures futures_;
   AbortQueue aborts_;
   ProcessExit exit_{node_, reporter_};
-  std::uint64_t firstMeeting_ = 0;
+  EvidenceKeeper evidence_{settings_, node_, reporter_};
+  StatusDesk desk_{node_, network_};
   std::optional<Time> drainDeadline_;
   bool over_ = false;
   Network network_;  ///< Last, so that its thread starts after the rest and stops before it.

@@ -1,12 +1,9 @@
 #include "runtime/monitor/reporter.hpp"
 
-#include <cerrno>
-#include <filesystem>
-#include <fstream>
 #include <utility>
 
 #include "core/base/text.hpp"
-#include "transport/host.hpp"
+#include "runtime/monitor/report_folder.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -14,39 +11,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr Time kOutputPatience = std::chrono::seconds(10);
-
-std::error_code writeAtomically(const fs::path& target, const std::string& text) {
-  const fs::path folder = target.parent_path();
-  const fs::path partial = folder / cat(".partial-", std::hex, randomNumber());
-  std::error_code error;
-  fs::create_directories(folder, error);
-  if (error) {
-    return error;
-  }
-  std::ofstream file(partial);
-  file << text << '\n';
-  file.close();
-  if (file) {
-    fs::rename(partial, target, error);
-  } else {
-    error.assign(errno != 0 ? errno : EIO, std::generic_category());
-  }
-  std::error_code ignored;
-  fs::remove(partial, ignored);
-  return error;
-}
-
-/// Whoever watches the folder keeps a seal in it. Taking its permissions away needs no space.
-void breakSeals(const fs::path& folder) {
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    if (std::error_code ignored;
-        entry->path().filename().string().starts_with(".seal-") && !entry->is_symlink(ignored)) {
-      fs::permissions(entry->path(), fs::perms::none, ignored);
-    }
-  }
-}
 
 }  // namespace
 
@@ -58,7 +22,7 @@ std::string saveTraceFile(const std::string& folder, const TraceFile& trace) {
   return path.string();
 }
 
-void Reporter::write(std::string name, std::string text, ReportPtr report) {
+void Reporter::write(std::string name, Text text, ReportPtr report) {
   if (folder_.empty()) {
     return;
   }
@@ -67,7 +31,7 @@ void Reporter::write(std::string name, std::string text, ReportPtr report) {
     // Every rank writes the same report under the same name, so a shared folder ends with one file.
     std::error_code error;
     if (!report || !fs::exists(fs::path(folder) / name, error)) {
-      error = writeAtomically(fs::path(folder) / name, text);
+      error = writeAtomically(fs::path(folder) / name, text());
     }
     const bool lost = error && report && !report->warning;
     if (lost) {
@@ -85,8 +49,16 @@ void Reporter::write(std::string name, std::string text, ReportPtr report) {
 Reporter::Record& Reporter::record(const ReportPtr& report) {
   const auto [found, fresh] = records_.try_emplace(report->id, Record{report});
   if (fresh) {
-    saved_.push_back(report->id);
-    write(cat("report-", std::hex, report->id, ".json"), report->json, report);
+    // A program can go on after some reports, and get another at every step.
+    constexpr std::size_t kMostFiles = 256;
+    const std::size_t count = ++(report->warning ? warnings_ : errors_);
+    if (count <= kMostFiles) {
+      saved_.push_back(report->id);
+      write(cat("report-", hex(report->id), ".json"), [report] { return report->json; }, report);
+    } else if (count == kMostFiles + 1 && !folder_.empty()) {
+      print(cat("checked_nccl: warning: ", kMostFiles, report->warning ? " warnings" : " errors",
+                " of this job are in the report folder, and no more will be written"));
+    }
   }
   return found->second;
 }

@@ -20,6 +20,9 @@ std::string saveTraceFile(const std::string& folder, const TraceFile& trace);
 /// the writing. Guarded by the job's lock, except for `await`.
 class Reporter {
  public:
+  /// Makes a file's text, on the thread that writes it.
+  using Text = std::function<std::string()>;
+
   explicit Reporter(std::string folder) : folder_(std::move(folder)) {}
 
   void print(std::string line);
@@ -32,7 +35,7 @@ class Reporter {
 
   /// Writes a file, if there is a report folder. A failure to do so is printed, never thrown.
   void save(const ReportPtr& report) { record(report); }
-  void save(TraceFile trace) { write(std::move(trace.name), std::move(trace.json), nullptr); }
+  void save(std::string name, Text text) { write(std::move(name), std::move(text), nullptr); }
 
   /// The ids of the saved reports, oldest first.
   const std::vector<std::uint64_t>& saved() const { return saved_; }
@@ -60,12 +63,14 @@ class Reporter {
   };
 
   Record& record(const ReportPtr& report);
-  /// `report` is null for a trace.
-  void write(std::string name, std::string text, ReportPtr report);
+  /// `report` is null for any other file.
+  void write(std::string name, Text text, ReportPtr report);
 
   const std::string folder_;
   std::map<std::uint64_t, Record> records_;
   std::vector<std::uint64_t> saved_;
+  std::size_t warnings_ = 0;
+  std::size_t errors_ = 0;
   Strand lines_;
   Strand files_;
   const std::shared_ptr<bool> complained_ = std::make_shared<bool>();  ///< Used on `files_` only.

@@ -44,6 +44,7 @@ std::uint64_t Network::hostOf(Rank rank) const { return world().hostOf(rank); }
 std::optional<Process> Network::processOf(Rank rank) const {
   return Process{rank, hostName(), rank};
 }
+void Network::nameJob(std::uint64_t /*job*/) {}
 void Network::watch(Rank rank) { world().link(state_->self, rank); }
 void Network::send(Rank to, const Message& message) { world().send(state_->self, to, message); }
 bool Network::reachable(Rank rank) const { return world().controlConnected(state_->self, rank); }

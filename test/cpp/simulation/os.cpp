@@ -73,5 +73,9 @@ void termination::release() {}
 InterruptWatch::InterruptWatch() : taken_(0) {}
 InterruptWatch::~InterruptWatch() {}  // NOLINT(modernize-use-equals-default)
 bool InterruptWatch::take() { return taken_ != 0; }
+SignalGrace::SignalGrace(int signal) : signal_(signal), taken_(0) {}
+SignalGrace::~SignalGrace() { end(); }
+bool SignalGrace::take() { return taken_ != 0; }
+void SignalGrace::end() { running_ = false; }
 
 }  // namespace checked_nccl

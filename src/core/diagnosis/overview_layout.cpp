@@ -1,0 +1,181 @@
+// An overview as text and as JSON.
+
+#include "core/diagnosis/overview.hpp"
+#include "core/report/json.hpp"
+#include "core/report/layout.hpp"
+
+namespace checked_nccl {
+namespace {
+
+constexpr int kOverviewFormat = 1;
+
+std::string clipped(const std::string& text, std::size_t width) {
+  return printable(text.size() > width ? text.substr(0, width - 3) + "..." : text);
+}
+
+std::string lineOf(const Stack& stack) {
+  const auto own = std::ranges::find(stack, false, &Frame::library);
+  return stack.empty()          ? ""
+         : own == stack.begin() ? cat(place(*own), " in ", own->function)
+                                : fullPlace(stack);
+}
+
+std::string callsOf(const Activity& activity) {
+  const std::string& name = activity.groups.begin()->second;
+  if (activity.groups.size() > 1) {
+    return counted(activity.groups.size(), "group");
+  }
+  if (activity.seqs && activity.seqs->first != activity.seqs->second) {
+    return cat("calls ", activity.seqs->first, "-", activity.seqs->second, " of group \"", name,
+               "\"");
+  }
+  return callName(name, activity.seqs ? std::optional(activity.seqs->first) : std::nullopt);
+}
+
+std::string stateOf(const Activity& activity) {
+  const Row& row = activity.row;
+  return !row.call ? row.state.text
+                   : cat(row.state.text, activity.awaited.empty() ? "" : " ",
+                         activity.awaited.empty() ? "" : rankList(activity.awaited), " in ",
+                         callsOf(activity));
+}
+
+std::string argumentsOf(const Activity& activity) {
+  const Call& call = *activity.row.call;
+  return activity.sameCall ? spell(call).text : cat(info(call.op).name, "(...)");
+}
+
+std::string lengthOf(const std::pair<Time, Time>& times) {
+  const auto [least, most] = times;
+  return most - least < std::max<Time>(std::chrono::seconds(1), most / 10)
+             ? seconds(most)
+             : cat(seconds(least), " to ", seconds(most));
+}
+
+/// Two lines at most.
+std::vector<std::string> linesOf(const Activity& activity, const Sight& sight) {
+  constexpr std::size_t kWidestArguments = 48;
+  const Row& row = activity.row;
+  const std::string line = lineOf(row.stack);
+  const std::string time = activity.times ? lengthOf(*activity.times) : "";
+  if (row.call) {
+    return {
+        cat(stateOf(activity), ", made ", time, " ago"),
+        cat(clipped(argumentsOf(activity), kWidestArguments), line.empty() ? "" : " at ", line)};
+  }
+  std::vector<std::string> details;
+  if (activity.times) {
+    details.push_back(time + " since its last call");
+  }
+  const auto process = std::ranges::find(sight.processes, row.ranks.front(), &Process::rank);
+  if (process != sight.processes.end()) {
+    details.push_back(cat(row.ranks.size() > 1 ? cat("rank ", process->rank, " is ") : "", "pid ",
+                          process->pid, " on ", process->host));
+  }
+  const bool leadsToLine = line.empty() || row.state.text.ends_with(" at");
+  return {cat(row.state.text, leadsToLine ? " " : " at ", line), join(details, "; ")};
+}
+
+std::string layOutOverview(const Overview& overview, const Sight& sight) {
+  constexpr std::size_t kMostActivities = 7;
+  constexpr std::size_t kWidestRanks = 24;
+  constexpr std::size_t kWidestLine = 120;
+  const std::span shown(overview.activities.data(),
+                        std::min(overview.activities.size(), kMostActivities));
+  std::size_t margin = 0;
+  for (const Activity& activity : shown) {
+    margin = std::max(margin, std::min(rankList(activity.row.ranks).size(), kWidestRanks) + 5);
+  }
+  std::vector<std::string> lines = {
+      sight.job == 0
+          ? "a job that is starting"
+          : cat("job ", hex(sight.job), ": ", counted(sight.snapshot.ranks.size(), "rank"), " on ",
+                counted(sight.hosts, "host")),
+      overview.summary, ""};
+  for (const Activity& activity : shown) {
+    std::string lead = cat("  ", rankList(activity.row.ranks), "   ");
+    for (const std::string& line : linesOf(activity, sight)) {
+      lead.resize(std::max(lead.size(), margin), ' ');
+      lines.push_back(std::exchange(lead, {}) + line);
+    }
+  }
+  Ranks rest;
+  for (const Activity& activity : std::span(overview.activities).subspan(shown.size())) {
+    append(rest, activity.row.ranks);
+  }
+  if (!rest.empty()) {
+    lines.push_back(cat("  ", rankList(rest), " at ",
+                        counted(overview.activities.size() - shown.size(), "other place"),
+                        " (--json)"));
+  }
+  if (!overview.errors.empty()) {
+    append(lines, {"", overview.errors.front()});
+  }
+  for (std::string& line : lines) {
+    line = clipped(line.erase(line.find_last_not_of(' ') + 1), kWidestLine);
+  }
+  return join(lines, "\n");
+}
+
+Json activityToJson(const Activity& activity) {
+  const Row& row = activity.row;
+  const auto& [seqs, times] = std::tie(activity.seqs, activity.times);
+  const bool oneGroup = activity.groups.size() == 1;
+  return {{"ranks", row.ranks},
+          {"state", stateOf(activity)},
+          {"state_code", row.state.code.name},
+          {"op", row.call ? Json(info(row.call->op).name) : Json()},
+          {"call", row.call ? Json(argumentsOf(activity)) : Json()},
+          {"group", oneGroup ? Json(activity.groups.begin()->second) : Json()},
+          {"seq", oneGroup && seqs && seqs->first == seqs->second ? Json(seqs->first) : Json()},
+          {"stack", toJson(row.stack)},
+          {"waits_for", activity.awaited},
+          {"min_s", times ? Json(inSeconds(times->first)) : Json()},
+          {"max_s", times ? Json(inSeconds(times->second)) : Json()}};
+}
+
+Json waitingOf(const Status& status) {
+  Json groups = Json::array();
+  for (const LaneStatus& lane : status.lanes) {
+    if (lane.pace) {
+      groups.push_back({{"id", hex(lane.id)},
+                        {"name", lane.name},
+                        {"size", lane.pace->members},
+                        {"waiting", toJson(lane.pace->waiting)}});
+    }
+  }
+  return {{"rank", status.rank}, {"groups", groups}};
+}
+
+}  // namespace
+
+std::string renderOverview(const Sight& sight) {
+  const Overview overview = overviewOf(sight);
+  Json json = {{"format", kOverviewFormat},
+               {"job", hex(sight.job)},
+               {"rank", sight.snapshot.self},
+               {"world_size", sight.snapshot.ranks.size()},
+               {"hosts", sight.hosts},
+               {"time", utc(sight.sinceEpoch)},
+               {"summary", overview.summary},
+               {"text", layOutOverview(overview, sight)},
+               {"held_up_by", overview.heldUpBy},
+               {"silent", overview.silent},
+               {"errors", overview.errors},
+               {"rows", Json::array()},
+               {"waits", Json::array()},
+               {"processes", toJson(sight.processes)},
+               {"waiting", Json::array()}};
+  std::ranges::transform(overview.activities, std::back_inserter(json["rows"]), activityToJson);
+  for (const auto& [awaited, waiters] : overview.waiters) {
+    json["waits"].push_back({{"ranks", waiters}, {"for", awaited}});
+  }
+  for (const auto& [rank, entry] : sight.snapshot.ranks) {
+    if (entry.presence == Presence::Answered) {
+      json["waiting"].push_back(waitingOf(*entry.status));
+    }
+  }
+  return dump(json, -1);
+}
+
+}  // namespace checked_nccl

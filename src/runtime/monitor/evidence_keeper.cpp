@@ -1,0 +1,118 @@
+#include "runtime/monitor/evidence_keeper.hpp"
+
+#include <unistd.h>
+
+#include <csignal>
+
+#include "runtime/monitor/report_folder.hpp"
+#include "runtime/process/interpreter.hpp"
+#include "transport/host.hpp"
+
+namespace checked_nccl {
+namespace {
+
+Stack whereTheProgramIs() {
+  const ThreadSample sample = interpreter().sampleThreads().value_or(ThreadSample{});
+  const auto main = std::ranges::find(sample.threads, true, &ThreadState::main);
+  return main != sample.threads.end() ? main->stack : Stack{};
+}
+
+}  // namespace
+
+void EvidenceKeeper::begin(std::uint64_t job, bool tidies, Time now) {
+  job_ = job;
+  began_ = now;
+  if (settings_.reportDir.empty()) {
+    return;
+  }
+  graces_.emplace_back(SIGTERM);
+  graces_.emplace_back(SIGINT);
+  if (tidies) {
+    Workers::instance().run([folder = settings_.reportDir] { pruneEvidence(folder); });
+  }
+}
+
+std::string EvidenceKeeper::traceName() const {
+  return cat("trace-", hex(job_), "-rank", node_.peers().self(), ".json");
+}
+
+TraceHeader EvidenceKeeper::header(const char* reason) {
+  const StatusPtr status = node_.own().answer({});
+  TraceHeader made{.job = job_,
+                   .rank = status->rank,
+                   .worldSize = node_.peers().known().size(),
+                   .host = hostName(),
+                   .pid = ::getpid(),
+                   .reason = reason,
+                   .reports = reporter_.saved(),
+                   .now = status->now,
+                   .sinceEpoch = sinceEpoch(),
+                   .began = began_};
+  for (const std::span<const Wait> waits : {std::span(status->waits), status->oldestLaunch()}) {
+    for (const Wait& wait : waits) {
+      made.waits.push_back(
+          {wait.callId, wait.call, status->now - wait.posted, wait.launch != 0, wait.matched});
+    }
+  }
+  return made;
+}
+
+TraceFile EvidenceKeeper::onRequest() {
+  return {traceName(), renderTrace(header("request"), node_.lanes().traces())};
+}
+
+void EvidenceKeeper::save(const char* reason, const char* signal) {
+  if (settings_.reportDir.empty()) {
+    return;
+  }
+  TraceHeader made = header(reason);
+  made.signal = signal;
+  // A rank that is in no call may be the one that the others are waiting for.
+  const bool looks = made.waits.empty() && (made.reason == "stall" || made.reason == "signal");
+  reporter_.save(traceName(),
+                 [made = std::move(made), lanes = node_.lanes().traces(), looks]() mutable {
+                   made.at = looks ? whereTheProgramIs() : Stack{};
+                   return renderTrace(made, lanes);
+                 });
+}
+
+void EvidenceKeeper::noteStall(const ReportPtr& notice) {
+  if (notice) {
+    reporter_.save(cat("notice-", hex(job_), stalled_ ? "-latest.json" : "-first.json"),
+                   [notice, job = job_] { return withJob(*notice, job); });
+  }
+  stalled_ = true;
+  save("stall");
+}
+
+void EvidenceKeeper::takeSignals(Time now) {
+  constexpr Time kLongestGrace = std::chrono::seconds(1);
+  for (SignalGrace& grace : graces_) {
+    if (grace.take()) {
+      save("signal", grace.signal() == SIGTERM ? "SIGTERM" : "SIGINT");
+      graceEnd_ = now + kLongestGrace;
+      beingStopped_ = node_.peers().departures().empty();
+      callsAtSignal_ = node_.own().calls();
+    }
+  }
+}
+
+void EvidenceKeeper::tick(Time now) {
+  if (std::ranges::any_of(graces_, &SignalGrace::running) &&
+      (now >= graceEnd_ || !reporter_.pending())) {
+    std::ranges::for_each(graces_, &SignalGrace::end);
+    beingStopped_ = false;
+  }
+  takeSignals(now);
+}
+
+void EvidenceKeeper::noteEnd() {
+  takeSignals(monotonicNow());
+  // The trace of a signal still shows the calls that the program was in.
+  if ((settings_.traceAtExit || node_.own().leavesInError()) &&
+      callsAtSignal_ != node_.own().calls()) {
+    save(reporter_.saved().empty() ? "exit" : "finding");
+  }
+}
+
+}  // namespace checked_nccl
