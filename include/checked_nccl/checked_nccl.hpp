@@ -6,6 +6,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -69,6 +70,10 @@ void checkReplicas(c10d::Backend& group, at::TensorList tensors);
 /// The same with names for the report, such as `module.named_parameters().pairs()` gives.
 void checkReplicas(c10d::Backend& group,
                    const std::vector<std::pair<std::string, at::Tensor>>& tensors);
+
+/// Has `callback` called with the JSON of each report that this process gets. It runs on another
+/// thread, before the error is thrown or the process is ended, and is waited for up to 5 s.
+void onFinding(std::function<void(const std::string&)> callback);
 
 /// Marks the calls that this thread makes until the end of its scope.
 class Scope {

@@ -6,9 +6,9 @@
 # `import torch` imports this package, so nothing here may import torch at the top.
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from checked_nccl._torch import blocks as _blocks
 from checked_nccl._torch import native as _native
@@ -27,11 +27,14 @@ __all__ = [
     "check_replicas",
     "check_values",
     "label",
+    "on_finding",
     "register",
     "save_trace",
     "stats",
     "unchecked",
 ]
+
+_Callback = TypeVar("_Callback", bound=Callable[[dict[str, Any]], object])
 
 
 def register(name: str, *, cpu: str | None = None, cuda: str | None = None) -> None:
@@ -79,6 +82,22 @@ def check_replicas(
     from checked_nccl._torch import comparing
 
     comparing.check_replicas(module_or_tensors, group)
+
+
+def on_finding(callback: _Callback) -> _Callback:
+    """Have `callback(report)` called with each report that this process gets. It may decorate.
+
+    It runs on another thread, before the error is raised or the process is ended.
+    """
+    if not callable(callback):
+        raise TypeError(f"checked_nccl.on_finding takes a function, not {type(callback).__name__}")
+    _native.load()
+    import functools
+
+    from checked_nccl import _C, _findings
+
+    _C.on_finding(functools.partial(_findings.call, callback))
+    return callback
 
 
 def stats() -> dict[str, Any]:

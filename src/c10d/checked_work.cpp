@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/base/text.hpp"
+#include "os/output.hpp"
 #include "os/threads.hpp"
 
 namespace checked_nccl {
@@ -106,8 +107,7 @@ SummaryPtr InnerOperation::summarise() {
   try {
     return probe_ ? probe_->finish() : nullptr;
   } catch (const std::exception& error) {  // Out of memory for the copy of a view, say.
-    printLine(
-        cat("checked_nccl: warning: a call's values were not checked: ", printable(error.what())));
+    say(cat("checked_nccl: warning: a call's values were not checked: ", printable(error.what())));
     return nullptr;
   }
 }

@@ -65,7 +65,7 @@ void requireWithinLimits(const Operands& operands) {
                     ". Split it into several calls.");
 }
 
-void addCaller(Call& call, const Caller& caller) {
+void addCaller(Call& call, const Caller& caller, const Settings& settings) {
   call.site = caller.site;
   call.purpose = caller.purpose ? *caller.purpose : Purpose{};
   call.thread = caller.thread;
@@ -74,6 +74,9 @@ void addCaller(Call& call, const Caller& caller) {
     TORCH_CHECK_VALUE(call.marks.label.size() <= kLongestLabel,
                       "checked_nccl: this call's label is ", call.marks.label.size(),
                       " bytes long, nested labels included, and the limit is ", kLongestLabel);
+  }
+  if (settings.suppressions) {
+    settings.suppressions->mark(call);
   }
 }
 
@@ -244,7 +247,7 @@ Call Checker::describe(const Operands& operands, const Caller& caller, c10::Devi
     call.mayRunAhead =
         onGpu || (settings_.launch.value_or(LaunchPolicy::Defer) != LaunchPolicy::Defer &&
                   !operands.transfer());
-    addCaller(call, caller);
+    addCaller(call, caller, settings_);
     return call;
   } catch (const Malformed& error) {
     TORCH_CHECK(false, error.what());
@@ -262,7 +265,7 @@ std::unique_ptr<ValueProbe> Checker::probeValues(const Operands& operands, const
   return startProbe(operands, checks, *call.whole(), number);
 }
 
-std::unique_ptr<ValueProbe> Checker::startProbe(const Operands& operands, const ValueChecks& checks,
+std::unique_ptr<ValueProbe> Checker::startProbe(const Operands& operands, ValueChecks checks,
                                                 const Call& call, std::uint64_t number) {
   if (operands.transfer()) {
     const std::scoped_lock lock(mutex_);
@@ -272,12 +275,17 @@ std::unique_ptr<ValueProbe> Checker::startProbe(const Operands& operands, const 
   if ((hashOf(number) >> 1U) % checks.every != 0) {
     return nullptr;
   }
+  // With none left there is a probe all the same, or the ranks would seem to differ in that.
+  if (Suppressions* rules = settings_.suppressions.get()) {
+    checks = rules->exempts("bad_value", call.site) ? ValueChecks{} : checks;
+    checks.finite = checks.finite && !rules->exempts("finite", call.site);
+  }
   return ValueProbe::start(operands, traits_.dialect, channel_->members(), index_, checks, call);
 }
 
 void Checker::attribute(Call& call) const {
   const Caller caller = interpreter().caller(channel_->group(), call.op, false, true);
-  addCaller(call, caller);
+  addCaller(call, caller, settings_);
   call.purpose.addStep(caller.step);
 }
 

@@ -52,8 +52,8 @@ class Checker {
   std::unique_ptr<ValueProbe> probeValues(const Operands& operands, const Caller& caller,
                                           const StepCall& call);
   [[gnu::noinline]] std::unique_ptr<ValueProbe> startProbe(const Operands& operands,
-                                                           const ValueChecks& checks,
-                                                           const Call& call, std::uint64_t number);
+                                                           ValueChecks checks, const Call& call,
+                                                           std::uint64_t number);
   const std::shared_ptr<Completion>& completionFor(const Call& call);
 
   const std::shared_ptr<Channel> channel_;

@@ -8,6 +8,7 @@
 #include <torch_features.hpp>
 #include <utility>
 
+#include "os/output.hpp"
 #include "runtime/process/interpreter.hpp"
 
 namespace checked_nccl {
@@ -69,7 +70,7 @@ class ForwardingBackend : public c10d::Backend {
   BackendPtr merge(const c10::intrusive_ptr<c10d::Store>& store,
                    const c10::intrusive_ptr<Options>& options, const int& rank,
                    const int& size) override {
-    printLine("checked_nccl: notice: a merged group has ranks of another job, and is not checked");
+    say("checked_nccl: notice: a merged group has ranks of another job, and is not checked");
     return inner_->merge(store, options, rank, size);
   }
 
@@ -83,7 +84,7 @@ class ForwardingBackend : public c10d::Backend {
   bool supportsShrinking() const override { return inner_->supportsShrinking(); }
   BackendPtr shrink(const std::vector<int64_t>& excluded, int flags,
                     const c10::intrusive_ptr<Options>& options) override {
-    printLine("checked_nccl: notice: a shrunk group renumbers its ranks, and is not checked");
+    say("checked_nccl: notice: a shrunk group renumbers its ranks, and is not checked");
     return inner_->shrink(excluded, flags, options);
   }
 #endif

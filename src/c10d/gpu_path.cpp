@@ -8,6 +8,7 @@
 #include "c10d/watchdog.hpp"
 #include "core/base/text.hpp"
 #include "os/exit_handler.hpp"
+#include "os/output.hpp"
 #include "os/workers.hpp"
 
 namespace checked_nccl {
@@ -87,8 +88,8 @@ class GpuPath::Remote {
     try {
       gpu_.visit(device_, work);
     } catch (const std::exception&) {
-      printLine(cat("checked_nccl: warning: rank ", rank_, " could not ", what, ": ",
-                    printable(firstLineOf(std::current_exception()))));
+      say(cat("checked_nccl: warning: rank ", rank_, " could not ", what, ": ",
+              printable(firstLineOf(std::current_exception()))));
     }
   }
 

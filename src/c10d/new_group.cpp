@@ -15,6 +15,9 @@ NewGroup::NewGroup(GroupRequest request, Settings settings, std::shared_ptr<Job>
     }
   }
   if (settings_.enabled != false) {
+    if (!joined_) {
+      settings_.readSuppressions();
+    }
     job_ =
         joined_ ? std::move(running) : Job::start(request_.members.at(request_.index), settings_);
   }

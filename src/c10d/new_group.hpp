@@ -57,7 +57,7 @@ class NewGroup {
   void greet(std::string_view state) const;
 
   const GroupRequest request_;
-  const Settings settings_;
+  Settings settings_;
   const bool joined_;
   const bool glooBlocks_ = !request_.backendsExist && !glooConnectsLazily();
   std::shared_ptr<Job> job_;

@@ -14,6 +14,7 @@
 #include "c10d/tensor_sketch.hpp"
 #include "core/base/hash.hpp"
 #include "core/replicas/column_sums.hpp"
+#include "os/output.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -71,8 +72,8 @@ bool isPrintable(const at::Tensor& tensor) {
 bool canSampleOn(Gpu& gpu, c10::Device device) { return device.is_cpu() || !gpu.capturing(device); }
 
 void warnOfLostSample(Rank rank, const std::string& subject, const std::exception& error) {
-  printLine(printable(cat("checked_nccl: warning: rank ", rank, " could not read ", subject,
-                          ", which are not compared from now on: ", firstLine(error.what()))));
+  say(printable(cat("checked_nccl: warning: rank ", rank, " could not read ", subject,
+                    ", which are not compared from now on: ", firstLine(error.what()))));
 }
 
 void TensorPrints::add(const at::Tensor& tensor, TensorPrint print, bool values) {

@@ -135,9 +135,7 @@ void Node::warnOfDroppedSend(const Lane& lane, const CallId& id, Time now) {
   if (call && !call->marks.unchecked && warnings_.isNew(key)) {
     Finding finding = describeDroppedSend(peers_.self(), call);
     finding.group = lane.spec().name;
-    environment_.locate(finding);
-    warnings_.raise(lane.spec().members.front(), {key, render(finding, environment_.random())},
-                    now);
+    warnings_.raise(lane.spec().members.front(), {key, environment_.publish(finding)}, now);
   }
 }
 
@@ -166,9 +164,8 @@ void Node::reportAlone(Lane& lane, const CallId& id, Finding finding, Time now) 
       self, {{self, {Presence::Answered, own_.answer({.about = {id}, .history = true})}}}};
   finding.group = spec.name;
   addHistory({snapshot, spec, pending, options_.sites}, finding);
-  environment_.locate(finding);
   verdicts_.propose(
-      {render(finding, environment_.random()), {spec.group}, id, spec.members},
+      {environment_.publish(std::move(finding)), {spec.group}, id, spec.members},
       [](Rank) { return true; }, kSilence, now);
 }
 
@@ -178,9 +175,7 @@ void Node::failBehind(const Lane& lane, const CallId& id, const ReportPtr& repor
 
 const ReportPtr& Node::failInternally(const std::string& what, Time now) {
   if (!verdicts_.jobFailure()) {
-    Finding finding = describeInternalError(peers_.self(), what);
-    environment_.locate(finding);
-    const ReportPtr report = render(finding, environment_.random());
+    const ReportPtr report = environment_.publish(describeInternalError(peers_.self(), what));
     verdicts_.impose({.report = report, .audience = peers_.known(), .wholeJob = true}, true, now);
   }
   return verdicts_.jobFailure();

@@ -11,6 +11,7 @@
 #include "core/base/text.hpp"
 #include "cpp_api/sites.hpp"
 #include "os/threads.hpp"
+#include "runtime/process/finding_listeners.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -158,6 +159,11 @@ void checkReplicas(c10d::Backend& group,
     replicas.push_back({name, tensor, replicas.size()});
   }
   compareReplicas(checked->checker(), replicas);
+}
+
+void onFinding(std::function<void(const std::string&)> callback) {
+  TORCH_CHECK_VALUE(callback, "checked_nccl: onFinding was given no function");
+  addFindingListener([own = std::move(callback)](const Report& report) { own(report.json); });
 }
 
 Scope Scope::label(const std::string& text) {

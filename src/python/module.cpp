@@ -14,6 +14,7 @@
 #include "core/base/text.hpp"
 #include "os/exit_handler.hpp"
 #include "python/blocks.hpp"
+#include "python/findings.hpp"
 #include "python/purposes.hpp"
 #include "python/python_interpreter.hpp"
 #include "python/replicas.hpp"
@@ -343,4 +344,5 @@ PYBIND11_MODULE(_C, module) {
   bindBackend(module);
   bindGraphs(module);
   bindReplicas(module);
+  bindFindings(module);
 }

@@ -40,6 +40,7 @@ class PythonInterpreter final : public Interpreter {
 
   /// Python is about to shut down, and must not be called again.
   void retire() { retired_ = true; }
+  bool retired() const { return retired_; }
 
   /// A reference that any thread may drop, with or without the GIL.
   std::shared_ptr<void> keep(const py::object& object);

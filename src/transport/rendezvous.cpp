@@ -19,7 +19,7 @@
 #include "core/base/hash.hpp"
 #include "core/base/ranks.hpp"
 #include "core/base/tree.hpp"
-#include "os/os.hpp"
+#include "os/output.hpp"
 #include "transport/host.hpp"
 #include "transport/roll_call.hpp"
 
@@ -372,7 +372,7 @@ class Member {
       }
       if (waited >= request_.stall && (!roll_ || roll_->allCame()) &&
           !std::exchange(noticed, true)) {
-        printLine(cat("checked_nccl: notice: waited ", seconds(waited), " for ", awaited()));
+        say(cat("checked_nccl: notice: waited ", seconds(waited), " for ", awaited()));
       }
       request_.checkInterrupt();
       std::this_thread::sleep_for(std::clamp<Time>(waited / 16, 200us, 100ms));

@@ -7,7 +7,7 @@
 #include "core/base/hash.hpp"
 #include "core/base/ranks.hpp"
 #include "core/protocol/wire.hpp"
-#include "os/os.hpp"
+#include "os/output.hpp"
 #include "transport/host.hpp"
 #include "transport/rendezvous.hpp"
 
@@ -177,7 +177,10 @@ void RollCall::count() {
     finding->sinceEpoch = sinceEpoch();
     finding->outcome =
         cat("Still waiting after ", seconds(waited), "; this becomes an error at the timeout.");
-    printLine(renderNotice(*finding, "notice: stall at start-up: " + finding->summary));
+    const ReportPtr notice =
+        renderStall(*finding, "notice: stall at start-up: " + finding->summary);
+    say(notice->text);
+    startup_.keepNotice(*notice);
   }
 }
 
@@ -254,8 +257,8 @@ void RollCall::finish() {
     store_.set(rollKey("formed"), cat(self_.worldSize));
   }
   if (noticed_) {
-    printLine(cat("checked_nccl: notice withdrawn: all ranks had come after ",
-                  seconds(monotonicNow() - start_)));
+    say(cat("checked_nccl: notice withdrawn: all ranks had come after ",
+            seconds(monotonicNow() - start_)));
   }
 }
 

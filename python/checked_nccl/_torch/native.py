@@ -33,10 +33,11 @@ def load() -> None:
     except ImportError as error:
         raise ImportError(f"checked_nccl cannot be loaded: {error}. {_REBUILD}") from error
 
-    from checked_nccl import _leaving, _stacks
+    from checked_nccl import _findings, _leaving, _stacks
     from checked_nccl._torch import ddp, errors, fsdp, metrics, stores
 
     _leaving.observers.append(ddp.explain)
+    _C.log_through(_findings.keep, _findings.show)
     _C.configure(
         [f"{Path(torch.__file__).parent}{os.sep}", f"{here}{os.sep}"],
         sysconfig.get_path("stdlib") + os.sep,

@@ -151,6 +151,7 @@ struct Marks {
   bool anyLabel = false;  ///< Made in a future's callback, whose thread is up to timing.
   bool unchecked = false;
   std::vector<Parameter> parameters;  ///< The first call of DDP's constructor only.
+  std::size_t suppressedBy = 0;  ///< Unless 0, the rule of `Suppressions` that set `unchecked`.
 };
 
 /// What is wrong with a call whatever the other ranks do.

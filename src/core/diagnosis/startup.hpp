@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 // A job that cannot form.
 
 #include <stdexcept>
@@ -14,6 +16,7 @@ struct Startup {
   std::string call;              ///< "init_process_group"
   bool firstHostsStore = false;  ///< So rank 0 is running if the store answers.
   SitePtr site = unknownSite();
+  std::function<void(const Report&)> keepNotice = [](const Report&) {};  ///< Of a stall.
 };
 
 /// `arrivals` must not be empty.

@@ -461,11 +461,12 @@ void Escalation::report(const Evidence& evidence, Diagnosis diagnosis, Time now)
       addCause(evidence, finding);
     }
     addMembers(evidence, peers_.known().size(), finding);
-    environment_.locate(finding);
     finding.outcome = outcomeOf(evidence, finding);
-    known = render(finding, environment_.random());
-    if (finding.warning) {
+    known = environment_.publish(finding);
+    if (known && finding.warning) {
       environment_.notify({Event::Type::Authored, {}, known});
+    }
+    if (finding.warning) {
       return;
     }
   }

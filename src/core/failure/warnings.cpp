@@ -10,7 +10,7 @@ void Warnings::print(const Warning& warning) {
 }
 
 void Warnings::raise(Rank first, const Warning& warning, Time now) {
-  if (!known_.insert(warning.key).second) {
+  if (!known_.insert(warning.key).second || (!warning.report && warning.notice.empty())) {
     return;
   }
   if (first == peers_.self() || peers_.gone(first)) {

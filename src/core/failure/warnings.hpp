@@ -15,6 +15,8 @@ class Warnings {
 
   /// Warnings with equal keys are about the same mistake.
   bool isNew(std::uint64_t key) const { return !known_.contains(key); }
+
+  /// One with neither a report nor a notice has been suppressed, and only becomes known.
   void raise(Rank first, const Warning& warning, Time now);
 
   void receive(Rank from, const Warning& warning);

@@ -266,14 +266,15 @@ void ReplicaChecker::conclude(Id id, Moment moment, std::optional<Finding> findi
                      : id == kGradients
                          ? "The job goes on."
                          : "The job goes on, and these parameters are not compared again.";
-  environment_.locate(*finding);
-  ReportPtr report = render(*finding, environment_.random());
+  ReportPtr report = environment_.publish(std::move(*finding));
   if (fatal) {  // It stays unsettled, so that no waiting rank goes on before the verdict has come.
     series_[id].over = true;
     failure_ = std::move(report);
     return;
   }
-  environment_.notify({Event::Type::Authored, {}, report});
+  if (report) {
+    environment_.notify({Event::Type::Authored, {}, report});
+  }
   receive(requested ? SamplesSettled{spec_.id, id, moment, report}
                     : SamplesSettled{spec_.id, id, kLastMoment});
 }

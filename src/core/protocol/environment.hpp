@@ -57,13 +57,14 @@ class Environment {
   /// Adds the time, and the host and pid of the ranks that the finding names.
   virtual void locate(Finding& finding) = 0;
 
+  /// Locates a finding and makes it a report. Null for a warning that the user has suppressed.
+  virtual ReportPtr publish(Finding finding) = 0;
+
   /// A recent look at this process's threads, or nothing while one is being taken.
   virtual std::optional<ThreadSample> sampleThreads() = 0;
 
   /// Adds what only the process knows: the time, waits on futures, and the GPU's queue.
   virtual void complete(Status& status) = 0;
-
-  virtual std::uint64_t random() = 0;
 };
 
 }  // namespace checked_nccl

@@ -48,6 +48,17 @@ Json waitToJson(const TracedWait& wait) {
           {"matched", wait.matched}};
 }
 
+Json suppressedToJson(const std::vector<Suppressed>& counts) {
+  Json list = Json::array();
+  for (const auto& [line, rule, count, ofWarnings] : counts) {
+    list.push_back({{"line", line},
+                    {"rule", rule},
+                    {"count", count},
+                    {"unit", ofWarnings ? "warning" : "call"}});
+  }
+  return list;
+}
+
 void addTotals(const Traffic& traffic, Json& json) {
   Traffic::Count total;
   Json ops = Json::object();
@@ -117,6 +128,7 @@ std::string renderTrace(const TraceHeader& header, const std::vector<LaneTrace>&
                {"signal", header.signal.empty() ? Json() : Json(header.signal)},
                {"reports", reports},
                {"saved_ns", header.sinceEpoch.count()},
+               {"suppressed", suppressedToJson(header.suppressed)},
                {"at", toJson(header.at)},
                {"waits", waits},
                {"sites", sites},
@@ -124,7 +136,8 @@ std::string renderTrace(const TraceHeader& header, const std::vector<LaneTrace>&
               -1);
 }
 
-std::string renderStats(Rank rank, const std::vector<LaneTrace>& lanes) {
+std::string renderStats(Rank rank, const std::vector<LaneTrace>& lanes,
+                        const std::vector<Suppressed>& suppressed) {
   Traffic all;
   Json groups = Json::array();
   for (const LaneTrace& lane : lanes) {
@@ -143,6 +156,7 @@ std::string renderStats(Rank rank, const std::vector<LaneTrace>& lanes) {
   }
   Json stats = {{"rank", rank}};
   addTotals(all, stats);
+  stats["suppressed"] = suppressedToJson(suppressed);
   stats["groups"] = groups;
   return dump(stats, -1);
 }

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "core/report/suppressions.hpp"
 #include "core/report/waiting.hpp"
 
 namespace checked_nccl {
@@ -79,6 +80,7 @@ struct TraceHeader {
   Time now{};
   Time sinceEpoch{};  ///< The same moment as `now`, on the wall clock.
   Time began{};       ///< When the job formed.
+  std::vector<Suppressed> suppressed;
   std::vector<TracedWait> waits;
   Stack at;  ///< Where the program was, if that was looked at.
 };
@@ -87,6 +89,7 @@ struct TraceHeader {
 std::string renderTrace(const TraceHeader& header, const std::vector<LaneTrace>& lanes);
 
 /// As JSON, which docs/reference.md describes.
-std::string renderStats(Rank rank, const std::vector<LaneTrace>& lanes);
+std::string renderStats(Rank rank, const std::vector<LaneTrace>& lanes,
+                        const std::vector<Suppressed>& suppressed);
 
 }  // namespace checked_nccl

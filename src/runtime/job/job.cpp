@@ -53,6 +53,12 @@ void Job::meet(Store& store, const Ranks& members, Time timeout, Carriers carrie
                std::optional<Startup> startup) {
   MeetingRequest request = settings().meetingOf(members, rank_, timeout, carriers);
   request.startup = std::move(startup);
+  if (request.startup) {
+    request.startup->keepNotice = [this](const Report& notice) {
+      const Lock lock(monitor_);
+      monitor_.evidence().saveNotice(notice);
+    };
+  }
   Meeting meeting;
   try {
     meeting = checked_nccl::meet(store, request, &monitor_.network());
@@ -108,7 +114,9 @@ CallPtr Job::noteCreation(const std::string& name, Ranks members) {
 }
 
 std::string Job::stats() {
-  return monitor_.run([&](Lock&) { return renderStats(rank_, monitor_.node().lanes().traces()); });
+  return monitor_.run([&](Lock&) {
+    return renderStats(rank_, monitor_.node().lanes().traces(), settings().suppressed());
+  });
 }
 
 void Job::dropModel(const std::string& name) {

@@ -1,5 +1,6 @@
 #include "runtime/job/startup.hpp"
 
+#include "os/output.hpp"
 #include "runtime/monitor/reporter.hpp"
 #include "runtime/process/interpreter.hpp"
 #include "transport/host.hpp"
@@ -29,14 +30,14 @@ void awaitStore(const Settings& settings, const Process& self, const std::string
         raiseStartupFailure(settings, {std::move(finding), randomNumber()});
       }
       finding.outcome = cat("Still trying; this becomes an error after ", seconds(timeout), ".");
-      printLine(renderNotice(finding, "notice: stall at start-up: " + finding.summary));
+      say(renderNotice(finding, "notice: stall at start-up: " + finding.summary));
     }
     interpreter().checkInterrupt();
     sleepFor(std::clamp<Time>(waited / 8, 10ms, 1s));
   }
   if (noticed) {
-    printLine(cat("checked_nccl: notice withdrawn: rank ", self.rank, " reached the store after ",
-                  seconds(monotonicNow() - start)));
+    say(cat("checked_nccl: notice withdrawn: rank ", self.rank, " reached the store after ",
+            seconds(monotonicNow() - start)));
   }
 }
 

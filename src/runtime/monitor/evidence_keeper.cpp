@@ -47,7 +47,8 @@ TraceHeader EvidenceKeeper::header(const char* reason) {
                    .reports = reporter_.saved(),
                    .now = status->now,
                    .sinceEpoch = sinceEpoch(),
-                   .began = began_};
+                   .began = began_,
+                   .suppressed = settings_.suppressed()};
   for (const std::span<const Wait> waits : {std::span(status->waits), status->oldestLaunch()}) {
     for (const Wait& wait : waits) {
       made.waits.push_back(
@@ -76,10 +77,16 @@ void EvidenceKeeper::save(const char* reason, const char* signal) {
                  });
 }
 
+void EvidenceKeeper::saveNotice(const Report& notice) {
+  const std::uint64_t job =
+      job_ != 0 ? job_ : randomNumber();  // One that has not formed has no name.
+  reporter_.save(cat("notice-", hex(job), stalled_ ? "-latest.json" : "-first.json"),
+                 [notice, job] { return withJob(notice, job); });
+}
+
 void EvidenceKeeper::noteStall(const ReportPtr& notice) {
   if (notice) {
-    reporter_.save(cat("notice-", hex(job_), stalled_ ? "-latest.json" : "-first.json"),
-                   [notice, job = job_] { return withJob(*notice, job); });
+    saveNotice(*notice);
   }
   stalled_ = true;
   save("stall");

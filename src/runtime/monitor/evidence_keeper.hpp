@@ -28,6 +28,7 @@ class EvidenceKeeper {
 
   /// `notice` is null on all but the rank that has printed it.
   void noteStall(const ReportPtr& notice);
+  void saveNotice(const Report& notice);
   void tick(Time now);
 
   /// Whether a signal that no peer's end has caused is waiting for the trace. The peers then most

@@ -179,6 +179,14 @@ void Monitor::locate(Finding& finding) {
   }
 }
 
+ReportPtr Monitor::publish(Finding finding) {
+  if (finding.warning && settings_.suppressions && settings_.suppressions->drops(finding)) {
+    return nullptr;
+  }
+  locate(finding);
+  return render(finding, randomNumber());
+}
+
 void Monitor::complete(Status& status) {
   status.now = monotonicNow();
   status.holdsAborts = node_.abortBarrier().holdsAborts();
@@ -189,11 +197,12 @@ void Monitor::complete(Status& status) {
   }
 }
 
-std::uint64_t Monitor::random() { return randomNumber(); }
-
 [[gnu::hot]] void Monitor::noteCall(const CallId& id, const Call& call) {
   if (settings_.debug) [[unlikely]] {
     write("made ", info(call.op).name, " as ", id);
+  }
+  if (settings_.suppressions) [[unlikely]] {
+    settings_.suppressions->noteMade(call);
   }
   sampler_.noteCaller(threadId());
   drainDeadline_.reset();
@@ -250,6 +259,11 @@ void Monitor::remove(Lock& lock, Id lane) {
     }
     aborts_.start(node_.abortBarrier().heldUntil() - monotonicNow());
     evidence_.noteEnd();
+    // Calls count alike on most ranks, but a warning only on the one that would have printed it.
+    if (const std::vector<Suppressed> counts = settings_.suppressed();
+        std::ranges::any_of(counts, [&](auto& own) { return own.ofWarnings || rank() == 0; })) {
+      reporter_.print(cat("checked_nccl: rank ", rank(), " suppressed ", describe(counts)));
+    }
     lock.without([&] { network_.stop(); });
     desk_.close();
   }

@@ -154,11 +154,11 @@ class Monitor final : private Environment {
   void notify(Event event) override { events_.push_back(std::move(event)); }
   void notice(const std::string& text) override { reporter_.print(text); }
   void locate(Finding& finding) override;
+  ReportPtr publish(Finding finding) override;
   std::optional<ThreadSample> sampleThreads() override {
     return sampler_.recent(node_.own().activity());
   }
   void complete(Status& status) override;
-  std::uint64_t random() override;
 
   Network::Handlers handlers();
   void onMonitor(FunctionRef<void(Time)> step);

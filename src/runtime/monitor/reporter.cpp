@@ -3,7 +3,9 @@
 #include <utility>
 
 #include "core/base/text.hpp"
+#include "os/output.hpp"
 #include "runtime/monitor/report_folder.hpp"
+#include "runtime/process/finding_listeners.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -59,17 +61,19 @@ Reporter::Record& Reporter::record(const ReportPtr& report) {
       print(cat("checked_nccl: warning: ", kMostFiles, report->warning ? " warnings" : " errors",
                 " of this job are in the report folder, and no more will be written"));
     }
+    tellListeners(listeners_, files_, report);
   }
   return found->second;
 }
 
 void Reporter::print(std::string line) {
-  lines_.run([line = std::move(line)] { printLine(line); }, kOutputPatience);
+  lines_.run([line = std::move(line)] { say(line); }, kOutputPatience);
 }
 
 void Reporter::print(const ReportPtr& report) {
   if (!std::exchange(record(report).printed, true)) {
-    print(report->text);
+    lines_.run([report] { Log::current().load()->show(report->text, !report->warning); },
+               kOutputPatience);
   }
 }
 
@@ -83,6 +87,9 @@ bool Reporter::printAll() {
 void Reporter::await() const {
   files_.await();
   lines_.await();
+  if (!insideListener()) {
+    listeners_.await();
+  }
 }
 
 }  // namespace checked_nccl

@@ -16,8 +16,8 @@ struct TraceFile {
 /// Returns the file's path. Throws std::system_error if it cannot be written.
 std::string saveTraceFile(const std::string& folder, const TraceFile& trace);
 
-/// Gets text to the user: onto stderr, and into the report folder. Either can stall, so workers do
-/// the writing. Guarded by the job's lock, except for `await`.
+/// Gets text to the user: into the log and the report folder, and to listeners. Each can stall, so
+/// workers do the writing. Guarded by the job's lock, except for `await`.
 class Reporter {
  public:
   /// Makes a file's text, on the thread that writes it.
@@ -50,7 +50,7 @@ class Reporter {
   std::uint64_t deliveredAt(const ReportPtr& report) { return record(report).deliveredAt; }
 
   /// Whether some text is not out yet, and is still worth waiting for.
-  bool pending() const { return files_.pending() || lines_.pending(); }
+  bool pending() const { return files_.pending() || lines_.pending() || listeners_.pending(); }
   void await() const;
 
  private:
@@ -73,6 +73,7 @@ class Reporter {
   std::size_t errors_ = 0;
   Strand lines_;
   Strand files_;
+  Strand listeners_;
   const std::shared_ptr<bool> complained_ = std::make_shared<bool>();  ///< Used on `files_` only.
 };
 

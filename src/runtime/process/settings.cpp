@@ -8,6 +8,7 @@
 #include <boost/algorithm/string/trim.hpp>
 #include <charconv>
 #include <filesystem>
+#include <fstream>
 #include <numeric>
 #include <set>
 #include <sstream>
@@ -185,6 +186,7 @@ Settings Settings::parse(const std::map<std::string, std::string>& environment) 
   settings.traceAtExit = reader.boolean("CHECKED_NCCL_TRACE").value_or(false);
   settings.debug = reader.boolean("CHECKED_NCCL_DEBUG").value_or(false);
   settings.values = reader.valueChecks("CHECKED_NCCL_VALUES", "CHECKED_NCCL_VALUES_EVERY");
+  settings.suppressionsFile = reader.text("CHECKED_NCCL_SUPPRESSIONS");
   settings.warnings = reader.misspelt();
   if (settings.traceAtExit && settings.reportDir.empty()) {
     settings.warnings.emplace_back(
@@ -213,6 +215,27 @@ Settings Settings::fromEnvironment() {
     settings.reportDir = settings.reportDir.empty() ? "" : folder.string();
   }
   return settings;
+}
+
+void Settings::readSuppressions() {
+  if (suppressionsFile.empty()) {
+    return;
+  }
+  const std::string lead =
+      cat("checked_nccl: CHECKED_NCCL_SUPPRESSIONS=", printable(suppressionsFile));
+  std::ifstream file(suppressionsFile);
+  std::string text(Suppressions::kLargestFile + 1, '\0');
+  if (!file.read(text.data(), std::ssize(text)).eof()) {
+    throw std::invalid_argument(
+        file ? cat(lead, " is larger than the limit of 1 MiB")
+             : cat(lead, " cannot be read: ", std::generic_category().message(errno)));
+  }
+  text.resize(static_cast<std::size_t>(file.gcount()));
+  try {
+    suppressions = std::make_shared<Suppressions>(std::move(text));
+  } catch (const std::invalid_argument& error) {
+    throw std::invalid_argument(cat(lead, ", ", error.what()));
+  }
 }
 
 MeetingRequest Settings::meetingOf(const Ranks& members, Rank self, Time timeout,

@@ -7,6 +7,7 @@
 
 #include "core/call/vote.hpp"
 #include "core/replicas/sample.hpp"
+#include "core/report/suppressions.hpp"
 #include "core/values/summary.hpp"
 #include "transport/rendezvous.hpp"
 
@@ -30,10 +31,18 @@ struct Settings {
   std::string hostLabel;
   InterfaceSettings interfaces;
   std::vector<std::string> warnings;
+  std::string suppressionsFile;
+  std::shared_ptr<Suppressions> suppressions;  ///< Null until they are read, or if there are none.
 
   /// Throws std::invalid_argument, naming the setting and its choices, for a bad value.
   static Settings parse(const std::map<std::string, std::string>& environment);
   static Settings fromEnvironment();
+
+  /// Once for a job. Throws std::invalid_argument, naming the file and any bad line.
+  void readSuppressions();
+  std::vector<Suppressed> suppressed() const {
+    return suppressions ? suppressions->counts() : std::vector<Suppressed>{};
+  }
 
   /// For meeting `members` under these settings, which the meeting compares.
   MeetingRequest meetingOf(const Ranks& members, Rank self, Time timeout,

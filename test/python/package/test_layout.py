@@ -11,7 +11,7 @@ pytestmark = pytest.mark.full_only
 PACKAGE = ROOT / "python/checked_nccl"
 LAYERS = [
     {"_handlers", "_reports", "_stacks"},
-    {"_C"},
+    {"_C", "_findings"},
     {"_leaving"},
     {"_torch"},
     {"__init__"},

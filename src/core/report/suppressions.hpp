@@ -1,0 +1,67 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <map>
+#include <mutex>
+
+#include "core/base/bounded_cache.hpp"
+#include "core/report/report.hpp"
+
+namespace checked_nccl {
+
+/// How often a line of the file has applied.
+struct Suppressed {
+  std::size_t line = 0;
+  std::string rule;
+  std::uint64_t count = 0;
+  bool ofWarnings = false;  ///< Otherwise it counts calls.
+};
+
+/// The rules of a file of suppressions, which docs/running.md describes. Thread-safe.
+class Suppressions {
+ public:
+  static constexpr std::size_t kLargestFile = 1 << 20;
+
+  /// Throws std::invalid_argument for a bad line, with its number first.
+  explicit Suppressions(std::string text);
+
+  /// Makes a call `unchecked` if a `mismatch` rule fits its site.
+  void mark(Call& call);
+
+  /// Counts a call that has been made.
+  void noteMade(const Call& call) {
+    if (call.marks.suppressedBy != 0) {
+      ++rules_.at(call.marks.suppressedBy - 1).count;
+    }
+  }
+
+  /// Whether a rule of this kind fits, which is then counted.
+  bool exempts(std::string_view kind, const SitePtr& site);
+  bool drops(const Finding& warning);
+
+  /// The rules that have applied.
+  std::vector<Suppressed> counts() const;
+
+ private:
+  struct Rule {
+    std::size_t line;
+    std::string kind;
+    std::string pattern;
+    std::atomic<std::uint64_t> count = 0;
+  };
+
+  /// A place in `rules_`, plus 1; or 0.
+  std::size_t find(std::string_view kind, const Stack& stack) const;
+  std::size_t find(std::string_view kind, const SitePtr& site);
+  bool count(std::size_t found);
+
+  std::deque<Rule> rules_;
+  std::mutex mutex_;  ///< Guards the cache.
+  BoundedCache<std::map<std::pair<SitePtr, std::string>, std::size_t>, kMostCachedWeight> found_;
+};
+
+/// "2 warnings by line 3 (callsite:lib.py), ..."
+std::string describe(const std::vector<Suppressed>& counts);
+
+}  // namespace checked_nccl

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <functional>
+
+#include "core/report/report.hpp"
+#include "runtime/process/strand.hpp"
+
+namespace checked_nccl {
+
+/// It is called on a worker, with each report that this process gets from now on.
+void addFindingListener(std::function<void(const Report&)> listener);
+
+/// Has `strand` pass the report to the log, and then to each listener in turn once `files` are
+/// written. A listener that takes too long is left to itself.
+void tellListeners(Strand& strand, const Strand& files, const ReportPtr& report);
+
+/// Whether the calling thread is running a listener, and so must not wait for them.
+bool insideListener();
+
+}  // namespace checked_nccl
