@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from checked_nccl import _observing
 from checked_nccl._torch import blocks as _blocks
 from checked_nccl._torch import native as _native
 
@@ -78,10 +79,10 @@ def check_replicas(
 
     Every rank of the group must call it. Of a module, it compares the parameters.
     """
-    _native.load()
-    from checked_nccl._torch import comparing
+    if _native.is_usable():
+        from checked_nccl._torch import comparing
 
-    comparing.check_replicas(module_or_tensors, group)
+        comparing.check_replicas(module_or_tensors, group)
 
 
 def on_finding(callback: _Callback) -> _Callback:
@@ -91,12 +92,12 @@ def on_finding(callback: _Callback) -> _Callback:
     """
     if not callable(callback):
         raise TypeError(f"checked_nccl.on_finding takes a function, not {type(callback).__name__}")
-    _native.load()
-    import functools
+    if _native.is_usable():
+        import functools
 
-    from checked_nccl import _C, _findings
+        from checked_nccl import _C, _findings
 
-    _C.on_finding(functools.partial(_findings.call, callback))
+        _C.on_finding(functools.partial(_findings.call, callback))
     return callback
 
 
@@ -104,7 +105,18 @@ def stats() -> dict[str, Any]:
     """This rank's calls and bytes, and how long it waited for whom: in all, and for each group."""
     import json
 
-    totals: dict[str, Any] = json.loads(_latest_job().stats())
+    if (job := _latest_job()) is None:
+        counts = (
+            "calls",
+            "bytes",
+            "predicted_calls",
+            "predicted_share",
+            "waited_s",
+            "arrived_last",
+        )
+        nothing = {"rank": None, "ops": {}, "waited_for": {}, "suppressed": [], "groups": []}
+        return dict.fromkeys(counts, 0) | nothing
+    totals: dict[str, Any] = json.loads(job.stats())
     for part in (totals, *totals["groups"]):
         part["waited_for"] = {int(rank): time for rank, time in part["waited_for"].items()}
     return totals
@@ -114,16 +126,20 @@ def save_trace(folder: str | os.PathLike[str] | None = None) -> "Path":
     """Write this rank's recent calls to `folder`, else the report folder, else the current one."""
     from pathlib import Path
 
-    saved = _latest_job().save_trace(None if folder is None else os.fsencode(folder))
+    if (job := _latest_job()) is None:
+        return Path(os.devnull)
+    saved = job.save_trace(None if folder is None else os.fsencode(folder))
     return Path(os.fsdecode(saved))
 
 
 def _latest_job() -> Any:
-    _native.load()
+    """None for a job that was to be observed, and is not checked."""
+    if not _native.is_usable():
+        return None
     from checked_nccl._torch import groups
 
     job = groups.running_job() or groups.world.job or groups.world.side_job
-    if job is None:
+    if job is None and not _observing.is_on():
         raise RuntimeError("checked_nccl: this process has made no checked group")
     return job
 

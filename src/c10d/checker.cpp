@@ -2,6 +2,7 @@
 
 #include "c10d/checked_work.hpp"
 #include "c10d/nccl_describer.hpp"
+#include "c10d/observed_work.hpp"
 #include "c10d/tensor_spec.hpp"
 #include "core/base/hash.hpp"
 
@@ -188,6 +189,12 @@ Checker::Checker(const BackendPtr& backend, std::shared_ptr<Channel> channel, Ba
       describer_(traits_.dialect, channel_->members(), index_),
       gpuPath_(backend, channel_, traits_) {}
 
+inline Caller Checker::callerOf(const Operands& operands, bool onGpu) const {
+  const at::Tensor* sample = operands.sample();
+  return interpreter().caller(channel_->group(), operands.op,
+                              sample != nullptr && sample->dtype().Match<int>(), !onGpu);
+}
+
 [[gnu::hot]] WorkPtr Checker::run(const BackendPtr& backend, const Operands& operands,
                                   FunctionRef<WorkPtr()> now,
                                   FunctionRef<Start(HeldTensors&)> later) {
@@ -197,15 +204,16 @@ Checker::Checker(const BackendPtr& backend, std::shared_ptr<Channel> channel, Ba
   const at::Tensor* sample = operands.sample();
   const c10::DeviceType device = sample != nullptr ? sample->device().type() : traits_.device;
   const bool onGpu = device != c10::kCPU || isNccl(traits_.dialect);
-  Interpreter& language = interpreter();
-  const Caller caller = language.caller(channel_->group(), operands.op,
-                                        sample != nullptr && sample->dtype().Match<int>(), !onGpu);
+  if (observes_) [[unlikely]] {
+    return observe(operands, device, onGpu, now);
+  }
+  const Caller caller = callerOf(operands, onGpu);
   StepCall call(
       calls_.find(operands, caller, [&] { return describe(operands, caller, device, onGpu); }),
       caller.step);
   WorkPtr work;
   ++callsOfThread;
-  language.unlocked([&]() __attribute__((hot, flatten)) {
+  interpreter().unlocked([&]() __attribute__((hot, flatten)) {
     if (call->purpose.gradients != 0) {
       gradients_.note(*call, operands.inputs);
     }
@@ -225,6 +233,43 @@ Checker::Checker(const BackendPtr& backend, std::shared_ptr<Channel> channel, Ba
       channel_->cpu().submit(call, attempt, policy, !operands.async, ownTimeout(operands.timeout));
     }
     work = attempt.work();
+  });
+  return work;
+}
+
+WorkPtr Checker::observe(const Operands& operands, c10::DeviceType device, bool onGpu,
+                         FunctionRef<WorkPtr()> now) {
+  StepCall call;
+  std::unique_ptr<ValueProbe> probe;
+  WorkPtr work;
+  try {
+    const Caller caller = callerOf(operands, onGpu);
+    call = {
+        calls_.find(operands, caller, [&] { return describe(operands, caller, device, onGpu); }),
+        caller.step};
+    interpreter().unlocked([&] {
+      if (call->purpose.gradients != 0) {
+        gradients_.note(*call, operands.inputs);
+      }
+      if (!onGpu && !operands.transfer() && !operands.async) {
+        probe = probeValues(operands, caller, call);
+      }
+    });
+  } catch (const std::exception& error) {
+    if (interpreter().isInterrupt(error)) {
+      throw;
+    }
+    const std::string why = cat("a call could not be described: ", firstLine(error.what()));
+    interpreter().unlocked([&] {
+      work = now();  // If it refuses the call too, that takes no number, and nothing is amiss.
+      channel_->observation()->giveUp(why);
+    });
+    return work;
+  }
+  interpreter().unlocked([&] {
+    work = onGpu ? gpuPath_.run(operands, call, now, [] { return std::unique_ptr<ValueProbe>(); })
+                 : observeOnCpu(channel_, probe ? probe->call() : call, now,
+                                ownTimeout(operands.timeout), probe.get());
   });
   return work;
 }

@@ -47,6 +47,9 @@ class Checker {
  private:
   class CpuAttempt;
 
+  [[gnu::noinline]] WorkPtr observe(const Operands& operands, c10::DeviceType device, bool onGpu,
+                                    FunctionRef<WorkPtr()> now);
+  Caller callerOf(const Operands& operands, bool onGpu) const;
   [[gnu::noinline]] Call describe(const Operands& operands, const Caller& caller,
                                   c10::DeviceType device, bool onGpu) const;
   std::unique_ptr<ValueProbe> probeValues(const Operands& operands, const Caller& caller,
@@ -60,6 +63,7 @@ class Checker {
   const Settings& settings_ = channel_->job()->settings();
   const BackendTraits traits_;
   const std::size_t index_;
+  const bool observes_ = settings_.observes;
   const Describer describer_;
   CallCache calls_;
   std::atomic<std::uint64_t> collectives_ = 0;

@@ -190,12 +190,13 @@ class ForwardingWork : public c10d::Work {
   }
 #endif
 #ifdef HAS_Work_hasFutureResult
-  bool hasFutureResult() const override { return true; }
+  bool hasFutureResult() const override { return makesFutures() || launched()->hasFutureResult(); }
 #endif
 
  protected:
   /// Null until the launch.
   virtual WorkPtr launched() const = 0;
+  virtual bool makesFutures() const { return true; }
 };
 
 /// The description that torch gives the child of a split, where its options carry one.

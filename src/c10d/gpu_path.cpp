@@ -209,6 +209,14 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, StepCall call, Functio
     }
     return work ? launchOf(*work) : GpuLaunch{alreadyDone()};  // A barrier with no Work has waited.
   };
+  if (Observation* observation = channel_->observation()) {
+    const std::optional<GpuLaunch> early =
+        call->flaw.refusable ? std::optional(launch()) : std::nullopt;  // See below.
+    const Observation::OnGpu own(observation, std::move(call));
+    Observation::launchOnGpu(
+        {&own, 1}, [&] { return early ? *early : launch(); }, ownTimeout(operands.timeout));
+    return work;
+  }
   if (!nameClaimed_ && !operands.transfer()) {
     nameClaimed_ = true;
     claimName_();
@@ -274,13 +282,15 @@ WorkPtr GpuPath::endBatch(FunctionRef<WorkPtr()> now) {
     return now();
   }
   WorkPtr work;
-  channel_->gpu().endBatch([&]() -> GpuLaunch {
+  const auto launch = [&]() -> GpuLaunch {
     work = now();
     if (traits_.gpu->capturing(remote_->device()) || !isNccl(traits_.dialect)) {
       return {};
     }
     return work ? launchOf(*work) : traits_.gpu->mark(remote_->device());
-  });
+  };
+  Observation* observation = channel_->observation();
+  observation != nullptr ? observation->endBatch(launch) : channel_->gpu().endBatch(launch);
   return work;
 }
 

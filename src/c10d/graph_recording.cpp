@@ -53,6 +53,9 @@ void GraphRecording::add(const std::shared_ptr<Channel>& channel, CallPtr call,
                          c10::Device device) {
   const std::scoped_lock lock(mutex_);
   captured_.push_back({{channel, &channel->gpu()}, std::move(call)});
+  if (Observation* observation = channel->observation()) {
+    observations_.push_back(observation);
+  }
   device_ = device;
   lastCalls_ = nullptr;
 }
@@ -83,7 +86,14 @@ void GraphRecording::replay(const Caller& caller, FunctionRef<void()> launch) {
     launch();
     return gpu_.capturing(*device_) ? GpuLaunch{} : gpu_.mark(*device_);
   };
-  GpuLauncher::replay(*calls, launchAndMark);
+  if (observations_.empty()) {
+    return GpuLauncher::replay(*calls, launchAndMark);
+  }
+  std::vector<Observation::OnGpu> observed;
+  for (Observation* observation : observations_) {
+    observed.emplace_back(observation, calls->at(observed.size()).call);
+  }
+  Observation::launchOnGpu(observed, launchAndMark);
 }
 
 }  // namespace checked_nccl

@@ -7,23 +7,100 @@
 
 namespace checked_nccl {
 
+namespace {
+
+/// Under `observe`: the latest world has said that it is not checked, which goes for its subgroups.
+std::atomic<bool> worldUnchecked = false;
+
+}  // namespace
+
 NewGroup::NewGroup(GroupRequest request, Settings settings, std::shared_ptr<Job> running)
     : request_(std::move(request)), settings_(std::move(settings)), joined_(running != nullptr) {
-  if (!joined_) {
-    for (const std::string& warning : settings_.warnings) {
-      request_.print("checked_nccl: warning: " + warning);
-    }
+  if (joined_) {
+    job_ = settings_.enabled != false ? std::move(running) : nullptr;
+    return;
   }
-  if (settings_.enabled != false) {
-    if (!joined_) {
+  if (settings_.observes && !request_.isWorld && worldUnchecked) {
+    return;
+  }
+  worldUnchecked = false;
+  for (const std::string& warning : settings_.warnings) {
+    request_.print("checked_nccl: warning: " + warning);
+  }
+  unlessObserving([&] {
+    if (!settings_.unusable.empty()) {
+      throw std::invalid_argument(settings_.unusable);
+    }
+    if (settings_.enabled != false) {
       settings_.readSuppressions();
+      job_ = Job::start(request_.members.at(request_.index), settings_);
     }
-    job_ =
-        joined_ ? std::move(running) : Job::start(request_.members.at(request_.index), settings_);
+  });
+}
+
+/// Under `observe`, a step that fails is one warning, and leaves the group unchecked.
+void NewGroup::unlessObserving(FunctionRef<void()> step) {
+  try {
+    return step();
+  } catch (const std::exception& error) {
+    if (!settings_.observes || interpreter().isInterrupt(error)) {
+      throw;
+    }
+    std::string_view why = firstLine(error.what());
+    constexpr std::string_view kMark = "checked_nccl: ";
+    why.remove_prefix(why.starts_with(kMark) ? kMark.size() : 0);
+    // The first to get here speaks for all. A rank that cannot load the checker has done so.
+    const std::string self = cat(request_.members.at(request_.index));
+    if (request_.store->claim(cat(kUncheckedKey, job_ ? "/late" : ""), self) == self &&
+        !(job_ && request_.store->tryGet({kUncheckedKey}))) {
+      say(printable(cat("checked_nccl: warning: this ", joined_ ? "group" : "job",
+                        " is not checked: ", why)));
+    }
   }
+  abandon();
+  channels_.clear();
+  job_.reset();
+  worldUnchecked = worldUnchecked || request_.isWorld;
 }
 
 bool NewGroup::open(const std::optional<c10::Device>& gpu, bool ready) {
+  if (!settings_.observes) {
+    return meetAndAgree(gpu, ready);
+  }
+  if (job_) {
+    unlessObserving([&] {
+      meetAndOpen();
+      if (awaitsGloo()) {  // Making the backend is then call 0, and a wait like any.
+        Observation& observation = *channels_.at("gloo")->observation();
+        creation_ = observation.begin(job_->noteCreation(request_.name, request_.members));
+        creating_ = creation_ ? observation.waitIn(*creation_) : nullptr;
+      }
+    });
+  }
+  return true;
+}
+
+void NewGroup::meetAndOpen() {
+  Carriers carriers{.nccl = false, .gloo = false};
+  for (const InnerBackend& backend : request_.backends) {
+    (isNccl(dialectOf(backend.name)) ? carriers.nccl : carriers.gloo) = true;
+  }
+  if (carriers.nccl && !request_.backendsExist && !settings_.observes) {
+    watchdog::skipAbortBeforeEnding();
+  }
+  if (!request_.met) {
+    job_->meet(*request_.store, request_.members, request_.timeout, carriers, startup());
+  }
+  for (const auto& [device, name, timeout] : request_.backends) {
+    if (!channels_.contains(name)) {
+      // Making a Gloo group usually waits for all its members anyway. Making an NCCL one does not.
+      const bool blocks = name == "gloo" && glooBlocks_;
+      channels_.emplace(name, openChannel(c10::DeviceTypeName(device, true), timeout, blocks));
+    }
+  }
+}
+
+bool NewGroup::meetAndAgree(const std::optional<c10::Device>& gpu, bool ready) {
   const Ranks& members = request_.members;
   if (!job_) {
     greet("off (CHECKED_NCCL=0)");
@@ -33,23 +110,7 @@ bool NewGroup::open(const std::optional<c10::Device>& gpu, bool ready) {
     }
     return true;
   }
-  Carriers carriers{.nccl = false, .gloo = false};
-  for (const InnerBackend& backend : request_.backends) {
-    (isNccl(dialectOf(backend.name)) ? carriers.nccl : carriers.gloo) = true;
-  }
-  if (carriers.nccl && !request_.backendsExist) {
-    watchdog::skipAbortBeforeEnding();
-  }
-  if (!request_.met) {
-    job_->meet(*request_.store, members, request_.timeout, carriers, startup());
-  }
-  for (const auto& [device, name, timeout] : request_.backends) {
-    if (!channels_.contains(name)) {
-      // Making a Gloo group usually waits for all its members anyway. Making an NCCL one does not.
-      const bool blocks = name == "gloo" && glooBlocks_;
-      channels_.emplace(name, openChannel(c10::DeviceTypeName(device, true), timeout, blocks));
-    }
-  }
+  meetAndOpen();
   if (!gpu && (request_.isWorld || !awaitsGloo())) {
     if (!request_.isWorld && !request_.backendsExist && channels_.contains("gloo")) {
       claimLate(*job_, *request_.store,
@@ -96,20 +157,27 @@ c10::intrusive_ptr<ProcessGroupChecked> NewGroup::wrap(c10::DeviceType device, B
 }
 
 void NewGroup::finish() {
-  for (const auto& [name, channel] : channels_) {
-    TORCH_CHECK(checkers_.contains(name), "checked_nccl: torch ", TORCH_VERSION, " made the ", name,
-                " backend where it cannot be wrapped, so the group would not be checked");
-  }
+  creating_.reset();
+  unlessObserving([&] {
+    for (const auto& [name, channel] : channels_) {
+      TORCH_CHECK(checkers_.contains(name), "checked_nccl: torch ", TORCH_VERSION, " made the ",
+                  name, " backend where it cannot be wrapped, so the group would not be checked");
+    }
+  });
   if (job_) {
-    greet("on");
+    greet(settings_.observes ? "on, and only observes" : "on");
   }
-  if (awaitsGloo()) {  // A member that left before all had connected would break Gloo for the rest.
+  if (job_ && creation_) {
+    channels_.at("gloo")->observation()->end(*creation_);
+  } else if (awaitsGloo() && !settings_.observes) {  // A member that left before all had connected
+                                                     // would break Gloo for the rest.
     channels_.at("gloo")->runBlocking(job_->noteCreation(request_.name, request_.members), [] {});
   }
 }
 
 void NewGroup::abandon() {
   const std::optional<Raised> raised = interpreter().raised();
+  creating_.reset();
   if (agreement_) {
     agreement_->close(raised);
   }
@@ -120,8 +188,10 @@ void NewGroup::abandon() {
 
 std::shared_ptr<Channel> NewGroup::openChannel(const std::string& device, Time timeout,
                                                bool checkCreation) {
-  return job_->open(
+  std::shared_ptr<Channel> channel = job_->open(
       {request_.name, request_.description, device, request_.members, timeout, checkCreation});
+  TORCH_CHECK(channel, "checked_nccl: the group's lane could not be opened");
+  return channel;
 }
 
 std::optional<Startup> NewGroup::startup() const {

@@ -30,7 +30,8 @@ struct GroupRequest {
 };
 
 /// One group in the making: `open`, `wrap` each backend, then `finish`; or `abandon` if any step
-/// throws. Under CHECKED_NCCL=0 there is no job, and nothing to wrap. For one thread.
+/// throws. Under CHECKED_NCCL=0 there is no job, and nothing to wrap. Under `observe` that can be
+/// so after any step. For one thread.
 class NewGroup {
  public:
   /// Joins the `running` job, or starts one if that is null.
@@ -51,6 +52,9 @@ class NewGroup {
   void abandon();
 
  private:
+  void unlessObserving(FunctionRef<void()> step);
+  void meetAndOpen();
+  bool meetAndAgree(const std::optional<c10::Device>& gpu, bool ready);
   std::shared_ptr<Channel> openChannel(const std::string& device, Time timeout, bool checkCreation);
   bool awaitsGloo() const { return glooBlocks_ && channels_.contains("gloo"); }
   std::optional<Startup> startup() const;
@@ -62,6 +66,8 @@ class NewGroup {
   const bool glooBlocks_ = !request_.backendsExist && !glooConnectsLazily();
   std::shared_ptr<Job> job_;
   std::shared_ptr<Channel> agreement_;  ///< Where the members agree to make it, if they do.
+  std::optional<CallId> creation_;      ///< Under `observe`, with this thread's wait for it.
+  std::shared_ptr<void> creating_;
   std::map<std::string, std::shared_ptr<Channel>> channels_;  ///< By the backend's name.
   std::map<std::string, c10::intrusive_ptr<ProcessGroupChecked>> checkers_;
 };

@@ -1,6 +1,7 @@
 #include "c10d/process_group_checked.hpp"
 
 #include <ATen/record_function.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <thread>
@@ -186,7 +187,9 @@ WorkPtr ProcessGroupChecked::alltoall_base(at::Tensor& output, at::Tensor& input
 }
 
 void ProcessGroupChecked::shareBarriers(ProcessGroupChecked& cpu, ProcessGroupChecked& gpu) {
-  cpu.router_ = gpu.router_ = std::make_shared<BarrierRouter>(cpu, gpu);
+  if (cpu.channel()->observation() == nullptr) {  // A router waits for the ranks' votes.
+    cpu.router_ = gpu.router_ = std::make_shared<BarrierRouter>(cpu, gpu);
+  }
 }
 
 WorkPtr ProcessGroupChecked::barrier(const c10d::BarrierOptions& options) {
@@ -366,6 +369,11 @@ void ProcessGroupChecked::shutdown() {
   Stack at = interpreter().site()->stack;
   Channel::Closed closed;
   interpreter().unlocked([&] {
+    if (channel()->observation() != nullptr) {  // NCCL finishes its calls only in here.
+      channel()->beginClose(raised, std::move(at));
+      const auto close = c10::make_scope_exit([&] { channel()->close(raised); });
+      return inner_->shutdown();
+    }
     closed = leave(raised, std::move(at));
     if (!closed.failed && !closed.backendBusy) {
       inner_->shutdown();

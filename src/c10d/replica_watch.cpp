@@ -38,8 +38,10 @@ void compareReplicas(Checker& checker, const std::vector<Replica>& replicas) {
     prints.sample() = {.occasion = Occasion::Request, .site = call.site};
     std::ranges::for_each(replicas, [&](const Replica& each) { addReplica(prints, each); });
     prints.send(true);
-    checker.channel()->sampling().request(std::make_shared<const Call>(std::move(call)),
-                                          *prints.finish());
+    const auto made = std::make_shared<const Call>(std::move(call));
+    Observation* observation = checker.channel()->observation();
+    observation != nullptr ? observation->request(made, *prints.finish())
+                           : checker.channel()->sampling().request(made, *prints.finish());
   });
 }
 

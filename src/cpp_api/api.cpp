@@ -104,7 +104,8 @@ BackendPtr check(BackendPtr inner, c10::intrusive_ptr<c10d::Store> store,
   startUp();
   Settings settings = Settings::fromEnvironment();
   const auto* world = dynamic_cast<const ProcessGroupChecked*>(options.world.get());
-  const bool worldUnchecked = settings.enabled == false && options.world;
+  const bool worldUnchecked =
+      options.world && (settings.enabled == false || (settings.observes && world == nullptr));
   const std::string backend = inner->getBackendName();
   const bool nccl = isNccl(dialectOf(backend));
   const c10::DeviceType device = options.device.value_or(nccl ? c10::kCUDA : c10::kCPU).type();

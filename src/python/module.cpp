@@ -321,6 +321,11 @@ PYBIND11_MODULE(_C, module) {
   module.def("await_store", &awaitStoreAt);
   module.def("forget_fsdp_units", &forgetFsdpUnits);
   module.def("leave", &leave);
+  module.def("give_up", [](const py::str& why) {
+    const std::string own = text(why);
+    const py::gil_scoped_release released;
+    Job::giveUpAll(own);
+  });
   module.def("cuda_functions_found", &cudaFunctionsFound);
   module.def("gpu_in_use", [] { return Gpu::cuda().inUse(); });
   // The command has its own of these two, which tests compare with them.

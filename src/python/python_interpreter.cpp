@@ -176,6 +176,15 @@ void PythonInterpreter::checkInterrupt() {
   }
 }
 
+bool PythonInterpreter::isInterrupt(const std::exception& error) {
+  const auto* raised = dynamic_cast<const py::error_already_set*>(&error);
+  if (raised == nullptr) {
+    return false;
+  }
+  const auto gil = takeGil();
+  return !raised->matches(PyExc_Exception);
+}
+
 bool PythonInterpreter::interruptRaises() {
   if (retired_) {
     return false;

@@ -53,6 +53,7 @@ class PythonInterpreter final : public Interpreter {
   std::optional<Raised> raised() override;
   void parkIfExiting() override;
   void checkInterrupt() override;
+  bool isInterrupt(const std::exception& error) override;
   bool interruptRaises() override;
   void unlocked(FunctionRef<void()> work) override;
   std::optional<ThreadSample> sampleThreads() override;

@@ -29,7 +29,9 @@ def block(
         finally:
             compiled_blocks.leave(token)
         return
-    native.load()
+    if not native.is_usable():
+        yield
+        return
     from checked_nccl import _C
 
     own = _C.Block(label, unchecked, values, parameters)

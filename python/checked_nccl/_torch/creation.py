@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from checked_nccl._torch import native, patches, registry
+from checked_nccl._torch import native, patches, registry, unchecked
 from checked_nccl._torch.frames import Given
 from checked_nccl._torch.patches import Original
 
@@ -34,13 +34,15 @@ def new_process_group(original: Original, *args: Any, **kwargs: Any) -> Any:
         inner = {d: str(name) for d, name in config.items() if registry.is_built_in(name)}
     if not inner:
         return original(*args, **kwargs)
+    name, timeout = given["group_name"], given["timeout"]
+    c10d._check_valid_timeout(timeout)
+    store = dist.PrefixStore(f"{name}/", given["store"])
+    if unchecked.must_be(given, store):
+        return original(*args, **kwargs)
     native.load()
     from checked_nccl import _C
     from checked_nccl._torch import groups
 
-    name, timeout = given["group_name"], given["timeout"]
-    c10d._check_valid_timeout(timeout)
-    store = dist.PrefixStore(f"{name}/", given["store"])
     place = (given["group_rank"], given["group_size"])
     if groups.is_side_world(given) and not _C.all_have_checker(str(name), store, *place, timeout):
         return original(*args, **kwargs)

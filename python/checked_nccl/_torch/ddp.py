@@ -16,6 +16,7 @@ import torch
 from torch.nn.parallel import distributed as parallel
 
 from checked_nccl import _C
+from checked_nccl._observing import shielded
 from checked_nccl._stacks import Frames, Raised
 from checked_nccl._torch import blocks, groups, patches, replicas, steps
 from checked_nccl._torch.errors import CollectiveError
@@ -62,6 +63,7 @@ class Model:
         finally:
             self.channel.set_pass("", "", 0)
 
+    @shielded
     def begin_forward(self) -> None:
         self.evaluating = not torch.is_grad_enabled()
         if not self.evaluating:
@@ -77,8 +79,11 @@ class Model:
         self.publish()
 
     def begin_backward(self, _gradients: object) -> None:
-        if torch.compiler.is_compiling() or self.backward == torch._C._current_graph_task_id():
-            return
+        if not torch.compiler.is_compiling() and self.backward != torch._C._current_graph_task_id():
+            self.enter_backward()
+
+    @shielded
+    def enter_backward(self) -> None:
         self.backward = torch._C._current_graph_task_id()
         self.steps += self.armed
         self.armed = False
@@ -90,6 +95,7 @@ class Model:
         queue = torch.autograd.Variable._execution_engine.queue_callback
         queue(lambda: queue(self.end_backward))
 
+    @shielded
     def end_backward(self) -> None:
         self.backward = None
         self.channel.set_pass("", "", 0)
@@ -132,8 +138,11 @@ class Model:
 
 
 def _model_for(ddp: Any) -> Model | None:
-    if torch.compiler.is_compiling():
-        return None
+    return None if torch.compiler.is_compiling() else _find_model(ddp)
+
+
+@shielded
+def _find_model(ddp: Any) -> Model | None:
     channel = None
     with contextlib.suppress(AttributeError, RuntimeError):
         model = _models.get(ddp)
@@ -153,7 +162,7 @@ def set_up(original: Original, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
     model = _model_for(ddp) if sys._getframe(2).f_code.co_name == "__init__" else None
     if model and model.channel.job.compares_replicas() and hasattr(ddp, "_module_parameters"):
         backend = groups.checked_backend(ddp.process_group, ddp.device)
-        model.replicas = replicas.UnderDdp(ddp, backend, model.name)
+        model.replicas = shielded(replicas.UnderDdp)(ddp, backend, model.name)
 
 
 def watch_steps(register_hook: Original) -> None:
@@ -161,8 +170,12 @@ def watch_steps(register_hook: Original) -> None:
 
 
 def _before_step(optimizer: torch.optim.Optimizer, _args: object, _kwargs: object) -> None:
-    if torch.compiler.is_compiling():
-        return
+    if not torch.compiler.is_compiling():
+        _stop_unfinished(optimizer)
+
+
+@shielded
+def _stop_unfinished(optimizer: torch.optim.Optimizer) -> None:
     for model in list(_models.values()):
         # An optimizer can be made to step inside backward(), as each bucket is reduced.
         if model.unfinished and model.backward is None:
@@ -171,6 +184,7 @@ def _before_step(optimizer: torch.optim.Optimizer, _args: object, _kwargs: objec
                 model.stop_if_unfinished("the optimizer could apply them")
 
 
+@shielded
 def explain(raised: Raised) -> None:
     """DDP raises "marked ready twice" in the middle of backward(), where it cannot be caught."""
     message, frames = raised.text, raised.frames

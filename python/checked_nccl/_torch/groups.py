@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from checked_nccl import _C, _leaving
+from checked_nccl import _C, _leaving, _observing
 from checked_nccl._torch import frames, patches, registry, stores
 from checked_nccl._torch import inner as _inner
 
@@ -114,7 +114,7 @@ class NewGroup:
         members = listed or list(range(given["group_size"]))  # torch lists none for the world.
         device_id, options = given["device_id"], given["backend_options"]
         self.gpu = _inner.eager_gpu(inner.get("cuda", ""), device_id, options, members[index])
-        may_need_no_gpu = like_nccl and "cpu" in inner and not device_id
+        may_need_no_gpu = like_nccl and "cpu" in inner and not (device_id or _observing.is_on())
         self.may_wait = may_need_no_gpu and options is None and _inner.can_connect_late()
         self.late_gpu: torch.device | None = None
         """NCCL would connect on this as it is made, but not every rank has begun to use a GPU."""
@@ -157,6 +157,9 @@ class NewGroup:
         try:
             if not self.native.open(self.gpu, not self.may_wait or _C.gpu_in_use()):
                 self.late_gpu = self.gpu
+            if self.job and not self.native.job:  # It is only observed, and has failed to meet.
+                world.job = None if world.job is self.job and self.starts_job else world.job
+                self.job = None
             yield
             self.native.finish()
         except BaseException:

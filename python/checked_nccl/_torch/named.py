@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from checked_nccl._torch import groups, patches, registry
+from checked_nccl._torch import patches, registry, unchecked
 from checked_nccl._torch import inner as _inner
 from checked_nccl._torch.frames import Given
 
@@ -35,13 +35,17 @@ def create(name: str, given: Given, common: Any, options: Any) -> Any:
         raise RuntimeError(f"checked_nccl: backend {name!r} has no device to serve on this machine")
     for backend in inner.values():
         _inner.require(backend)
-    patches.apply("named group")
-    if _recorders.issuperset(inner.values()):
-        _recorders.add(name)
 
     like_nccl = alone and inner.get("cuda", "").startswith("nccl")
     store = common.store
-    new = groups.NewGroup(given, store, inner, like_nccl=like_nccl, fresh_keys=True)
+    new: Any = unchecked.NewGroup()
+    if not unchecked.must_be(given, store, "named group"):
+        from checked_nccl._torch import groups
+
+        patches.apply("named group")
+        new = groups.NewGroup(given, store, inner, like_nccl=like_nccl, fresh_keys=True)
+    if _recorders.issuperset(inner.values()):
+        _recorders.add(name)
     made: dict[str, Any] = {}
     with new.making():
         meeting = new.job.meeting_id() if new.job else 0
@@ -59,7 +63,7 @@ def create(name: str, given: Given, common: Any, options: Any) -> Any:
             kind = _backend_type(backend, device, inner)
             new.attach(group, torch.device(device), kind, made[backend])
             group._set_default_backend(kind)
-        if like_nccl and not group.bound_device_id:
+        if new.job and like_nccl and not group.bound_device_id:
             groups.share_barriers(group)
     return group
 

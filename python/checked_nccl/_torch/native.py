@@ -6,10 +6,23 @@ import sysconfig
 import threading
 from pathlib import Path
 
+from checked_nccl import _observing
+
 _REBUILD = (
     "Build it again for this torch: run `pip install --force-reinstall --no-deps --no-cache-dir .` "
     "in a checkout of checked_nccl."
 )
+
+
+def is_usable() -> bool:
+    """As `load`, but False in place of an error if the job is only to be observed."""
+    try:
+        load()
+    except Exception:
+        if _observing.is_on():
+            return False
+        raise
+    return True
 
 
 @functools.cache

@@ -70,7 +70,7 @@ def register(name: str, *, cpu: str | None, cuda: str | None) -> None:
 
 
 def _create(name: str, common: Any, options: Any) -> Any:
-    native.load()
+    native.is_usable()
     from checked_nccl._torch import frames, named
 
     # torch tells a creator neither the device nor, before 2.14, the group that it has begun.

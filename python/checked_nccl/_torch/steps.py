@@ -13,6 +13,7 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from checked_nccl._observing import shielded
 from checked_nccl._torch import replicas
 from checked_nccl._torch.patches import Original
 from checked_nccl._torch.replicas import Replica, Replicated
@@ -106,9 +107,13 @@ _outermost = _Outermost()
 
 
 def _before_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
-    if torch.compiler.is_compiling() or torch._C._current_graph_task_id() != -1:
-        return
-    known, step = _relate(optimizer), sys._getframe(1)
+    if not torch.compiler.is_compiling() and torch._C._current_graph_task_id() == -1:
+        _begin_step(optimizer, sys._getframe(1))
+
+
+@shielded
+def _begin_step(optimizer: Optimizer, step: FrameType) -> None:
+    known = _relate(optimizer)
     if not known.models or _outermost.encloses(step) or any(m.in_backward for m in known.models):
         return
     _outermost.frame, _outermost.known = id(step), known
@@ -118,9 +123,13 @@ def _before_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
 
 
 def _after_step(_optimizer: Optimizer, _args: object, _kwargs: object) -> None:
-    if torch.compiler.is_compiling():
-        return
-    if (known := _outermost.known) and _outermost.frame == id(sys._getframe(1)):
+    if not torch.compiler.is_compiling():
+        _end_step(sys._getframe(1))
+
+
+@shielded
+def _end_step(step: FrameType) -> None:
+    if (known := _outermost.known) and _outermost.frame == id(step):
         _outermost.known = None
         for model in known.models:
             model.watch.after_step(known.key, model.forwards, model.is_local())
@@ -134,6 +143,7 @@ def watch_ends(register_hook: Original) -> None:
     register_hook(_after_step)
 
 
+@shielded
 def _note_load(tensors: Iterator[torch.Tensor], *, into_optimizer: bool) -> None:
     watched: set[Replicated] = set(replicas.UnderDdp.living())
     watched.update(model for _, known in _all_known() for model in known.models)

@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from checked_nccl import _stacks
+from checked_nccl import _observing, _stacks
 from checked_nccl._torch import frames, native, patches, registry
 
 _CONNECT_S = 3
@@ -70,7 +70,7 @@ def create(
     backend = frames.of_init_process_group("backend")
     served = c10d.BackendConfig(backend).get_device_backend_map().values() if backend else ()
     checked = any(registry.is_built_in(name) or name in registry.registered for name in served)
-    if not checked or not 0 < port < 2**16:
+    if not checked or _observing.is_on() or not 0 < port < 2**16:
         return original(host, port, rank, size, timeout, *rest, **named)
     native.load()
     from checked_nccl import _C

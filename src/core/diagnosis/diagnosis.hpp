@@ -85,6 +85,9 @@ void addMembers(const Evidence& evidence, std::size_t jobSize, Finding& finding)
 /// Adds the cause, where the evidence shows one.
 void addCause(const Evidence& evidence, Finding& finding);
 
+/// Rewrites what a finding says of its effect, for a checker that only observes.
+void describeAsObserved(Finding& finding);
+
 /// A report's last sentence, which says what has become of the call and its tensors.
 std::string outcomeOf(const Evidence& evidence, const Finding& finding);
 

@@ -39,6 +39,16 @@ std::optional<Diagnosis> diagnoseFault(const Evidence& evidence) {
   return found ? found : diagnoseDeparture(evidence);
 }
 
+void describeAsObserved(Finding& finding) {
+  if (finding.kind == Kind::InternalError) {
+    finding.warning = true;
+    finding.outcome = "The job goes on unchecked.";
+  } else if (!finding.warning && finding.kind != Kind::Divergence) {
+    finding.outcome =
+        "CHECKED_NCCL=observe has stopped nothing, and this group is not checked any further.";
+  }
+}
+
 std::string outcomeOf(const Evidence& evidence, const Finding& finding) {
   if (finding.warning) {
     return "The call ran, and the job goes on.";

@@ -15,6 +15,7 @@ struct Sight {
   std::vector<Process> processes;
   std::size_t hosts = 0;
   Time sinceEpoch{};
+  bool observed = false;
 };
 
 /// Of the lane with the rank's latest call. Null if it has made none.

@@ -90,7 +90,7 @@ std::string layOutOverview(const Overview& overview, const Sight& sight) {
       sight.job == 0
           ? "a job that is starting"
           : cat("job ", hex(sight.job), ": ", counted(sight.snapshot.ranks.size(), "rank"), " on ",
-                counted(sight.hosts, "host")),
+                counted(sight.hosts, "host"), sight.observed ? ", only observed" : ""),
       overview.summary, ""};
   for (const Activity& activity : shown) {
     std::string lead = cat("  ", rankList(activity.row.ranks), "   ");
@@ -156,6 +156,7 @@ std::string renderOverview(const Sight& sight) {
                {"rank", sight.snapshot.self},
                {"world_size", sight.snapshot.ranks.size()},
                {"hosts", sight.hosts},
+               {"observed", sight.observed},
                {"time", utc(sight.sinceEpoch)},
                {"summary", overview.summary},
                {"text", layOutOverview(overview, sight)},

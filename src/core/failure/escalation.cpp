@@ -41,6 +41,10 @@ std::string after(Time timeout, const char* only = "") {
                                 : cat(only, "after ", seconds(timeout));
 }
 
+const char* becomes(const Evidence& evidence) {
+  return evidence.lane.observed ? "this becomes a report " : "this becomes an error ";
+}
+
 /// Whether every rank that answered has also said where its threads are.
 bool sampled(const Snapshot& snapshot) {
   return std::ranges::all_of(snapshot.ranks, [](const auto& entry) {
@@ -340,10 +344,9 @@ bool Escalation::bearsWith(const Evidence& evidence, Finding& finding, Time now)
   if (waited >= limit) {  // Gloo too would raise in that thread alone.
     endWithoutReport(pending.callId, now);
   } else if (waited >= options_.stall && !notices_.said(pending.callId).stall) {
-    finding.outcome =
-        cat("The program may not need the message, so ",
-            pending.polled ? "this becomes an error " : "its daemon thread gets an error ",
-            after(limit), ".");
+    finding.outcome = cat("The program may not need the message, so ",
+                          pending.polled ? becomes(evidence) : "its daemon thread gets an error ",
+                          after(limit), ".");
     notices_.ofStall(evidence, finding, now);
   }
   return true;
@@ -416,7 +419,7 @@ void Escalation::assessWait(const Evidence& evidence, const Query& query, Time n
       Finding finding = diagnoseLateness(evidence, waited).finding;
       addCause(evidence, finding);
       finding.helps.clear();
-      finding.outcome = cat("Still waiting; this becomes an error ", after(pending.timeout), ".");
+      finding.outcome = cat("Still waiting; ", becomes(evidence), after(pending.timeout), ".");
       notices_.ofStall(evidence, finding, now);
     }
     return;
@@ -442,7 +445,7 @@ void Escalation::assessCycle(const Evidence& evidence, Cycle cycle, bool timedOu
              now >= since + kSampleLead) {
     const Time limit = patient ? options_.stall : pending.polled ? evidence.lane.timeout : kForever;
     finding.outcome = cat(threads ? "Another thread or a callback" : "These ranks",
-                          " may still break the cycle, so this becomes an error ",
+                          " may still break the cycle, so ", becomes(evidence),
                           after(std::min(pending.timeout, limit), "only "), ".");
     addCause(evidence, finding);
     notices_.ofCycle(evidence, finding, now);

@@ -15,11 +15,12 @@ Collectives::Collectives(Environment& environment, const LaneSpec& spec, Rank se
     : index_(
           static_cast<std::size_t>(std::ranges::find(spec.members, self) - spec.members.begin())),
       policy_(policy),
+      observed_(spec.observed),
       oldest_(spec.creation.empty() ? 1 : 0),
       finished_(oldest_),
       agreed_(oldest_),
       agreement_(environment, spec, self, oldest_) {
-  if (spec.predicts) {
+  if (spec.predicts && !observed_) {
     predictor_.emplace(policy, oldest_);
   }
 }
@@ -34,7 +35,8 @@ const Collectives::Digests& Collectives::addDigests(const CallPtr& call) {
   const Seq seq = next();
   const Digests* known = recent_.find(call.shared().get());
   const Digests& digests = known != nullptr ? *known : addDigests(call.shared());
-  const bool predicted = predictor_ && !votedDown_ && predictor_->predicts(seq, digests.digest);
+  const bool predicted =
+      observed_ || (predictor_ && !votedDown_ && predictor_->predicts(seq, digests.digest));
   parts_ += partsOf(*call);
   entries_.push({call, digests.digest, now, timeout, predicted});
   agreement_.post(digests.vote, predicted);
@@ -59,7 +61,7 @@ void Collectives::fence(Seq seq) {
 }
 
 void Collectives::hurry() {
-  if (predictor_ && agreed_ < next()) {
+  if ((predictor_ || observed_) && agreed_ < next()) {
     wanted_ = next();
     agreement_.hurry(next());
   }

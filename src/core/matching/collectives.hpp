@@ -99,6 +99,7 @@ class Collectives {
 
   const std::size_t index_;
   const SitePolicy policy_;
+  const bool observed_;
   Seq oldest_;
   Seq finished_;
   Seq agreed_;

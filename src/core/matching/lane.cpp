@@ -12,7 +12,7 @@ Lane::Lane(Environment& environment, LaneSpec spec, Rank self, SitePolicy policy
       spec_(std::move(spec)),
       collectives_(environment, spec_, self, policy),
       clearance_(environment, spec_, self, collectives_),
-      mailbox_(environment, spec_.id, self, spec_.predicts),
+      mailbox_(environment, spec_.id, self, spec_.predicts && !spec_.observed),
       valueChecker_(environment, spec_.id, spec_.members, self),
       replicas_(environment, spec_, self, replicas) {
   INVARIANT(contains(spec_.members, self));
@@ -38,7 +38,7 @@ void Lane::extendTimeout(Time extra) {
   const bool makesLane = collectives_.next() == 0;
   const bool predicted = collectives_.post(call, now, timeout);
   if (!makesLane) {
-    recorder_.count(*call, predicted);
+    recorder_.count(*call, predicted && !spec_.observed);
   }
 }
 

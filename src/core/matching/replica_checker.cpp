@@ -56,7 +56,7 @@ void ReplicaChecker::submit(Id id, SamplePtr sample, Time now) {
   const bool binding = sample->occasion != Occasion::Pass;
   series.marks.push_back(mark);
   series.open.push_back(std::move(sample));
-  keepLatest(series.marks, id == kRequests ? 1 : kMostMarks);
+  keepLatest(series.marks, kMostMarks);
   keepLatest(series.open, kMostOpenSamples);
   add(id, self_, {mark.moment, mark.digest, mark.digest, 1, binding});
   decide(id, now);
@@ -210,7 +210,11 @@ std::optional<SampleReply> ReplicaChecker::answer(const SampleQuery& query) {
   series.queried = query.moment;
   SampleReply reply{spec_.id, query.series, query.moment, query.stage, self_};
   if (query.stage == SampleQuery::Stage::Marks) {
-    reply.marks = series.marks;
+    // One request has nothing to do with those before it.
+    std::ranges::copy_if(series.marks, std::back_inserter(reply.marks),
+                         [&](const SampleMark& mark) {
+                           return query.series != kRequests || mark.moment == query.moment;
+                         });
   } else if (!contains(query.asked, self_)) {
     return std::nullopt;
   } else if (const SamplePtr own = sampleAt(series.open, query.moment)) {

@@ -26,6 +26,7 @@ struct LaneSpec {
   bool predicts = false;           ///< Calls that follow its routine are launched without waiting.
   bool runsAhead = false;          ///< All its collectives are.
   Time began{};                    ///< When the job formed.
+  bool observed = false;           ///< Each collective is followed as if it had been predicted.
 };
 
 /// A call that cannot end until other ranks do something.

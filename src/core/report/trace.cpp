@@ -128,6 +128,7 @@ std::string renderTrace(const TraceHeader& header, const std::vector<LaneTrace>&
                {"signal", header.signal.empty() ? Json() : Json(header.signal)},
                {"reports", reports},
                {"saved_ns", header.sinceEpoch.count()},
+               {"observed", header.observed},
                {"suppressed", suppressedToJson(header.suppressed)},
                {"at", toJson(header.at)},
                {"waits", waits},

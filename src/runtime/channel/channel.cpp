@@ -10,9 +10,18 @@ Channel::Channel(std::shared_ptr<Job> job, Monitor& monitor, Lane& lane, Time ti
       group_(lane.spec().group),
       sequencer_(monitor, *this, lane,
                  [this](Lock& lock, const CallId& id) { cpu_.launch(lock, id); }),
-      backendTimeout_(timeout) {}
+      backendTimeout_(timeout) {
+  if (lane.spec().observed) {
+    observation_.emplace(sequencer_, queue_, gpu_);
+  }
+}
 
 void Channel::runBlocking(CallPtr call, FunctionRef<void()> run, std::optional<Time> timeout) {
+  if (observation_) {
+    const std::optional<CallId> id = observation_->begin(std::move(call), timeout);
+    observation_->around(id, run);
+    return id ? observation_->end(*id) : void();
+  }
   monitor().run([&](Lock& lock) {
     const CallId id = sequencer_.post(lock, std::move(call), timeout);
     sequencer_.admit(lock, id, kForever);
@@ -80,7 +89,9 @@ bool Channel::errorSeen() {
 void Channel::handle(const Event& event) {
   const CallId& id = event.call;
   INVARIANT(sequencer_.lane() != nullptr);
-  if (event.type == Event::Type::Matched && !id.transfer) {
+  if (observation_) {  // The sequencer is not told of a failure, so nothing raises or aborts.
+    observation_->handle(event);
+  } else if (event.type == Event::Type::Matched && !id.transfer) {
     sequencer_.order().noteAgreed(id.number);
   } else if (event.type == Event::Type::Ended) {
     ownCallFailed_ = ownCallFailed_ || event.report;
@@ -139,7 +150,7 @@ void Channel::describe(Status& status) {
   if (const Lane* lane = sequencer_.lane(); lane != nullptr && abortPolicy_.unseenFailure(*lane)) {
     status.stuckBehind = lane->failure().report;
   }
-  indirectWaits_.describe(status);
+  observation_ ? observation_->describe(status) : indirectWaits_.describe(status);
   for (std::size_t i = 0; i < std::min(queue_.entries().size(), kMostListed); ++i) {
     const GpuQueue::Entry& entry = queue_.entries()[i];
     if (auto wait = entry.launch != 0 ? own.describeWait(0, entry.call) : std::nullopt) {
@@ -150,9 +161,34 @@ void Channel::describe(Status& status) {
   }
 }
 
+void Channel::beginClose(const std::optional<Raised>& raised, Stack at) {
+  if (!monitor().inherited()) {
+    monitor().runInBackground([&](Lock&) {
+      if (Lane* lane = sequencer_.lane()) {
+        monitor().node().own().noteRaised(raised && raised->handled ? std::nullopt : raised);
+        lane->beginClose(std::move(at), monotonicNow());
+      }
+    });
+  }
+}
+
+/// The inner backend is then left to end as it would without the checker.
+void Channel::closeObserved(bool inError) {
+  monitor().runInBackground([&](Lock& lock) {
+    observation_->drain(lock, inError);
+    sampling_.beforeLeaving(lock, inError);
+  });
+  monitor().runInBackground([&](Lock& lock) { leave(lock, inError); });
+}
+
 Channel::Closed Channel::close(std::optional<Raised> raised, Stack at) {
   if (monitor().inherited()) {
     return {.backendBusy = true};
+  }
+  if (observation_) {
+    beginClose(raised, std::move(at));
+    closeObserved(raised && !raised->handled);
+    return {};
   }
   return monitor().run([&](Lock& lock) {
     // A program that has given up waiting for a call must not be made to wait for it here.
@@ -214,7 +250,9 @@ Channel::Closed Channel::leave(Lock& lock, bool inError) {
     return closed;
   }
   const Id id = lane->spec().id;
-  abortPolicy_.advance(*lane, true, monotonicNow());
+  if (!observation_) {
+    abortPolicy_.advance(*lane, true, monotonicNow());
+  }
   monitor().dispatch();
   closed.aborting = queue_.aborting();
   while (!cpu_.open().empty()) {

@@ -4,6 +4,7 @@
 #include "runtime/channel/gpu_launcher.hpp"
 #include "runtime/channel/indirect_waits.hpp"
 #include "runtime/channel/late_connection.hpp"
+#include "runtime/channel/observation.hpp"
 #include "runtime/channel/sampling.hpp"
 
 namespace checked_nccl {
@@ -26,6 +27,9 @@ class Channel final : public LaneListener {
   GpuLauncher& gpu() { return gpu_; }
   LateConnection& connection() { return connection_; }
   Sampling& sampling() { return sampling_; }
+
+  /// Null unless CHECKED_NCCL=observe. It then takes all the calls, and the channel never throws.
+  Observation* observation() { return observation_ ? &*observation_ : nullptr; }
 
   /// Makes a call that `run` carries out on this thread, once the peers have agreed.
   void runBlocking(CallPtr call, FunctionRef<void()> run,
@@ -58,6 +62,9 @@ class Channel final : public LaneListener {
     ReportPtr unseen;          ///< Some of this rank's work failed, and the program never asked.
   };
 
+  /// Lets the peers know that this rank will make no more calls here. `close` must follow.
+  void beginClose(const std::optional<Raised>& raised, Stack at);
+
   /// Finishes this rank's share of the calls in flight, and leaves the lane. Given an exception
   /// that the program has not handled, it abandons the calls that have not started.
   Closed close(std::optional<Raised> raised, Stack at = {});
@@ -75,6 +82,7 @@ class Channel final : public LaneListener {
 
   Monitor& monitor() { return sequencer_.monitor(); }
   void drain(Lock& lock, bool inError);
+  void closeObserved(bool inError);
   Closed leave(Lock& lock, bool inError);
 
   const std::shared_ptr<Job> job_;
@@ -88,6 +96,7 @@ class Channel final : public LaneListener {
   AbortPolicy abortPolicy_{monitor(), queue_};
   LateConnection connection_{sequencer_};
   Sampling sampling_{sequencer_};
+  std::optional<Observation> observation_;
   Time backendTimeout_;  ///< Forever once it has been dropped.
   bool timeoutDropped_ = false;
   bool ownCallFailed_ = false;

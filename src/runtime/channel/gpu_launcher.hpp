@@ -50,15 +50,18 @@ class GpuLauncher {
   void handle(const Event& event);
   void tick();
 
+  // The steps of following a launch, which an `Observation` takes too. These need the lock.
+
+  std::uint64_t nextLaunch() { return sequencer_.monitor().node().own().noteActivity(); }
+  void enter(const CallId& id, std::uint64_t launch);
+  void markWaited(const CallId& id, bool waited);
+  void track(std::uint64_t launch, std::size_t calls, const GpuLaunch& launched);
+
  private:
   using Posted = std::vector<std::pair<GpuLauncher*, CallId>>;
 
   static void withdraw(const Posted& posted);
-  std::uint64_t nextLaunch() { return sequencer_.monitor().node().own().noteActivity(); }
-  void enter(const CallId& id, std::uint64_t launch);
   void passGate(Lock& lock, const CallId& id);
-  void markWaited(const CallId& id, bool waited);
-  void track(std::uint64_t launch, std::size_t calls, const GpuLaunch& launched);
   void left(const CallId& id);
   void refused(Lock& lock, const CallId& id, const std::exception_ptr& error, Time patience);
   void checkValues(Lock& lock, const CallId& id, FunctionRef<SummaryPtr()> summarise);

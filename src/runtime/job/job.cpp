@@ -59,10 +59,24 @@ void Job::meet(Store& store, const Ranks& members, Time timeout, Carriers carrie
       monitor_.evidence().saveNotice(notice);
     };
   }
+  if (settings().observes) {
+    request.checkInterrupt = [&store, interrupt = request.checkInterrupt, next = Time{}]() mutable {
+      interrupt();
+      if (monotonicNow() >= next && store.tryGet({kUncheckedKey})) {
+        throw std::runtime_error("a rank cannot load the checker");
+      }
+      next = monotonicNow() >= next ? monotonicNow() + std::chrono::milliseconds(250) : next;
+    };
+  }
+  const Time deadline = monotonicNow() + request.timeout;
   Meeting meeting;
   try {
     meeting = checked_nccl::meet(store, request, &monitor_.network());
   } catch (const StartupFailure& failure) {
+    if (settings().observes && monotonicNow() >= deadline) {  // That is no fault of the job's yet.
+      throw std::runtime_error(cat(failure.what(), " within ", seconds(request.timeout),
+                                   " with the checker. CHECKED_NCCL_STALL_S sets that time."));
+    }
     raiseStartupFailure(settings(), failure);
   }
   const Lock lock(monitor_);
@@ -75,6 +89,9 @@ void Job::meet(Store& store, const Ranks& members, Time timeout, Carriers carrie
 }
 
 bool Job::predicts(const ChannelSpec& spec) {
+  if (settings().observes) {  // Its votes travel in batches too.
+    return true;
+  }
   if (settings().launch) {
     return settings().launch == LaunchPolicy::Predict && !spec.device.empty();
   }
@@ -98,7 +115,8 @@ std::shared_ptr<Channel> Job::open(const ChannelSpec& spec) {
         {hashOf(group, spec.device), group, shownName(spec), spec.members,
          std::min(spec.timeout, settings().longestTimeout), spec.checkCreation ? spec.name : "",
          spec.device, settings().longestTimeout, predicts(spec),
-         settings().launch == LaunchPolicy::Watch, monitor_.evidence().began()},
+         settings().launch == LaunchPolicy::Watch, monitor_.evidence().began(),
+         settings().observes},
         monotonicNow());
     auto channel = std::make_shared<Channel>(shared_from_this(), monitor_, lane, spec.timeout);
     monitor_.add(lane, channel);
@@ -155,6 +173,12 @@ bool Job::exitAll(const std::optional<Raised>& raised) {
   // A worker that needs the interpreter, to drop a tensor say, must get it before it shuts down.
   Workers::instance().awaitIdle(std::chrono::milliseconds(300));
   return unseen;
+}
+
+void Job::giveUpAll(const std::string& why) {
+  for (const std::shared_ptr<Job>& job : liveJobs()) {
+    job->monitor_.runInBackground([&](Lock&) { job->monitor_.failInternally(why); });
+  }
 }
 
 void Job::announceAll(const Raised& raised) {

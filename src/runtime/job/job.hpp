@@ -6,6 +6,9 @@
 
 namespace checked_nccl {
 
+/// Under `observe`, a rank that cannot load the checker sets this in the group's store.
+inline constexpr const char* kUncheckedKey = "checked_nccl/unchecked";
+
 struct ChannelSpec {
   std::string name;  ///< torch's name for the group.
   std::string description;
@@ -26,6 +29,10 @@ class Job final : public std::enable_shared_from_this<Job> {
 
   /// Lets the peers know that the program has raised, while its other threads keep it alive.
   static void announceAll(const Raised& raised);
+
+  /// Under `observe`: a part of the checker has failed, so every job of this process goes on
+  /// unchecked.
+  static void giveUpAll(const std::string& why);
 
   Job(Rank self, Settings settings) : rank_(self), monitor_(self, std::move(settings)) {}
 

@@ -22,6 +22,9 @@ Stack whereTheProgramIs() {
 void EvidenceKeeper::begin(std::uint64_t job, bool tidies, Time now) {
   job_ = job;
   began_ = now;
+  if (settings_.observes) {
+    graces_.emplace_back(SIGABRT);
+  }
   if (settings_.reportDir.empty()) {
     return;
   }
@@ -48,6 +51,7 @@ TraceHeader EvidenceKeeper::header(const char* reason) {
                    .now = status->now,
                    .sinceEpoch = sinceEpoch(),
                    .began = began_,
+                   .observed = settings_.observes,
                    .suppressed = settings_.suppressed()};
   for (const std::span<const Wait> waits : {std::span(status->waits), status->oldestLaunch()}) {
     for (const Wait& wait : waits) {
@@ -95,20 +99,29 @@ void EvidenceKeeper::noteStall(const ReportPtr& notice) {
 void EvidenceKeeper::takeSignals(Time now) {
   constexpr Time kLongestGrace = std::chrono::seconds(1);
   for (SignalGrace& grace : graces_) {
-    if (grace.take()) {
-      save("signal", grace.signal() == SIGTERM ? "SIGTERM" : "SIGINT");
-      graceEnd_ = now + kLongestGrace;
-      beingStopped_ = node_.peers().departures().empty();
-      callsAtSignal_ = node_.own().calls();
+    if (!grace.take()) {
+      continue;
     }
+    const int signal = grace.signal();
+    save("signal", signal == SIGTERM ? "SIGTERM" : signal == SIGINT ? "SIGINT" : "SIGABRT");
+    graceEnd_ = now + kLongestGrace;
+    callsAtSignal_ = node_.own().calls();
+    beingStopped_ = signal != SIGABRT && node_.peers().departures().empty();
+    node_.lanes().hurry(now);
   }
 }
 
+/// Gloo aborts the process at many a mismatch, sooner than the ranks can say what differed.
+bool EvidenceKeeper::mayYetReport(const SignalGrace& grace) {
+  return grace.signal() == SIGABRT && !node_.lanes().pendingCalls().empty();
+}
+
 void EvidenceKeeper::tick(Time now) {
-  if (std::ranges::any_of(graces_, &SignalGrace::running) &&
-      (now >= graceEnd_ || !reporter_.pending())) {
-    std::ranges::for_each(graces_, &SignalGrace::end);
-    beingStopped_ = false;
+  for (SignalGrace& grace : graces_) {
+    if (grace.running() && (now >= graceEnd_ || !(reporter_.pending() || mayYetReport(grace)))) {
+      grace.end();
+      beingStopped_ = false;
+    }
   }
   takeSignals(now);
 }

@@ -44,6 +44,7 @@ class EvidenceKeeper {
   TraceHeader header(const char* reason);
   void save(const char* reason, const char* signal = "");
   void takeSignals(Time now);
+  bool mayYetReport(const SignalGrace& grace);
 
   const Settings& settings_;
   Node& node_;

@@ -87,7 +87,7 @@ void Monitor::onMonitor(FunctionRef<void(Time)> step) {
   thisThread().isMonitor = true;
   runInBackground([&](Lock&) {
     step(monotonicNow());
-    desk_.serve(evidence_.job());
+    desk_.serve(evidence_.job(), settings_.observes);
     mutex_.notify(stepped_);
   });
 }
@@ -144,7 +144,7 @@ void Monitor::handleEvents(const LaneListener* active) {
     if (event.type == Event::Type::Reported || event.type == Event::Type::Authored) {
       anyReport = true;
       reporter_.save(event.report);
-      if (event.type == Event::Type::Authored && event.report->urgent) {
+      if (event.type == Event::Type::Authored && (event.report->urgent || settings_.observes)) {
         reporter_.print(event.report);
       }
     } else if (event.type == Event::Type::Stalled) {
@@ -182,6 +182,9 @@ void Monitor::locate(Finding& finding) {
 ReportPtr Monitor::publish(Finding finding) {
   if (finding.warning && settings_.suppressions && settings_.suppressions->drops(finding)) {
     return nullptr;
+  }
+  if (settings_.observes) {
+    describeAsObserved(finding);
   }
   locate(finding);
   return render(finding, randomNumber());

@@ -76,14 +76,19 @@ class Monitor final : private Environment {
   /// Whether this is a forked child of the process that made the job.
   bool inherited() const;
 
-  /// Runs `work` under the lock, for the program. A broken invariant is raised as a report.
+  /// Runs `work` under the lock, for the program. A broken invariant is raised as a report, or else
+  /// under `observe` gives an empty result.
   template <typename Work>
   auto run(const Work& work) {
     Lock lock(*this);
     try {
       return work(lock);
     } catch (const BrokenInvariant& error) {
-      raise(lock, failInternally(error.what()));
+      const ReportPtr report = failInternally(error.what());
+      if (!settings_.observes) {
+        raise(lock, report);
+      }
+      return decltype(work(lock))();
     }
   }
 

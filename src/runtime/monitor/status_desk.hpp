@@ -26,7 +26,7 @@ class StatusDesk {
   void close() { visitors_.clear(); }
 
   /// Answers them if the survey has ended.
-  void serve(std::uint64_t job) {
+  void serve(std::uint64_t job, bool observed) {
     std::optional<Sight> sight = visitors_.empty() ? std::nullopt : node_.survey().take();
     if (!sight) {
       return;
@@ -39,6 +39,7 @@ class StatusDesk {
       }
     }
     sight->job = job;
+    sight->observed = observed;
     sight->hosts = hosts.size();
     sight->sinceEpoch = sinceEpoch();
     Workers::instance().run([seen = std::move(*sight), visitors = std::exchange(visitors_, {})] {

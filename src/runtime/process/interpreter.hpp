@@ -74,6 +74,9 @@ class Interpreter {
   /// Throws if the user has pressed Ctrl-C, and the program has no handler of its own for that.
   virtual void checkInterrupt() {}
 
+  /// Whether the exception is the program's wish to end, and so no failure of what it came through.
+  virtual bool isInterrupt(const std::exception& /*error*/) { return false; }
+
   /// Whether Ctrl-C is meant to end the program, which has no handler of its own for it.
   virtual bool interruptRaises() { return false; }
 

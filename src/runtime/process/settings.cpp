@@ -70,10 +70,10 @@ class Reader {
     return found == environment_.end() ? "" : trimmed(found->second);
   }
 
-  std::optional<bool> boolean(const std::string& name) {
+  std::optional<bool> boolean(const std::string& name, const char* others = "") {
     const std::string value = text(name);
     if (!value.empty() && !asBoolean(value)) {
-      reject(name, "1 or 0 (also true/false, on/off, yes/no)");
+      reject(name, cat("1 or 0 (also true/false, on/off, yes/no)", others));
     }
     return asBoolean(value);
   }
@@ -169,10 +169,10 @@ std::optional<ValueChecks> parseValueChecks(const std::string& text) {
   return checks;
 }
 
-Settings Settings::parse(const std::map<std::string, std::string>& environment) {
-  Reader reader(environment);
-  Settings settings;
-  settings.enabled = reader.boolean("CHECKED_NCCL");
+namespace {
+
+void read(Reader& reader, Settings& settings) {
+  settings.enabled = settings.observes ? true : reader.boolean("CHECKED_NCCL", ", or observe");
   settings.reportDir = reader.text("CHECKED_NCCL_REPORT_DIR");
   settings.sites =
       reader.choice<SitePolicy>("CHECKED_NCCL_CALLSITES", kSeverityNames).value_or(settings.sites);
@@ -194,6 +194,34 @@ Settings Settings::parse(const std::map<std::string, std::string>& environment) 
   }
   settings.interfaces = {reader.text("GLOO_SOCKET_IFNAME"), reader.text("NCCL_SOCKET_IFNAME"),
                          reader.text("NCCL_SOCKET_FAMILY")};
+}
+
+/// Takes back the settings that would hold a call back, or raise.
+void restrictToObserving(Settings& settings) {
+  settings.launch.reset();
+  settings.replicas = std::min(settings.replicas, ReplicaPolicy::Warn);
+  if (settings.values.any()) {
+    settings.warnings.emplace_back(
+        "under CHECKED_NCCL=observe, values are checked only in blocking collectives on the CPU.");
+  }
+}
+
+}  // namespace
+
+Settings Settings::parse(const std::map<std::string, std::string>& environment) {
+  Reader reader(environment);
+  Settings settings{.observes = lowered(reader.text("CHECKED_NCCL")) == "observe"};
+  try {
+    read(reader, settings);
+  } catch (const std::invalid_argument& error) {
+    if (!settings.observes) {
+      throw;
+    }
+    settings.unusable = error.what();
+  }
+  if (settings.observes) {
+    restrictToObserving(settings);
+  }
   return settings;
 }
 
@@ -251,17 +279,22 @@ MeetingRequest Settings::meetingOf(const Ranks& members, Rank self, Time timeout
   std::map<std::string, std::string> shared = {
       {"CHECKED_NCCL_VALUES", checks.empty() ? "0" : join(checks, ",")},
       {"CHECKED_NCCL_VALUES_EVERY", cat(values.every)},
-      {"CHECKED_NCCL", enabled == false ? "0" : "1 or unset"},
+      {"CHECKED_NCCL", observes           ? "observe"
+                       : enabled == false ? "0"
+                                          : "1 or unset"},
       {"CHECKED_NCCL_CALLSITES", std::string(kSeverityNames.at(static_cast<std::size_t>(sites)))},
       {"CHECKED_NCCL_REPLICAS", std::string(kSeverityNames.at(static_cast<std::size_t>(replicas)))},
       {"CHECKED_NCCL_LAUNCH",
        launch ? std::string(kLaunchNames.at(static_cast<std::size_t>(*launch))) : "unset"}};
+  if (observes) {  // A rank that has no checker must not keep the others from starting.
+    timeout = std::min(timeout / 2, std::max<Time>(stall, std::chrono::seconds(10)));
+  }
   return {members,
           self,
           std::move(shared),
           interfaces,
           carriers,
-          stall,
+          observes ? kForever : stall,
           std::min(timeout, longestTimeout),
           [] { interpreter().checkInterrupt(); }};
 }

@@ -32,6 +32,8 @@ struct Settings {
   InterfaceSettings interfaces;
   std::vector<std::string> warnings;
   std::string suppressionsFile;
+  bool observes = false;
+  std::string unusable;  ///< Under `observe`, in place of the error for a bad value.
   std::shared_ptr<Suppressions> suppressions;  ///< Null until they are read, or if there are none.
 
   /// Throws std::invalid_argument, naming the setting and its choices, for a bad value.

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.full_only
 
 PACKAGE = ROOT / "python/checked_nccl"
 LAYERS = [
-    {"_handlers", "_reports", "_stacks"},
+    {"_handlers", "_observing", "_reports", "_stacks"},
     {"_C", "_findings"},
     {"_leaving"},
     {"_torch"},
