@@ -28,7 +28,9 @@ def _runners(thread: int) -> Iterator[FrameType]:
 def _enter(
     _: torch.Tensor, label: str | None, unchecked: bool, values: Sequence[int]
 ) -> torch.Tensor:
-    native.load()
+    token = torch.empty(1, device="cpu")
+    if not native.is_usable():
+        return token
     from checked_nccl import _C
 
     chosen = (bool(values[0]), bool(values[1]), bool(values[2]), values[3]) if values else None
@@ -38,7 +40,6 @@ def _enter(
     if runner := next(_runners(thread), None):
         own.end_unless(lambda: runner in _runners(thread))
     own.enter()
-    token = torch.empty(1, device="cpu")
     address = token.data_ptr()
 
     def end() -> None:
