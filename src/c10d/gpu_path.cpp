@@ -209,6 +209,10 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, StepCall call, Functio
     }
     return work ? launchOf(*work) : GpuLaunch{alreadyDone()};  // A barrier with no Work has waited.
   };
+  if (!nameClaimed_ && !operands.transfer()) {
+    nameClaimed_ = true;
+    claimName_();
+  }
   if (Observation* observation = channel_->observation()) {
     const std::optional<GpuLaunch> early =
         call->flaw.refusable ? std::optional(launch()) : std::nullopt;  // See below.
@@ -216,10 +220,6 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, StepCall call, Functio
     Observation::launchOnGpu(
         {&own, 1}, [&] { return early ? *early : launch(); }, ownTimeout(operands.timeout));
     return work;
-  }
-  if (!nameClaimed_ && !operands.transfer()) {
-    nameClaimed_ = true;
-    claimName_();
   }
   if (call->flaw.refusable) {
     // The backend makes its checks on this thread, so a refusal comes in its own words and takes no

@@ -72,7 +72,9 @@ bool NewGroup::open(const std::optional<c10::Device>& gpu, bool ready) {
       meetAndOpen();
       if (awaitsGloo()) {  // Making the backend is then call 0, and a wait like any.
         Observation& observation = *channels_.at("gloo")->observation();
-        creation_ = observation.begin(job_->noteCreation(request_.name, request_.members));
+        const CallPtr call = job_->noteCreation(request_.name, request_.members);
+        creation_ =
+            observation.begin(request_.isWorld ? call : claim(*job_, *request_.store, call));
         creating_ = creation_ ? observation.waitIn(*creation_) : nullptr;
       }
     });

@@ -27,12 +27,8 @@ Snapshot withLanes(const Sight& sight) {
 
 Activity inCall(const Snapshot& snapshot, Rank rank, const Wait& wait, Ranks awaited) {
   Activity activity{.row = edgeRow(snapshot, rank, wait, awaited), .awaited = std::move(awaited)};
-  if (activity.awaited.empty()) {
-    activity.row.state = {"call_runs"_code, "is"};
-  } else {  // The ranks and the call are added once they are folded.
-    std::string& text = activity.row.state.text;
-    text.resize(text.find(" rank"));
-  }
+  // Its words are found once the ranks are folded.
+  activity.row.state = {activity.awaited.empty() ? "call_runs"_code : activity.row.state.code};
   activity.row.stack = wait.call->site->stack;
   const Status& status = *snapshot.status(rank);
   const LaneStatus* lane = status.lane(wait.callId.lane);
@@ -182,8 +178,8 @@ Overview overviewOf(const Sight& sight) {
     const int tier = holders.contains(rank)                          ? 0
                      : snapshot.presence(rank) != Presence::Answered ? 1
                                                                      : 2;
-    const Key key{tier, row.state.text, row.call ? info(row.call->op).name : "",
-                  fullPlace(row.stack)};
+    const Key key{tier, cat(row.state.code.name, row.state.text),
+                  row.call ? info(row.call->op).name : "", fullPlace(row.stack)};
     const auto [entry, fresh] = folded.try_emplace(key, activity, std::set<Rank>{});
     if (!fresh) {
       fold(entry->second.first, activity);

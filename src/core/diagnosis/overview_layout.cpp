@@ -34,10 +34,17 @@ std::string callsOf(const Activity& activity) {
 
 std::string stateOf(const Activity& activity) {
   const Row& row = activity.row;
-  return !row.call ? row.state.text
-                   : cat(row.state.text, activity.awaited.empty() ? "" : " ",
-                         activity.awaited.empty() ? "" : rankList(activity.awaited), " in ",
-                         callsOf(activity));
+  if (!row.call) {
+    return row.state.text;
+  }
+  const Code code = row.state.code;
+  const char* verb = code == "call_runs"_code ? agree(row.ranks, "is", "are")
+                     : code == "gpu_waits"_code
+                         ? agree(row.ranks, "its GPU waits", "their GPUs wait")
+                     : code == "polls"_code ? agree(row.ranks, "polls", "poll")
+                                            : agree(row.ranks, "waits", "wait");
+  return cat(verb, activity.awaited.empty() ? "" : " for " + rankList(activity.awaited), " in ",
+             callsOf(activity));
 }
 
 std::string argumentsOf(const Activity& activity) {
@@ -65,7 +72,7 @@ std::vector<std::string> linesOf(const Activity& activity, const Sight& sight) {
   }
   std::vector<std::string> details;
   if (activity.times) {
-    details.push_back(time + " since its last call");
+    details.push_back(time + " since the last call");
   }
   const auto process = std::ranges::find(sight.processes, row.ranks.front(), &Process::rank);
   if (process != sight.processes.end()) {

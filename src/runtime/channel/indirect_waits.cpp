@@ -131,25 +131,18 @@ void IndirectWaits::describe(Status& status) {
   list(sleepers(), status.waits);
   list(pollers(monotonicNow()), status.waits);
   list(withFutures(0), status.futures);
-  if (status.sample) {
-    dropOwnGlooThreads(status.sample->threads);
-  }
+  dropOwnGlooThreads(status, std::ranges::count_if(completions_.open(), [](const auto& entry) {
+                       return !entry.first.transfer &&
+                              entry.second.operation->stage() == Operation::Stage::Launched;
+                     }));
 }
 
-/// A collective that was launched before the ranks agreed keeps one of Gloo's threads at work. That
-/// can do nothing until the call ends, so only the threads of other groups count.
-void IndirectWaits::dropOwnGlooThreads(std::vector<ThreadState>& threads) const {
-  constexpr int kGlooThreads = 2;
-  int dropped = 0;
-  for (const auto& [id, open] : completions_.open()) {
-    const auto thread = std::ranges::find(threads, true, &ThreadState::gloo);
-    if (dropped == kGlooThreads || thread == threads.end()) {
-      return;
-    }
-    if (!id.transfer && open.operation->stage() == Operation::Stage::Launched) {
-      threads.erase(thread);
-      ++dropped;
-    }
+void dropOwnGlooThreads(Status& status, std::int64_t launched) {
+  constexpr std::int64_t kGlooThreads = 2;
+  if (status.sample) {
+    std::int64_t left = std::min(launched, kGlooThreads);
+    std::erase_if(status.sample->threads,
+                  [&](const ThreadState& thread) { return thread.gloo && left-- > 0; });
   }
 }
 

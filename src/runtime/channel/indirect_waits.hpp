@@ -32,7 +32,6 @@ class IndirectWaits {
   };
 
   std::vector<Found> withFutures(std::int64_t thread) const;
-  void dropOwnGlooThreads(std::vector<ThreadState>& threads) const;
   void findSleeper(std::int64_t thread, std::vector<Found>& found) const;
   std::vector<Found> sleepers() const;
   std::vector<Found> pollers(Time now) const;
@@ -50,5 +49,9 @@ class IndirectWaits {
   CallId mainSleepsOn_;
   Time mainSeenAsleep_{};
 };
+
+/// Each collective that a lane has `launched` keeps one of Gloo's threads at work. That can do
+/// nothing until the call ends, so only the threads of other groups count.
+void dropOwnGlooThreads(Status& status, std::int64_t launched);
 
 }  // namespace checked_nccl

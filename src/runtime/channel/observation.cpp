@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include "runtime/channel/indirect_waits.hpp"
+
 namespace checked_nccl {
 namespace {
 
@@ -216,6 +218,19 @@ void Observation::handle(const Event& event) {
 }
 
 void Observation::describe(Status& status) {
+  Lane* lane = sequencer_.lane();
+  if (lane == nullptr || lane->failed()) {
+    return;
+  }
+  OwnStatus& own = sequencer_.monitor().node().own();
+  if (const Collectives& calls = lane->collectives(); lane->spec().device == "cpu") {
+    dropOwnGlooThreads(status, static_cast<std::int64_t>(calls.next() - calls.finished()));
+  }
+  if (auto oldest =
+          futures_.empty() ? std::nullopt : own.describeWait(0, futures_.begin()->first)) {
+    oldest->bounded = mayEndEarly(*oldest->call);
+    status.futures.push_back(std::move(*oldest));
+  }
   std::map<std::int64_t, std::uintptr_t> sleeps;
   for (const auto& [id, future] : futures_) {
     for (const std::int64_t thread : {future.thread, std::int64_t{::getpid()}}) {
@@ -224,7 +239,7 @@ void Observation::describe(Status& status) {
       std::optional<Wait> wait =
           sleep->second - reinterpret_cast<std::uintptr_t>(future.memory.data()) <
                   future.memory.size()
-              ? sequencer_.monitor().node().own().describeWait(thread, id)
+              ? own.describeWait(thread, id)
               : std::nullopt;
       if (wait) {
         sleep->second = 0;

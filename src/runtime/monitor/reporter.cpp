@@ -33,7 +33,11 @@ void Reporter::write(std::string name, Text text, ReportPtr report) {
     // Every rank writes the same report under the same name, so a shared folder ends with one file.
     std::error_code error;
     if (!report || !fs::exists(fs::path(folder) / name, error)) {
-      error = writeAtomically(fs::path(folder) / name, text());
+      try {
+        error = writeAtomically(fs::path(folder) / name, text());
+      } catch (const std::bad_alloc&) {
+        error = std::make_error_code(std::errc::not_enough_memory);
+      }
     }
     const bool lost = error && report && !report->warning;
     if (lost) {

@@ -1,6 +1,7 @@
 // The sentences about ranks that are gone, late, or waiting for each other, and jobs that never
 // form.
 
+#include "core/diagnosis/overview.hpp"
 #include "core/diagnosis/startup.hpp"
 #include "core/evidence.hpp"
 
@@ -18,6 +19,28 @@ Call from(Origin origin, Call call) {
 ThreadState& mainThread(Scene& scene) {
   scene.status(1).sample->threads = {{.main = true, .stack = {{"train.py", 3, "main"}}}};
   return scene.status(1).sample->threads.front();
+}
+
+TEST(Evidence, AStatusTellsARunningCallAndAnUnknownPlaceFromTheRest) {
+  const auto seen = [](void (*arrange)(Scene&, bool)) {
+    return [=](bool given) {
+      Scene scene(2);
+      arrange(scene, given);
+      Finding finding;
+      for (const Activity& activity : overviewOf({scene.snapshot}).activities) {
+        finding.rows.push_back(activity.row);
+      }
+      return finding;
+    };
+  };
+  needs({"call_runs"}, seen([](Scene& s, bool given) {
+          s.block(0, sum());
+          s.make(given ? Ranks{1} : Ranks{}, sum());
+        }));
+  needs({"between_calls"}, seen([](Scene& s, bool given) {
+          s.block(0, sum());
+          mainThread(s).stack.resize(given ? 0 : 1);
+        }));
 }
 
 TEST(Evidence, EachStateOfAnAbsentRankExcludesTheOthers) {

@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include <nlohmann/json.hpp>
+
 #include "core/base/tree.hpp"
 
 namespace checked_nccl::test {
@@ -19,6 +21,29 @@ TEST(Scale, AgreementDeepensWithTheLogarithmOfTheHostsAndNoRankSendsMore) {
   };
   EXPECT_EQ(hops(73) - hops(9), 2);
   EXPECT_EQ(hops(585) - hops(73), 2);
+}
+
+TEST(Scale, TheStatusOfAThousandRanksComesInTwoSecondsAndFitsOneScreen) {
+  Scenario scenario = largeJob(1024, 2);
+  scenario.timeout = 5s;
+  scenario.programs[517].back() = {.type = Step::Type::Sleep, .duration = 5s};
+  scenario.programs[33].back() = {Step::Type::Freeze};  // It would pass the question on.
+  for (std::size_t rank = 900; rank < 940; ++rank) {
+    scenario.programs[rank].back().call =
+        shared(makeCall(Op::AllReduce, {4}, static_cast<int>(rank)));
+  }
+  scenario.questions = {{0, 2s}};
+  const Outcome outcome = simulate(scenario, 1);
+  ASSERT_EQ(outcome.answers.size(), 1);
+  EXPECT_LE(outcome.answers[0].first, 1500ms);
+  const auto answer = nlohmann::json::parse(outcome.answers[0].second);
+  EXPECT_EQ(answer["held_up_by"].get<Ranks>(), (Ranks{33, 517}));
+  EXPECT_EQ(answer["silent"].get<Ranks>(), Ranks{33});
+  const std::string text = answer["text"];
+  EXPECT_LT(std::ranges::count(text, '\n'), 20) << text;
+  EXPECT_THAT(text,
+              HasSubstr("ranks 0-32,34-516,518-899,940-1023   wait for ranks 33,517 in call 2"));
+  EXPECT_THAT(text, HasSubstr("ranks 904-939 at 36 other places"));
 }
 
 struct Case {

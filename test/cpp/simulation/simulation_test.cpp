@@ -9,6 +9,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/base/check.hpp"
+#include "core/base/hash.hpp"
 #include "core/base/ranks.hpp"
 #include "core/protocol/wire.hpp"
 #include "simulation/author.hpp"
@@ -112,7 +113,18 @@ std::vector<Fault> faultsOf(std::uint64_t seed) {
 /// What went wrong with the program of this seed, or nothing.
 std::string violationOf(std::uint64_t seed) {
   const Author author(seed, faultsOf(seed));
-  Outcome outcome = simulate(author.scenario, seed);
+  Scenario scenario = author.scenario;
+  for (std::uint64_t question = 0; question < (seed % 7 == 0 ? 3 : 0); ++question) {
+    const std::uint64_t chance = hashOf(seed, question);  // Asking must change no verdict.
+    scenario.questions.emplace_back(static_cast<Rank>(chance % scenario.hosts.size()),
+                                    std::chrono::microseconds(1U << ((chance >> 32U) % 22)));
+  }
+  Outcome outcome = simulate(scenario, seed);
+  for (const auto& [taken, answer] : outcome.answers) {
+    if (!Json::parse(answer).contains("text")) {
+      outcome.violations.push_back("a question got " + answer);
+    }
+  }
   const bool faulty = std::ranges::any_of(author.planted, [&](const Planted& planted) {
     return planted.fault != Fault::Loss || outcome.lostMessages != 0;
   });
@@ -134,6 +146,45 @@ std::string violationOf(std::uint64_t seed) {
 }
 
 TEST(Simulation, EveryProgramEndsWithTheRightVerdictOrNone) { forEachSeed(violationOf); }
+
+/// The model of Gloo needs each recv's source, and finishes nothing for a rank that leaves.
+Scenario observed(Scenario scenario) {
+  std::map<std::pair<Op, int>, Rank> ends;  // Every CPU message has a tag of its own.
+  const auto isMessage = [](const Step& step) { return step.call && step.call->tag != 0; };
+  for (Rank rank = 0; std::cmp_less(rank, scenario.programs.size()); ++rank) {
+    for (const Step& step : scenario.programs[static_cast<std::size_t>(rank)]) {
+      if (isMessage(step)) {
+        ends[{step.call->op, step.call->tag}] = rank;
+      }
+    }
+  }
+  for (std::vector<Step>& program : scenario.programs) {
+    std::erase_if(program, [&](const Step& step) {
+      return isMessage(step) && !ends.contains({Op::Recv, step.call->tag});
+    });
+    for (Step& step : program) {
+      if (isMessage(step) && step.call->op == Op::Recv) {
+        Call call = *step.call;
+        call.peer = ends.at({Op::Send, call.tag});
+        step.call = shared(std::move(call));
+      }
+    }
+    program.push_back({Step::Type::WaitAll});
+  }
+  scenario.observes = true;
+  return scenario;
+}
+
+TEST(Simulation, ACorrectProgramThatIsOnlyObservedGetsNoReport) {
+  forEachSeed([](std::uint64_t seed) -> std::string {
+    if (seed % 4 != 0) {
+      return "";
+    }
+    Outcome outcome = simulate(observed(Author(seed, {}).scenario), seed);
+    append(outcome.violations, outcome.errors);
+    return outcome.violations.empty() ? "" : cat("seed ", seed, ": ", outcome.violations.front());
+  });
+}
 
 TEST(Simulation, ReachesEveryRareBranch) {
   const auto unreached = [] {

@@ -125,7 +125,8 @@ class Program {
     job_ = Job::start(rank, {.launch = world_.scenario.policy,
                              .exitAfter = 1s,
                              .debug = kLogging,
-                             .replicas = world_.scenario.replicas});
+                             .replicas = world_.scenario.replicas,
+                             .observes = world_.scenario.observes});
   }
 
   void run() {
@@ -235,6 +236,40 @@ class Program {
     return pairing;
   }
 
+  /// The program makes the call on the backend itself, and only tells the channel.
+  void callObserved(const Step& step) {
+    const std::shared_ptr<Channel> channel = channels_.at(step.group);
+    Observation& observation = *channel->observation();
+    const Pairing pairing = pair(step);
+    if (step.call->onGpu) {
+      const Observation::OnGpu call(&observation, step.call);
+      return Observation::launchOnGpu({&call, 1}, [&] { return launchOnGpu(step, pairing); });
+    }
+    const std::optional<CallId> id = observation.begin(step.call);
+    const auto ended = std::make_shared<bool>();
+    cluster_.cpu.launch(rank_, pairing, [this, ended, channel, id](const std::exception_ptr&) {
+      id ? channel->observation()->end(*id) : void();
+      *ended = true;
+      world_.scheduler.notify(rank_, &cluster_);
+    });
+    observed_.emplace_back([this, ended, &observation, id] {
+      const auto waiting = id ? observation.waitIn(*id) : nullptr;
+      while (!*ended && !world_.over) {
+        world_.scheduler.sleep(kForever, &cluster_);
+      }
+    });
+    step.blocking ? observed_.back()() : void();
+  }
+
+  GpuLaunch launchOnGpu(const Step& step, const Pairing& pairing) {
+    cluster_.launches.note(rank_, pairing, step.call);
+    if (step.type == Step::Type::Batched) {
+      held_.emplace_back(pairing, step.call);
+      return {.batched = true};
+    }
+    return cluster_.gpu.launch(rank_, {{pairing, step.call}});
+  }
+
   void await(CpuCall& call) {
     try {
       channels_.at(call.step.group)->cpu().wait(call);
@@ -269,12 +304,7 @@ class Program {
     const Pairing pairing = pair(step);
     const auto launch = [&] {
       refuseIfDue(step);
-      cluster_.launches.note(rank_, pairing, step.call);
-      if (step.type == Step::Type::Batched) {
-        held_.emplace_back(pairing, step.call);
-        return GpuLaunch{.batched = true};
-      }
-      return cluster_.gpu.launch(rank_, {{pairing, step.call}});
+      return launchOnGpu(step, pairing);
     };
     const auto summarise = [&] {
       cluster_.gpu.synchronise(rank_);
@@ -296,6 +326,15 @@ class Program {
     // A call whose gate has given way is not checked.
     if (cluster_.spoilt.contains(pairing) && monotonicNow() < start + kValuePatience) {
       world_.violate(cat("rank ", rank_, " was given a wrong result"));
+    }
+  }
+
+  void replay(GpuLauncher::Launch launch) {
+    const auto recorded = std::exchange(recorded_, {});
+    const auto observed = std::exchange(observedGraph_, {});
+    if (!recorded.empty()) {
+      world_.scenario.observes ? Observation::launchOnGpu(observed, launch)
+                               : GpuLauncher::replay(recorded, launch);
     }
   }
 
@@ -324,20 +363,24 @@ class Program {
     switch (step.type) {
       case Step::Type::Call:
       case Step::Type::Batched:
-        return step.call->onGpu ? callOnGpu(step) : callOnCpu(step);
+        return world_.scenario.observes ? callObserved(step)
+               : step.call->onGpu       ? callOnGpu(step)
+                                        : callOnCpu(step);
       case Step::Type::EndBatch:
+        if (Observation* observation = channels_.at(step.group)->observation()) {
+          return observation->endBatch(launchHeld);
+        }
         return channels_.at(step.group)->gpu().endBatch(launchHeld);
       case Step::Type::Recorded:
         held_.emplace_back(pair(step), step.call);
         recorded_.push_back(
             {{channels_.at(step.group), &channels_.at(step.group)->gpu()}, step.call});
+        observedGraph_.emplace_back(channels_.at(step.group)->observation(), step.call);
         return;
       case Step::Type::Replay:
-        if (!recorded_.empty()) {
-          GpuLauncher::replay(std::exchange(recorded_, {}), launchHeld);
-        }
-        return;
+        return replay(launchHeld);
       case Step::Type::WaitAll:
+        std::ranges::for_each(std::exchange(observed_, {}), [](const auto& wait) { wait(); });
         for (const auto& call : std::exchange(unwaited_, {})) {
           await(*call);
         }
@@ -397,6 +440,8 @@ class Program {
   std::vector<std::shared_ptr<CpuCall>> unwaited_;
   std::vector<std::pair<Pairing, CallPtr>> held_;  ///< For the end of a batch, or a replay.
   std::vector<GpuLauncher::Replayed> recorded_;
+  std::vector<Observation::OnGpu> observedGraph_;
+  std::vector<std::function<void()>> observed_;  ///< Each waits for a CPU call.
   bool resting_ = false;
 };
 
@@ -434,6 +479,14 @@ Outcome simulate(const Scenario& scenario, std::uint64_t seed, const Tap& tap) {
     Program& program = programs.emplace_back(cluster, rank);
     world.at(rank).programThread =
         scheduler.spawn(rank, scheduler.now() + scheduler.delay(), [&program] { program.run(); });
+  }
+  for (const auto& [rank, after] : scenario.questions) {
+    const Time when = scheduler.now() + after;
+    world.handle(rank, when, [&world, when](const Network::Handlers& handlers) {
+      handlers.asked([&world, when](std::string_view answer) {
+        world.outcome.answers.emplace_back(monotonicNow() - when, answer);
+      });
+    });
   }
   const auto done = [&] { return scenario.untilRaised && cluster.resting == programs.size(); };
   const Time limit = scheduler.now() + 20 * scenario.timeout;

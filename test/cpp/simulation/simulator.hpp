@@ -81,6 +81,8 @@ struct Scenario {
   bool checksMessages = false;  ///< GPU messages whose ends differ must not both be launched.
   std::function<void(Message&)> tamper;  ///< Changes messages on their way.
   bool untilRaised = false;  ///< Stop once every living rank has raised, without the farewells.
+  bool observes = false;     ///< Only for correct programs: nothing ends a faulty one.
+  std::vector<std::pair<Rank, Time>> questions;  ///< Whom `checked-nccl status` asks, and when.
 };
 
 struct Outcome {
@@ -89,6 +91,8 @@ struct Outcome {
   std::vector<std::string> violations;
   std::vector<std::string> notices;  ///< Their first lines, from all ranks.
   std::vector<std::string> warnings;
+  std::vector<std::string> errors;  ///< Those that were printed under `observe`, whole.
+  std::vector<std::pair<Time, std::string>> answers;  ///< To the questions, with the time taken.
   Ranks connected;  ///< A rank for each time that one connected its backend late.
   std::size_t lostMessages = 0;
   std::size_t gpuLaunches = 0;
