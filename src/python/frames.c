@@ -14,7 +14,18 @@ void* checked_read(void* address, void* copy, size_t size) {
 
 #define Py_BUILD_CORE
 #undef _PyGC_FINALIZED
+#if PY_VERSION_HEX >= 0x030E0000
+#include <internal/pycore_interpframe_structs.h>
+
+// The low bits of a frame's reference say whether it is counted.
+static inline PyObject* object_of(_PyStackRef reference) {
+  return (PyObject*)(reference.bits & ~(uintptr_t)3);  // NOLINT(performance-no-int-to-ptr)
+}
+#else
 #include <internal/pycore_frame.h>
+
+static inline PyObject* object_of(PyObject* reference) { return reference; }
+#endif
 
 // Returns `address`, or with `careful` a copy of what is there; null if that cannot be read.
 static inline void* look(void* address, void* copy, size_t size, int careful) {
@@ -34,7 +45,9 @@ static inline _PyInterpreterFrame* innermost(PyThreadState* thread, int careful)
 
 // Python puts in such a frame where C calls it. It runs no code of the program, and is not counted.
 static inline int is_shim(const _PyInterpreterFrame* frame) {
-#if PY_VERSION_HEX >= 0x030C0000
+#if PY_VERSION_HEX >= 0x030E0000
+  return frame->owner >= FRAME_OWNED_BY_INTERPRETER;
+#elif PY_VERSION_HEX >= 0x030C0000
   return frame->owner == FRAME_OWNED_BY_CSTACK;
 #else
   (void)frame;
@@ -56,7 +69,7 @@ static inline int walk(PyThreadState* thread, struct CheckedFrame* frames, int m
       continue;
     }
 #if PY_VERSION_HEX >= 0x030D0000
-    PyCodeObject* code = (PyCodeObject*)frame->f_executable;
+    PyCodeObject* code = (PyCodeObject*)object_of(frame->f_executable);
     const char* instruction = (const char*)frame->instr_ptr;
 #else
     PyCodeObject* code = frame->f_code;
@@ -80,7 +93,7 @@ PyObject* checked_first_argument(PyThreadState* thread, int depth) {
   for (const _PyInterpreterFrame* frame = innermost(thread, 0); frame != NULL;
        frame = frame->previous) {
     if (!is_shim(frame) && depth-- == 0) {
-      return frame->localsplus[0];
+      return object_of(frame->localsplus[0]);
     }
   }
   return NULL;

@@ -17,8 +17,9 @@ struct CheckedFrame {
 // Copies memory that may not be mapped. Returns `copy`, or null on failure.
 void* checked_read(void* address, void* copy, size_t size);
 
-// Whether checked_walk_frames needs the GIL on this version of Python.
-#if PY_VERSION_HEX >= 0x030B0000 && PY_VERSION_HEX < 0x030E0000 && !defined(Py_GIL_DISABLED)
+// Whether checked_walk_frames needs the GIL on this version of Python. In a free-threaded build a
+// frame points into its thread's copy of the code, through a table that other threads replace.
+#if PY_VERSION_HEX >= 0x030B0000 && PY_VERSION_HEX < 0x03100000 && !defined(Py_GIL_DISABLED)
 #define CHECKED_WALK_NEEDS_GIL 0
 #else
 #define CHECKED_WALK_NEEDS_GIL 1
