@@ -52,18 +52,45 @@ make_offline_environment() {
   "$python" -m pip install --quiet -r test/requirements.txt
 }
 
-# Builds and installs the package as a user would, unless that has been done for these sources.
+# Prints the path of a Python such as 3.12 or 3.14t: the machine's, or else one from conda-forge.
+find_python() {
+  local prefix=$PWD/build/conda/$1
+  PYENV_VERSION=$1:system "python$1" -c 'import sys; print(sys.executable)' 2>/dev/null && return
+  [[ -e $prefix/bin/python ]] ||
+    micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
+      "python=${1%t}.*=*_cp${1/./}" >&2 || return
+  echo "$prefix/bin/python"
+}
+
+torch_version() {
+  "$python" -c 'import importlib.metadata as m; print(m.version("torch"))'
+}
+
+# The two ways in which a user installs the package. Each takes pip's options for the build.
+install_from_wheel() {
+  local wheel
+  install_python_packages -r test/requirements.txt
+  rm -rf "$venv/wheel"
+  wheel=$("$python" scripts/wheel --wheel-dir "$venv/wheel" --no-build-isolation "$@")
+  "$python" -m pip install --quiet --force-reinstall --no-deps "$wheel"
+}
+
+install_from_source() {
+  "$python" -m pip install --force-reinstall --no-deps "$@" .
+}
+
+# Builds and installs it, unless that has been done for these sources: install_package [WAY]
 install_package() {
-  local stamp
+  local stamp folder=build/package-${venv##*/}
   stamp=$({
-    find CMakeLists.txt pyproject.toml cmake include python src third_party -type f ! -name '*.pyc' -print0 |
-      sort -z | xargs -0 cat
-    "$python" -c 'import importlib.metadata as m; print(m.version("torch"))'
+    find CMakeLists.txt pyproject.toml cmake include python scripts/wheel src third_party \
+      -type f ! -name '*.pyc' -print0 | sort -z | xargs -0 cat
+    torch_version
   } | sha256sum)
   if [[ $stamp != "$(cat "$venv/checked_nccl.stamp" 2>/dev/null)" ]]; then
     echo "Building checked_nccl, which takes a few minutes"
-    rm -rf build/package
-    "$python" -m pip install --quiet --force-reinstall --no-deps --config-settings build-dir=build/package .
+    rm -rf "$folder"
+    "${1:-install_from_wheel}" --quiet --config-settings build-dir="$folder"
     echo "$stamp" >"$venv/checked_nccl.stamp"
   fi
 }

@@ -6,14 +6,18 @@ import subprocess
 import pytest
 from jobs import Job, Zygote
 
+ABOUT_FRAMES = ("test_sites.py", "test_library_sites.py", "test_peeking.py", "test_exceptions.py")
+
 
 def pytest_collection_modifyitems(items):
     """The brief run has what depends on torch's version, each in one configuration."""
     for item in items:
         if item.path.parent.name == "gpu":
             item.add_marker(pytest.mark.gpu)
-        elif not item.get_closest_marker("full_only"):
+        elif item.get_closest_marker("interpreter") or not item.get_closest_marker("full_only"):
             item.add_marker(pytest.mark.brief)
+            if item.path.name in ABOUT_FRAMES:
+                item.add_marker(pytest.mark.interpreter)
 
 
 @pytest.fixture(scope="session")

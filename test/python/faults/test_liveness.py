@@ -19,7 +19,12 @@ LOOP = """
 
 WORKER = "os.fork() or (time.sleep(3600), os._exit(0))"
 
+on_every_python = pytest.mark.parametrize(
+    "hosts", [pytest.param(1, marks=pytest.mark.interpreter), 2], ids=["one-host", "two-hosts"]
+)
 
+
+@on_every_python
 @pytest.mark.parametrize(
     ("fault", "mentions"),
     [
@@ -346,6 +351,7 @@ def test_many_messages_keep_their_order(run, hosts):
     ).assert_clean()
 
 
+@on_every_python
 def test_leaving_finishes_sends_callbacks_and_the_programs_exit_handlers(run, hosts):
     run(
         """
@@ -409,6 +415,7 @@ def test_a_programs_own_ctrl_c_handler_does_not_break_its_step(launch):
     job.wait().assert_clean()
 
 
+@pytest.mark.interpreter
 def test_a_forked_child_neither_counts_as_the_rank_nor_disturbs_it(run):
     run("""
         rank, world = start()
