@@ -1,0 +1,121 @@
+"""The recipes of docs/cluster.md, as that page has them, each in namespaces of its own."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from jobs import LIMIT_S, ROOT, clean_environment, reports_in
+
+pytestmark = [
+    pytest.mark.full_only,
+    pytest.mark.extended,
+    pytest.mark.skipif(os.geteuid() != 0, reason="needs the right to make namespaces"),
+]
+
+TRAIN = """\
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+value = torch.ones(1, dtype=torch.int32 if dist.get_rank() else torch.float32)
+dist.all_reduce(value)
+open(f"went-on-{dist.get_rank()}", "w").close()
+dist.destroy_process_group()
+"""
+
+HOST = """
+ip link set lo up
+ip address add 127.0.0.2/8 dev lo  # SLURM resolves no name on a host that has only 127.0.0.1.
+hostname localhost
+mount --bind hosts /etc/hosts
+"""
+
+SLURM_CONF = """\
+ClusterName=test
+SlurmctldHost=localhost
+AuthType=auth/none
+CredType=cred/none
+ProctrackType=proctrack/linuxproc
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
+SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+NodeName=a NodeHostname=localhost Port=7001
+NodeName=b NodeHostname=localhost Port=7002
+PartitionName=all Nodes=a,b Default=YES
+"""
+
+
+def recipe(language: str) -> str:
+    page = (ROOT / "docs/cluster.md").read_text()
+    (found,) = re.findall(rf"^```{language}\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    return found
+
+
+def isolated(folder: Path, script: str, **env: str) -> str:
+    """Run it on a host that has only loopback. Whatever it starts ends with it."""
+    (folder / "train.py").write_text(TRAIN)
+    (folder / "hosts").write_text("127.0.0.1 localhost train-0.train\n")
+    spaces = ["--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    done = subprocess.run(
+        ["unshare", *spaces, "timeout", str(2 * LIMIT_S), "bash", "-ec", HOST + script],
+        cwd=folder,
+        env=clean_environment(PATH=path, **env),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=3 * LIMIT_S,
+    )
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+def assert_found(reports: Path, output: str) -> None:
+    found = [(report["kind"], "train.py:4" in report["text"]) for report in reports_in(reports)]
+    assert found == [("mismatch", True)], output
+
+
+@pytest.mark.skipif(not shutil.which("slurmd"), reason="needs SLURM")
+def test_a_slurm_job_on_two_nodes_is_stopped_and_explained(tmp_path: Path) -> None:
+    (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(folder=tmp_path))
+    (tmp_path / "train.sbatch").write_text(recipe("bash"))
+    script = """
+        slurmctld -D &
+        slurmd -D -N a &
+        slurmd -D -N b &
+        until [[ $(sinfo --noheader --format '%D %t') == '2 idle' ]]; do sleep 0.2; done
+        CHECKED_NCCL=1 sbatch --wait --nodes 2 train.sbatch || echo 'the job failed'
+        cat slurm-1.out
+        checked-nccl explain reports/1 >explained
+    """
+    output = isolated(tmp_path, script, SLURM_CONF=str(tmp_path / "slurm.conf"))
+    assert_found(tmp_path / "reports/1", output)
+    assert "the job failed" in output
+    assert not list(tmp_path.glob("went-on-*"))
+    assert "the calls differ" in (tmp_path / "explained").read_text()
+
+
+def test_the_pods_of_the_kubernetes_job_observe_a_fault_and_go_on(tmp_path: Path) -> None:
+    """There is no Kubernetes here: each pod is its command and variables, with one rank."""
+    import yaml
+
+    service, job = yaml.safe_load_all(recipe("yaml"))
+    pod = job["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    assert pod["subdomain"] == service["metadata"]["name"]
+    assert f"--master-addr={job['metadata']['name']}-0.{pod['subdomain']}" in container["command"]
+    script = ""
+    for index in range(job["spec"]["completions"]):
+        env = [f"{item['name']}={item.get('value', index)}" for item in container["env"]]
+        line = shlex.join(["env", *env, f"CHECKED_NCCL_HOST_ID={index}", *container["command"]])
+        line = line.replace("$(NODE)", str(index)).replace("=/reports", "=reports")
+        script += f"{line.replace('--nproc-per-node=8', '--nproc-per-node=1')} & pods+=($!)\n"
+    output = isolated(tmp_path, script + 'for pod in "${pods[@]}"; do wait "$pod"; done')
+    assert_found(tmp_path / "reports/train", output)
+    assert len(list(tmp_path.glob("went-on-*"))) == 2
