@@ -21,6 +21,7 @@ constexpr const char* kOriginKey = "checked_nccl";
 struct OpenBlocks {
   std::vector<BlockPtr> blocks;
   ContextPtr outer;
+  std::uint64_t thread = 0;  ///< The one that set the value.
 };
 
 /// What a thread's blocks come to.
@@ -60,6 +61,18 @@ struct Remembered {
 thread_local Remembered ownContext;
 thread_local long blocksOnThread = 0;
 
+/// Free-threaded Python starts a thread in a copy of its starter's context. A pool's worker would
+/// then stay for ever in the blocks that were open when the pool first needed it.
+bool isInInheritedContext(const PyThreadState* thread) {
+  const py::object flags = py::module_::import("sys").attr("flags");
+  if (!py::bool_(py::getattr(flags, "thread_inherit_context", py::none()))) {
+    return false;
+  }
+  const py::object threads = py::module_::import("threading").attr("_active");
+  return py::getattr(threads.attr("get")(thread->thread_id), "_context", py::none()).ptr() ==
+         thread->context;
+}
+
 OpenBlocks blocksOf(const PyThreadState* thread) {
   PyObject* variable = blocksVariable;
   if (thread == nullptr || thread->context == nullptr ||
@@ -67,7 +80,8 @@ OpenBlocks blocksOf(const PyThreadState* thread) {
     return {};
   }
   const py::capsule value = py::handle(thread->context)[py::handle(variable)];
-  return *value.get_pointer<OpenBlocks>();
+  const OpenBlocks& open = *value.get_pointer<OpenBlocks>();
+  return open.thread != thread->id && isInInheritedContext(thread) ? OpenBlocks{} : open;
 }
 
 Merged contextOf(const PyThreadState* thread) {
@@ -122,12 +136,12 @@ ContextPtr outerContext() {
 std::vector<BlockPtr> ownBlocks() { return blocksOf(PyThreadState_Get()).blocks; }
 
 void setBlocks(std::vector<BlockPtr> blocks) {
-  const py::capsule value(new OpenBlocks{std::move(blocks), outerContext()},
+  const PyThreadState* thread = PyThreadState_Get();
+  const py::capsule value(new OpenBlocks{std::move(blocks), outerContext(), thread->id},
                           [](void* open) { delete static_cast<OpenBlocks*>(open); });
   if (!py::reinterpret_steal<py::object>(PyContextVar_Set(blocksVariable, value.ptr()))) {
     throw py::error_already_set();
   }
-  const PyThreadState* thread = PyThreadState_Get();
   ownContext = {};  // Filled while the GIL is held anyway, so that the next call need not take it.
   ownContext.get(thread->id, thread->context_ver, [&] { return contextOf(thread); });
 }

@@ -122,6 +122,27 @@ def test_fsdps_module_is_known_by_the_first_argument_of_its_frame(run: Run) -> N
     """).assert_clean()
 
 
+def test_a_thread_is_not_in_the_blocks_that_it_was_started_in(run: Run) -> None:
+    source = """
+        import asyncio, json
+        from concurrent.futures import ThreadPoolExecutor
+        def labelled():
+            with checked_nccl.label("own"):
+                dist.barrier()
+        start()
+        pool = ThreadPoolExecutor(1)
+        with checked_nccl.label("starter"):
+            pool.submit(dist.barrier).result()
+            asyncio.run(asyncio.to_thread(dist.barrier))
+        pool.submit(labelled).result()
+        pool.submit(dist.barrier).result()
+        calls = json.load(open(checked_nccl.save_trace()))["groups"][0]["calls"]
+        assert [call["label"] or "" for call in calls] == ["", "starter", "own", ""], calls
+        finish()
+    """
+    run(source, 1).assert_clean()
+
+
 @pytest.mark.skipif(not FREE_THREADED, reason="this Python always has a GIL")
 def test_a_free_threaded_python_has_a_gil_from_the_first_checked_group(run: Run) -> None:
     job = run("""
