@@ -30,7 +30,7 @@ def test_a_known_site_is_read_while_another_thread_keeps_the_gil(run: Run) -> No
         rank, world = start(%d)
         out, into = os.pipe()
         wake = partial(yielding.read, out, ctypes.create_string_buffer(1), 1)
-        threading.Thread(target=in_c, args=(wake, partial(keeping.sleep, 3600)), daemon=True).start()
+        threading.Thread(target=in_c, args=(wake, partial(keeping.sleep, 3600))).start()
         time.sleep(0.3)
         for last in (False, True):
             pause = [partial(keeping.write, into, b"x", 1), partial(keeping.usleep, 500_000)]
