@@ -30,7 +30,8 @@ def test_a_known_site_is_read_while_another_thread_keeps_the_gil(run: Run) -> No
         rank, world = start(%d)
         out, into = os.pipe()
         wake = partial(yielding.read, out, ctypes.create_string_buffer(1), 1)
-        threading.Thread(target=in_c, args=(wake, partial(keeping.sleep, 3600))).start()
+        keep = partial(keeping.sleep, 3600)
+        threading.Thread(target=in_c, args=(wake, keep), daemon=True).start()
         time.sleep(0.3)
         for last in (False, True):
             pause = [partial(keeping.write, into, b"x", 1), partial(keeping.usleep, 500_000)]
