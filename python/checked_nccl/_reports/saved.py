@@ -1,27 +1,14 @@
-"""Reads the reports and traces that ranks have saved.
+"""Reads the reports, notices and traces that ranks have saved. The records describe the files."""
 
-The records here describe the files: a field is a key, whose value is checked against the field's
-type. A key may be absent or null if its field has a default.
-"""
-
-import functools
-import json
 import stat
-from collections.abc import Callable, Iterable
-from dataclasses import MISSING, dataclass, field, fields, is_dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from types import UnionType
-from typing import Any, get_args, get_origin
 
-FORMAT = 1
-LARGEST_FILE = 64 << 20
+from checked_nccl._reports import records
+from checked_nccl._reports.records import LARGEST_DOCUMENT, BadDocumentError, damaged
+
 MOST_RANKS = 1 << 20
-
-_TYPES = {str: "text", int: "a whole number", bool: "true or false", list: "a list"}
-
-
-class BadFileError(Exception):
-    """The message goes after the file's name."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +63,7 @@ class Report:
     calls: tuple[Row, ...] = ()
     absent: tuple[Row, ...] = ()
     history: tuple[Past, ...] = ()
+    job: str = ""
     path: Path = field(init=False)
 
     @property
@@ -120,6 +108,26 @@ class Call:
 
 
 @dataclass
+class WaitingSite:
+    place: str
+    op: str
+    seconds: float
+
+
+@dataclass
+class Waiting:
+    """How long one rank's collectives in one group waited for the other ranks to make them."""
+
+    span_s: float
+    total_s: float
+    sites: tuple[WaitingSite, ...] = ()
+
+    @property
+    def share(self) -> float:
+        return self.total_s / self.span_s if self.span_s > 0 else 0
+
+
+@dataclass
 class Group:
     """One rank's record of one group."""
 
@@ -129,6 +137,30 @@ class Group:
     ranks: tuple[int, ...] = ()
     failed: bool = False
     calls: tuple[Call, ...] = ()
+    next_seq: int | None = None
+    waiting: Waiting | None = None
+
+
+@dataclass
+class Wait:
+    """A call in which a thread or the GPU was blocked when the trace was saved."""
+
+    group: str
+    call: str
+    waited_s: float
+    seq: int | None = None
+    peer: int | None = None
+    stack: Stack = ()
+    on_gpu: bool = False
+    matched: bool = False
+
+
+@dataclass
+class Suppressed:
+    line: int
+    rule: str
+    count: int
+    unit: str
 
 
 @dataclass
@@ -141,74 +173,43 @@ class Trace:
     reports: tuple[str, ...] = ()
     sites: tuple[Stack, ...] = ()
     groups: tuple[Group, ...] = ()
+    reason: str = ""
+    signal: str = ""
+    observed: bool = False
+    at: Stack = ()
+    waits: tuple[Wait, ...] = ()
+    suppressed: tuple[Suppressed, ...] = ()
 
     def __post_init__(self) -> None:
         if self.rank < 0 or not 0 < self.world_size <= MOST_RANKS:
-            raise _damaged(f"it claims to be from rank {self.rank} of {self.world_size}")
+            raise damaged(f"it claims to be from rank {self.rank} of {self.world_size}")
         for call in (call for group in self.groups for call in group.calls):
             if call.site is None or not 0 <= call.site < len(self.sites):
-                raise _damaged(f'"site" is {call.site}, which is not in "sites"')
+                raise damaged(f'"site" is {call.site}, which is not in "sites"')
             call.stack = self.sites[call.site]
+        ids = {group.id for group in self.groups}
+        if unknown := [wait.group for wait in self.waits if wait.group not in ids]:
+            raise damaged(f'a wait is in group {unknown[0]}, which is not in "groups"')
 
-
-def _damaged(how: str) -> BadFileError:
-    return BadFileError(f"is damaged: {how}")
-
-
-def _checked(kind: type, key: str, value: Any) -> Any:
-    if type(value) is not kind:
-        raise _damaged(f'"{key}" should be {_TYPES.get(kind, "an object")}')
-    if isinstance(value, int) and abs(value) >> 64:
-        raise _damaged(f'"{key}" is out of range')
-    return value
-
-
-@functools.cache
-def _reader(kind: Any, key: str) -> Callable[[Any], Any]:
-    """Makes a value of this type from the JSON under `key`."""
-    if get_origin(kind) is UnionType:  # With None, which is the field's default.
-        return _reader(get_args(kind)[0], key)
-    if get_origin(kind) is tuple:
-        item = _reader(get_args(kind)[0], f"{key}[]")
-        return lambda value: tuple(map(item, _checked(list, key, value)))
-    if not (isinstance(kind, type) and is_dataclass(kind)):
-        return functools.partial(_checked, kind, key)
-    keys: list[Any] = [each for each in fields(kind) if each.init]
-    parts = [(each.name, _reader(each.type, each.name), each.default) for each in keys]
-
-    def record(value: Any) -> Any:
-        data, values = _checked(dict, key, value), []
-        for name, part, default in parts:
-            if default is MISSING and name not in data:
-                raise _damaged(f'"{name}" is missing')
-            given = default is MISSING or data.get(name) is not None
-            values.append(part(data[name]) if given else default)
-        return kind(*values)
-
-    return record
+    @property
+    def midway(self) -> bool:
+        """The rank went on after it had saved this trace."""
+        return self.reason in ("stall", "request")
 
 
 def read(path: Path) -> Report | Trace:
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
-            raise BadFileError("is not a regular file")
-        if status.st_size > LARGEST_FILE:
-            raise BadFileError(f"is larger than the limit of {LARGEST_FILE >> 20} MiB")
-        data = json.loads(path.read_bytes())
+            raise BadDocumentError("is not a regular file")
+        if status.st_size > LARGEST_DOCUMENT:
+            raise BadDocumentError(f"is larger than the limit of {LARGEST_DOCUMENT >> 20} MiB")
+        data = records.parse(path.read_bytes())
     except OSError as error:
-        raise BadFileError(f"cannot be read: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise BadFileError(f"is cut short, or is not JSON: {error}") from error
-    ours = isinstance(data, dict) and type(data.get("format")) is int
-    if ours and data["format"] > FORMAT:
-        raise BadFileError(
-            f"has format {data['format']}, and this version reads {FORMAT}: upgrade checked_nccl"
-        )
-    if not ours or data["format"] != FORMAT or not data.keys() & {"kind", "groups"}:
-        raise BadFileError("is not a report or a trace of checked_nccl")
-    found: Report | Trace = _reader(Report if "kind" in data else Trace, "")(data)
-    return found
+        raise BadDocumentError(f"cannot be read: {error.strerror}") from error
+    if not records.has_our_format(data) or not data.keys() & {"kind", "groups"}:
+        raise BadDocumentError("is not a report or a trace of checked_nccl")
+    return records.record(Report, data) if "kind" in data else records.record(Trace, data)
 
 
 def _age(path: Path) -> tuple[int, Path]:
@@ -221,7 +222,8 @@ def _age(path: Path) -> tuple[int, Path]:
 class Saved:
     def __init__(self) -> None:
         self.reports: list[Report] = []
-        """Oldest first."""
+        """The findings, oldest first."""
+        self.notices: list[Report] = []
         self.jobs: dict[str, dict[int, Trace]] = {}
         """Each job's traces, by rank."""
         self.problems: list[str] = []
@@ -239,7 +241,7 @@ class Saved:
         for path in sorted(paths, key=_age):
             try:
                 found = read(path)
-            except BadFileError as error:
+            except BadDocumentError as error:
                 self.problems.append(f"{path} {error}")
                 continue
             if isinstance(found, Trace):
@@ -248,5 +250,6 @@ class Saved:
                     traces[found.rank] = found
                 continue
             found.path = path
-            if not any((old.id, old.text) == (found.id, found.text) for old in self.reports):
-                self.reports.append(found)
+            kept = self.notices if found.severity == "notice" else self.reports
+            if not any((old.id, old.text) == (found.id, found.text) for old in kept):
+                kept.append(found)

@@ -21,6 +21,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def duration(seconds: float) -> str:
+    return f"{seconds:,.{1 if seconds < 10 else 0}f} s"
+
+
 def rank_list(ranks: Iterable[int], most_runs: int = 6) -> str:
     """Ranks as the reports spell them: "ranks 0-1,3"."""
     ordered = sorted(ranks)

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from checked_nccl._reports.wording import ending, printable
 from checked_nccl._torch import native
-from checked_nccl.cli.text import GREEN, RED, paint, show
+from checked_nccl.cli.text import GREEN, RED, observing, paint, show
 
 _PACKAGE = Path(__file__).parent.parent
 _LIMIT_S = 120
@@ -98,6 +98,8 @@ def _run_ranks(folder: Path, arguments: list[str]) -> str:
     program = shutil.copy(Path(__file__).with_name("selftest.py"), folder)
     # The user's settings stay, since a bad one is what a doctor should find.
     env = os.environ | {"CHECKED_NCCL_REPORT_DIR": "", "CHECKED_NCCL_TRACE": ""}
+    if observing():  # The planted mismatch has to be raised.
+        env["CHECKED_NCCL"] = "1"
     ranks = []
     try:
         for rank in range(2):

@@ -8,10 +8,12 @@ import sys
 import textwrap
 from pathlib import Path
 
-from checked_nccl._reports.saved import Saved
+from checked_nccl._reports.saved import Saved, own_frame
 from checked_nccl._reports.wording import counted, printable, rank_list
 from checked_nccl.cli import page, perfetto
+from checked_nccl.cli.job_notes import straggler_lines, suppression_lines
 from checked_nccl.cli.sources import Sources
+from checked_nccl.cli.standstill import Standstill, notice_text, standstills
 from checked_nccl.cli.text import (
     BOLD,
     RED,
@@ -28,6 +30,7 @@ from checked_nccl.cli.timeline import Cell, Timeline, Track, timelines
 
 _MOST_TRACKS = 6
 _MOST_TIMELINES = 4
+_MOST_STATES = 8
 _NARROWEST_TRACK = 26
 _STEPS_ON_SCREEN, _STEPS_ON_PAGE = 6, 64
 
@@ -59,7 +62,7 @@ def _read(paths: list[Path]) -> Saved:
             saved.problems.append(
                 f"there is no trace of {rank_list(absent)}, such as "
                 f"trace-{job}-rank{absent[0]}.json: "
-                "a rank saves none if it is killed, or if the finding does not reach it"
+                "a rank saves none if it is killed or paused, or if the finding does not reach it"
             )
         for id in sorted({id for trace in traces.values() for id in trace.reports} - present):
             saved.problems.append(f"the traces refer to report-{id}.json, which was not read")
@@ -111,12 +114,32 @@ def _print_timeline(timeline: Timeline, *, whole: bool) -> None:
         print(f"\n  not shown: {rank_list(rest)} (--all)")
 
 
+def _print_standstill(standstill: Standstill, *, whole: bool) -> None:
+    show(f"\n{paint(printable(standstill.title), BOLD, sys.stdout)}\n", sys.stdout)
+    lines, rest = standstill.shown(None if whole else _MOST_STATES)
+    margin = max((len(rank_list(line.ranks)) for line in lines), default=0) + 5
+    for line in lines:
+        frame = own_frame(line.stack)
+        texts = [
+            printable(text) for text in (line.state, line.call, frame and f"at {frame}") if text
+        ]
+        _print_row(f"  {rank_list(line.ranks)}".ljust(margin), [(texts, "")], 0)
+    if rest:
+        print(f"\n  not shown: {rank_list(rest)} (--all)")
+
+
 def _print(saved: Saved, last: int, *, whole: bool) -> None:
-    for index, report in enumerate(saved.reports):
+    texts = [(notice_text(notice, saved), YELLOW) for notice in saved.notices]
+    texts += [(report.text, YELLOW if report.warning else RED) for report in saved.reports]
+    for index, (text, colour) in enumerate(texts):
         print(end="\n" if index else "")
-        show_report(report.text, warning=report.warning, stream=sys.stdout)
-    if not saved.reports:
+        show_report(text, colour=colour, stream=sys.stdout)
+    if not texts:
         print("There are no reports, only traces.")
+    for standstill in standstills(saved):
+        _print_standstill(standstill, whole=whole)
+    if notes := straggler_lines(saved) + suppression_lines(saved):
+        show("\n" + "\n".join(map(printable, notes)), sys.stdout)
     every = timelines(saved, last)
     shown = every if whole else every[:_MOST_TIMELINES]
     for timeline in shown:
@@ -132,7 +155,7 @@ def main(options: argparse.Namespace) -> int:
     saved = _read(options.paths)
     for problem in saved.problems:
         say(f"warning: {problem}")
-    if not saved.reports and not saved.jobs:
+    if not (saved.reports or saved.notices or saved.jobs):
         raise UsageError(f"no reports or traces in {', '.join(map(str, options.paths))}")
     # The files come first, as the reader of the text may stop early.
     if options.html:

@@ -1,28 +1,34 @@
 """Reads the command line."""
 
 import argparse
+import importlib
 import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 
-from checked_nccl.cli import doctor, explain, run
 from checked_nccl.cli.text import UsageError, say
 
 USAGE_STATUS = 2
+_COMMANDS = ("run", "status", "explain", "doctor")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+    """Only the chosen command is imported, since `status` has to start quickly."""
     parser = argparse.ArgumentParser(
         prog="checked-nccl",
         description="Find mismatched and skipped collectives in PyTorch jobs.",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=metadata.version("checked_nccl"))
-    commands = parser.add_subparsers(required=True, metavar="{run,explain,doctor}")
-    for name, module in {"run": run, "explain": explain, "doctor": doctor}.items():
+    chosen = [name for name in argv[:1] if name in _COMMANDS]
+    if not chosen:
+        from importlib import metadata
+
+        parser.add_argument("--version", action="version", version=metadata.version("checked_nccl"))
+    commands = parser.add_subparsers(required=True, metavar=f"{{{','.join(_COMMANDS)}}}")
+    for name in chosen or _COMMANDS:
+        module = importlib.import_module(f"checked_nccl.cli.{name}")
         summary = module.__doc__
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_arguments(command)
@@ -33,7 +39,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    options = _parser().parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    options = _parser(argv).parse_args(argv)
     try:
         status: int = options.main(options)
         sys.stdout.flush()

@@ -3,11 +3,16 @@
 import base64
 import hashlib
 import html
+from collections.abc import Collection
 from importlib import resources
 
-from checked_nccl._reports.saved import Call, Frame, Saved, Stack
-from checked_nccl._reports.wording import counted, printable, printable_lines, rank_list
+from checked_nccl._reports import stragglers
+from checked_nccl._reports.saved import Call, Frame, Saved, Stack, Trace, own_frame
+from checked_nccl._reports.stragglers import RankWaiting
+from checked_nccl._reports.wording import counted, duration, printable, printable_lines, rank_list
+from checked_nccl.cli.job_notes import straggler_lines, suppression_lines
 from checked_nccl.cli.sources import Sources
+from checked_nccl.cli.standstill import Line, Standstill, notice_text, standstills
 from checked_nccl.cli.timeline import Cell, Step, Timeline, Track
 
 _MOST_TRACKS = 24
@@ -61,6 +66,51 @@ def _facts(call: Call, rank: int) -> str:
     return "; ".join(facts) + "."
 
 
+def _section(
+    title: str, table: _Markup, rest: Collection[int], kind: str, unfolded: bool
+) -> _Markup:
+    return _element(
+        "details",
+        _element("summary", title),
+        _element("div", table, class_="tracks"),
+        _element("p", f"Not shown: {rank_list(rest)} (--all).", class_="faint") if rest else "",
+        open="open" if unfolded else "",
+        class_=kind,
+    )
+
+
+def _waiting_row(rank: RankWaiting, *, straggler: bool) -> _Markup:
+    times = [group.waiting for group in rank.groups]
+    share = min(sum(waiting.share for waiting in times), 1)
+    sites = [site for waiting in times for site in waiting.sites]
+    worst = max(sites, key=lambda site: site.seconds, default=None)
+    return _element(
+        "tr",
+        _element("th", f"rank {rank.rank}{', straggler' * straggler}", scope="row"),
+        _element("td", duration(sum(waiting.total_s for waiting in times))),
+        _element("td", _element("meter", value=f"{share:.3f}"), f" {share:.0%}"),
+        _element("td", f"{worst.op} at {worst.place}" if worst else ""),
+        class_=_classes(suspect=straggler),
+    )
+
+
+def _waiting_times(traces: Collection[Trace], job: str) -> str:
+    """A row for each rank, the stragglers first."""
+    ranks = stragglers.in_traces(traces)
+    if not ranks:
+        return ""
+    late = {rank for each in stragglers.find(ranks) for rank in each.ranks}
+    ranks.sort(key=lambda each: (each.rank not in late, each.rank))
+    heads = [_element("th", name, scope="col") for name in ("waited", "of its time", "most in")]
+    rows = [_waiting_row(each, straggler=each.rank in late) for each in ranks]
+    table = _element(
+        "table",
+        _element("thead", _element("tr", _element("td"), *heads)),
+        _element("tbody", *rows),
+    )
+    return _section(f"time spent waiting for other ranks{job}", table, (), "waiting", bool(late))
+
+
 class _Page:
     def __init__(self, sources: Sources, saved_ns: int | None, *, whole: bool) -> None:
         self.sources, self.saved_ns, self.whole = sources, saved_ns, whole
@@ -100,20 +150,36 @@ class _Page:
             for (stack, parting), id in self.sites.items()
         ]
 
+    def button(self, texts: list[str], stack: Stack, parting: Stack, facts: str) -> _Markup:
+        return _element(
+            "button",
+            _element("code", texts[0]),
+            *(_element("small", text) for text in texts[1:]),
+            data_site=self.sites.setdefault((stack, parting), f"site{len(self.sites)}"),
+            data_facts=facts,
+        )
+
+    def state(self, line: Line) -> _Markup:
+        texts = [str(text) for text in (line.call, own_frame(line.stack)) if text]
+        facts = f"On {rank_list(line.ranks)}: {line.state}."
+        return _element(
+            "tr",
+            _element("th", rank_list(line.ranks), scope="row"),
+            _element("td", line.state),
+            _element("td", self.button(texts, line.stack, (), facts) if texts else ""),
+        )
+
+    def standstill(self, standstill: Standstill) -> _Markup:
+        lines, rest = standstill.shown(None if self.whole else _MOST_TRACKS)
+        table = _element("table", _element("tbody", *map(self.state, lines)))
+        return _section(standstill.title, table, rest, "standstill", True)
+
     def cell(self, cell: Cell, *, first: bool) -> _Markup:
         classes = _classes(odd=cell.odd, divergence=first, blank=not cell.call)
         if cell.call is None:
             return _element("td", cell.blank, class_=classes)
-        call, *details = cell.texts
-        button = _element(
-            "button",
-            _element("code", call),
-            *(_element("small", text) for text in details),
-            data_site=self.sites.setdefault(
-                (cell.call.stack, cell.parting), f"site{len(self.sites)}"
-            ),
-            data_facts=_facts(cell.call, cell.rank),
-        )
+        facts = _facts(cell.call, cell.rank)
+        button = self.button(cell.texts, cell.call.stack, cell.parting, facts)
         return _element("td", button, class_=classes)
 
     def track(self, track: Track, steps: list[Step]) -> _Markup:
@@ -140,14 +206,7 @@ class _Page:
             _element("thead", _element("tr", *heads)),
             _element("tbody", *(self.track(track, timeline.steps) for track in tracks)),
         )
-        return _element(
-            "details",
-            _element("summary", timeline.title),
-            _element("div", table, class_="tracks"),
-            _element("p", f"Not shown: {rank_list(rest)} (--all).", class_="faint") if rest else "",
-            open="open" if unfolded else "",
-            class_="timeline",
-        )
+        return _section(timeline.title, table, rest, "timeline", unfolded)
 
 
 def _asset(name: str) -> tuple[_Markup, str]:
@@ -160,18 +219,23 @@ def _asset(name: str) -> tuple[_Markup, str]:
 def render(saved: Saved, timelines: list[Timeline], sources: Sources, whole: bool) -> str:
     page = _Page(sources, max((t.saved_ns for t in saved.traces), default=None), whole=whole)
     by_weight = sorted(saved.reports, key=lambda report: report.warning)
-    title = by_weight[0].headline if by_weight else "checked_nccl: traces, and no reports"
+    texts = [report.text for report in by_weight] + [notice_text(n, saved) for n in saved.notices]
+    title = texts[0].partition("\n")[0] if texts else "checked_nccl: traces, and no reports"
+    notes = [_element("p", line) for line in straggler_lines(saved) + suppression_lines(saved)]
+    states = [page.standstill(each) for each in standstills(saved)]
     shown = timelines if whole else timelines[:_MOST_TIMELINES]
-    tables = [
+    tables: list[str] = [
         page.timeline(timeline, unfolded=index == 0 or (timeline.troubled and index < _MOST_OPEN))
         for index, timeline in enumerate(shown)
     ]
     if len(shown) < len(timelines):
         more = f"Not shown: {counted(len(timelines) - len(shown), 'table')} (--all)."
         tables.append(_element("p", more, class_="faint"))
+    for job, traces in saved.jobs.items():
+        tables.append(_waiting_times(traces.values(), f" in job {job}" * (len(saved.jobs) > 1)))
     reports = [
-        _element("pre", _Markup(html.escape(printable_lines(report.text))), class_="report")
-        for report in by_weight
+        _element("pre", _Markup(html.escape(printable_lines(text))), class_="report")
+        for text in texts
     ]
     problems = [_element("p", problem, class_="problem") for problem in saved.problems]
     hint = _element("p", "Click a call to see its source.", class_="faint")
@@ -188,7 +252,7 @@ def render(saved: Saved, timelines: list[Timeline], sources: Sources, whole: boo
     )
     body = _element(
         "body",
-        _element("main", _element("h1", title), *tables, *problems, *reports),
+        _element("main", _element("h1", title), *notes, *states, *tables, *problems, *reports),
         _element("aside", hint, id="source", aria_live="polite"),
         *page.templates(),
         _element("script", script),

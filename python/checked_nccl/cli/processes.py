@@ -5,9 +5,9 @@ import ctypes
 import os
 import signal
 import subprocess
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+
+from checked_nccl.cli import process_table
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -45,14 +45,8 @@ class Family:
 
     def signal_all(self, number: int) -> int:
         """Return how many processes there were."""
-        children = defaultdict(list)
-        for entry in Path("/proc").glob("[0-9]*"):
-            with contextlib.suppress(OSError, IndexError):  # It has just ended.
-                after_name = (entry / "stat").read_bytes().rpartition(b")")[2]
-                children[int(after_name.split()[1])].append(int(entry.name))
-        members = children.pop(os.getpid(), [])
+        members = process_table.descendants(process_table.read(), os.getpid())
         for pid in members:
-            members += children.pop(pid, [])
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, number)
         return len(members)

@@ -14,13 +14,25 @@ import time
 from pathlib import Path
 
 from checked_nccl._reports.following import SEVERITIES, NewReports
+from checked_nccl._reports.saved import Saved
 from checked_nccl._reports.wording import counted, ending
 from checked_nccl.cli import ci
+from checked_nccl.cli.job_notes import straggler_lines, suppression_lines
 from checked_nccl.cli.processes import Family, keyboard_reaches_children
 from checked_nccl.cli.relay import Relay
-from checked_nccl.cli.text import UsageError, on_github, positive, say, show_report, write_file
+from checked_nccl.cli.text import (
+    RED,
+    YELLOW,
+    UsageError,
+    observing,
+    on_github,
+    positive,
+    say,
+    show_report,
+    write_file,
+)
 
-CLEAN, PROGRAM_FAILED, FINDING = 0, 1, 70
+CLEAN, PROGRAM_FAILED, UNCHECKED, FINDING = 0, 1, 3, 70
 
 _TICK_S = 0.05
 _GRACE_S = 3
@@ -43,7 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.epilog = (
         f"Exit status: {CLEAN} clean, {FINDING} a finding, {PROGRAM_FAILED} the program's own "
-        "failure, 2 the command could not be carried out, 128 + N stopped by signal N."
+        f"failure, 2 the command could not be carried out, {UNCHECKED} nothing was checked "
+        "(--require-checked), 128 + N stopped by signal N."
     )
     add = parser.add_argument
     add("-n", dest="ranks", type=positive, help="start this many ranks through torchrun")
@@ -57,6 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="error",
         help="the least finding that fails the run (error)",
     )
+    add("--require-checked", action="store_true", help="fail if no call was checked")
     add("--timeout", type=_seconds, metavar="SECONDS", help="the longest that a call may wait")
     add("--junit", type=Path, metavar="FILE", help="write the result as JUnit XML")
     add("--github", action="store_true", help="print annotations (the default in GitHub Actions)")
@@ -82,7 +96,8 @@ def _command(program: list[str], ranks: int | None, *, module: bool) -> list[str
 
 
 def _environment(options: argparse.Namespace, folder: Path) -> dict[str, str]:
-    env = os.environ | {"CHECKED_NCCL": "1", "CHECKED_NCCL_REPORT_DIR": str(folder)}
+    mode = "observe" if observing() else "1"
+    env = os.environ | {"CHECKED_NCCL": mode, "CHECKED_NCCL_REPORT_DIR": str(folder)}
     env["CHECKED_NCCL_TRACE"] = "1"  # Traces are the proof that a quiet job was checked at all.
     if options.strict:
         env["CHECKED_NCCL_CALLSITES"] = "error"
@@ -124,7 +139,7 @@ def _watch(family: Family, relay: Relay, signals: list[int]) -> None:
                 show_at = None
                 relay.flush()
                 say("the job is still running after this finding:")
-                show_report(relay.found.errors[0].text, warning=False, stream=sys.stderr)
+                show_report(relay.found.errors[0].text, colour=RED, stream=sys.stderr)
 
 
 def _end(family: Family, relay: Relay, signals: list[int]) -> int:
@@ -164,23 +179,34 @@ def _judge(found: NewReports, status: int | None, signals: list[int]) -> tuple[i
     return FINDING if found.failing else CLEAN, None
 
 
-def _summarise(found: NewReports, failure: str | None, traces: int, *, github: bool) -> None:
-    for problem in found.problems:
+def _doubt(found: NewReports, traced: Saved) -> str:
+    """Empty if there is proof that a call was checked."""
+    if found.reports or any(group.calls for trace in traced.traces for group in trace.groups):
+        return ""
+    if traced.jobs:
+        return "the ranks' traces hold no call, so nothing was checked"
+    return (
+        "no rank left a trace, so it may be that nothing was checked. The ranks must make a "
+        "process group, have checked_nccl installed, and share --report-dir with this command."
+    )
+
+
+def _summarise(found: NewReports, traced: Saved, failure: str | None, *, github: bool) -> None:
+    for problem in found.problems + traced.problems:
         say(f"warning: {problem}")
+    for line in straggler_lines(traced) + suppression_lines(traced):
+        say(line)
+    ranks = len({trace.rank for trace in traced.traces})
     if failure:
         say(failure)
     elif found.failing and not found.errors:
         say(f"{counted(len(found.failing), 'warning')}, and --fail-on warning was given")
-    elif not found.errors and traces:
-        say(f"no {'errors' if found.reports else 'findings'} in {counted(traces, 'rank')}")
-    elif not found.reports:
-        doubt = (
-            "no rank left a trace, so it may be that nothing was checked. The ranks must make a "
-            "process group, have checked_nccl installed, and share --report-dir with this command."
-        )
+    elif doubt := _doubt(found, traced):
         say(f"warning: {doubt}")
         if github:
             print(ci.annotation("warning", doubt, title="checked_nccl"), flush=True)
+    elif not found.errors and ranks:
+        say(f"no {'errors' if found.reports else 'findings'} in {counted(ranks, 'rank')}")
 
 
 def _show(found: NewReports, *, github: bool) -> None:
@@ -194,15 +220,20 @@ def _show(found: NewReports, *, github: bool) -> None:
         say(f"showing {len(shown)} of {len(found.reports)} reports")
     for report in reversed(shown):
         print(file=sys.stderr)
-        show_report(report.text, warning=report.warning, stream=sys.stderr)
+        show_report(report.text, colour=YELLOW if report.warning else RED, stream=sys.stderr)
 
 
-def _run(options: argparse.Namespace, program: list[str], found: NewReports) -> int:
+def _traces_and_notices(folder: Path) -> set[Path]:
+    return {*folder.glob("trace*.json"), *folder.glob("notice*.json")}
+
+
+def _run(options: argparse.Namespace, program: list[str], found: NewReports) -> tuple[int, bool]:
+    """The exit status, and whether a job that was stopped left something to explain."""
     command = _command(program, options.ranks, module=options.module)
     name, github = shlex.join(program), options.github or on_github()
     if options.junit:  # Finds a bad path early, and leaves no older result if we are killed.
         write_file(options.junit, ci.junit(name, 0, [], [], "the run did not finish"))
-    older_traces = set(found.folder.glob("trace*.json"))
+    older = _traces_and_notices(found.folder)
     relay, signals, began = Relay(found), _catch_signals(), time.monotonic()
     with found.sealed():
         try:
@@ -217,18 +248,26 @@ def _run(options: argparse.Namespace, program: list[str], found: NewReports) -> 
     status, failure = _judge(found, family.launcher.returncode, signals)
     if told and not signals:
         say(f"warning: ended what the launcher had left running ({told} in all)")
-    traces = set(found.folder.glob("trace*.json")) - older_traces
-    ranks = {path.stem.rpartition("-")[2] for path in traces}
-    _summarise(found, failure, len(ranks), github=github)
+    traced = Saved()
+    traced.load(_traces_and_notices(found.folder) - older)
+    if status == CLEAN and options.require_checked and (doubt := _doubt(found, traced)):
+        status, failure = UNCHECKED, f"--require-checked was given, and {doubt}"
+        if github:
+            print(ci.annotation("error", failure, title="checked_nccl"), flush=True)
+    _summarise(found, traced, failure, github=github)
     if relay.log:
         say(f"the tracebacks that repeat the report are in {relay.log}")
-    if any(report.kind != "startup" for report in found.reports):
-        say(f"for each rank's last calls: checked-nccl explain {shlex.quote(str(found.folder))}")
+    explain = f"checked-nccl explain {shlex.quote(str(found.folder))}"
+    evidence = bool(signals) and bool(traced.notices or any(t.signal for t in traced.traces))
+    if evidence:
+        say(f"for who was waiting for whom: {explain}")
+    elif any(report.kind != "startup" for report in found.reports):
+        say(f"for each rank's last calls: {explain}")
     _show(found, github=github)
     if options.junit:
         seconds = time.monotonic() - began
         write_file(options.junit, ci.junit(name, seconds, found.reports, found.failing, failure))
-    return status
+    return status, evidence
 
 
 def main(options: argparse.Namespace) -> int:
@@ -236,8 +275,10 @@ def main(options: argparse.Namespace) -> int:
     chosen = options.report_dir or os.getenv("CHECKED_NCCL_REPORT_DIR", "").strip()
     folder = _writable(Path(chosen or tempfile.mkdtemp(prefix="checked-nccl-")))
     found = NewReports(folder, options.fail_on)
+    evidence = False
     try:
-        return _run(options, program, found)
+        status, evidence = _run(options, program, found)
+        return status
     finally:
-        if not (chosen or found.reports or found.problems):
+        if not (chosen or evidence or found.reports or found.problems):
             shutil.rmtree(found.folder, ignore_errors=True)

@@ -41,7 +41,8 @@ def say(message: str) -> None:
     show(f"checked_nccl: {printable(message)}", sys.stderr)
 
 
-def show_report(text: str, *, warning: bool, stream: TextIO) -> None:
+def show_report(text: str, *, colour: str, stream: TextIO) -> None:
+    """`colour` is the headline's."""
     headline, *rest = printable_lines(text).split("\n")
     body = re.sub(
         r"(?<=^  )(?:note|help):|(?<= )\^+(?= |$)",
@@ -49,11 +50,15 @@ def show_report(text: str, *, warning: bool, stream: TextIO) -> None:
         "\n".join(rest),
         flags=re.MULTILINE,
     )
-    show(f"{paint(headline, YELLOW if warning else RED, stream)}\n{body}".rstrip(), stream)
+    show(f"{paint(headline, colour, stream)}\n{body}".rstrip(), stream)
 
 
 def on_github() -> bool:
     return os.getenv("GITHUB_ACTIONS") == "true"
+
+
+def observing() -> bool:
+    return os.getenv("CHECKED_NCCL", "").strip().lower() == "observe"
 
 
 def write_file(path: Path, text: str) -> None:

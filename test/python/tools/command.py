@@ -46,6 +46,32 @@ def checked(*arguments, cwd, **env):
     return subprocess.CompletedProcess(arguments, process.returncode, output)
 
 
+def status_of(pid, cwd):
+    """The one job that `status --json` finds."""
+    done = checked("status", "--json", "--pid", pid, cwd=cwd)
+    assert done.returncode == 0, done.stdout
+    (job,) = json.loads(done.stdout)["jobs"]
+    return job
+
+
+def status_when(condition, pid, cwd):
+    """Ask until the job is there and meets the condition."""
+    deadline = time.monotonic() + LIMIT_S
+    while True:
+        done = checked("status", "--json", "--pid", pid, cwd=cwd)
+        assert done.returncode in (0, 1) and time.monotonic() < deadline, done.stdout
+        for job in filter(condition, json.loads(done.stdout.partition("\n")[0])["jobs"]):
+            return job
+        time.sleep(0.2)
+
+
+def line_of(script, mark):
+    """Such as "train.py:7", for the line that ends in the comment `mark`."""
+    lines = enumerate(script.read_text().splitlines(), 1)
+    (number,) = [number for number, line in lines if line.endswith(f"# {mark}")]
+    return f"{script.name}:{number}"
+
+
 def on_terminal(*arguments, cwd, **env):
     ours, theirs = pty.openpty()
     output, deadline = b"", time.monotonic() + LIMIT_S
@@ -59,11 +85,15 @@ def on_terminal(*arguments, cwd, **env):
     return output.decode()
 
 
-def has_ended(pid):
+def state_of(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
     except OSError:
-        return True
+        return None
+
+
+def has_ended(pid):
+    return state_of(pid) in ("Z", None)
 
 
 def until(condition):
@@ -136,6 +166,47 @@ def save_job(folder, calls, finding=None, *, job="a1", name="default", file="/go
         }
         if own is not None:
             (folder / f"trace-{job}-rank{rank}.json").write_text(json.dumps(trace))
+    return folder
+
+
+def amend(folder, rank, group=None, **keys):
+    """Add keys to a trace of `save_job`, and to its one group."""
+    path = folder / f"trace-a1-rank{rank}.json"
+    trace = json.loads(path.read_text()) | keys
+    trace["groups"][0] |= group or {}
+    path.write_text(json.dumps(trace))
+
+
+def waiting(total_s, span_s=100, place="train.py:20"):
+    sites = [{"place": place, "op": "all_reduce", "seconds": total_s, "calls": 9}]
+    return {"span_s": span_s, "total_s": total_s, "sites": sites}
+
+
+def wait(seq, line=1, **changes):
+    return {
+        "group": "1",
+        "seq": seq,
+        "peer": None,
+        "op": "all_reduce",
+        "call": "all_reduce(float32[4], SUM, cpu)",
+        "stack": [frame("/gone/train.py", line)],
+        "waited_s": 31.0,
+        "on_gpu": False,
+        "matched": False,
+    } | changes
+
+
+def save_stall(folder, ranks=4, late=2):
+    """At call 2, one rank is still at line 3, and has kept the others waiting before."""
+    calls = [[call(1)] + [call(2, vote="open")] * (rank != late) for rank in range(ranks)]
+    save_job(folder, calls)
+    for rank in range(ranks):
+        group = {"next_seq": len(calls[rank]) + 1, "waiting": waiting(1 if rank == late else 41)}
+        at = [frame("/gone/train.py", 3 if rank == late else 1)]
+        amend(folder, rank, group, reason="stall", at=at, waits=[wait(2)] * (rank != late))
+    waiters = [{"ranks": [rank for rank in range(ranks) if rank != late], "call": "all_reduce"}]
+    notice = report(kind="stall", severity="notice", job="a1", seq=2, calls=waiters)
+    (folder / "notice-a1-first.json").write_text(json.dumps(notice))
     return folder
 
 

@@ -5,7 +5,17 @@ import shutil
 
 import pytest
 
-from tools.command import HOSTILE, call, report, save_job, save_large_job
+from tools.command import (
+    HOSTILE,
+    amend,
+    call,
+    report,
+    save_job,
+    save_large_job,
+    save_stall,
+    wait,
+    waiting,
+)
 from tools.test_explain import STRAYS, explain
 
 pytestmark = pytest.mark.full_only
@@ -65,7 +75,7 @@ def test_a_real_job_opens_at_its_divergence_and_shows_source_on_a_click(run, vie
     job = run(STRAYS, 3)
     page = view(job.folder / "reports")
     assert page.title == job.report("mismatch", [2])["text"].splitlines()[0]
-    assert texts(page, "tbody th") == ["ranks 0-1\n2 ranks", "rank 2\nsuspect"]
+    assert texts(page, ".timeline tbody th") == ["ranks 0-1\n2 ranks", "rank 2\nsuspect"]
     assert texts(page, "th.divergence") == ["call 81\nfirst divergence: different lines"]
     usual, odd = page.find_elements(CSS, "td.divergence button")
     assert is_in_sight(page, odd)
@@ -107,6 +117,26 @@ def test_users_text_stays_text(view, tmp_path):
     assert [len(page.find_elements(CSS, tag)) for tag in ("script", "h1", "img")] == [1, 1, 0]
     assert texts(page, "aside mark")[0].endswith("</template><h1>forged</h1>")
     assert "has changed since the job ran" in texts(page, "aside")[0]
+
+
+def test_a_stall_shows_who_waited_for_whom_and_each_ranks_waiting_time(view, tmp_path):
+    (tmp_path / "train.py").write_text("one\ntwo\nthree\n")
+    folder = save_stall(tmp_path / "out")
+    amend(folder, 3, {"waiting": waiting(41, place=HOSTILE)}, waits=[wait(2, call=HOSTILE)])
+    page = view(folder, "--source=.")
+    assert page.title == "checked_nccl: the headline"
+    assert texts(page, ".standstill summary")[0].endswith("held up by rank 2")
+    assert texts(page, ".standstill th") == ["rank 2", "ranks 0-1", "rank 3"]
+    page.find_element(CSS, ".standstill button").click()
+    assert texts(page, "aside mark")[0].split() == ["3", "three"]
+    assert "waited 40 s of 100 s (40%) for rank 2" in texts(page, "main > p")[0]
+    assert [row.split()[:5] for row in texts(page, ".waiting tbody tr")[:2]] == [
+        ["rank", "2,", "straggler", "1.0", "s"],
+        ["rank", "0", "41", "s", "41%"],
+    ]
+    bars = [bar.get_property("value") for bar in page.find_elements(CSS, "meter")]
+    assert bars == [0.01, 0.41, 0.41, 0.41]
+    assert len(page.find_elements(CSS, "script")) == 1
 
 
 def test_only_python_files_are_copied_into_the_page(view, tmp_path):

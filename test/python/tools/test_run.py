@@ -16,12 +16,16 @@ from jobs import LIMIT_S, reports_in
 import checked_nccl
 from tools.command import (
     HOSTILE,
+    amend,
+    call,
     checked,
     frame,
     has_ended,
     internal_error,
     on_terminal,
     report,
+    save_job,
+    save_stall,
     started,
     until,
 )
@@ -74,6 +78,11 @@ def planting(folder, finding, then="true"):
     (folder / "planted").write_text(finding if isinstance(finding, str) else json.dumps(finding))
     script = f'cp planted new; mv new "$CHECKED_NCCL_REPORT_DIR/report-$$.json"; {then}'
     return ["--", "sh", "-c", script]
+
+
+def leaving(folder, then="true"):
+    """A command that leaves the files of a folder as a job would."""
+    return ["--", "sh", "-c", f'cp {folder}/* "$CHECKED_NCCL_REPORT_DIR"; {then}']
 
 
 def junit_case(path):
@@ -265,6 +274,40 @@ def test_a_warning_fails_the_run_where_that_is_asked_for(tmp_path):
         assert done.returncode == status, done.stdout
 
 
+def test_observing_is_kept(tmp_path):
+    done = checked("run", "--", "printenv", "CHECKED_NCCL", cwd=tmp_path, CHECKED_NCCL=" Observe")
+    assert done.stdout.startswith("observe\n")
+
+
+def test_require_checked_fails_a_job_that_makes_no_call(forked, tmp_path):
+    done = forked("", "--require-checked", "--junit=j.xml", "--github")
+    assert done.returncode == 3, done.stdout
+    assert done.stdout.endswith("the ranks' traces hold no call, so nothing was checked\n")
+    assert "::error title=checked_nccl::--require-checked was given" in done.stdout
+    assert "::warning" not in done.stdout
+    assert "hold no call" in junit_case(tmp_path / "j.xml").find("error").get("message")
+
+
+def test_require_checked_counts_only_the_traces_of_this_run(tmp_path):
+    folder = save_job(tmp_path / "saved", [[call(1)], []])
+    for command, status in [(leaving(folder), 0), (["--", "true"], 3), (["--", "false"], 1)]:
+        done = checked("run", "--require-checked", "--report-dir=out", *command, cwd=tmp_path)
+        assert done.returncode == status, done.stdout
+        assert ("no rank left a trace" in done.stdout) == (status == 3)
+
+
+def test_a_notice_is_no_finding_and_suppressions_are_summed(tmp_path):
+    folder = save_stall(tmp_path / "saved")
+    for rank in (0, 1):
+        rule = {"line": 4, "rule": "mismatch:\x1blib.py", "count": 2 + rank, "unit": "call"}
+        amend(folder, rank, suppressed=[rule])
+    done = checked("run", "--fail-on=warning", *leaving(folder), cwd=tmp_path)
+    assert done.returncode == 0, done.stdout
+    assert r"suppressed by mismatch:\x1blib.py (line 4): 5 calls" in done.stdout
+    assert done.stdout.endswith("no findings in 4 ranks\n")
+    assert not list(tmp_path.glob("checked-nccl-*"))
+
+
 def test_a_second_fault_after_a_finding_is_not_hidden(tmp_path):
     (tmp_path / "noise").write_text(
         "[rank0]: Traceback (most recent call last):\n[rank0]: E: checked_nccl: the headline\n\n"
@@ -326,6 +369,7 @@ def test_a_process_that_outlives_its_launcher_is_ended(tmp_path, number):
         if number:
             process.send_signal(number)
         assert process.wait(LIMIT_S) == (143 if number else 0)
+        assert not list(tmp_path.glob("checked-nccl-*"))
         assert has_ended(next(tmp_path.glob("*.pid")).stem)
 
 
@@ -360,6 +404,12 @@ def test_the_doctor_finds_a_good_installation_well(tmp_path):
     assert {"GPUs", "transport"} <= set(rows)
     for transport in ("shared memory", "TCP"):
         assert f"ok: cpu, {transport}: " in done.stdout
+
+
+def test_the_doctor_tests_an_installation_that_only_observes(tmp_path):
+    done = checked("doctor", cwd=tmp_path, CHECKED_NCCL="observe")
+    assert done.returncode == 0, done.stdout
+    assert "CHECKED_NCCL=observe" in done.stdout
 
 
 def test_the_doctor_names_a_bad_setting(tmp_path):
