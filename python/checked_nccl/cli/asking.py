@@ -29,6 +29,7 @@ _TOO_LATE = f"gave no answer in {_PATIENCE_S} s"
 class Status:
     """The keys of a rank's answer that the command reads."""
 
+    summary: str
     text: str
     waiting: tuple[RankWaiting, ...] = ()
 

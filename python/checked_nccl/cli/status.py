@@ -60,7 +60,7 @@ def _print(documents: list[dict[str, Any]]) -> None:
         show_report(document["text"], colour=BOLD, stream=sys.stdout)
     print(end="\n" if whole and brief else "")
     for document in brief:
-        show(printable(document["text"].partition("\n")[0]), sys.stdout)
+        show(printable(document["summary"]), sys.stdout)
 
 
 def _look(options: argparse.Namespace) -> int:

@@ -21,7 +21,7 @@ STAND_IN = Path(__file__).with_name("stand_in.py")
 
 
 def answer(text="all is well", **changes):
-    return json.dumps({"format": 1, "job": "a1", "text": text, "waiting": []} | changes)
+    return json.dumps({"format": 1, "job": "a1", "summary": "", "text": text} | changes)
 
 
 def next_line(process):
@@ -61,7 +61,7 @@ def test_a_thousand_ranks_get_their_straggler_and_users_text_stays_text(stand_in
     ]
     pid = stand_in(answer(HOSTILE + "\n", waiting=times, a_later_key=1)).pid
     job = status_of(pid, tmp_path)
-    assert set(job) == {"format", "job", "text", "stragglers", "a_later_key"}
+    assert set(job) == {"format", "job", "summary", "text", "stragglers", "a_later_key"}
     place = {"place": "train.py:20", "op": "all_reduce"}
     times = {"seconds": 40, "span_s": 100, "share": 0.4}
     assert job["stragglers"] == [{"ranks": [700], "group": "##[x]\n", **place, **times}]
@@ -115,7 +115,7 @@ def test_all_jobs_are_found_with_no_pid(stand_in):
     (init,) = Path(f"/proc/{first.pid}/task/{first.pid}/children").read_text().split()
     inside = needs("nsenter", "-t", init, "-n", "-p", "-m")
     stand_in(answer("two\nof two"), answer("two again"), under=[*inside, "unshare", "-n"])
-    stand_in(*(answer(f"lone {n}\nmore", job="0") for n in range(2)), job="0", under=inside)
+    stand_in(*(answer(summary=f"lone {n}", job="0") for n in range(2)), job="0", under=inside)
     done = subprocess.run([*inside, COMMAND, "status"], capture_output=True, timeout=LIMIT_S)
     assert (done.returncode, done.stderr) == (0, b"")
     parts = done.stdout.decode().strip().split("\n\n")
