@@ -1,0 +1,28 @@
+"""`checked-nccl status` on a job whose GPU waits."""
+
+import pytest
+from tools.command import line_of, status_when
+
+pytestmark = [pytest.mark.training, pytest.mark.full_only]
+
+
+def test_a_rank_that_is_blocked_behind_its_gpu(on_gpu, tmp_path):
+    source = """
+        rank, world = start()
+        total = torch.ones(1)
+        for step in range(21):
+            if (rank, step) == (1, 20):
+                time.sleep(600)  # late
+            dist.all_reduce(total)  # waits
+            print("launched", step)
+            total.item()
+    """
+    job = on_gpu("named", source, hosts=2).until_printed("launched 20")
+    late = line_of(job.script, "late")
+    found = status_when(
+        lambda found: found["held_up_by"] == [1] and late in found["text"], job.pids[0], tmp_path
+    )
+    (row,) = [row for row in found["rows"] if row["ranks"] == [0]]
+    assert (row["op"], row["seq"], row["waits_for"]) == ("all_reduce", 21, [1])
+    assert "GPU" in row["state"]
+    assert line_of(job.script, "waits") in found["text"]
