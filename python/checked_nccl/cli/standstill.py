@@ -111,8 +111,8 @@ def _of_job(traces: dict[int, Trace], job: str) -> Standstill | None:
     alike: dict[Hashable, list[tuple[int, Wait]]] = defaultdict(list)
     described: dict[Hashable, tuple[str, _Awaited]] = {}
     for rank, wait, group, awaited in _waits(traces):
-        number = "" if wait.seq is None else f"call {wait.seq} "
-        call = f'{wait.call}, {number}of group "{group.name}"'
+        which = "a message in" if wait.seq is None else f"call {wait.seq} of"
+        call = f'{wait.call}, {which} group "{group.name}"'
         key = (call, awaited, own_frame(wait.stack), wait.on_gpu, wait.matched)
         alike[key].append((rank, wait))
         described[key] = call, awaited
@@ -136,8 +136,9 @@ def _of_job(traces: dict[int, Trace], job: str) -> Standstill | None:
     lines += [Line(sorted(unknown), "unknown: no trace of that moment")] if unknown else []
     lines += sorted(waiters, key=lambda line: -len(line.ranks))
     lines += _places([t for t in interrupted if t.rank not in involved], "was not waiting")
-    verdict = f": held up by {rank_list(late)}" if late else "" if waiters else ": nobody waited"
-    return Standstill(f"who waited for whom{job} {_moment(ordered)}{verdict}", lines)
+    subject = "who waited for whom" if waiters else "where ranks were"
+    verdict = f": held up by {rank_list(late)}" if late else ""
+    return Standstill(f"{subject}{job} {_moment(ordered)}{verdict}", lines)
 
 
 def standstills(saved: Saved) -> list[Standstill]:

@@ -26,3 +26,18 @@ def test_a_rank_that_is_blocked_behind_its_gpu(on_gpu, tmp_path):
     assert (row["op"], row["seq"], row["waits_for"]) == ("all_reduce", 21, [1])
     assert "GPU" in row["state"]
     assert line_of(job.script, "waits") in found["text"]
+
+
+def test_a_straggler_whose_calls_are_predicted(on_gpu, tmp_path):
+    source = """
+        rank, world = start()
+        model = DDP(nn.Sequential(*[nn.Linear(64, 64) for _ in range(4)]), bucket_cap_mb=0.01)
+        for step in range(10_000):
+            time.sleep(0.15 if rank == 1 and step > 10 else 0.02)
+            model(torch.ones(2, 64)).sum().backward()  # waits
+            model.module[0].weight.grad.sum().item()
+    """
+    job = on_gpu("named", source, hosts=2)
+    found = status_when(lambda found: found["stragglers"], job.pids[0], tmp_path)
+    named = [(each["ranks"], each["place"]) for each in found["stragglers"]]
+    assert named == [([1], line_of(job.script, "waits"))]

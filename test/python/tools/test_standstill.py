@@ -66,6 +66,13 @@ def test_a_call_that_all_have_made_is_nobodys_fault(folder):
     assert "held up" not in output and AHEAD not in output
 
 
+def test_a_signal_while_no_rank_waits_shows_where_they_were(folder):
+    for rank in range(4):
+        amend(folder, rank, reason="signal", signal="SIGINT", waits=[])
+    rows = r"  ranks 0-1,3 +was not waiting\n +at train.py:1 .*\n  rank 2 .*\n +at train.py:3 "
+    assert_shows(explain(folder), f"^where ranks were at SIGINT\n\n{rows}")
+
+
 @pytest.mark.parametrize(("vote", "ahead"), [("agreed", True), ("refused", False)])
 def test_a_notice_whose_call_went_ahead(folder, vote, ahead):
     for rank in range(4):
