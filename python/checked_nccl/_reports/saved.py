@@ -175,7 +175,6 @@ class Trace:
     groups: tuple[Group, ...] = ()
     reason: str = ""
     signal: str = ""
-    observed: bool = False
     at: Stack = ()
     waits: tuple[Wait, ...] = ()
     suppressed: tuple[Suppressed, ...] = ()

@@ -33,7 +33,7 @@ def test_a_straggler_whose_calls_are_predicted(on_gpu, tmp_path):
         rank, world = start()
         model = DDP(nn.Sequential(*[nn.Linear(64, 64) for _ in range(4)]), bucket_cap_mb=0.01)
         for step in range(10_000):
-            time.sleep(0.15 if rank == 1 and step > 10 else 0.02)
+            time.sleep((0.5 if rank else 0.2) * (step > 10))
             model(torch.ones(2, 64)).sum().backward()  # waits
             model.module[0].weight.grad.sum().item()
     """

@@ -76,6 +76,7 @@ HANDLERS = """
     rank, world = start()
     if own == 2:
         signal.signal(number, leave)
+        time.sleep(0.5)  # The checker steps in front of a new handler at its next tick.
     dist.barrier()
     print("ready")
     while not os.path.exists("go"):

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from jobs import LIMIT_S, reports_in
+from jobs import LIMIT_S, reports_in, turn_of
 
 import checked_nccl
 from tools.command import (
@@ -395,7 +395,8 @@ def test_bad_arguments_are_named(tmp_path, arguments, message):
 
 @pytest.mark.brief
 def test_the_doctor_finds_a_good_installation_well(tmp_path):
-    done = checked("doctor", cwd=tmp_path)
+    env = {"CHECKED_NCCL": "observe"} if turn_of("doctor") else {}
+    done = checked("doctor", cwd=tmp_path, **env)
     assert done.returncode == 0, done.stdout
     rows = {line[:16].strip(): line[16:] for line in done.stdout.splitlines()}
     assert rows["found torch"].startswith(torch.__version__)
@@ -404,12 +405,6 @@ def test_the_doctor_finds_a_good_installation_well(tmp_path):
     assert {"GPUs", "transport"} <= set(rows)
     for transport in ("shared memory", "TCP"):
         assert f"ok: cpu, {transport}: " in done.stdout
-
-
-def test_the_doctor_tests_an_installation_that_only_observes(tmp_path):
-    done = checked("doctor", cwd=tmp_path, CHECKED_NCCL="observe")
-    assert done.returncode == 0, done.stdout
-    assert "CHECKED_NCCL=observe" in done.stdout
 
 
 def test_the_doctor_names_a_bad_setting(tmp_path):

@@ -49,6 +49,7 @@ def test_a_rank_that_holds_the_gil_and_is_then_stopped(launch, tmp_path):
         tmp_path,
     )
     assert (found["world_size"], found["held_up_by"], found["silent"]) == (4, [3], [])
+    assert found["observed"] is False
     assert [process["pid"] for process in found["processes"]] == job.pids
     (row,) = [row for row in found["rows"] if row["ranks"] == [0, 1, 2]]
     assert (row["op"], row["seq"], row["waits_for"]) == ("all_reduce", 2, [3])

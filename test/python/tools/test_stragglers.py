@@ -100,8 +100,9 @@ def test_a_real_straggler_is_named_by_status_run_and_explain(tmp_path):
     script.write_text(START + textwrap.dedent(source))
     (tmp_path / "forker.py").write_text(FORKER)
     place = line_of(script, "waits")
-    options = ["--report-dir=out", "--require-checked"]
-    with started("run", *options, "--", sys.executable, "forker.py", cwd=tmp_path) as process:
+    (tmp_path / "rules").write_text("# Ours\nmismatch:train.py\n")
+    command = ["run", "--report-dir=out", "--require-checked", "--", sys.executable, "forker.py"]
+    with started(*command, cwd=tmp_path, env={"CHECKED_NCCL_SUPPRESSIONS": "rules"}) as process:
         found = status_when(
             lambda found: any(each["seconds"] > 1.5 for each in found["stragglers"]),
             process.pid,
@@ -110,6 +111,7 @@ def test_a_real_straggler_is_named_by_status_run_and_explain(tmp_path):
         (tmp_path / "enough").touch()
         output = process.communicate(timeout=LIMIT_S)[0]
     assert process.returncode == 0, output
+    assert_shows(output, r"suppressed by mismatch:train.py \(line 2\): \d+ calls, summed")
     assert [(each["ranks"], each["place"]) for each in found["stragglers"]] == [([1], place)]
     for text in (found["text"], output, explain(tmp_path / "out", "--html=page.html")):
         assert_shows(
