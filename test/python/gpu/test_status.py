@@ -31,11 +31,11 @@ def test_a_rank_that_is_blocked_behind_its_gpu(on_gpu, tmp_path):
 def test_a_straggler_whose_calls_are_predicted(on_gpu, tmp_path):
     source = """
         rank, world = start()
-        model = DDP(nn.Sequential(*[nn.Linear(64, 64) for _ in range(4)]), bucket_cap_mb=0.01)
+        total = torch.zeros(1)
         for step in range(10_000):
-            time.sleep((0.5 if rank else 0.2) * (step > 10))
-            model(torch.ones(2, 64)).sum().backward()  # waits
-            model.module[0].weight.grad.sum().item()
+            time.sleep(0.2 * rank * (step > 20))
+            dist.all_reduce(total)  # waits
+            total.item()
     """
     job = on_gpu("named", source, hosts=2)
     found = status_when(lambda found: found["stragglers"], job.pids[0], tmp_path)
