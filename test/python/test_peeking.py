@@ -1,12 +1,9 @@
 """The stack of a main thread that holds the GIL, which is read while that thread may run."""
 
-import sys
-
 import pytest
+from calls.test_frames import NEEDS_GIL
 
-pytestmark = pytest.mark.skipif(
-    not (3, 11) <= sys.version_info < (3, 14), reason="this Python's frames need the GIL"
-)
+pytestmark = pytest.mark.skipif(NEEDS_GIL, reason="this Python's frames need the GIL")
 
 # Nothing gives up the GIL between the overwriting and the end of the process.
 HOLDS_GIL = """

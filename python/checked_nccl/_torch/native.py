@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import sysconfig
 import threading
 from pathlib import Path
@@ -45,6 +46,9 @@ def load() -> None:
         from checked_nccl import _C
     except ImportError as error:
         raise ImportError(f"checked_nccl cannot be loaded: {error}. {_REBUILD}") from error
+    # On a free-threaded Python that import has turned the GIL on, unless that is forbidden.
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        raise ImportError("checked_nccl needs the GIL. Run without PYTHON_GIL=0 and -X gil=0.")
 
     from checked_nccl import _findings, _leaving, _stacks
     from checked_nccl._torch import ddp, errors, fsdp, metrics, stores
