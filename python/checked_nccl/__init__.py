@@ -114,7 +114,13 @@ def stats() -> dict[str, Any]:
             "waited_s",
             "arrived_last",
         )
-        nothing = {"rank": None, "ops": {}, "waited_for": {}, "suppressed": [], "groups": []}
+        nothing: dict[str, Any] = {
+            "rank": None,
+            "ops": {},
+            "waited_for": {},
+            "suppressed": [],
+            "groups": [],
+        }
         return dict.fromkeys(counts, 0) | nothing
     totals: dict[str, Any] = json.loads(job.stats())
     for part in (totals, *totals["groups"]):

@@ -218,6 +218,16 @@ void bindChannel(py::module_& module) {
             const py::gil_scoped_release released;
             channel.setModel(std::move(model));
           })
+      .def(
+          "note_reduced",
+          [](Channel& channel) {
+            channel.gpu().noteReduced([] {
+              Gpu& gpu = Gpu::cuda();
+              const std::optional<c10::Device> device = gpu.current();
+              return device && !gpu.capturing(*device) ? gpu.mark(*device) : GpuLaunch{};
+            });
+          },
+          Unlocked())
       .def("drop_model",
            [](const Channel& channel, const py::str& name) {
              const std::string model = text(name);

@@ -35,7 +35,7 @@ class Model:
         _models_of_class[kind] += 1
         self.name = kind if _models_of_class[kind] == 1 else f"{kind}#{_models_of_class[kind]}"
         self.ddp = weakref.proxy(ddp)
-        self.channel = channel
+        self.channel, self.on_gpu = channel, ddp.device.type == "cuda"
         self.forwards = self.unsynced = self.steps = self.dropped = 0
         self.in_no_sync = self.evaluating = self.joins = False
         self.armed = False
@@ -99,6 +99,8 @@ class Model:
     def end_backward(self) -> None:
         self.backward = None
         self.channel.set_pass("", "", 0)
+        if self.on_gpu and not self.in_no_sync:
+            self.channel.note_reduced()
         self.look_for_unused()
         if self.replicas:
             self.replicas.end_pass(functools.partial(steps.look_at, self.replicas))

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from checked_nccl._torch import patches, registry, unchecked
 from checked_nccl._torch import inner as _inner
+from checked_nccl._torch import patches, registry, unchecked
 from checked_nccl._torch.frames import Given
 
 _recorders: set[str] = set()

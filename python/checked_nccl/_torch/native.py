@@ -11,7 +11,7 @@ from checked_nccl import _observing
 
 _REBUILD = (
     "Build it again for this torch: run `pip install --force-reinstall --no-deps --no-cache-dir .` "
-    "in a checkout of checked_nccl."
+    "in a checkout of checked_nccl, or install the wheel for this torch."
 )
 
 

@@ -125,7 +125,7 @@ void Lane::noteAgreed(Seq seq, const Vote& result, Time now) {
   }
   if (id.number >= collectives_.finished()) [[likely]] {
     const Collectives::Entry& entry = collectives_.at(id.number);
-    if (waitsInBackend(entry) && !entry.finished && info(entry.call->op).waitsForAll) {
+    if (!entry.call->onGpu && !entry.finished && isTimedByEnd(entry)) {
       waits_.note(entry.call, entry.posted, now);
     }
   }

@@ -107,6 +107,17 @@ class Lane {
   LaneTrace trace() const;
   Pace pace(Time now) const;
 
+  /// Whether the call's wait for the peers is known only from its end. All members agree on that.
+  bool waitsInBackend(const Collectives::Entry& entry) const {
+    return entry.predicted || spec_.runsAhead;
+  }
+
+  /// Whether its end then shows that all members have come.
+  bool isTimedByEnd(const Collectives::Entry& entry) const {
+    return waitsInBackend(entry) && info(entry.call->op).waitsForAll;
+  }
+  WaitLog& waits() { return waits_; }
+
   /// With `inDetail`, all that it takes to say how the call differs, unless it is agreed.
   Numbered numbered(Seq seq, bool inDetail) const;
 
@@ -124,11 +135,6 @@ class Lane {
   [[gnu::noinline]] void finishTransfer(Seq number, Time now);
   void noteAgreed(Seq seq, const Vote& result, Time now);
   PendingCall pendingTransfer(Seq number) const;
-
-  /// Whether the call's wait for the peers is known only from its end. All members agree on that.
-  bool waitsInBackend(const Collectives::Entry& entry) const {
-    return entry.predicted || spec_.runsAhead;
-  }
 
   Environment& environment_;
   LaneSpec spec_;

@@ -179,8 +179,40 @@ void GpuLauncher::markWaited(const CallId& id, bool waited) {
 }
 
 void GpuLauncher::track(std::uint64_t launch, std::size_t calls, const GpuLaunch& launched) {
+  const Lane* lane = sequencer_.lane();
+  if (launched.progress && launched.stream != 0 && lane != nullptr && !queue_.entries().empty()) {
+    const GpuQueue::Entry& last = queue_.entries().back();
+    if (const Collectives& made = lane->collectives();
+        last.launch == launch && !last.call.transfer && made.keeps(last.call.number) &&
+        lane->isTimedByEnd(made.at(last.call.number))) {
+      waits_.add(made.at(last.call.number), launched.progress);
+    }
+  }
   queue_.noteLaunched(launch, calls, launched, [&](const CallId& id) {
     launched.batched ? markWaited(id, false) : left(id);
+  });
+}
+
+void GpuLauncher::noteReduced(Launch mark) {
+  constexpr Seq kMostCallsSince = 4;
+  sequencer_.monitor().run([&](Lock& lock) {
+    const Lane* lane = sequencer_.lane();
+    std::optional<Collectives::Entry> bucket;
+    for (Seq back = 1; lane != nullptr && !bucket && back <= kMostCallsSince; ++back) {
+      const Collectives& made = lane->collectives();
+      if (const Seq seq = made.next() - back;
+          made.keeps(seq) && made.at(seq).call->purpose.gradients != 0) {
+        bucket = made.at(seq);
+      }
+    }
+    if (!bucket || !bucket->call->onGpu || lane->failed() || !lane->isTimedByEnd(*bucket)) {
+      return;
+    }
+    GpuLaunch marked;
+    lock.without([&] { marked = mark(); });
+    if (marked.progress) {
+      waits_.add(*bucket, marked.progress);
+    }
   });
 }
 
@@ -242,7 +274,7 @@ void GpuLauncher::handle(const Event& event) {
 
 /// The GPU's driver can hang, so the monitor leaves the asking to a worker.
 void GpuLauncher::tick() {
-  if (!queue_.entries().empty() && !std::exchange(polling_, true)) {
+  if (!(queue_.entries().empty() && waits_.empty()) && !std::exchange(polling_, true)) {
     sequencer_.runOnWorker([this](Lock& lock) { poll(lock); });
   }
 }
@@ -259,6 +291,11 @@ void GpuLauncher::poll(Lock& lock) {
   queue_.poll(
       lock, [&] { return test && (*std::exchange(test, nullptr))(); },
       [&](const CallId& id) { left(id); }, broken);
+  waits_.poll(lock, [&](const StepCall& call, Time posted) {
+    if (Lane* lane = sequencer_.lane()) {
+      lane->waits().note(call, posted, monotonicNow());
+    }
+  });
   polling_ = false;
   sequencer_.notify();
 }

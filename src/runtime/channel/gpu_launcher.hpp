@@ -4,6 +4,7 @@
 #include <span>
 
 #include "runtime/channel/gpu_queue.hpp"
+#include "runtime/channel/gpu_waits.hpp"
 #include "runtime/channel/sequencer.hpp"
 
 namespace checked_nccl {
@@ -44,6 +45,9 @@ class GpuLauncher {
   /// lanes, and there is at least one.
   static void replay(std::span<const Replayed> calls, Launch launch);
 
+  /// DDP has made the current stream wait for its buckets. `mark` marks that, if it is needed.
+  void noteReduced(Launch mark);
+
   // For the channel, which holds the lock.
 
   BrokenTest swapBrokenTest(BrokenTest test) { return std::exchange(isBroken_, std::move(test)); }
@@ -69,6 +73,7 @@ class GpuLauncher {
 
   Sequencer& sequencer_;
   GpuQueue& queue_;
+  GpuWaits waits_;
   BrokenTest isBroken_;
   std::set<CallId> checkingValues_;
   std::set<CallId>

@@ -22,7 +22,10 @@ PROGRAM = """
     print([(each["line"], each["count"]) for each in checked_nccl.stats()["suppressed"]])
     finish()
 """
-AS_TYPED = "\ufeff# ours\r\n\r\n  MisMatch : resh*  # on purpose\r\nFINITE:log_metrics\r\nmisuse:program.py"
+AS_TYPED = (
+    "\ufeff# ours\r\n\r\n  MisMatch : resh*  # on purpose\r\n"
+    "FINITE:log_metrics\r\nmisuse:program.py"
+)
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import pytest
 from jobs import CASES
 from test_cases import read_case
 
-
 OBSERVE = {"CHECKED_NCCL": "observe", "QUICK_EXIT": "1"}
 
 

@@ -28,14 +28,18 @@ def test_a_rank_that_is_blocked_behind_its_gpu(on_gpu, tmp_path):
     assert line_of(job.script, "waits") in found["text"]
 
 
-def test_a_straggler_whose_calls_are_predicted(on_gpu, tmp_path):
-    source = """
+@pytest.mark.parametrize(
+    "step", ["dist.all_reduce(total)", "model(total).sum().backward()"], ids=["plain", "ddp"]
+)
+def test_a_straggler_whose_calls_are_predicted(on_gpu, tmp_path, step):
+    source = f"""
         rank, world = start()
-        total = torch.zeros(1)
+        model = DDP(nn.Sequential(*[nn.Linear(64, 64) for _ in range(4)]), bucket_cap_mb=0.01)
+        total = torch.zeros(2, 64)
         for step in range(10_000):
-            time.sleep(0.2 * rank * (step > 20))
-            dist.all_reduce(total)  # waits
-            total.item()
+            time.sleep(0.3 * rank * (step > 10))
+            {step}  # waits
+            total.sum().item()
     """
     job = on_gpu("named", source, hosts=2)
     found = status_when(lambda found: found["stragglers"], job.pids[0], tmp_path)
