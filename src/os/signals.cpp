@@ -147,7 +147,8 @@ void stepInFront(int signal, bool ofDefault) {
 void countUser(int signal, int change) {
   const auto lock = lockHandlers();
   const auto* ours = std::ranges::find(kFronts, actionOf(signal).sa_sigaction);
-  if ((stateOf(signal).users += change) == 0 && ours != kFronts.end()) {
+  const int users = stateOf(signal).users += change;
+  if (users == 0 && ours != kFronts.end()) {
     ::sigaction(signal, &replaced.at(static_cast<std::size_t>(ours - kFronts.begin())), nullptr);
   }
 }

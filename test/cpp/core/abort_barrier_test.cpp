@@ -52,7 +52,7 @@ class AbortBarrierTest : public testing::Test, private Environment {
   void locate(Finding& /*finding*/) override {}
   std::optional<ThreadSample> sampleThreads() override { return {}; }
   void complete(Status& /*status*/) override {}
-  std::uint64_t random() override { return 0; }
+  ReportPtr publish(Finding /*finding*/) override { return nullptr; }
 
   Peers peers_{*this, 0};
   AbortBarrier barrier_{*this, peers_};
