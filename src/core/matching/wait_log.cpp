@@ -3,14 +3,15 @@
 namespace checked_nccl {
 
 void WaitLog::Totals::add(const Call& call, Time waited) {
-  constexpr std::size_t kMostSites = 64;
   total += waited;
-  if (sites.size() == kMostSites && !sites.contains(call.site->path)) {
-    sites.erase(std::ranges::min_element(sites, {}, [](auto& own) { return own.second.time; }));
+  auto* share = std::ranges::find_if(
+      sites, [&](const Share& own) { return own.site && own.site->path == call.site->path; });
+  if (share == sites.end()) {
+    share = std::ranges::min_element(sites, {}, &Share::time);
+    *share = {call.site, call.op};
   }
-  Share& share = sites.try_emplace(call.site->path, Share{call.site, call.op}).first->second;
-  share.time += waited;
-  ++share.calls;
+  share->time += waited;
+  ++share->calls;
 }
 
 void WaitLog::add(const StepCall& call, Time posted, Time end) {
@@ -54,7 +55,10 @@ Waiting WaitLog::summarise(const std::vector<const Totals*>& parts) {
   Waiting waiting;
   for (const Totals* part : parts) {
     waiting.total += part->total;
-    for (const auto& [path, share] : part->sites) {
+    for (const Share& share : part->sites) {
+      if (!share.site) {
+        continue;
+      }
       const std::string where = fullPlace(share.site->stack);
       const auto same = std::ranges::find(waiting.sites, where, &Waiting::AtSite::place);
       Waiting::AtSite& site = same != waiting.sites.end()

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <map>
+#include <array>
 
 #include "core/call/step_call.hpp"
 #include "core/report/waiting.hpp"
@@ -36,7 +36,7 @@ class WaitLog {
   };
   struct Totals {
     Time total{};
-    std::map<std::uint32_t, Share> sites;  ///< By `Site::path`.
+    std::array<Share, 24> sites;  ///< A new one takes the place of the least, so nothing allocates.
 
     void add(const Call& call, Time waited);
   };

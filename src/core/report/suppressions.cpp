@@ -35,6 +35,7 @@ bool globFits(const std::string& pattern, const Frame& frame) {
 Suppressions::Suppressions(std::string text) {
   const std::locale& plain = std::locale::classic();
   boost::replace_all(text, "\xEF\xBB\xBF", "");  // Files that were joined have one each.
+  boost::replace_all(text, "\xC2\xA0", " ");     // As text that is pasted from a page has.
   boost::replace_all(text, "\r\n", "\n");
   std::ranges::replace(text, '\r', '\n');
   std::istringstream lines(text);

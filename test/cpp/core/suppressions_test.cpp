@@ -12,8 +12,9 @@ bool fits(const std::string& pattern) {
 }
 
 TEST(Suppressions, APatternFitsAFunctionOrWholePartsOfAPath) {
-  for (const char* pattern : {"reduce_metrics", "reduce_*", "main", "sync.py", "vendor", "vendor/",
-                              "vendor/*.py", "*/vendor/*", "/src/train.py", "train.py:88", "*"}) {
+  for (const char* pattern :
+       {"reduce_metrics", "reduce_*", "main", "\xC2\xA0main", "sync.py", "vendor", "vendor/",
+        "vendor/*.py", "*/vendor/*", "/src/train.py", "train.py:88", "*"}) {
     EXPECT_TRUE(fits(pattern)) << pattern;
   }
   for (const char* pattern : {"reduce", "ync.py", "vend", "Vendor", "train.py:8", "sync.py:88"}) {
