@@ -1,0 +1,418 @@
+#include "simulation/program.hpp"
+
+#include <cstdlib>
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+namespace checked_nccl::test {
+namespace {
+
+using namespace std::chrono_literals;
+using Trouble = Step::Trouble;
+
+class BackendError : public std::runtime_error {
+ public:
+  BackendError() : runtime_error("the backend refuses") {}
+};
+
+SummaryPtr summaryOf(const Step& step) {
+  const ValueSummary summary{.call = step.call,
+                             .touched = step.trouble == Trouble::Touched ? "tensor" : ""};
+  return step.call->valueCheck ? std::make_shared<const ValueSummary>(summary) : nullptr;
+}
+
+void refuseIfDue(const Step& step) {
+  if (step.trouble == Trouble::Refused || step.trouble == Trouble::RefusedByAll) {
+    throw BackendError();
+  }
+}
+
+class CpuCall final : public Operation {
+ public:
+  CpuCall(Cluster& cluster, Rank rank, const Step& made, Pairing paired)
+      : step(made), pairing(paired), cluster_(cluster), rank_(rank) {}
+
+  void launch(Rank sender, Done done) override {
+    World& world = cluster_.world;
+    if (step.trouble == Trouble::Differs &&
+        (pairing.to != kAnyRank ||
+         world.scenario.policy.value_or(LaunchPolicy::Defer) == LaunchPolicy::Defer)) {
+      world.violate(cat("rank ", rank_, " launched a call that was not agreed"));
+    }
+    refuseIfDue(step);
+    pairing.from = step.call->op == Op::Recv ? sender : pairing.from;
+    world.outcome.lastLaunch = world.scheduler.now() - Scheduler::kStart;
+    cluster_.launches.note(rank_, pairing, step.call);
+    cluster_.cpu.launch(rank_, pairing, std::move(done));
+  }
+  bool settle(const std::exception_ptr& /*error*/, bool /*mayBlock*/) override { return true; }
+  std::span<const std::byte> future() const override { return {}; }
+  SummaryPtr summarise() override { return summaryOf(step); }
+
+  const Step& step;
+  Pairing pairing;
+
+ private:
+  Cluster& cluster_;
+  Rank rank_;
+};
+
+/// Leaves the launch to the operation, as a call does that is not over at once.
+class CpuAttempt final : public Attempt {
+ public:
+  explicit CpuAttempt(OperationPtr operation) : operation_(std::move(operation)) {}
+  bool launch() noexcept override { return false; }
+  OperationPtr keep() override { return operation_; }
+
+ private:
+  OperationPtr operation_;
+};
+
+class ReadySample final : public PendingSample {
+ public:
+  explicit ReadySample(const Sample& sample) : sample_(sample) {}
+  State poll() override { return State::Done; }
+  SamplePtr finish() override { return std::make_shared<const Sample>(sample_); }
+
+ private:
+  const Sample& sample_;
+};
+
+class Program {
+ public:
+  Program(Cluster& cluster, Rank rank) : cluster_(cluster), world_(cluster.world), rank_(rank) {
+    static const bool kLogging = std::getenv("SIMULATION_LOG") != nullptr;
+    job_ = Job::start(rank, {.launch = world_.scenario.policy,
+                             .exitAfter = 1s,
+                             .debug = kLogging,
+                             .replicas = world_.scenario.replicas,
+                             .observes = world_.scenario.observes});
+  }
+
+  void run() {
+    const Scenario& scenario = world_.scenario;
+    std::optional<Raised> raised;
+    try {
+      Ranks all(scenario.hosts.size());
+      std::iota(all.begin(), all.end(), 0);
+      if (!scenario.meetsByGroup) {
+        job_->meet(cluster_.stores[0], all, kForever);
+      }
+      for (std::size_t group = 0; group < scenario.groups.size(); ++group) {
+        if (!scenario.groups[group].madeByProgram &&
+            contains(scenario.groups[group].members, rank_)) {
+          open(group);
+        }
+      }
+      for (const Step& step : scenario.programs[static_cast<std::size_t>(rank_)]) {
+        if (step.type == Step::Type::Exit || world_.over) {
+          break;
+        }
+        perform(step);
+      }
+    } catch (const ReportError& error) {
+      world_.outcome.reports[error.report()->id] = error.report();
+      ++world_.outcome.raisers;
+      world_.outcome.lastRaise = monotonicNow() - Scheduler::kStart;
+      raised = {"CollectiveError"};
+      for (const auto& [group, channel] : channels_) {
+        if (scenario.destroys) {
+          channel->close(raised);
+        }
+      }
+      if (scenario.lingers) {
+        cluster_.gpu.synchronise(rank_);
+      }
+    } catch (const std::exception& error) {
+      raised = {error.what()};
+    }
+    leave(raised);
+  }
+
+ private:
+  void rest() { cluster_.resting += std::exchange(resting_, true) ? 0 : 1; }
+
+  void leave(const std::optional<Raised>& raised) {
+    if (world_.scenario.untilRaised && raised) {
+      rest();
+      while (!world_.over) {
+        world_.scheduler.sleep(kForever, &cluster_);
+      }
+    }
+    try {
+      job_->exit(world_.over ? Raised{"the run is over"} : raised);
+    } catch (const std::exception& error) {
+      world_.violate(cat("rank ", rank_, " could not leave: ", error.what()));
+    }
+    rest();
+    world_.end(rank_);
+  }
+
+  void open(std::size_t group) {
+    const Group& spec = world_.scenario.groups[group];
+    if (world_.scenario.meetsByGroup) {
+      job_->meet(cluster_.stores[group], spec.members, kForever);
+    }
+    const auto channel = channels_[group] = job_->open(
+        {cat(group), "", spec.onGpu ? "cuda" : "cpu", spec.members, world_.scenario.timeout});
+    GpuBackend& gpu = cluster_.gpu;
+    channel->setHooks(
+        {.abort = [&gpu, group, rank = rank_] { gpu.abort(rank, group); },
+         .failed = [&outcome = world_.outcome](
+                       const ReportPtr& report) { outcome.reports[report->id] = report; }},
+        std::make_shared<const std::function<bool()>>(
+            [&gpu, group, rank = rank_] { return gpu.broken(rank, group); }));
+    channel->connection().prepare(
+        {[&world = world_, rank = rank_] { world.outcome.connected.push_back(rank); },
+         [] { return false; }});
+  }
+
+  void makeGroup(const Step& step) {
+    const Ranks& members =
+        step.members.empty() ? world_.scenario.groups[step.group].members : step.members;
+    const CallPtr creation = job_->noteCreation(cat(step.group), members);
+    if (contains(members, rank_)) {
+      const auto channel =
+          job_->open({cat(step.group), "", "", members, world_.scenario.timeout, true});
+      channel->runBlocking(claim(*job_, cluster_.stores[step.group], creation), [] {});
+      channel->close(std::nullopt);
+      open(step.group);
+    }
+  }
+
+  Pairing pair(const Step& step) {
+    const Call& call = *step.call;
+    Pairing pairing{step.group};
+    if (isTransfer(call.op)) {
+      pairing.from = call.op == Op::Send ? rank_ : call.peer;
+      pairing.to = call.op == Op::Send ? call.peer : rank_;
+    }
+    // Every CPU message of a generated program has a tag of its own.
+    const std::uint64_t count = counts_[pairing]++;
+    pairing.number = call.tag != 0 ? static_cast<std::uint64_t>(call.tag) : count;
+    if (step.trouble == Trouble::Touched) {
+      cluster_.spoilt.insert(pairing);
+    }
+    return pairing;
+  }
+
+  /// The program makes the call on the backend itself, and only tells the channel.
+  void callObserved(const Step& step) {
+    const std::shared_ptr<Channel> channel = channels_.at(step.group);
+    Observation& observation = *channel->observation();
+    const Pairing pairing = pair(step);
+    if (step.call->onGpu) {
+      const Observation::OnGpu call(&observation, step.call);
+      return Observation::launchOnGpu({&call, 1}, [&] { return launchOnGpu(step, pairing); });
+    }
+    const std::optional<CallId> id = observation.begin(step.call);
+    const auto ended = std::make_shared<bool>();
+    cluster_.cpu.launch(rank_, pairing, [this, ended, channel, id](const std::exception_ptr&) {
+      if (id) {
+        channel->observation()->end(*id);
+      }
+      *ended = true;
+      world_.scheduler.notify(rank_, &cluster_);
+    });
+    observed_.emplace_back([this, ended, &observation, id] {
+      const auto waiting = id ? observation.waitIn(*id) : nullptr;
+      while (!*ended && !world_.over) {
+        world_.scheduler.sleep(kForever, &cluster_);
+      }
+    });
+    if (step.blocking) {
+      observed_.back()();
+    }
+  }
+
+  GpuLaunch launchOnGpu(const Step& step, const Pairing& pairing) {
+    cluster_.launches.note(rank_, pairing, step.call);
+    if (step.type == Step::Type::Batched) {
+      held_.emplace_back(pairing, step.call);
+      return {.batched = true};
+    }
+    return cluster_.gpu.launch(rank_, {{pairing, step.call}});
+  }
+
+  void await(CpuCall& call) {
+    try {
+      channels_.at(call.step.group)->cpu().wait(call);
+    } catch (const BackendError&) {
+      if (call.step.trouble == Trouble::RefusedByAll) {
+        return;
+      }
+      throw;
+    }
+    if (call.step.trouble != Trouble::None || cluster_.spoilt.contains(call.pairing)) {
+      world_.violate(cat("rank ", rank_, " was given a wrong result"));
+    }
+  }
+
+  void callOnCpu(const Step& step) {
+    Completions& cpu = channels_.at(step.group)->cpu();
+    const auto call =
+        unwaited_.emplace_back(std::make_shared<CpuCall>(cluster_, rank_, step, pair(step)));
+    const LaunchPolicy policy = world_.scenario.policy.value_or(LaunchPolicy::Defer);
+    if (CpuAttempt attempt(call); isTransfer(step.call->op)) {
+      cpu.submit(step.call, call, policy);
+    } else {
+      cpu.submit(step.call, attempt, policy, step.blocking, std::nullopt);
+    }
+    if (step.blocking) {
+      await(*call);
+    }
+  }
+
+  void callOnGpu(const Step& step) {
+    Channel& channel = *channels_.at(step.group);
+    const Pairing pairing = pair(step);
+    const auto launch = [&] {
+      refuseIfDue(step);
+      return launchOnGpu(step, pairing);
+    };
+    const auto summarise = [&] {
+      cluster_.gpu.synchronise(rank_);
+      return summaryOf(step);
+    };
+    const Time start = monotonicNow();
+    try {
+      if (step.call->valueCheck) {
+        channel.gpu().launch(step.call, launch, kValuePatience, std::nullopt, summarise);
+      } else {
+        channel.gpu().launch(step.call, launch, channel.gpu().patience(), std::nullopt);
+      }
+    } catch (const std::exception&) {  // A report waits for the end of the batch.
+      if (channel.hasFailed() ? step.type != Step::Type::Batched
+                              : step.trouble != Trouble::RefusedByAll) {
+        throw;
+      }
+    }
+    // A call whose gate has given way is not checked.
+    if (cluster_.spoilt.contains(pairing) && monotonicNow() < start + kValuePatience) {
+      world_.violate(cat("rank ", rank_, " was given a wrong result"));
+    }
+  }
+
+  void replay(GpuLauncher::Launch launch) {
+    const auto recorded = std::exchange(recorded_, {});
+    const auto observed = std::exchange(observedGraph_, {});
+    if (!recorded.empty()) {
+      world_.scenario.observes ? Observation::launchOnGpu(observed, launch)
+                               : GpuLauncher::replay(recorded, launch);
+    }
+  }
+
+  void submitSample(const Step& step) {
+    Sampling& sampling = channels_.at(step.group)->sampling();
+    sampling.submit(1, std::make_unique<ReadySample>(step.sample));
+    if (world_.scenario.replicas == ReplicaPolicy::Error) {
+      sampling.await(1);
+    }
+  }
+
+  void count() {
+    const auto stats = nlohmann::json::parse(job_->stats());
+    world_.outcome.calls += stats["calls"].get<std::size_t>();
+    world_.outcome.predicted += stats["predicted_calls"].get<std::size_t>();
+    world_.outcome.lastCount = monotonicNow() - Scheduler::kStart;
+  }
+
+  void perform(const Step& step) {
+    const auto launchHeld = [&] {
+      for (const auto& [pairing, call] : held_) {
+        cluster_.launches.note(rank_, pairing, call);
+      }
+      return cluster_.gpu.launch(rank_, std::exchange(held_, {}));
+    };
+    switch (step.type) {
+      case Step::Type::Call:
+      case Step::Type::Batched:
+        return world_.scenario.observes ? callObserved(step)
+               : step.call->onGpu       ? callOnGpu(step)
+                                        : callOnCpu(step);
+      case Step::Type::EndBatch:
+        if (Observation* observation = channels_.at(step.group)->observation()) {
+          return observation->endBatch(launchHeld);
+        }
+        return channels_.at(step.group)->gpu().endBatch(launchHeld);
+      case Step::Type::Recorded:
+        held_.emplace_back(pair(step), step.call);
+        recorded_.push_back(
+            {{channels_.at(step.group), &channels_.at(step.group)->gpu()}, step.call});
+        observedGraph_.emplace_back(channels_.at(step.group)->observation(), step.call);
+        return;
+      case Step::Type::Replay:
+        return replay(launchHeld);
+      case Step::Type::WaitAll:
+        std::ranges::for_each(std::exchange(observed_, {}), [](const auto& wait) { wait(); });
+        for (const auto& call : std::exchange(unwaited_, {})) {
+          await(*call);
+        }
+        if (!cluster_.gpu.synchronise(rank_)) {
+          world_.violate(cat("rank ", rank_, " read what an abort had left"));
+        }
+        return;
+      case Step::Type::NewGroup:
+        return makeGroup(step);
+      case Step::Type::Connect:
+        return channels_.at(step.group)->connection().connect();
+      case Step::Type::Sample:
+        return submitSample(step);
+      case Step::Type::Request:
+        return channels_.at(step.group)->sampling().request(step.call, step.sample);
+      case Step::Type::Drop:
+        return channels_.at(step.group)->cpu().noteDropped(*unwaited_.back(), false);
+      case Step::Type::Count:
+        return count();
+      case Step::Type::DieLater:
+        return world_.handle(rank_, monotonicNow() + step.duration, [this](const auto&) {
+          world_.end(rank_);
+          rest();
+        });
+      case Step::Type::Sleep:
+        return sleepFor(step.duration);
+      case Step::Type::Raise:
+        throw std::runtime_error("ValueError: planted");
+      case Step::Type::Abandon:
+        channels_.at(step.group)->close(Raised{"ValueError: planted"});
+        return;
+      case Step::Type::Die:
+        world_.end(rank_);
+        [[fallthrough]];
+      case Step::Type::Freeze:
+        rest();
+        world_.scheduler.stop(rank_);
+        return sleepFor({});
+      case Step::Type::Pause:
+        world_.scheduler.pause(rank_, step.duration);
+        return sleepFor({});
+      case Step::Type::CutOffHost:
+        return world_.cutOff(rank_);
+      case Step::Type::BreakLinks:
+        return world_.breakLinks(rank_, step.duration);
+      case Step::Type::Exit:
+        return;
+    }
+  }
+
+  Cluster& cluster_;
+  World& world_;
+  const Rank rank_;
+  std::shared_ptr<Job> job_;
+  std::map<std::size_t, std::shared_ptr<Channel>> channels_;
+  std::map<Pairing, std::uint64_t> counts_;
+  std::vector<std::shared_ptr<CpuCall>> unwaited_;
+  std::vector<std::pair<Pairing, CallPtr>> held_;  ///< For the end of a batch, or a replay.
+  std::vector<GpuLauncher::Replayed> recorded_;
+  std::vector<Observation::OnGpu> observedGraph_;
+  std::vector<std::function<void()>> observed_;  ///< Each waits for a CPU call.
+  bool resting_ = false;
+};
+
+}  // namespace
+
+std::function<void()> startProgram(Cluster& cluster, Rank rank) {
+  return [program = std::make_shared<Program>(cluster, rank)] { program->run(); };
+}
+
+}  // namespace checked_nccl::test
