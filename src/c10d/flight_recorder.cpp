@@ -15,7 +15,7 @@ namespace {
 
 struct LastDump {
   std::mutex mutex;
-  std::uint64_t report = 0;
+  std::pair<std::uint64_t, bool> made;  ///< Of which report, and whether it had stacks.
 };
 
 void writeDump(const std::string& backendName, Rank rank, bool stacks, bool onlyActive) {
@@ -31,20 +31,18 @@ void writeDump(const std::string& backendName, Rank rank, bool stacks, bool only
 
 }  // namespace
 
-void dumpFlightRecorder(const std::string& backendName, Rank rank, const Report& report) {
+void dumpFlightRecorder(const std::string& backendName, Rank rank, const Report& report,
+                        bool stacks) {
   auto& last = perProcess<LastDump>();
   const std::scoped_lock lock(last.mutex);
-  if (std::exchange(last.report, report.id) == report.id ||
+  if ((last.made.first == report.id && last.made.second >= stacks) ||
+      (stacks && !c10d::getCvarBool({"TORCH_INCLUDE_STACK_TRACE"}, true)) ||
       !c10d::getCvarBool({"TORCH_FR_DUMP_ON_TIMEOUT", "TORCH_NCCL_DUMP_ON_TIMEOUT"}, true) ||
       c10d::getCvarInt({"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"}, 1) <= 0) {
     return;
   }
-  const bool onlyActive = c10d::getCvarBool({"TORCH_INCLUDE_ONLY_ACTIVE"}, false);
-  // Stacks need the GIL, which a blocked thread may hold. So a dump without them goes first.
-  writeDump(backendName, rank, false, onlyActive);
-  if (c10d::getCvarBool({"TORCH_INCLUDE_STACK_TRACE"}, true)) {
-    writeDump(backendName, rank, true, onlyActive);
-  }
+  last.made = {report.id, stacks};
+  writeDump(backendName, rank, stacks, c10d::getCvarBool({"TORCH_INCLUDE_ONLY_ACTIVE"}, false));
 }
 
 }  // namespace checked_nccl

@@ -71,10 +71,10 @@ class GpuPath::Remote {
     }
   }
 
-  void dump(const Report& report) {
+  void dump(const Report& report, bool stacks) {
     if (device_.load().is_cuda()) {
       attempt("write the flight recorder's dump",
-              [&] { dumpFlightRecorder(backend_->getBackendName(), rank_, report); });
+              [&] { dumpFlightRecorder(backend_->getBackendName(), rank_, report, stacks); });
     }
   }
 
@@ -114,7 +114,9 @@ GpuPath::GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel,
   if (isNccl(traits.dialect)) {
     isBroken = std::make_shared<const std::function<bool()>>(
         [remote = remote_] { return remote->broken(); });
-    hooks.failed = [remote = remote_](const ReportPtr& report) { remote->dump(*report); };
+    hooks.failed = [remote = remote_](const ReportPtr& report, bool stacks) {
+      remote->dump(*report, stacks);
+    };
     hooks.grace = watchdog::grace();
     if (!watchdog::enforcesTimeouts()) {
       channel_->dropTimeout();

@@ -8,8 +8,8 @@ namespace checked_nccl {
 void AbortPolicy::noteFailure(const ReportPtr& report, bool ranAhead) {
   launchedBeforeFailure_ = queue_.untracked() && ranAhead;
   if (hooks_.failed) {
-    monitor_.aborts().addDump(
-        [failed = std::exchange(hooks_.failed, nullptr), report] { failed(report); });
+    monitor_.aborts().addDump([failed = std::exchange(hooks_.failed, nullptr),
+                               report](bool stacks) { failed(report, stacks); });
   }
 }
 
@@ -88,11 +88,13 @@ void AbortPolicy::enforceDeadline(Lane& lane, Time backendTimeout, Time now) {
   // After the backend's own timeout, torch aborts the work or crashes the process.
   const Time torchActs =
       failure.firstExpiry + (backendTimeout - lane.spec().timeout) + hooks_.grace;
-  if (now >= failure.at + exitAfter) {
+  const bool due = now >= failure.at + exitAfter;
+  if (due || now >= torchActs - std::min(kExitLead, backendTimeout / 4)) {
     monitor_.processExit().begin(failure.report,
-                                 cat("after ", seconds(exitAfter), " (CHECKED_NCCL_EXIT_S)."), now);
-  } else if (now >= torchActs - std::min(kExitLead, backendTimeout / 4)) {
-    monitor_.processExit().begin(failure.report, "before torch's own timeout.", now);
+                                 due ? cat("after ", seconds(exitAfter), " (CHECKED_NCCL_EXIT_S).")
+                                     : "before torch's own timeout.",
+                                 now);
+    monitor_.aborts().dumpStacksOnWorker();
   }
 }
 

@@ -7,8 +7,9 @@ namespace checked_nccl {
 /// What the checker may ask of an inner backend. Each is called without the job's lock, and may be
 /// empty.
 struct BackendHooks {
-  std::function<void()> abort;                   ///< Stops work that was launched ahead of a fault.
-  std::function<void(const ReportPtr&)> failed;  ///< Saves the backend's own account of a failure.
+  std::function<void()> abort;  ///< Stops work that was launched ahead of a fault.
+  /// Saves the backend's own account of a failure. With `stacks`, it runs the interpreter.
+  std::function<void(const ReportPtr&, bool stacks)> failed;
   Time grace{};  ///< How long after its timeout the backend leaves the process and its work alone.
 };
 

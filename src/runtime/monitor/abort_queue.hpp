@@ -15,7 +15,21 @@ class AbortQueue {
     aborts_.push_back(std::move(abort));
     cause_ = cause_ ? cause_ : cause;
   }
-  void addDump(std::function<void()> dump) { dumps_.run(std::move(dump), std::chrono::seconds(5)); }
+  using Dump = std::function<void(bool stacks)>;
+
+  /// A worker writes it without stacks, so that it does not enter the interpreter.
+  void addDump(Dump dump) {
+    dumps_.run([dump] { dump(false); }, kDumpPatience);
+    lackingStacks_.push_back(std::move(dump));
+  }
+  /// For the program's thread to run, or to drop, without the lock.
+  std::vector<Dump> takeDumpsLackingStacks() { return std::exchange(lackingStacks_, {}); }
+  /// Only once the process is to end by `_exit`, which leaves the interpreter whole.
+  void dumpStacksOnWorker() {
+    for (Dump& dump : takeDumpsLackingStacks()) {
+      dumps_.run([dump = std::move(dump)] { dump(true); }, kDumpPatience);
+    }
+  }
 
   bool empty() const { return aborts_.empty(); }
   const Strand& dumps() const { return dumps_; }
@@ -32,7 +46,10 @@ class AbortQueue {
   }
 
  private:
+  static constexpr Time kDumpPatience = std::chrono::seconds(5);
+
   std::vector<std::function<void()>> aborts_;
+  std::vector<Dump> lackingStacks_;
   ReportPtr cause_;
   Strand dumps_;
 };

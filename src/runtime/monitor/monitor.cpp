@@ -226,6 +226,12 @@ void Monitor::deliver(Lock& lock, const ReportPtr& report) {
 
 void Monitor::raise(Lock& lock, const ReportPtr& report) {
   deliver(lock, report);
+  auto dumps = aborts_.takeDumpsLackingStacks();
+  lock.without([&] {
+    for (const AbortQueue::Dump& dump : std::exchange(dumps, {})) {
+      dump(true);
+    }
+  });
   std::rethrow_exception(interpreter().error(report));
 }
 
@@ -251,7 +257,11 @@ void Monitor::add(Lane& lane, std::shared_ptr<LaneListener> listener) {
 void Monitor::remove(Lock& lock, Id lane) {
   log("closed lane ", std::hex, lane);
   listeners_.erase(lane);
-  lock.without([&] { aborts_.dumps().await(); });
+  auto unraised = aborts_.takeDumpsLackingStacks();
+  lock.without([&] {
+    aborts_.dumps().await();
+    unraised.clear();
+  });
   if (listeners_.empty() && !std::exchange(over_, true)) {
     node_.peers().sayFarewell(node_.own().farewell());
     const auto done = [&] {

@@ -158,8 +158,8 @@ class Program {
     GpuBackend& gpu = cluster_.gpu;
     channel->setHooks(
         {.abort = [&gpu, group, rank = rank_] { gpu.abort(rank, group); },
-         .failed = [&outcome = world_.outcome](
-                       const ReportPtr& report) { outcome.reports[report->id] = report; }},
+         .failed = [&outcome = world_.outcome](const ReportPtr& report,
+                                               bool) { outcome.reports[report->id] = report; }},
         std::make_shared<const std::function<bool()>>(
             [&gpu, group, rank = rank_] { return gpu.broken(rank, group); }));
     channel->connection().prepare(
