@@ -4,7 +4,7 @@
 #include <iostream>
 
 #include "core/base/text.hpp"
-#include "core/values/sum_check.hpp"
+#include "core/checks/values/sum_check.hpp"
 #include "reductions.hpp"
 
 namespace checked_nccl::test {

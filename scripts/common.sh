@@ -134,7 +134,7 @@ build_softgpu() {
     echo "The software GPU needs PyPI's torch for CUDA 13, which is the default from 2.11." >&2
     exit 1
   fi
-  install_python_packages -r test/softgpu/requirements.txt
+  install_python_packages -r softgpu/requirements.txt
   configure_cpp "$venv/softgpu" -DCHECKED_NCCL_{TORCH,SOFTGPU}=ON -DCHECKED_NCCL_TESTS=OFF \
     -DCMAKE_CXX_FLAGS=-O1 >/dev/null
   "$venv/bin/ninja" -C "$venv/softgpu" --quiet -j "$(nproc)" softgpu >&2
@@ -143,7 +143,7 @@ build_softgpu() {
 # Runs a command on it, with this environment's programs first on the path.
 on_softgpu() {
   local variables
-  mapfile -t variables <"$venv/softgpu/test/softgpu/environment"
+  mapfile -t variables <"$venv/softgpu/softgpu/environment"
   PATH=$venv/bin:$PATH env "${variables[@]}" "$@"
 }
 

@@ -107,11 +107,14 @@ def configure(
     error_type: type[BaseException],
     current_exception: Callable[[], Raised | None],
     threads: Callable[[], list[Thread]],
+    thread_name: Callable[[], str | None],
+) -> None: ...
+def set_training_hooks(
     fsdp_module: Callable[[int], tuple[str, str, int]],
     non_finite_gradients: Callable[[bytes], list[str]],
-    thread_name: Callable[[], str | None],
     value_name: Callable[[], tuple[str, str, str]],
     is_store: Callable[[int, int], bool],
+    /,
 ) -> None: ...
 def await_store(
     address: str, rank: int, timeout: timedelta, connect: Callable[[], str], /

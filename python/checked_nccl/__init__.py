@@ -6,13 +6,14 @@
 # `import torch` imports this package, so nothing here may import torch at the top.
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from checked_nccl import _observing
-from checked_nccl._torch import blocks as _blocks
-from checked_nccl._torch import native as _native
+from checked_nccl._torch.base import blocks as _blocks
+from checked_nccl._torch.base import native as _native
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.distributed import ProcessGroup
 
-    from checked_nccl._torch.errors import CollectiveError, StartupError
+    from checked_nccl._torch.base.errors import CollectiveError, StartupError
 
 __all__ = [
     "CollectiveError",
@@ -42,9 +43,17 @@ def register(name: str, *, cpu: str | None = None, cuda: str | None = None) -> N
     """Make ``name`` a backend that checks the calls of other backends, one for each device."""
     import torch  # noqa: F401  It loads the next module itself, and must get there first.
 
-    from checked_nccl._torch import registry
+    from checked_nccl._torch.groups import registry
 
-    registry.register(name, cpu=cpu, cuda=cuda)
+    registry.register(name, _create, cpu=cpu, cuda=cuda)
+
+
+def _create(name: str, common: Any, options: Any) -> Any:
+    from checked_nccl._torch.base import frames
+    from checked_nccl._torch.groups import named
+
+    # torch tells a creator neither the device nor, before 2.14, the group that it has begun.
+    return named.create(name, frames.Given(sys._getframe(1).f_locals), common, options)
 
 
 def label(text: str) -> AbstractContextManager[None]:
@@ -80,7 +89,7 @@ def check_replicas(
     Every rank of the group must call it. Of a module, it compares the parameters.
     """
     if _native.is_usable():
-        from checked_nccl._torch import comparing
+        from checked_nccl._torch.training import comparing
 
         comparing.check_replicas(module_or_tensors, group)
 
@@ -142,7 +151,7 @@ def _latest_job() -> Any:
     """None for a job that was to be observed, and is not checked."""
     if not _native.is_usable():
         return None
-    from checked_nccl._torch import groups
+    from checked_nccl._torch.groups import groups
 
     job = groups.running_job() or groups.world.job or groups.world.side_job
     if job is None and not _observing.is_on():
@@ -152,7 +161,7 @@ def _latest_job() -> Any:
 
 def __getattr__(name: str) -> object:
     if name in ("CollectiveError", "StartupError"):
-        from checked_nccl._torch import errors
+        from checked_nccl._torch.base import errors
 
         return getattr(errors, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

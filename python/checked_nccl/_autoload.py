@@ -23,7 +23,7 @@ def on_import() -> None:
     try:
         import torch.distributed
 
-        from checked_nccl._torch import patches
+        from checked_nccl._torch.base import patches
 
         if torch.distributed.is_available():
             register_default()

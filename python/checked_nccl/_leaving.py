@@ -19,7 +19,7 @@ from checked_nccl._stacks import REPORT_MARK, Raised, frames_of
 
 _LONGEST_MESSAGE = 400
 
-observers: list[Callable[[Raised], None]] = []
+explainers: list[Callable[[Raised], None]] = []
 """Shown the exception in full, while the rank's groups are still open."""
 
 _watched_process = 0
@@ -57,8 +57,8 @@ def _from_exception(error: BaseException | None) -> Raised | None:
 def _reported(raised: Raised | None) -> Raised | None:
     if raised is None:
         return None
-    for observe in observers:
-        observe(raised)
+    for explain in explainers:
+        explain(raised)
     cut = len(raised.text) > _LONGEST_MESSAGE
     return raised._replace(text=raised.text[:_LONGEST_MESSAGE] + "..." * cut)
 

@@ -5,12 +5,12 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "c10d/new_group.hpp"
-#include "c10d/replica_watch.hpp"
-#include "c10d/store_adapter.hpp"
+#include "c10d/backend/new_group.hpp"
+#include "c10d/backend/store_adapter.hpp"
+#include "c10d/checks/replica_watch.hpp"
 #include "core/base/text.hpp"
 #include "cpp_api/sites.hpp"
-#include "os/threads.hpp"
+#include "os/thread_states.hpp"
 #include "runtime/process/finding_listeners.hpp"
 
 namespace checked_nccl {
@@ -159,7 +159,7 @@ void checkReplicas(c10d::Backend& group,
   for (const auto& [name, tensor] : tensors) {
     replicas.push_back({name, tensor, replicas.size()});
   }
-  compareReplicas(checked->checker(), replicas);
+  checked->checker().compareReplicas(replicas);
 }
 
 void onFinding(std::function<void(const std::string&)> callback) {

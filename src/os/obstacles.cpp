@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "os/os.hpp"
-#include "os/threads.hpp"
+#include "os/thread_states.hpp"
 
 namespace checked_nccl {
 namespace {

@@ -7,7 +7,7 @@
 
 #include <atomic>
 
-#include "os/threads.hpp"
+#include "os/thread_states.hpp"
 
 namespace checked_nccl {
 namespace {

@@ -7,10 +7,10 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "c10d/graph_recording.hpp"
-#include "c10d/new_group.hpp"
-#include "c10d/store_adapter.hpp"
-#include "c10d/tensor_spec.hpp"
+#include "c10d/backend/new_group.hpp"
+#include "c10d/backend/store_adapter.hpp"
+#include "c10d/describe/tensor_spec.hpp"
+#include "c10d/launch/graph_recording.hpp"
 #include "core/base/text.hpp"
 #include "os/exit_handler.hpp"
 #include "python/blocks.hpp"
@@ -21,7 +21,7 @@
 #include "python/sites.hpp"
 #include "runtime/job/claims.hpp"
 #include "runtime/job/startup.hpp"
-#include "transport/host.hpp"
+#include "transport/link/host.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -48,10 +48,8 @@ void configure(const py::object& hidden, const py::str& stdlib, const py::str& s
   }
   setMainThread(main);
   configureFolders({texts(hidden), text(stdlib), text(scripts)});
-  PythonInterpreter::instance().configure({hooks["error_type"], hooks["current_exception"],
-                                           hooks["threads"], hooks["fsdp_module"],
-                                           hooks["non_finite_gradients"], hooks["thread_name"],
-                                           hooks["value_name"], hooks["is_store"]});
+  PythonInterpreter::instance().configure(
+      {hooks["error_type"], hooks["current_exception"], hooks["threads"], hooks["thread_name"]});
 }
 
 void awaitStoreAt(const py::str& address, Rank self, Milliseconds timeout,
@@ -328,6 +326,12 @@ void bindGraphs(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   using namespace checked_nccl;
   module.def("configure", &configure);
+  module.def("set_training_hooks", [](py::object fsdpModule, py::object nonFiniteGradients,
+                                      py::object valueName, py::object isStore) {
+    PythonInterpreter::instance().setTrainingHooks({std::move(fsdpModule),
+                                                    std::move(nonFiniteGradients),
+                                                    std::move(valueName), std::move(isStore)});
+  });
   module.def("await_store", &awaitStoreAt);
   module.def("forget_fsdp_units", &forgetFsdpUnits);
   module.def("leave", &leave);

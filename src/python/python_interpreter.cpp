@@ -14,7 +14,7 @@
 #include "os/fork_guard.hpp"
 #include "os/mutex.hpp"
 #include "os/obstacles.hpp"
-#include "os/threads.hpp"
+#include "os/thread_states.hpp"
 #include "os/workers.hpp"
 #include "python/blocks.hpp"
 #include "python/purposes.hpp"
@@ -99,10 +99,10 @@ std::shared_ptr<void> PythonInterpreter::keep(const py::object& object) {
   if (anyDdpPass()) {
     addDdpPurpose(caller, group, op, ofIntegers, site);
   }
-  if (site.inFsdp) {
-    caller.purpose = fsdpPurpose(hooks_.fsdpModule, group, op, site);
-  } else if (site.inMetric) [[unlikely]] {
-    caller.purpose = metricPurpose(hooks_.valueName);
+  if (site.inFsdp && training_.fsdpModule) {
+    caller.purpose = fsdpPurpose(training_.fsdpModule, group, op, site);
+  } else if (site.inMetric && training_.valueName) [[unlikely]] {
+    caller.purpose = metricPurpose(training_.valueName);
   }
   return caller;
 }
@@ -131,7 +131,7 @@ std::optional<std::string_view> PythonInterpreter::askThreadName() {
 /// Needs the GIL.
 Obstacle PythonInterpreter::obstacleOf(std::int64_t thread) {
   const Blockage blockage = blockageOf(thread);
-  return blockage.port != 0 && hooks_.isStore(blockage.port, thread).cast<bool>()
+  return blockage.port != 0 && training_.isStore(blockage.port, thread).cast<bool>()
              ? Obstacle::Store
              : blockage.obstacle;
 }
@@ -140,7 +140,7 @@ std::vector<std::string> PythonInterpreter::nonFiniteGradients(const std::string
   std::vector<std::string> names;
   if (!retired_) {
     const auto gil = takeGil();
-    for (const py::handle name : hooks_.nonFiniteGradients(py::bytes(model))) {
+    for (const py::handle name : training_.nonFiniteGradients(py::bytes(model))) {
       names.push_back(utf8(py::str(name).ptr()));
     }
   }

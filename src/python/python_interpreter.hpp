@@ -25,15 +25,18 @@ class PythonInterpreter final : public Interpreter {
     py::object errorType;
     py::object currentException;
     py::object threads;
+    py::object threadName;
+  };
+  struct TrainingHooks {
     py::object fsdpModule;
     py::object nonFiniteGradients;
-    py::object threadName;
     py::object valueName;
     py::object isStore;
   };
 
   static PythonInterpreter& instance();
   void configure(Hooks hooks);
+  void setTrainingHooks(TrainingHooks hooks) { training_ = std::move(hooks); }
 
   /// The calling thread is closing every job, as the process ends.
   void noteExiting() { exiter_ = threadId(); }
@@ -66,7 +69,8 @@ class PythonInterpreter final : public Interpreter {
   Obstacle obstacleOf(std::int64_t thread);
 
   Hooks hooks_;
-  py::object signals_;  ///< The C module, whose functions run no bytecode, and so no handlers.
+  TrainingHooks training_;  ///< Empty until a group is checked.
+  py::object signals_;      ///< The C module, whose functions run no bytecode, and so no handlers.
   std::atomic<std::int64_t> exiter_ = 0;
   std::atomic<bool> retired_ = false;
 };

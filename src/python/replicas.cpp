@@ -3,8 +3,8 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "c10d/process_group_checked.hpp"
-#include "c10d/replica_watch.hpp"
+#include "c10d/backend/process_group_checked.hpp"
+#include "c10d/checks/replica_watch.hpp"
 #include "python/sites.hpp"
 
 namespace checked_nccl {
@@ -46,8 +46,8 @@ void bindReplicas(py::module_& module) {
         std::string name = utf8(subject.ptr());
         const std::string description = utf8(shapes.ptr());
         const py::gil_scoped_release released;
-        return std::make_unique<ReplicaWatch>(backend.checker(), std::move(name), description,
-                                              underDdp);
+        return std::make_unique<ReplicaWatch>(backend.channel(), *backend.checker().traits().gpu,
+                                              std::move(name), description, underDdp);
       }))
       .def("begin_pass", &ReplicaWatch::beginPass, Released())
       .def(
@@ -66,7 +66,7 @@ void bindReplicas(py::module_& module) {
       .def("after_step", &ReplicaWatch::afterStep, Released())
       .def("note_load", &ReplicaWatch::noteLoad, Released());
   module.def("compare_replicas", [](ProcessGroupChecked& backend, const py::list& replicas) {
-    compareReplicas(backend.checker(), toReplicas(replicas));
+    backend.checker().compareReplicas(toReplicas(replicas));
   });
 }
 

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <thread>
 
-#include "transport/rendezvous.hpp"
+#include "transport/startup/rendezvous.hpp"
 
 namespace checked_nccl::test {
 

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "calls.hpp"
+#include "core/checks/values/diagnose_values.hpp"
 #include "core/diagnosis/diagnosis.hpp"
-#include "core/values/diagnose_values.hpp"
 
 namespace checked_nccl::test {
 

@@ -3,7 +3,7 @@
 #include <bit>
 
 #include "core/base/hash.hpp"
-#include "core/replicas/sample.hpp"
+#include "core/protocol/sample.hpp"
 
 namespace checked_nccl::test {
 

@@ -15,7 +15,7 @@ from importlib import metadata
 from pathlib import Path
 
 from checked_nccl._reports.wording import ending, printable
-from checked_nccl._torch import native
+from checked_nccl._torch.base import native
 from checked_nccl.cli.text import GREEN, RED, observing, paint, show
 
 _PACKAGE = Path(__file__).parent.parent
@@ -57,7 +57,7 @@ def _installation() -> bool:
     except ImportError as error:
         return _row("compiled module", str(error), False)
     _row("compiled module", "it loads", True)
-    from checked_nccl._torch.patches import PATCHES, attempt
+    from checked_nccl._torch.base.patches import PATCHES, attempt
 
     rows = dict.fromkeys(patch for listed in PATCHES.values() for patch in listed)
     unmet = [(patch, why) for patch in rows if (why := attempt(patch))]

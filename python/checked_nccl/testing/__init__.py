@@ -5,3 +5,6 @@
 from checked_nccl.testing.expectation import expect_finding
 
 __all__ = ["expect_finding"]
+
+MARKER = "checked_ranks"
+FAIL_ON = "checked_nccl_fail_on"

@@ -19,10 +19,9 @@ import pytest
 
 from checked_nccl._reports.following import SEVERITIES, NewReports
 from checked_nccl._reports.wording import printable_lines
-from checked_nccl.testing import task
+from checked_nccl.testing import FAIL_ON, MARKER, task
 from checked_nccl.testing.forks import ForkServer, ServerGoneError, kill_rank, reserved_port
 from checked_nccl.testing.outcome import Rank, expectations, failure, late
-from checked_nccl.testing.plugin import FAIL_ON, MARKER
 
 _GRACE_S = 2
 """How long the other ranks get to end by themselves, once one has failed."""

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from checked_nccl.testing import FAIL_ON, MARKER
+
 if TYPE_CHECKING:
     from checked_nccl.testing.forks import ForkServer
 
-MARKER = "checked_ranks"
-FAIL_ON = "checked_nccl_fail_on"
 _SERVER: "pytest.StashKey[ForkServer]" = pytest.StashKey()
 
 

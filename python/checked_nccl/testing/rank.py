@@ -24,7 +24,7 @@ from _pytest.assertion.rewrite import rewrite_asserts
 
 import checked_nccl
 from checked_nccl import _autoload
-from checked_nccl._torch import native
+from checked_nccl._torch.base import native
 from checked_nccl.testing import expectation, forks
 from checked_nccl.testing.task import Result, Task, load, parameters, save, unpack
 

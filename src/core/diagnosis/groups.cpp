@@ -1,6 +1,6 @@
 // Ranks that wait in different groups, where they were meant to meet in one.
 
-#include "core/diagnosis/causes.hpp"
+#include "core/diagnosis/causes/causes.hpp"
 #include "core/diagnosis/diagnosis.hpp"
 
 namespace checked_nccl {

@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "core/diagnosis/causes.hpp"
+#include "core/diagnosis/causes/causes.hpp"
 #include "core/diagnosis/diagnosis.hpp"
 #include "core/diagnosis/parting.hpp"
 

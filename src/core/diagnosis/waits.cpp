@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "core/base/text.hpp"
-#include "core/diagnosis/causes.hpp"
+#include "core/diagnosis/causes/causes.hpp"
 #include "core/diagnosis/diagnosis.hpp"
 #include "core/diagnosis/wait_graph.hpp"
 

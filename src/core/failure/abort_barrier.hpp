@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/failure/peers.hpp"
 #include "core/matching/lane.hpp"
+#include "core/protocol/peers.hpp"
 
 namespace checked_nccl {
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "core/diagnosis/diagnosis.hpp"
-#include "core/failure/peers.hpp"
 #include "core/matching/lanes.hpp"
+#include "core/protocol/peers.hpp"
 
 namespace checked_nccl {
 

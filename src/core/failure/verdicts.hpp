@@ -2,7 +2,7 @@
 
 #include "core/base/function_ref.hpp"
 #include "core/failure/own_status.hpp"
-#include "core/failure/peers.hpp"
+#include "core/protocol/peers.hpp"
 
 namespace checked_nccl {
 

@@ -3,7 +3,7 @@
 #include <map>
 #include <set>
 
-#include "core/failure/peers.hpp"
+#include "core/protocol/peers.hpp"
 
 namespace checked_nccl {
 

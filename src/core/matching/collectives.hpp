@@ -6,7 +6,7 @@
 #include "core/base/check.hpp"
 #include "core/call/step_call.hpp"
 #include "core/matching/agreement.hpp"
-#include "core/prediction/predictor.hpp"
+#include "core/matching/prediction/predictor.hpp"
 #include "core/report/trace.hpp"
 
 namespace checked_nccl {

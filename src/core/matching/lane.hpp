@@ -1,11 +1,11 @@
 #pragma once
 
+#include "core/checks/replicas/replica_checker.hpp"
+#include "core/checks/values/value_checker.hpp"
 #include "core/matching/call_warnings.hpp"
 #include "core/matching/clearance.hpp"
 #include "core/matching/lane_recorder.hpp"
-#include "core/matching/replica_checker.hpp"
 #include "core/matching/site_log.hpp"
-#include "core/matching/value_checker.hpp"
 #include "core/matching/wait_log.hpp"
 
 namespace checked_nccl {

@@ -4,8 +4,8 @@
 #include <optional>
 #include <set>
 
+#include "core/matching/prediction/message_predictor.hpp"
 #include "core/matching/unpaired.hpp"
-#include "core/prediction/message_predictor.hpp"
 #include "core/protocol/environment.hpp"
 
 namespace checked_nccl {

@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "core/call/vote.hpp"
+#include "core/protocol/sample.hpp"
 #include "core/protocol/status.hpp"
-#include "core/replicas/sample.hpp"
-#include "core/values/summary.hpp"
+#include "core/protocol/summary.hpp"
 
 namespace checked_nccl {
 

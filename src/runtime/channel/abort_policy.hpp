@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/channel/gpu_queue.hpp"
+#include "runtime/gpu/gpu_queue.hpp"
 
 namespace checked_nccl {
 

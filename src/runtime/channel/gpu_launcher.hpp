@@ -3,9 +3,9 @@
 #include <set>
 #include <span>
 
-#include "runtime/channel/gpu_queue.hpp"
-#include "runtime/channel/gpu_waits.hpp"
 #include "runtime/channel/sequencer.hpp"
+#include "runtime/gpu/gpu_queue.hpp"
+#include "runtime/gpu/gpu_waits.hpp"
 
 namespace checked_nccl {
 

@@ -7,8 +7,8 @@
 #include <span>
 
 #include "core/base/check.hpp"
+#include "core/protocol/summary.hpp"
 #include "core/report/report.hpp"
-#include "core/values/summary.hpp"
 
 namespace checked_nccl {
 

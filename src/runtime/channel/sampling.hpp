@@ -4,8 +4,8 @@
 #include <deque>
 #include <map>
 
-#include "runtime/channel/gpu_progress.hpp"
 #include "runtime/channel/sequencer.hpp"
+#include "runtime/gpu/gpu_progress.hpp"
 
 namespace checked_nccl {
 

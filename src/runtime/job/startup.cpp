@@ -3,7 +3,7 @@
 #include "os/output.hpp"
 #include "runtime/monitor/reporter.hpp"
 #include "runtime/process/interpreter.hpp"
-#include "transport/host.hpp"
+#include "transport/link/host.hpp"
 
 namespace checked_nccl {
 

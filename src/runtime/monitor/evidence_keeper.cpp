@@ -6,7 +6,7 @@
 
 #include "runtime/monitor/report_folder.hpp"
 #include "runtime/process/interpreter.hpp"
-#include "transport/host.hpp"
+#include "transport/link/host.hpp"
 
 namespace checked_nccl {
 namespace {

@@ -5,7 +5,7 @@
 #include "core/base/timing.hpp"
 #include "os/fork_guard.hpp"
 #include "os/signals.hpp"
-#include "transport/host.hpp"
+#include "transport/link/host.hpp"
 
 namespace checked_nccl {
 

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "core/base/text.hpp"
-#include "transport/host.hpp"
+#include "transport/link/host.hpp"
 
 namespace checked_nccl {
 namespace {

@@ -5,7 +5,7 @@
 #include "core/node.hpp"
 #include "os/os.hpp"
 #include "os/workers.hpp"
-#include "transport/network.hpp"
+#include "transport/link/network.hpp"
 
 namespace checked_nccl {
 

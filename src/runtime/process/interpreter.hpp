@@ -11,7 +11,7 @@
 
 #include "core/base/function_ref.hpp"
 #include "core/protocol/status.hpp"
-#include "core/values/summary.hpp"
+#include "core/protocol/summary.hpp"
 #include "os/os.hpp"
 
 namespace checked_nccl {

@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "core/call/vote.hpp"
-#include "core/replicas/sample.hpp"
+#include "core/protocol/sample.hpp"
+#include "core/protocol/summary.hpp"
 #include "core/report/suppressions.hpp"
-#include "core/values/summary.hpp"
-#include "transport/rendezvous.hpp"
+#include "transport/startup/rendezvous.hpp"
 
 namespace checked_nccl {
 

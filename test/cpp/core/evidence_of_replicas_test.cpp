@@ -1,7 +1,7 @@
 // The sentences about replicas that differ, and about misuse.
 
+#include "core/checks/replicas/diagnose_replicas.hpp"
 #include "core/evidence.hpp"
-#include "core/replicas/diagnose_replicas.hpp"
 #include "samples.hpp"
 
 namespace checked_nccl::test::evidence_of_replicas {

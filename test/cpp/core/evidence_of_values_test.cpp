@@ -1,7 +1,7 @@
 // The sentences of the value checks.
 
+#include "core/checks/values/diagnose_values.hpp"
 #include "core/evidence.hpp"
-#include "core/values/diagnose_values.hpp"
 #include "reductions.hpp"
 
 namespace checked_nccl::test::evidence_of_values {

@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "core/protocol/wire.hpp"
-#include "transport/packets.hpp"
+#include "transport/link/packets.hpp"
 
 namespace {
 

@@ -1,4 +1,4 @@
-#include "core/replicas/schedule.hpp"
+#include "core/checks/replicas/schedule.hpp"
 
 #include <gmock/gmock.h>
 

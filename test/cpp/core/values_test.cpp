@@ -1,6 +1,6 @@
 #include <gmock/gmock.h>
 
-#include "core/values/sum_check.hpp"
+#include "core/checks/values/sum_check.hpp"
 #include "reductions.hpp"
 
 namespace checked_nccl::test {

@@ -4,7 +4,7 @@
 
 #include "core/report/trace.hpp"
 #include "runtime/monitor/reporter.hpp"
-#include "transport/host.hpp"
+#include "transport/link/host.hpp"
 
 namespace checked_nccl::test::report_folder {
 namespace {

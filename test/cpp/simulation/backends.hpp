@@ -2,8 +2,8 @@
 
 #include <deque>
 
-#include "runtime/channel/gpu_progress.hpp"
 #include "runtime/channel/operation.hpp"
+#include "runtime/gpu/gpu_progress.hpp"
 #include "simulation/world.hpp"
 
 namespace checked_nccl::test {

@@ -2,9 +2,9 @@
 
 #include "core/matching/board.hpp"
 #include "simulation/world.hpp"
-#include "transport/host.hpp"
-#include "transport/nccl_config.hpp"
-#include "transport/rendezvous.hpp"
+#include "transport/link/host.hpp"
+#include "transport/startup/nccl_config.hpp"
+#include "transport/startup/rendezvous.hpp"
 
 namespace checked_nccl {
 namespace {

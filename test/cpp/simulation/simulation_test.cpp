@@ -16,7 +16,7 @@
 #include "simulation/routine_author.hpp"
 #include "simulation/scenarios.hpp"
 #include "simulation/seeds.hpp"
-#include "transport/packets.hpp"
+#include "transport/link/packets.hpp"
 
 namespace checked_nccl::test {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "simulation/scheduler.hpp"
 #include "simulation/simulator.hpp"
-#include "transport/network.hpp"
+#include "transport/link/network.hpp"
 
 namespace checked_nccl::test {
 

@@ -6,8 +6,8 @@
 #include <numeric>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "c10d/process_group_checked.hpp"
-#include "c10d/store_adapter.hpp"
+#include "c10d/backend/process_group_checked.hpp"
+#include "c10d/backend/store_adapter.hpp"
 
 namespace checked_nccl::test {
 

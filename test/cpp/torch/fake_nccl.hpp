@@ -11,7 +11,7 @@
 #include <mutex>
 #include <thread>
 
-#include "c10d/gpu.hpp"
+#include "c10d/cuda/gpu.hpp"
 
 namespace checked_nccl::test {
 

@@ -11,13 +11,13 @@
 #include <numeric>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
-#include "c10d/process_group_checked.hpp"
-#include "c10d/store_adapter.hpp"
+#include "c10d/backend/process_group_checked.hpp"
+#include "c10d/backend/store_adapter.hpp"
 #include "core/base/text.hpp"
 #include "eventually.hpp"
 #include "fake_nccl.hpp"
 #include "os/workers.hpp"
-#include "transport/host.hpp"
+#include "transport/link/host.hpp"
 
 namespace checked_nccl::test {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
-#include "c10d/nccl_describer.hpp"
-#include "c10d/tensor_sketch.hpp"
+#include "c10d/checks/tensor_sketch.hpp"
+#include "c10d/describe/nccl_describer.hpp"
 #include "do_nothing.hpp"
 
 namespace checked_nccl::test {

@@ -5,8 +5,8 @@
 #include <fstream>
 
 #include "core/base/text.hpp"
-#include "transport/interface_choice.hpp"
-#include "transport/nccl_config.hpp"
+#include "transport/startup/interface_choice.hpp"
+#include "transport/startup/nccl_config.hpp"
 
 namespace checked_nccl::test {
 namespace {

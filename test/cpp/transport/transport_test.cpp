@@ -10,7 +10,7 @@
 #include <mutex>
 
 #include "core/protocol/wire.hpp"
-#include "transport/network.hpp"
+#include "transport/link/network.hpp"
 #include "transport/support.hpp"
 
 namespace checked_nccl::test {

@@ -104,7 +104,7 @@ def test_fsdps_module_is_known_by_the_first_argument_of_its_frame(run: Run) -> N
         import json
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
-        from checked_nccl._torch import fsdp
+        from checked_nccl._torch.training import fsdp
         asked, find = [], fsdp._of_fsdp2
         fsdp._of_fsdp2 = lambda *arguments: asked.append(1) or find(*arguments)
 

@@ -115,7 +115,7 @@ def test_what_is_asked_to_raise_only_reports(run):
 @pytest.mark.parametrize(
     ("failure", "cause"),
     [
-        ("checked_nccl._torch.steps._relate = None", "_begin_step raised TypeError"),
+        ("checked_nccl._torch.training.steps._relate = None", "_begin_step raised TypeError"),
         ("with checked_nccl.label('x' * 20000): dist.barrier()", "could not be described"),
     ],
 )
@@ -160,7 +160,7 @@ def test_a_module_for_another_torch_is_one_warning(run, tmp_path):
         assert_unchecked(run(SUM, loaded_with=loaded, BACKEND=backend), cause)
     on_one_rank = f"""
     if os.environ["RANK"] == "1":
-        checked_nccl._torch.native.__file__ = "{copy}/_torch/native.py"
+        checked_nccl._torch.base.native.__file__ = "{copy}/_torch/base/native.py"
     """
     assert_unchecked(run(on_one_rank + SUM, **OBSERVE, CHECKED_NCCL_STALL_S="1000"), cause)
 
@@ -179,7 +179,7 @@ def test_a_bad_setting_is_one_warning(run, setting, cause):
 def test_a_rank_without_the_checker_does_not_stop_the_job(run):
     without = """
     if os.environ["RANK"] == "1":
-        checked_nccl._torch.patches.reached.clear()
+        checked_nccl._torch.base.patches.reached.clear()
     """
     job = run(without + SUM, **OBSERVE, CHECKED_NCCL_TIMEOUT_S="2")
     assert [result[0] for result in results(job)] == ["SUM 2.0 CALLS 0"] * 2, str(job)

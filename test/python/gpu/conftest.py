@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-SOFTGPU = Path(sys.prefix, "softgpu/test/softgpu/environment")
+SOFTGPU = Path(sys.prefix, "softgpu/softgpu/environment")
 MODES = {
     "plain": {"BACKEND": "nccl", "QUICK_EXIT": "1"},
     "named": {"BACKEND": "checked_nccl"},

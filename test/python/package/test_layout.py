@@ -1,7 +1,9 @@
 """Imports and includes run one way."""
 
 import ast
+import graphlib
 import re
+from collections import Counter
 
 import pytest
 from jobs import ROOT
@@ -50,12 +52,35 @@ def test_a_part_imports_only_those_below_it():
     assert {(a, b) for a, b in edges if a != b and LAYER[a] <= LAYER[b]} == set()
 
 
-CORE = ["base", "call", "report", "values", "replicas", "protocol", "prediction"]
-CORE += ["matching", "diagnosis"]
-CORE += ["failure"]
-RUNTIME = ["process", "monitor", "channel", "job"]
-FOLDERS = [f"core/{name}" for name in CORE] + ["core", "os", "transport"]
-FOLDERS += [f"runtime/{name}" for name in RUNTIME] + ["c10d", "cpp_api", "python"]
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions count too."""
+    modules = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    graph = {
+        module: {own for name in imported(path) for own in (name, name.rpartition(".")[0])}
+        & modules.keys()
+        for module, path in modules.items()
+    }
+    assert "checked_nccl._torch.base.native" in graph["checked_nccl._torch.base.blocks"]
+    graphlib.TopologicalSorter(graph).prepare()
+    order = ["base", "groups", "training"]
+    parts = {
+        (a.split(".")[2], b.split(".")[2])
+        for a in graph
+        for b in graph[a]
+        if "._torch." in b and "._torch." in a
+    }
+    assert {(a, b) for a, b in parts if order.index(a) < order.index(b)} == set()
+
+
+CORE = ["base", "call", "report", "protocol", "checks", "matching", "diagnosis", "failure"]
+RUNTIME = ["process", "monitor", "gpu", "enforce", "channel", "job"]
+C10D = ["describe", "cuda", "checks", "launch", "backend"]
+FOLDERS = [f"core/{name}" for name in CORE] + ["core", "os", "transport/link", "transport/startup"]
+FOLDERS += [f"runtime/{name}" for name in RUNTIME] + [f"c10d/{name}" for name in C10D]
+FOLDERS += ["cpp_api", "python"]
 """A folder of src may include only earlier ones."""
 
 
@@ -65,13 +90,20 @@ def sources():
 
 def test_a_folder_includes_only_those_below_it():
     edges = {
-        (str(path.parent.relative_to(ROOT / "src")), folder)
+        ("/".join(path.parent.relative_to(ROOT / "src").parts[:2]), "/".join(folder.split("/")[:2]))
         for path in sources()
         for folder in re.findall(r'#include "(.*)/', path.read_text())
     }
     assert ("runtime/channel", "runtime/monitor") in edges
     assert {(a, b) for a, b in edges if FOLDERS.index(a) < FOLDERS.index(b)} == set()
     assert ("core/diagnosis", "core/matching") not in edges, "a diagnosis must not see a live lane"
+
+
+def test_no_folder_has_over_25_files():
+    files = [path for part in ("src", "python") for path in (ROOT / part).rglob("*.*")]
+    counts = Counter(path.parent for path in files if path.suffix != ".pyc")
+    assert counts[ROOT / "src/core/matching"] > 0
+    assert [folder for folder, count in counts.items() if count > 25] == []
 
 
 def test_no_class_has_a_friend():

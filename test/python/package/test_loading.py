@@ -52,7 +52,7 @@ def test_it_can_be_imported_before_torch(first):
     [
         ("built_for.txt", "was built for torch 2.1.0, but torch"),
         ("_C.*.so", "cannot be loaded"),
-        ("_torch/registry.py", "Error"),
+        ("_torch/groups/registry.py", "Error"),
     ],
 )
 def test_a_broken_installation_never_breaks_import_torch(tmp_path, damage, message):
@@ -87,8 +87,8 @@ def test_every_method_of_this_torchs_backend_is_forwarded_or_declined():
     methods.discard("clone")  # Of Backend::Options.
     assert {"allreduce", "barrier", "shutdown"} <= methods
 
-    forwarding = (ROOT / "src/c10d/forwarding_backend.hpp").read_text()
-    ours = forwarding + (ROOT / "src/c10d/process_group_checked.hpp").read_text()
+    forwarding = (ROOT / "src/c10d/backend/forwarding_backend.hpp").read_text()
+    ours = forwarding + (ROOT / "src/c10d/backend/process_group_checked.hpp").read_text()
     overridden = re.findall(r"(\w+)\([^;{}]*?\)\s*(?:const\s*)?override", without_comments(ours))
     listed = re.search(r"Declined on purpose:(.*?)\nclass ", forwarding, re.DOTALL)[1]
     assert methods - set(overridden) - set(re.findall(r"`(\w+)`", listed)) == set()

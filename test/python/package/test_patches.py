@@ -104,7 +104,7 @@ def test_a_scalers_subclass_keeps_its_class_keywords_and_its_other_bases():
 
 @pytest.mark.checked_ranks(1, backend=None)
 def test_every_patch_that_this_torch_needs_applies():
-    from checked_nccl._torch import patches
+    from checked_nccl._torch.base import patches
 
     rows = [patch for listed in patches.PATCHES.values() for patch in listed]
     assert [why for patch in rows if (why := patches.attempt(patch))] == []

@@ -8,7 +8,7 @@ import pytest
 from jobs import ROOT
 
 from checked_nccl._reports import wording
-from checked_nccl._torch import native
+from checked_nccl._torch.base import native
 from checked_nccl.testing.expectation import KINDS
 
 pytestmark = pytest.mark.full_only

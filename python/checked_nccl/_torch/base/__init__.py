@@ -1,0 +1,1 @@
+"""Loading the compiled module, the table of patches, and the blocks."""

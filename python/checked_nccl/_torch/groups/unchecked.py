@@ -1,0 +1,57 @@
+"""Groups for a job that is only observed, and in which the checker cannot be used."""
+
+import contextlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from checked_nccl import _findings, _observing
+from checked_nccl._torch.base import native, patches
+from checked_nccl._torch.base.frames import Given
+from checked_nccl._torch.groups import inner as _inner
+
+_KEY = "checked_nccl/unchecked"
+"""Ranks whose checker works look for it, and so do not wait for this one."""
+
+
+def _obstacle(occasions: list[patches.Occasion]) -> str:
+    if dist.get_debug_level() == dist.DebugLevel.DETAIL:
+        return "the checker would take the place of TORCH_DISTRIBUTED_DEBUG=DETAIL."
+    try:
+        native.load()
+        for occasion in occasions:
+            patches.apply(occasion)
+    except Exception as error:
+        return str(error)
+    return ""
+
+
+def must_be(given: Given, store: dist.Store, *occasions: patches.Occasion) -> bool:
+    """Whether this group has to go unchecked. One rank of a world says why."""
+    if not _observing.is_on() or not (why := _obstacle([*occasions, "checked group"])):
+        return False
+    rank = first = str(given["group_rank"])
+    with contextlib.suppress(Exception):  # A store written in Python may lack this.
+        first = store.compare_set(_KEY, "", rank).decode()
+    if first == rank and not given["global_ranks_in_group"]:
+        _findings.warn(f"this job is not checked: {why}")
+    return True
+
+
+class NewGroup:
+    """Stands in for that of `groups`."""
+
+    job = None
+
+    def making(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def make(self, backend: str, common: Any, options: Any, split_from: Any) -> Any:
+        return _inner.make(backend, common, options, split_from)
+
+    def wrap(self, _device: str, inner: Any) -> Any:
+        return inner
+
+    def attach(self, group: dist.ProcessGroup, device: torch.device, kind: Any, inner: Any) -> None:
+        group._register_backend(device, kind, inner)

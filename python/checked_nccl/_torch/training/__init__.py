@@ -1,0 +1,1 @@
+"""What DDP, FSDP, optimizers and libraries of metrics are doing."""

@@ -1,0 +1,381 @@
+#include "c10d/backend/checker.hpp"
+
+#include "c10d/describe/nccl_describer.hpp"
+#include "c10d/describe/tensor_spec.hpp"
+#include "c10d/launch/checked_work.hpp"
+#include "c10d/launch/observed_work.hpp"
+#include "core/base/hash.hpp"
+
+namespace checked_nccl {
+namespace {
+
+using c10d::OpType;
+
+OpType opTypeOf(Op op) {
+  switch (op) {
+    case Op::AllReduce:
+      return OpType::ALLREDUCE;
+    case Op::AllReduceCoalesced:
+      return OpType::ALLREDUCE_COALESCED;
+    case Op::Broadcast:
+      return OpType::BROADCAST;
+    case Op::Reduce:
+      return OpType::REDUCE;
+    case Op::AllGather:
+    case Op::AllGatherIntoTensor:
+      return OpType::ALLGATHER;
+    case Op::AllGatherCoalesced:
+    case Op::AllGatherIntoTensorCoalesced:
+      return OpType::ALLGATHER_COALESCED;
+    case Op::Gather:
+    case Op::GatherIntoTensor:
+      return OpType::GATHER;
+    case Op::Scatter:
+      return OpType::SCATTER;
+    case Op::ReduceScatter:
+    case Op::ReduceScatterTensor:
+    case Op::ReduceScatterTensorCoalesced:
+      return OpType::REDUCE_SCATTER;
+    case Op::AllToAll:
+    case Op::AllToAllSingle:
+      return OpType::ALLTOALL;
+    case Op::Barrier:
+      return OpType::BARRIER;
+    case Op::Send:
+      return OpType::SEND;
+    case Op::Recv:
+      return OpType::RECV;
+    case Op::MonitoredBarrier:
+    case Op::NewGroup:
+    case Op::SplitGroup:
+    case Op::SplittingNewGroup:
+    case Op::Unreduced:
+    case Op::CheckReplicas:
+      break;  // These have no Work.
+  }
+  return OpType::UNKNOWN;
+}
+
+void requireWithinLimits(const Operands& operands) {
+  std::size_t longest = std::max(operands.inputs.size(), operands.outputs.size());
+  for (const auto lists : {operands.inputLists, operands.outputLists}) {
+    longest = std::max(longest, lists.empty() ? 0 : lists.front().size());
+  }
+  TORCH_CHECK_VALUE(longest <= kMostTensors, "checked_nccl: this ", info(operands.op).name,
+                    " lists ", longest, " tensors, and the limit is ", kMostTensors,
+                    ". Split it into several calls.");
+}
+
+void addCaller(Call& call, const Caller& caller, const Settings& settings) {
+  call.site = caller.site;
+  call.purpose = caller.purpose ? *caller.purpose : Purpose{};
+  call.thread = caller.thread;
+  if (caller.context) {
+    call.marks = caller.context->marks;
+    TORCH_CHECK_VALUE(call.marks.label.size() <= kLongestLabel,
+                      "checked_nccl: this call's label is ", call.marks.label.size(),
+                      " bytes long, nested labels included, and the limit is ", kLongestLabel);
+  }
+  if (settings.suppressions) {
+    settings.suppressions->mark(call);
+  }
+}
+
+}  // namespace
+
+class Checker::CpuAttempt final : public Attempt {
+ public:
+  CpuAttempt(Checker& checker, const BackendPtr& backend, const Operands& operands,
+             const Call& call, FunctionRef<WorkPtr()> now, FunctionRef<Start(HeldTensors&)> later,
+             std::unique_ptr<ValueProbe> probe)
+      : checker_(checker),
+        backend_(backend),
+        operands_(operands),
+        call_(call),
+        now_(now),
+        later_(later),
+        probe_(std::move(probe)) {}
+
+  [[gnu::hot]] bool launch() noexcept override {
+    launched_ = true;
+    try {
+      work_ = now_();
+      return !probe_ && (!work_ || succeeded());
+    } catch (const std::exception&) {
+      error_ = work_ ? nullptr : std::current_exception();
+      return false;
+    }
+  }
+
+  [[gnu::noinline]] OperationPtr keep() override {
+    InnerOperation::Launcher launcher;
+    const bool copies = copiesInputs(operands_, checker_.traits_.dialect);
+    HeldTensors held(copies);
+    if (probe_) {
+      probe_->pin();
+    }
+    if (launched_) {
+      launcher = [work = work_, error = error_](Rank) {
+        if (error) {
+          std::rethrow_exception(error);
+        }
+        return work;
+      };
+    } else {
+      launcher = [to = backend_, start = later_(held)](Rank sender) { return start(*to, sender); };
+      if (probe_) {
+        probe_->beforeReturn(copies);
+      }
+    }
+    const bool sends = operands_.op == Op::Send;
+    constexpr std::uint64_t kSmallMessage = 1 << 20;
+    const bool waitCanMove = operands_.transfer() && call_.bytes <= kSmallMessage && !probe_ &&
+                             checker_.traits_.dialect == Dialect::Gloo;
+    operation_ = std::make_shared<InnerOperation>(
+        std::move(launcher), checker_.completionFor(call_),
+        (sends ? operands_.inputs : operands_.outputs).vec(), std::move(held),
+        call_.marks.unchecked, std::move(probe_), waitCanMove);
+    return operation_;
+  }
+
+  /// The inner Work if that was over at once, since nobody can need waking from it.
+  WorkPtr work() {
+    if (!operation_ && (work_ || !operands_.async)) [[likely]] {
+      return std::move(work_);
+    }
+    return ownWork();
+  }
+
+ private:
+  [[gnu::noinline]] WorkPtr ownWork() {
+    if (!operation_) {
+      const auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+      future->markCompleted(operands_.outputs.vec());
+      return c10d::Work::create_from_future(future);
+    }
+    const bool fromAny = operands_.op == Op::Recv && !operands_.peer;
+    const OpType type = fromAny ? OpType::RECVANYSOURCE : opTypeOf(operands_.op);
+    const bool mustBeKept = operands_.op == Op::Send && checker_.traits_.dialect == Dialect::Gloo;
+    return c10::make_intrusive<CheckedWork>(backend_->getRank(), type, checker_.channel_,
+                                            std::move(operation_), mustBeKept);
+  }
+
+  /// Gloo's Works that have no future are never complete until they are waited for.
+  bool succeeded() const {
+    if (work_->isCompleted()) [[likely]] {
+      return !work_->exception();
+    }
+    const auto future = checker_.completionFor(call_)->futureOf(*work_);
+    return future && future->completed() && !future->hasError();
+  }
+
+  Checker& checker_;
+  const BackendPtr& backend_;
+  const Operands& operands_;
+  const Call& call_;
+  FunctionRef<WorkPtr()> now_;
+  FunctionRef<Start(HeldTensors&)> later_;
+  std::unique_ptr<ValueProbe> probe_;
+  bool launched_ = false;
+  WorkPtr work_;
+  std::exception_ptr error_;
+  std::shared_ptr<InnerOperation> operation_;
+};
+
+Checker::Checker(const BackendPtr& backend, std::shared_ptr<Channel> channel, BackendTraits traits)
+    : channel_(std::move(channel)),
+      traits_(std::move(traits)),
+      index_(static_cast<std::size_t>(backend->getRank())),
+      describer_(traits_.dialect, channel_->members(), index_),
+      gpuPath_(backend, channel_, traits_) {}
+
+inline Caller Checker::callerOf(const Operands& operands, bool onGpu) const {
+  const at::Tensor* sample = operands.sample();
+  return interpreter().caller(channel_->group(), operands.op,
+                              sample != nullptr && sample->dtype().Match<int>(), !onGpu);
+}
+
+[[gnu::hot]] WorkPtr Checker::run(const BackendPtr& backend, const Operands& operands,
+                                  FunctionRef<WorkPtr()> now,
+                                  FunctionRef<Start(HeldTensors&)> later) {
+  if (simulator_ != 0 && simulator_ == threadId()) [[unlikely]] {
+    return now();
+  }
+  const at::Tensor* sample = operands.sample();
+  const c10::DeviceType device = sample != nullptr ? sample->device().type() : traits_.device;
+  const bool onGpu = device != c10::kCPU || isNccl(traits_.dialect);
+  if (observes_) [[unlikely]] {
+    return observe(operands, device, onGpu, now);
+  }
+  const Caller caller = callerOf(operands, onGpu);
+  StepCall call(
+      calls_.find(operands, caller, [&] { return describe(operands, caller, device, onGpu); }),
+      caller.step);
+  WorkPtr work;
+  ++callsOfThread;
+  interpreter().unlocked([&]() __attribute__((hot, flatten)) {
+    if (call->purpose.gradients != 0) {
+      gradients_.note(*call, operands.inputs);
+    }
+    if (onGpu) {
+      work = gpuPath_.run(operands, call, now, [&] { return probeValues(operands, caller, call); });
+      return;
+    }
+    std::unique_ptr<ValueProbe> probe = probeValues(operands, caller, call);
+    if (probe) [[unlikely]] {
+      call = probe->call();
+    }
+    CpuAttempt attempt(*this, backend, operands, *call, now, later, std::move(probe));
+    const LaunchPolicy policy = settings_.launch.value_or(LaunchPolicy::Defer);
+    if (operands.transfer()) [[unlikely]] {
+      channel_->cpu().submit(call, attempt.keep(), policy);
+    } else {
+      channel_->cpu().submit(call, attempt, policy, !operands.async, ownTimeout(operands.timeout));
+    }
+    work = attempt.work();
+  });
+  return work;
+}
+
+WorkPtr Checker::observe(const Operands& operands, c10::DeviceType device, bool onGpu,
+                         FunctionRef<WorkPtr()> now) {
+  StepCall call;
+  std::unique_ptr<ValueProbe> probe;
+  WorkPtr work;
+  try {
+    const Caller caller = callerOf(operands, onGpu);
+    call = {
+        calls_.find(operands, caller, [&] { return describe(operands, caller, device, onGpu); }),
+        caller.step};
+    interpreter().unlocked([&] {
+      if (call->purpose.gradients != 0) {
+        gradients_.note(*call, operands.inputs);
+      }
+      if (!onGpu && !operands.transfer() && !operands.async) {
+        probe = probeValues(operands, caller, call);
+      }
+    });
+  } catch (const std::exception& error) {
+    if (interpreter().isInterrupt(error)) {
+      throw;
+    }
+    const std::string why = cat("a call could not be described: ", firstLine(error.what()));
+    interpreter().unlocked([&] {
+      work = now();  // If it refuses the call too, that takes no number, and nothing is amiss.
+      channel_->observation()->giveUp(why);
+    });
+    return work;
+  }
+  interpreter().unlocked([&] {
+    work = onGpu ? gpuPath_.run(operands, call, now, [] { return std::unique_ptr<ValueProbe>(); })
+                 : observeOnCpu(channel_, probe ? probe->call() : call, now,
+                                ownTimeout(operands.timeout), probe.get());
+  });
+  return work;
+}
+
+Call Checker::describe(const Operands& operands, const Caller& caller, c10::DeviceType device,
+                       bool onGpu) const {
+  requireWithinLimits(operands);
+  try {
+    Call call = isNccl(traits_.dialect)
+                    ? describeForNccl(operands, traits_.dialect, channel_->members(), index_)
+                    : describer_.describe(operands);
+    if (operands.reduction != nullptr) {
+      describeReduction(call, *operands.reduction);
+    }
+    call.form.sharedSlots = operands.sharedSlots();
+    call.bytes = bytesPassed(operands);
+    call.creation.gpuChoice = operands.gpuChoice;
+    call.device = c10::DeviceTypeName(device, true);
+    call.onGpu = onGpu;
+    call.mayRunAhead =
+        onGpu || (settings_.launch.value_or(LaunchPolicy::Defer) != LaunchPolicy::Defer &&
+                  !operands.transfer());
+    addCaller(call, caller, settings_);
+    return call;
+  } catch (const Malformed& error) {
+    TORCH_CHECK(false, error.what());
+  }
+}
+
+std::unique_ptr<ValueProbe> Checker::probeValues(const Operands& operands, const Caller& caller,
+                                                 const StepCall& call) {
+  const std::uint64_t number = operands.transfer() ? 0 : collectives_++;
+  const ValueChecks& checks =
+      caller.context && caller.context->values ? *caller.context->values : settings_.values;
+  if (!checks.any() || (call->onGpu && operands.transfer())) [[likely]] {
+    return nullptr;
+  }
+  return startProbe(operands, checks, *call.whole(), number);
+}
+
+std::unique_ptr<ValueProbe> Checker::startProbe(const Operands& operands, ValueChecks checks,
+                                                const Call& call, std::uint64_t number) {
+  if (operands.transfer()) {
+    const std::scoped_lock lock(mutex_);
+    number = messages_[{call.op, call.peer}]++;
+  }
+  // By a hash, since a stride could fall into step with the program's loop.
+  if ((hashOf(number) >> 1U) % checks.every != 0) {
+    return nullptr;
+  }
+  // With none left there is a probe all the same, or the ranks would seem to differ in that.
+  if (Suppressions* rules = settings_.suppressions.get()) {
+    checks = rules->exempts("bad_value", call.site) ? ValueChecks{} : checks;
+    checks.finite = checks.finite && !rules->exempts("finite", call.site);
+  }
+  return ValueProbe::start(operands, traits_.dialect, channel_->members(), index_, checks, call);
+}
+
+void Checker::attribute(Call& call) const {
+  const Caller caller = interpreter().caller(channel_->group(), call.op, false, true);
+  addCaller(call, caller, settings_);
+  call.purpose.addStep(caller.step);
+}
+
+void Checker::compareReplicas(const std::vector<Replica>& replicas) {
+  Call call{.op = Op::CheckReplicas};
+  attribute(call);
+  checked_nccl::compareReplicas(*channel_, *traits_.gpu, std::move(call), replicas);
+}
+
+void Checker::runBlocking(Op op, std::chrono::milliseconds timeout, FunctionRef<void()> now) {
+  Call call{.op = op};
+  attribute(call);
+  interpreter().unlocked([&] {
+    channel_->runBlocking(std::make_shared<const Call>(std::move(call)), now, ownTimeout(timeout));
+  });
+}
+
+void Checker::agreeOnSplit(Op op, const std::vector<int>& child,
+                           std::chrono::milliseconds timeout) {
+  const Ranks& members = channel_->members();
+  Call call{.op = op, .device = c10::DeviceTypeName(traits_.device, true)};
+  for (const int place : child) {
+    TORCH_CHECK_VALUE(place >= 0 && std::cmp_less(place, members.size()),
+                      "checked_nccl: ", info(op).name, " lists rank ", place, " of a group of ",
+                      members.size());
+    if (std::cmp_equal(place, index_)) {
+      call.creation.childPlace = static_cast<int>(call.creation.child.size());
+    }
+    call.creation.child.push_back(members[static_cast<std::size_t>(place)]);
+  }
+  attribute(call);
+  interpreter().unlocked([&] {
+    gpuPath_.agreeOnSplit(std::make_shared<const Call>(std::move(call)), clampedTime(timeout));
+  });
+}
+
+/// A wait for one peer's message must not queue behind a wait for another's.
+const std::shared_ptr<Completion>& Checker::completionFor(const Call& call) {
+  const std::scoped_lock lock(mutex_);
+  const Rank peer = isTransfer(call.op) ? call.peer : kAnyRank;
+  std::shared_ptr<Completion>& slot = completions_[{call.op, peer}];
+  if (!slot) {
+    slot = std::make_shared<Completion>();
+  }
+  return slot;
+}
+
+}  // namespace checked_nccl

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "c10d/checks/gradient_watch.hpp"
+#include "c10d/checks/replica_watch.hpp"
+#include "c10d/describe/call_cache.hpp"
+#include "c10d/describe/describer.hpp"
+#include "c10d/describe/held_tensors.hpp"
+#include "c10d/launch/gpu_path.hpp"
+#include "runtime/job/job.hpp"
+
+namespace checked_nccl {
+
+struct Completion;
+
+/// The path of every call of one inner backend, from its arguments to its Work. Thread-safe.
+class Checker {
+ public:
+  /// Makes a call on the inner backend. For a recv, it is told whose message it was matched with.
+  using Start = std::function<WorkPtr(c10d::Backend&, Rank)>;
+
+  Checker(const BackendPtr& backend, std::shared_ptr<Channel> channel, BackendTraits traits);
+
+  const std::shared_ptr<Channel>& channel() const { return channel_; }
+  const BackendTraits& traits() const { return traits_; }
+  GpuPath& gpuPath() { return gpuPath_; }
+
+  /// `now` makes the call with the caller's arguments. `later` copies them, for a deferred launch.
+  WorkPtr run(const BackendPtr& backend, const Operands& operands, FunctionRef<WorkPtr()> now,
+              FunctionRef<Start(HeldTensors&)> later);
+
+  /// For a call that blocks, and has no Work.
+  void runBlocking(Op op, std::chrono::milliseconds timeout, FunctionRef<void()> now);
+
+  /// Checks a split of NCCL's communicator. `child` is in places of this group.
+  void agreeOnSplit(Op op, const std::vector<int>& child, std::chrono::milliseconds timeout);
+
+  void compareReplicas(const std::vector<Replica>& replicas);
+
+  /// While it is on, this thread's calls only serve to estimate their time, and move nothing.
+  void setSimulating(bool on) { simulator_ = on ? threadId() : 0; }
+
+ private:
+  class CpuAttempt;
+
+  [[gnu::noinline]] WorkPtr observe(const Operands& operands, c10::DeviceType device, bool onGpu,
+                                    FunctionRef<WorkPtr()> now);
+  /// Adds who is making a call that moves no tensors.
+  void attribute(Call& call) const;
+  Caller callerOf(const Operands& operands, bool onGpu) const;
+  [[gnu::noinline]] Call describe(const Operands& operands, const Caller& caller,
+                                  c10::DeviceType device, bool onGpu) const;
+  std::unique_ptr<ValueProbe> probeValues(const Operands& operands, const Caller& caller,
+                                          const StepCall& call);
+  [[gnu::noinline]] std::unique_ptr<ValueProbe> startProbe(const Operands& operands,
+                                                           ValueChecks checks, const Call& call,
+                                                           std::uint64_t number);
+  const std::shared_ptr<Completion>& completionFor(const Call& call);
+
+  const std::shared_ptr<Channel> channel_;
+  const Settings& settings_ = channel_->job()->settings();
+  const BackendTraits traits_;
+  const std::size_t index_;
+  const bool observes_ = settings_.observes;
+  const Describer describer_;
+  CallCache calls_;
+  std::atomic<std::uint64_t> collectives_ = 0;
+  std::atomic<std::int64_t> simulator_ = 0;
+  GpuPath gpuPath_;
+  GradientWatch gradients_{*channel_, *traits_.gpu};
+  std::mutex mutex_;  ///< Guards the rest.
+  std::map<std::pair<Op, Rank>, std::shared_ptr<Completion>> completions_;
+  std::map<std::pair<Op, Rank>, std::uint64_t> messages_;
+};
+
+}  // namespace checked_nccl

@@ -1,0 +1,400 @@
+#include "c10d/backend/process_group_checked.hpp"
+
+#include <ATen/record_function.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <thread>
+
+#include "core/base/ranks.hpp"
+#include "os/exit_handler.hpp"
+#include "os/workers.hpp"
+
+namespace checked_nccl {
+namespace {
+
+/// Adds what an op's options say to its operands.
+template <typename Argument>
+void absorb(Operands& operands, const Argument& options) {
+  if constexpr (requires { options.timeout; }) {
+    operands.timeout = options.timeout;
+  }
+  if constexpr (requires { options.asyncOp; }) {
+    operands.async = options.asyncOp;
+  }
+  if constexpr (requires { options.reduceOp; }) {
+    operands.reduction = &options.reduceOp;
+  }
+  if constexpr (requires { options.rootRank; }) {
+    operands.peer = options.rootRank;
+  }
+  if constexpr (requires { options.rootTensor; }) {
+    operands.rootTensor = options.rootTensor;
+  }
+}
+
+}  // namespace
+
+ProcessGroupChecked::ProcessGroupChecked(BackendPtr backend, std::shared_ptr<Channel> channel,
+                                         BackendTraits traits)
+    : ForwardingBackend(std::move(backend)) {
+  checker_.emplace(inner_, std::move(channel), std::move(traits));
+}
+
+ProcessGroupChecked::~ProcessGroupChecked() {
+  if (router_) {
+    router_->dissolve();
+  }
+  const bool unwinding = std::uncaught_exceptions() != 0;
+  // Gloo's destructor joins threads that may be waiting for the GIL.
+  interpreter().unlocked([&] {
+    bool failed = false;
+    try {
+      failed =
+          leave(unwinding ? std::optional(Raised{"a C++ exception"}) : std::nullopt, {}).failed;
+    } catch (const std::exception&) {  // Interrupted, with work still in flight.
+      std::ignore = inner_.release();
+    }
+    const bool mayBlock = failed && checker_->traits().dialect == Dialect::OldNccl;
+    std::shared_ptr<void> owner = checker_->traits().owner;
+    checker_.reset();
+    if (mayBlock) {
+      // Its destructor joins a monitor that sleeps for minutes once any rank's watchdog has fired.
+      Workers::instance().run([inner = std::move(inner_), owner = std::move(owner),
+                               busy = process_exit::skipTeardown()]() mutable {
+        owner.reset();
+        inner.reset();
+      });
+    }
+    owner.reset();
+    inner_.reset();
+  });
+}
+
+template <typename Method, typename... Arguments>
+WorkPtr ProcessGroupChecked::run(Operands operands, Method method, Arguments&... arguments) {
+  passSettingsInward();
+  (absorb(operands, arguments), ...);
+  return checker_->run(
+      inner_, operands, [&] { return (*inner_.*method)(arguments...); },
+      [&](HeldTensors& held) -> Checker::Start {
+        std::tuple own{held.take(arguments)...};  // Braces keep the order.
+        return [method, own = std::move(own)](Backend& to, Rank) mutable {
+          return std::apply([&](auto&... each) { return (to.*method)(each...); }, own);
+        };
+      });
+}
+
+[[gnu::hot]] WorkPtr ProcessGroupChecked::allreduce(Tensors& tensors,
+                                                    const c10d::AllreduceOptions& options) {
+  return run({Op::AllReduce, tensors, tensors}, &Backend::allreduce, tensors, options);
+}
+
+WorkPtr ProcessGroupChecked::allreduce_sparse(Tensors& tensors,
+                                              const c10d::AllreduceOptions& options) {
+  return run({Op::AllReduce, tensors, tensors}, &Backend::allreduce_sparse, tensors, options);
+}
+
+WorkPtr ProcessGroupChecked::allreduce_coalesced(Tensors& tensors,
+                                                 const c10d::AllreduceCoalescedOptions& options) {
+  return run({Op::AllReduceCoalesced, tensors, tensors}, &Backend::allreduce_coalesced, tensors,
+             options);
+}
+
+WorkPtr ProcessGroupChecked::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
+  return run({Op::Broadcast, tensors, tensors}, &Backend::broadcast, tensors, options);
+}
+
+WorkPtr ProcessGroupChecked::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
+  return run({Op::Reduce, tensors, tensors}, &Backend::reduce, tensors, options);
+}
+
+WorkPtr ProcessGroupChecked::allgather(TensorLists& outputs, Tensors& inputs,
+                                       const c10d::AllgatherOptions& options) {
+  return run({.op = Op::AllGather, .inputs = inputs, .outputLists = outputs}, &Backend::allgather,
+             outputs, inputs, options);
+}
+
+WorkPtr ProcessGroupChecked::_allgather_base(at::Tensor& output, at::Tensor& input,
+                                             const c10d::AllgatherOptions& options) {
+  return run({Op::AllGatherIntoTensor, input, output}, &Backend::_allgather_base, output, input,
+             options);
+}
+
+WorkPtr ProcessGroupChecked::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                                                 const c10d::AllgatherOptions& options) {
+  return run({.op = Op::AllGatherCoalesced, .inputs = inputs, .outputLists = outputs},
+             &Backend::allgather_coalesced, outputs, inputs, options);
+}
+
+WorkPtr ProcessGroupChecked::allgather_into_tensor_coalesced(
+    Tensors& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) {
+  return run({Op::AllGatherIntoTensorCoalesced, inputs, outputs},
+             &Backend::allgather_into_tensor_coalesced, outputs, inputs, options);
+}
+
+WorkPtr ProcessGroupChecked::gather(TensorLists& outputs, Tensors& inputs,
+                                    const c10d::GatherOptions& options) {
+  return run({.op = Op::Gather, .inputs = inputs, .outputLists = outputs}, &Backend::gather,
+             outputs, inputs, options);
+}
+
+WorkPtr ProcessGroupChecked::checkedGatherSingle(GatherSingle method, at::Tensor& output,
+                                                 at::Tensor& input,
+                                                 const c10d::GatherOptions& options) {
+  return run({Op::GatherIntoTensor, input, output}, method, output, input, options);
+}
+
+WorkPtr ProcessGroupChecked::scatter(Tensors& outputs, TensorLists& inputs,
+                                     const c10d::ScatterOptions& options) {
+  return run({.op = Op::Scatter, .outputs = outputs, .inputLists = inputs}, &Backend::scatter,
+             outputs, inputs, options);
+}
+
+WorkPtr ProcessGroupChecked::reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                                            const c10d::ReduceScatterOptions& options) {
+  return run({.op = Op::ReduceScatter, .outputs = outputs, .inputLists = inputs},
+             &Backend::reduce_scatter, outputs, inputs, options);
+}
+
+WorkPtr ProcessGroupChecked::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                                  const c10d::ReduceScatterOptions& options) {
+  return run({Op::ReduceScatterTensor, input, output}, &Backend::_reduce_scatter_base, output,
+             input, options);
+}
+
+WorkPtr ProcessGroupChecked::reduce_scatter_tensor_coalesced(
+    Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) {
+  return run({Op::ReduceScatterTensorCoalesced, inputs, outputs},
+             &Backend::reduce_scatter_tensor_coalesced, outputs, inputs, options);
+}
+
+WorkPtr ProcessGroupChecked::alltoall(Tensors& outputs, Tensors& inputs,
+                                      const c10d::AllToAllOptions& options) {
+  return run({Op::AllToAll, inputs, outputs}, &Backend::alltoall, outputs, inputs, options);
+}
+
+WorkPtr ProcessGroupChecked::alltoall_base(at::Tensor& output, at::Tensor& input,
+                                           std::vector<int64_t>& outputSplits,
+                                           std::vector<int64_t>& inputSplits,
+                                           const c10d::AllToAllOptions& options) {
+  return run({.op = Op::AllToAllSingle,
+              .inputs = input,
+              .outputs = output,
+              .inputSplits = inputSplits,
+              .outputSplits = outputSplits},
+             &Backend::alltoall_base, output, input, outputSplits, inputSplits, options);
+}
+
+void ProcessGroupChecked::shareBarriers(ProcessGroupChecked& cpu, ProcessGroupChecked& gpu) {
+  if (cpu.channel()->observation() == nullptr) {  // A router waits for the ranks' votes.
+    cpu.router_ = gpu.router_ = std::make_shared<BarrierRouter>(cpu, gpu);
+  }
+}
+
+WorkPtr ProcessGroupChecked::barrier(const c10d::BarrierOptions& options) {
+  return sharesBarriers() ? router_->barrier(options) : ownBarrier(options, GpuChoice::Unasked);
+}
+
+WorkPtr ProcessGroupChecked::ownBarrier(const c10d::BarrierOptions& options, GpuChoice gpuChoice) {
+  Operands operands{.op = Op::Barrier, .gpuChoice = gpuChoice};
+  Gpu& gpu = *checker_->traits().gpu;
+  const auto device = checker_->traits().barrierWaitsForGpu ? gpu.current() : std::nullopt;
+  if (!device || gpu.capturing(*device)) {
+    return run(operands, &Backend::barrier, options);
+  }
+  // By the launch every rank has come, and so has made the GPU calls that this one's may need.
+  const auto start = [options, progress = gpu.mark(*device).progress](Backend& to, Rank) {
+    while (progress->poll() == GpuProgress::State::Pending) {
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
+    }
+    return to.barrier(options);
+  };
+  absorb(operands, options);
+  return checker_->run(
+      inner_, operands, [&] { return start(*inner_, kAnyRank); },
+      [&](HeldTensors&) -> Checker::Start { return start; });
+}
+
+void ProcessGroupChecked::monitoredBarrier(const c10d::BarrierOptions& options, bool waitAllRanks) {
+  // As on Gloo, only the first rank's clock counts.
+  checker_->runBlocking(Op::MonitoredBarrier,
+                        getRank() == 0 ? options.timeout : c10d::kUnsetTimeout,
+                        [&] { inner_->monitoredBarrier(options, waitAllRanks); });
+}
+
+int ProcessGroupChecked::tagFor(int given) {
+  return isNccl(checker_->traits().dialect) ? checker_->gpuPath().transferTag() : given;
+}
+
+WorkPtr ProcessGroupChecked::send(Tensors& tensors, int destination, int tag) {
+  return run({.op = Op::Send, .inputs = tensors, .peer = destination, .tag = tagFor(tag)},
+             &Backend::send, tensors, destination, tag);
+}
+
+WorkPtr ProcessGroupChecked::recv(Tensors& tensors, int source, int tag) {
+  return run({.op = Op::Recv, .outputs = tensors, .peer = source, .tag = tagFor(tag)},
+             &Backend::recv, tensors, source, tag);
+}
+
+WorkPtr ProcessGroupChecked::recvAnysource(Tensors& tensors, int tag) {
+  const auto later = [&](HeldTensors& held) -> Checker::Start {
+    return [own = held.take(tensors), tag, channel = channel()](Backend& to, Rank sender) mutable {
+      // It must take the very message that was checked, but profiles as what the user asked for.
+      at::RecordFunction event(at::RecordScope::USER_SCOPE);
+      if (event.isActive()) {
+        const std::vector<c10::IValue> inputs(own.begin(), own.end());
+        event._setAsync();
+        event.before(to.getBackendName() + ":recvAnySource",
+                     c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
+      }
+      const Ranks& members = channel->members();
+      const auto index = std::ranges::find(members, sender) - members.begin();
+      return to.recv(own, static_cast<int>(index), tag);
+    };
+  };
+  passSettingsInward();
+  return checker_->run(
+      inner_, {.op = Op::Recv, .outputs = tensors, .tag = tag},
+      [&] { return inner_->recvAnysource(tensors, tag); }, later);
+}
+
+void ProcessGroupChecked::startCoalescing() {
+  inner_->startCoalescing();
+  checker_->gpuPath().startBatch();
+}
+
+WorkPtr ProcessGroupChecked::endCoalescing() {
+  WorkPtr work;
+  interpreter().unlocked(
+      [&] { work = checker_->gpuPath().endBatch([&] { return inner_->endCoalescing(); }); });
+  return work;
+}
+
+void ProcessGroupChecked::beginSimulating(FunctionRef<void()> begin) {
+  interpreter().unlocked([&] { checker_->gpuPath().connect(); });
+  begin();
+  checker_->setSimulating(true);
+}
+
+void ProcessGroupChecked::eagerConnectSingleDevice(at::Device device) {
+  passSettingsInward();
+  interpreter().unlocked([&] { checker_->gpuPath().connect(); });
+  inner_->eagerConnectSingleDevice(device);
+  checker_->gpuPath().noteConnected(device);
+}
+
+void ProcessGroupChecked::announceSplit(const std::vector<int>& ranks,
+                                        std::chrono::milliseconds timeout) {
+  if (isNccl(checker_->traits().dialect)) {  // Gloo's split concerns only the child's members.
+    passSettingsInward();
+    checker_->agreeOnSplit(Op::SplitGroup, ranks, timeout);
+    announcedSplit_ = ranks;
+  }
+}
+
+BackendPtr ProcessGroupChecked::split(const c10::intrusive_ptr<c10d::Store>& store,
+                                      const std::vector<int>& ranks, const OptionsPtr& options) {
+  passSettingsInward();
+  if (announcedSplit_ != ranks) {
+    announceSplit(ranks, options->timeout);
+  }
+  announcedSplit_.reset();
+  const auto& makeOptions = checker_->traits().childOptions;
+  const OptionsPtr own = makeOptions ? makeOptions() : options;
+  own->timeout = options->timeout;
+  own->group_name = options->group_name;
+  ChannelSpec spec{.name = options->group_name,
+                   .description = descriptionOf(*options),
+                   .device = c10::DeviceTypeName(checker_->traits().device, true),
+                   .timeout = clampedTime(options->timeout)};
+  for (const int index : ranks) {
+    spec.members.push_back(channel()->members().at(static_cast<std::size_t>(index)));
+  }
+  // Gloo's split blocks until the child's members have connected, and cannot be woken.
+  spec.checkCreation = checker_->traits().dialect == Dialect::Gloo && !glooConnectsLazily() &&
+                       contains(ranks, getRank());
+  std::shared_ptr<Channel> childChannel =
+      spec.checkCreation ? channel()->job()->open(spec) : nullptr;
+  BackendPtr child;
+  try {
+    if (childChannel) {
+      const Call call{
+          .op = Op::SplitGroup, .creation = {.child = spec.members}, .site = interpreter().site()};
+      interpreter().unlocked(
+          [&] { childChannel->runBlocking(std::make_shared<const Call>(call), [] {}); });
+    }
+    child = inner_->split(store, ranks, own);
+  } catch (const std::exception& error) {
+    if (childChannel) {
+      const Raised raised{std::string(firstLine(error.what()))};
+      interpreter().unlocked([&] { childChannel->close(raised); });
+    }
+    throw;
+  }
+  if (!child) {
+    return nullptr;
+  }
+  BackendTraits traits = checker_->traits();
+  traits.owner = nullptr;
+  auto checked = c10::make_intrusive<ProcessGroupChecked>(
+      std::move(child), childChannel ? childChannel : channel()->job()->open(spec),
+      std::move(traits));
+  if (const std::optional<at::Device> device = checked->inner_->getBoundDeviceId()) {
+    checked->checker_->gpuPath().noteConnected(*device);
+  }
+  return checked;
+}
+
+void ProcessGroupChecked::setTimeout(std::chrono::milliseconds timeout) {
+  inner_->setTimeout(timeout);
+  channel()->setTimeout(clampedTime(timeout));
+}
+
+void ProcessGroupChecked::extendTimeout(std::chrono::milliseconds extra) {
+  channel()->extendTimeout(clampedTime(extra));
+}
+
+Channel::Closed ProcessGroupChecked::leave(const std::optional<Raised>& raised, Stack at) {
+  Channel::Closed closed = channel()->close(raised, std::move(at));
+  if (closed.backendBusy) {
+    // Its destructor would wait for that work, so it is kept until the process ends.
+    std::ignore = BackendPtr(inner_).release();
+  }
+  return closed;
+}
+
+void ProcessGroupChecked::shutdown() {
+  const std::optional<Raised> raised = interpreter().raised();
+  Stack at = interpreter().site()->stack;
+  Channel::Closed closed;
+  interpreter().unlocked([&] {
+    if (channel()->observation() != nullptr) {  // NCCL finishes its calls only in here.
+      channel()->beginClose(raised, std::move(at));
+      const auto close = c10::make_scope_exit([&] { channel()->close(raised); });
+      return inner_->shutdown();
+    }
+    closed = leave(raised, std::move(at));
+    if (!closed.failed && !closed.backendBusy) {
+      inner_->shutdown();
+    } else if (!closed.aborting && !channel()->job()->inherited()) {
+      // A clean shutdown would wait for the peers.
+      checker_->gpuPath().abortSoon();
+    }
+  });
+  if (closed.unseen) {
+    std::rethrow_exception(interpreter().error(closed.unseen));
+  }
+}
+
+void ProcessGroupChecked::abort() {
+  Raised raised = interpreter().raised().value_or(
+      Raised{"no exception, but aborted the group", interpreter().site()->stack});
+  raised.handled = false;
+  interpreter().unlocked([&] {
+    inner_->abort();
+    leave(raised, {});
+  });
+}
+
+}  // namespace checked_nccl

@@ -1,0 +1,182 @@
+#include "c10d/checks/replica_watch.hpp"
+
+#include "c10d/describe/tensor_spec.hpp"
+#include "core/base/hash.hpp"
+#include "runtime/job/job.hpp"
+
+namespace checked_nccl {
+namespace {
+
+/// A program that makes an optimizer for each step would have each step sampled.
+constexpr std::uint64_t kMostOptimizers = 256;
+
+/// Names may differ between ranks, as when only some have compiled a layer.
+void addReplica(TensorPrints& prints, const Replica& replica) {
+  const std::uint64_t key = replica.standing == Standing::Added
+                                ? hashOf(replica.name, spell(replica.tensor))
+                                : hashOf(replica.place);
+  prints.add(replica.tensor, {.key = key, .standing = replica.standing, .name = replica.name},
+             true);
+}
+
+}  // namespace
+
+void compareReplicas(Channel& channel, Gpu& gpu, Call call, const std::vector<Replica>& replicas) {
+  TORCH_CHECK_VALUE(replicas.size() <= kMostTensors, "checked_nccl: check_replicas was given ",
+                    replicas.size(), " tensors, and the limit is ", kMostTensors);
+  for (const auto& [name, tensor, place, standing] : replicas) {
+    TORCH_CHECK_VALUE(isPrintable(tensor), "checked_nccl: check_replicas cannot read ",
+                      printable(name), ", which is not a plain, dense tensor with data");
+    TORCH_CHECK(!tensor.is_cuda() || !gpu.capturing(tensor.device()),
+                "checked_nccl: check_replicas waits for the GPU, so a CUDA graph cannot hold it");
+    call.tensors.push_back(specOf(tensor));
+  }
+  interpreter().unlocked([&] {
+    TensorPrints prints(gpu);
+    prints.sample() = {.occasion = Occasion::Request, .site = call.site};
+    std::ranges::for_each(replicas, [&](const Replica& each) { addReplica(prints, each); });
+    prints.send(true);
+    const auto made = std::make_shared<const Call>(std::move(call));
+    Observation* observation = channel.observation();
+    observation != nullptr ? observation->request(made, *prints.finish())
+                           : channel.sampling().request(made, *prints.finish());
+  });
+}
+
+ReplicaWatch::ReplicaWatch(std::shared_ptr<Channel> channel, Gpu& gpu, std::string subject,
+                           const std::string& shapes, bool underDdp)
+    : channel_(std::move(channel)),
+      gpu_(gpu),
+      number_(channel_->sampling().countModel(shapes)),
+      series_(hashOf(shapes, number_)),
+      underDdp_(underDdp),
+      policy_(channel_->job()->settings().replicas),
+      next_{.subject = std::move(subject)},
+      ended_(channel_->members().size() < 2 || (!underDdp && number_ > kMostOptimizers)) {}
+
+void ReplicaWatch::beginPass() {
+  const std::scoped_lock lock(mutex_);
+  callsBeforePass_ = isIdle() ? 0 : channel_->sampling().calls();
+}
+
+void ReplicaWatch::endPass(bool synced, bool hooked, Look look) {
+  const std::scoped_lock lock(mutex_);
+  if (isIdle()) {
+    return;
+  }
+  // A hook for local SGD makes no call in the group. Nor does torch.autograd.grad, or a second pass
+  // through one graph, but those do not mean that replicas are to differ.
+  const bool reduced = synced && channel_->sampling().calls() != callsBeforePass_;
+  passWasLocal_ = !synced || (hooked && !reduced);
+  if (!reduced) {
+    return;
+  }
+  if (standIn_) {
+    channel_->sampling().submit(series_, std::move(standIn_));
+  }
+  const std::optional<Moment> moment = schedule_.notePass();
+  standIn_ = moment ? take(Occasion::Pass, *moment, look) : nullptr;
+  channel_->sampling().collect();
+}
+
+void ReplicaWatch::beforeStep(std::uint64_t optimizer, const std::vector<double>& rates,
+                              Look look) {
+  const std::scoped_lock lock(mutex_);
+  if (isIdle()) {
+    return;
+  }
+  Sampling& sampling = channel_->sampling();
+  if (!underDdp_) {
+    schedule_.noteCalls(sampling.calls());
+  }
+  const std::optional<Moment> moment = schedule_.noteStep(optimizer);
+  if (moment) {
+    standIn_.reset();
+  }
+  if (auto sample = moment ? take(Occasion::Step, *moment, look) : nullptr) {
+    sampling.submit(series_, std::move(sample));
+    if (policy_ == ReplicaPolicy::Error) {
+      sampling.await(series_);
+    }
+  } else if (policy_ == ReplicaPolicy::Error && channel_->hasFailed()) {
+    channel_->raiseIfFailed();
+  }
+  sampling.collect();
+  Training& training = next_.mark.training;
+  training.rates = hashOf(training.rates, rates);
+}
+
+void ReplicaWatch::afterStep(std::uint64_t optimizer, std::optional<std::uint64_t> forwards,
+                             bool local) {
+  const std::scoped_lock lock(mutex_);
+  if (isIdle()) {
+    return;
+  }
+  Stepper& stepper = steppers_[optimizer];
+  Training& training = next_.mark.training;
+  training.step = std::max(training.step, ++stepper.steps);
+  ++training.updates;
+  training.bypasses += forwards && std::exchange(stepper.forwards, *forwards) == forwards ? 1 : 0;
+  // The optimizer's state may differ for good, whatever is averaged later.
+  if (local || passWasLocal_) {
+    end();
+  }
+}
+
+void ReplicaWatch::noteLoad(bool intoOptimizer) {
+  std::string line = place(interpreter().site()->stack);
+  const std::scoped_lock lock(mutex_);
+  ++(intoOptimizer ? next_.mark.training.stateLoads : next_.mark.training.weightLoads);
+  (intoOptimizer ? next_.stateLoadedAt : next_.weightsLoadedAt) = std::move(line);
+}
+
+std::unique_ptr<TensorPrints> ReplicaWatch::take(Occasion occasion, Moment moment, Look look) {
+  const Caller caller = interpreter().caller(channel_->group(), Op::CheckReplicas, false, true);
+  if (caller.context && caller.context->marks.unchecked) {
+    return nullptr;
+  }
+  if (!channel_->sampling().wanted(series_)) {
+    ended_ = !channel_->hasFailed();
+    return nullptr;
+  }
+  ModelView view = look();
+  std::erase_if(view.replicas, [](const Replica& each) { return !isPrintable(each.tensor); });
+  view.replicas.resize(std::min(view.replicas.size(), kMostTensors));
+  auto prints = std::make_unique<TensorPrints>(gpu_);
+  Sample& sample = prints->sample() = next_;
+  sample.occasion = occasion;
+  sample.mark.moment = moment;
+  sample.site = caller.site;
+  // They must fit into a message.
+  constexpr std::size_t kMostSettings = 20'000;
+  constexpr std::size_t kLongestText = 200;
+  for (const auto& [name, value] : view.settings) {
+    if (sample.settings.size() < kMostSettings && name.size() + value.size() <= kLongestText) {
+      sample.settings.push_back({name, value});
+    }
+  }
+  try {
+    std::optional<c10::Device> device;
+    for (const Replica& replica : view.replicas) {
+      if (std::exchange(device, replica.tensor.device()) != replica.tensor.device() &&
+          !canSampleOn(gpu_, *device)) {
+        return nullptr;
+      }
+      addReplica(*prints, replica);
+    }
+    prints->send(false);
+  } catch (const std::exception& error) {  // Out of memory, say.
+    warnOfLostSample(channel_->job()->rank(), "the parameters of " + sample.subject, error);
+    end();
+    return nullptr;
+  }
+  return prints;
+}
+
+void ReplicaWatch::end() {
+  ended_ = true;
+  standIn_.reset();
+  channel_->sampling().submit(series_, nullptr);
+}
+
+}  // namespace checked_nccl

@@ -1,0 +1,162 @@
+// A tensor's checksum hashes its last elements, and the sums of each column of the others as
+// integers. So a change to any one element changes what is hashed, and every device gets the same
+// result in whatever order it adds. A reduction needs no copy of the tensor.
+
+#include "c10d/checks/tensor_prints.hpp"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/view_as_real.h>
+#include <ATen/ops/zeros.h>
+
+#include <bit>
+
+#include "c10d/checks/tensor_sketch.hpp"
+#include "core/base/hash.hpp"
+#include "core/checks/replicas/column_sums.hpp"
+#include "os/output.hpp"
+
+namespace checked_nccl {
+namespace {
+
+/// Keeps these ops from autograd, autocast, and the program's dispatch modes.
+struct PlainOps {
+  at::AutoDispatchBelowADInplaceOrView below;
+  c10::impl::ExcludeDispatchKeyGuard plain{c10::autocast_dispatch_keyset | c10::python_ks};
+};
+
+/// Some consecutive elements in logical order. Only the rows that hold them are ever copied.
+at::Tensor stretch(const at::Tensor& tensor, std::int64_t begin, std::int64_t count) {
+  if (tensor.is_contiguous()) {
+    return tensor.view(-1).narrow(0, begin, count);
+  }
+  const std::int64_t row = tensor.numel() / tensor.size(0);
+  const std::int64_t first = begin / row;
+  const std::int64_t last = (begin + count - 1) / row;
+  const at::Tensor rows =
+      first == last ? tensor.select(0, first) : tensor.slice(0, first, last + 1).contiguous();
+  return stretch(rows, begin - first * row, count);
+}
+
+struct ColumnSums {
+  void add(const at::Tensor& rows, at::ScalarType word, std::optional<Element> element) {
+    const at::ScalarType wide = element == Element::Float64 ? at::kDouble : at::kFloat;
+    if (rows.is_cpu()) {  // ATen would take five times as long.
+      words = words.defined() ? words : at::zeros({kPrintColumns}, word);
+      values = values.defined() || !element ? values : at::zeros({kPrintColumns}, wide);
+      addToColumnSums(
+          {rows.const_data_ptr(), static_cast<std::size_t>(rows.size(0)), rows.itemsize(), element},
+          words.data_ptr(), element ? values.data_ptr() : nullptr);
+      return;
+    }
+    const auto plus = [](const at::Tensor& total, const at::Tensor& more) {
+      return total.defined() ? total.add_(more) : more;
+    };
+    words = plus(words, rows.view(word).sum(0, false, word));
+    values = element ? plus(values, rows.sum(0, false, wide)) : values;
+  }
+
+  at::Tensor words;
+  at::Tensor values;
+};
+
+}  // namespace
+
+bool isPrintable(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
+         !tensor.is_meta() && !tensor.is_quantized() &&
+         !tensor.unsafeGetTensorImpl()->is_python_dispatch() &&
+         (tensor.numel() == 0 || (tensor.has_storage() && tensor.storage().data() != nullptr));
+}
+
+bool canSampleOn(Gpu& gpu, c10::Device device) { return device.is_cpu() || !gpu.capturing(device); }
+
+void warnOfLostSample(Rank rank, const std::string& subject, const std::exception& error) {
+  say(printable(cat("checked_nccl: warning: rank ", rank, " could not read ", subject,
+                    ", which are not compared from now on: ", firstLine(error.what()))));
+}
+
+void TensorPrints::add(const at::Tensor& tensor, TensorPrint print, bool values) {
+  constexpr std::array kWords = {at::kByte, at::kShort, at::kInt, at::kLong};
+  constexpr std::int64_t kRowsInCopy = 1 << 11;
+  const PlainOps plain;
+  at::Tensor own = tensor.resolve_conj().resolve_neg();
+  own = own.is_complex() ? at::view_as_real(own) : own;
+  const at::ScalarType word = kWords.at(static_cast<std::size_t>(std::countr_zero(own.itemsize())));
+  print.element = values ? elementOf(own.scalar_type()) : std::nullopt;
+  const std::int64_t rows = std::max<std::int64_t>(own.numel() / kPrintColumns - 1, 0);
+  // A GPU widens floats as it sums them. Other types, and other layouts, are copied first.
+  const bool inPlace =
+      own.is_contiguous() && (own.is_cpu() || !print.element || own.is_floating_point());
+  const std::int64_t most = inPlace ? rows : kRowsInCopy;
+  ColumnSums sums;
+  for (std::int64_t row = 0; row < rows; row += most) {
+    const std::int64_t count = std::min(most, rows - row);
+    sums.add(stretch(own, row * kPrintColumns, count * kPrintColumns).view({count, kPrintColumns}),
+             word, print.element);
+  }
+  const std::int64_t rest = own.numel() - rows * kPrintColumns;
+  const at::Tensor last = stretch(own, rows * kPrintColumns, rest).as_strided({rest}, {1});
+  if (batches_.empty() || batches_.back().parts.empty() || batches_.back().device != own.device()) {
+    batches_.push_back({.device = own.device()});
+  }
+  Batch& batch = batches_.back();
+  const auto keep = [&](const at::Tensor& part) {
+    return part.defined() ? batch.parts.emplace_back(part.view(at::kByte)).nbytes() : 0;
+  };
+  batch.extents.push_back({keep(sums.words), keep(sums.values), keep(last)});
+  sample_.tensors.push_back(std::move(print));
+}
+
+void TensorPrints::send(bool wait) {
+  const PlainOps plain;
+  for (Batch& batch : batches_) {
+    if (batch.parts.empty()) {
+      continue;
+    }
+    const at::Tensor joined = at::cat(std::exchange(batch.parts, {}));
+    if (joined.is_cpu() || wait) {
+      batch.bytes = joined.cpu();
+    } else {
+      batch.bytes = at::empty(joined.sizes(), at::dtype(at::kByte).pinned_memory(true));
+      batch.bytes.copy_(joined, /*non_blocking=*/true);
+      batch.progress = gpu_.mark(batch.device).progress;
+    }
+  }
+}
+
+GpuProgress::State TensorPrints::poll() {
+  for (const Batch& batch : batches_) {
+    // Freeing pinned memory records an event on its stream, which a capture would swallow.
+    const State state = !batch.progress                ? State::Done
+                        : gpu_.capturing(batch.device) ? State::Pending
+                                                       : batch.progress->poll();
+    if (state != State::Done) {
+      return state;
+    }
+  }
+  return State::Done;
+}
+
+SamplePtr TensorPrints::finish() {
+  auto tensor = sample_.tensors.begin();
+  for (const Batch& batch : batches_) {
+    std::string_view bytes(static_cast<const char*>(batch.bytes.const_data_ptr()),
+                           batch.bytes.nbytes());
+    const auto take = [&](std::size_t count) {
+      return std::exchange(bytes, bytes.substr(count)).substr(0, count);
+    };
+    for (const Extent& extent : batch.extents) {
+      const std::string_view wordSums = take(extent.wordSums);
+      tensor->columnSums = take(extent.valueSums);
+      const std::string_view last = take(extent.last);
+      tensor->lastElements = tensor->element ? last : "";
+      tensor->checksum = hashOf(wordSums, last);
+      sample_.mark.digest += hashOf(tensor->key, tensor->checksum);
+      ++tensor;
+    }
+  }
+  return std::make_shared<const Sample>(std::move(sample_));
+}
+
+}  // namespace checked_nccl

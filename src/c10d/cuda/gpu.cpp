@@ -1,0 +1,244 @@
+// The module is built without a CUDA toolkit, so it looks up the few CUDA functions that torch does
+// not offer for any device. docs/nccl.md lists what is assumed of them.
+
+#include "c10d/cuda/gpu.hpp"
+
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/Event.h>
+#include <c10/util/ScopeExit.h>
+#include <c10/util/env.h>
+
+#include <array>
+#include <atomic>
+#include <mutex>
+
+#include "c10d/cuda/look_up.hpp"
+#include "core/base/hash.hpp"
+#include "core/base/ring_buffer.hpp"
+#include "core/base/text.hpp"
+#include "os/fork_guard.hpp"
+#include "transport/link/host.hpp"
+#include "transport/startup/nccl_config.hpp"
+
+namespace checked_nccl {
+namespace {
+
+constexpr int kRelaxedCaptureMode = 2;
+
+struct Runtime {
+  /// c10::cuda::CUDAStream::stream(). That class consists of a c10::Stream.
+  void* (*handleOf)(const c10::Stream*) =
+      lookUp<void*(const c10::Stream*)>("libc10_cuda.so", "_ZNK3c104cuda10CUDAStream6streamEv");
+  int (*isCapturing)(void*, int*) = lookUp<int(void*, int*)>("libc10_cuda.so",
+                                                             "cudaStreamIsCapturing");
+  /// Its optional results grew from one to five over CUDA's versions. Spare arguments do no harm.
+  using CaptureInfo = int(void*, int*, unsigned long long*, void*, void*, void*, void*);
+  CaptureInfo* captureInfo = lookUp<CaptureInfo>("libc10_cuda.so", "cudaStreamGetCaptureInfo");
+  int (*exchangeCaptureMode)(int*) = lookUp<int(int*)>("libc10_cuda.so",
+                                                       "cudaThreadExchangeStreamCaptureMode");
+};
+
+const Runtime& runtime() {
+  static const Runtime functions;
+  return functions;
+}
+
+/// The guard comes first: a new thread is on device 0, where a runtime call would make a context.
+template <typename Work>
+auto onDevice(c10::Device device, const Work& work) {
+  const c10::DeviceGuard guard(device);
+  // In the default mode, a query from any thread would invalidate a capture on any other.
+  int mode = kRelaxedCaptureMode;
+  runtime().exchangeCaptureMode(&mode);
+  const auto restore = c10::make_scope_exit([&] { runtime().exchangeCaptureMode(&mode); });
+  return work();
+}
+
+/// Hands out objects again once all their other users have dropped them, oldest first.
+template <typename T>
+class Pool {
+ public:
+  std::shared_ptr<T> take() {
+    constexpr std::size_t kMostKept = 4096;
+    const std::scoped_lock lock(mutex_);
+    std::shared_ptr<T> taken;
+    if (!items_.empty() && (items_.front().use_count() == 1 || items_.size() == kMostKept)) {
+      taken = items_.front().use_count() == 1 ? std::move(items_.front()) : nullptr;
+      items_.pop_front();
+      std::atomic_thread_fence(std::memory_order_acquire);
+    }
+    items_.push(taken ? std::move(taken) : std::make_shared<T>());
+    return items_.back();
+  }
+
+ private:
+  std::mutex mutex_;
+  RingBuffer<std::shared_ptr<T>> items_;
+};
+
+class EventProgress final : public GpuProgress {
+ public:
+  EventProgress() = default;
+  EventProgress(const EventProgress&) = delete;
+  EventProgress& operator=(const EventProgress&) = delete;
+  ~EventProgress() override { drop(); }
+
+  void record(const c10::Stream& stream) {
+    if (!event_ || event_->device() != stream.device()) {
+      drop();
+      event_.emplace(stream.device_type());
+    }
+    event_->record(stream);
+  }
+
+  State poll() override {
+    try {
+      return onDevice(event_->device(), [&] { return event_->query(); }) ? State::Done
+                                                                         : State::Pending;
+    } catch (const c10::Error&) {  // The program gets the same error from its next CUDA call.
+      return State::Failed;
+    }
+  }
+
+ private:
+  /// After destroying an event, torch sets the thread's former device, which makes a context there.
+  void drop() noexcept {
+    try {
+      if (event_) {
+        onDevice(event_->device(), [&] { event_.reset(); });
+      }
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): as in `poll`.
+    }
+  }
+
+  std::optional<c10::Event> event_;
+};
+
+struct ResultProgress final : GpuProgress {
+  State poll() override {
+    if (!result || !result->completed()) {
+      return result ? State::Pending : State::Done;
+    }
+    const bool success =
+        !result->hasError() && result->constValue().isInt() &&
+        result->constValue().toInt() == static_cast<int>(c10d::WorkResult::SUCCESS);
+    return success ? State::Done : State::Failed;
+  }
+
+  c10::intrusive_ptr<c10::ivalue::Future> result;
+};
+
+class CudaGpu final : public Gpu {
+ public:
+  std::optional<c10::Device> current() override {
+    if (!cudaFunctionsFound() || !at::detail::getCUDAHooks().hasCUDA()) {
+      return std::nullopt;
+    }
+    const c10::Device device = c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice();
+    return at::detail::getCUDAHooks().hasPrimaryContext(device.index()) ? std::optional(device)
+                                                                        : std::nullopt;
+  }
+
+  std::optional<c10::Device> chosen(Rank rank) override {
+    const std::optional<c10::Device> device = current();
+    const bool meant =
+        device && (device->index() != 0 || c10::utils::get_env("LOCAL_RANK") == "0" ||
+                   rank % at::detail::getCUDAHooks().deviceCount() == 0);
+    return meant ? device : std::nullopt;
+  }
+
+  bool inUse() override {
+    const at::CUDAHooksInterface& hooks = at::detail::getCUDAHooks();
+    for (c10::DeviceIndex index = 0; hooks.hasCUDA() && index < hooks.deviceCount(); ++index) {
+      if (hooks.hasPrimaryContext(index)) {
+        return true;
+      }
+    }
+    return false;
+  }
+
+  void visit(c10::Device device, FunctionRef<void()> work) override {
+    device.is_cuda() && cudaFunctionsFound() ? onDevice(device, work) : work();
+  }
+
+  std::uint64_t captureId(c10::Device device) override {
+    if (!device.is_cuda() || !cudaFunctionsFound()) {
+      return 0;
+    }
+    const c10::DeviceGuard guard(device);
+    const c10::Stream stream = currentStream(device);
+    int status = 0;
+    unsigned long long id = 0;
+    const int error = runtime().captureInfo(runtime().handleOf(&stream), &status, &id, nullptr,
+                                            nullptr, nullptr, nullptr);
+    return error == 0 && status != 0 ? id : 0;
+  }
+
+  bool capturing(c10::Device device) override {
+    if (!device.is_cuda() || !cudaFunctionsFound()) {
+      return true;
+    }
+    const c10::DeviceGuard guard(device);  // The default stream is that of the current device.
+    const c10::Stream stream = currentStream(device);
+    int status = 0;
+    return runtime().isCapturing(runtime().handleOf(&stream), &status) != 0 || status != 0;
+  }
+
+  GpuLaunch mark(c10::Device device) override {
+    const c10::Stream stream = currentStream(device);
+    std::shared_ptr<EventProgress> progress = perProcess<Pool<EventProgress>>().take();
+    progress->record(stream);
+    return {std::move(progress), stream.hash()};
+  }
+
+  std::string identity(c10::Device device) override {
+    const std::string sharing = ncclVariable("NCCL_MULTI_RANK_GPU_ENABLE");
+    const auto find = lookUp<int(int*, int)>("libcuda.so.1", "cuDeviceGet");
+    const auto uuidOf = lookUp<int(char*, int)>("libcuda.so.1", "cuDeviceGetUuid_v2");
+    const bool allowed = !sharing.empty() && sharing != "0";
+    int handle = 0;
+    std::array<char, 16> uuid{};
+    if (allowed || !device.is_cuda() || !device.has_index() || find == nullptr ||
+        uuidOf == nullptr || find(&handle, device.index()) != 0 ||
+        uuidOf(uuid.data(), handle) != 0) {
+      return {};
+    }
+    return cat(hashOf(std::string_view(uuid.data(), uuid.size()), hostName(),
+                      ncclVariable("NCCL_HOSTID")));
+  }
+
+ private:
+  static c10::Stream currentStream(c10::Device device) {
+    return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  }
+};
+
+}  // namespace
+
+Gpu& Gpu::cuda() { return perProcess<CudaGpu>(); }
+
+bool cudaFunctionsFound() {
+  return runtime().handleOf != nullptr && runtime().isCapturing != nullptr &&
+         runtime().captureInfo != nullptr && runtime().exchangeCaptureMode != nullptr;
+}
+
+std::shared_ptr<GpuProgress> progressOf(c10d::Work& work) {
+  try {
+    if (auto result = work.getFutureResult()) {
+      std::shared_ptr<ResultProgress> progress = perProcess<Pool<ResultProgress>>().take();
+      progress->result = std::move(result);
+      return progress;
+    }
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): it has no such future.
+  }
+  return nullptr;
+}
+
+const std::shared_ptr<GpuProgress>& alreadyDone() {
+  static const auto* const progress =
+      new std::shared_ptr<GpuProgress>(std::make_shared<ResultProgress>());
+  return *progress;
+}
+
+}  // namespace checked_nccl

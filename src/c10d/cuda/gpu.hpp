@@ -1,0 +1,59 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "c10d/describe/torch_types.hpp"
+#include "core/base/function_ref.hpp"
+#include "core/base/types.hpp"
+#include "runtime/gpu/gpu_progress.hpp"
+
+namespace checked_nccl {
+
+/// All that the checker asks of a GPU. None of it waits for one. Tests have a GPU of their own.
+class Gpu {
+ public:
+  /// CUDA's, through the libraries that torch has loaded. Where it has none, it knows nothing.
+  static Gpu& cuda();
+
+  virtual ~Gpu() = default;
+
+  /// The calling thread's device, unless the program has yet to use it.
+  virtual std::optional<c10::Device> current() = 0;
+
+  /// `current`, unless that may be only the default device, which the program has yet to change.
+  virtual std::optional<c10::Device> chosen(Rank /*rank*/) { return current(); }
+
+  /// Whether the program has used any GPU.
+  virtual bool inUse() { return current().has_value(); }
+
+  /// Runs `work` on a thread that is not the program's. It leaves no context on another device, and
+  /// disturbs no capture.
+  virtual void visit(c10::Device /*device*/, FunctionRef<void()> work) { work(); }
+
+  /// Names the capture that the device's current stream is in; 0 if none is known.
+  virtual std::uint64_t captureId(c10::Device /*device*/) { return 0; }
+
+  /// Whether work on the device's current stream is recorded into a graph, or may be.
+  virtual bool capturing(c10::Device device) = 0;
+
+  /// Marks the end of the work that is on the device's current stream. Not while capturing.
+  virtual GpuLaunch mark(c10::Device device) = 0;
+
+  /// Equal for two ranks that NCCL would refuse to put in one group. Empty if that is not known.
+  virtual std::string identity(c10::Device device) = 0;
+};
+
+/// Follows one of NCCL's async Works without keeping it, or its tensors, alive. Null if it cannot.
+std::shared_ptr<GpuProgress> progressOf(c10d::Work& work);
+
+/// For work that is over.
+const std::shared_ptr<GpuProgress>& alreadyDone();
+
+/// Whether the functions that `Gpu::cuda` needs were found. They need no GPU for that.
+bool cudaFunctionsFound();
+
+}  // namespace checked_nccl

@@ -1,0 +1,294 @@
+#include "c10d/launch/checked_work.hpp"
+
+#include <c10/util/ScopeExit.h>
+
+#include <utility>
+
+#include "core/base/text.hpp"
+#include "os/output.hpp"
+#include "os/thread_states.hpp"
+
+namespace checked_nccl {
+
+using c10::ivalue::Future;
+
+namespace {
+
+c10::IValue resultOf(const std::exception_ptr& error) {
+  return static_cast<int>(error ? c10d::WorkResult::UNKNOWN : c10d::WorkResult::SUCCESS);
+}
+
+std::span<const std::byte> memoryOf(const Future* future) {
+  return std::as_bytes(std::span(future, future != nullptr ? 1 : 0));
+}
+
+}  // namespace
+
+c10::intrusive_ptr<Future> Completion::futureOf(c10d::Work& work) {
+  try {
+    return hasFuture ? work.getFuture() : nullptr;
+  } catch (const c10::Error&) {
+    hasFuture = false;
+    return nullptr;
+  }
+}
+
+void InnerOperation::launch(Rank sender, Done done) {
+  WorkPtr work;
+  // The other members of a collective have started, and would be stuck without this one.
+  if (!probe_ || probe_->beforeLaunch() || probe_->call()->op != Op::Send) {
+    const at::ThreadLocalStateGuard guard(threadState_);
+    work = std::exchange(launcher_, nullptr)(sender);
+  }
+  if (!work) {
+    done(nullptr);
+    return;
+  }
+  {
+    const std::scoped_lock lock(mutex_);
+    work_ = work;
+  }
+  if (const auto future = completion_->futureOf(*work)) {
+    future->addCallback([self = shared_from_this(), done = std::move(done)](Future& inner) {
+      if (!inner.hasError()) {
+        self->value_ = inner.constValue();
+      }
+      done(inner.exception_ptr());
+    });
+    return;
+  }
+  if (Done forWorker = wait_.offer(*work, std::move(done))) {
+    waitOnWorker(std::move(forWorker));
+  }
+}
+
+/// Returns false if the wait was aborted.
+bool InnerOperation::waitForInner(std::exception_ptr& error) {
+  try {
+    return launched()->wait(innerTimeout_);
+  } catch (const std::exception&) {
+    error = std::current_exception();
+    return true;
+  }
+}
+
+void InnerOperation::waitHere() {
+  if (Done done = wait_.begin()) {
+    std::exception_ptr error;
+    const bool ended = waitForInner(error);
+    wait_.end();
+    ended ? done(error) : waitOnWorker(std::move(done));
+  }
+}
+
+void InnerOperation::waitElsewhere() {
+  if (Done done = wait_.move()) {
+    waitOnWorker(std::move(done));
+  }
+}
+
+void InnerOperation::waitOnWorker(Done done) {
+  completion_->waiter.run([self = shared_from_this(), done = std::move(done)] {
+    std::exception_ptr error;
+    {
+      const at::ThreadLocalStateGuard guard(self->threadState_);  // Gloo copies inside `wait`.
+      self->waitForInner(error);
+    }
+    // Not on the strand: a callback may wait for the next operation on it.
+    if (self->future().empty() && self->resultFuture().empty()) {
+      done(error);
+    } else {
+      Workers::instance().run([done, error] { done(error); });
+    }
+  });
+}
+
+SummaryPtr InnerOperation::summarise() {
+  try {
+    return probe_ ? probe_->finish() : nullptr;
+  } catch (const std::exception& error) {  // Out of memory for the copy of a view, say.
+    say(cat("checked_nccl: warning: a call's values were not checked: ", printable(error.what())));
+    return nullptr;
+  }
+}
+
+bool InnerOperation::settle(const std::exception_ptr& error, bool mayBlock) {
+  return completeFutures(error, mayBlock);
+}
+
+void InnerOperation::interrupt() {
+  if (!future().empty() || !resultFuture().empty()) {
+    completeFutures(std::make_exception_ptr(std::runtime_error("interrupted by Ctrl-C")), true);
+  }
+}
+
+bool InnerOperation::completeFutures(const std::exception_ptr& error, bool mayBlock) {
+  std::unique_lock lock(mutex_);
+  if (outcome_) {
+    return true;
+  }
+  if ((future_ || result_) && !mayBlock) {
+    return false;
+  }
+  outcome_ = error;
+  const c10::intrusive_ptr<Future> future = future_;
+  const c10::intrusive_ptr<Future> result = result_;
+  const std::shared_ptr<void> counted = std::move(counted_);
+  lock.unlock();
+  if (!future && !result) {
+    return true;
+  }
+  const Context context{{.anyLabel = true, .unchecked = unchecked_}};
+  ContextPtr before = std::exchange(threadContext(), std::make_shared<Context>(context));
+  const auto restore = c10::make_scope_exit([&] { threadContext() = std::move(before); });
+  if (result) {
+    result->markCompleted(resultOf(error));
+  }
+  if (future) {
+    complete(*future, error);
+  }
+  return true;
+}
+
+void InnerOperation::complete(Future& future, const std::exception_ptr& error) const {
+  if (error) {
+    future.setError(error);
+  } else {
+    future.markCompleted(value());
+  }
+}
+
+c10::IValue InnerOperation::value() const {
+  return value_ ? held_.restore(*value_) : c10::IValue(outputs_);
+}
+
+std::span<const std::byte> InnerOperation::future() const { return memoryOf(futureAddress_); }
+std::span<const std::byte> InnerOperation::resultFuture() const { return memoryOf(resultAddress_); }
+
+bool InnerOperation::liesInSomeFuture(std::uintptr_t address) const {
+  return liesWithin(address, typeid(Future), sizeof(Future));
+}
+
+c10::intrusive_ptr<Future> InnerOperation::takeFuture(OpenFutures& count) {
+  waitElsewhere();
+  std::unique_lock lock(mutex_);
+  if (future_) {
+    return future_;
+  }
+  const auto future = c10::make_intrusive<Future>(c10::ListType::ofTensors());
+  future_ = future;
+  futureAddress_ = future.get();
+  counted_ = outcome_ ? nullptr : count.add();
+  const std::optional<std::exception_ptr> outcome = outcome_;
+  lock.unlock();
+  if (outcome) {
+    complete(*future, *outcome);
+  }
+  return future;
+}
+
+c10::intrusive_ptr<Future> InnerOperation::takeResult(OpenFutures& count) {
+  const std::scoped_lock lock(mutex_);
+  if (!result_) {
+    result_ = c10::make_intrusive<Future>(c10::AnyEnumType::get());
+    resultAddress_ = result_.get();
+    counted_ = outcome_ ? nullptr : count.add();
+    if (outcome_) {  // It has no callbacks yet.
+      result_->markCompleted(resultOf(*outcome_));
+    }
+  }
+  return result_;
+}
+
+WorkPtr InnerOperation::launched() const {
+  const std::scoped_lock lock(mutex_);
+  return work_;
+}
+
+CheckedWork::~CheckedWork() {
+  if (mustBeKept_ && !operation_->ended() && operation_->future().empty()) {
+    const bool wentOn = operation_->thread() != threadId() || callsOfThread != madeAt_;
+    interpreter().unlocked([&] { channel_->cpu().noteDropped(*operation_, wentOn); });
+  }
+}
+
+bool CheckedWork::isCompleted() {
+  // A program that only polls would take a failed call for a finished one, and use its tensors.
+  const bool ended = operation_->ended();
+  if (ended && operation_->report()) {
+    interpreter().unlocked([&] { channel_->cpu().wait(*operation_); });
+  } else if (!ended) {
+    operation_->waitElsewhere();
+    channel_->indirectWaits().notePoll(*operation_);
+  }
+  return ended;
+}
+
+bool CheckedWork::isSuccess() const { return exception() == nullptr; }
+
+std::exception_ptr CheckedWork::exception() const {
+  return operation_->ended() ? operation_->error() : nullptr;
+}
+
+bool CheckedWork::wait(std::chrono::milliseconds timeout) {
+  mustBeKept_ = false;
+  bool ended = operation_->ended() && !operation_->error();
+  if (!ended) {
+    const auto limit = timeout > kNoTimeout ? std::optional(clampedTime(timeout)) : std::nullopt;
+    if (limit && operation_->callId().transfer) {
+      interpreter().unlocked(
+          [&] { operation_->setInnerTimeout(limit > channel_->timeout() ? timeout : kNoTimeout); });
+    }
+    interpreter().unlocked([&] {
+      try {
+        ended = channel_->cpu().wait(*operation_, limit);
+      } catch (const std::exception&) {
+        if (operation_->ended() && !operation_->report()) {
+          interpreter().parkIfExiting();
+        }
+        throw;
+      }
+    });
+  }
+  if (!ended && operation_->takeWaitAborted()) {
+    return false;
+  }
+  TORCH_CHECK(ended, "Operation timed out!");
+  synchronize();  // Takes this Work out of the registry of functional collectives.
+  return true;
+}
+
+int CheckedWork::sourceRank() const {
+  const WorkPtr work = launched();
+  return work ? work->sourceRank() : -1;
+}
+
+std::vector<at::Tensor> CheckedWork::result() {
+  TORCH_CHECK(operation_->ended(),
+              "Work needs to be completed before calling result(). Call wait() first.");
+  wait(kNoTimeout);
+  const c10::IValue value = operation_->value();
+  return value.isTensorList() ? value.toTensorVector() : Tensors{};
+}
+
+void CheckedWork::abort() {
+  mustBeKept_ = false;
+  // The inner wait for a message must go on, or that would seem to have ended.
+  if (operation_->callId().transfer) {
+    interpreter().unlocked([&] { channel_->cpu().abortWait(*operation_); });
+  } else if (const WorkPtr work = launched()) {
+    work->abort();
+  }
+}
+
+float CheckedWork::getDuration() const {
+  const WorkPtr work = launched();
+  return work ? work->getDuration() : Work::getDuration();
+}
+
+uint64_t CheckedWork::getSequencenumber() const {
+  const WorkPtr work = launched();
+  return work ? work->getSequencenumber() : operation_->callId().number;
+}
+
+}  // namespace checked_nccl

@@ -1,0 +1,136 @@
+#pragma once
+
+#include <ATen/ThreadLocalState.h>
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+
+#include "c10d/checks/value_probe.hpp"
+#include "c10d/describe/held_tensors.hpp"
+#include "c10d/launch/forwarding_work.hpp"
+#include "c10d/launch/movable_wait.hpp"
+#include "runtime/job/job.hpp"
+
+namespace checked_nccl {
+
+/// How the end of one kind of inner Work is learnt. Some have no future, and must be waited for.
+struct Completion {
+  /// Null where it has none.
+  c10::intrusive_ptr<c10::ivalue::Future> futureOf(c10d::Work& work);
+
+  std::atomic<bool> hasFuture = true;
+  Strand waiter;
+};
+
+/// A call on the inner backend that may be launched later, and on another thread.
+class InnerOperation final : public Operation, public std::enable_shared_from_this<InnerOperation> {
+ public:
+  using Launcher = std::function<WorkPtr(Rank)>;
+
+  /// With `waitCanMove`, aborting the inner Work ends only the wait for it, which may be made
+  /// again.
+  InnerOperation(Launcher launcher, std::shared_ptr<Completion> completion, Tensors outputs,
+                 HeldTensors held, bool unchecked, std::unique_ptr<ValueProbe> probe,
+                 bool waitCanMove)
+      : launcher_(std::move(launcher)),
+        completion_(std::move(completion)),
+        outputs_(std::move(outputs)),
+        held_(std::move(held)),
+        unchecked_(unchecked),
+        probe_(std::move(probe)),
+        wait_(!waitCanMove) {}
+
+  void launch(Rank sender, Done done) override;
+  bool wantsWaiter() const override { return wait_.isOffered(); }
+  void waitHere() override;
+  void waitElsewhere() override;
+  bool settle(const std::exception_ptr& error, bool mayBlock) override;
+  std::span<const std::byte> future() const override;
+  std::span<const std::byte> resultFuture() const override;
+  bool liesInSomeFuture(std::uintptr_t address) const override;
+  void interrupt() override;
+  SummaryPtr summarise() override;
+
+  c10::intrusive_ptr<c10::ivalue::Future> takeFuture(OpenFutures& count);
+
+  /// A future of a c10d::WorkResult. Only the program's and torch's callbacks wait on it.
+  c10::intrusive_ptr<c10::ivalue::Future> takeResult(OpenFutures& count);
+
+  /// How long the inner backend is to wait for a message, unless it has begun to.
+  void setInnerTimeout(std::chrono::milliseconds timeout) { innerTimeout_ = timeout; }
+  WorkPtr launched() const;
+
+  /// Valid once it has ended without an error.
+  c10::IValue value() const;
+
+ private:
+  void waitOnWorker(Done done);
+  bool waitForInner(std::exception_ptr& error);
+  void complete(c10::ivalue::Future& future, const std::exception_ptr& error) const;
+  bool completeFutures(const std::exception_ptr& error, bool mayBlock);
+
+  Launcher launcher_;
+  const at::ThreadLocalState threadState_;  ///< no_grad, inference_mode and the profiler.
+  const std::shared_ptr<Completion> completion_;
+  const Tensors outputs_;
+  const HeldTensors held_;
+  const bool unchecked_;
+  const std::unique_ptr<ValueProbe> probe_;
+  std::optional<c10::IValue> value_;  ///< Written before `done` is called.
+  std::atomic<const c10::ivalue::Future*> futureAddress_ = nullptr;
+  std::atomic<const c10::ivalue::Future*> resultAddress_ = nullptr;
+  std::atomic<std::chrono::milliseconds> innerTimeout_ = kNoTimeout;
+  MovableWait wait_;
+
+  mutable std::mutex mutex_;  ///< Guards the rest.
+  WorkPtr work_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
+  c10::intrusive_ptr<c10::ivalue::Future> result_;
+  std::shared_ptr<void> counted_;              ///< Among the job's open futures.
+  std::optional<std::exception_ptr> outcome_;  ///< That of its futures. Ctrl-C can bring it about.
+};
+
+/// How many calls this thread has made.
+inline thread_local std::uint64_t callsOfThread = 0;
+
+/// The Work that the program gets for a CPU call.
+class CheckedWork final : public ForwardingWork {
+ public:
+  /// With `mustBeKept`, the inner backend would give the call up if its Work were dropped.
+  CheckedWork(int rank, c10d::OpType type, std::shared_ptr<Channel> channel,
+              std::shared_ptr<InnerOperation> operation, bool mustBeKept)
+      : ForwardingWork(rank, type),
+        channel_(std::move(channel)),
+        operation_(std::move(operation)),
+        mustBeKept_(mustBeKept) {}
+  CheckedWork(const CheckedWork&) = delete;
+  CheckedWork& operator=(const CheckedWork&) = delete;
+  ~CheckedWork() override;
+
+  bool isCompleted() override;
+  bool isSuccess() const override;
+  std::exception_ptr exception() const override;
+  bool wait(std::chrono::milliseconds timeout) override;
+  int sourceRank() const override;
+  std::vector<at::Tensor> result() override;
+  void abort() override;
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    return operation_->takeFuture(channel_->job()->futures());
+  }
+  c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override {
+    return operation_->takeResult(channel_->job()->futures());
+  }
+  float getDuration() const override;
+  uint64_t getSequencenumber() const override;
+
+ private:
+  WorkPtr launched() const override { return operation_->launched(); }
+
+  const std::shared_ptr<Channel> channel_;
+  const std::shared_ptr<InnerOperation> operation_;
+  std::atomic<bool> mustBeKept_;  ///< Until the program waits for it, or gives it up.
+  const std::uint64_t madeAt_ = callsOfThread;
+};
+
+}  // namespace checked_nccl

@@ -1,0 +1,299 @@
+#include "c10d/launch/gpu_path.hpp"
+
+#include <utility>
+
+#include "c10d/cuda/flight_recorder.hpp"
+#include "c10d/cuda/look_up.hpp"
+#include "c10d/cuda/watchdog.hpp"
+#include "c10d/launch/graph_recording.hpp"
+#include "core/base/text.hpp"
+#include "os/exit_handler.hpp"
+#include "os/output.hpp"
+#include "os/workers.hpp"
+
+namespace checked_nccl {
+
+namespace {
+
+/// Puts off the waiting part of this thread's NCCL calls until it is destroyed.
+///
+/// An abort waits for its communicator's kernels, which may be queued behind another's. The new
+/// backend calls it under a lock that a group shares with its splits, so the other's could not
+/// begin.
+class NcclGroup {
+ public:
+  explicit NcclGroup(bool wanted) {
+    const auto start = lookUp<int()>("libtorch_cuda.so", "ncclGroupStart");
+    if (wanted && start != nullptr && start() == 0) {
+      end_ = lookUp<int()>("libtorch_cuda.so", "ncclGroupEnd");
+    }
+  }
+  NcclGroup(const NcclGroup&) = delete;
+  NcclGroup& operator=(const NcclGroup&) = delete;
+  ~NcclGroup() {
+    if (end_ != nullptr) {
+      end_();
+    }
+  }
+
+ private:
+  int (*end_)() = nullptr;
+};
+
+}  // namespace
+
+/// The inner backend, for threads that are not the program's and that may outlive its wrapper.
+class GpuPath::Remote {
+ public:
+  Remote(BackendPtr backend, const BackendTraits& traits, Rank rank)
+      : owner_(traits.owner),
+        backend_(std::move(backend)),
+        dialect_(traits.dialect),
+        gpu_(*traits.gpu),
+        rank_(rank) {}
+
+  void noteDevice(c10::Device device) { device_.store(device, std::memory_order_relaxed); }
+
+  c10::Device device() const { return device_; }
+
+  void abort() {
+    attempt("abort its backend", [&] {
+      const NcclGroup group(isNewNccl(dialect_));
+      backend_->abort();
+    });
+  }
+
+  bool broken() {
+    try {
+      return tellsErrors_ && backend_->getError() == c10d::ErrorType::COMM_ERROR;
+    } catch (const c10::Error&) {
+      return tellsErrors_ = false;
+    }
+  }
+
+  void dump(const Report& report, bool stacks) {
+    if (device_.load().is_cuda()) {
+      attempt("write the flight recorder's dump",
+              [&] { dumpFlightRecorder(backend_->getBackendName(), rank_, report, stacks); });
+    }
+  }
+
+  void connect(c10::Device device) {
+    noteDevice(device);
+    gpu_.visit(device, [&] { backend_->eagerConnectSingleDevice(device); });
+  }
+
+ private:
+  void attempt(const char* what, FunctionRef<void()> work) {
+    try {
+      gpu_.visit(device_, work);
+    } catch (const std::exception&) {
+      say(cat("checked_nccl: warning: rank ", rank_, " could not ", what, ": ",
+              printable(firstLineOf(std::current_exception()))));
+    }
+  }
+
+  const std::shared_ptr<void> owner_;
+  const BackendPtr backend_;
+  const Dialect dialect_;
+  Gpu& gpu_;
+  const Rank rank_;
+  std::atomic<bool> tellsErrors_ = true;
+  std::atomic<c10::Device> device_{c10::kCPU};  ///< The last that it has been used on.
+};
+
+GpuPath::GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel,
+                 const BackendTraits& traits)
+    : channel_(std::move(channel)),
+      traits_(traits),
+      remote_(std::make_shared<Remote>(backend, traits, channel_->job()->rank())),
+      watched_(isNccl(traits.dialect) && watchdog::exists()),
+      batchesApart_(traits.dialect == Dialect::LazyNccl || traits.dialect == Dialect::OldNccl) {
+  BackendHooks hooks{.abort = [remote = remote_] { remote->abort(); }};
+  GpuLauncher::BrokenTest isBroken;
+  if (isNccl(traits.dialect)) {
+    isBroken = std::make_shared<const std::function<bool()>>(
+        [remote = remote_] { return remote->broken(); });
+    hooks.failed = [remote = remote_](const ReportPtr& report, bool stacks) {
+      remote->dump(*report, stacks);
+    };
+    hooks.grace = watchdog::grace();
+    if (!watchdog::enforcesTimeouts()) {
+      channel_->dropTimeout();
+    }
+  }
+  channel_->setHooks(std::move(hooks), std::move(isBroken));
+}
+
+void GpuPath::noteConnected(c10::Device device) {
+  remote_->noteDevice(device);
+  batchesApart_ = traits_.dialect == Dialect::LazyNccl;
+}
+
+void GpuPath::claimNameLate(const std::string& name, const std::string& description) {
+  const ChannelSpec spec{name, description, "", channel_->members(), channel_->timeout(), true};
+  claimName_ = [this, spec, creation = channel_->job()->noteCreation(name, spec.members)] {
+    claimLate(*channel_->job(), *traits_.store, spec, creation);
+  };
+  nameClaimed_ = false;
+}
+
+void GpuPath::connectLate(c10::Device device) {
+  unconnected_ = true;
+  channel_->connection().prepare({[remote = remote_, device] { remote->connect(device); },
+                                  [gpu = traits_.gpu] { return gpu->inUse(); }});
+}
+
+void GpuPath::connect() {
+  if (unconnected_) {
+    channel_->connection().connect();
+    unconnected_ = false;
+  }
+}
+
+void GpuPath::abortSoon() const {
+  const bool onGpu = traits_.device != c10::kCPU;
+  Workers::instance().run([remote = remote_, busy = onGpu ? process_exit::skipTeardown()
+                                                          : nullptr] { remote->abort(); });
+}
+
+WorkPtr GpuPath::run(const Operands& operands, const StepCall& call, FunctionRef<WorkPtr()> now,
+                     Probe probe) {
+  const at::Tensor* sample = operands.sample();
+  const std::optional<c10::Device> device =
+      sample != nullptr ? sample->device() : traits_.gpu->current();
+  const bool capturing = device && traits_.gpu->capturing(*device);
+  if (device) {
+    remote_->noteDevice(*device);
+  }
+  const auto connectAndLaunch = [&] {
+    connect();
+    WorkPtr work = now();
+    if (!operands.transfer() && !usedByAll_) {
+      usedByAll_ = true;
+    }
+    return work;
+  };
+  if (const auto graph = capturing ? GraphRecording::find(*traits_.gpu, *device) : nullptr) {
+    WorkPtr work = connectAndLaunch();
+    graph->add(channel_, call.whole(), *device);
+    return work;
+  }
+  if (!batching_ || sample == nullptr) {
+    return launchAndCheck(operands, call, connectAndLaunch, probe, device, capturing);
+  }
+  // torch has no way to give up a batch. After an exception inside one, NCCL would hold back this
+  // thread's later calls, and torch would swallow this group's. So a report waits for its end.
+  batchHasCalls_ = true;
+  try {
+    return launchAndCheck(operands, call, connectAndLaunch, probe, device, capturing);
+  } catch (const std::exception&) {
+    if (!channel_->hasFailed()) {
+      throw;
+    }
+    return nullptr;
+  }
+}
+
+WorkPtr GpuPath::launchAndCheck(const Operands& operands, StepCall call, FunctionRef<WorkPtr()> now,
+                                Probe probeValues, const std::optional<c10::Device>& device,
+                                bool capturing) {
+  const bool hasTensors = operands.sample() != nullptr;
+  const bool batched = batching_ && hasTensors;
+  WorkPtr work;
+  const auto launch = [&]() -> GpuLaunch {
+    work = now();
+    if (batched || capturing || !isNccl(traits_.dialect)) {
+      return {.batched = batched};
+    }
+    if (hasTensors && (!work || !operands.async)) {
+      return traits_.gpu->mark(*device);
+    }
+    return work ? launchOf(*work) : GpuLaunch{alreadyDone()};  // A barrier with no Work has waited.
+  };
+  if (!nameClaimed_ && !operands.transfer()) {
+    nameClaimed_ = true;
+    claimName_();
+  }
+  if (Observation* observation = channel_->observation()) {
+    const std::optional<GpuLaunch> early =
+        call->flaw.refusable ? std::optional(launch()) : std::nullopt;  // See below.
+    const Observation::OnGpu own(observation, std::move(call));
+    Observation::launchOnGpu(
+        {&own, 1}, [&] { return early ? *early : launch(); }, ownTimeout(operands.timeout));
+    return work;
+  }
+  if (call->flaw.refusable) {
+    // The backend makes its checks on this thread, so a refusal comes in its own words and takes no
+    // number. If it takes the call after all, that is counted and checked like any other.
+    channel_->raiseIfFailed();
+    channel_->gpu().follow(call.whole(), launch());
+    return work;
+  }
+  const std::unique_ptr<ValueProbe> probe = capturing || batched ? nullptr : probeValues();
+  if (probe) {
+    call = probe->call();
+  }
+  if (traits_.store && hasTensors && !operands.transfer() && !gpuClaimed_) {
+    gpuClaimed_ = true;
+    const GpuClaim claim{traits_.gpu->identity(*device), device->str()};
+    call = claimGpu(*channel_->job(), *traits_.store, channel_->group(), claim, call.whole());
+  }
+  const std::optional<Time> timeout = ownTimeout(operands.timeout);
+  if (!probe) {
+    // A blocking barrier waits for the peers anyway, and at the gate an error can still reach it.
+    const Time patience = channel_->gpu().patience();
+    const bool waits = operands.op == Op::Barrier && !operands.async && patience != Time{};
+    channel_->gpu().launch(call, launch, waits ? kForever : patience, timeout);
+    return work;
+  }
+  const auto summarise = [&] {
+    if (work) {
+      work->wait();
+    }
+    return probe->finish();
+  };
+  // A peer may be waiting for this rank to go on before it makes the call, so the gate gives way.
+  channel_->gpu().launch(call, launch, operands.async ? kGatePatience : kValuePatience, timeout,
+                         summarise);
+  return work;
+}
+
+GpuLaunch GpuPath::launchOf(c10d::Work& work) const {
+  return {watched_ ? progressOf(work) : nullptr};
+}
+
+void GpuPath::agreeOnSplit(CallPtr call, Time timeout) {
+  if (channel_->errorSeen()) {  // A program may go on in a new group once it has caught the error.
+    return;
+  }
+  channel_->runBlocking(
+      std::move(call), [&] { connect(); }, std::max(timeout, channel_->timeout()));
+  usedByAll_ = true;
+}
+
+void GpuPath::startBatch() {
+  batching_ = true;
+  batchHasCalls_ = false;
+}
+
+WorkPtr GpuPath::endBatch(FunctionRef<WorkPtr()> now) {
+  batching_ = false;
+  // torch also brackets an abort with these calls, and that must never throw.
+  if (!batchHasCalls_.exchange(false)) {
+    return now();
+  }
+  WorkPtr work;
+  const auto launch = [&]() -> GpuLaunch {
+    work = now();
+    if (traits_.gpu->capturing(remote_->device()) || !isNccl(traits_.dialect)) {
+      return {};
+    }
+    return work ? launchOf(*work) : traits_.gpu->mark(remote_->device());
+  };
+  Observation* observation = channel_->observation();
+  observation != nullptr ? observation->endBatch(launch) : channel_->gpu().endBatch(launch);
+  return work;
+}
+
+}  // namespace checked_nccl

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+
+#include "c10d/checks/value_probe.hpp"
+#include "c10d/describe/operands.hpp"
+#include "c10d/launch/backend_traits.hpp"
+#include "runtime/job/claims.hpp"
+
+namespace checked_nccl {
+
+/// The path of calls that are launched on their own thread and stream, and whose Works go back
+/// untouched. Thread-safe.
+class GpuPath {
+ public:
+  using Probe = FunctionRef<std::unique_ptr<ValueProbe>()>;
+
+  /// Gives the channel its hooks into `backend`. `traits` must outlive it.
+  GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel, const BackendTraits& traits);
+
+  [[gnu::noinline]] WorkPtr run(const Operands& operands, const StepCall& call,
+                                FunctionRef<WorkPtr()> now, Probe probe);
+
+  /// Returns once all members have made this call, which splits the communicator.
+  void agreeOnSplit(CallPtr call, Time timeout);
+
+  void startBatch();
+  WorkPtr endBatch(FunctionRef<WorkPtr()> now);
+
+  /// What pairs a send or recv that is made now.
+  int transferTag() const { return batching_ && batchesApart_ ? kBatchTag : 0; }
+
+  /// The backend has connected on this device, outside any call.
+  void noteConnected(c10::Device device);
+
+  /// The members have not agreed on making the group, so its first collective is to claim its name.
+  /// Call this before any other use.
+  void claimNameLate(const std::string& name, const std::string& description);
+
+  /// The backend is unconnected, and is to connect on this device once any member needs it.
+  void connectLate(c10::Device device);
+  void connect();
+
+  /// Whether this rank has made a call here that all members make, and that connects them.
+  bool usedByAll() const { return usedByAll_; }
+
+  /// Aborts the backend on a spare thread.
+  void abortSoon() const;
+
+ private:
+  class Remote;
+
+  WorkPtr launchAndCheck(const Operands& operands, StepCall call, FunctionRef<WorkPtr()> now,
+                         Probe probe, const std::optional<c10::Device>& device, bool capturing);
+  GpuLaunch launchOf(c10d::Work& work) const;
+
+  const std::shared_ptr<Channel> channel_;
+  const BackendTraits& traits_;
+  const std::shared_ptr<Remote> remote_;
+  const bool watched_;              ///< A watchdog completes the result futures of Works.
+  std::atomic<bool> batchesApart_;  ///< Single messages have communicators of their own.
+  std::atomic<bool> unconnected_ = false;
+  std::function<void()> claimName_;
+  std::atomic<bool> nameClaimed_ = true;
+  std::atomic<bool> gpuClaimed_ = false;
+  std::atomic<bool> usedByAll_ = false;
+  std::atomic<bool> batching_ = false;
+  std::atomic<bool> batchHasCalls_ = false;  ///< They are on the device that `remote_` last noted.
+};
+
+}  // namespace checked_nccl

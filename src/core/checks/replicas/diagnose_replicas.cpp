@@ -1,0 +1,270 @@
+#include "core/checks/replicas/diagnose_replicas.hpp"
+
+#include <cmath>
+#include <iomanip>
+#include <unordered_map>
+
+#include "core/base/ranks.hpp"
+
+namespace checked_nccl {
+namespace {
+
+using Checksums = std::unordered_map<std::uint64_t, std::uint64_t>;
+
+Checksums checksumsOf(const Sample& sample) {
+  Checksums checksums;
+  for (const TensorPrint& tensor : sample.tensors) {
+    checksums[tensor.key] = tensor.checksum;
+  }
+  return checksums;
+}
+
+/// The classes, less those that differ from an earlier one only in tensors that some ranks lack.
+std::vector<Ranks> joinedClasses(const Dispute& dispute, const std::vector<std::uint64_t>& keys) {
+  std::vector<Ranks> joined;
+  std::map<std::vector<std::uint64_t>, std::size_t> places;
+  for (const Ranks& ranks : dispute.classes()) {
+    std::size_t place = joined.size();
+    if (const auto listing = dispute.listings.find(ranks.front());
+        listing != dispute.listings.end()) {
+      const Checksums all = checksumsOf(*listing->second);
+      std::vector<std::uint64_t> own;
+      std::ranges::transform(keys, std::back_inserter(own), [&](auto key) { return all.at(key); });
+      place = places.try_emplace(std::move(own), place).first->second;
+    }
+    joined.resize(std::max(joined.size(), place + 1));
+    append(joined[place], ranks);
+  }
+  return joined;
+}
+
+/// The largest difference between two of the lists at one place. NaN if only some hold a number.
+double widestGap(const std::vector<std::vector<double>>& lists) {
+  double widest = 0;
+  for (const std::vector<double>& a : lists) {
+    for (const std::vector<double>& b : lists) {
+      for (std::size_t i = 0; i < std::min(a.size(), b.size()); ++i) {
+        if (std::isnan(a[i]) != std::isnan(b[i])) {
+          return NAN;
+        }
+        widest = std::fmax(widest, std::abs(a[i] - b[i]));
+      }
+    }
+  }
+  return widest;
+}
+
+/// `copies` are the witnesses' prints of one tensor. With `ofAll`, no rank has another.
+void noteDistance(const std::vector<const TensorPrint*>& copies, bool ofAll, Finding& finding) {
+  const TensorPrint& first = *copies.front();
+  std::vector<std::vector<double>> elements;
+  std::vector<std::vector<double>> sums;
+  for (const TensorPrint* copy : copies) {
+    if (copy->element) {
+      elements.push_back(valuesIn(copy->lastElements, *copy->element));
+      sums.push_back(valuesIn(copy->columnSums, copy->element == Element::Float64
+                                                    ? Element::Float64
+                                                    : Element::Float32));
+    }
+  }
+  const double inElements = widestGap(elements);
+  const double inSums = widestGap(sums);
+  const auto shown = [](double gap) { return cat(std::setprecision(2), gap); };
+  if (std::isnan(inElements)) {
+    finding.note("nan_on_some"_code, first.name, " holds NaN on some ranks only");
+  } else if (inElements > 0) {
+    const bool exact = ofAll && first.columnSums.empty();
+    finding.note("differs_by"_code, first.name, " differs by ", exact ? "up to " : "at least ",
+                 shown(inElements));
+  } else if (std::isnan(inSums)) {
+    finding.note("sums_differ_by"_code, first.name,
+                 " differs in a part of its elements: a sum over them is NaN on some ranks only");
+  } else if (inSums > 0) {
+    finding.note("sums_differ_by"_code, first.name,
+                 " differs in a part of its elements: sums over them are up to ", shown(inSums),
+                 " apart");
+  } else {
+    finding.note("bits_differ"_code, first.name, " differs in its bits",
+                 first.element ? ", by too little to measure" : "");
+  }
+}
+
+void noteTensors(const Dispute& dispute, const std::vector<std::uint64_t>& keys, Finding& finding) {
+  const bool ofAll = dispute.details.size() == dispute.classes().size();
+  std::size_t named = 0;
+  for (; named < std::min(keys.size(), kMostDetailed); ++named) {
+    std::vector<const TensorPrint*> copies;
+    for (const auto& [rank, sample] : dispute.details) {
+      const auto found = std::ranges::find(sample->tensors, keys[named], &TensorPrint::key);
+      if (found != sample->tensors.end()) {
+        copies.push_back(&*found);
+      }
+    }
+    if (copies.size() < 2) {
+      break;
+    }
+    noteDistance(copies, ofAll, finding);
+  }
+  if (named < keys.size()) {
+    finding.note("more_differ"_code, keys.size() - named, " more ",
+                 keys.size() - named == 1 ? "differs" : "differ");
+  }
+}
+
+/// The latest earlier moment of which all the disputing ranks have a sample, and the same one.
+std::optional<Moment> lastEqual(const Dispute& dispute, const std::vector<Ranks>& classes) {
+  std::optional<Moment> last;
+  for (const SampleMark& own : dispute.marks.at(classes.front().front())) {
+    const auto agrees = [&](Rank rank) {
+      const SampleMark* other = dispute.mark(rank, own.moment);
+      return other != nullptr && other->digest == own.digest;
+    };
+    if (own.moment < dispute.moment &&
+        std::ranges::all_of(classes, [&](auto& all) { return std::ranges::all_of(all, agrees); })) {
+      last = own.moment;
+    }
+  }
+  return last;
+}
+
+std::string afterStep(const Dispute& dispute, Moment moment) {
+  std::uint64_t step = 0;
+  for (const auto& entry : dispute.marks) {
+    const SampleMark* mark = dispute.mark(entry.first, moment);
+    step = std::max(step, mark != nullptr ? mark->training.step : 0);
+  }
+  return step == 0 ? "before the first step" : cat("after step ", step);
+}
+
+Row rowFor(const Dispute& dispute, const Ranks& ranks, std::size_t place, const char* noun) {
+  const auto listing = dispute.listings.find(ranks.front());
+  const bool listed = listing != dispute.listings.end();
+  const bool stepping = listed && listing->second->occasion == Occasion::Step;
+  return {.ranks = sorted(ranks),
+          .state = {"holds_copy"_code, cat("copy ", place + 1, " of the ", noun,
+                                           stepping ? ", at the optimizer's step" : "")},
+          .stack = listed ? listing->second->site->stack : Stack{}};
+}
+
+}  // namespace
+
+const SampleMark* Dispute::mark(Rank rank, Moment at) const {
+  const auto all = marks.find(rank);
+  if (all == marks.end()) {
+    return nullptr;
+  }
+  const auto found = std::ranges::find(all->second, at, &SampleMark::moment);
+  return found == all->second.end() ? nullptr : &*found;
+}
+
+std::vector<Ranks> Dispute::classes() const {
+  std::vector<Ranks> all;
+  std::unordered_map<std::uint64_t, std::size_t> places;
+  for (const auto& entry : marks) {
+    if (const SampleMark* own = mark(entry.first, moment)) {
+      const std::size_t place = places.try_emplace(own->digest, all.size()).first->second;
+      all.resize(places.size());
+      all[place].push_back(entry.first);
+    }
+  }
+  std::ranges::stable_sort(all, std::greater{}, &Ranks::size);
+  return all;
+}
+
+Ranks Dispute::witnesses() const {
+  constexpr std::size_t kMostWitnesses = 8;
+  Ranks ranks;
+  for (const Ranks& equal : classes()) {
+    ranks.push_back(equal.front());
+  }
+  ranks.resize(std::min(ranks.size(), kMostWitnesses));
+  return ranks;
+}
+
+std::vector<std::uint64_t> Dispute::differingKeys() const {
+  std::vector<std::uint64_t> keys;
+  if (listings.empty()) {
+    return keys;
+  }
+  std::vector<Checksums> all;
+  for (const auto& [rank, sample] : listings) {
+    all.push_back(checksumsOf(*sample));
+  }
+  for (const TensorPrint& own : listings.begin()->second->tensors) {
+    if (std::ranges::all_of(all, [&](auto& other) { return other.contains(own.key); }) &&
+        std::ranges::any_of(all, [&](auto& other) { return other.at(own.key) != own.checksum; })) {
+      keys.push_back(own.key);
+    }
+  }
+  return keys;
+}
+
+std::optional<Finding> diagnoseDivergence(const Dispute& dispute) {
+  const std::vector<std::uint64_t> keys = dispute.differingKeys();
+  if (keys.empty()) {
+    return std::nullopt;
+  }
+  const Sample& first = *dispute.listings.begin()->second;
+  const bool requested = first.occasion == Occasion::Request;
+  const std::vector<Ranks> classes = joinedClasses(dispute, keys);
+  Finding finding{.kind = Kind::Divergence, .suspects = minority(classes)};
+  for (std::size_t place = 0; place < classes.size(); ++place) {
+    finding.rows.push_back(
+        rowFor(dispute, classes[place], place, requested ? "tensors" : "parameters"));
+  }
+  // Ranks that are not witnesses may differ in more.
+  const std::string share =
+      cat(classes.size() > dispute.listings.size() ? "at least " : "", keys.size(), " of ");
+  const std::string differ =
+      cat(keys.size() == 1 ? " differs " : " differ ",
+          finding.suspects.empty() ? "between the ranks" : "on " + rankList(finding.suspects));
+  noteTensors(dispute, keys, finding);
+  if (requested) {
+    finding.summary =
+        cat(share, counted(first.tensors.size(), "tensor"), " given to check_replicas", differ);
+    return finding;
+  }
+  finding.summary = cat(share, counted(first.tensors.size(), "parameter"), " of ", first.subject,
+                        differ, " ", afterStep(dispute, dispute.moment));
+  const std::optional<Moment> equal = lastEqual(dispute, classes);
+  if (equal) {
+    finding.note("last_equal"_code, "the replicas were last seen equal ",
+                 afterStep(dispute, *equal));
+  }
+  explainDrift(dispute, keys, equal, finding);
+  return finding;
+}
+
+std::optional<Finding> GradientRecord::add(const Tally& tally, const Sample& own,
+                                           const Ranks& members) {
+  constexpr std::uint64_t kFewestPasses = 30;
+  constexpr std::size_t kFewestSamples = 3;
+  // Gradients that stay as they are, such as zeros, say nothing about the data.
+  const bool constant = !alike_.empty() && alike_.back().low == tally.low;
+  const bool alike = tally.ranks == members.size() && tally.low == tally.high;
+  if (constant || !alike) {
+    alike_.clear();
+  }
+  if (!alike) {
+    return std::nullopt;
+  }
+  alike_.push_back(tally);
+  const std::uint64_t first = alike_.front().moment.progress;
+  const std::uint64_t last = tally.moment.progress;
+  if (alike_.size() < kFewestSamples || last - first < kFewestPasses) {
+    return std::nullopt;
+  }
+  Finding finding{.kind = Kind::Misuse, .warning = true};
+  finding.summary = cat("all ranks compute the same gradients for ", own.subject);
+  finding.rows = {{.ranks = sorted(members),
+                   .state = {"same_gradients"_code, "the same gradients, before averaging"},
+                   .stack = own.site->stack}};
+  finding.note("passes_alike"_code, "they were equal bit for bit in all ", alike_.size(),
+               " backward passes that were sampled, from pass ", first, " to pass ", last);
+  finding.help("shard_the_data"_code,
+               "The ranks seem to get the same batches, so more ranks add nothing. Give the "
+               "DataLoader a DistributedSampler, or split an IterableDataset by rank.");
+  return finding;
+}
+
+}  // namespace checked_nccl

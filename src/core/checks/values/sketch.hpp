@@ -1,0 +1,22 @@
+#pragma once
+
+// Small linear summaries of large arrays. An array is read as rows of kColumns elements, and each
+// column is added up under pseudo-random weights that depend on the row.
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "core/protocol/summary.hpp"
+
+namespace checked_nccl {
+
+/// The elements that lie in `bytes`.
+std::vector<double> valuesIn(std::string_view bytes, Element element);
+
+/// Bit `j` says whether column `j` of this row is negated.
+std::uint64_t rowSigns(std::uint64_t salt, std::uint64_t row);
+std::uint32_t rowWeight(std::uint64_t salt, std::uint64_t row);
+
+}  // namespace checked_nccl

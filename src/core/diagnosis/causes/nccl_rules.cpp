@@ -1,0 +1,53 @@
+// Rules of NCCL that a program can break without looking wrong.
+
+#include <algorithm>
+
+#include "core/diagnosis/causes/causes.hpp"
+
+namespace checked_nccl {
+namespace {
+
+/// Whether the peer has an unpaired send or recv that would be the other end of `call`, which
+/// `caller` made, if only both or neither were in a batch.
+bool missesByBatching(const Evidence& evidence, Rank caller, const Call& call) {
+  const LaneStatus* lane = evidence.snapshot.lane(call.peer, evidence.lane.id);
+  const LaneStatus* own = evidence.snapshot.lane(caller, evidence.lane.id);
+  const auto misses = [&](const OpenTransfer& open) {
+    return open.from == call.peer && open.call->peer == caller && open.call->op != call.op &&
+           (open.call->tag == kBatchTag) != (call.tag == kBatchTag);
+  };
+  return (lane != nullptr && std::ranges::any_of(lane->open, misses)) ||
+         (own != nullptr && std::ranges::any_of(own->open, misses));
+}
+
+/// Gloo's split is call 0 of the child, and has no device.
+bool splits(const Row& row) {
+  return row.call && info(row.call->op).family == Op::SplitGroup && !row.call->device.empty();
+}
+
+}  // namespace
+
+bool blameNcclRules(const Evidence& evidence, Finding& finding) {
+  for (const Row& row : finding.rows) {
+    if (row.call && isTransfer(row.call->op) &&
+        missesByBatching(evidence, row.ranks.front(), *row.call)) {
+      const bool batched = row.call->tag == kBatchTag;
+      finding.note("batch_at_one_end"_code, "rank ", batched ? row.ranks.front() : row.call->peer,
+                   " made its end of a message in a batch and rank ",
+                   batched ? row.call->peer : row.ranks.front(),
+                   " did not, but this NCCL backend carries batches on another communicator");
+      finding.help("batch_both_ends"_code,
+                   "Use batch_isend_irecv at both ends of a message, or at neither.");
+      return true;
+    }
+  }
+  const auto split = std::ranges::find_if(finding.rows, splits);
+  if (split != finding.rows.end() && !std::ranges::all_of(finding.rows, splits)) {
+    finding.note("split_needs_parent"_code, info(split->call->op).name,
+                 " splits NCCL's communicator here, which takes every rank of the "
+                 "parent group, also those that are not in the new one");
+  }
+  return false;
+}
+
+}  // namespace checked_nccl

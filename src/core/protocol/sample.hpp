@@ -1,0 +1,107 @@
+#pragma once
+
+// What one rank records of tensors that the other ranks should hold too. See docs/replicas.md.
+
+#include <algorithm>
+#include <compare>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/base/types.hpp"
+#include "core/call/site.hpp"
+#include "core/protocol/summary.hpp"
+
+namespace checked_nccl {
+
+enum class ReplicaPolicy : std::uint8_t { Off, Warn, Error };
+
+/// A point in training that has one name on all ranks, also if one of them has left out a step.
+struct Moment {
+  std::uint64_t progress = 0;  ///< Counts something that the ranks can only do together.
+  std::uint64_t steps = 0;     ///< The optimizer's steps with no such progress between them.
+
+  auto operator<=>(const Moment&) const = default;
+};
+
+/// Follows a rank's last sample.
+inline constexpr Moment kLastMoment{UINT64_MAX, UINT64_MAX};
+
+enum class Occasion : std::uint8_t {
+  Step,       ///< An optimizer is about to step.
+  Pass,       ///< A backward pass has ended, and no step followed. It only stands in for one.
+  Request,    ///< The program has called check_replicas.
+  Gradients,  ///< The tensors are a pass's gradients before their reduction, and should differ.
+};
+
+/// A tensor is read as rows of this many elements. It is a prime, so that a tensor's own rows and
+/// columns are spread over all.
+inline constexpr std::int64_t kPrintColumns = 127;
+
+/// What has become of a parameter since DDP wrapped its model.
+enum class Standing : std::uint8_t { Wrapped, Added, Unfrozen };
+
+struct TensorPrint {
+  std::uint64_t key = 0;  ///< The same for the tensor's copies on all ranks.
+  std::uint64_t checksum = 0;
+  Standing standing = Standing::Wrapped;
+  // The rest travels only for the tensors that a report names.
+  std::string name;
+  std::optional<Element> element;
+  std::string lastElements;  ///< The bytes of those that `columnSums` leaves out.
+  std::string columnSums;    ///< The bytes of doubles for a tensor of doubles, and else of floats.
+};
+
+/// What the program has done to a model so far.
+struct Training {
+  std::uint64_t step = 0;      ///< The steps of the optimizer that has made most.
+  std::uint64_t updates = 0;   ///< Those of all its optimizers.
+  std::uint64_t bypasses = 0;  ///< Those that followed no forward pass through DDP's wrapper.
+  std::uint64_t rates = 0;     ///< Hashes their learning rates.
+  std::uint64_t weightLoads = 0;
+  std::uint64_t stateLoads = 0;  ///< Into an optimizer.
+};
+
+/// The part of a sample that is remembered after it has been compared.
+struct SampleMark {
+  Moment moment;
+  std::uint64_t digest = 0;
+  Training training;
+};
+
+struct OptimizerSetting {
+  std::string name;
+  std::string value;
+};
+
+struct Sample {
+  Occasion occasion = Occasion::Step;
+  SampleMark mark;
+  std::string subject;  ///< "DDP model Net"; empty for a request.
+  SitePtr site = unknownSite();
+  std::string weightsLoadedAt;  ///< The line of the latest `load_state_dict`.
+  std::string stateLoadedAt;
+  std::vector<OptimizerSetting> settings;
+  std::vector<TensorPrint> tensors;
+};
+using SamplePtr = std::shared_ptr<const Sample>;
+
+/// The digests of some ranks' samples of one moment.
+struct Tally {
+  Moment moment;
+  std::uint64_t low = 0;
+  std::uint64_t high = 0;
+  std::uint64_t ranks = 0;
+  bool binding = false;  ///< Some sample was taken where replicas must be equal.
+
+  void merge(const Tally& other) {
+    low = std::min(low, other.low);
+    high = std::max(high, other.high);
+    ranks += other.ranks;
+    binding = binding || other.binding;
+  }
+};
+
+}  // namespace checked_nccl

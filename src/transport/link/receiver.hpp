@@ -1,0 +1,52 @@
+#pragma once
+
+#include <boost/asio/basic_socket_acceptor.hpp>
+#include <list>
+#include <map>
+#include <mutex>
+
+#include "transport/link/sockets.hpp"
+
+namespace checked_nccl {
+
+/// Accepts connections, and reads those that begin with this rank's token.
+class Receiver {
+ public:
+  Receiver(SocketContext& context, const Token& token) : context_(context), token_(token) {}
+
+  /// Returns the endpoint as bound. Thread-safe, as is `takeDelivery`.
+  Stream::endpoint listen(const Stream::endpoint& endpoint);
+  std::optional<std::string> takeDelivery(Id key);
+
+  /// Only once the monitor thread has ended.
+  void close();
+
+ private:
+  using Acceptor = Guarded<asio::basic_socket_acceptor<Stream>>;
+  struct Incoming;
+  using IncomingPtr = std::shared_ptr<Incoming>;
+
+  void awaitConnection(Acceptor& acceptor, int failures = 0);
+  void awaitBytes(const IncomingPtr& incoming, void (Receiver::*read)(const IncomingPtr&));
+  void readHello(const IncomingPtr& incoming);
+  void takeBoard(const Incoming& incoming);
+  void resumeSeries(const Hello& hello);
+  void readPackets(const IncomingPtr& incoming);
+  SocketError drain(Incoming& incoming);
+  void drop(const IncomingPtr& incoming);
+
+  SocketContext& context_;
+  const Token token_;
+
+  std::mutex mutex_;  ///< Guards the next two.
+  std::list<Acceptor> acceptors_;
+  std::map<Id, std::string> deliveries_;
+
+  // The monitor thread's own.
+  std::list<IncomingPtr> unverified_;  ///< Oldest first.
+  std::list<IncomingPtr> verified_;
+  std::map<Id, std::uint64_t> received_;  ///< How many messages of each series have come.
+  std::array<char, 65536> scratch_{};
+};
+
+}  // namespace checked_nccl

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/diagnosis/startup.hpp"
+#include "transport/link/network.hpp"
+#include "transport/startup/interface_choice.hpp"
+#include "transport/startup/store.hpp"
+
+namespace checked_nccl {
+
+struct MeetingRequest {
+  Ranks members;
+  Rank self = 0;
+  std::map<std::string, std::string> shared;  ///< Settings that must be equal on all, by name.
+  InterfaceSettings interfaces;
+  Carriers carriers;
+  Time stall{};  ///< After this long, a notice says who is awaited.
+  Time timeout{};
+  std::function<void()> checkInterrupt;  ///< Called while waiting, and may throw.
+  std::optional<Startup> startup;  ///< Present if the members are a whole job, ranks 0 and up.
+};
+
+struct Meeting {
+  std::uint64_t id = 0;     ///< The same on every member, and new each time.
+  Ranks newcomers;          ///< The members that the network did not know under their contacts.
+  std::string glooAddress;  ///< Where Gloo is to listen. Empty if that is left to it.
+};
+
+/// A hash of the sources that this was built from. cmake/build_identity.cmake defines it.
+const char* buildIdentity();
+
+/// Gives `network` the contacts, and checks that the members' builds and settings agree. If they
+/// are on several hosts, `network` starts to listen on TCP. With checking off, `network` is null
+/// and only the settings are compared.
+///
+/// Keys left in the store by an earlier job, as torchrun's are after a restart, do no harm.
+/// Throws StartupFailure if a job cannot form.
+Meeting meet(Store& store, const MeetingRequest& request, Network* network);
+
+}  // namespace checked_nccl
