@@ -257,11 +257,7 @@ void Node::receive(Rank from, const Message& message, Time now) {
                           }
                         },
                         [&](const Verdict& verdict) { verdicts_.receive(verdict, now); },
-                        [&](const Farewell& farewell) {
-                          peerGone(from, farewell.status, now);
-                          environment_.send(from, FarewellHeard{});
-                        },
-                        [&](const FarewellHeard&) { peers_.noteFarewellHeard(from); },
+                        [&](const Farewell& farewell) { peerGone(from, {now, farewell.status}); },
                         [&](const SubmitValues& values) {
                           if (Lane* lane = lanes_.find(values.lane)) {
                             lane->poll(now, false);
@@ -342,8 +338,8 @@ void Node::attachBoard(Id id, std::shared_ptr<void> memory, std::size_t bytes, T
   }
 }
 
-void Node::peerGone(Rank rank, const StatusPtr& farewell, Time now) {
-  peers_.noteGone(rank, farewell, now);
+void Node::peerGone(Rank rank, const Departure& departure) {
+  peers_.noteGone(rank, departure);
   escalation_.hurry();
 }
 

@@ -56,7 +56,7 @@ class Node {
 
   void receive(Rank from, const Message& message, Time now);
   void attachBoard(Id lane, std::shared_ptr<void> memory, std::size_t bytes, Time now);
-  void peerGone(Rank rank, const StatusPtr& farewell, Time now);
+  void peerGone(Rank rank, const Departure& departure);
   void tick(Time now);
 
  private:

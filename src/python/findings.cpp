@@ -62,7 +62,7 @@ class PythonLog final : public Log {
     const Time start = monotonicNow();
     const Time gilLimit = overdue > 0 ? 0ms : 300ms;
     const auto stage = std::make_shared<std::atomic<Stage>>(Stage::Waiting);
-    Workers::instance().run([=, &overdue] {
+    Threads::run(Task::Python, [=, &overdue] {
       const bool taken = callPython(function, text, isError, [&] {
         const bool late = stage->exchange(Stage::Running) == Stage::GivenUp;
         overdue -= late ? 1 : 0;

@@ -15,7 +15,7 @@
 #include "os/mutex.hpp"
 #include "os/obstacles.hpp"
 #include "os/thread_states.hpp"
-#include "os/workers.hpp"
+#include "os/threads.hpp"
 #include "python/blocks.hpp"
 #include "python/purposes.hpp"
 #include "python/sites.hpp"
@@ -207,7 +207,7 @@ std::optional<ThreadSample> PythonInterpreter::sampleThreads() {
   auto& pending = perProcess<std::atomic<bool>>();
   const auto promise = std::make_shared<std::promise<std::optional<ThreadSample>>>();
   if (!pending.exchange(true)) {
-    Workers::instance().run([this, promise, &pending] {
+    Threads::run(Task::Python, [this, promise, &pending] {
       std::optional<ThreadSample> sample = listThreads();
       pending = false;
       promise->set_value(std::move(sample));

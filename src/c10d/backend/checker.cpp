@@ -132,7 +132,7 @@ class Checker::CpuAttempt final : public Attempt {
     const bool waitCanMove = operands_.transfer() && call_.bytes <= kSmallMessage && !probe_ &&
                              checker_.traits_.dialect == Dialect::Gloo;
     operation_ = std::make_shared<InnerOperation>(
-        std::move(launcher), checker_.completionFor(call_),
+        std::move(launcher), call_.op, checker_.completion_,
         (sends ? operands_.inputs : operands_.outputs).vec(), std::move(held),
         call_.marks.unchecked, std::move(probe_), waitCanMove);
     return operation_;
@@ -165,7 +165,7 @@ class Checker::CpuAttempt final : public Attempt {
     if (work_->isCompleted()) [[likely]] {
       return !work_->exception();
     }
-    const auto future = checker_.completionFor(call_)->futureOf(*work_);
+    const auto future = checker_.completion_->futureOf(call_.op, *work_);
     return future && future->completed() && !future->hasError();
   }
 
@@ -365,17 +365,6 @@ void Checker::agreeOnSplit(Op op, const std::vector<int>& child,
   interpreter().unlocked([&] {
     gpuPath_.agreeOnSplit(std::make_shared<const Call>(std::move(call)), clampedTime(timeout));
   });
-}
-
-/// A wait for one peer's message must not queue behind a wait for another's.
-const std::shared_ptr<Completion>& Checker::completionFor(const Call& call) {
-  const std::scoped_lock lock(mutex_);
-  const Rank peer = isTransfer(call.op) ? call.peer : kAnyRank;
-  std::shared_ptr<Completion>& slot = completions_[{call.op, peer}];
-  if (!slot) {
-    slot = std::make_shared<Completion>();
-  }
-  return slot;
 }
 
 }  // namespace checked_nccl

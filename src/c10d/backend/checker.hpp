@@ -10,12 +10,11 @@
 #include "c10d/describe/call_cache.hpp"
 #include "c10d/describe/describer.hpp"
 #include "c10d/describe/held_tensors.hpp"
+#include "c10d/launch/checked_work.hpp"
 #include "c10d/launch/gpu_path.hpp"
 #include "runtime/job/job.hpp"
 
 namespace checked_nccl {
-
-struct Completion;
 
 /// The path of every call of one inner backend, from its arguments to its Work. Thread-safe.
 class Checker {
@@ -59,7 +58,6 @@ class Checker {
   [[gnu::noinline]] std::unique_ptr<ValueProbe> startProbe(const Operands& operands,
                                                            ValueChecks checks, const Call& call,
                                                            std::uint64_t number);
-  const std::shared_ptr<Completion>& completionFor(const Call& call);
 
   const std::shared_ptr<Channel> channel_;
   const Settings& settings_ = channel_->job()->settings();
@@ -68,12 +66,12 @@ class Checker {
   const bool observes_ = settings_.observes;
   const Describer describer_;
   CallCache calls_;
+  const std::shared_ptr<Completion> completion_ = std::make_shared<Completion>();
   std::atomic<std::uint64_t> collectives_ = 0;
   std::atomic<std::int64_t> simulator_ = 0;
   GpuPath gpuPath_;
   GradientWatch gradients_{*channel_, *traits_.gpu};
   std::mutex mutex_;  ///< Guards the rest.
-  std::map<std::pair<Op, Rank>, std::shared_ptr<Completion>> completions_;
   std::map<std::pair<Op, Rank>, std::uint64_t> messages_;
 };
 

@@ -8,7 +8,7 @@
 
 #include "core/base/ranks.hpp"
 #include "os/exit_handler.hpp"
-#include "os/workers.hpp"
+#include "os/threads.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -60,7 +60,7 @@ ProcessGroupChecked::~ProcessGroupChecked() {
     checker_.reset();
     if (mayBlock) {
       // Its destructor joins a monitor that sleeps for minutes once any rank's watchdog has fired.
-      Workers::instance().run([inner = std::move(inner_), owner = std::move(owner),
+      Threads::run(Task::Gpu, [inner = std::move(inner_), owner = std::move(owner),
                                busy = process_exit::skipTeardown()]() mutable {
         owner.reset();
         inner.reset();

@@ -24,11 +24,12 @@ std::span<const std::byte> memoryOf(const Future* future) {
 
 }  // namespace
 
-c10::intrusive_ptr<Future> Completion::futureOf(c10d::Work& work) {
+c10::intrusive_ptr<Future> Completion::futureOf(Op op, c10d::Work& work) {
+  std::atomic<bool>& lacks = lacksFuture.at(static_cast<std::size_t>(op));
   try {
-    return hasFuture ? work.getFuture() : nullptr;
+    return lacks ? nullptr : work.getFuture();
   } catch (const c10::Error&) {
-    hasFuture = false;
+    lacks = true;
     return nullptr;
   }
 }
@@ -48,7 +49,7 @@ void InnerOperation::launch(Rank sender, Done done) {
     const std::scoped_lock lock(mutex_);
     work_ = work;
   }
-  if (const auto future = completion_->futureOf(*work)) {
+  if (const auto future = completion_->futureOf(op_, *work)) {
     future->addCallback([self = shared_from_this(), done = std::move(done)](Future& inner) {
       if (!inner.hasError()) {
         self->value_ = inner.constValue();
@@ -88,17 +89,17 @@ void InnerOperation::waitElsewhere() {
 }
 
 void InnerOperation::waitOnWorker(Done done) {
-  completion_->waiter.run([self = shared_from_this(), done = std::move(done)] {
+  Threads::run(Task::Wait, [self = shared_from_this(), done = std::move(done)] {
     std::exception_ptr error;
     {
       const at::ThreadLocalStateGuard guard(self->threadState_);  // Gloo copies inside `wait`.
       self->waitForInner(error);
     }
-    // Not on the strand: a callback may wait for the next operation on it.
+    // A callback may wait for an operation whose own wait is queued here.
     if (self->future().empty() && self->resultFuture().empty()) {
       done(error);
     } else {
-      Workers::instance().run([done, error] { done(error); });
+      Threads::run(Task::Callback, [done, error] { done(error); });
     }
   });
 }

@@ -14,13 +14,12 @@
 
 namespace checked_nccl {
 
-/// How the end of one kind of inner Work is learnt. Some have no future, and must be waited for.
+/// How the end of a backend's Works is learnt. Some have no future, and must be waited for.
 struct Completion {
   /// Null where it has none.
-  c10::intrusive_ptr<c10::ivalue::Future> futureOf(c10d::Work& work);
+  c10::intrusive_ptr<c10::ivalue::Future> futureOf(Op op, c10d::Work& work);
 
-  std::atomic<bool> hasFuture = true;
-  Strand waiter;
+  std::array<std::atomic<bool>, kOpCount> lacksFuture{};
 };
 
 /// A call on the inner backend that may be launched later, and on another thread.
@@ -30,10 +29,11 @@ class InnerOperation final : public Operation, public std::enable_shared_from_th
 
   /// With `waitCanMove`, aborting the inner Work ends only the wait for it, which may be made
   /// again.
-  InnerOperation(Launcher launcher, std::shared_ptr<Completion> completion, Tensors outputs,
+  InnerOperation(Launcher launcher, Op op, std::shared_ptr<Completion> completion, Tensors outputs,
                  HeldTensors held, bool unchecked, std::unique_ptr<ValueProbe> probe,
                  bool waitCanMove)
       : launcher_(std::move(launcher)),
+        op_(op),
         completion_(std::move(completion)),
         outputs_(std::move(outputs)),
         held_(std::move(held)),
@@ -72,6 +72,7 @@ class InnerOperation final : public Operation, public std::enable_shared_from_th
 
   Launcher launcher_;
   const at::ThreadLocalState threadState_;  ///< no_grad, inference_mode and the profiler.
+  const Op op_;
   const std::shared_ptr<Completion> completion_;
   const Tensors outputs_;
   const HeldTensors held_;

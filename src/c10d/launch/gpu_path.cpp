@@ -9,7 +9,7 @@
 #include "core/base/text.hpp"
 #include "os/exit_handler.hpp"
 #include "os/output.hpp"
-#include "os/workers.hpp"
+#include "os/threads.hpp"
 
 namespace checked_nccl {
 
@@ -153,7 +153,7 @@ void GpuPath::connect() {
 
 void GpuPath::abortSoon() const {
   const bool onGpu = traits_.device != c10::kCPU;
-  Workers::instance().run([remote = remote_, busy = onGpu ? process_exit::skipTeardown()
+  Threads::run(Task::Gpu, [remote = remote_, busy = onGpu ? process_exit::skipTeardown()
                                                           : nullptr] { remote->abort(); });
 }
 

@@ -18,6 +18,10 @@ inline constexpr Time kDrainLimit = std::chrono::milliseconds(700);
 /// A rank that takes longer than this to answer counts as silent.
 inline constexpr Time kSilence = std::chrono::milliseconds(500);
 
+/// A host that no connection reaches for this long has vanished. An open connection takes up to 20
+/// s to notice that it is broken.
+inline constexpr Time kHostLimit = std::chrono::seconds(35);
+
 /// An arbiter has this many times as long, since it has more to do than to answer.
 inline constexpr int kArbiterSilences = 2;
 

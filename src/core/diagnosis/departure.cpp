@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/base/text.hpp"
+#include "core/diagnosis/causes/causes.hpp"
 #include "core/diagnosis/diagnosis.hpp"
 
 namespace checked_nccl {
@@ -109,10 +110,14 @@ Ranks missedRanks(const Evidence& evidence) {
 
 void describeLoss(const Evidence& evidence, const Ranks& lost, Finding& finding) {
   const Ranks raised = where(lost, [&](Rank rank) { return evidence.snapshot.status(rank); });
-  const Ranks vanished = without(lost, raised);
+  const Ranks cutOff = where(lost, [&](Rank rank) { return evidence.snapshot.hostLost(rank); });
+  const Ranks vanished = without(without(lost, raised), cutOff);
   finding.kind = Kind::RankLost;
   finding.suspects = lost;
-  finding.summary = rankList(lost) + (vanished.empty() ? " raised an exception" : " died");
+  finding.summary = rankList(lost) + (!cutOff.empty()    ? agree(lost, " is lost", " are lost")
+                                      : vanished.empty() ? " raised an exception"
+                                                         : " died");
+  adviseOnHosts(cutOff, finding);
   if (!raised.empty()) {
     finding.help("fix_the_exception"_code, "Fix the exception on ", rankList(raised),
                  "; the other ranks are only waiting for it.");

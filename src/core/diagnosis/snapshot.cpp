@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/base/text.hpp"
+#include "core/base/timing.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -50,6 +51,10 @@ Row livingRow(const Snapshot& snapshot, Rank rank) {
 Row absenceRow(const Snapshot& snapshot, Rank rank, Id laneId) {
   switch (snapshot.presence(rank)) {
     case Presence::Vanished:
+      if (snapshot.hostLost(rank)) {
+        return {.state = {"host_lost"_code, cat("is unreachable: its host has not answered for ",
+                                                seconds(kHostLimit))}};
+      }
       return {.state = {"vanished"_code, "ended without a word (killed, crashed or os._exit)"}};
     case Presence::Frozen:
       return {

@@ -24,7 +24,8 @@ struct Snapshot {
   struct Entry {
     Presence presence = Presence::Unasked;
     StatusPtr status;
-    bool steady = false;  ///< The rank has done nothing since the round before.
+    bool steady = false;    ///< The rank has done nothing since the round before.
+    bool hostLost = false;  ///< The rank has vanished with its host, or with the way to that.
   };
 
   Rank self = 0;
@@ -34,6 +35,7 @@ struct Snapshot {
   const Ranks& members(Id lane) const;
 
   Presence presence(Rank rank) const;
+  bool hostLost(Rank rank) const { return ranks.contains(rank) && ranks.at(rank).hostLost; }
   bool silent(Rank rank) const {
     return presence(rank) == Presence::Frozen || presence(rank) == Presence::Unreachable;
   }

@@ -66,7 +66,7 @@ bool StatusRound::receive(const Reply& reply, Time now) {
     return false;
   }
   for (const StatusPtr& farewell : reply.farewells) {
-    peers_.noteGone(farewell->rank, farewell, now);
+    peers_.noteGone(farewell->rank, {now, farewell});
   }
   const Rank from = reply.status->rank;
   unanswered_.erase(from);
@@ -92,7 +92,9 @@ std::optional<Snapshot::Entry> StatusRound::outcome(Rank rank, Time now) const {
     if (gone->farewell) {
       return Entry{Presence::Left, gone->farewell};
     }
-    return now < gone->at + kFarewellLag ? std::nullopt : std::optional(Entry{Presence::Vanished});
+    return now < gone->at + kFarewellLag
+               ? std::nullopt
+               : std::optional(Entry{.presence = Presence::Vanished, .hostLost = gone->hostLost});
   }
   if (const auto answer = round_->answers.find(rank); answer != round_->answers.end()) {
     return Entry{Presence::Answered, answer->second};

@@ -194,11 +194,9 @@ struct Farewell {
   StatusPtr status;
 };
 
-struct FarewellHeard {};
-
 using Message = std::variant<MergedVotes, Offer, Accept, Query, Reply, Verdict, Farewell,
-                             FarewellHeard, SubmitValues, ValuesCleared, ReadyToAbort, Connect,
-                             NoticeClaim, NoticeGrant, SampleTally, SampleQuery, SampleReply,
-                             SamplesSettled, Warning, WarningHeard, Hurry, GiveWay, Fence, Stalled>;
+                             SubmitValues, ValuesCleared, ReadyToAbort, Connect, NoticeClaim,
+                             NoticeGrant, SampleTally, SampleQuery, SampleReply, SamplesSettled,
+                             Warning, WarningHeard, Hurry, GiveWay, Fence, Stalled>;
 
 }  // namespace checked_nccl

@@ -12,6 +12,7 @@ namespace checked_nccl {
 struct Departure {
   Time at{};
   StatusPtr farewell;  ///< Null for a rank that ended without one, or whose farewell has not come.
+  bool hostLost = false;
 };
 
 /// The members of a lane that get the farewell of one of them, and pass it to any other that asks.
@@ -58,10 +59,9 @@ class Peers {
     return ranks;
   }
 
-  void noteGone(Rank rank, const StatusPtr& farewell, Time now) {
-    Departure& departure = departures_.try_emplace(rank, Departure{now}).first->second;
-    departure.farewell = farewell ? farewell : departure.farewell;
-    unheard_.erase(rank);
+  void noteGone(Rank rank, const Departure& news) {
+    Departure& known = departures_.try_emplace(rank, news).first->second;
+    known.farewell = news.farewell ? news.farewell : known.farewell;
   }
 
   const std::map<Rank, Departure>& departures() const { return departures_; }
@@ -82,14 +82,11 @@ class Peers {
 
   void sayFarewell(const StatusPtr& status) {
     for (const Rank rank : interested_) {
-      if (rank != self_ && !gone(rank) && unheard_.insert(rank).second) {
+      if (rank != self_ && !gone(rank)) {
         environment_.send(rank, Farewell{status});
       }
     }
   }
-
-  void noteFarewellHeard(Rank rank) { unheard_.erase(rank); }
-  bool farewellHeard() const { return unheard_.empty(); }
 
  private:
   Environment& environment_;
@@ -97,7 +94,6 @@ class Peers {
   std::vector<bool> known_;  ///< By rank.
   std::set<Rank> interested_;
   std::map<Rank, Departure> departures_;
-  std::set<Rank> unheard_;  ///< Ranks that have not confirmed this one's farewell.
 };
 
 }  // namespace checked_nccl

@@ -330,7 +330,7 @@ void Completions::tick() {
 
 void Completions::addSettler() {
   ++settlers_;
-  sequencer_.runOnWorker([this](Lock& lock) {
+  sequencer_.runOnWorker(Task::Callback, [this](Lock& lock) {
     while (!unsettled_.empty()) {
       OperationPtr operation = std::move(unsettled_.front());
       unsettled_.pop_front();

@@ -275,7 +275,7 @@ void GpuLauncher::handle(const Event& event) {
 /// The GPU's driver can hang, so the monitor leaves the asking to a worker.
 void GpuLauncher::tick() {
   if (!(queue_.entries().empty() && waits_.empty()) && !std::exchange(polling_, true)) {
-    sequencer_.runOnWorker([this](Lock& lock) { poll(lock); });
+    sequencer_.runOnWorker(Task::Gpu, [this](Lock& lock) { poll(lock); });
   }
 }
 

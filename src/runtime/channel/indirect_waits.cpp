@@ -206,7 +206,7 @@ void IndirectWaits::watchForInterrupt(const std::vector<Found>& found, Time now)
       operations.push_back(open.operation);
     }
   }
-  Workers::instance().run([operations = std::move(operations)] {
+  Threads::run(Task::Python, [operations = std::move(operations)] {
     if (interpreter().interruptRaises()) {
       std::ranges::for_each(operations, &Operation::interrupt);
     }

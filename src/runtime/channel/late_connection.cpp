@@ -19,7 +19,7 @@ void LateConnection::start() {
   }
   stage_ = Stage::Running;
   sequencer_.runOnWorker(
-      [this, steps = cancel(), busy = process_exit::skipTeardown()](Lock& lock) mutable {
+      Task::Gpu, [this, steps = cancel(), busy = process_exit::skipTeardown()](Lock& lock) mutable {
         error_ = lock.without(steps.connect);
         busy.reset();
         stage_ = Stage::Over;

@@ -185,16 +185,17 @@ void Sequencer::launchDeferred(Lock& lock) {
 
 void Sequencer::scheduleLaunch() {
   if (awaiters_ == 0 && order_.ready() && !std::exchange(launchScheduled_, true)) {
-    runOnWorker([this](Lock& lock) {
+    runOnWorker(Task::Launch, [this](Lock& lock) {
       launchScheduled_ = false;
       launchReady(lock);
     });
   }
 }
 
-void Sequencer::runOnWorker(std::function<void(Lock&)> work) {
-  Workers::instance().run(
-      [this, owner = keepAlive(), work = std::move(work)] { monitor_.runInBackground(work); });
+void Sequencer::runOnWorker(Task kind, std::function<void(Lock&)> work) {
+  Threads::run(kind, [this, owner = keepAlive(), work = std::move(work)] {
+    monitor_.runInBackground(work);
+  });
 }
 
 }  // namespace checked_nccl

@@ -85,7 +85,7 @@ class Sequencer {
       scheduleLaunch();
     }
   }
-  void runOnWorker(std::function<void(Lock&)> work);
+  void runOnWorker(Task kind, std::function<void(Lock&)> work);
 
   /// Throws if the lane has failed or closed.
   void raiseIfOver(Lock& lock);

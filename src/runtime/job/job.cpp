@@ -171,7 +171,7 @@ bool Job::exitAll(const std::optional<Raised>& raised) {
     unseen = job->exit(raised) || unseen;
   }
   // A worker that needs the interpreter, to drop a tensor say, must get it before it shuts down.
-  Workers::instance().awaitIdle(std::chrono::milliseconds(300));
+  Threads::awaitIdle(std::chrono::milliseconds(300));
   return unseen;
 }
 

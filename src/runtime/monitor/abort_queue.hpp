@@ -41,7 +41,14 @@ class AbortQueue {
   void start(Time delay) {
     cause_.reset();
     for (std::function<void()>& abort : std::exchange(aborts_, {})) {
-      Workers::instance().runAfter(delay, std::move(abort));
+      if (delay > kForever / 2) {
+        std::ignore = new std::function<void()>(std::move(abort));
+        continue;
+      }
+      Threads::run(Task::Gpu, [delay, abort = std::move(abort)] {
+        sleepFor(delay);
+        abort();
+      });
     }
   }
 
@@ -51,7 +58,7 @@ class AbortQueue {
   std::vector<std::function<void()>> aborts_;
   std::vector<Dump> lackingStacks_;
   ReportPtr cause_;
-  Strand dumps_;
+  Strand dumps_{Task::Gpu};
 };
 
 }  // namespace checked_nccl

@@ -14,12 +14,12 @@ inline std::string logText(const CallId& id) {
 }
 
 inline std::string logText(const Message& message) {
-  constexpr std::array kNames = {"MergedVotes",  "Offer",          "Accept",       "Query",
-                                 "Reply",        "Verdict",        "Farewell",     "FarewellHeard",
-                                 "SubmitValues", "ValuesCleared",  "ReadyToAbort", "Connect",
-                                 "NoticeClaim",  "NoticeGrant",    "SampleTally",  "SampleQuery",
-                                 "SampleReply",  "SamplesSettled", "Warning",      "WarningHeard",
-                                 "Hurry",        "GiveWay",        "Fence",        "Stalled"};
+  constexpr std::array kNames = {"MergedVotes",    "Offer",        "Accept",       "Query",
+                                 "Reply",          "Verdict",      "Farewell",     "SubmitValues",
+                                 "ValuesCleared",  "ReadyToAbort", "Connect",      "NoticeClaim",
+                                 "NoticeGrant",    "SampleTally",  "SampleQuery",  "SampleReply",
+                                 "SamplesSettled", "Warning",      "WarningHeard", "Hurry",
+                                 "GiveWay",        "Fence",        "Stalled"};
   static_assert(kNames.size() == std::variant_size_v<Message>);
   const auto subject = [](const auto& content) -> std::string {
     if constexpr (requires { content.votes; }) {

@@ -31,7 +31,7 @@ void EvidenceKeeper::begin(std::uint64_t job, bool tidies, Time now) {
   graces_.emplace_back(SIGTERM);
   graces_.emplace_back(SIGINT);
   if (tidies) {
-    Workers::instance().run([folder = settings_.reportDir] { pruneEvidence(folder); });
+    Threads::run(Task::Output, [folder = settings_.reportDir] { pruneEvidence(folder); });
   }
 }
 

@@ -63,11 +63,11 @@ Network::Handlers Monitor::handlers() {
   const auto board = [this](Id lane, std::shared_ptr<void> memory, std::size_t bytes) {
     onMonitor([&](Time now) { node_.attachBoard(lane, std::move(memory), bytes, now); });
   };
-  const auto gone = [this](Rank rank) {
+  const auto gone = [this](Rank rank, bool hostLost) {
     termination::hold();
     onMonitor([&](Time now) {
-      log("the connection with rank ", rank, " has closed");
-      node_.peerGone(rank, nullptr, now);
+      log("rank ", rank, hostLost ? " is unreachable" : " has ended");
+      node_.peerGone(rank, {now, nullptr, hostLost});
     });
   };
   return {
@@ -88,7 +88,6 @@ void Monitor::onMonitor(FunctionRef<void(Time)> step) {
   runInBackground([&](Lock&) {
     step(monotonicNow());
     desk_.serve(evidence_.job(), settings_.observes);
-    mutex_.notify(stepped_);
   });
 }
 
@@ -114,8 +113,12 @@ ReportPtr Monitor::failInternally(const std::string& what) {
 
 /// A part that throws at every tick must not keep the others from aborting or ending the process.
 void Monitor::tick(Time now) {
-  if (const std::string why = Workers::instance().shortage(); !why.empty()) {
-    failInternally("no thread could be started: " + why);
+  const Threads::Trouble trouble = Threads::tick();
+  if (!trouble.exception.empty()) {
+    failInternally("a worker caught an exception: " + trouble.exception);
+  }
+  if (!trouble.shortage.empty() && !std::exchange(shortOfThreads_, true)) {
+    notice("checked_nccl: notice: no more threads can be started: " + trouble.shortage);
   }
   attempt([&] { evidence_.tick(now); });
   if (!evidence_.isBeingStopped()) {
@@ -129,7 +132,7 @@ void Monitor::tick(Time now) {
     log("aborting the failed backends");
     aborts_.start({});
   }
-  exit_.tick(now, aborts_.dumps().pending());
+  exit_.tick(now, aborts_.dumps().pending() || !network_.flushed());
 }
 
 void Monitor::handleEvents(const LaneListener* active) {
@@ -264,11 +267,9 @@ void Monitor::remove(Lock& lock, Id lane) {
   });
   if (listeners_.empty() && !std::exchange(over_, true)) {
     node_.peers().sayFarewell(node_.own().farewell());
-    const auto done = [&] {
-      return node_.peers().farewellHeard() && network_.flushed() && aborts_.empty();
-    };
-    for (const Time end = monotonicNow() + kFarewellLimit; !done() && monotonicNow() < end;) {
-      lock.wait(stepped_, end - monotonicNow());
+    for (const Time end = monotonicNow() + kFarewellLimit;
+         !(network_.flushed() && aborts_.empty()) && monotonicNow() < end;) {
+      lock.without([] { sleepFor(std::chrono::milliseconds(1)); });
     }
     aborts_.start(node_.abortBarrier().heldUntil() - monotonicNow());
     evidence_.noteEnd();
@@ -279,6 +280,7 @@ void Monitor::remove(Lock& lock, Id lane) {
     }
     lock.without([&] { network_.stop(); });
     desk_.close();
+    threads_.reset();
   }
   lock.without([&] { reporter_.await(); });
   if (over_) {

@@ -175,7 +175,7 @@ class Monitor final : private Environment {
   const Settings settings_;
   const unsigned generation_;
   Mutex mutex_;
-  std::condition_variable stepped_;  ///< Notified after each step of the monitor thread.
+  std::shared_ptr<void> threads_ = Threads::reserve();
   Node node_;
   std::vector<Event> events_;
   std::map<Id, std::shared_ptr<LaneListener>> listeners_;
@@ -188,6 +188,7 @@ class Monitor final : private Environment {
   StatusDesk desk_{node_, network_};
   std::optional<Time> drainDeadline_;
   bool over_ = false;
+  bool shortOfThreads_ = false;
   Network network_;  ///< Last, so that its thread starts after the rest and stops before it.
 };
 

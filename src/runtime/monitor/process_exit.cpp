@@ -25,7 +25,7 @@ void ProcessExit::begin(const ReportPtr& report, const std::string& when, Time n
 void ProcessExit::tick(Time now, bool saving) {
   constexpr Time kTerminationHold = std::chrono::milliseconds(1500);
   const bool written = !saving && !reporter_.pending();
-  if (exitBy_ && ((written && node_.peers().farewellHeard()) || now >= *exitBy_)) {
+  if (exitBy_ && (written || now >= *exitBy_)) {
     process_exit::now();
   }
   if (termination::requested() && !terminateAt_) {

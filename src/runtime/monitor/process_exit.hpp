@@ -13,7 +13,7 @@ class ProcessExit {
   /// Says farewell, and ends the process with status 70 soon after. `when` ends the explanation.
   void begin(const ReportPtr& report, const std::string& when, Time now);
 
-  /// `saving` says that a backend is still writing its own account of a failure.
+  /// `saving` says that the farewell is unheard, or a backend is still writing its own account.
   void tick(Time now, bool saving);
 
   /// If SIGTERM is being held, says what this rank knows before it dies of that.

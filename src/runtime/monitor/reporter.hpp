@@ -71,9 +71,9 @@ class Reporter {
   std::vector<std::uint64_t> saved_;
   std::size_t warnings_ = 0;
   std::size_t errors_ = 0;
-  Strand lines_;
-  Strand files_;
-  Strand listeners_;
+  Strand lines_{Task::Output};
+  Strand files_{Task::Output};
+  Strand listeners_{Task::Python};
   const std::shared_ptr<bool> complained_ = std::make_shared<bool>();  ///< Used on `files_` only.
 };
 

@@ -4,7 +4,7 @@
 
 #include "core/node.hpp"
 #include "os/os.hpp"
-#include "os/workers.hpp"
+#include "os/threads.hpp"
 #include "transport/link/network.hpp"
 
 namespace checked_nccl {
@@ -42,7 +42,7 @@ class StatusDesk {
     sight->observed = observed;
     sight->hosts = hosts.size();
     sight->sinceEpoch = sinceEpoch();
-    Workers::instance().run([seen = std::move(*sight), visitors = std::exchange(visitors_, {})] {
+    Threads::run(Task::Output, [seen = std::move(*sight), visitors = std::exchange(visitors_, {})] {
       std::string answer;
       try {
         answer = renderOverview(seen);

@@ -3,7 +3,7 @@
 #include <unordered_set>
 #include <utility>
 
-#include "os/workers.hpp"
+#include "os/threads.hpp"
 #include "runtime/process/interpreter.hpp"
 
 namespace checked_nccl {
@@ -24,7 +24,7 @@ class ThreadSampler {
     const std::scoped_lock lock(latest_->mutex);
     const Time age = latest_->activity == activity ? monotonicNow() - latest_->at : kForever;
     if (age > kLife / 4 && !std::exchange(latest_->renewing, true)) {
-      Workers::instance().run([latest = latest_, activity] {
+      Threads::run(Task::Python, [latest = latest_, activity] {
         std::optional<ThreadSample> sample = interpreter().sampleThreads();
         const std::scoped_lock own(latest->mutex);
         latest->sample = std::move(sample);

@@ -25,7 +25,7 @@ thread_local bool runsListener = false;
 
 void tell(const Listener& listener, const ReportPtr& report) {
   const auto done = std::make_shared<std::atomic<bool>>(false);
-  Strand own;
+  Strand own(Task::Python);
   own.run(
       [listener, report, done] {
         runsListener = true;

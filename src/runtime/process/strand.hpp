@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "os/os.hpp"
-#include "os/workers.hpp"
+#include "os/threads.hpp"
 
 namespace checked_nccl {
 
@@ -12,13 +12,16 @@ namespace checked_nccl {
 /// limit. Thread-safe, and its tasks may outlive it.
 class Strand {
  public:
+  explicit Strand(Task kind) : kind_(kind) {}
+
   /// `await` and `pending` give up on the task `patience` from now.
   void run(std::function<void()> task, Time patience = {}) {
-    const std::scoped_lock lock(state_->mutex);
+    std::unique_lock lock(state_->mutex);
     state_->tasks.push_back(std::move(task));
     state_->deadline = std::max(state_->deadline, monotonicNow() + patience);
     if (!std::exchange(state_->draining, true)) {
-      Workers::instance().run([state = state_] { drain(*state); });
+      lock.unlock();
+      Threads::run(kind_, [state = state_] { drain(*state); });
     }
   }
 
@@ -50,6 +53,7 @@ class Strand {
     }
   }
 
+  const Task kind_;
   const std::shared_ptr<State> state_ = std::make_shared<State>();
 };
 

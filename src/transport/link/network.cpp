@@ -6,13 +6,13 @@
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/local/datagram_protocol.hpp>
 #include <boost/asio/local/stream_protocol.hpp>
-#include <csignal>
 #include <thread>
 #include <unordered_map>
 
 #include "core/base/check.hpp"
 #include "core/protocol/wire.hpp"
 #include "os/os.hpp"
+#include "os/threads.hpp"
 #include "transport/link/host.hpp"
 #include "transport/link/receiver.hpp"
 #include "transport/link/sender.hpp"
@@ -60,6 +60,7 @@ class Network::State {
   void awaitTick() {
     timer.expires_after(context.tickEvery);
     timer.async_wait([this](const SocketError&) {
+      receiver.acknowledgeAll();
       context.handlers.tick();
       awaitTick();
     });
@@ -130,18 +131,12 @@ Network::Network(Rank self, std::uint64_t host, Time tickEvery, Handlers handler
   state_->statusSocket.listen(0);
   state_->awaitWakeUp();
   state_->awaitTick();
-  // The program's signals must interrupt the program's threads, so the monitor takes none.
-  sigset_t all;
-  sigset_t before;
-  ::sigfillset(&all);
-  ::pthread_sigmask(SIG_SETMASK, &all, &before);
-  state_->monitor = std::thread([&context = state_->context] {
+  state_->context.probe = [this](Rank rank) { watch(rank); };
+  state_->monitor = startThread("checked_monitor", [&context = state_->context] {
     while (!context.io.stopped()) {
       catching([&] { context.io.run(); }, context.handlers.lost)();
     }
   });
-  ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  ::pthread_setname_np(state_->monitor.native_handle(), "checked_monitor");
 }
 
 Network::~Network() { stop(); }
@@ -241,7 +236,8 @@ std::shared_ptr<void> Network::shareBoard(Id lane, std::size_t bytes, const Rank
         !sendWithDescriptor(socket.native_handle(), bytesOf(hello), descriptor)) {
       error = lastSocketError();
     }
-    if (error && !meansGone(error)) {
+    if (error && error != asio::error::connection_refused && error != asio::error::broken_pipe &&
+        error != asio::error::connection_reset) {
       report(error, cat("sent to rank ", rank));
     }
   }

@@ -24,8 +24,8 @@ struct Contact {
 
 /// This rank's connections, and the monitor thread that serves them.
 ///
-/// Each direction between two ranks has a connection of its own, made on first use. The end of
-/// either is the news that the other rank is gone. All methods are thread-safe.
+/// Each direction between two ranks has a connection of its own, made on first use, and again
+/// if it breaks. All methods are thread-safe.
 class Network {
  public:
   /// Gives `checked-nccl status` its answer, which may block. Dropping it ends the connection.
@@ -35,7 +35,8 @@ class Network {
   struct Handlers {
     std::function<void(Rank, const Message&)> message;
     std::function<void(Id, std::shared_ptr<void>, std::size_t)> board;
-    std::function<void(Rank)> gone;
+    /// The process has ended, or else its host has not answered for `kHostLimit`.
+    std::function<void(Rank, bool hostLost)> gone;
     std::function<void()> woken;
     std::function<void()> tick;
     /// A message or a board is lost, or a handler has thrown. The text says which, and why.
@@ -70,7 +71,7 @@ class Network {
   std::shared_ptr<void> shareBoard(Id lane, std::size_t bytes, const Ranks& others);
 
   /// For a meeting: sends bytes over a connection of their own, whose end is no news. The result
-  /// tells whether they have left. It holds that connection, and must not outlive the Network.
+  /// tells whether they have arrived. It holds that connection, and must not outlive the Network.
   std::function<bool()> deliver(Rank rank, const Contact& contact, Id key, std::string_view bytes);
   /// Takes what another rank has delivered under `key`, if that has arrived.
   std::optional<std::string> takeDelivery(Id key);
@@ -85,7 +86,7 @@ class Network {
   };
   Footprint footprint() const;
 
-  /// Whether the kernel has taken all that was sent.
+  /// Whether all that was sent has been handled, or its receiver is gone.
   bool flushed() const;
 
   /// Ends the monitor thread and closes every socket. Not to be called by a handler.

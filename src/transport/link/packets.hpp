@@ -21,9 +21,12 @@ struct Hello {
   Token token{};  ///< The receiver's.
   Rank from = 0;
   Carries carries = Carries::Messages;
-  Id id = 0;  ///< The series of messages, which outlasts a connection; the lane; or the key.
-  std::uint64_t count = 0;  ///< The messages that earlier connections took, or the board's bytes.
+  Id id = 0;                ///< The link, which outlasts a connection; the lane; or the key.
+  std::uint64_t count = 0;  ///< The number of the first packet, or the board's bytes.
 };
+
+/// The receiver writes back how many packets it has, or this if the token is not its own.
+inline constexpr std::uint64_t kWrongToken = UINT64_MAX;
 
 template <typename T>
   requires std::has_unique_object_representations_v<T>

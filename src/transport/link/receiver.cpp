@@ -17,6 +17,8 @@ struct Receiver::Incoming {
   std::size_t helloBytes = 0;
   Descriptor board;
   PacketReader packets;
+  std::optional<std::uint64_t> acknowledged;
+  bool urgent = true;  ///< The sender may be waiting for that.
 };
 
 Stream::endpoint Receiver::listen(const Stream::endpoint& endpoint) {
@@ -60,6 +62,7 @@ void Receiver::awaitConnection(Acceptor& acceptor, int failures) {
     }
     awaitConnection(acceptor);
     incoming->socket.guard();
+    keepAlive(incoming->socket.native_handle());
     unverified_.push_back(incoming);
     readHello(incoming);
     if (unverified_.size() > kMostUnverified) {
@@ -85,15 +88,16 @@ void Receiver::readHello(const IncomingPtr& incoming) {
   incoming->helloBytes += static_cast<std::size_t>(std::max(count, 0L));
   if (alive && incoming->helloBytes < sizeof hello) {
     awaitBytes(incoming, &Receiver::readHello);
-  } else if (!alive || ((hello.token[0] ^ token_[0]) | (hello.token[1] ^ token_[1])) != 0) {
+  } else if (!alive) {
+    drop(incoming);
+  } else if (((hello.token[0] ^ token_[0]) | (hello.token[1] ^ token_[1])) != 0) {
+    ::send(incoming->socket.native_handle(), &kWrongToken, sizeof kWrongToken,
+           MSG_DONTWAIT | MSG_NOSIGNAL);
     drop(incoming);
   } else if (hello.carries == Hello::Carries::Board) {
     drop(incoming);
     takeBoard(*incoming);
   } else {
-    if (hello.carries == Hello::Carries::Messages) {
-      resumeSeries(hello);
-    }
     unverified_.remove(incoming);
     verified_.push_back(incoming);
     incoming->socket.non_blocking(true);
@@ -112,51 +116,54 @@ void Receiver::takeBoard(const Incoming& incoming) {
   }
 }
 
-/// If the sender's last connection broke, reads what is left of it, and counts what is missing.
-void Receiver::resumeSeries(const Hello& hello) {
-  const auto broken = std::ranges::find(verified_, hello.id,
-                                        [](const IncomingPtr& other) { return other->hello.id; });
-  if (broken != verified_.end()) {
-    std::ignore = drain(**broken);
-    drop(IncomingPtr(*broken));
+void Receiver::acknowledge(Incoming& incoming) {
+  const std::uint64_t count = inboxes_[incoming.hello.id].received;
+  incoming.urgent = false;
+  if (std::exchange(incoming.acknowledged, count) != count &&
+      ::send(incoming.socket.native_handle(), &count, sizeof count, MSG_DONTWAIT | MSG_NOSIGNAL) !=
+          sizeof count) {
+    ::shutdown(incoming.socket.native_handle(), SHUT_RDWR);  // The next connection does better.
   }
-  const std::uint64_t missing = hello.count - std::exchange(received_[hello.id], hello.count);
-  if (missing != 0) {
-    context_.handlers.lost(cat(counted(missing, "message"), " from rank ", hello.from,
-                               missing == 1 ? " was lost when its" : " were lost when their",
-                               " connection broke"));
-  }
+}
+
+void Receiver::acknowledgeAll() {
+  std::ranges::for_each(verified_, [&](const IncomingPtr& incoming) { acknowledge(*incoming); });
 }
 
 void Receiver::readPackets(const IncomingPtr& incoming) {
   const SocketError error = drain(*incoming);
   if (error == asio::error::would_block) {
+    if (incoming->urgent) {
+      acknowledge(*incoming);
+    }
     awaitBytes(incoming, &Receiver::readPackets);
     return;
   }
   drop(incoming);
-  if (meansGone(error) && incoming->hello.carries == Hello::Carries::Messages) {
-    context_.handlers.gone(incoming->hello.from);
+  if (incoming->hello.carries == Hello::Carries::Messages) {
+    context_.probe(incoming->hello.from);
   }
 }
 
 SocketError Receiver::drain(Incoming& incoming) {
-  const Hello& hello = incoming.hello;
+  Hello& hello = incoming.hello;
   SocketError error;
   while (!error) {
     const std::size_t count = incoming.socket.read_some(asio::buffer(scratch_), error);
     if (incoming.packets.broken()) {
-      continue;  // To close the connection would tell the sender that this rank has died.
+      continue;  // A new connection would only bring the same packet.
     }
     incoming.packets.feed({scratch_.data(), count});
     while (const auto payload = incoming.packets.next()) {
+      if (!inboxes_[hello.id].admit(hello.count++)) {
+        continue;
+      }
       if (hello.carries == Hello::Carries::Delivery) {
         const std::scoped_lock lock(mutex_);
         deliveries_[hello.id] = *payload;
-        continue;
-      }
-      ++received_[hello.id];
-      if (const std::optional<Message> message = decode(*payload)) {
+        incoming.urgent = true;
+      } else if (const std::optional<Message> message = decode(*payload)) {
+        incoming.urgent = incoming.urgent || std::holds_alternative<Farewell>(*message);
         context_.handlers.message(hello.from, *message);
       } else {
         context_.handlers.lost(cat("a message from rank ", hello.from, " could not be decoded"));

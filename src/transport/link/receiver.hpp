@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "transport/link/link.hpp"
 #include "transport/link/sockets.hpp"
 
 namespace checked_nccl {
@@ -18,6 +19,9 @@ class Receiver {
   Stream::endpoint listen(const Stream::endpoint& endpoint);
   std::optional<std::string> takeDelivery(Id key);
 
+  /// For the monitor, at each tick. Frequent messages are acknowledged only then.
+  void acknowledgeAll();
+
   /// Only once the monitor thread has ended.
   void close();
 
@@ -30,7 +34,7 @@ class Receiver {
   void awaitBytes(const IncomingPtr& incoming, void (Receiver::*read)(const IncomingPtr&));
   void readHello(const IncomingPtr& incoming);
   void takeBoard(const Incoming& incoming);
-  void resumeSeries(const Hello& hello);
+  void acknowledge(Incoming& incoming);
   void readPackets(const IncomingPtr& incoming);
   SocketError drain(Incoming& incoming);
   void drop(const IncomingPtr& incoming);
@@ -45,7 +49,7 @@ class Receiver {
   // The monitor thread's own.
   std::list<IncomingPtr> unverified_;  ///< Oldest first.
   std::list<IncomingPtr> verified_;
-  std::map<Id, std::uint64_t> received_;  ///< How many messages of each series have come.
+  std::map<Id, Inbox> inboxes_;
   std::array<char, 65536> scratch_{};
 };
 

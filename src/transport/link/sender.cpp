@@ -3,11 +3,15 @@
 #include <linux/sockios.h>
 #include <sys/ioctl.h>
 
-#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/read.hpp>
 
 #include "core/base/check.hpp"
+#include "core/base/timing.hpp"
+#include "os/os.hpp"
 
 namespace checked_nccl {
+
+constexpr Time kLongestAttempt = std::chrono::seconds(3);
 
 void Sender::start() {
   const std::scoped_lock lock(mutex_);
@@ -20,7 +24,7 @@ void Sender::send(std::string_view payload) {
     context_.reportLoss(cat("a message to rank ", to_, " was not sent, since it is over ",
                             kLargestPacket, " bytes long"));
   } else if (stage_ != Stage::Closed) {
-    unsent_.push_back(packet(payload));
+    outbox_.push(packet(payload));
     write();
   }
 }
@@ -32,20 +36,21 @@ void Sender::close() {
 
 bool Sender::flushed() const {
   const std::scoped_lock lock(mutex_);
-  return unsent_.empty() || stage_ == Stage::Closed;
+  return outbox_.allAcknowledged() || stage_ == Stage::Closed;
 }
 
 bool Sender::acknowledged() {
   const std::scoped_lock lock(mutex_);
   int bytes = 0;
-  return stage_ == Stage::Open && ::ioctl(socket_.native_handle(), SIOCOUTQ, &bytes) == 0 &&
-         bytes == 0;
+  return (stage_ == Stage::Open || stage_ == Stage::Greeting) &&
+         ::ioctl(socket_.native_handle(), SIOCOUTQ, &bytes) == 0 && bytes == 0;
 }
 
 /// A handler that runs `step` under the lock, unless the socket has been shut in the meantime.
 template <typename Step>
 auto Sender::then(Step step) {
-  return [self = shared_from_this(), before = socketsShut_, step](const SocketError& error) {
+  return [self = shared_from_this(), before = socketsShut_, step](const SocketError& error,
+                                                                  auto... /*bytes*/) {
     const std::scoped_lock lock(self->mutex_);
     if (self->socketsShut_ == before) {
       error ? self->fail(error) : step();
@@ -54,6 +59,7 @@ auto Sender::then(Step step) {
 }
 
 void Sender::connect() {
+  attemptedAt_ = monotonicNow();
   INVARIANT(stage_ == Stage::Connecting && !socket_.is_open());
   SocketError error;
   if (socket_.open(endpoint_.protocol(), error)) {
@@ -66,46 +72,51 @@ void Sender::connect() {
   }
   failedOpens_ = 0;
   socket_.guard();
-  std::ignore = socket_.set_option(asio::ip::tcp::no_delay(true), error);
-  auto greet = then([this] {
-    // A new socket always has room for these few bytes.
-    if (::send(socket_.native_handle(), &hello_, sizeof hello_, MSG_NOSIGNAL) < 0) {
-      fail(lastSocketError());
-      return;
+  keepAlive(socket_.native_handle());
+  socket_.async_connect(endpoint_, then([this] { greet(); }));
+  timer_.expires_after(kLongestAttempt);
+  timer_.async_wait(then([this] {
+    if (stage_ == Stage::Connecting) {
+      fail(asio::error::timed_out);
     }
-    stage_ = Stage::Open;
-    awaitEnd();
-    write();
-  });
-  socket_.async_connect(endpoint_, std::move(greet));
+  }));
 }
 
-/// The kernel tells why a connection ended only once, and after that any end looks like a death.
-/// So the read is made under the lock, where no write can come between it and `fail`.
-void Sender::awaitEnd() {
-  socket_.async_wait(Socket::wait_read, then([this] {
-                       char neverSent = 0;
-                       if (::recv(socket_.native_handle(), &neverSent, 1, MSG_DONTWAIT) >= 0) {
-                         fail(asio::error::eof);
-                       } else {
-                         errno == EAGAIN ? awaitEnd() : fail(lastSocketError());
-                       }
-                     }));
+void Sender::greet() {
+  hello_.count = outbox_.rewind();
+  // A new socket always has room for these few bytes.
+  if (::send(socket_.native_handle(), &hello_, sizeof hello_, MSG_NOSIGNAL) < 0) {
+    return fail(lastSocketError());
+  }
+  unreached_ = {};
+  stage_ = std::exchange(greeted_, true) ? Stage::Greeting : Stage::Open;
+  readAcknowledgements();
+  write();
+}
+
+void Sender::readAcknowledgements() {
+  asio::async_read(socket_, asio::buffer(&count_, sizeof count_), then([this] {
+                     if (!outbox_.acknowledge(count_)) {  // Another process has the port by now.
+                       return giveUp(false);
+                     }
+                     heard_ = true;
+                     stage_ = stage_ == Stage::Greeting ? Stage::Open : stage_;
+                     readAcknowledgements();
+                     write();
+                   }));
 }
 
 void Sender::write() {
-  while (stage_ == Stage::Open && !unsent_.empty()) {
-    const std::string_view rest = std::string_view(unsent_.front()).substr(written_);
+  while (stage_ == Stage::Open && outbox_.next() != nullptr) {
+    const std::string_view rest = std::string_view(*outbox_.next()).substr(written_);
     const long count =
         ::send(socket_.native_handle(), rest.data(), rest.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
     if (std::cmp_equal(count, rest.size())) {
-      unsent_.pop_front();
+      outbox_.noteTaken();
       written_ = 0;
-      ++hello_.count;
     } else if (count >= 0) {
       written_ += static_cast<std::size_t>(count);
     } else if (errno == EAGAIN || errno == ENOBUFS || errno == ENOMEM) {
-      // The connection is sound, and closing it would look like a death.
       stage_ = Stage::AwaitingRoom;
       socket_.async_wait(Socket::wait_write, then([this] {
                            stage_ = Stage::Open;
@@ -118,12 +129,27 @@ void Sender::write() {
 }
 
 void Sender::fail(const SocketError& error) {
-  shut(meansGone(error) ? Stage::Closed : Stage::Connecting);
-  if (stage_ == Stage::Connecting) {
-    retry_.expires_after(context_.tickEvery);
-    retry_.async_wait(then([this] { connect(); }));
-  } else if (hello_.carries == Hello::Carries::Messages) {
-    asio::post(context_.io, [&context = context_, to = to_] { context.handlers.gone(to); });
+  const bool atOnce = std::exchange(heard_, false);
+  if (stage_ == Stage::Connecting) {  // This process may have been stopped in the attempt.
+    unreached_ += std::min(monotonicNow() - attemptedAt_, kLongestAttempt) + context_.tickEvery;
+  }
+  if (error == asio::error::connection_refused) {
+    return giveUp(false);
+  }
+  if (unreached_ >= kHostLimit && endpoint_.protocol().family() != AF_UNIX && failedOpens_ == 0) {
+    return giveUp(true);
+  }
+  shut(Stage::Connecting);
+  timer_.expires_after(atOnce ? Time{} : context_.tickEvery);
+  timer_.async_wait(then([this] { connect(); }));
+}
+
+void Sender::giveUp(bool hostLost) {
+  shut(Stage::Closed);
+  outbox_ = {};
+  if (hello_.carries == Hello::Carries::Messages) {
+    asio::post(context_.io,
+               [&context = context_, to = to_, hostLost] { context.handlers.gone(to, hostLost); });
   }
 }
 

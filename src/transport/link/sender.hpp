@@ -1,13 +1,14 @@
 #pragma once
 
-#include <deque>
 #include <mutex>
 
+#include "transport/link/link.hpp"
 #include "transport/link/sockets.hpp"
 
 namespace checked_nccl {
 
-/// The connection to one rank, which is made again if it breaks. All methods are thread-safe.
+/// The sending end of a link, and its connection, which is made again whenever it breaks. Only a
+/// refused connection is the rank's death. All methods are thread-safe.
 class Sender : public std::enable_shared_from_this<Sender> {
  public:
   Sender(SocketContext& context, Rank to, const Stream::endpoint& endpoint, const Hello& hello)
@@ -19,21 +20,25 @@ class Sender : public std::enable_shared_from_this<Sender> {
   void send(std::string_view payload);
   void close();
 
-  /// Whether the kernel has taken all that was sent, or the rank is gone.
+  /// Whether the rank has handled all that was sent, or is gone.
   bool flushed() const;
   /// Whether the rank's host has acknowledged all that the kernel took.
   bool acknowledged();
 
  private:
-  enum class Stage : std::uint8_t { Connecting, Open, AwaitingRoom, Closed };
+  /// A connection that is made again is `Greeting` until the rank answers. Otherwise a stopped rank
+  /// would be sent the same backlog, and the connection time out on it, over and over.
+  enum class Stage : std::uint8_t { Connecting, Greeting, Open, AwaitingRoom, Closed };
 
   // These need `mutex_`.
   template <typename Step>
   auto then(Step step);
   void connect();
-  void awaitEnd();
+  void greet();
+  void readAcknowledgements();
   void write();
   void fail(const SocketError& error);
+  void giveUp(bool hostLost);
   void shut(Stage next);
 
   SocketContext& context_;
@@ -41,14 +46,19 @@ class Sender : public std::enable_shared_from_this<Sender> {
   const Stream::endpoint endpoint_;
 
   mutable std::mutex mutex_;
-  Hello hello_;  ///< Counts the packets that the kernel has taken whole.
+  Hello hello_;
+  Outbox<std::string> outbox_;
   Socket socket_{context_.io};
-  asio::steady_timer retry_{context_.io};
+  asio::steady_timer timer_{context_.io};
   Stage stage_ = Stage::Connecting;
   std::uint64_t socketsShut_ = 0;
   int failedOpens_ = 0;
-  std::deque<std::string> unsent_;
-  std::size_t written_ = 0;  ///< Bytes of the first unsent packet.
+  bool greeted_ = false;
+  Time attemptedAt_{};
+  Time unreached_{};         ///< How long the attempts to connect have taken, since one succeeded.
+  std::uint64_t count_ = 0;  ///< The acknowledgement that is being read.
+  bool heard_ = false;       ///< The present connection has brought an acknowledgement.
+  std::size_t written_ = 0;  ///< Bytes of the outbox's next packet.
 };
 
 }  // namespace checked_nccl

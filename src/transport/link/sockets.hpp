@@ -2,6 +2,8 @@
 
 // What both ends of a connection have in common.
 
+#include <netinet/tcp.h>
+
 #include <boost/asio/generic/stream_protocol.hpp>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/post.hpp>
@@ -40,6 +42,7 @@ struct SocketContext {
   const Time tickEvery;
   const Network::Handlers handlers;  ///< None of these throws.
   asio::io_context io;
+  std::function<void(Rank)> probe;  ///< Finds out whether the rank is still there.
 
   /// Calls `lost` on the monitor thread, later, so the caller may hold a lock.
   void reportLoss(std::string text) {
@@ -52,10 +55,17 @@ inline constexpr int kTicksWithoutDescriptors = 40;
 
 inline SocketError lastSocketError() { return {errno, boost::system::system_category()}; }
 
-/// Errors that only the end of the other process gives. Any other may pass, and is retried.
-inline bool meansGone(const SocketError& error) {
-  return error == asio::error::eof || error == asio::error::connection_refused ||
-         error == asio::error::connection_reset || error == asio::error::broken_pipe;
+/// Has the kernel ping an idle TCP connection, and end one that stays unanswered. The other kernel
+/// answers for a process that is stopped or swapped out.
+inline void keepAlive(int socket) {
+  for (const auto& [level, option, value] : {std::tuple(SOL_SOCKET, SO_KEEPALIVE, 1),
+                                             {IPPROTO_TCP, TCP_KEEPIDLE, 4},
+                                             {IPPROTO_TCP, TCP_KEEPINTVL, 2},
+                                             {IPPROTO_TCP, TCP_KEEPCNT, 3},
+                                             {IPPROTO_TCP, TCP_USER_TIMEOUT, 10'000},
+                                             {IPPROTO_TCP, TCP_NODELAY, 1}}) {
+    ::setsockopt(socket, level, option, &value, sizeof value);
+  }
 }
 
 }  // namespace checked_nccl

@@ -305,7 +305,7 @@ class Member {
     return *values;
   }
 
-  /// Returns only when the bytes have left, since the program may end right after the meeting.
+  /// Returns only when the bytes have arrived, since the program may end right after the meeting.
   void send(std::string_view step, const Ranks& ranks, std::string_view bytes) {
     const Id key = hashOf(id_, step, request_.self);
     std::map<Rank, std::function<bool()>> left;

@@ -28,7 +28,7 @@ class AbortBarrierTest : public testing::Test, private Environment {
   }
 
   void peerIsReady(Id id, bool beyond) { barrier_.receive({id, beyond, {1}}); }
-  void peerLeaves(const Status& last) { peers_.noteGone(1, std::make_shared<Status>(last), {}); }
+  void peerLeaves(const Status& last) { peers_.noteGone(1, {{}, std::make_shared<Status>(last)}); }
 
   bool holdsAt(Time now) {
     barrier_.tick(now);

@@ -43,6 +43,15 @@ TEST(Evidence, AStatusTellsARunningCallAndAnUnknownPlaceFromTheRest) {
         }));
 }
 
+TEST(Evidence, ARankThatHasGoneWithItsHostIsNotSaidToHaveEnded) {
+  const auto lost = [](Scene& scene, bool withHost) {
+    scene.block(0, makeCall(Op::AllReduce, {4}));
+    scene.snapshot.ranks[1] = {.presence = Presence::Vanished, .hostLost = withHost};
+  };
+  needs({"host_lost", "check_the_host"}, 2, lost);
+  needs({"vanished", "read_the_log"}, 2, [&](Scene& scene, bool given) { lost(scene, !given); });
+}
+
 TEST(Evidence, EachStateOfAnAbsentRankExcludesTheOthers) {
   struct State {
     std::vector<std::string_view> codes;

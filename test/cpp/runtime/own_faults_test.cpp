@@ -18,13 +18,11 @@ using testing::HasSubstr;
 
 class OwnFault : public testing::Test {
  protected:
-  void TearDown() override { Workers::instance().awaitIdle(30s); }
+  void TearDown() override { Threads::awaitIdle(30s); }
 
-  /// Rank 0 runs `fault`. Rank 1 waits in another group, and must get the same report
-  /// if rank 0 `alone` can notice.
+  /// Rank 0 runs `fault`. Rank 1 waits in another group, and must get the same report.
   static void expectInternalError(const std::string& cause,
-                                  const std::function<void(const Member&)>& fault,
-                                  bool alone = true) {
+                                  const std::function<void(const Member&)>& fault) {
     std::array<std::string, 2> errors;
     std::latch opened(2);
     runJob(2, 1, [&](const Member& member) {
@@ -38,7 +36,7 @@ class OwnFault : public testing::Test {
     });
     EXPECT_THAT(errors,
                 testing::Each(AllOf(HasSubstr("checked_nccl: internal_error"), HasSubstr(cause))));
-    EXPECT_TRUE(!alone || errors[1] == errors[0]) << errors[1];
+    EXPECT_EQ(errors[1], errors[0]);
   }
 
   /// Waits for a call that runs `action` when the monitor first looks at it.
@@ -98,26 +96,59 @@ TEST_F(OwnFault, ACallThatHasVotedAndCannotBeKeptDoesNotBlockTheRest) {
   });
 }
 
-// The ranks share this process, so each may notice for itself.
-TEST_F(OwnFault, ALackOfThreadsIsReported) {
-  const auto exhaust = [](const Member& member) {
-    pthread_attr_t before;
+// The ranks share this process, so either may notice.
+TEST_F(OwnFault, AnExceptionOnAWorkerFailsEveryGroup) {
+  expectInternalError("planted", [](const Member& member) {
+    Threads::run(Task::Output, [] { throw std::out_of_range("planted"); });
+    eventually([&] { return member.channel->raiseIfFailed(), false; });
+  });
+}
+
+/// No thread can be started while it lives.
+class ThreadLimit {
+ public:
+  ThreadLimit() {
     pthread_attr_t huge;
-    ::pthread_getattr_default_np(&before);
+    ::pthread_getattr_default_np(&before_);
     ::pthread_attr_init(&huge);
     ::pthread_attr_setstacksize(&huge, std::size_t{1} << 60U);
     ::pthread_setattr_default_np(&huge);
-    std::promise<void> released;
-    const std::shared_future<void> done = released.get_future();
-    for (int i = 0; i < 1000 && Workers::instance().shortage().empty(); ++i) {
-      Workers::instance().run([done] { done.wait(); });
+  }
+  ThreadLimit(const ThreadLimit&) = delete;
+  ThreadLimit& operator=(const ThreadLimit&) = delete;
+  ~ThreadLimit() { ::pthread_setattr_default_np(&before_); }
+
+ private:
+  pthread_attr_t before_{};
+};
+
+TEST_F(OwnFault, ALackOfThreadsOnlyQueuesTasks) {
+  std::latch opened(2);
+  std::optional<ThreadLimit> limit;
+  std::promise<void> released;
+  const std::shared_future<void> done = released.get_future();
+  std::atomic<int> ran = 0;
+  runJob(2, 2, [&](const Member& member) {
+    opened.arrive_and_wait();
+    if (member.rank == 0) {
+      limit.emplace();
+      for (int i = 0; i < 100; ++i) {
+        Threads::run(Task::Wait, [&] { done.wait(), ++ran; });
+      }
     }
-    EXPECT_TRUE(eventually([&] { return member.channel->hasFailed(); }));
-    ::pthread_setattr_default_np(&before);
-    released.set_value();
-    member.channel->raiseIfFailed();
-  };
-  expectInternalError("no thread could be started", exhaust, false);
+    for (int call = 0; call < 5; ++call) {
+      std::this_thread::sleep_for(50ms * member.rank);
+      const OperationPtr operation = member.start(makeCall(Op::AllReduce, {1}));
+      EXPECT_TRUE(eventually([&] { return operation->stage() == Operation::Stage::Succeeded; }));
+    }
+  });
+  released.set_value();
+  EXPECT_TRUE(eventually([&] { return ran == 100; }));
+}
+
+TEST_F(OwnFault, AJobThatCannotStartItsThreadsFailsAtOnce) {
+  const ThreadLimit limit;
+  EXPECT_THROW(Job::start(0, {}), std::runtime_error);
 }
 
 TEST_F(OwnFault, AJobThatIsOverRefusesANewGroup) {

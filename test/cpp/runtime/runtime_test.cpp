@@ -15,7 +15,7 @@ using testing::HasSubstr;
 
 class Runtime : public testing::TestWithParam<int> {
  protected:
-  void TearDown() override { Workers::instance().awaitIdle(30s); }
+  void TearDown() override { Threads::awaitIdle(30s); }
 };
 INSTANTIATE_TEST_SUITE_P(Hosts, Runtime, testing::Values(1, 2, 4));
 

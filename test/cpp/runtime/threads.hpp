@@ -11,7 +11,7 @@
 #include "core/base/text.hpp"
 #include "eventually.hpp"
 #include "memory_store.hpp"
-#include "os/workers.hpp"
+#include "os/threads.hpp"
 #include "runtime/job/job.hpp"
 
 namespace checked_nccl::test {
@@ -26,7 +26,7 @@ class FakeOperation : public Operation {
   void launch(Rank /*sender*/, Done done) override {
     onLaunch_();
     if (duration_ != kForever) {
-      Workers::instance().run([done = std::move(done), duration = duration_] {
+      Threads::run(Task::Callback, [done = std::move(done), duration = duration_] {
         std::this_thread::sleep_for(duration);
         done(nullptr);
       });

@@ -17,8 +17,7 @@ Author::Author(std::uint64_t seed, const std::vector<Fault>& faults)
   // With two faults, the sound ranks are still the majority.
   const std::size_t size =
       (faults.size() > 1 ? 5 : 3) + below(below(50) == 0 ? below(8) == 0 ? 90 : 22 : 4);
-  const bool needsHosts = std::ranges::any_of(
-      faults, [](Fault f) { return f == Fault::Partition || f == Fault::Loss; });
+  const bool needsHosts = std::ranges::count(faults, Fault::Partition) != 0;
   const std::size_t hosts = needsHosts ? 2 + below(size - 1) : 1 + below(size);
   all_.resize(size);
   std::iota(all_.begin(), all_.end(), 0);
@@ -45,6 +44,8 @@ Author::Author(std::uint64_t seed, const std::vector<Fault>& faults)
   scenario.eagerSends = below(2) == 0;
   scenario.lingers = below(2) == 0;
   scenario.destroys = below(2) == 0;
+  scenario.resets = below(3) == 0;
+  scenario.refusesThreads = below(3) == 0;
 
   std::ranges::shuffle(shuffled, random_);
   writeSteps();
@@ -57,9 +58,6 @@ Author::Author(std::uint64_t seed, const std::vector<Fault>& faults)
     }
   }
   addAll(all_, {Type::WaitAll});
-  if (std::ranges::count(faults, Fault::Loss) != 0) {  // The job outlasts the loss.
-    addAll(all_, {.type = Type::Sleep, .duration = 2s});
-  }
   collective(0, true);
   if (correct_) {  // Some calls are left for the exit to finish.
     writeSteps();
@@ -178,6 +176,8 @@ void Author::writeSteps() {
     } else if (choice < 6) {  // A slow rank is not a faulty one, even if a gate gives way to it.
       const std::size_t most = !correct_ ? 100 : choice == 1 ? 1500 : 700;
       add(one, {.type = Type::Sleep, .duration = std::chrono::milliseconds(below(most))});
+    } else if (choice == 6 && correct_) {
+      add(one, {.type = Type::BreakLinks, .duration = std::chrono::milliseconds(below(300))});
     } else if (choice < 10) {
       add(one, {Type::WaitAll});
     } else if (choice < 20 && one != other) {
@@ -225,9 +225,6 @@ void Author::plant(Fault fault, Rank culprit, Rank partner) {
       return add(culprit, {Type::Freeze});
     case Fault::Partition:
       return add(culprit, {Type::CutOffHost});
-    case Fault::Loss:
-      return add(culprit,
-                 {.type = Type::BreakLinks, .duration = std::chrono::milliseconds(below(1500))});
     case Fault::Members:
       return newGroup(all_, culprit, without(all_, {partner}));
     case Fault::Cycle:

@@ -17,10 +17,9 @@ enum class Fault : std::uint8_t {
   Cycle,
   Value,
   Refusal,
-  Members,
-  Loss
+  Members
 };
-inline constexpr std::size_t kFaultCount = static_cast<std::size_t>(Fault::Loss) + 1;
+inline constexpr std::size_t kFaultCount = static_cast<std::size_t>(Fault::Members) + 1;
 
 struct Planted {
   Fault fault;

@@ -48,7 +48,7 @@ void Network::nameJob(std::uint64_t /*job*/) {}
 void Network::watch(Rank rank) { world().link(state_->self, rank); }
 void Network::send(Rank to, const Message& message) { world().send(state_->self, to, message); }
 bool Network::reachable(Rank rank) const { return world().controlConnected(state_->self, rank); }
-bool Network::flushed() const { return true; }
+bool Network::flushed() const { return world().flushed(state_->self); }
 
 void Network::wake(Rank rank) {
   world().countMessage(state_->self);

@@ -5,7 +5,7 @@
 #include "os/exit_handler.hpp"
 #include "os/fork_guard.hpp"
 #include "os/signals.hpp"
-#include "os/workers.hpp"
+#include "os/threads.hpp"
 #include "simulation/world.hpp"
 
 namespace checked_nccl {
@@ -49,20 +49,29 @@ void Mutex::notify(std::condition_variable& changed) {
   scheduler().notify(scheduler().rank(), &changed);
 }
 
-Workers& Workers::instance() {
-  static Workers workers;
-  return workers;
+std::shared_ptr<void> Threads::reserve() { return nullptr; }
+void Threads::awaitIdle(Time /*limit*/) {}
+
+void Threads::run(Task kind, std::function<void()> task) {
+  test::World& world = test::World::current();
+  auto& pool = world.at(scheduler().rank()).pools.at(static_cast<std::size_t>(kind));
+  pool.tasks.push_back(std::move(task));
+  if (world.scenario.refusesThreads &&
+      pool.threads == kShares.at(static_cast<std::size_t>(kind)).reserved) {
+    return;
+  }
+  ++pool.threads;
+  scheduler().spawn(scheduler().rank(), monotonicNow() + scheduler().wakeUpDelay(), [&pool] {
+    while (!pool.tasks.empty()) {
+      const std::function<void()> next = std::move(pool.tasks.front());
+      pool.tasks.pop_front();
+      next();
+    }
+    --pool.threads;
+  });
 }
 
-void Workers::run(std::function<void()> task) { runAfter({}, std::move(task)); }
-
-void Workers::runAfter(Time delay, std::function<void()> task) {
-  const Time when = monotonicNow() + std::max(delay, Time{}) + scheduler().wakeUpDelay();
-  scheduler().spawn(scheduler().rank(), when, std::move(task));
-}
-
-std::string Workers::shortage() { return {}; }
-void Workers::awaitIdle(Time /*limit*/) {}
+Threads::Trouble Threads::tick() { return {}; }
 
 void process_exit::now() { test::World::current().end(scheduler().rank()); }
 std::shared_ptr<void> process_exit::skipTeardown() { return nullptr; }

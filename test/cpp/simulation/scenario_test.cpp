@@ -262,6 +262,31 @@ TEST(Simulation, AQueryIsNotPassedOnToARankThatItsRelayHasNeverMet) {
   EXPECT_THAT(outcome.reports, testing::IsEmpty());
 }
 
+TEST(Simulation, AHostThatVanishesIsFoundLongBeforeTheTimeoutAndAFrozenRankIsNot) {
+  const Step sum{.call = shared(makeCall(Op::AllReduce, {1}))};
+  Scenario scenario = gpuJob(
+      {{{0, 1, 2}}},
+      {{sum, sum}, {sum, sum}, {sum, sleeping(1s), {Step::Type::CutOffHost}, {Step::Type::Die}}});
+  scenario.timeout = 100s;
+  expectReport(scenario, "rank_lost", {2});
+  const Outcome outcome = simulate(scenario, 1);
+  EXPECT_THAT(outcome.reports.begin()->second->text,
+              testing::HasSubstr("its host has not answered"));
+  EXPECT_LT(outcome.lastRaise, 60s);
+  scenario.programs[2] = {sum, {Step::Type::Freeze}};
+  expectReport(scenario, "timeout", {2});
+}
+
+TEST(Simulation, MessagesThatBrokenConnectionsLoseAreSentAgain) {
+  Scenario scenario = gpuJob(
+      {{{0, 1, 2}}}, {3, std::vector<Step>(200, {.call = shared(makeCall(Op::AllReduce, {1}))})});
+  scenario.resets = true;
+  const Outcome outcome = simulate(scenario, 1);
+  EXPECT_GT(outcome.resent, 10);
+  EXPECT_THAT(outcome.reports, testing::IsEmpty());
+  EXPECT_THAT(outcome.violations, testing::IsEmpty());
+}
+
 TEST(Simulation, EveryMemberConnectsOnceWhoeverAsks) {
   for (const Ranks& connectors : {Ranks{0}, {5}, {0, 5, 69}}) {
     const Scenario scenario = connecting(connectors);

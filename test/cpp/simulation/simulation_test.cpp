@@ -23,8 +23,8 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr std::array kFaultNames = {"shape",     "buffer", "exit",  "raise",   "death",   "freeze",
-                                    "partition", "cycle",  "value", "refusal", "members", "loss"};
+constexpr std::array kFaultNames = {"shape",     "buffer", "exit",  "raise",   "death",  "freeze",
+                                    "partition", "cycle",  "value", "refusal", "members"};
 static_assert(kFaultNames.size() == kFaultCount);
 
 /// The kind of report for each fault, and whether it names the culprit.
@@ -48,11 +48,9 @@ std::pair<const char*, bool> expected(Fault fault) {
     case Fault::Value:
       return {"bad_value", true};
     case Fault::Refusal:
-      return {"invalid_call", true};
-    case Fault::Loss:
       break;
   }
-  return {"internal_error", false};
+  return {"invalid_call", true};
 }
 
 bool explains(const Author& author, const Planted& planted, const Report& report) {
@@ -77,9 +75,6 @@ bool explains(const Author& author, const Planted& planted, const Report& report
   if (planted.fault == Fault::Refusal && json["kind"] == "rank_lost") {  // It left with that error.
     return contains(suspects, planted.culprit) && without(suspects, culprits).empty();
   }
-  if (planted.fault == Fault::Loss && culprits.size() > 1 && json["kind"] == "rank_lost") {
-    return true;  // A rank that leaves while its link is down is never heard of again.
-  }
   if (planted.fault == Fault::Cycle && culprits.size() > 1 && json["kind"] == "timeout") {
     return suspects
         .empty();  // A call that the other fault keeps running might yet break the cycle.
@@ -88,9 +83,6 @@ bool explains(const Author& author, const Planted& planted, const Report& report
     // Where most of a small group have left, the suspects are the members that stayed.
     return without(suspects, culprits).empty() ||
            report.text.find(rankList(culprits) + " left without it") != std::string::npos;
-  }
-  if (planted.fault == Fault::Loss) {
-    return json["kind"] == kind && report.text.find("messages were lost") != std::string::npos;
   }
   // A second fault can hide the ranks that would show which side of a difference is the odd one.
   return json["kind"] == kind &&
@@ -125,10 +117,7 @@ std::string violationOf(std::uint64_t seed) {
       outcome.violations.push_back("a question got " + answer);
     }
   }
-  const bool faulty = std::ranges::any_of(author.planted, [&](const Planted& planted) {
-    return planted.fault != Fault::Loss || outcome.lostMessages != 0;
-  });
-  if (faulty && outcome.reports.empty()) {
+  if (!author.planted.empty() && outcome.reports.empty()) {
     outcome.violations.emplace_back("the fault was not reported");
   }
   for (const auto& entry : outcome.reports) {

@@ -37,7 +37,7 @@ struct Step {
     Freeze,
     Pause,  ///< For `duration` nothing of the process runs, as on a busy host.
     CutOffHost,
-    BreakLinks,  ///< For `duration`, messages to and from this rank's host are lost.
+    BreakLinks,  ///< For `duration`, no connection to or from this rank's host can be made.
   };
   enum class Trouble : std::uint8_t {
     None,
@@ -73,6 +73,8 @@ struct Scenario {
   std::optional<LaunchPolicy> policy;
   ReplicaPolicy replicas = ReplicaPolicy::Warn;
   bool throughWire = false;     ///< Encode and decode every message, which is slower.
+  bool resets = false;          ///< Connections between hosts break now and then.
+  bool refusesThreads = false;  ///< No rank can start more than those that it has reserved.
   bool echoes = false;          ///< The inner backends fail their calls when a peer's process ends.
   bool eagerSends = false;      ///< A GPU send ends without its recv.
   bool lingers = false;         ///< After an error, a program waits for its GPU before it leaves.
@@ -93,8 +95,8 @@ struct Outcome {
   std::vector<std::string> warnings;
   std::vector<std::string> errors;  ///< Those that were printed under `observe`, whole.
   std::vector<std::pair<Time, std::string>> answers;  ///< To the questions, with the time taken.
-  Ranks connected;  ///< A rank for each time that one connected its backend late.
-  std::size_t lostMessages = 0;
+  Ranks connected;         ///< A rank for each time that one connected its backend late.
+  std::size_t resent = 0;  ///< Connections that broke with messages unacknowledged.
   std::size_t gpuLaunches = 0;
   std::size_t calls = 0;      ///< Summed over the ranks, at their Count steps.
   std::size_t predicted = 0;  ///< Among those.

@@ -5,6 +5,7 @@
 #include <iostream>
 
 #include "core/base/ranks.hpp"
+#include "core/base/timing.hpp"
 #include "core/protocol/wire.hpp"
 
 namespace checked_nccl::test {
@@ -25,34 +26,93 @@ void World::handle(Rank rank, Time when, std::function<void(const Network::Handl
   });
 }
 
-/// As the real network does, a receiver learns of a loss when the sender has connected again.
 void World::breakLinks(Rank rank, Time duration) {
   outage_ = hostOf(rank);
-  scheduler.post(Scheduler::kNoRank, scheduler.now() + duration, [this] {
-    outage_.reset();
-    for (const auto& [from, to] : std::exchange(lossy_, {})) {
-      Time& last = at(from).lastDelivery[to];
-      last = std::max(last, scheduler.now() + scheduler.delay());
-      if (!scheduler.stopped(from) && connected(from, to)) {
-        handle(to, last, [](const auto& handlers) { handlers.lost("messages were lost"); });
+  scheduler.post(Scheduler::kNoRank, scheduler.now() + duration, [this] { outage_.reset(); });
+  for (Rank from = 0; std::cmp_less(from, endpoints_.size()); ++from) {
+    for (const auto& [to, link] : at(from).links) {
+      if (inOutage(from, to)) {
+        reset(from, to, duration);
       }
     }
+  }
+}
+
+void World::cutOff(Rank rank) {
+  cutOff_.insert(hostOf(rank));
+  for (Rank one = 0; std::cmp_less(one, endpoints_.size()); ++one) {
+    for (const Rank other : at(one).linked) {
+      if (!connected(one, other)) {
+        tellOfEnd(other, one);
+      }
+    }
+  }
+}
+
+/// Breaks a connection, which the sender makes again after `duration`.
+void World::reset(Rank from, Rank to, Time duration) {
+  Link& link = at(from).links[to];
+  ++link.connection;
+  if (!std::exchange(link.broken, true)) {
+    handle(from, scheduler.now() + duration + scheduler.delay(), [this, from, to, &link](auto&) {
+      link.broken = false;
+      link.next = link.outbox.rewind();
+      outcome.resent += link.outbox.allAcknowledged() ? 0 : 1;
+      transmit(from, to);
+    });
+  }
+}
+
+void World::transmit(Rank from, Rank to) {
+  Link& link = at(from).links[to];
+  if (inOutage(from, to)) {
+    reset(from, to, kTick);
+  }
+  for (; !link.broken && link.outbox.next() != nullptr; link.outbox.noteTaken()) {
+    link.lastDelivery = std::max(link.lastDelivery, scheduler.now() + scheduler.delay());
+    handle(to, link.lastDelivery,
+           [this, from, to, &link, connection = link.connection, number = link.next++,
+            message = *link.outbox.next()](const auto& handlers) {
+             if (over || !connected(from, to) || connection != link.connection) {
+               return;
+             }
+             // A connection breaks before a message, or between that and its acknowledgement.
+             const bool mayBreak =
+                 scenario.resets && hostOf(from) != hostOf(to) && at(from).handlers != nullptr;
+             const std::uint64_t chance = mayBreak ? scheduler.random() % 64 : 2;
+             if (chance != 0 && link.inbox.admit(number)) {
+               handlers.message(from, message);
+             }
+             chance < 2 ? reset(from, to, {}) : void(link.outbox.acknowledge(link.inbox.received));
+           });
+  }
+}
+
+bool World::flushed(Rank rank) {
+  return std::ranges::all_of(at(rank).links, [&](const auto& entry) {
+    return entry.second.outbox.allAcknowledged() || at(rank).knownGone.contains(entry.first);
   });
 }
 
 /// Connecting to a rank that has ended is refused, which is the news of its end.
 void World::link(Rank from, Rank to) {
   at(from).linked.insert(to);
-  if (at(to).linked.insert(from).second && at(to).handlers == nullptr) {
+  if (at(to).linked.insert(from).second && (at(to).handlers == nullptr || !connected(from, to))) {
     tellOfEnd(to, from);
   }
 }
 
 /// The news comes by another connection than the rank's messages, and can overtake them.
 void World::tellOfEnd(Rank gone, Rank other) {
-  if (!over && connected(gone, other)) {
-    handle(other, scheduler.now() + scheduler.delay(),
-           [gone](const auto& handlers) { handlers.gone(gone); });
+  const bool hostLost = !connected(gone, other);
+  if (!over && inOutage(gone, other)) {
+    handle(other, scheduler.now() + kTick, [=, this](auto&) { tellOfEnd(gone, other); });
+  } else if (!over) {
+    handle(other, scheduler.now() + scheduler.delay() + (hostLost ? kHostLimit : Time{}),
+           [=, this](const auto& handlers) {
+             at(other).knownGone.insert(gone);
+             handlers.gone(gone, hostLost);
+           });
   }
 }
 
@@ -69,28 +129,19 @@ void World::send(Rank from, Rank to, const Message& message) {
   }
   link(from, to);
   countMessage(from);
-  Time& last = sender.lastDelivery[to];
-  last = std::max(last, scheduler.now() + scheduler.delay());
+  Outbox<Message>& outbox = sender.links[to].outbox;
   sender.voteMessages += std::holds_alternative<MergedVotes>(message) ? 1 : 0;
   outcome.mostVoteMessages = std::max(outcome.mostVoteMessages, sender.voteMessages);
-  outcome.mostPeers = std::max(outcome.mostPeers, sender.lastDelivery.size());
+  outcome.mostPeers = std::max(outcome.mostPeers, sender.links.size());
   if (tap_) {
     tap_(message);
-  }
-  if (inOutage(from, to)) {
-    ++outcome.lostMessages;
-    lossy_.emplace(from, to);
-    return;
   }
   Message sent = scenario.throughWire ? decode(encode(message)).value() : message;
   if (scenario.tamper) {
     scenario.tamper(sent);
   }
-  handle(to, last, [this, from, to, sent = std::move(sent)](const auto& handlers) {
-    if (!over && connected(from, to)) {
-      handlers.message(from, sent);
-    }
-  });
+  outbox.push(std::move(sent));
+  transmit(from, to);
 }
 
 void World::closeSockets(Rank rank) {

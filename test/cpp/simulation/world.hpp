@@ -1,9 +1,12 @@
 #pragma once
 
+#include <list>
 #include <set>
 
+#include "os/threads.hpp"
 #include "simulation/scheduler.hpp"
 #include "simulation/simulator.hpp"
+#include "transport/link/link.hpp"
 #include "transport/link/network.hpp"
 
 namespace checked_nccl::test {
@@ -11,11 +14,26 @@ namespace checked_nccl::test {
 /// What lies between the ranks of one run: their processes' lives, and the links.
 class World {
  public:
+  struct Pool {
+    std::list<std::function<void()>> tasks;
+    std::size_t threads = 0;
+  };
+  /// The real ends of a link, and a model of the connection between them.
+  struct Link {
+    Outbox<Message> outbox;
+    Inbox inbox;
+    std::uint64_t connection = 0;  ///< Counts them. What is under way in an earlier one is lost.
+    std::uint64_t next = 0;        ///< The number of the connection's next message.
+    bool broken = false;
+    Time lastDelivery{};
+  };
   struct Endpoint {
     const Network::Handlers* handlers = nullptr;  ///< Null while its network is not running.
     const Network::Handlers* network = nullptr;   ///< The same, also after a crash.
     std::set<Rank> linked;                        ///< The ranks that will notice its end.
-    std::map<Rank, Time> lastDelivery;            ///< By receiver.
+    std::map<Rank, Link> links;                   ///< By receiver.
+    std::set<Rank> knownGone;
+    std::array<Pool, Threads::kShares.size()> pools;
     std::size_t voteMessages = 0;
     std::size_t messages = 0;
     std::int64_t programThread = 0;
@@ -37,7 +55,7 @@ class World {
   }
   bool controlConnected(Rank a, Rank b) const { return connected(a, b) && !inOutage(a, b); }
 
-  void cutOff(Rank rank) { cutOff_.insert(hostOf(rank)); }
+  void cutOff(Rank rank);
   void breakLinks(Rank rank, Time duration);
 
   /// Calls a handler of the rank's network later, if that is running then.
@@ -47,6 +65,7 @@ class World {
   void countMessage(Rank from) {
     outcome.mostMessages = std::max(outcome.mostMessages, ++at(from).messages);
   }
+  bool flushed(Rank rank);
   void closeSockets(Rank rank);
 
   /// The process is gone, however that came about.
@@ -64,13 +83,14 @@ class World {
  private:
   bool inOutage(Rank a, Rank b) const { return (hostOf(a) == outage_) != (hostOf(b) == outage_); }
   void tellOfEnd(Rank gone, Rank other);
+  void transmit(Rank from, Rank to);
+  void reset(Rank from, Rank to, Time duration);
 
   static inline World* instance = nullptr;
   const Tap tap_;
   std::vector<Endpoint> endpoints_;
   std::set<std::uint64_t> cutOff_;
   std::optional<std::uint64_t> outage_;
-  std::set<std::pair<Rank, Rank>> lossy_;  ///< Sender and receiver.
 };
 
 }  // namespace checked_nccl::test

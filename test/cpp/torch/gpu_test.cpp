@@ -16,7 +16,7 @@
 #include "core/base/text.hpp"
 #include "eventually.hpp"
 #include "fake_nccl.hpp"
-#include "os/workers.hpp"
+#include "os/threads.hpp"
 #include "transport/link/host.hpp"
 
 namespace checked_nccl::test {
@@ -62,7 +62,7 @@ class OverFakeNccl : public testing::Test {
  protected:
   OverFakeNccl() { settings.reportDir = folder; }
   ~OverFakeNccl() override {
-    Workers::instance().awaitIdle(30s);
+    Threads::awaitIdle(30s);
     fs::remove_all(folder);
   }
 

@@ -23,7 +23,7 @@ struct Gathering {
         : network(rank, host, tick,
                   {.message = [this](Rank, const Message&) { ++messages; },
                    .board = [](Id, const std::shared_ptr<void>&, std::size_t) {},
-                   .gone = [this](Rank) { ++alarms; },
+                   .gone = [this](Rank, bool) { ++alarms; },
                    .woken = [] {},
                    .tick = [] {},
                    .lost = [this](const std::string&) { ++alarms; }}) {}

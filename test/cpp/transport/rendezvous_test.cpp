@@ -76,7 +76,7 @@ TEST(Rendezvous, WhenAnyMemberReturnsAllKnowItsContact) {
     for (const auto& other : gathering.ranks) {
       other.network.hostOf(request.self);
     }
-    network->send(19, FarewellHeard{});
+    network->send(19, Connect{});
     return meeting;
   });
   expectErrors(gathering, "");

@@ -35,7 +35,7 @@ class Listener {
                    *static_cast<char*>(memory.get()) = 'x';
                    note("written");
                  },
-             .gone = [this](Rank) { note("gone"); },
+             .gone = [this](Rank, bool hostLost) { note(hostLost ? "host lost" : "gone"); },
              .woken = [this] { note("woken"); },
              .tick = [this] { ++ticks_; },
              .lost = [this](const std::string& text) { note("lost: " + text); }}) {
@@ -91,6 +91,7 @@ class Listener {
 struct Pair {
   explicit Pair(std::uint64_t secondHost = 0) : b(1, secondHost) {
     a.network.add(1, b.network.contact());
+    b.network.add(0, a.network.contact());
   }
 
   Listener a{0, 0};
@@ -201,8 +202,10 @@ TEST(Loss, OfAMessageTooLargeToReceiveIsNoDeathToItsSender) {
   EXPECT_THAT(b.await(1), ElementsAre(HasSubstr("from rank 3 was not read, since it is over")));
   EXPECT_EQ(::send(socket.get(), "more", 4, MSG_NOSIGNAL), 4);
   EXPECT_EQ(b.settled().size(), 1);
-  char byte = 0;
-  EXPECT_TRUE(::recv(socket.get(), &byte, 1, MSG_DONTWAIT) < 0 && errno == EAGAIN);
+  std::uint64_t count = 1;
+  EXPECT_EQ(::recv(socket.get(), &count, sizeof count, MSG_DONTWAIT), sizeof count);
+  EXPECT_EQ(count, 0);
+  EXPECT_TRUE(::recv(socket.get(), &count, 1, MSG_DONTWAIT) < 0 && errno == EAGAIN);
 }
 
 /// Brings this process to its limit of open files, but for `spare` of them.
@@ -321,17 +324,13 @@ void breakConnection(Pair& pair, const std::vector<std::string>& doomed) {
   ASSERT_TRUE(setLoopback(true));
 }
 
-TEST(BrokenConnection, CountsTheMessagesThatWereInFlight) {
+TEST(BrokenConnection, SendsAgainWhatWasInFlight) {
   if (!inOwnNetwork([] {
         Pair pair(1);
         pair.a.say(1, "before");
         pair.b.await(1);
         breakConnection(pair, {"one", "two"});
-        EXPECT_THAT(
-            pair.b.await(3),
-            ElementsAre("before",
-                        "lost: 2 messages from rank 0 were lost when their connection broke",
-                        "after"));
+        EXPECT_THAT(pair.b.await(4), ElementsAre("before", "one", "two", "after"));
         EXPECT_THAT(pair.a.await(0), IsEmpty());
       })) {
     GTEST_SKIP() << "needs a network namespace";
@@ -353,6 +352,24 @@ TEST(BrokenConnection, IsNoErrorIfAllArrivedEvenUnread) {
       })) {
     GTEST_SKIP() << "needs a network namespace";
   }
+}
+
+TEST(BrokenConnection, IsNoDeathAndLosesOrRepeatsNothingWhereverItBreaks) {
+  Pair pair(1);
+  std::vector<std::string> sent;
+  int resets = 0;
+  for (int i = 0; i < 3000; ++i) {
+    pair.a.say(1, sent.emplace_back(cat(i, std::string(i % 47 == 0 ? 300'000 : 0, 'x'))));
+    if (i % 29 == 0) {
+      resets += ::shutdown(socketTo(pair.b.network.contact().port), SHUT_RDWR) == 0 ? 1 : 0;
+      std::this_thread::sleep_for(5ms);
+    }
+  }
+  EXPECT_GT(resets, 0);
+  pair.b.await(sent.size());
+  EXPECT_TRUE(eventually([&] { return pair.a.network.flushed(); }));
+  EXPECT_TRUE(pair.b.settled() == sent);
+  EXPECT_THAT(pair.a.await(0), IsEmpty());
 }
 
 TEST(Packets, AnOversizedOneEndsTheStream) {

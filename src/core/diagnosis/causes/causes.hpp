@@ -43,6 +43,7 @@ void noteBranches(const Evidence& evidence, Finding& finding);
 
 /// What to do about the `late` ranks of a timeout.
 void adviseOnLateness(const Evidence& evidence, const Ranks& late, Finding& finding);
+void adviseOnHosts(const Ranks& ranks, Finding& finding);
 
 inline bool anyCall(const Finding& finding, FunctionRef<bool(const Call&)> test) {
   return std::ranges::any_of(finding.rows,

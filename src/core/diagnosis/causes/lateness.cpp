@@ -4,6 +4,13 @@
 
 namespace checked_nccl {
 
+void adviseOnHosts(const Ranks& ranks, Finding& finding) {
+  if (!ranks.empty()) {
+    finding.help("check_the_host"_code, "Check the host of ", rankList(ranks),
+                 ", and the network and firewalls on the way to it.");
+  }
+}
+
 void adviseOnLateness(const Evidence& evidence, const Ranks& late, Finding& finding) {
   const Snapshot& snapshot = evidence.snapshot;
   const auto who = [&](Presence presence, Obstacle obstacle = Obstacle::None) {
@@ -32,10 +39,7 @@ void adviseOnLateness(const Evidence& evidence, const Ranks& late, Finding& find
     finding.help("look_for_a_stop"_code, "Look for a debugger, a SIGSTOP or heavy swapping where ",
                  rankList(ranks), agree(ranks, " runs.", " run."));
   }
-  if (const Ranks ranks = who(Presence::Unreachable); !ranks.empty()) {
-    finding.help("check_the_host"_code, "Check the host of ", rankList(ranks),
-                 ", and the network and firewalls on the way to it.");
-  }
+  adviseOnHosts(who(Presence::Unreachable), finding);
   const Ranks slow =
       where(who(Presence::Answered), [&](Rank rank) { return !snapshot.status(rank)->hasError(); });
   if (!slow.empty() && finding.helps.empty()) {
