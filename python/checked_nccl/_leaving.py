@@ -120,8 +120,7 @@ class _Exit:
 
     def leave(self) -> None:
         try:
-            if _C.leave(self.raised):
-                _C.fail_exit_status()
+            _C.leave(self.raised)
         except KeyboardInterrupt:
             _C.leave(Raised("KeyboardInterrupt", []))
 

@@ -10,8 +10,22 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
-def is_on() -> bool:
+_of_job: bool | None = None
+
+
+def _is_set() -> bool:
     return os.environ.get("CHECKED_NCCL", "").strip().lower() == "observe"
+
+
+def read_for_job() -> bool:
+    """A job keeps the mode that it began with, whatever the program sets for its children."""
+    global _of_job
+    _of_job = _is_set()
+    return _of_job
+
+
+def is_on() -> bool:
+    return _is_set() if _of_job is None else _of_job
 
 
 def shielded(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result | None]:

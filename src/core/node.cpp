@@ -30,7 +30,7 @@ void abandonStuckCalls(Lane& lane, const Peers& peers, Time now) {
 }  // namespace
 
 Lane& Node::open(const LaneSpec& spec, Time now) {
-  Lane& lane = lanes_.open(environment_, spec, peers_.self(), options_.sites, options_.replicas);
+  Lane& lane = lanes_.open(environment_, spec, peers_.self());
   for (const Rank keeper : keepersOf(spec.members, peers_.self())) {
     peers_.noteInterested(keeper);
   }
@@ -163,7 +163,7 @@ void Node::reportAlone(Lane& lane, const CallId& id, Finding finding, Time now) 
   const Snapshot snapshot{
       self, {{self, {Presence::Answered, own_.answer({.about = {id}, .history = true})}}}};
   finding.group = spec.name;
-  addHistory({snapshot, spec, pending, options_.sites}, finding);
+  addHistory({snapshot, spec, pending}, finding);
   verdicts_.propose(
       {environment_.publish(std::move(finding)), {spec.group}, id, spec.members},
       [](Rank) { return true; }, kSilence, now);

@@ -13,8 +13,8 @@ namespace checked_nccl {
 /// Not thread-safe: its owner serialises all calls.
 class Node {
  public:
-  Node(Environment& environment, Rank self, NodeOptions options)
-      : environment_(environment), options_(options), peers_(environment, self) {}
+  Node(Environment& environment, Rank self, Time stall)
+      : environment_(environment), stall_(stall), peers_(environment, self) {}
 
   Peers& peers() { return peers_; }
   Lanes& lanes() { return lanes_; }
@@ -71,14 +71,14 @@ class Node {
   void reportMismatch(Lane& lane, const TransferMismatch& mismatch, Time now);
 
   Environment& environment_;
-  const NodeOptions options_;
+  const Time stall_;
   Peers peers_;
   Lanes lanes_;
   OwnStatus own_{environment_, lanes_, peers_.self()};
   Verdicts verdicts_{environment_, peers_, lanes_, own_};
   StatusRound round_{environment_, peers_, own_};
-  Notices notices_{environment_, peers_, lanes_, options_.stall};
-  Escalation escalation_{environment_, peers_, lanes_, round_, verdicts_, notices_, options_};
+  Notices notices_{environment_, peers_, lanes_, stall_};
+  Escalation escalation_{environment_, peers_, lanes_, round_, verdicts_, notices_, stall_};
   Survey survey_{environment_, peers_, lanes_, own_};
   Warnings warnings_{environment_, peers_};
   AbortBarrier abortBarrier_{environment_, peers_};

@@ -102,10 +102,11 @@ BackendPtr check(BackendPtr inner, c10::intrusive_ptr<c10d::Store> store,
                  const GroupOptions& options) {
   TORCH_CHECK_VALUE(inner && store, "checked_nccl: check() needs a backend and a store");
   startUp();
-  Settings settings = Settings::fromEnvironment();
   const auto* world = dynamic_cast<const ProcessGroupChecked*>(options.world.get());
-  const bool worldUnchecked =
-      options.world && (settings.enabled == false || (settings.observes && world == nullptr));
+  const bool worldUnchecked = options.world && world == nullptr && [] {
+    const Settings settings = Settings::fromEnvironment();
+    return settings.enabled == false || !settings.policy.enforced();
+  }();
   const std::string backend = inner->getBackendName();
   const bool nccl = isNccl(dialectOf(backend));
   const c10::DeviceType device = options.device.value_or(nccl ? c10::kCUDA : c10::kCPU).type();
@@ -120,7 +121,7 @@ BackendPtr check(BackendPtr inner, c10::intrusive_ptr<c10d::Store> store,
                   .store = std::make_shared<StoreAdapter>(std::move(store)),
                   .backends = {{device, backend, timeout}},
                   .backendsExist = true},
-                 std::move(settings), world != nullptr ? world->channel()->job() : nullptr);
+                 world != nullptr ? world->channel()->job() : nullptr);
   try {
     group.open(nccl ? options.device : std::nullopt);
     if (group.job()) {

@@ -63,12 +63,13 @@ void awaitStoreAt(const py::str& address, Rank self, Milliseconds timeout,
   });
 }
 
-/// Closes every job. Returns whether a call failed without the program ever asking about it.
-bool leave(const py::object& description) {
+void leave(const py::object& description) {
   const std::optional<Raised> raised = toRaised(description);
   PythonInterpreter::instance().noteExiting();
   const py::gil_scoped_release released;
-  return Job::exitAll(raised);
+  if (Job::exitAll(raised)) {
+    Enforcer::failExitStatus();
+  }
 }
 
 void bindBlocks(py::module_& module) {
@@ -115,39 +116,22 @@ void printInPython(const std::string& line) {
   }
 }
 
-/// For a group that has no ranks in the default one. Says so if it cannot be checked.
-bool allHaveChecker(const py::str& name, StorePtr store, Rank self, Rank size,
-                    Milliseconds timeout) {
-  constexpr Time kLongestRoll = std::chrono::seconds(10);
-  const Time patience =
-      std::min({kLongestRoll, Settings::fromEnvironment().stall, clampedTime(timeout) / 2});
-  StoreAdapter adapter(std::move(store));
-  bool all = false;
-  interpreter().unlocked([&] { all = callTheRoll(adapter, self, size, patience); });
-  if (!all) {
-    printInPython(cat("checked_nccl: warning: group \"", printable(text(name)),
-                      "\" is not checked, since not all its members came within ",
-                      seconds(patience), " with CHECKED_NCCL=1"));
-  }
-  return all;
-}
-
 std::unique_ptr<NewGroup> beginGroup(
     const std::string& name, const py::str& description, const Ranks& members, std::size_t index,
     bool isWorld, StorePtr store, Milliseconds timeout,
     const std::vector<std::tuple<c10::Device, std::string, Milliseconds>>& backends,
-    const std::optional<std::shared_ptr<Job>>& running, bool met, bool firstHostsStore) {
+    const std::optional<std::shared_ptr<Job>>& running, bool met, bool firstHostsStore,
+    bool optional) {
   GroupRequest request{name, text(description), members, index, isWorld, met, clampedTime(timeout)};
   request.store = std::make_shared<StoreAdapter>(std::move(store));
   request.firstHostsStore = firstHostsStore;
+  request.optional = optional;
   request.print = printInPython;
   for (const auto& [device, backend, own] : backends) {
     request.backends.push_back({device.type(), backend, clampedTime(own)});
   }
-  Settings settings = Settings::fromEnvironment();
   const py::gil_scoped_release released;
-  return std::make_unique<NewGroup>(std::move(request), std::move(settings),
-                                    running.value_or(nullptr));
+  return std::make_unique<NewGroup>(std::move(request), running.value_or(nullptr));
 }
 
 c10::intrusive_ptr<ProcessGroupChecked> wrapBackend(NewGroup& group, c10::Device device,
@@ -172,7 +156,7 @@ void bindJob(py::module_& module) {
   py::class_<Job, std::shared_ptr<Job>>(module, "Job")
       .def("over", &Job::over, Unlocked())
       .def("compares_replicas",
-           [](const Job& job) { return job.settings().replicas != ReplicaPolicy::Off; })
+           [](const Job& job) { return job.settings().policy.replicas != ReplicaPolicy::Off; })
       .def("meeting_id", &Job::meetingId, Unlocked())
       .def("gloo_address", &Job::glooAddress, Unlocked())
       .def("stats", &Job::stats, Unlocked())
@@ -346,7 +330,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("rank_list", &rankList);
   module.def("printable", &printable);
   module.def("retire", [] { PythonInterpreter::instance().retire(); });
-  module.def("fail_exit_status", &process_exit::fail);
   module.def("announce", [](const py::object& description) {
     if (const std::optional<Raised> raised = toRaised(description)) {
       const py::gil_scoped_release released;
@@ -356,7 +339,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("report_for",
              [](const py::str& message) { return PythonInterpreter::reportFor(text(message)); });
   module.def("set_loss_is_scaled", [](bool scaled) { lossIsScaled() = scaled; });
-  module.def("all_have_checker", &allHaveChecker);
   bindBlocks(module);
   bindJob(module);
   bindChannel(module);

@@ -15,7 +15,7 @@ class MemoryStore final : public Store {
   void set(const std::string& key, const std::string& value) override {
     const std::scoped_lock lock(mutex_);
     values_[key] = value;
-    count(key.size() + value.size());
+    note(key.size() + value.size());
   }
 
   std::optional<std::vector<std::string>> tryGet(const std::vector<std::string>& keys) override {
@@ -29,14 +29,19 @@ class MemoryStore final : public Store {
       found.push_back(values_[key]);
       bytes += key.size() + found.back().size();
     }
-    count(bytes);
+    note(bytes);
     return found;
   }
 
   std::string claim(const std::string& key, const std::string& value) override {
     const std::scoped_lock lock(mutex_);
-    count(key.size() + value.size());
+    note(key.size() + value.size());
     return values_.emplace(key, value).first->second;
+  }
+
+  std::int64_t count(const std::string& key) override {
+    const std::scoped_lock lock(mutex_);
+    return ++counts_[key];
   }
 
   /// The most reads and writes that any rank made. Polls for keys that are absent do not count.
@@ -61,7 +66,7 @@ class MemoryStore final : public Store {
     std::size_t bytes = 0;
   };
 
-  void count(std::size_t bytes) {
+  void note(std::size_t bytes) {
     Use& use = uses_[std::this_thread::get_id()];
     use = {use.transfers + 1, use.bytes + bytes};
     most_ = {std::max(most_.transfers, use.transfers), std::max(most_.bytes, use.bytes)};
@@ -71,6 +76,7 @@ class MemoryStore final : public Store {
   mutable std::mutex mutex_;
   std::map<std::string, std::string> values_;
   std::map<std::thread::id, Use> uses_;
+  std::map<std::string, std::int64_t> counts_;
   Use most_;
   std::size_t allBytes_ = 0;
 };

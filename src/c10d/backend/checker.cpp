@@ -3,7 +3,7 @@
 #include "c10d/describe/nccl_describer.hpp"
 #include "c10d/describe/tensor_spec.hpp"
 #include "c10d/launch/checked_work.hpp"
-#include "c10d/launch/observed_work.hpp"
+#include "c10d/launch/pass_through_work.hpp"
 #include "core/base/hash.hpp"
 
 namespace checked_nccl {
@@ -12,48 +12,27 @@ namespace {
 using c10d::OpType;
 
 OpType opTypeOf(Op op) {
-  switch (op) {
-    case Op::AllReduce:
-      return OpType::ALLREDUCE;
-    case Op::AllReduceCoalesced:
-      return OpType::ALLREDUCE_COALESCED;
-    case Op::Broadcast:
-      return OpType::BROADCAST;
-    case Op::Reduce:
-      return OpType::REDUCE;
-    case Op::AllGather:
-    case Op::AllGatherIntoTensor:
-      return OpType::ALLGATHER;
-    case Op::AllGatherCoalesced:
-    case Op::AllGatherIntoTensorCoalesced:
-      return OpType::ALLGATHER_COALESCED;
-    case Op::Gather:
-    case Op::GatherIntoTensor:
-      return OpType::GATHER;
-    case Op::Scatter:
-      return OpType::SCATTER;
-    case Op::ReduceScatter:
-    case Op::ReduceScatterTensor:
-    case Op::ReduceScatterTensorCoalesced:
-      return OpType::REDUCE_SCATTER;
-    case Op::AllToAll:
-    case Op::AllToAllSingle:
-      return OpType::ALLTOALL;
-    case Op::Barrier:
-      return OpType::BARRIER;
-    case Op::Send:
-      return OpType::SEND;
-    case Op::Recv:
-      return OpType::RECV;
-    case Op::MonitoredBarrier:
-    case Op::NewGroup:
-    case Op::SplitGroup:
-    case Op::SplittingNewGroup:
-    case Op::Unreduced:
-    case Op::CheckReplicas:
-      break;  // These have no Work.
-  }
-  return OpType::UNKNOWN;
+  // An op that is missing here has its family's type.
+  constexpr auto kTypes = std::to_array<std::pair<Op, OpType>>(
+      {{Op::AllReduceCoalesced, OpType::ALLREDUCE_COALESCED},
+       {Op::AllGatherCoalesced, OpType::ALLGATHER_COALESCED},
+       {Op::AllGatherIntoTensorCoalesced, OpType::ALLGATHER_COALESCED},
+       {Op::AllReduce, OpType::ALLREDUCE},
+       {Op::AllGather, OpType::ALLGATHER},
+       {Op::ReduceScatter, OpType::REDUCE_SCATTER},
+       {Op::Reduce, OpType::REDUCE},
+       {Op::Broadcast, OpType::BROADCAST},
+       {Op::Gather, OpType::GATHER},
+       {Op::GatherIntoTensor, OpType::GATHER},
+       {Op::Scatter, OpType::SCATTER},
+       {Op::AllToAll, OpType::ALLTOALL},
+       {Op::AllToAllSingle, OpType::ALLTOALL},
+       {Op::Barrier, OpType::BARRIER},
+       {Op::Send, OpType::SEND},
+       {Op::Recv, OpType::RECV}});
+  const auto* row = std::ranges::find_if(
+      kTypes, [&](const auto& own) { return own.first == op || own.first == info(op).family; });
+  return row != kTypes.end() ? row->second : OpType::UNKNOWN;
 }
 
 void requireWithinLimits(const Operands& operands) {
@@ -108,12 +87,18 @@ class Checker::CpuAttempt final : public Attempt {
   }
 
   [[gnu::noinline]] OperationPtr keep() override {
-    InnerOperation::Launcher launcher;
-    const bool copies = copiesInputs(operands_, checker_.traits_.dialect);
-    HeldTensors held(copies);
     if (probe_) {
       probe_->pin();
     }
+    if (checker_.passesThrough_) {
+      return operation_ =
+                 work_ ? std::make_shared<PassThrough>(
+                             checker_.completion_->futureOf(call_.op, *work_), std::move(probe_))
+                       : std::make_shared<PassThrough>(error_, std::move(probe_));
+    }
+    InnerOperation::Launcher launcher;
+    const bool copies = copiesInputs(operands_, checker_.traits_.dialect);
+    HeldTensors held(copies);
     if (launched_) {
       launcher = [work = work_, error = error_](Rank) {
         if (error) {
@@ -140,7 +125,7 @@ class Checker::CpuAttempt final : public Attempt {
 
   /// The inner Work if that was over at once, since nobody can need waking from it.
   WorkPtr work() {
-    if (!operation_ && (work_ || !operands_.async)) [[likely]] {
+    if (!operation_ && (work_ || (!operands_.async && !error_))) [[likely]] {
       return std::move(work_);
     }
     return ownWork();
@@ -148,7 +133,13 @@ class Checker::CpuAttempt final : public Attempt {
 
  private:
   [[gnu::noinline]] WorkPtr ownWork() {
-    if (!operation_) {
+    if (checker_.passesThrough_ && error_) {
+      std::rethrow_exception(error_);
+    } else if (checker_.passesThrough_) {
+      return work_ ? passThrough(checker_.channel_, std::move(work_),
+                                 std::static_pointer_cast<PassThrough>(operation_))
+                   : nullptr;
+    } else if (!operation_) {
       const auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
       future->markCompleted(operands_.outputs.vec());
       return c10d::Work::create_from_future(future);
@@ -157,7 +148,8 @@ class Checker::CpuAttempt final : public Attempt {
     const OpType type = fromAny ? OpType::RECVANYSOURCE : opTypeOf(operands_.op);
     const bool mustBeKept = operands_.op == Op::Send && checker_.traits_.dialect == Dialect::Gloo;
     return c10::make_intrusive<CheckedWork>(backend_->getRank(), type, checker_.channel_,
-                                            std::move(operation_), mustBeKept);
+                                            std::static_pointer_cast<InnerOperation>(operation_),
+                                            mustBeKept);
   }
 
   /// Gloo's Works that have no future are never complete until they are waited for.
@@ -179,7 +171,7 @@ class Checker::CpuAttempt final : public Attempt {
   bool launched_ = false;
   WorkPtr work_;
   std::exception_ptr error_;
-  std::shared_ptr<InnerOperation> operation_;
+  OperationPtr operation_;
 };
 
 Checker::Checker(const BackendPtr& backend, std::shared_ptr<Channel> channel, BackendTraits traits)
@@ -204,73 +196,46 @@ inline Caller Checker::callerOf(const Operands& operands, bool onGpu) const {
   const at::Tensor* sample = operands.sample();
   const c10::DeviceType device = sample != nullptr ? sample->device().type() : traits_.device;
   const bool onGpu = device != c10::kCPU || isNccl(traits_.dialect);
-  if (observes_) [[unlikely]] {
-    return observe(operands, device, onGpu, now);
-  }
-  const Caller caller = callerOf(operands, onGpu);
-  StepCall call(
-      calls_.find(operands, caller, [&] { return describe(operands, caller, device, onGpu); }),
-      caller.step);
-  WorkPtr work;
-  ++callsOfThread;
-  interpreter().unlocked([&]() __attribute__((hot, flatten)) {
-    if (call->purpose.gradients != 0) {
-      gradients_.note(*call, operands.inputs);
-    }
-    if (onGpu) {
-      work = gpuPath_.run(operands, call, now, [&] { return probeValues(operands, caller, call); });
-      return;
-    }
-    std::unique_ptr<ValueProbe> probe = probeValues(operands, caller, call);
-    if (probe) [[unlikely]] {
-      call = probe->call();
-    }
-    CpuAttempt attempt(*this, backend, operands, *call, now, later, std::move(probe));
-    const LaunchPolicy policy = settings_.launch.value_or(LaunchPolicy::Defer);
-    if (operands.transfer()) [[unlikely]] {
-      channel_->cpu().submit(call, attempt.keep(), policy);
-    } else {
-      channel_->cpu().submit(call, attempt, policy, !operands.async, ownTimeout(operands.timeout));
-    }
-    work = attempt.work();
-  });
-  return work;
-}
-
-WorkPtr Checker::observe(const Operands& operands, c10::DeviceType device, bool onGpu,
-                         FunctionRef<WorkPtr()> now) {
-  StepCall call;
-  std::unique_ptr<ValueProbe> probe;
+  bool launched = false;
+  const auto launch = [&] { return launched = true, now(); };
   WorkPtr work;
   try {
     const Caller caller = callerOf(operands, onGpu);
-    call = {
+    StepCall call(
         calls_.find(operands, caller, [&] { return describe(operands, caller, device, onGpu); }),
-        caller.step};
-    interpreter().unlocked([&] {
+        caller.step);
+    ++callsOfThread;
+    interpreter().unlocked([&]() __attribute__((hot, flatten)) {
       if (call->purpose.gradients != 0) {
         gradients_.note(*call, operands.inputs);
       }
-      if (!onGpu && !operands.transfer() && !operands.async) {
-        probe = probeValues(operands, caller, call);
+      if (onGpu) {
+        work = gpuPath_.run(operands, call, launch,
+                            [&] { return probeValues(operands, caller, call); });
+        return;
       }
+      if (passesThrough_ && operands.op == Op::Recv && !operands.peer) [[unlikely]] {
+        work = passThrough(channel_, launch(), call.whole());
+        return;
+      }
+      std::unique_ptr<ValueProbe> probe = probeValues(operands, caller, call);
+      if (probe) [[unlikely]] {
+        call = probe->call();
+      }
+      CpuAttempt attempt(*this, backend, operands, *call, launch, later, std::move(probe));
+      channel_->cpu().submit(call, attempt, !operands.async, ownTimeout(operands.timeout));
+      work = attempt.work();
     });
   } catch (const std::exception& error) {
-    if (interpreter().isInterrupt(error)) {
+    if (launched || !passesThrough_ || interpreter().isInterrupt(error)) {
       throw;
     }
     const std::string why = cat("a call could not be described: ", firstLine(error.what()));
     interpreter().unlocked([&] {
       work = now();  // If it refuses the call too, that takes no number, and nothing is amiss.
-      channel_->observation()->giveUp(why);
+      channel_->giveUp(why);
     });
-    return work;
   }
-  interpreter().unlocked([&] {
-    work = onGpu ? gpuPath_.run(operands, call, now, [] { return std::unique_ptr<ValueProbe>(); })
-                 : observeOnCpu(channel_, probe ? probe->call() : call, now,
-                                ownTimeout(operands.timeout), probe.get());
-  });
   return work;
 }
 
@@ -289,9 +254,8 @@ Call Checker::describe(const Operands& operands, const Caller& caller, c10::Devi
     call.creation.gpuChoice = operands.gpuChoice;
     call.device = c10::DeviceTypeName(device, true);
     call.onGpu = onGpu;
-    call.mayRunAhead =
-        onGpu || (settings_.launch.value_or(LaunchPolicy::Defer) != LaunchPolicy::Defer &&
-                  !operands.transfer());
+    call.mayRunAhead = onGpu || (channel_->policy().launch != LaunchPolicy::Defer &&
+                                 !passesThrough_ && !operands.transfer());
     addCaller(call, caller, settings_);
     return call;
   } catch (const Malformed& error) {
@@ -301,20 +265,25 @@ Call Checker::describe(const Operands& operands, const Caller& caller, c10::Devi
 
 std::unique_ptr<ValueProbe> Checker::probeValues(const Operands& operands, const Caller& caller,
                                                  const StepCall& call) {
-  const std::uint64_t number = operands.transfer() ? 0 : collectives_++;
   const ValueChecks& checks =
       caller.context && caller.context->values ? *caller.context->values : settings_.values;
   if (!checks.any() || (call->onGpu && operands.transfer())) [[likely]] {
     return nullptr;
   }
-  return startProbe(operands, checks, *call.whole(), number);
+  return startProbe(operands, checks, *call.whole());
 }
 
 std::unique_ptr<ValueProbe> Checker::startProbe(const Operands& operands, ValueChecks checks,
-                                                const Call& call, std::uint64_t number) {
+                                                const Call& call) {
+  if (passesThrough_ && (call.onGpu || operands.transfer() || operands.async)) {
+    return nullptr;
+  }
+  std::uint64_t number = 0;
   if (operands.transfer()) {
     const std::scoped_lock lock(mutex_);
     number = messages_[{call.op, call.peer}]++;
+  } else if (checks.every > 1) {
+    number = channel_->sampling().calls();
   }
   // By a hash, since a stride could fall into step with the program's loop.
   if ((hashOf(number) >> 1U) % checks.every != 0) {

@@ -46,8 +46,6 @@ class Checker {
  private:
   class CpuAttempt;
 
-  [[gnu::noinline]] WorkPtr observe(const Operands& operands, c10::DeviceType device, bool onGpu,
-                                    FunctionRef<WorkPtr()> now);
   /// Adds who is making a call that moves no tensors.
   void attribute(Call& call) const;
   Caller callerOf(const Operands& operands, bool onGpu) const;
@@ -56,18 +54,16 @@ class Checker {
   std::unique_ptr<ValueProbe> probeValues(const Operands& operands, const Caller& caller,
                                           const StepCall& call);
   [[gnu::noinline]] std::unique_ptr<ValueProbe> startProbe(const Operands& operands,
-                                                           ValueChecks checks, const Call& call,
-                                                           std::uint64_t number);
+                                                           ValueChecks checks, const Call& call);
 
   const std::shared_ptr<Channel> channel_;
   const Settings& settings_ = channel_->job()->settings();
   const BackendTraits traits_;
   const std::size_t index_;
-  const bool observes_ = settings_.observes;
+  const bool passesThrough_ = !channel_->policy().enforced();
   const Describer describer_;
   CallCache calls_;
   const std::shared_ptr<Completion> completion_ = std::make_shared<Completion>();
-  std::atomic<std::uint64_t> collectives_ = 0;
   std::atomic<std::int64_t> simulator_ = 0;
   GpuPath gpuPath_;
   GradientWatch gradients_{*channel_, *traits_.gpu};

@@ -9,25 +9,42 @@ namespace checked_nccl {
 
 namespace {
 
-/// Under `observe`: the latest world has said that it is not checked, which goes for its subgroups.
+/// The latest world has said that it goes unchecked, which holds for its subgroups.
 std::atomic<bool> worldUnchecked = false;
+
+/// The store outlives an attempt to run the job, so the key names the attempt: by torchrun's count
+/// of restarts, and by this rank's count of its own tries. unchecked.py makes the same one.
+std::string optOutKey(Store& store, std::size_t index) {
+  const char* restarts = std::getenv("TORCHELASTIC_RESTART_COUNT");
+  const std::string stem = cat("checked_nccl/unchecked/", restarts != nullptr ? restarts : "0");
+  return cat(stem, "/", store.count(cat(stem, "/tries/", index)));
+}
 
 }  // namespace
 
-NewGroup::NewGroup(GroupRequest request, Settings settings, std::shared_ptr<Job> running)
-    : request_(std::move(request)), settings_(std::move(settings)), joined_(running != nullptr) {
-  if (joined_) {
-    job_ = settings_.enabled != false ? std::move(running) : nullptr;
+NewGroup::NewGroup(GroupRequest request, std::shared_ptr<Job> running)
+    : request_(std::move(request)),
+      settings_(running ? running->settings() : Settings::fromEnvironment()),
+      joined_(running != nullptr),
+      job_(std::move(running)) {
+  if (!enforced() && !joined_ && !request_.isWorld && worldUnchecked) {
     return;
   }
-  if (settings_.observes && !request_.isWorld && worldUnchecked) {
-    return;
-  }
-  worldUnchecked = false;
-  for (const std::string& warning : settings_.warnings) {
-    request_.print("checked_nccl: warning: " + warning);
-  }
-  unlessObserving([&] {
+  orGoUnchecked([&] {
+    if (!request_.met && (request_.optional || !enforced())) {
+      constexpr Time kUsual = std::chrono::seconds(10);
+      const Time patience =
+          request_.optional ? std::min(settings_.stall, kUsual) : std::max(settings_.stall, kUsual);
+      optOut_ = {std::min(patience, request_.timeout / 2),
+                 optOutKey(*request_.store, request_.index)};
+    }
+    if (joined_) {
+      return;
+    }
+    worldUnchecked = worldUnchecked && request_.optional;
+    for (const std::string& warning : settings_.warnings) {
+      request_.print("checked_nccl: warning: " + warning);
+    }
     if (!settings_.unusable.empty()) {
       throw std::invalid_argument(settings_.unusable);
     }
@@ -38,48 +55,50 @@ NewGroup::NewGroup(GroupRequest request, Settings settings, std::shared_ptr<Job>
   });
 }
 
-/// Under `observe`, a step that fails is one warning, and leaves the group unchecked.
-void NewGroup::unlessObserving(FunctionRef<void()> step) {
+/// If the step fails and the group can do without the checker, that is one warning.
+void NewGroup::orGoUnchecked(FunctionRef<void()> step) {
   try {
     return step();
   } catch (const std::exception& error) {
-    if (!settings_.observes || interpreter().isInterrupt(error)) {
+    if ((enforced() && dynamic_cast<const NotAllCame*>(&error) == nullptr) ||
+        interpreter().isInterrupt(error)) {
       throw;
     }
     std::string_view why = firstLine(error.what());
     constexpr std::string_view kMark = "checked_nccl: ";
     why.remove_prefix(why.starts_with(kMark) ? kMark.size() : 0);
     // The first to get here speaks for all. A rank that cannot load the checker has done so.
-    const std::string self = cat(request_.members.at(request_.index));
-    if (request_.store->claim(cat(kUncheckedKey, job_ ? "/late" : ""), self) == self &&
-        !(job_ && request_.store->tryGet({kUncheckedKey}))) {
-      say(printable(cat("checked_nccl: warning: this ", joined_ ? "group" : "job",
-                        " is not checked: ", why)));
+    if (const std::string self = cat(request_.index);
+        !optOut_ || request_.store->claim(optOut_->key, self) == self) {
+      say(printable(
+          cat("checked_nccl: warning: ",
+              joined_ || request_.optional ? cat("group \"", request_.name, "\"") : "this job",
+              " is not checked: ", why)));
     }
   }
   abandon();
   channels_.clear();
   job_.reset();
-  worldUnchecked = worldUnchecked || request_.isWorld;
+  worldUnchecked = worldUnchecked || (request_.isWorld && !request_.optional);
 }
 
 bool NewGroup::open(const std::optional<c10::Device>& gpu, bool ready) {
-  if (!settings_.observes) {
-    return meetAndAgree(gpu, ready);
+  if (settings_.enabled == false) {
+    greet("off (CHECKED_NCCL=0)");
+    if (request_.isWorld) {  // A rank that has checking on would wait for this one.
+      const Rank self = request_.members.at(request_.index);
+      meet(*request_.store, settings_.meetingOf(request_.members, self, request_.timeout), nullptr);
+    }
+  } else if (job_) {
+    orGoUnchecked([&] { meetAndOpen(); });
   }
-  if (job_) {
-    unlessObserving([&] {
-      meetAndOpen();
-      if (awaitsGloo()) {  // Making the backend is then call 0, and a wait like any.
-        Observation& observation = *channels_.at("gloo")->observation();
-        const CallPtr call = job_->noteCreation(request_.name, request_.members);
-        creation_ =
-            observation.begin(request_.isWorld ? call : claim(*job_, *request_.store, call));
-        creating_ = creation_ ? observation.waitIn(*creation_) : nullptr;
-      }
-    });
+  if (job_ && !enforced() &&
+      awaitsGloo()) {  // Making the backend is then call 0, and a wait like any.
+    const CallPtr call = job_->noteCreation(request_.name, request_.members);
+    creating_ =
+        channels_.at("gloo")->follow(request_.isWorld ? call : claim(*job_, *request_.store, call));
   }
-  return true;
+  return !job_ || !enforced() || agree(gpu, ready);
 }
 
 void NewGroup::meetAndOpen() {
@@ -87,11 +106,13 @@ void NewGroup::meetAndOpen() {
   for (const InnerBackend& backend : request_.backends) {
     (isNccl(dialectOf(backend.name)) ? carriers.nccl : carriers.gloo) = true;
   }
-  if (carriers.nccl && !request_.backendsExist && !settings_.observes) {
+  if (carriers.nccl && !request_.backendsExist && enforced()) {
     watchdog::skipAbortBeforeEnding();
   }
   if (!request_.met) {
-    job_->meet(*request_.store, request_.members, request_.timeout, carriers, startup());
+    job_->meet(*request_.store, request_.members, enforced() ? request_.timeout : optOut_->patience,
+               carriers, startup(), optOut_);
+    optOut_.reset();
   }
   for (const auto& [device, name, timeout] : request_.backends) {
     if (!channels_.contains(name)) {
@@ -102,17 +123,8 @@ void NewGroup::meetAndOpen() {
   }
 }
 
-bool NewGroup::meetAndAgree(const std::optional<c10::Device>& gpu, bool ready) {
+bool NewGroup::agree(const std::optional<c10::Device>& gpu, bool ready) {
   const Ranks& members = request_.members;
-  if (!job_) {
-    greet("off (CHECKED_NCCL=0)");
-    if (request_.isWorld) {  // A rank that has checking on would wait for this one.
-      const Rank self = members.at(request_.index);
-      meet(*request_.store, settings_.meetingOf(members, self, request_.timeout), nullptr);
-    }
-    return true;
-  }
-  meetAndOpen();
   if (!gpu && (request_.isWorld || !awaitsGloo())) {
     if (!request_.isWorld && !request_.backendsExist && channels_.contains("gloo")) {
       claimLate(*job_, *request_.store,
@@ -160,19 +172,17 @@ c10::intrusive_ptr<ProcessGroupChecked> NewGroup::wrap(c10::DeviceType device, B
 
 void NewGroup::finish() {
   creating_.reset();
-  unlessObserving([&] {
+  orGoUnchecked([&] {
     for (const auto& [name, channel] : channels_) {
       TORCH_CHECK(checkers_.contains(name), "checked_nccl: torch ", TORCH_VERSION, " made the ",
                   name, " backend where it cannot be wrapped, so the group would not be checked");
     }
   });
   if (job_) {
-    greet(settings_.observes ? "on, and only observes" : "on");
+    greet(enforced() ? "on" : "on, and only observes");
   }
-  if (job_ && creation_) {
-    channels_.at("gloo")->observation()->end(*creation_);
-  } else if (awaitsGloo() && !settings_.observes) {  // A member that left before all had connected
-                                                     // would break Gloo for the rest.
+  // A member that left before all had connected would break Gloo for the rest.
+  if (awaitsGloo() && enforced()) {
     channels_.at("gloo")->runBlocking(job_->noteCreation(request_.name, request_.members), [] {});
   }
 }

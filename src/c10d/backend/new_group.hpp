@@ -26,16 +26,17 @@ struct GroupRequest {
   /// more, and members may wrap their groups in any order: only a GPU is left to agree on.
   bool backendsExist = false;
   bool firstHostsStore = false;
+  bool optional = false;  ///< Some members may lack the checker, and then it goes unchecked.
   std::function<void(const std::string&)> print = printLine;
 };
 
 /// One group in the making: `open`, `wrap` each backend, then `finish`; or `abandon` if any step
-/// throws. Under CHECKED_NCCL=0 there is no job, and nothing to wrap. Under `observe` that can be
-/// so after any step. For one thread.
+/// throws. Under CHECKED_NCCL=0 there is no job, and nothing to wrap. For a group that can do
+/// without the checker, that can be so after any step. For one thread.
 class NewGroup {
  public:
-  /// Joins the `running` job, or starts one if that is null.
-  NewGroup(GroupRequest request, Settings settings, std::shared_ptr<Job> running);
+  /// Joins the `running` job and takes its settings, or starts one if that is null.
+  NewGroup(GroupRequest request, std::shared_ptr<Job> running);
 
   const std::shared_ptr<Job>& job() const { return job_; }
 
@@ -52,9 +53,10 @@ class NewGroup {
   void abandon();
 
  private:
-  void unlessObserving(FunctionRef<void()> step);
+  bool enforced() const { return settings_.policy.enforced(); }
+  void orGoUnchecked(FunctionRef<void()> step);
   void meetAndOpen();
-  bool meetAndAgree(const std::optional<c10::Device>& gpu, bool ready);
+  bool agree(const std::optional<c10::Device>& gpu, bool ready);
   std::shared_ptr<Channel> openChannel(const std::string& device, Time timeout, bool checkCreation);
   bool awaitsGloo() const { return glooBlocks_ && channels_.contains("gloo"); }
   std::optional<Startup> startup() const;
@@ -66,8 +68,8 @@ class NewGroup {
   const bool glooBlocks_ = !request_.backendsExist && !glooConnectsLazily();
   std::shared_ptr<Job> job_;
   std::shared_ptr<Channel> agreement_;  ///< Where the members agree to make it, if they do.
-  std::optional<CallId> creation_;      ///< Under `observe`, with this thread's wait for it.
-  std::shared_ptr<void> creating_;
+  std::optional<OptOut> optOut_;        ///< Until the members have met.
+  std::shared_ptr<void> creating_;  ///< This thread's wait in the making, if that is not agreed on.
   std::map<std::string, std::shared_ptr<Channel>> channels_;  ///< By the backend's name.
   std::map<std::string, c10::intrusive_ptr<ProcessGroupChecked>> checkers_;
 };

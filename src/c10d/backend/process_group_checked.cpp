@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "core/base/ranks.hpp"
+#include "core/base/timing.hpp"
 #include "os/exit_handler.hpp"
 #include "os/threads.hpp"
 
@@ -30,6 +31,21 @@ void absorb(Operands& operands, const Argument& options) {
   }
   if constexpr (requires { options.rootTensor; }) {
     operands.rootTensor = options.rootTensor;
+  }
+}
+
+/// Throws if the group fails, at Ctrl-C, or after `timeout`.
+void awaitGpu(Channel& channel, GpuProgress& progress, Time timeout) {
+  const Time start = monotonicNow();
+  for (Time checked = start; progress.poll() == GpuProgress::State::Pending;) {
+    sleepFor(std::chrono::microseconds(50));
+    if (const Time now = monotonicNow(); now >= checked + kTick) {
+      checked = now;
+      channel.raiseIfFailed();
+      interpreter().checkInterrupt();
+      TORCH_CHECK(now < start + timeout, "checked_nccl: this barrier waited ", seconds(timeout),
+                  " for the work that is queued on its GPU");
+    }
   }
 }
 
@@ -60,8 +76,7 @@ ProcessGroupChecked::~ProcessGroupChecked() {
     checker_.reset();
     if (mayBlock) {
       // Its destructor joins a monitor that sleeps for minutes once any rank's watchdog has fired.
-      Threads::run(Task::Gpu, [inner = std::move(inner_), owner = std::move(owner),
-                               busy = process_exit::skipTeardown()]() mutable {
+      Enforcer::runUntilExit([inner = std::move(inner_), owner = std::move(owner)]() mutable {
         owner.reset();
         inner.reset();
       });
@@ -187,7 +202,7 @@ WorkPtr ProcessGroupChecked::alltoall_base(at::Tensor& output, at::Tensor& input
 }
 
 void ProcessGroupChecked::shareBarriers(ProcessGroupChecked& cpu, ProcessGroupChecked& gpu) {
-  if (cpu.channel()->observation() == nullptr) {  // A router waits for the ranks' votes.
+  if (cpu.channel()->policy().enforced()) {  // A router waits for the ranks' votes.
     cpu.router_ = gpu.router_ = std::make_shared<BarrierRouter>(cpu, gpu);
   }
 }
@@ -204,10 +219,9 @@ WorkPtr ProcessGroupChecked::ownBarrier(const c10d::BarrierOptions& options, Gpu
     return run(operands, &Backend::barrier, options);
   }
   // By the launch every rank has come, and so has made the GPU calls that this one's may need.
-  const auto start = [options, progress = gpu.mark(*device).progress](Backend& to, Rank) {
-    while (progress->poll() == GpuProgress::State::Pending) {
-      std::this_thread::sleep_for(std::chrono::microseconds(50));
-    }
+  const auto start = [options, channel = channel(), progress = gpu.mark(*device).progress](
+                         Backend& to, Rank) {
+    awaitGpu(*channel, *progress, ownTimeout(options.timeout).value_or(channel->timeout()));
     return to.barrier(options);
   };
   absorb(operands, options);
@@ -355,8 +369,9 @@ void ProcessGroupChecked::extendTimeout(std::chrono::milliseconds extra) {
   channel()->extendTimeout(clampedTime(extra));
 }
 
-Channel::Closed ProcessGroupChecked::leave(const std::optional<Raised>& raised, Stack at) {
-  Channel::Closed closed = channel()->close(raised, std::move(at));
+Channel::Closed ProcessGroupChecked::leave(const std::optional<Raised>& raised, Stack at,
+                                           std::optional<FunctionRef<void()>> shutdown) {
+  Channel::Closed closed = channel()->close(raised, std::move(at), shutdown);
   if (closed.backendBusy) {
     // Its destructor would wait for that work, so it is kept until the process ends.
     std::ignore = BackendPtr(inner_).release();
@@ -368,22 +383,10 @@ void ProcessGroupChecked::shutdown() {
   const std::optional<Raised> raised = interpreter().raised();
   Stack at = interpreter().site()->stack;
   Channel::Closed closed;
-  interpreter().unlocked([&] {
-    if (channel()->observation() != nullptr) {  // NCCL finishes its calls only in here.
-      channel()->beginClose(raised, std::move(at));
-      const auto close = c10::make_scope_exit([&] { channel()->close(raised); });
-      return inner_->shutdown();
-    }
-    closed = leave(raised, std::move(at));
-    if (!closed.failed && !closed.backendBusy) {
-      inner_->shutdown();
-    } else if (!closed.aborting && !channel()->job()->inherited()) {
-      // A clean shutdown would wait for the peers.
-      checker_->gpuPath().abortSoon();
-    }
-  });
+  const auto shutdownInner = [&] { inner_->shutdown(); };
+  interpreter().unlocked([&] { closed = leave(raised, std::move(at), shutdownInner); });
   if (closed.unseen) {
-    std::rethrow_exception(interpreter().error(closed.unseen));
+    std::rethrow_exception(closed.unseen);
   }
 }
 

@@ -89,7 +89,8 @@ class ProcessGroupChecked final : public ForwardingBackend {
   /// Checks a call, and makes it as `method` of the inner backend with these arguments.
   template <typename Method, typename... Arguments>
   WorkPtr run(Operands operands, Method method, Arguments&... arguments);
-  Channel::Closed leave(const std::optional<Raised>& raised, Stack at);
+  Channel::Closed leave(const std::optional<Raised>& raised, Stack at,
+                        std::optional<FunctionRef<void()>> shutdown = {});
 
   int tagFor(int given);
 

@@ -25,6 +25,8 @@ class StoreAdapter final : public Store {
     return values;
   }
 
+  std::int64_t count(const std::string& key) override { return store_->add(key, 1); }
+
   std::string claim(const std::string& key, const std::string& value) override {
     try {
       return store_->compareSet(key, "", value);

@@ -7,8 +7,7 @@ namespace checked_nccl {
 GradientWatch::GradientWatch(Channel& channel, Gpu& gpu)
     : channel_(channel),
       gpu_(gpu),
-      ended_(channel.job()->settings().replicas == ReplicaPolicy::Off ||
-             channel.members().size() < 2) {}
+      ended_(channel.policy().replicas == ReplicaPolicy::Off || channel.members().size() < 2) {}
 
 void GradientWatch::note(const Call& call, at::TensorList gradients) {
   const std::scoped_lock lock(mutex_);

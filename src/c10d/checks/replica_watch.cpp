@@ -36,10 +36,7 @@ void compareReplicas(Channel& channel, Gpu& gpu, Call call, const std::vector<Re
     prints.sample() = {.occasion = Occasion::Request, .site = call.site};
     std::ranges::for_each(replicas, [&](const Replica& each) { addReplica(prints, each); });
     prints.send(true);
-    const auto made = std::make_shared<const Call>(std::move(call));
-    Observation* observation = channel.observation();
-    observation != nullptr ? observation->request(made, *prints.finish())
-                           : channel.sampling().request(made, *prints.finish());
+    channel.sampling().request(std::make_shared<const Call>(std::move(call)), *prints.finish());
   });
 }
 
@@ -50,7 +47,7 @@ ReplicaWatch::ReplicaWatch(std::shared_ptr<Channel> channel, Gpu& gpu, std::stri
       number_(channel_->sampling().countModel(shapes)),
       series_(hashOf(shapes, number_)),
       underDdp_(underDdp),
-      policy_(channel_->job()->settings().replicas),
+      policy_(channel_->policy().replicas),
       next_{.subject = std::move(subject)},
       ended_(channel_->members().size() < 2 || (!underDdp && number_ > kMostOptimizers)) {}
 

@@ -7,6 +7,8 @@
 #include <cstdlib>
 #include <torch/csrc/distributed/c10d/Utils.hpp>
 
+#include "runtime/enforce/enforcer.hpp"
+
 namespace checked_nccl::watchdog {
 
 /// The values of TORCH_NCCL_ASYNC_ERROR_HANDLING: what is done at a timeout or an error.
@@ -42,7 +44,7 @@ inline std::chrono::milliseconds grace() {
 /// made from now on get torch's own default, which only ends the process.
 inline void skipAbortBeforeEnding() {
   if (handling() == Handling::AbortAndEnd) {
-    ::setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3", 1);
+    Enforcer::setTorchVariable("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3");
   }
 }
 

@@ -104,15 +104,6 @@ void InnerOperation::waitOnWorker(Done done) {
   });
 }
 
-SummaryPtr InnerOperation::summarise() {
-  try {
-    return probe_ ? probe_->finish() : nullptr;
-  } catch (const std::exception& error) {  // Out of memory for the copy of a view, say.
-    say(cat("checked_nccl: warning: a call's values were not checked: ", printable(error.what())));
-    return nullptr;
-  }
-}
-
 bool InnerOperation::settle(const std::exception_ptr& error, bool mayBlock) {
   return completeFutures(error, mayBlock);
 }

@@ -50,7 +50,7 @@ class InnerOperation final : public Operation, public std::enable_shared_from_th
   std::span<const std::byte> resultFuture() const override;
   bool liesInSomeFuture(std::uintptr_t address) const override;
   void interrupt() override;
-  SummaryPtr summarise() override;
+  SummaryPtr summarise() override { return probe_ ? probe_->finish() : nullptr; }
 
   c10::intrusive_ptr<c10::ivalue::Future> takeFuture(OpenFutures& count);
 

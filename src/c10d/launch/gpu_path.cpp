@@ -151,12 +151,6 @@ void GpuPath::connect() {
   }
 }
 
-void GpuPath::abortSoon() const {
-  const bool onGpu = traits_.device != c10::kCPU;
-  Threads::run(Task::Gpu, [remote = remote_, busy = onGpu ? process_exit::skipTeardown()
-                                                          : nullptr] { remote->abort(); });
-}
-
 WorkPtr GpuPath::run(const Operands& operands, const StepCall& call, FunctionRef<WorkPtr()> now,
                      Probe probe) {
   const at::Tensor* sample = operands.sample();
@@ -188,7 +182,7 @@ WorkPtr GpuPath::run(const Operands& operands, const StepCall& call, FunctionRef
   try {
     return launchAndCheck(operands, call, connectAndLaunch, probe, device, capturing);
   } catch (const std::exception&) {
-    if (!channel_->hasFailed()) {
+    if (!channel_->errorSeen()) {
       throw;
     }
     return nullptr;
@@ -215,14 +209,6 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, StepCall call, Functio
     nameClaimed_ = true;
     claimName_();
   }
-  if (Observation* observation = channel_->observation()) {
-    const std::optional<GpuLaunch> early =
-        call->flaw.refusable ? std::optional(launch()) : std::nullopt;  // See below.
-    const Observation::OnGpu own(observation, std::move(call));
-    Observation::launchOnGpu(
-        {&own, 1}, [&] { return early ? *early : launch(); }, ownTimeout(operands.timeout));
-    return work;
-  }
   if (call->flaw.refusable) {
     // The backend makes its checks on this thread, so a refusal comes in its own words and takes no
     // number. If it takes the call after all, that is counted and checked like any other.
@@ -242,9 +228,9 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, StepCall call, Functio
   const std::optional<Time> timeout = ownTimeout(operands.timeout);
   if (!probe) {
     // A blocking barrier waits for the peers anyway, and at the gate an error can still reach it.
-    const Time patience = channel_->gpu().patience();
-    const bool waits = operands.op == Op::Barrier && !operands.async && patience != Time{};
-    channel_->gpu().launch(call, launch, waits ? kForever : patience, timeout);
+    const Hold hold = channel_->gpu().usualHold();
+    const bool waits = operands.op == Op::Barrier && !operands.async && hold != Hold::ForBoard;
+    channel_->gpu().launch(call, launch, waits ? Hold::UntilAgreed : hold, timeout);
     return work;
   }
   const auto summarise = [&] {
@@ -254,7 +240,7 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, StepCall call, Functio
     return probe->finish();
   };
   // A peer may be waiting for this rank to go on before it makes the call, so the gate gives way.
-  channel_->gpu().launch(call, launch, operands.async ? kGatePatience : kValuePatience, timeout,
+  channel_->gpu().launch(call, launch, operands.async ? Hold::Briefly : Hold::ForValues, timeout,
                          summarise);
   return work;
 }
@@ -291,8 +277,7 @@ WorkPtr GpuPath::endBatch(FunctionRef<WorkPtr()> now) {
     }
     return work ? launchOf(*work) : traits_.gpu->mark(remote_->device());
   };
-  Observation* observation = channel_->observation();
-  observation != nullptr ? observation->endBatch(launch) : channel_->gpu().endBatch(launch);
+  channel_->gpu().endBatch(launch);
   return work;
 }
 

@@ -46,9 +46,6 @@ class GpuPath {
   /// Whether this rank has made a call here that all members make, and that connects them.
   bool usedByAll() const { return usedByAll_; }
 
-  /// Aborts the backend on a spare thread.
-  void abortSoon() const;
-
  private:
   class Remote;
 

@@ -53,9 +53,6 @@ void GraphRecording::add(const std::shared_ptr<Channel>& channel, CallPtr call,
                          c10::Device device) {
   const std::scoped_lock lock(mutex_);
   captured_.push_back({{channel, &channel->gpu()}, std::move(call)});
-  if (Observation* observation = channel->observation()) {
-    observations_.push_back(observation);
-  }
   device_ = device;
   lastCalls_ = nullptr;
 }
@@ -82,18 +79,10 @@ std::shared_ptr<const GraphRecording::Calls> GraphRecording::callsFor(const Call
 
 void GraphRecording::replay(const Caller& caller, FunctionRef<void()> launch) {
   const std::shared_ptr<const Calls> calls = callsFor(caller);
-  const auto launchAndMark = [&] {
+  GpuLauncher::replay(*calls, [&] {
     launch();
     return gpu_.capturing(*device_) ? GpuLaunch{} : gpu_.mark(*device_);
-  };
-  if (observations_.empty()) {
-    return GpuLauncher::replay(*calls, launchAndMark);
-  }
-  std::vector<Observation::OnGpu> observed;
-  for (Observation* observation : observations_) {
-    observed.emplace_back(observation, calls->at(observed.size()).call);
-  }
-  Observation::launchOnGpu(observed, launchAndMark);
+  });
 }
 
 }  // namespace checked_nccl

@@ -36,7 +36,6 @@ class GraphRecording {
   Gpu& gpu_;
   std::mutex mutex_;  ///< Guards the rest.
   Calls captured_;
-  std::vector<Observation*> observations_;  ///< For each of those, if the job is only observed.
   std::optional<c10::Device> device_;
   Caller lastCaller_;
   std::shared_ptr<const Calls> lastCalls_;  ///< `captured_`, as made by `lastCaller_`.

@@ -242,8 +242,9 @@ std::optional<Diagnosis> diagnoseMismatch(const Evidence& evidence) {
   if (finding) {
     return withAbsent(evidence, std::move(*finding), true);
   }
-  if (auto diagnosis =
-          evidence.policy == SitePolicy::Error ? diagnoseSites(evidence, false) : std::nullopt) {
+  if (auto diagnosis = evidence.lane.policy.sites == SitePolicy::Error
+                           ? diagnoseSites(evidence, false)
+                           : std::nullopt) {
     return diagnosis;
   }
   if (!evidence.pending.votedDown) {

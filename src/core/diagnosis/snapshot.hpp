@@ -58,7 +58,6 @@ struct Evidence {
   const Snapshot& snapshot;
   const LaneSpec& lane;
   const PendingCall& pending;
-  SitePolicy policy;
 
   Seq seq() const { return pending.callId.number; }
 

@@ -41,10 +41,6 @@ std::string after(Time timeout, const char* only = "") {
                                 : cat(only, "after ", seconds(timeout));
 }
 
-const char* becomes(const Evidence& evidence) {
-  return evidence.lane.observed ? "this becomes a report " : "this becomes an error ";
-}
-
 /// Whether every rank that answered has also said where its threads are.
 bool sampled(const Snapshot& snapshot) {
   return std::ranges::all_of(snapshot.ranks, [](const auto& entry) {
@@ -187,8 +183,8 @@ void Escalation::beginRound(const std::vector<PendingCall>& calls, Time now) {
     query.creation = creating ? lane.creation : query.creation;
     const bool ending = waited + kSampleLead >= pending.timeout;
     const Notices::Said said = notices_.said(pending.callId);
-    const bool stalling = !said.stall && waited + kSampleLead >= options_.stall &&
-                          now + kSampleLead >= said.quietUntil;
+    const bool stalling =
+        !said.stall && waited + kSampleLead >= stall_ && now + kSampleLead >= said.quietUntil;
     query.threads = query.threads || ending || stalling || record.wantsThreads;
     query.history = query.history || ending || pending.warning || record.urgent ||
                     record.evidenceSince || record.wantsThreads;
@@ -218,7 +214,7 @@ void Escalation::advance(Time now) {
   for (const PendingCall& pending : lanes_.pendingCalls()) {
     const Lane* lane = lanes_.find(pending.callId.lane);
     if (asked_.contains(pending.callId) && (pending.warning || !lane->failed())) {
-      assess({result->snapshot, lane->spec(), pending, options_.sites}, result->query, now);
+      assess({result->snapshot, lane->spec(), pending}, result->query, now);
     }
   }
 }
@@ -343,10 +339,11 @@ bool Escalation::bearsWith(const Evidence& evidence, Finding& finding, Time now)
   }
   if (waited >= limit) {  // Gloo too would raise in that thread alone.
     endWithoutReport(pending.callId, now);
-  } else if (waited >= options_.stall && !notices_.said(pending.callId).stall) {
-    finding.outcome = cat("The program may not need the message, so ",
-                          pending.polled ? becomes(evidence) : "its daemon thread gets an error ",
-                          after(limit), ".");
+  } else if (waited >= stall_ && !notices_.said(pending.callId).stall) {
+    finding.outcome = cat(
+        "The program may not need the message, so ",
+        pending.polled ? evidence.lane.policy.timeoutBecomes() : "its daemon thread gets an error ",
+        after(limit), ".");
     notices_.ofStall(evidence, finding, now);
   }
   return true;
@@ -385,13 +382,13 @@ void Escalation::assessWait(const Evidence& evidence, const Query& query, Time n
   const bool timedOut = query.history && ready(pending.timeout);
   std::optional<Cycle> cycle = diagnoseCycle(evidence);
   // Programs poll and listen for messages while they are at other work.
-  if (cycle && !expired && waited < options_.stall &&
+  if (cycle && !expired && waited < stall_ &&
       (cycle->proof == Proof::Polling || isBackgroundRecv(evidence))) {
     cycle.reset();
   } else if (!cycle) {
     cycle = diagnoseQueues(evidence);
     // Until a stall, one that is not proven is most likely a host that has other work to do first.
-    if (cycle && cycle->proof == Proof::Gpu && !expired && waited < options_.stall) {
+    if (cycle && cycle->proof == Proof::Gpu && !expired && waited < stall_) {
       cycle.reset();
     }
   }
@@ -415,11 +412,12 @@ void Escalation::assessWait(const Evidence& evidence, const Query& query, Time n
           !late.finding.suspects.empty()) {
         report(evidence, std::move(late), now);
       }
-    } else if (!notices_.said(pending.callId).stall && !expired && ready(options_.stall)) {
+    } else if (!notices_.said(pending.callId).stall && !expired && ready(stall_)) {
       Finding finding = diagnoseLateness(evidence, waited).finding;
       addCause(evidence, finding);
       finding.helps.clear();
-      finding.outcome = cat("Still waiting; ", becomes(evidence), after(pending.timeout), ".");
+      finding.outcome = cat("Still waiting; ", evidence.lane.policy.timeoutBecomes(),
+                            after(pending.timeout), ".");
       notices_.ofStall(evidence, finding, now);
     }
     return;
@@ -438,14 +436,14 @@ void Escalation::assessCycle(const Evidence& evidence, Cycle cycle, bool timedOu
   Finding& finding = cycle.diagnosis.finding;
   const bool patient = cycle.proof == Proof::IdleThreads;
   const bool threads = cycle.proof < Proof::Polling;
-  if (cycle.proof == Proof::Certain || timedOut || (patient && waited >= options_.stall)) {
+  if (cycle.proof == Proof::Certain || timedOut || (patient && waited >= stall_)) {
     noteDoubt(cycle, waited);
     report(evidence, std::move(cycle.diagnosis), now);
   } else if (!notices_.said(pending.callId).cycle && (!threads || sampled(evidence.snapshot)) &&
              now >= since + kSampleLead) {
-    const Time limit = patient ? options_.stall : pending.polled ? evidence.lane.timeout : kForever;
+    const Time limit = patient ? stall_ : pending.polled ? evidence.lane.timeout : kForever;
     finding.outcome = cat(threads ? "Another thread or a callback" : "These ranks",
-                          " may still break the cycle, so ", becomes(evidence),
+                          " may still break the cycle, so ", evidence.lane.policy.timeoutBecomes(),
                           after(std::min(pending.timeout, limit), "only "), ".");
     addCause(evidence, finding);
     notices_.ofCycle(evidence, finding, now);

@@ -7,26 +7,20 @@
 
 namespace checked_nccl {
 
-struct NodeOptions {
-  SitePolicy sites = SitePolicy::Warn;
-  Time stall = std::chrono::seconds(30);
-  ReplicaPolicy replicas = ReplicaPolicy::Warn;
-};
-
 /// Decides what to do about this rank's pending calls: when to ask the other ranks, and whether
 /// their answers call for waiting on, a notice or a verdict. Any waiting rank does this, so no rank
 /// is indispensable.
 class Escalation {
  public:
   Escalation(Environment& environment, Peers& peers, Lanes& lanes, StatusRound& round,
-             Verdicts& verdicts, Notices& notices, NodeOptions options)
+             Verdicts& verdicts, Notices& notices, Time stall)
       : environment_(environment),
         peers_(peers),
         lanes_(lanes),
         round_(round),
         verdicts_(verdicts),
         notices_(notices),
-        options_(options) {}
+        stall_(stall) {}
 
   void tick(Time now);
 
@@ -70,7 +64,7 @@ class Escalation {
   StatusRound& round_;
   Verdicts& verdicts_;
   Notices& notices_;
-  const NodeOptions options_;
+  const Time stall_;
   std::map<CallId, Case> cases_;
   std::set<CallId> asked_;  ///< The calls that the latest round is about.
   Time nextRound_{};

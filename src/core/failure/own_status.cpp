@@ -43,14 +43,15 @@ void OwnStatus::endWait(std::uint64_t handle) {
 
 std::optional<Wait> OwnStatus::describeWait(std::int64_t thread, const CallId& id) {
   const Lane* lane = lanes_.find(id.lane);
-  CallPtr call =
+  const CallPtr call =
       lane != nullptr && !(lane->failed() && lane->isOver(id)) ? lane->call(id) : nullptr;
   if (!call) {
     return std::nullopt;
   }
   return Wait{.thread = thread,
               .callId = id,
-              .call = std::move(call),
+              .call = call,
+              .bounded = lane->spec().policy.mayEndEarly(*call),
               .matched = lane->isMatched(id),
               .posted = lane->postedAt(id)};
 }
@@ -91,7 +92,7 @@ StatusPtr OwnStatus::answer(const Query& query) {
   }
   for (const Waiter& waiter : waiters_) {
     if (std::optional<Wait> wait = describeWait(waiter.thread, waiter.call)) {
-      wait->bounded = waiter.bounded;
+      wait->bounded = wait->bounded || waiter.bounded;
       status.waits.push_back(std::move(*wait));
     } else {
       status.busy = true;  // Its call has ended, so the thread is about to go on.

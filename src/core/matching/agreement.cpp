@@ -18,7 +18,7 @@ Seq endOfBatch(Seq seq) { return (seq / Agreement::kBatch + 1) * Agreement::kBat
 Agreement::Agreement(Environment& environment, const LaneSpec& spec, Rank self, Seq first)
     : environment_(environment),
       lane_(spec.id),
-      window_(spec.predicts ? Board::kWideWindow : Board::kWindow),
+      window_(spec.policy.batchesVotes() ? Board::kWideWindow : Board::kWindow),
       written_(first),
       relayed_(first),
       decided_(first) {
@@ -37,7 +37,7 @@ Agreement::Agreement(Environment& environment, const LaneSpec& spec, Rank self, 
     }
   }
   hosts_ = leaders.size();
-  hurried_ = spec.predicts && hosts_ > 1 ? first : std::numeric_limits<Seq>::max();
+  hurried_ = spec.policy.batchesVotes() && hosts_ > 1 ? first : std::numeric_limits<Seq>::max();
   const auto position = std::ranges::find(members, self) - members.begin();
   if (position < std::numeric_limits<std::uint16_t>::max()) {
     mark_ = static_cast<std::uint16_t>(position + 1);

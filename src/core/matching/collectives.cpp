@@ -10,25 +10,25 @@ Time aheadOfWatchdog(Time timeout, Time posted, Time since) {
   return std::max(timeout - std::min(kWatchdogLead, timeout / 2) - (since - posted), Time{});
 }
 
-Collectives::Collectives(Environment& environment, const LaneSpec& spec, Rank self,
-                         SitePolicy policy)
+Collectives::Collectives(Environment& environment, const LaneSpec& spec, Rank self)
     : index_(
           static_cast<std::size_t>(std::ranges::find(spec.members, self) - spec.members.begin())),
-      policy_(policy),
-      observed_(spec.observed),
+      policy_(spec.policy.sites),
+      trustsAll_(spec.policy.trustsAll()),
       oldest_(spec.creation.empty() ? 1 : 0),
       finished_(oldest_),
       agreed_(oldest_),
       agreement_(environment, spec, self, oldest_) {
-  if (spec.predicts && !observed_) {
-    predictor_.emplace(policy, oldest_);
+  if (spec.policy.predicts()) {
+    predictor_.emplace(policy_, oldest_);
   }
 }
 
 const Collectives::Digests& Collectives::addDigests(const CallPtr& call) {
   const Vote vote = voteFor(*call, index_);
-  return recent_.add(call.get(), {call, vote, predictor_ ? predictor_->digestOf(*call, vote) : 0},
-                     weightOf(*call));
+  const bool needsVotes = call->valueCheck || call->isInvalid() || call->op == Op::CheckReplicas;
+  const std::uint64_t digest = predictor_ ? predictor_->digestOf(*call, vote) : needsVotes ? 0 : 1;
+  return recent_.add(call.get(), {call, vote, digest}, weightOf(*call));
 }
 
 [[gnu::hot]] bool Collectives::post(const StepCall& call, Time now, std::optional<Time> timeout) {
@@ -36,11 +36,14 @@ const Collectives::Digests& Collectives::addDigests(const CallPtr& call) {
   const Digests* known = recent_.find(call.shared().get());
   const Digests& digests = known != nullptr ? *known : addDigests(call.shared());
   const bool predicted =
-      observed_ || (predictor_ && !votedDown_ && predictor_->predicts(seq, digests.digest));
+      trustsAll_ || (predictor_ && !votedDown_ && predictor_->predicts(seq, digests.digest));
   parts_ += partsOf(*call);
   entries_.push({call, digests.digest, now, timeout, predicted});
   agreement_.post(digests.vote, predicted);
   predicted ? void(misses_ = 0) : noteUnpredicted(seq);
+  if (trustsAll_ && digests.digest == 0) [[unlikely]] {
+    hurry();
+  }
   return predicted;
 }
 
@@ -61,7 +64,7 @@ void Collectives::fence(Seq seq) {
 }
 
 void Collectives::hurry() {
-  if ((predictor_ || observed_) && agreed_ < next()) {
+  if ((predictor_ || trustsAll_) && agreed_ < next()) {
     wanted_ = next();
     agreement_.hurry(next());
   }

@@ -28,7 +28,7 @@ class Collectives {
     Time finishedAt{};
   };
 
-  Collectives(Environment& environment, const LaneSpec& spec, Rank self, SitePolicy policy);
+  Collectives(Environment& environment, const LaneSpec& spec, Rank self);
 
   Agreement& agreement() { return agreement_; }
   const Agreement& agreement() const { return agreement_; }
@@ -90,7 +90,7 @@ class Collectives {
   struct Digests {
     CallPtr call;
     Vote vote;
-    std::uint64_t digest = 0;
+    std::uint64_t digest = 0;  ///< 0 if the votes on it must not wait for a batch.
   };
 
   [[gnu::noinline]] const Digests& addDigests(const CallPtr& call);
@@ -99,7 +99,7 @@ class Collectives {
 
   const std::size_t index_;
   const SitePolicy policy_;
-  const bool observed_;
+  const bool trustsAll_;
   Seq oldest_;
   Seq finished_;
   Seq agreed_;

@@ -6,15 +6,14 @@
 
 namespace checked_nccl {
 
-Lane::Lane(Environment& environment, LaneSpec spec, Rank self, SitePolicy policy,
-           ReplicaPolicy replicas)
+Lane::Lane(Environment& environment, LaneSpec spec, Rank self)
     : environment_(environment),
       spec_(std::move(spec)),
-      collectives_(environment, spec_, self, policy),
+      collectives_(environment, spec_, self),
       clearance_(environment, spec_, self, collectives_),
-      mailbox_(environment, spec_.id, self, spec_.predicts && !spec_.observed),
+      mailbox_(environment, spec_.id, self, spec_.policy.predicts()),
       valueChecker_(environment, spec_.id, spec_.members, self),
-      replicas_(environment, spec_, self, replicas) {
+      replicas_(environment, spec_, self, spec_.policy.replicas) {
   INVARIANT(contains(spec_.members, self));
 }
 
@@ -38,7 +37,7 @@ void Lane::extendTimeout(Time extra) {
   const bool makesLane = collectives_.next() == 0;
   const bool predicted = collectives_.post(call, now, timeout);
   if (!makesLane) {
-    recorder_.count(*call, predicted && !spec_.observed);
+    recorder_.count(*call, predicted && spec_.policy.predicts());
   }
 }
 

@@ -19,8 +19,7 @@ class Lane {
     Time firstExpiry{};  ///< When the first call that was open then reaches its whole timeout.
   };
 
-  Lane(Environment& environment, LaneSpec spec, Rank self, SitePolicy policy,
-       ReplicaPolicy replicas);
+  Lane(Environment& environment, LaneSpec spec, Rank self);
   Lane(const Lane&) = delete;
   Lane& operator=(const Lane&) = delete;
 
@@ -109,7 +108,7 @@ class Lane {
 
   /// Whether the call's wait for the peers is known only from its end. All members agree on that.
   bool waitsInBackend(const Collectives::Entry& entry) const {
-    return entry.predicted || spec_.runsAhead;
+    return entry.predicted || spec_.policy.launch == LaunchPolicy::Watch;
   }
 
   /// Whether its end then shows that all members have come.

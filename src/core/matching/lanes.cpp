@@ -4,10 +4,9 @@
 
 namespace checked_nccl {
 
-Lane& Lanes::open(Environment& environment, const LaneSpec& spec, Rank self, SitePolicy policy,
-                  ReplicaPolicy replicas) {
+Lane& Lanes::open(Environment& environment, const LaneSpec& spec, Rank self) {
   INVARIANT(!open_.contains(spec.id) && !wasClosed(spec.id));
-  return open_.try_emplace(spec.id, environment, spec, self, policy, replicas).first->second;
+  return open_.try_emplace(spec.id, environment, spec, self).first->second;
 }
 
 void Lanes::close(Id id) {

@@ -26,8 +26,7 @@ class Lanes {
     return found == open_.end() ? nullptr : &found->second;
   }
 
-  Lane& open(Environment& environment, const LaneSpec& spec, Rank self, SitePolicy policy,
-             ReplicaPolicy replicas);
+  Lane& open(Environment& environment, const LaneSpec& spec, Rank self);
   void close(Id id);
   bool wasClosed(Id id) const { return closed_.contains(id); }
   bool leftStrayRecv(Id id) const { return withStrayRecv_.contains(id); }

@@ -91,7 +91,7 @@ std::optional<TransferMismatch> Mailbox::match(const OpenTransfer& offer, Seq re
   ++exchanges_[offer.from].told;
   exchanges_[offer.from].recvs += recv.call->peer == kAnyRank ? 1 : 0;
   environment_.send(offer.from, Accept{lane_, offer.number});
-  environment_.notify({Event::Type::Matched, {lane_, recvNumber, true}, nullptr, offer.from});
+  environment_.notify({Event::Type::Matched, {lane_, recvNumber, true}});
   return std::nullopt;
 }
 
@@ -115,7 +115,7 @@ void Mailbox::receive(Rank from, const Accept& accept, Time now) {
     noteAnnounced(accept.number, from);
   } else {
     noteMatched(accept.number, found->second, now);
-    environment_.notify({Event::Type::Matched, {lane_, accept.number, true}, nullptr, self_});
+    environment_.notify({Event::Type::Matched, {lane_, accept.number, true}});
   }
 }
 

@@ -14,6 +14,7 @@ struct Event {
     Matched,        ///< Every rank that the call needs has made a fitting one.
     Progress,       ///< The lane's board has come, a sample is settled, or an offer is taken.
     ValuesCleared,  ///< The values of a call that was given to `Node::checkValues` may be used.
+    Compared,       ///< A check_replicas is over. `report` is null unless the replicas differ.
     Ended,          ///< By `report`, or where that is null, by the inner backend's own error.
     LaneFailed,     ///< `Ended` follows for the calls that cannot finish.
     Reported,       ///< Another rank has made `report`.
@@ -25,7 +26,6 @@ struct Event {
   Type type;
   CallId call;
   ReportPtr report;
-  Rank sender = kAnyRank;  ///< For a recv that is matched: whose message it is to take.
 };
 
 /// All that the protocol needs from the world.

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "core/protocol/lane_policy.hpp"
 #include "core/report/report.hpp"
 #include "core/report/waiting.hpp"
 
@@ -23,10 +24,8 @@ struct LaneSpec {
   std::string creation;
   std::string device;              ///< Empty for a lane that carries none of the program's calls.
   Time longestTimeout = kForever;  ///< The user's limit on every wait.
-  bool predicts = false;           ///< Calls that follow its routine are launched without waiting.
-  bool runsAhead = false;          ///< All its collectives are.
-  Time began{};                    ///< When the job formed.
-  bool observed = false;           ///< Each collective is followed as if it had been predicted.
+  LanePolicy policy;
+  Time began{};  ///< When the job formed.
 };
 
 /// A call that cannot end until other ranks do something.

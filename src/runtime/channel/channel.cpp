@@ -4,43 +4,61 @@
 
 namespace checked_nccl {
 
-Channel::Channel(std::shared_ptr<Job> job, Monitor& monitor, Lane& lane, Time timeout)
+Channel::Channel(std::shared_ptr<Job> job, Monitor& monitor, Enforcer* enforcer, Lane& lane,
+                 Time timeout)
     : job_(std::move(job)),
       members_(lane.spec().members),
       group_(lane.spec().group),
-      sequencer_(monitor, *this, lane,
+      sequencer_(monitor, enforcer, *this, lane,
                  [this](Lock& lock, const CallId& id) { cpu_.launch(lock, id); }),
       backendTimeout_(timeout) {
-  if (lane.spec().observed) {
-    observation_.emplace(sequencer_, queue_, gpu_);
-  }
+  guard_ = enforcer != nullptr ? &enforcer->add(lane, queue_, timeout) : nullptr;
 }
 
 void Channel::runBlocking(CallPtr call, FunctionRef<void()> run, std::optional<Time> timeout) {
-  if (observation_) {
-    const std::optional<CallId> id = observation_->begin(std::move(call), timeout);
-    observation_->around(id, run);
-    return id ? observation_->end(*id) : void();
-  }
-  monitor().run([&](Lock& lock) {
-    const CallId id = sequencer_.post(lock, std::move(call), timeout);
-    sequencer_.admit(lock, id, kForever);
-    const Sequencer::Turn turn(sequencer_, id);
-    const std::exception_ptr error = lock.without(run);
-    sequencer_.finish(id);
-    sequencer_.raiseAfterLaunch(lock, error, false);
+  sequencer_.around(run, [&](Lock& lock, const auto& launch) {
+    if (const std::optional<CallId> id = sequencer_.post(lock, std::move(call), timeout)) {
+      sequencer_.hold(lock, *id, Hold::UntilAgreed);
+      const Sequencer::Turn turn(sequencer_, *id);
+      const std::exception_ptr error = sequencer_.waitInBackend(lock, *id, false, launch);
+      sequencer_.finish(*id);
+      sequencer_.raiseAfterLaunch(lock, error, false);
+    }
   });
+}
+
+std::shared_ptr<void> Channel::follow(CallPtr call) {
+  return monitor().run([&](Lock& lock) -> std::shared_ptr<void> {
+    const CallId id = sequencer_.post(lock, std::move(call), std::nullopt).value_or(CallId{});
+    const std::uint64_t wait =
+        monitor().node().own().beginWait(threadId(), id, false, monotonicNow());
+    return {this, [this, id, wait, owner = shared_from_this()](void*) {
+              monitor().runInBackground([&](Lock&) {
+                monitor().node().own().endWait(wait);
+                sequencer_.sound() ? sequencer_.finish(id) : void();
+              });
+            }};
+  });
+}
+
+void Channel::giveUp(const std::string& why) {
+  monitor().runInBackground([&](Lock&) { monitor().failInternally(why); });
 }
 
 void Channel::setHooks(BackendHooks hooks, GpuLauncher::BrokenTest isBroken) {
   const Lock lock(monitor());
-  hooks = abortPolicy_.swapHooks(std::move(hooks));  // The old ones outlive the lock.
+  if (guard_ != nullptr) {
+    std::swap(guard_->hooks, hooks);  // The old ones outlive the lock.
+  }
   isBroken = gpu_.swapBrokenTest(std::move(isBroken));
 }
 
 void Channel::setTimeout(Time timeout) {
   const Lock lock(monitor());
   backendTimeout_ = timeoutDropped_ ? kForever : timeout;
+  if (guard_ != nullptr) {
+    guard_->backendTimeout = backendTimeout_;
+  }
   if (Lane* lane = sequencer_.lane()) {
     lane->setTimeout(std::min(backendTimeout_, monitor().settings().longestTimeout));
   }
@@ -83,74 +101,47 @@ void Channel::raiseIfFailed() {
 }
 
 bool Channel::errorSeen() {
-  return monitor().run([&](Lock&) { return monitor().reporter().delivered(sequencer_.failure()); });
+  return monitor().run([&](Lock&) {
+    return sequencer_.enforcer() != nullptr &&
+           sequencer_.enforcer()->delivered(sequencer_.failure());
+  });
 }
 
 void Channel::handle(const Event& event) {
   const CallId& id = event.call;
   INVARIANT(sequencer_.lane() != nullptr);
-  if (observation_) {  // The sequencer is not told of a failure, so nothing raises or aborts.
-    observation_->handle(event);
-  } else if (event.type == Event::Type::Matched && !id.transfer) {
+  if (event.type == Event::Type::Matched && !id.transfer) {
     sequencer_.order().noteAgreed(id.number);
-  } else if (event.type == Event::Type::Ended) {
-    ownCallFailed_ = ownCallFailed_ || event.report;
+  } else if (event.type == Event::Type::Ended && guard_ != nullptr) {
     sequencer_.order().remove(id);
-    if (event.report && !cpu_.open().contains(id)) {
-      abortPolicy_.noteEnded(id);
+    guard_->ownCallFailed = guard_->ownCallFailed || event.report;
+    if (event.report && !cpu_.open().contains(id) && (queue_.untracked() || queue_.contains(id))) {
+      guard_->launchedBeforeFailure = true;
     }
   } else if (event.type == Event::Type::LaneFailed) {
-    ownCallFailed_ = ownCallFailed_ || event.report->ofState;
     sequencer_.noteFailure(event.report);
-    abortPolicy_.noteFailure(event.report, sequencer_.order().runsAhead());
+    if (guard_ != nullptr) {
+      sequencer_.enforcer()->noteFailure(*guard_, sequencer_.order().runsAhead());
+    }
   } else if (event.type == Event::Type::Connect) {
     connection_.start();
   }
   sequencer_.notify();
   cpu_.handle(event);
   gpu_.handle(event);
+  sampling_.handle(event);
 }
 
 void Channel::tick(Time now) {
-  if (Lane* lane = sequencer_.lane(); lane != nullptr && sequencer_.failure()) {
-    abortPolicy_.advance(*lane, false, now);
-    abortPolicy_.enforceDeadline(*lane, backendTimeout_, now);
-  }
   cpu_.tick();
   gpu_.tick();
   indirectWaits_.tick(now);
 }
 
-void Channel::beforeDelivery(const ReportPtr& report) {
-  if (sequencer_.lane() != nullptr && sequencer_.failure() &&
-      sequencer_.failure()->id == report->id) {
-    abortPolicy_.failLaterLaunches(*sequencer_.lane(), false);
-  }
-}
-
-void Channel::failLaunchesFrom(std::uint64_t launch, const ReportPtr& report) {
-  const auto later =
-      std::ranges::find_if(queue_.entries(), [&](auto& e) { return e.launch >= launch; });
-  const Lane* lane = sequencer_.lane();
-  // What the program has launched since it got the error is its own affair.
-  if (later == queue_.entries().end() || lane == nullptr ||
-      later->launch > monitor().reporter().deliveredAt(report)) {
-    return;
-  }
-  monitor().node().abortBarrier().noteWork(lane->spec().id);
-  if (!lane->failed()) {
-    RARE_BRANCH("a group fails because its call is queued behind a failed one");
-    monitor().node().failBehind(*lane, later->call, report, monotonicNow());
-  }
-}
-
 void Channel::describe(Status& status) {
   constexpr std::size_t kMostListed = 16;
   OwnStatus& own = monitor().node().own();
-  if (const Lane* lane = sequencer_.lane(); lane != nullptr && abortPolicy_.unseenFailure(*lane)) {
-    status.stuckBehind = lane->failure().report;
-  }
-  observation_ ? observation_->describe(status) : indirectWaits_.describe(status);
+  indirectWaits_.describe(status);
   for (std::size_t i = 0; i < std::min(queue_.entries().size(), kMostListed); ++i) {
     const GpuQueue::Entry& entry = queue_.entries()[i];
     if (auto wait = entry.launch != 0 ? own.describeWait(0, entry.call) : std::nullopt) {
@@ -162,35 +153,20 @@ void Channel::describe(Status& status) {
 }
 
 void Channel::beginClose(const std::optional<Raised>& raised, Stack at) {
-  if (!monitor().inherited()) {
-    monitor().runInBackground([&](Lock&) {
-      if (Lane* lane = sequencer_.lane()) {
-        monitor().node().own().noteRaised(raised && raised->handled ? std::nullopt : raised);
-        lane->beginClose(std::move(at), monotonicNow());
-      }
-    });
+  if (Lane* lane = sequencer_.lane()) {
+    monitor().node().own().noteRaised(raised);
+    lane->beginClose(std::move(at), monotonicNow());
   }
 }
 
-/// The inner backend is then left to end as it would without the checker.
-void Channel::closeObserved(bool inError) {
-  monitor().runInBackground([&](Lock& lock) {
-    observation_->drain(lock, inError);
-    sampling_.beforeLeaving(lock, inError);
-  });
-  monitor().runInBackground([&](Lock& lock) { leave(lock, inError); });
-}
-
-Channel::Closed Channel::close(std::optional<Raised> raised, Stack at) {
+Channel::Closed Channel::close(std::optional<Raised> raised, Stack at,
+                               std::optional<FunctionRef<void()>> shutdown) {
   if (monitor().inherited()) {
     return {.backendBusy = true};
   }
-  if (observation_) {
-    beginClose(raised, std::move(at));
-    closeObserved(raised && !raised->handled);
-    return {};
-  }
-  return monitor().run([&](Lock& lock) {
+  const bool enforced = sequencer_.enforcer() != nullptr;
+  std::exception_ptr error;
+  const Closed closed = monitor().run([&](Lock& lock) {
     // A program that has given up waiting for a call must not be made to wait for it here.
     if (raised && raised->handled && !cpu_.hasGivenUp()) {
       raised.reset();
@@ -199,64 +175,80 @@ Channel::Closed Channel::close(std::optional<Raised> raised, Stack at) {
       connection_.beforeLeaving(lock);
       cpu_.awaitCallbacks(lock);
     }
-    if (Lane* lane = sequencer_.lane()) {
-      monitor().node().own().noteRaised(raised);
-      lane->beginClose(std::move(at), monotonicNow());
-      for (const GpuQueue::Entry& entry : queue_.entries()) {
-        if (entry.launch == 0) {  // Its batch was never ended, so it will never run.
-          sequencer_.finish(entry.call);
-        }
-      }
-      drain(lock, raised.has_value());
-      sampling_.beforeLeaving(lock, raised.has_value());
+    beginClose(raised, std::move(at));
+    if (shutdown && !enforced) {  // NCCL finishes its calls only in there.
+      error = lock.without(*std::exchange(shutdown, std::nullopt));
     }
-    return leave(lock, raised.has_value());
+    for (const GpuQueue::Entry& entry : queue_.entries()) {
+      if (entry.launch == 0) {  // Its batch was never ended, so it will never run.
+        sequencer_.finish(entry.call);
+      }
+    }
+    drain(lock, raised.has_value());
+    sampling_.beforeLeaving(lock, raised.has_value());
+    return leave(lock, raised.has_value(), shutdown.has_value());
   });
+  if (error) {
+    std::rethrow_exception(error);
+  }
+  if (shutdown && !closed.failed && !closed.backendBusy) {
+    (*shutdown)();
+  }
+  return closed;
 }
 
 /// Waits for the calls that the peers need this rank for, so that none is left a partial result.
+/// With no enforcer it waits only a moment, for the votes whose faults would else go unreported.
 void Channel::drain(Lock& lock, bool inError) {
+  constexpr Time kPoll = std::chrono::milliseconds(2);
+  const bool enforced = sequencer_.enforcer() != nullptr;
   std::optional<Time> deadline;
   while (const Lane* lane = sequencer_.lane()) {
     const Time now = monotonicNow();
     const ReportPtr failure = sequencer_.failure();
-    if ((inError || failure) && !deadline) {
+    if ((inError || failure || !enforced) && !deadline) {
       deadline = monitor().drainDeadline(now);
     }
     const std::optional<CallId> id = lane->firstUnfinished(inError);
-    const bool warns = lane->owesWarnings() || monitor().node().warnings().pending();
-    if ((!id && !warns) || (deadline && now >= *deadline)) {
-      return;
+    const bool mayReport = lane->owesWarnings() || monitor().node().warnings().pending() ||
+                           (!enforced && !(cpu_.open().empty() && lane->pendingCalls().empty()));
+    if ((!id && !mayReport) || (deadline && now >= *deadline)) {
+      break;
     }
-    if (!id) {
-      sequencer_.sleep(lock, kTick);
-      continue;
+    if (id && enforced) {
+      sequencer_.await(lock, *id, deadline ? *deadline - now : kForever, true, [&] {
+        return sequencer_.lane() == nullptr || lane->firstUnfinished(inError) != id ||
+               sequencer_.failure() != failure;
+      });
+    } else {
+      sequencer_.sleep(lock, kPoll);
+      sequencer_.poll(lock, true);
     }
-    sequencer_.await(lock, *id, deadline ? *deadline - now : kForever, true, [&] {
-      return sequencer_.lane() == nullptr || lane->firstUnfinished(inError) != id ||
-             sequencer_.failure() != failure;
-    });
+  }
+  // The inner backend finishes what it has begun, so the peers must not take that for lost.
+  if (const Lane* lane = sequencer_.lane(); !enforced && !inError && sequencer_.sound()) {
+    for (Seq seq = lane->collectives().finished(); seq < lane->collectives().next(); ++seq) {
+      sequencer_.finish({lane->spec().id, seq});
+    }
   }
 }
 
-Channel::Closed Channel::leave(Lock& lock, bool inError) {
+Channel::Closed Channel::leave(Lock& lock, bool inError, bool endsBackend) {
   monitor().dispatch();
+  Enforcer* enforcer = sequencer_.enforcer();
   const ReportPtr failure = sequencer_.failure();
-  Closed closed{
-      .failed = failure != nullptr,
-      .backendBusy = cpu_.backendBusy() || !queue_.entries().empty() || connection_.backendBusy()};
-  const Lane* lane = sequencer_.lane();
-  if (lane == nullptr) {
+  const bool busy = cpu_.backendBusy() || !queue_.entries().empty() || connection_.backendBusy();
+  Closed closed = enforcer != nullptr ? Closed{failure != nullptr, busy} : Closed{};
+  if (sequencer_.lane() == nullptr) {
     return closed;
   }
-  const Id id = lane->spec().id;
-  if (!observation_) {
-    abortPolicy_.advance(*lane, true, monotonicNow());
+  const Id id = sequencer_.lane()->spec().id;
+  if (enforcer != nullptr) {
+    enforcer->advance(*guard_, true, monotonicNow());
+    monitor().dispatch();
+    guard_->ownCallFailed = !inError && (guard_->ownCallFailed || !cpu_.open().empty());
   }
-  monitor().dispatch();
-  closed.aborting = queue_.aborting();
   while (!cpu_.open().empty()) {
-    ownCallFailed_ = ownCallFailed_ || failure;
     cpu_.fail(CallId(cpu_.open().begin()->first), failure);
   }
   sequencer_.noteClosed();
@@ -264,15 +256,12 @@ Channel::Closed Channel::leave(Lock& lock, bool inError) {
   monitor().node().lanes().close(id);
   monitor().node().own().noteActivity();
   queue_.clear();
-  if (failure && !monitor().reporter().delivered(failure)) {
-    closed.unseen = ownCallFailed_ && !inError ? failure : nullptr;
-    monitor().reporter().print(failure);
-    monitor().deliver(lock, failure);
+  if (std::exchange(guard_, nullptr) != nullptr) {  // A clean shutdown would wait for the peers.
+    closed.unseen = enforcer->remove(lock, id, failure, endsBackend && (failure || busy));
   }
   // These hold the inner backend, whose end may take the GIL.
-  std::optional unused(
-      std::tuple(abortPolicy_.swapHooks({}), gpu_.swapBrokenTest(nullptr), connection_.cancel()));
-  lock.without([&] { unused.reset(); });
+  std::optional unused(std::pair(gpu_.swapBrokenTest(nullptr), connection_.cancel()));
+  lock.unlocked([&] { unused.reset(); });
   monitor().remove(lock, id);
   return closed;
 }

@@ -1,10 +1,8 @@
 #pragma once
 
-#include "runtime/channel/abort_policy.hpp"
 #include "runtime/channel/gpu_launcher.hpp"
 #include "runtime/channel/indirect_waits.hpp"
 #include "runtime/channel/late_connection.hpp"
-#include "runtime/channel/observation.hpp"
 #include "runtime/channel/sampling.hpp"
 
 namespace checked_nccl {
@@ -15,8 +13,9 @@ class Job;
 /// the lane. Its public methods are thread-safe.
 class Channel final : public LaneListener {
  public:
-  /// `monitor` is the job's. `timeout` is the inner backend's, which the settings may have cut.
-  Channel(std::shared_ptr<Job> job, Monitor& monitor, Lane& lane, Time timeout);
+  /// `monitor` is the job's, and so is any `enforcer`. `timeout` is the inner backend's, which the
+  /// settings may have cut.
+  Channel(std::shared_ptr<Job> job, Monitor& monitor, Enforcer* enforcer, Lane& lane, Time timeout);
 
   const std::shared_ptr<Job>& job() const { return job_; }
   const Ranks& members() const { return members_; }
@@ -28,12 +27,18 @@ class Channel final : public LaneListener {
   LateConnection& connection() { return connection_; }
   Sampling& sampling() { return sampling_; }
 
-  /// Null unless CHECKED_NCCL=observe. It then takes all the calls, and the channel never throws.
-  Observation* observation() { return observation_ ? &*observation_ : nullptr; }
+  const LanePolicy& policy() const { return sequencer_.policy(); }
 
   /// Makes a call that `run` carries out on this thread, once the peers have agreed.
   void runBlocking(CallPtr call, FunctionRef<void()> run,
                    std::optional<Time> timeout = std::nullopt);
+
+  /// Makes a call that the program carries out by itself, and is in for as long as the result
+  /// lives.
+  std::shared_ptr<void> follow(CallPtr call);
+
+  /// The checker cannot follow a call that the inner backend has taken, so it stops on every rank.
+  void giveUp(const std::string& why);
 
   void setHooks(BackendHooks hooks, GpuLauncher::BrokenTest isBroken = nullptr);
   void setTimeout(Time timeout);
@@ -57,17 +62,17 @@ class Channel final : public LaneListener {
 
   struct Closed {
     bool failed = false;
-    bool backendBusy = false;  ///< The inner backend still has work that may never end.
-    bool aborting = false;     ///< The job will abort it, once the peers are ready for that.
-    ReportPtr unseen;          ///< Some of this rank's work failed, and the program never asked.
+    bool backendBusy = false;   ///< The inner backend still has work that may never end.
+    std::exception_ptr unseen;  ///< Some of this rank's work failed, and the program never asked.
   };
-
-  /// Lets the peers know that this rank will make no more calls here. `close` must follow.
-  void beginClose(const std::optional<Raised>& raised, Stack at);
 
   /// Finishes this rank's share of the calls in flight, and leaves the lane. Given an exception
   /// that the program has not handled, it abandons the calls that have not started.
-  Closed close(std::optional<Raised> raised, Stack at = {});
+  ///
+  /// With `shutdown`, it also ends the inner backend: by that, or by an abort where that could
+  /// hang.
+  Closed close(std::optional<Raised> raised, Stack at = {},
+               std::optional<FunctionRef<void()>> shutdown = {});
 
  private:
   void handle(const Event& event) override;
@@ -77,13 +82,11 @@ class Channel final : public LaneListener {
   bool hasFutureAt(std::uintptr_t address) const override {
     return indirectWaits_.hasFutureAt(address);
   }
-  void beforeDelivery(const ReportPtr& report) override;
-  void failLaunchesFrom(std::uint64_t launch, const ReportPtr& report) override;
 
   Monitor& monitor() { return sequencer_.monitor(); }
   void drain(Lock& lock, bool inError);
-  void closeObserved(bool inError);
-  Closed leave(Lock& lock, bool inError);
+  void beginClose(const std::optional<Raised>& raised, Stack at);
+  Closed leave(Lock& lock, bool inError, bool endsBackend);
 
   const std::shared_ptr<Job> job_;
   const Ranks members_;
@@ -93,13 +96,11 @@ class Channel final : public LaneListener {
   IndirectWaits indirectWaits_{sequencer_, cpu_};
   GpuQueue queue_;
   GpuLauncher gpu_{sequencer_, queue_};
-  AbortPolicy abortPolicy_{monitor(), queue_};
+  Enforcer::Guard* guard_ = nullptr;  ///< Null with no enforcer, and once closed.
   LateConnection connection_{sequencer_};
   Sampling sampling_{sequencer_};
-  std::optional<Observation> observation_;
   Time backendTimeout_;  ///< Forever once it has been dropped.
   bool timeoutDropped_ = false;
-  bool ownCallFailed_ = false;
 };
 
 }  // namespace checked_nccl

@@ -2,14 +2,12 @@
 
 #include <boost/scope/defer.hpp>
 
+#include "os/output.hpp"
+
 namespace checked_nccl {
 namespace {
 
 using Stage = Operation::Stage;
-
-Time patienceOf(LaunchPolicy policy) {
-  return policy == LaunchPolicy::Gate || policy == LaunchPolicy::Predict ? kGatePatience : Time{};
-}
 
 /// Sets a flag of this thread until the result is destroyed.
 auto raiseFlag(bool& flag) {
@@ -31,58 +29,36 @@ void Completions::follow(const CallId& id, const OperationPtr& operation) {
   open_.emplace(id, Open{operation});
 }
 
-void Completions::submit(const StepCall& call, const OperationPtr& operation, LaunchPolicy policy,
-                         std::optional<Time> timeout) {
-  sequencer_.monitor().run([&](Lock& lock) {
-    const CallId id = sequencer_.post(lock, call, timeout);
-    follow(id, operation);
-    if (!id.transfer) {
-      sequencer_.order().defer(id);
-    }
-    if (!id.transfer && policy != LaunchPolicy::Defer) {
-      sequencer_.gate(lock, id, patienceOf(policy));
-    }
-    sequencer_.poll(lock, true);
-  });
-}
-
-[[gnu::hot]] OperationPtr Completions::submit(const StepCall& call, Attempt& attempt,
-                                              LaunchPolicy policy, bool blocking,
+[[gnu::hot]] OperationPtr Completions::submit(const StepCall& call, Attempt& attempt, bool blocking,
                                               std::optional<Time> timeout) {
   Monitor& monitor = sequencer_.monitor();
-  LaunchOrder& order = sequencer_.order();
+  const LaunchOrder& order = sequencer_.order();
   OperationPtr operation;
-  monitor.run([&](Lock& lock) {
-    const CallId id = sequencer_.post(lock, call, timeout);
-    // A caller that is about to wait gains nothing at a gate. And its signal handlers would run
-    // between the gate and that wait, before the result is there.
-    if (policy != LaunchPolicy::Defer && (policy != LaunchPolicy::Predict || !blocking)) {
-      sequencer_.gate(lock, id, patienceOf(policy));
-    } else {
-      if (blocking && !order.isTrusted(id.number)) {
-        sequencer_.spin(lock, id);
-      }
-      sequencer_.launchReady(lock);
+  const auto launchOnce = [&] { return operation || attempt.launch(); };
+  sequencer_.around(launchOnce, [&](Lock& lock, const auto& launch) {
+    const std::optional<CallId> id = sequencer_.post(lock, call, timeout);
+    if (!id) [[unlikely]] {
+      return;
     }
     std::optional<Sequencer::Turn> turn;
-    if (sequencer_.sound() && order.isNext(id.number) && order.isAllowed(id.number)) {
-      turn.emplace(sequencer_, id);
-      monitor.log("launching ", id);
+    if (sequencer_.holdOrDefer(lock, *id, blocking)) {
+      turn.emplace(sequencer_, *id);
+      monitor.log("launching ", *id);
       bool over = false;
-      lock.without([&] { over = attempt.launch(); });
-      if (over && blocking && !order.isTrusted(id.number)) {
-        sequencer_.spin(lock, id);
+      std::ignore = lock.without([&] { over = launch() && !id->transfer; });  // It throws nothing.
+      if (over && blocking && !order.isTrusted(id->number)) {
+        sequencer_.spin(lock, *id);
       }
-      if (over && sequencer_.sound() && order.isTrusted(id.number)) [[likely]] {
-        return sequencer_.finish(id);
+      if (over && sequencer_.sound() && order.isTrusted(id->number)) [[likely]] {
+        return sequencer_.finish(*id);
       }
     }
-    operation = keep(lock, id, attempt, turn);
+    operation = keep(lock, *id, attempt, turn);
   });
   return operation;
 }
 
-/// Follows a collective that is not over. It has been launched if it has its `turn`.
+/// Follows a call that is not over. It has been launched if it has its `turn`.
 OperationPtr Completions::keep(Lock& lock, const CallId& id, Attempt& attempt,
                                std::optional<Sequencer::Turn>& turn) {
   Monitor& monitor = sequencer_.monitor();
@@ -90,14 +66,15 @@ OperationPtr Completions::keep(Lock& lock, const CallId& id, Attempt& attempt,
   if (const std::exception_ptr error = lock.without([&] { operation = attempt.keep(); })) {
     // The peers have this rank's vote, and would wait for a call that can never be launched.
     std::string why;
-    lock.without([&] { why = firstLineOf(error); });
-    monitor.raise(lock, monitor.failInternally("a call could not be followed: " + why));
+    lock.unlocked([&] { why = firstLineOf(error); });
+    sequencer_.raise(lock, monitor.failInternally("a call could not be followed: " + why));
+    return nullptr;
   }
   follow(id, operation);
   if (sequencer_.lane() == nullptr || sequencer_.lane()->isOver(id)) {
     RARE_BRANCH("a call ends before it has an operation");
     fail(id, sequencer_.failure());
-  } else if (!turn) {
+  } else if (!turn && (!id.transfer || sequencer_.lane()->isMatched(id))) {
     sequencer_.order().defer(id);
   }
   if (turn) {
@@ -108,14 +85,41 @@ OperationPtr Completions::keep(Lock& lock, const CallId& id, Attempt& attempt,
   return operation;
 }
 
+std::optional<Time> Completions::ownLimit(const CallId& id, std::optional<Time> limit) {
+  Lane* lane = sequencer_.lane();
+  if (lane == nullptr || !id.transfer || limit <= lane->spec().timeout) {
+    return limit;
+  }
+  lane->mailbox().setTimeout(id.number, std::min(*limit, lane->spec().longestTimeout));
+  return std::nullopt;
+}
+
+void Completions::waitInBackend(const Operation& operation, std::optional<Time> limit,
+                                FunctionRef<void()> work) {
+  sequencer_.around(work, [&](Lock& lock, const auto& wait) {
+    const CallId& id = operation.callId();
+    if (const auto error =
+            sequencer_.waitInBackend(lock, id, ownLimit(id, limit).has_value(), wait)) {
+      std::rethrow_exception(error);
+    }
+  });
+}
+
+void Completions::forgetIfRecv(const Operation& dropped) {
+  sequencer_.monitor().runInBackground([&](Lock&) {
+    const CallId& id = dropped.callId();
+    if (id.transfer && open_.contains(id) &&
+        sequencer_.lane()->mailbox().find(id.number)->call->op == Op::Recv) {
+      sequencer_.finish(id);
+      fail(id, nullptr);
+    }
+  });
+}
+
 bool Completions::wait(Operation& operation, std::optional<Time> limit) {
   return operation.stage() == Stage::Succeeded || sequencer_.monitor().run([&](Lock& lock) {
     const CallId& id = operation.callId();
-    if (Lane* lane = sequencer_.lane();
-        lane != nullptr && id.transfer && limit > lane->spec().timeout) {
-      lane->mailbox().setTimeout(id.number, std::min(*limit, lane->spec().longestTimeout));
-      limit.reset();
-    }
+    limit = ownLimit(id, limit);
     const boost::scope::defer_guard note([&] { givenUp_ = operation.ended() ? givenUp_ : id; });
     const auto over = [&] { return operation.ended() || operation.waitAborted(); };
     if (limit) {
@@ -124,14 +128,12 @@ bool Completions::wait(Operation& operation, std::optional<Time> limit) {
     while (sequencer_.await(lock, id, limit.value_or(kForever), true, [&] {
       return over() || operation.wantsWaiter();
     }) && !over()) {
-      lock.without([&] { operation.waitHere(); });
+      lock.unlocked([&] { operation.waitHere(); });
     }
     if (!operation.ended()) {
       return false;
     }
-    if (operation.report()) {
-      sequencer_.monitor().raise(lock, operation.report());
-    }
+    sequencer_.raise(lock, operation.report());
     if (operation.error()) {
       std::rethrow_exception(operation.error());
     }
@@ -183,8 +185,10 @@ void Completions::awaitCallbacks(Lock& lock) {
     found = found != open_.end() ? found : std::ranges::find_if(open_, hasFuture);
     if (found != open_.end()) {
       const CallId id = from = found->first;
-      sequencer_.await(lock, id, kForever, true,
-                       [&] { return !sequencer_.sound() || !open_.contains(id); });
+      if (!sequencer_.await(lock, id, kForever, true,
+                            [&] { return !sequencer_.sound() || !open_.contains(id); })) {
+        return;
+      }
       since = monotonicNow();
     } else if (settling_ != 0 && left > Time{}) {
       sequencer_.sleep(lock, left);
@@ -197,8 +201,9 @@ void Completions::awaitCallbacks(Lock& lock) {
 void Completions::launch(Lock& lock, const CallId& id) {
   INVARIANT(open_.contains(id));
   sequencer_.monitor().log("launching ", id);
-  const Open& open = open_.at(id);
-  start(lock, open.operation, open.sender);
+  const Mailbox::Transfer* transfer =
+      id.transfer ? sequencer_.lane()->mailbox().find(id.number) : nullptr;
+  start(lock, open_.at(id).operation, transfer != nullptr ? transfer->peer : kAnyRank);
 }
 
 void Completions::start(Lock& lock, OperationPtr operation, Rank sender) {
@@ -209,7 +214,7 @@ void Completions::start(Lock& lock, OperationPtr operation, Rank sender) {
   if (!operation->ended()) {
     operation->advance(Stage::Launched);
   }
-  lock.without([&] {
+  lock.unlocked([&] {
     // Callbacks must not run in here: one that waited for a later call would block its launch.
     const auto inside = raiseFlag(thisThread().insideLaunch);
     const OperationPtr own = std::move(operation);
@@ -227,7 +232,12 @@ void Completions::start(Lock& lock, OperationPtr operation, Rank sender) {
 void Completions::returned(const OperationPtr& operation, const std::exception_ptr& error,
                            bool refused) {
   const std::string refusal = refused ? firstLineOf(error) : "";
-  SummaryPtr summary = error ? nullptr : operation->summarise();
+  SummaryPtr summary;
+  try {
+    summary = error ? nullptr : operation->summarise();
+  } catch (const std::exception& unread) {  // Out of memory for the copy of a view, say.
+    say(cat("checked_nccl: warning: a call's values were not checked: ", printable(unread.what())));
+  }
   sequencer_.monitor().runInBackground([&](Lock& lock) {
     const CallId& id = operation->callId();
     --inBackend_;
@@ -245,7 +255,7 @@ void Completions::returned(const OperationPtr& operation, const std::exception_p
         sequencer_.finish(id);
         fail(id, sequencer_.failure());
       }
-    } else if ((id.transfer || sequencer_.order().isTrusted(id.number)) && succeed(id)) {
+    } else if (isConfirmed(id) && succeed(id)) {
       ++settling_;
       sequencer_.monitor().node().own().countCallbacks(1);
       if (!settle(lock, *operation, !thisThread().insideLaunch)) {
@@ -253,6 +263,12 @@ void Completions::returned(const OperationPtr& operation, const std::exception_p
       }
     }
   });
+}
+
+/// Whether a call that has run needs no more word from its peers than that on its values.
+bool Completions::isConfirmed(const CallId& id) {
+  return id.transfer || open_.at(id).summary ? sequencer_.lane()->isMatched(id)
+                                             : sequencer_.order().isTrusted(id.number);
 }
 
 /// Takes on a call that is agreed and has run. Returns it if it is to be settled, and null if its
@@ -279,8 +295,7 @@ void Completions::handle(const Event& event) {
   const bool matched = event.type == Event::Type::Matched;
   if (event.type == Event::Type::Ended) {
     fail(event.call, event.report);
-  } else if (matched && event.call.transfer) {
-    found->second.sender = event.sender;
+  } else if (matched && event.call.transfer && operation.stage() == Stage::Posted) {
     sequencer_.order().defer(event.call);
   } else if ((matched && operation.stage() == Stage::Returned && !operation.backendError()) ||
              (event.type == Event::Type::ValuesCleared &&
@@ -297,8 +312,8 @@ void Completions::fail(const CallId& id, const ReportPtr& report) {
   operation.waitElsewhere();
   const bool unsent = id.transfer && sequencer_.lane() != nullptr && !sequencer_.lane()->closing();
   operation.fail(
-      report, report                     ? interpreter().error(report)
-              : operation.backendError() ? operation.backendError()
+      report, report && sequencer_.enforcer() != nullptr ? Enforcer::errorOf(report)
+              : operation.backendError()                 ? operation.backendError()
               : unsent ? std::make_exception_ptr(std::runtime_error(
                              "checked_nccl: the ranks that could have sent this message have left"))
                        : Sequencer::destroyedError());
@@ -335,7 +350,7 @@ void Completions::addSettler() {
       OperationPtr operation = std::move(unsettled_.front());
       unsettled_.pop_front();
       settle(lock, *operation, true);
-      lock.without([&] { operation.reset(); });
+      lock.unlocked([&] { operation.reset(); });
     }
     --settlers_;
   });
@@ -343,11 +358,11 @@ void Completions::addSettler() {
 
 /// Runs the program's callbacks. As on Gloo, a wait for a call that succeeded returns after them.
 bool Completions::settle(Lock& lock, Operation& operation, bool mayBlock) {
-  if (operation.report() && !operation.future().empty()) {
-    sequencer_.monitor().deliver(lock, operation.report());
+  if (operation.report() && !operation.future().empty() && sequencer_.enforcer() != nullptr) {
+    sequencer_.enforcer()->deliver(lock, operation.report());
   }
   bool settled = true;
-  lock.without([&] {
+  lock.unlocked([&] {
     const auto inside = raiseFlag(thisThread().insideCallback);
     settled = operation.settle(operation.error(), mayBlock);
   });

@@ -13,7 +13,6 @@ class Completions {
  public:
   struct Open {
     OperationPtr operation;
-    Rank sender = kAnyRank;
     SummaryPtr summary;
   };
 
@@ -21,19 +20,20 @@ class Completions {
 
   // For the program's threads. These take the job's lock.
 
-  /// Makes a call that is followed to its end. A send or recv is always deferred.
-  void submit(const StepCall& call, const OperationPtr& operation, LaunchPolicy policy,
-              std::optional<Time> timeout = std::nullopt);
-
-  /// The same for a collective. Returns null if it is over, which then has allocated nothing. With
+  /// Makes a call. Returns null if it is over or is not followed, which has allocated nothing. With
   /// `blocking` the caller is about to wait for it, so this waits a few microseconds for the peers.
-  OperationPtr submit(const StepCall& call, Attempt& attempt, LaunchPolicy policy, bool blocking,
+  OperationPtr submit(const StepCall& call, Attempt& attempt, bool blocking,
                       std::optional<Time> timeout);
 
   /// Throws the operation's error. Returns false if it has not ended within `limit`, or if the wait
   /// is aborted. For a message, a `limit` beyond the lane's timeout replaces that, as on Gloo.
   bool wait(Operation& operation, std::optional<Time> limit = std::nullopt);
   void abortWait(Operation& operation);
+  /// Runs `work`, in which the program's thread waits for the inner backend's own Work.
+  void waitInBackend(const Operation& operation, std::optional<Time> limit,
+                     FunctionRef<void()> work);
+  /// The inner backend gives up a recv whose Work is dropped, so it must not take a later message.
+  void forgetIfRecv(const Operation& dropped);
 
   /// The program has dropped the Work of a send, and never waited for it. Unless it `wentOn` to
   /// another call first, it cannot have learnt that the message has arrived.
@@ -64,6 +64,8 @@ class Completions {
  private:
   [[gnu::noinline]] OperationPtr keep(Lock& lock, const CallId& id, Attempt& attempt,
                                       std::optional<Sequencer::Turn>& turn);
+  std::optional<Time> ownLimit(const CallId& id, std::optional<Time> limit);
+  bool isConfirmed(const CallId& id);
   void follow(const CallId& id, const OperationPtr& operation);
   void start(Lock& lock, OperationPtr operation, Rank sender);
   void returned(const OperationPtr& operation, const std::exception_ptr& error, bool refused);

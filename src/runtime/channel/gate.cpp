@@ -10,47 +10,50 @@ std::uint32_t Gate::siteOf(const CallId& id) const {
   return lane().collectives().at(id.number).call->site->hash;
 }
 
-void Gate::pass(Lock& lock, const CallId& id, Time patience) {
-  const bool open = sequencer_.sound() && patience != Time{} && patience != kForever &&
+void Gate::pass(Lock& lock, const CallId& id, Hold hold) {
+  const bool open = sequencer_.sound() && (hold == Hold::Briefly || hold == Hold::ForValues) &&
                     giveWays_.isHabit(siteOf(id));
   if (sequencer_.sound() && !open) {
-    awaitPeers(lock, id, patience);
+    awaitPeers(lock, id, hold);
   }
   if (!sequencer_.isDecided(id) && !mayGiveWay(lock, id, open)) {
     RARE_BRANCH("a gate stays shut, since a vote is known to differ");
     sequencer_.await(lock, id, kForever, false, [&] { return sequencer_.isDecided(id); });
   }
   if (sequencer_.failure()) {
-    sequencer_.monitor().raise(lock, sequencer_.failure());
+    sequencer_.raiseIfOver(lock);
   }
   sequencer_.order().allow(id.number);
   sequencer_.notify();
 }
 
-void Gate::awaitPeers(Lock& lock, const CallId& id, Time patience) {
+void Gate::awaitPeers(Lock& lock, const CallId& id, Hold hold) {
   const auto decided = [&] { return sequencer_.isDecided(id); };
   const Collectives& calls = lane().collectives();
   // A gate that has given way stays open until the peers have caught up. But nothing is predicted
   // before they have, so there it waits for as long as they are getting closer.
-  const bool predicts = lane().spec().predicts;
-  if (patience <= kGatePatience && sequencer_.order().gaveWay() &&
+  const bool predicts = lane().spec().policy.predicts();
+  if (hold <= Hold::Briefly && sequencer_.order().gaveWay() &&
       (!predicts || calls.agreed() == agreedAtGiveWay_)) {
     return;
   }
-  if (patience == Time{}) {
+  if (hold == Hold::ForBoard) {
     // Without the board, each of two differing calls could be launched unseen by the other.
     sequencer_.await(lock, id, kGatePatience, false,
                      [&] { return decided() || lane().agreement().attached(); });
     return;
   }
+  const Time patience = hold == Hold::Briefly     ? kGatePatience
+                        : hold == Hold::ForValues ? kValuePatience
+                                                  : kForever;
   const std::uint32_t site = siteOf(id);
   const Time start = giveWays_.any() ? monotonicNow() : Time{};
   try {
     Seq before = 0;
     do {
       before = calls.agreed();
-    } while (!sequencer_.await(lock, id, patience, patience == kForever, decided) && predicts &&
-             calls.agreed() != before);
+    } while (!sequencer_.await(lock, id, patience, hold == Hold::UntilAgreed, decided) &&
+             predicts && calls.agreed() != before);
   } catch (const std::exception&) {  // Ctrl-C.
     sequencer_.order().remove(id);
     sequencer_.notify();
@@ -74,7 +77,7 @@ void Gate::awaitPeers(Lock& lock, const CallId& id, Time patience) {
 /// A gate that has not waited has seen few of its peers' votes, and so asks for them. One that
 /// predicts always does, and cannot do without the answer.
 bool Gate::mayGiveWay(Lock& lock, const CallId& id, bool atOnce) {
-  const bool predicts = lane().spec().predicts;
+  const bool predicts = lane().spec().policy.predicts();
   if (lane().collectives().ruledOut(id.number)) {
     return false;
   }

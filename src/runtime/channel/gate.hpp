@@ -7,6 +7,14 @@ namespace checked_nccl {
 
 class Sequencer;
 
+/// What a call waits for at its gate.
+enum class Hold : std::uint8_t {
+  ForBoard,   ///< Only until its vote can be seen by its host's other ranks.
+  Briefly,    ///< `kGatePatience`
+  ForValues,  ///< `kValuePatience`
+  UntilAgreed,
+};
+
 /// How long a gate waits for the peers before it gives way.
 inline constexpr Time kGatePatience = std::chrono::seconds(1);
 
@@ -18,13 +26,14 @@ class Gate {
  public:
   explicit Gate(Sequencer& sequencer) : sequencer_(sequencer) {}
 
-  /// See `Sequencer::gate`.
-  [[gnu::noinline]] void pass(Lock& lock, const CallId& id, Time patience);
+  /// Returns once the collective is agreed or predicted, or when it gives way. Throws if the lane
+  /// fails.
+  [[gnu::noinline]] void pass(Lock& lock, const CallId& id, Hold hold);
 
  private:
   Lane& lane() const;
   std::uint32_t siteOf(const CallId& id) const;
-  void awaitPeers(Lock& lock, const CallId& id, Time patience);
+  void awaitPeers(Lock& lock, const CallId& id, Hold hold);
   bool mayGiveWay(Lock& lock, const CallId& id, bool atOnce);
 
   Sequencer& sequencer_;

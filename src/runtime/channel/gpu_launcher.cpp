@@ -8,16 +8,16 @@ constexpr Time kCausePatience = std::chrono::seconds(3);
 
 }  // namespace
 
-Time GpuLauncher::patience() const {
-  return sequencer_.monitor().settings().launch == LaunchPolicy::Watch ? Time{} : kGatePatience;
-}
-
-void GpuLauncher::launch(const StepCall& call, Launch launch, Time patience,
+void GpuLauncher::launch(const StepCall& call, Launch launcher, Hold hold,
                          std::optional<Time> timeout,
                          std::optional<FunctionRef<SummaryPtr()>> summarise) {
-  sequencer_.monitor().run([&](Lock& lock) {
-    const CallId id = sequencer_.post(lock, call, timeout);
-    sequencer_.admit(lock, id, patience);
+  sequencer_.around(launcher, [&](Lock& lock, const auto& launch) {
+    const std::optional<CallId> posted = sequencer_.post(lock, call, timeout);
+    if (!posted) {
+      return;
+    }
+    const CallId id = *posted;
+    sequencer_.hold(lock, id, hold);
     std::optional<Sequencer::Turn> turn;
     if (!id.transfer) {
       turn.emplace(sequencer_, id);
@@ -26,14 +26,11 @@ void GpuLauncher::launch(const StepCall& call, Launch launch, Time patience,
     enter(id, number);
     const bool ahead = !sequencer_.lane()->isMatched(id);
     // NCCL blocks in a group's first collective until the peers come, which is a wait like any.
-    OwnStatus& own = sequencer_.monitor().node().own();
     const bool blocks = !id.transfer && !std::exchange(connected_, true) && ahead;
-    const std::uint64_t wait = blocks ? own.beginWait(threadId(), id, false, monotonicNow()) : 0;
     GpuLaunch launched;
-    const std::exception_ptr error = lock.without([&] { launched = launch(); });
-    if (blocks) {
-      own.endWait(wait);
-    }
+    const auto start = [&] { launched = launch(); };
+    const std::exception_ptr error =
+        blocks ? sequencer_.waitInBackend(lock, id, false, start) : lock.without(start);
     turn.reset();
     if (error) {
       refused(lock, id, error, kCausePatience);
@@ -58,7 +55,7 @@ void GpuLauncher::launch(const StepCall& call, Launch launch, Time patience,
 
 /// For a call that is launched outside its turn.
 void GpuLauncher::passGate(Lock& lock, const CallId& id) {
-  sequencer_.admit(lock, id, patience());
+  sequencer_.hold(lock, id, usualHold());
   if (!id.transfer) {
     const Sequencer::Turn turn(sequencer_, id);
   }
@@ -66,17 +63,18 @@ void GpuLauncher::passGate(Lock& lock, const CallId& id) {
 
 void GpuLauncher::follow(CallPtr call, const GpuLaunch& launched) {
   sequencer_.monitor().run([&](Lock& lock) {
-    const CallId id = sequencer_.post(lock, std::move(call), std::nullopt);
-    const std::uint64_t number = nextLaunch();
-    enter(id, number);
-    track(number, 1, launched);
-    passGate(lock, id);
-    sequencer_.raiseAfterLaunch(lock, nullptr, true);
+    if (const std::optional<CallId> id = sequencer_.post(lock, std::move(call), std::nullopt)) {
+      const std::uint64_t number = nextLaunch();
+      enter(*id, number);
+      track(number, 1, launched);
+      passGate(lock, *id);
+      sequencer_.raiseAfterLaunch(lock, nullptr, true);
+    }
   });
 }
 
-void GpuLauncher::endBatch(Launch launch) {
-  sequencer_.monitor().run([&](Lock& lock) {
+void GpuLauncher::endBatch(Launch launcher) {
+  sequencer_.around(launcher, [&](Lock& lock, const auto& launch) {
     const std::uint64_t number = nextLaunch();
     const std::vector<CallId> batch = queue_.endBatch(number);
     std::ranges::for_each(batch, [&](const CallId& id) { markWaited(id, true); });
@@ -108,16 +106,18 @@ void GpuLauncher::replay(std::span<const Replayed> calls, Launch launch) {
       return launched;
     });
   }
-  monitor.run([&](Lock& lock) {
-    std::map<GpuLauncher*, std::size_t> counts;
+  first.sequencer_.around(launch, [&](Lock& lock, const auto& launchAll) {
     for (const auto& [launcher, call] : calls) {
       launcher->sequencer_.raiseIfClosing(lock);
-      ++counts[launcher.get()];
     }
+    std::map<GpuLauncher*, std::size_t> counts;
     // All votes go out before any gate, since a peer may make these calls one by one.
     Posted posted;
     for (const auto& [launcher, call] : calls) {
-      posted.emplace_back(launcher.get(), launcher->sequencer_.post(lock, call, std::nullopt));
+      if (const std::optional<CallId> id = launcher->sequencer_.post(lock, call, std::nullopt)) {
+        posted.emplace_back(launcher.get(), *id);
+        ++counts[launcher.get()];
+      }
     }
     try {
       std::ranges::for_each(posted, [&](auto& own) { own.first->passGate(lock, own.second); });
@@ -129,7 +129,7 @@ void GpuLauncher::replay(std::span<const Replayed> calls, Launch launch) {
     const std::uint64_t number = first.nextLaunch();
     std::ranges::for_each(posted, [&](auto& own) { own.first->enter(own.second, number); });
     GpuLaunch launched;
-    const std::exception_ptr error = lock.without([&] { launched = launch(); });
+    const std::exception_ptr error = lock.without([&] { launched = launchAll(); });
     if (error) {
       std::ranges::for_each(posted,
                             [&](auto& own) { own.first->refused(lock, own.second, error, {}); });
@@ -137,7 +137,7 @@ void GpuLauncher::replay(std::span<const Replayed> calls, Launch launch) {
     for (const auto& [launcher, count] : counts) {
       launcher->track(number, count, launched);
     }
-    for (const auto& [launcher, id] : posted) {
+    for (const auto& [launcher, call] : calls) {
       launcher->sequencer_.raiseAfterLaunch(lock, error, true);
     }
   });
@@ -209,7 +209,8 @@ void GpuLauncher::noteReduced(Launch mark) {
       return;
     }
     GpuLaunch marked;
-    lock.without([&] { marked = mark(); });
+    // The program meets the same error of CUDA in its next call.
+    std::ignore = lock.without([&] { marked = mark(); });
     if (marked.progress) {
       waits_.add(*bucket, marked.progress);
     }
@@ -230,13 +231,14 @@ void GpuLauncher::left(const CallId& id) {
 void GpuLauncher::refused(Lock& lock, const CallId& id, const std::exception_ptr& error,
                           Time patience) {
   std::string refusal;
-  lock.without([&] { refusal = firstLineOf(error); });
+  lock.unlocked([&] { refusal = firstLineOf(error); });
   queue_.remove(id);
   if (Lane* lane = sequencer_.lane()) {
     lane->markBroken(id, monotonicNow(), refusal);
-    sequencer_.await(lock, id, patience, false,
-                     [&] { return !sequencer_.sound() || lane->isOver(id); });
-    sequencer_.finish(id);
+    if (sequencer_.await(lock, id, patience, false,
+                         [&] { return !sequencer_.sound() || lane->isOver(id); })) {
+      sequencer_.finish(id);
+    }
   }
 }
 

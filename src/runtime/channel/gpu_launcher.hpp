@@ -27,12 +27,11 @@ class GpuLauncher {
 
   // For the program's threads. These take the job's lock.
 
-  /// That of a gate under the job's launch policy.
-  Time patience() const;
+  Hold usualHold() const { return sequencer_.usualHold(); }
 
-  /// Launches after a wait for the peers of at most `patience`. If they have agreed by then and all
+  /// Launches after a wait for the peers. If they have agreed by then and all
   /// check the call's values, this returns once those are cleared.
-  void launch(const StepCall& call, Launch launch, Time patience, std::optional<Time> timeout,
+  void launch(const StepCall& call, Launch launch, Hold hold, std::optional<Time> timeout,
               std::optional<FunctionRef<SummaryPtr()>> summarise = {});
 
   /// Counts a call that is on the GPU already, and then waits at its gate.
@@ -54,14 +53,11 @@ class GpuLauncher {
   void handle(const Event& event);
   void tick();
 
-  // The steps of following a launch, which an `Observation` takes too. These need the lock.
-
+ private:
   std::uint64_t nextLaunch() { return sequencer_.monitor().node().own().noteActivity(); }
   void enter(const CallId& id, std::uint64_t launch);
   void markWaited(const CallId& id, bool waited);
   void track(std::uint64_t launch, std::size_t calls, const GpuLaunch& launched);
-
- private:
   using Posted = std::vector<std::pair<GpuLauncher*, CallId>>;
 
   static void withdraw(const Posted& posted);

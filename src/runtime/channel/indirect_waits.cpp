@@ -131,13 +131,11 @@ void IndirectWaits::describe(Status& status) {
   list(sleepers(), status.waits);
   list(pollers(monotonicNow()), status.waits);
   list(withFutures(0), status.futures);
-  dropOwnGlooThreads(status, std::ranges::count_if(completions_.open(), [](const auto& entry) {
-                       return !entry.first.transfer &&
-                              entry.second.operation->stage() == Operation::Stage::Launched;
-                     }));
-}
-
-void dropOwnGlooThreads(Status& status, std::int64_t launched) {
+  const std::int64_t launched = std::ranges::count_if(completions_.open(), [](const auto& entry) {
+    return !entry.first.transfer && entry.second.operation->stage() == Operation::Stage::Launched;
+  });
+  // Each launched collective keeps one of Gloo's threads at work. That can do nothing until the
+  // call ends, so only the threads of other groups count.
   constexpr std::int64_t kGlooThreads = 2;
   if (status.sample) {
     std::int64_t left = std::min(launched, kGlooThreads);
@@ -183,7 +181,7 @@ void IndirectWaits::markMessages(const std::vector<Found>& found, Time now) {
 
 void IndirectWaits::watchForInterrupt(const std::vector<Found>& found, Time now) {
   const auto main = std::ranges::find(found, ::getpid(), &Found::thread);
-  if (main == found.end()) {
+  if (main == found.end() || sequencer_.enforcer() == nullptr) {
     // Any signal wakes it for a moment, Ctrl-C too, so the watch lasts until it has gone on.
     constexpr Time kLongestMoment = std::chrono::seconds(2);
     if (lastCall_ > mainSeenAsleep_ || now > mainSeenAsleep_ + kLongestMoment ||
@@ -196,7 +194,8 @@ void IndirectWaits::watchForInterrupt(const std::vector<Found>& found, Time now)
     interrupts_.reset();
   }
   mainSeenAsleep_ = now;
-  if (!(interrupts_ ? *interrupts_ : interrupts_.emplace()).take()) {
+  interrupts_ = interrupts_ ? std::move(interrupts_) : Enforcer::watchInterrupts();
+  if (!interrupts_->take()) {
     return;
   }
   const bool derived = main->manner == Wait::Manner::Derived;

@@ -2,7 +2,6 @@
 
 #include <set>
 
-#include "os/signals.hpp"
 #include "runtime/channel/completions.hpp"
 
 namespace checked_nccl {
@@ -45,13 +44,9 @@ class IndirectWaits {
   std::uint64_t calls_ = 0;  ///< How many the program had made at the last tick, in any lane.
   Time lastCall_{};          ///< The tick at which that last changed.
   std::optional<CallId> oldestAtLastTick_;
-  std::optional<InterruptWatch> interrupts_;  ///< While the main thread sleeps on a future here.
+  std::unique_ptr<InterruptWatch> interrupts_;  ///< While the main thread sleeps on a future here.
   CallId mainSleepsOn_;
   Time mainSeenAsleep_{};
 };
-
-/// Each collective that a lane has `launched` keeps one of Gloo's threads at work. That can do
-/// nothing until the call ends, so only the threads of other groups count.
-void dropOwnGlooThreads(Status& status, std::int64_t launched);
 
 }  // namespace checked_nccl

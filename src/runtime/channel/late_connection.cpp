@@ -1,7 +1,6 @@
 #include "runtime/channel/late_connection.hpp"
 
 #include "core/base/timing.hpp"
-#include "os/exit_handler.hpp"
 
 namespace checked_nccl {
 
@@ -18,13 +17,13 @@ void LateConnection::start() {
     return;
   }
   stage_ = Stage::Running;
-  sequencer_.runOnWorker(
-      Task::Gpu, [this, steps = cancel(), busy = process_exit::skipTeardown()](Lock& lock) mutable {
-        error_ = lock.without(steps.connect);
-        busy.reset();
-        stage_ = Stage::Over;
-        sequencer_.notify();
-      });
+  Enforcer::runUntilExit([this, owner = sequencer_.keepAlive(), steps = cancel()] {
+    sequencer_.monitor().runInBackground([&](Lock& lock) {
+      error_ = lock.without(steps.connect);
+      stage_ = Stage::Over;
+      sequencer_.notify();
+    });
+  });
 }
 
 bool LateConnection::possible() {
@@ -62,12 +61,13 @@ void LateConnection::beforeLeaving(Lock& lock) {
     return;
   }
   bool wanted = false;
-  lock.without([&, usesGpu = steps_.usesGpu] { wanted = usesGpu && usesGpu(); });
+  lock.unlocked([&, usesGpu = steps_.usesGpu] { wanted = usesGpu && usesGpu(); });
   if (wanted || stage_ == Stage::Running) {
-    lock.without([&] { connect(); });  // This rank does not need it, so an error is of no concern.
+    // This rank does not need it, so an error is of no concern.
+    std::ignore = lock.without([&] { connect(); });
   } else {
     Steps unused = cancel();
-    lock.without([&] { unused = {}; });
+    lock.unlocked([&] { unused = {}; });
   }
 }
 

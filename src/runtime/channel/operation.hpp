@@ -123,7 +123,7 @@ class Operation {
 };
 using OperationPtr = std::shared_ptr<Operation>;
 
-/// A collective whose arguments are still its caller's. It becomes an Operation only if it has to.
+/// A call whose arguments are still its caller's. It becomes an Operation only if it has to.
 class Attempt {
  public:
   virtual ~Attempt() = default;

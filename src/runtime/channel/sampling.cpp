@@ -1,5 +1,7 @@
 #include "runtime/channel/sampling.hpp"
 
+#include <boost/scope/defer.hpp>
+
 #include "core/base/hash.hpp"
 #include "core/base/timing.hpp"
 
@@ -43,7 +45,7 @@ void Sampling::collect(Lock& lock) {
     PendingSamplePtr pending = std::move(pending_.front().second);
     const bool wanted = sequencer_.sound();
     SamplePtr sample;  // It stays null after a GPU's error, and then ends the series.
-    lock.without([&] {
+    lock.unlocked([&] {
       PendingSamplePtr own = std::move(pending);
       const auto state = own && wanted ? own->poll() : GpuProgress::State::Failed;
       sample = state == GpuProgress::State::Done ? own->finish() : nullptr;
@@ -92,30 +94,32 @@ void Sampling::await(Id series) {
 void Sampling::request(CallPtr call, Sample sample) {
   Monitor& monitor = sequencer_.monitor();
   monitor.run([&](Lock& lock) {
-    const CallId id = sequencer_.post(lock, std::move(call), std::nullopt);
-    sequencer_.admit(lock, id, kForever);
-    const Moment moment = sample.mark.moment = {id.number};
+    const std::optional<CallId> id = sequencer_.post(lock, std::move(call), std::nullopt);
+    if (!id) {
+      return;
+    }
+    sequencer_.hold(lock, *id, Hold::UntilAgreed);
+    std::optional<ReportPtr>& answer = awaited_[id->number];
+    const boost::scope::defer_guard forget([&] { awaited_.erase(id->number); });
+    sample.mark.moment = {id->number};
     {
-      const Sequencer::Turn turn(sequencer_, id);
+      const Sequencer::Turn turn(sequencer_, *id);
       monitor.node().submitSample(*sequencer_.lane(), kRequests,
                                   std::make_shared<const Sample>(std::move(sample)),
                                   monotonicNow());
     }
-    std::optional<ReportPtr> answer;
-    sequencer_.await(lock, id, kForever, false, [&] {
-      if (!answer && sequencer_.lane() != nullptr) {
-        answer = sequencer_.lane()->replicas().takeAnswer(moment);
-      }
-      return answer || !sequencer_.sound();
-    });
-    sequencer_.finish(id);
-    if (!answer) {
-      sequencer_.raiseIfOver(lock);
-    } else if (*answer) {
-      monitor.dispatch();
-      monitor.raise(lock, *answer);
-    }
+    sequencer_.await(lock, *id, kForever, false, [&] { return answer || !sequencer_.sound(); });
+    answer ? sequencer_.raise(lock, *answer) : sequencer_.raiseIfOver(lock);
   });
+}
+
+void Sampling::handle(const Event& event) {
+  if (event.type == Event::Type::Compared) {
+    sequencer_.finish(event.call);
+    if (awaited_.contains(event.call.number)) {
+      awaited_[event.call.number] = event.report;
+    }
+  }
 }
 
 void Sampling::beforeLeaving(Lock& lock, bool inError) {
@@ -127,7 +131,7 @@ void Sampling::beforeLeaving(Lock& lock, bool inError) {
   }
   if (!collecting_ && !pending_.empty()) {
     std::optional unused(std::exchange(pending_, {}));
-    lock.without([&] { unused.reset(); });
+    lock.unlocked([&] { unused.reset(); });
   }
 }
 

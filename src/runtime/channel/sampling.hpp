@@ -49,6 +49,8 @@ class Sampling {
 
   // For the channel, which holds the lock.
 
+  void handle(const Event& event);
+
   /// Gives the other ranks a moment to compare and to ask about this one's last samples.
   void beforeLeaving(Lock& lock, bool inError);
 
@@ -59,6 +61,7 @@ class Sampling {
   Sequencer& sequencer_;
   std::deque<std::pair<Id, PendingSamplePtr>> pending_;
   std::map<std::uint64_t, std::uint64_t> models_;
+  std::map<Seq, std::optional<ReportPtr>> awaited_;  ///< The answers to requests.
   std::atomic<bool> anyPending_ = false;
   bool collecting_ = false;
 };

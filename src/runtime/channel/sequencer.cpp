@@ -8,18 +8,22 @@ std::exception_ptr Sequencer::destroyedError() {
   return std::make_exception_ptr(std::runtime_error("checked_nccl: this group has been destroyed"));
 }
 
-void Sequencer::raiseIfOver(Lock& lock) {
-  if (failure_) {
-    monitor_.raise(lock, failure_);
+void Sequencer::raise(Lock& lock, const ReportPtr& report) {
+  if (enforcer_ != nullptr && report) {
+    enforcer_->raise(lock, report);
   }
-  if (lane_ == nullptr) {
+}
+
+void Sequencer::raiseIfOver(Lock& lock) {
+  raise(lock, failure_);
+  if (enforcer_ != nullptr && lane_ == nullptr) {
     std::rethrow_exception(destroyedError());
   }
 }
 
 void Sequencer::raiseIfClosing(Lock& lock) {
   raiseIfOver(lock);
-  if (lane_->closing()) {
+  if (enforcer_ != nullptr && lane_->closing()) {
     std::rethrow_exception(destroyedError());
   }
 }
@@ -27,16 +31,18 @@ void Sequencer::raiseIfClosing(Lock& lock) {
 void Sequencer::raiseAfterLaunch(Lock& lock, const std::exception_ptr& error, bool inDoubt) {
   monitor_.dispatch();
   if (failure_ && (error || inDoubt)) {
-    monitor_.raise(lock, failure_);
+    raise(lock, failure_);
   }
   if (error) {
     std::rethrow_exception(error);
   }
 }
 
-[[gnu::hot]] CallId Sequencer::post(Lock& lock, const StepCall& call, std::optional<Time> timeout) {
+[[gnu::hot]] std::optional<CallId> Sequencer::post(Lock& lock, const StepCall& call,
+                                                   std::optional<Time> timeout) {
   if (!sound() || lane_->closing()) [[unlikely]] {
     raiseIfClosing(lock);
+    return std::nullopt;
   }
   const CallId id = lane_->nextId(*call);
   monitor_.noteCall(id, *call);
@@ -48,7 +54,9 @@ void Sequencer::raiseAfterLaunch(Lock& lock, const std::exception_ptr& error, bo
   if (id.transfer) [[unlikely]] {
     return id;
   }
-  order_.add(id.number);
+  if (enforcer_ != nullptr) {
+    order_.add(id.number);
+  }
   const bool predicted = lane_->collectives().at(id.number).predicted;
   if (predicted) {
     order_.notePredicted(id.number);
@@ -66,30 +74,59 @@ void Sequencer::raiseAfterLaunch(Lock& lock, const std::exception_ptr& error, bo
   }
 }
 
-[[gnu::hot]] void Sequencer::gate(Lock& lock, const CallId& id, Time patience) {
+[[gnu::hot]] void Sequencer::gate(Lock& lock, const CallId& id, Hold hold) {
   if (!sound() || !order_.isTrusted(id.number)) {
-    gate_.pass(lock, id, patience);
+    gate_.pass(lock, id, hold);
   }
   launchReady(lock);
 }
 
-void Sequencer::admit(Lock& lock, const CallId& id, Time patience) {
+[[gnu::hot]] bool Sequencer::holdOrDefer(Lock& lock, const CallId& id, bool blocking) {
+  if (enforcer_ == nullptr || id.transfer) {
+    return enforcer_ == nullptr;
+  }
+  // A caller that is about to wait gains nothing at a gate. And its signal handlers would run
+  // between the gate and that wait, before the result is there.
+  if (policy_.launch != LaunchPolicy::Defer && !(policy_.predicts() && blocking)) {
+    gate(lock, id, usualHold());
+  } else {
+    if (blocking && !order_.isTrusted(id.number)) {
+      spin(lock, id);
+    }
+    launchReady(lock);
+  }
+  return sound() && order_.isNext(id.number) && order_.isAllowed(id.number);
+}
+
+void Sequencer::hold(Lock& lock, const CallId& id, Hold hold) {
+  if (enforcer_ == nullptr) {
+    return;
+  }
   if (!id.transfer) {
-    gate(lock, id, patience);
+    gate(lock, id, hold);
     if (!order_.isNext(id.number)) {
       await(lock, id, kForever, false, [&] { return !sound() || order_.isNext(id.number); });
     }
   } else {
     // It waits for the other end's monitor, never for its program. If that end is made by then, the
     // two are compared before this launch, and else before that one.
-    if (patience != Time{} && !reportDue_) {
-      await(lock, id, std::min(patience, kGatePatience), false,
+    if (hold != Hold::ForBoard && !reportDue_) {
+      await(lock, id, kGatePatience, false,
             [&] { return !sound() || lane_->mailbox().mayLaunch(id.number); });
     }
     await(lock, id, kForever, false,
           [&] { return !sound() || !(reportDue_ || lane_->mailbox().isStopped(id.number)); });
   }
   raiseIfOver(lock);
+}
+
+std::exception_ptr Sequencer::waitInBackend(Lock& lock, const CallId& id, bool bounded,
+                                            FunctionRef<void()> work) {
+  OwnStatus& own = monitor_.node().own();
+  const std::uint64_t wait = own.beginWait(threadId(), id, bounded, monotonicNow());
+  std::exception_ptr error = lock.without(work);
+  own.endWait(wait);
+  return error;
 }
 
 void Sequencer::poll(Lock& lock, bool listen) {
@@ -117,7 +154,7 @@ void Sequencer::spin(Lock& lock, const CallId& id) {
   // The peer, or the monitor that brings its vote, may need this very core.
   for (const Time end = open() ? monotonicNow() + patience : Time{};
        open() && monotonicNow() < end;) {
-    lock.without([] { yieldCore(); });
+    lock.unlocked([] { yieldCore(); });
     poll(lock, false);
   }
 }
@@ -125,8 +162,8 @@ void Sequencer::spin(Lock& lock, const CallId& id) {
 bool Sequencer::await(Lock& lock, const CallId& id, Time limit, bool interruptible,
                       FunctionRef<bool()> done) {
   constexpr Time kInterruptCheck = std::chrono::milliseconds(125);
-  if (done()) {
-    return true;
+  if (const bool over = done(); over || enforcer_ == nullptr) {
+    return over;
   }
   OwnStatus& own = monitor_.node().own();
   const Time start = monotonicNow();

@@ -2,12 +2,13 @@
 
 #include "runtime/channel/gate.hpp"
 #include "runtime/channel/launch_order.hpp"
+#include "runtime/enforce/enforcer.hpp"
 #include "runtime/monitor/monitor.hpp"
 
 namespace checked_nccl {
 
-/// Takes a lane's calls from the program's threads, and blocks each thread until its call may go
-/// on. CPU and GPU calls both pass through it. All its methods need the job's lock.
+/// Takes a lane's calls from the program's threads. Each call is posted, held, launched and
+/// tracked. With no `Enforcer`, nothing here waits or throws. Its methods need the job's lock.
 class Sequencer {
  public:
   /// The right to launch. Its end wakes the threads that wait for theirs, and has the deferred
@@ -15,7 +16,9 @@ class Sequencer {
   class Turn {
    public:
     Turn(Sequencer& sequencer, const CallId& id) : sequencer_(sequencer) {
-      sequencer.order().beginLaunch(id);
+      if (sequencer.enforcer() != nullptr) {
+        sequencer.order().beginLaunch(id);
+      }
     }
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
@@ -28,10 +31,17 @@ class Sequencer {
   using Launch = std::function<void(Lock&, const CallId&)>;
 
   /// `launch` starts a deferred call. Work on other threads keeps `owner` alive.
-  Sequencer(Monitor& monitor, LaneListener& owner, Lane& lane, Launch launch)
-      : monitor_(monitor), owner_(owner), lane_(&lane), launch_(std::move(launch)) {}
+  Sequencer(Monitor& monitor, Enforcer* enforcer, LaneListener& owner, Lane& lane, Launch launch)
+      : monitor_(monitor),
+        enforcer_(enforcer),
+        policy_(lane.spec().policy),
+        owner_(owner),
+        lane_(&lane),
+        launch_(std::move(launch)) {}
 
   Monitor& monitor() { return monitor_; }
+  Enforcer* enforcer() const { return enforcer_; }
+  const LanePolicy& policy() const { return policy_; }
   LaunchOrder& order() { return order_; }
   std::shared_ptr<LaneListener> keepAlive() { return owner_.shared_from_this(); }
 
@@ -45,15 +55,33 @@ class Sequencer {
   void noteFailure(const ReportPtr& report) { failure_ = report; }
   void noteClosed() { lane_ = nullptr; }
 
-  /// Numbers a call and votes on it.
-  CallId post(Lock& lock, const StepCall& call, std::optional<Time> timeout);
+  /// Takes the lock, and runs `steps`, which are to run `launch` for the program. If they return
+  /// without, as for a call that is not followed, this runs it.
+  template <typename Launcher, typename Steps>
+  void around(const Launcher& launch, const Steps& steps) {
+    bool launched = false;
+    if (enforcer_ != nullptr || !monitor_.inherited()) [[likely]] {
+      monitor_.run([&](Lock& lock) { steps(lock, [&] { return launched = true, launch(); }); });
+    }
+    if (!launched) [[unlikely]] {
+      launch();
+    }
+  }
 
-  /// Returns once a collective is agreed or predicted, or after `patience` if no vote is known to
-  /// differ. Throws if the lane fails.
-  void gate(Lock& lock, const CallId& id, Time patience);
+  /// Numbers a call and votes on it. Nothing for a call that is not followed, as the lane is over.
+  std::optional<CallId> post(Lock& lock, const StepCall& call, std::optional<Time> timeout);
 
+  Hold usualHold() const {
+    return policy_.launch == LaunchPolicy::Watch ? Hold::ForBoard : Hold::Briefly;
+  }
   /// For a call that its own thread launches: the gate, and then the wait for a collective's turn.
-  void admit(Lock& lock, const CallId& id, Time patience);
+  void hold(Lock& lock, const CallId& id, Hold hold);
+  /// For a call that can be deferred. Returns whether its own thread is to launch it now.
+  bool holdOrDefer(Lock& lock, const CallId& id, bool blocking);
+
+  /// Runs `work` without the lock, and lets the peers see that as a wait for `id`.
+  [[nodiscard]] std::exception_ptr waitInBackend(Lock& lock, const CallId& id, bool bounded,
+                                                 FunctionRef<void()> work);
 
   /// Takes in votes and launches what is ready. With `listen`, asks to be woken for more votes.
   void poll(Lock& lock, bool listen);
@@ -87,6 +115,7 @@ class Sequencer {
   }
   void runOnWorker(Task kind, std::function<void(Lock&)> work);
 
+  void raise(Lock& lock, const ReportPtr& report);
   /// Throws if the lane has failed or closed.
   void raiseIfOver(Lock& lock);
   void raiseIfClosing(Lock& lock);
@@ -100,9 +129,12 @@ class Sequencer {
  private:
   [[gnu::noinline]] void launchDeferred(Lock& lock);
   [[gnu::noinline]] void scheduleLaunch();
+  void gate(Lock& lock, const CallId& id, Hold hold);
   void endTurn();
 
   Monitor& monitor_;
+  Enforcer* const enforcer_;
+  const LanePolicy policy_;
   LaneListener& owner_;
   Lane* lane_;
   const Launch launch_;

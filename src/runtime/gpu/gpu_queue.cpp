@@ -57,7 +57,7 @@ void GpuQueue::poll(Lock& lock, FunctionRef<bool()> backendBroken, Notify done, 
     }
     return state == GpuProgress::State::Done;
   };
-  lock.without([&] {
+  lock.unlocked([&] {
     allBroken = backendBroken();
     std::erase_if(polled_, [&](const Entry& entry) {
       if (entry.call.transfer && isDone(entry)) {

@@ -30,7 +30,7 @@ class GpuWaits {
     while (!marks_.empty()) {
       const std::shared_ptr<GpuProgress> first = marks_.front().progress;
       auto state = GpuProgress::State::Pending;
-      lock.without([&] { state = first->poll(); });
+      lock.unlocked([&] { state = first->poll(); });
       if (state == GpuProgress::State::Pending) {
         return;
       }

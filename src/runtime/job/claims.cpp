@@ -27,26 +27,8 @@ void claimLate(Job& job, Store& store, const ChannelSpec& spec, const CallPtr& c
       channel->close(std::nullopt);
       throw;
     }
+    channel->close(std::nullopt);
   }
-}
-
-bool callTheRoll(Store& store, Rank self, Rank size, Time patience) {
-  using namespace std::chrono_literals;
-  const std::string verdict = "checked_nccl/roll";
-  std::vector<std::string> names;
-  for (Rank rank = 0; rank < size; ++rank) {
-    names.push_back(cat(verdict, "/", rank));
-  }
-  store.set(cat(verdict, "/", self), "here");
-  for (const Time start = monotonicNow();
-       monotonicNow() < start + patience && !store.tryGet({verdict});) {
-    if (store.tryGet(names)) {
-      return store.claim(verdict, "all") == "all";
-    }
-    interpreter().checkInterrupt();
-    sleepFor(std::clamp<Time>((monotonicNow() - start) / 16, 1ms, 100ms));
-  }
-  return store.claim(verdict, "some") == "all";
 }
 
 Rank firstOnGpu(const Job& job, Store& store, Id group, const GpuClaim& gpu) {

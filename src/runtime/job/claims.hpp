@@ -1,6 +1,6 @@
 #pragma once
 
-// What members claim in the store: a group's name, a GPU each, and whether to check at all.
+// What members claim in the store: a group's name, and a GPU each.
 
 #include "runtime/job/job.hpp"
 
@@ -18,10 +18,6 @@ CallPtr claim(Job& job, Store& store, const CallPtr& creation);
 /// Makes that claim late, for a group whose backend looks in the store only when it is first
 /// used. If it fails, this throws the report that the group's making would have had.
 void claimLate(Job& job, Store& store, const ChannelSpec& spec, const CallPtr& creation);
-
-/// For a group that joins separate programs, some of which may run without the checker. Returns
-/// whether all `size` members answered the call within `patience`. All that do get the same answer.
-bool callTheRoll(Store& store, Rank self, Rank size, Time patience);
 
 /// Returns the rank that was the first to claim this GPU under this number.
 Rank firstOnGpu(const Job& job, Store& store, Id group, const GpuClaim& gpu);

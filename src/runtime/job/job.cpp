@@ -35,6 +35,13 @@ std::vector<std::shared_ptr<Job>> liveJobs() {
 
 }  // namespace
 
+Job::Job(Rank self, Settings settings) : rank_(self), monitor_(self, std::move(settings)) {
+  if (monitor_.settings().policy.enforced()) {
+    const Lock lock(monitor_);
+    monitor_.attach(enforcer_.emplace(monitor_));
+  }
+}
+
 std::shared_ptr<Job> Job::start(Rank self, Settings settings) {
   // In a forked child, the job's threads are missing and its descriptors have been closed.
   const std::shared_ptr<Job> job(new Job(self, std::move(settings)), [](Job* made) {
@@ -50,33 +57,20 @@ std::shared_ptr<Job> Job::start(Rank self, Settings settings) {
 }
 
 void Job::meet(Store& store, const Ranks& members, Time timeout, Carriers carriers,
-               std::optional<Startup> startup) {
+               std::optional<Startup> startup, std::optional<OptOut> optOut) {
   MeetingRequest request = settings().meetingOf(members, rank_, timeout, carriers);
   request.startup = std::move(startup);
+  request.optOut = std::move(optOut);
   if (request.startup) {
     request.startup->keepNotice = [this](const Report& notice) {
       const Lock lock(monitor_);
       monitor_.evidence().saveNotice(notice);
     };
   }
-  if (settings().observes) {
-    request.checkInterrupt = [&store, interrupt = request.checkInterrupt, next = Time{}]() mutable {
-      interrupt();
-      if (monotonicNow() >= next && store.tryGet({kUncheckedKey})) {
-        throw std::runtime_error("a rank cannot load the checker");
-      }
-      next = monotonicNow() >= next ? monotonicNow() + std::chrono::milliseconds(250) : next;
-    };
-  }
-  const Time deadline = monotonicNow() + request.timeout;
   Meeting meeting;
   try {
     meeting = checked_nccl::meet(store, request, &monitor_.network());
   } catch (const StartupFailure& failure) {
-    if (settings().observes && monotonicNow() >= deadline) {  // That is no fault of the job's yet.
-      throw std::runtime_error(cat(failure.what(), " within ", seconds(request.timeout),
-                                   " with the checker. CHECKED_NCCL_STALL_S sets that time."));
-    }
     raiseStartupFailure(settings(), failure);
   }
   const Lock lock(monitor_);
@@ -88,18 +82,20 @@ void Job::meet(Store& store, const Ranks& members, Time timeout, Carriers carrie
   timesOpened_.clear();
 }
 
-bool Job::predicts(const ChannelSpec& spec) {
-  if (settings().observes) {  // Its votes travel in batches too.
-    return true;
-  }
-  if (settings().launch) {
-    return settings().launch == LaunchPolicy::Predict && !spec.device.empty();
-  }
-  // On one host the gate is cheap, and lets every rank raise at the faulty call.
+LanePolicy Job::policyOf(const ChannelSpec& spec) {
+  LanePolicy policy = settings().policy;
   const Network& network = monitor_.network();
-  return spec.device == "cuda" && std::ranges::any_of(spec.members, [&](Rank member) {
-           return network.hostOf(member) != network.hostOf(rank_);
-         });
+  const auto elsewhere = [&](Rank member) {
+    return network.hostOf(member) != network.hostOf(rank_);
+  };
+  // On one host the gate is cheap, and lets every rank raise at the faulty call.
+  if (!settings().launchIsSet && spec.device == "cuda" &&
+      std::ranges::any_of(spec.members, elsewhere)) {
+    policy.launch = LaunchPolicy::Predict;
+  } else if (policy.predicts() && spec.device.empty()) {
+    policy.launch = LaunchPolicy::Defer;
+  }
+  return policy;
 }
 
 std::shared_ptr<Channel> Job::open(const ChannelSpec& spec) {
@@ -114,11 +110,10 @@ std::shared_ptr<Channel> Job::open(const ChannelSpec& spec) {
     Lane& lane = monitor_.node().open(
         {hashOf(group, spec.device), group, shownName(spec), spec.members,
          std::min(spec.timeout, settings().longestTimeout), spec.checkCreation ? spec.name : "",
-         spec.device, settings().longestTimeout, predicts(spec),
-         settings().launch == LaunchPolicy::Watch, monitor_.evidence().began(),
-         settings().observes},
+         spec.device, settings().longestTimeout, policyOf(spec), monitor_.evidence().began()},
         monotonicNow());
-    auto channel = std::make_shared<Channel>(shared_from_this(), monitor_, lane, spec.timeout);
+    auto channel = std::make_shared<Channel>(shared_from_this(), monitor_,
+                                             enforcer_ ? &*enforcer_ : nullptr, lane, spec.timeout);
     monitor_.add(lane, channel);
     return channel;
   });
@@ -160,7 +155,7 @@ bool Job::exit(const std::optional<Raised>& raised) {
   });
   bool unseen = false;
   for (const std::shared_ptr<Channel>& channel : channels) {
-    unseen = channel->close(raised).unseen || unseen;
+    unseen = channel->close(raised).unseen != nullptr || unseen;
   }
   return unseen;
 }

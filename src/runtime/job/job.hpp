@@ -6,9 +6,6 @@
 
 namespace checked_nccl {
 
-/// Under `observe`, a rank that cannot load the checker sets this in the group's store.
-inline constexpr const char* kUncheckedKey = "checked_nccl/unchecked";
-
 struct ChannelSpec {
   std::string name;  ///< torch's name for the group.
   std::string description;
@@ -30,13 +27,13 @@ class Job final : public std::enable_shared_from_this<Job> {
   /// Lets the peers know that the program has raised, while its other threads keep it alive.
   static void announceAll(const Raised& raised);
 
-  /// Under `observe`: a part of the checker has failed, so every job of this process goes on
-  /// unchecked.
+  /// A part of the checker has failed, and with it every job of this process.
   static void giveUpAll(const std::string& why);
 
-  Job(Rank self, Settings settings) : rank_(self), monitor_(self, std::move(settings)) {}
+  Job(Rank self, Settings settings);
 
   const Settings& settings() const { return monitor_.settings(); }
+  bool hasEnforcer() const { return enforcer_.has_value(); }
   Rank rank() const { return rank_; }
   bool inherited() const { return monitor_.inherited(); }
   bool over() {
@@ -45,7 +42,7 @@ class Job final : public std::enable_shared_from_this<Job> {
 
   /// Learns how to reach `members`, who must all do the same. `startup` is for a whole job.
   void meet(Store& store, const Ranks& members, Time timeout, Carriers carriers = {},
-            std::optional<Startup> startup = {});
+            std::optional<Startup> startup = {}, std::optional<OptOut> optOut = {});
 
   /// The same on every rank, and new each time that the ranks meet.
   std::uint64_t meetingId() {
@@ -77,9 +74,10 @@ class Job final : public std::enable_shared_from_this<Job> {
   void dropModel(const std::string& name);
 
  private:
-  bool predicts(const ChannelSpec& spec);
+  LanePolicy policyOf(const ChannelSpec& spec);
 
   const Rank rank_;
+  std::optional<Enforcer> enforcer_;  ///< Before the monitor, whose thread must stop first.
   Monitor monitor_;
   // Guarded by the monitor's lock.
   Meeting meeting_;

@@ -1,6 +1,7 @@
 #include "runtime/job/startup.hpp"
 
 #include "os/output.hpp"
+#include "runtime/enforce/enforcer.hpp"
 #include "runtime/monitor/reporter.hpp"
 #include "runtime/process/interpreter.hpp"
 #include "transport/link/host.hpp"
@@ -12,7 +13,7 @@ void raiseStartupFailure(const Settings& settings, const StartupFailure& failure
   Reporter reporter(settings.reportDir);
   reporter.save(report);
   reporter.await();
-  std::rethrow_exception(interpreter().error(report));
+  std::rethrow_exception(Enforcer::errorOf(report));
 }
 
 void awaitStore(const Settings& settings, const Process& self, const std::string& address,

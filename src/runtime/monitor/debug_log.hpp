@@ -36,9 +36,10 @@ inline std::string logText(const Message& message) {
 }
 
 inline std::string logText(const Event& event) {
-  constexpr std::array kNames = {"matched ",         "progress in ",     "values cleared for ",
-                                 "ended ",           "failed ",          "received the report ",
-                                 "made the report ", "heard of a stall", "asked to connect "};
+  constexpr std::array kNames = {
+      "matched ",         "progress in ",     "values cleared for ",  "compared ",
+      "ended ",           "failed ",          "received the report ", "made the report ",
+      "heard of a stall", "asked to connect "};
   static_assert(kNames.size() == static_cast<std::size_t>(Event::Type::Connect) + 1);
   const bool ofLane = event.type >= Event::Type::LaneFailed ||
                       (event.type == Event::Type::Progress && !event.call.transfer);

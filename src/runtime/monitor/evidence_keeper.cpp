@@ -22,7 +22,7 @@ Stack whereTheProgramIs() {
 void EvidenceKeeper::begin(std::uint64_t job, bool tidies, Time now) {
   job_ = job;
   began_ = now;
-  if (settings_.observes) {
+  if (!settings_.policy.enforced()) {
     graces_.emplace_back(SIGABRT);
   }
   if (settings_.reportDir.empty()) {
@@ -51,7 +51,7 @@ TraceHeader EvidenceKeeper::header(const char* reason) {
                    .now = status->now,
                    .sinceEpoch = sinceEpoch(),
                    .began = began_,
-                   .observed = settings_.observes,
+                   .observed = !settings_.policy.enforced(),
                    .suppressed = settings_.suppressed()};
   for (const std::span<const Wait> waits : {std::span(status->waits), status->oldestLaunch()}) {
     for (const Wait& wait : waits) {

@@ -4,7 +4,6 @@
 
 #include "core/base/timing.hpp"
 #include "os/fork_guard.hpp"
-#include "os/signals.hpp"
 #include "transport/link/host.hpp"
 
 namespace checked_nccl {
@@ -37,6 +36,14 @@ namespace checked_nccl {
   }
 }
 
+void Lock::unlocked(FunctionRef<void()> work) {
+  if (const std::exception_ptr error = without(work)) {
+    std::string why;
+    std::ignore = without([&] { why = firstLineOf(error); });
+    monitor_.failInternally(why);
+  }
+}
+
 void Lock::wait(std::condition_variable& changed, Time limit) {
   monitor_.dispatch();
   monitor_.mutex().wait(changed, limit);
@@ -45,17 +52,17 @@ void Lock::wait(std::condition_variable& changed, Time limit) {
 Monitor::Monitor(Rank self, Settings settings)
     : settings_(std::move(settings)),
       generation_(forkGeneration()),
-      node_(*this, self, {settings_.sites, settings_.stall, settings_.replicas}),
+      node_(*this, self, settings_.stall),
       network_(self, hostIdentity(networkIdentity(), settings_.hostLabel), kTick, handlers()) {}
 
 [[gnu::hot]] bool Monitor::inherited() const { return generation_ != forkGeneration(); }
 
 Network::Handlers Monitor::handlers() {
   const auto message = [this](Rank from, const Message& content) {
-    if (std::holds_alternative<Farewell>(content)) {
-      termination::hold();
-    }
     onMonitor([&](Time now) {
+      if (enforcer_ != nullptr && std::holds_alternative<Farewell>(content)) {
+        enforcer_->notePeerLeft();
+      }
       log("got ", content, " from rank ", from);
       node_.receive(from, content, now);
     });
@@ -64,8 +71,10 @@ Network::Handlers Monitor::handlers() {
     onMonitor([&](Time now) { node_.attachBoard(lane, std::move(memory), bytes, now); });
   };
   const auto gone = [this](Rank rank, bool hostLost) {
-    termination::hold();
     onMonitor([&](Time now) {
+      if (enforcer_ != nullptr) {
+        enforcer_->notePeerLeft();
+      }
       log("rank ", rank, hostLost ? " is unreachable" : " has ended");
       node_.peerGone(rank, {now, nullptr, hostLost});
     });
@@ -87,12 +96,11 @@ void Monitor::onMonitor(FunctionRef<void(Time)> step) {
   thisThread().isMonitor = true;
   runInBackground([&](Lock&) {
     step(monotonicNow());
-    desk_.serve(evidence_.job(), settings_.observes);
+    desk_.serve(evidence_.job(), !settings_.policy.enforced());
   });
 }
 
-template <typename Step>
-void Monitor::attempt(const Step& step) {
+void Monitor::attempt(FunctionRef<void()> step) {
   try {
     step();
   } catch (const std::exception& error) {
@@ -128,11 +136,10 @@ void Monitor::tick(Time now) {
   for (const auto& entry : listeners_) {
     attempt([&] { entry.second->tick(now); });
   }
-  if (!aborts_.empty() && now >= node_.abortBarrier().heldUntil() && !aborts_.dumps().pending()) {
-    log("aborting the failed backends");
-    aborts_.start({});
+  dispatch();
+  if (enforcer_ != nullptr) {
+    enforcer_->tick(now);
   }
-  exit_.tick(now, aborts_.dumps().pending() || !network_.flushed());
 }
 
 void Monitor::handleEvents(const LaneListener* active) {
@@ -147,7 +154,8 @@ void Monitor::handleEvents(const LaneListener* active) {
     if (event.type == Event::Type::Reported || event.type == Event::Type::Authored) {
       anyReport = true;
       reporter_.save(event.report);
-      if (event.type == Event::Type::Authored && (event.report->urgent || settings_.observes)) {
+      if (event.type == Event::Type::Authored &&
+          (event.report->urgent || !settings_.policy.enforced())) {
         reporter_.print(event.report);
       }
     } else if (event.type == Event::Type::Stalled) {
@@ -186,7 +194,7 @@ ReportPtr Monitor::publish(Finding finding) {
   if (finding.warning && settings_.suppressions && settings_.suppressions->drops(finding)) {
     return nullptr;
   }
-  if (settings_.observes) {
+  if (!settings_.policy.enforced()) {
     describeAsObserved(finding);
   }
   locate(finding);
@@ -195,8 +203,9 @@ ReportPtr Monitor::publish(Finding finding) {
 
 void Monitor::complete(Status& status) {
   status.now = monotonicNow();
-  status.holdsAborts = node_.abortBarrier().holdsAborts();
-  status.stuckBehind = aborts_.cause();
+  if (enforcer_ != nullptr) {
+    enforcer_->describe(status);
+  }
   status.busy = status.busy || futures_.anyElsewhere();
   for (const auto& [id, listener] : listeners_) {
     listener->describe(status);
@@ -216,26 +225,6 @@ void Monitor::complete(Status& status) {
 
 Time Monitor::drainDeadline(Time now) {
   return *(drainDeadline_ = drainDeadline_.value_or(now + kDrainLimit));
-}
-
-void Monitor::deliver(Lock& lock, const ReportPtr& report) {
-  node_.own().noteDelivered(report);
-  for (const auto& entry : listeners_) {
-    attempt([&] { entry.second->beforeDelivery(report); });
-  }
-  reporter_.markDelivered(report, node_.own().activity());
-  lock.without([&] { reporter_.await(); });
-}
-
-void Monitor::raise(Lock& lock, const ReportPtr& report) {
-  deliver(lock, report);
-  auto dumps = aborts_.takeDumpsLackingStacks();
-  lock.without([&] {
-    for (const AbortQueue::Dump& dump : std::exchange(dumps, {})) {
-      dump(true);
-    }
-  });
-  std::rethrow_exception(interpreter().error(report));
 }
 
 void Monitor::noteMeeting(std::uint64_t id) {
@@ -260,34 +249,29 @@ void Monitor::add(Lane& lane, std::shared_ptr<LaneListener> listener) {
 void Monitor::remove(Lock& lock, Id lane) {
   log("closed lane ", std::hex, lane);
   listeners_.erase(lane);
-  auto unraised = aborts_.takeDumpsLackingStacks();
-  lock.without([&] {
-    aborts_.dumps().await();
-    unraised.clear();
-  });
   if (listeners_.empty() && !std::exchange(over_, true)) {
     node_.peers().sayFarewell(node_.own().farewell());
     for (const Time end = monotonicNow() + kFarewellLimit;
-         !(network_.flushed() && aborts_.empty()) && monotonicNow() < end;) {
-      lock.without([] { sleepFor(std::chrono::milliseconds(1)); });
+         (!network_.flushed() || (enforcer_ != nullptr && enforcer_->hasAborts())) &&
+         monotonicNow() < end;) {
+      lock.unlocked([] { sleepFor(std::chrono::milliseconds(1)); });
     }
-    aborts_.start(node_.abortBarrier().heldUntil() - monotonicNow());
     evidence_.noteEnd();
     // Calls count alike on most ranks, but a warning only on the one that would have printed it.
     if (const std::vector<Suppressed> counts = settings_.suppressed();
         std::ranges::any_of(counts, [&](auto& own) { return own.ofWarnings || rank() == 0; })) {
       reporter_.print(cat("checked_nccl: rank ", rank(), " suppressed ", describe(counts)));
     }
-    lock.without([&] { network_.stop(); });
+    lock.unlocked([&] { network_.stop(); });
     desk_.close();
     threads_.reset();
   }
-  lock.without([&] { reporter_.await(); });
+  lock.unlocked([&] { reporter_.await(); });
   if (over_) {
-    exit_.explainTermination();
-    lock.without([&] { reporter_.await(); });
+    if (enforcer_ != nullptr) {
+      enforcer_->end(lock);
+    }
     evidence_.letSignalsPass();
-    termination::release();
   }
 }
 

@@ -1,14 +1,13 @@
 #pragma once
 
 #include "os/mutex.hpp"
-#include "runtime/monitor/abort_queue.hpp"
 #include "runtime/monitor/debug_log.hpp"
 #include "runtime/monitor/evidence_keeper.hpp"
-#include "runtime/monitor/process_exit.hpp"
 #include "runtime/monitor/status_desk.hpp"
 #include "runtime/monitor/thread_sampler.hpp"
 #include "runtime/process/open_futures.hpp"
 #include "runtime/process/settings.hpp"
+#include "runtime/process/strand.hpp"
 
 namespace checked_nccl {
 
@@ -27,7 +26,9 @@ class Lock {
   ~Lock();
 
   /// Runs `work` without the lock, and returns what it threw.
-  std::exception_ptr without(FunctionRef<void()> work);
+  [[nodiscard]] std::exception_ptr without(FunctionRef<void()> work);
+  /// The same for work of the checker's own, where an exception is an internal error.
+  void unlocked(FunctionRef<void()> work);
   void wait(std::condition_variable& changed, Time limit);
 
  private:
@@ -49,12 +50,20 @@ class LaneListener : public std::enable_shared_from_this<LaneListener> {
 
   /// Whether the address lies in the future of one of the lane's open calls.
   virtual bool hasFutureAt(std::uintptr_t address) const = 0;
+};
 
-  /// The program is about to be given this report.
-  virtual void beforeDelivery(const ReportPtr& report) = 0;
+/// The job's `Enforcer`, as the monitor sees it.
+class JobListener {
+ public:
+  virtual ~JobListener() = default;
 
-  /// A call of another lane, the GPU's launch number `launch`, has failed with `report`.
-  virtual void failLaunchesFrom(std::uint64_t launch, const ReportPtr& report) = 0;
+  virtual void raise(Lock& lock, const ReportPtr& report) = 0;
+  virtual void notePeerLeft() = 0;
+  virtual void tick(Time now) = 0;
+  virtual void describe(Status& status) = 0;
+  /// Whether it needs more from the peers, so that a rank which leaves should stay a moment.
+  virtual bool hasAborts() const = 0;
+  virtual void end(Lock& lock) = 0;
 };
 
 /// Runs a job's node in a real process: it has the lock that guards the node, and the network whose
@@ -77,7 +86,7 @@ class Monitor final : private Environment {
   bool inherited() const;
 
   /// Runs `work` under the lock, for the program. A broken invariant is raised as a report, or else
-  /// under `observe` gives an empty result.
+  /// gives an empty result.
   template <typename Work>
   auto run(const Work& work) {
     Lock lock(*this);
@@ -85,8 +94,8 @@ class Monitor final : private Environment {
       return work(lock);
     } catch (const BrokenInvariant& error) {
       const ReportPtr report = failInternally(error.what());
-      if (!settings_.observes) {
-        raise(lock, report);
+      if (enforcer_ != nullptr) {
+        enforcer_->raise(lock, report);
       }
       return decltype(work(lock))();
     }
@@ -103,11 +112,10 @@ class Monitor final : private Environment {
   }
   Reporter& reporter() { return reporter_; }
   EvidenceKeeper& evidence() { return evidence_; }
-  AbortQueue& aborts() { return aborts_; }
-  ProcessExit& processExit() { return exit_; }
   const std::map<Id, std::shared_ptr<LaneListener>>& listeners() const { return listeners_; }
   bool over() const { return over_; }
 
+  void attach(JobListener& enforcer) { enforcer_ = &enforcer; }
   void add(Lane& lane, std::shared_ptr<LaneListener> listener);
 
   /// After the last lane, this says farewell and ends the job.
@@ -125,10 +133,9 @@ class Monitor final : private Environment {
   /// One deadline for all the lanes that one error closes.
   Time drainDeadline(Time now);
 
-  /// Notes that the program gets this report, and waits until its files are written.
-  void deliver(Lock& lock, const ReportPtr& report);
-  [[noreturn]] void raise(Lock& lock, const ReportPtr& report);
   ReportPtr failInternally(const std::string& what);
+  /// Runs a step of the checker's own, where an exception is an internal error.
+  void attempt(FunctionRef<void()> step);
 
   /// The job is named after its first meeting.
   void noteMeeting(std::uint64_t id);
@@ -167,8 +174,6 @@ class Monitor final : private Environment {
 
   Network::Handlers handlers();
   void onMonitor(FunctionRef<void(Time)> step);
-  template <typename Step>
-  void attempt(const Step& step);
   void handleEvents(const LaneListener* active);
   void tick(Time now);
 
@@ -182,8 +187,7 @@ class Monitor final : private Environment {
   Reporter reporter_{settings_.reportDir};
   ThreadSampler sampler_;
   OpenFutures futures_;
-  AbortQueue aborts_;
-  ProcessExit exit_{node_, reporter_};
+  JobListener* enforcer_ = nullptr;
   EvidenceKeeper evidence_{settings_, node_, reporter_};
   StatusDesk desk_{node_, network_};
   std::optional<Time> drainDeadline_;

@@ -40,26 +40,14 @@ class Reporter {
   /// The ids of the saved reports, oldest first.
   const std::vector<std::uint64_t>& saved() const { return saved_; }
 
-  /// The program has been given this report as an exception, at this `OwnStatus::activity`.
-  void markDelivered(const ReportPtr& report, std::uint64_t activity) {
-    record(report).deliveredAt = std::min(deliveredAt(report), activity);
-  }
-  bool delivered(const ReportPtr& report) { return report && deliveredAt(report) != kNever; }
-
-  /// When that first happened. Until it has, this is later than any activity.
-  std::uint64_t deliveredAt(const ReportPtr& report) { return record(report).deliveredAt; }
-
   /// Whether some text is not out yet, and is still worth waiting for.
   bool pending() const { return files_.pending() || lines_.pending() || listeners_.pending(); }
   void await() const;
 
  private:
-  static constexpr std::uint64_t kNever = UINT64_MAX;
-
   struct Record {
     ReportPtr report;
     bool printed = false;
-    std::uint64_t deliveredAt = kNever;
   };
 
   Record& record(const ReportPtr& report);

@@ -172,13 +172,20 @@ std::optional<ValueChecks> parseValueChecks(const std::string& text) {
 namespace {
 
 void read(Reader& reader, Settings& settings) {
-  settings.enabled = settings.observes ? true : reader.boolean("CHECKED_NCCL", ", or observe");
+  LanePolicy& policy = settings.policy;
+  settings.enabled = !policy.enforced() ? true : reader.boolean("CHECKED_NCCL", ", or observe");
   settings.reportDir = reader.text("CHECKED_NCCL_REPORT_DIR");
-  settings.sites =
-      reader.choice<SitePolicy>("CHECKED_NCCL_CALLSITES", kSeverityNames).value_or(settings.sites);
-  settings.replicas = reader.choice<ReplicaPolicy>("CHECKED_NCCL_REPLICAS", kSeverityNames)
-                          .value_or(settings.replicas);
-  settings.launch = reader.choice<LaunchPolicy>("CHECKED_NCCL_LAUNCH", kLaunchNames);
+  policy.sites =
+      reader.choice<SitePolicy>("CHECKED_NCCL_CALLSITES", kSeverityNames).value_or(policy.sites);
+  policy.replicas = reader.choice<ReplicaPolicy>("CHECKED_NCCL_REPLICAS", kSeverityNames)
+                        .value_or(policy.replicas);
+  const auto launch = reader.choice<LaunchPolicy>("CHECKED_NCCL_LAUNCH", kLaunchNames);
+  settings.launchIsSet = launch || !policy.enforced();
+  if (policy.enforced()) {
+    policy.launch = launch.value_or(policy.launch);
+  } else {
+    policy.replicas = std::min(policy.replicas, ReplicaPolicy::Warn);
+  }
   settings.stall = reader.duration("CHECKED_NCCL_STALL_S", settings.stall, false);
   settings.exitAfter = reader.duration("CHECKED_NCCL_EXIT_S", settings.exitAfter, true);
   settings.hostLabel = lowered(reader.text("CHECKED_NCCL_HOST_ID"));
@@ -186,6 +193,7 @@ void read(Reader& reader, Settings& settings) {
   settings.traceAtExit = reader.boolean("CHECKED_NCCL_TRACE").value_or(false);
   settings.debug = reader.boolean("CHECKED_NCCL_DEBUG").value_or(false);
   settings.values = reader.valueChecks("CHECKED_NCCL_VALUES", "CHECKED_NCCL_VALUES_EVERY");
+  policy.values = settings.values.any();
   settings.suppressionsFile = reader.text("CHECKED_NCCL_SUPPRESSIONS");
   settings.warnings = reader.misspelt();
   if (settings.traceAtExit && settings.reportDir.empty()) {
@@ -196,31 +204,21 @@ void read(Reader& reader, Settings& settings) {
                          reader.text("NCCL_SOCKET_FAMILY")};
 }
 
-/// Takes back the settings that would hold a call back, or raise.
-void restrictToObserving(Settings& settings) {
-  settings.launch.reset();
-  settings.replicas = std::min(settings.replicas, ReplicaPolicy::Warn);
-  if (settings.values.any()) {
-    settings.warnings.emplace_back(
-        "under CHECKED_NCCL=observe, values are checked only in blocking collectives on the CPU.");
-  }
-}
-
 }  // namespace
 
 Settings Settings::parse(const std::map<std::string, std::string>& environment) {
   Reader reader(environment);
-  Settings settings{.observes = lowered(reader.text("CHECKED_NCCL")) == "observe"};
+  Settings settings;
+  if (lowered(reader.text("CHECKED_NCCL")) == "observe") {
+    settings.policy.launch = LaunchPolicy::Observe;
+  }
   try {
     read(reader, settings);
   } catch (const std::invalid_argument& error) {
-    if (!settings.observes) {
+    if (settings.policy.enforced()) {
       throw;
     }
     settings.unusable = error.what();
-  }
-  if (settings.observes) {
-    restrictToObserving(settings);
   }
   return settings;
 }
@@ -279,22 +277,23 @@ MeetingRequest Settings::meetingOf(const Ranks& members, Rank self, Time timeout
   std::map<std::string, std::string> shared = {
       {"CHECKED_NCCL_VALUES", checks.empty() ? "0" : join(checks, ",")},
       {"CHECKED_NCCL_VALUES_EVERY", cat(values.every)},
-      {"CHECKED_NCCL", observes           ? "observe"
+      {"CHECKED_NCCL", !policy.enforced() ? "observe"
                        : enabled == false ? "0"
                                           : "1 or unset"},
-      {"CHECKED_NCCL_CALLSITES", std::string(kSeverityNames.at(static_cast<std::size_t>(sites)))},
-      {"CHECKED_NCCL_REPLICAS", std::string(kSeverityNames.at(static_cast<std::size_t>(replicas)))},
+      {"CHECKED_NCCL_CALLSITES",
+       std::string(kSeverityNames.at(static_cast<std::size_t>(policy.sites)))},
+      {"CHECKED_NCCL_REPLICAS",
+       std::string(kSeverityNames.at(static_cast<std::size_t>(policy.replicas)))},
       {"CHECKED_NCCL_LAUNCH",
-       launch ? std::string(kLaunchNames.at(static_cast<std::size_t>(*launch))) : "unset"}};
-  if (observes) {  // A rank that has no checker must not keep the others from starting.
-    timeout = std::min(timeout / 2, std::max<Time>(stall, std::chrono::seconds(10)));
-  }
+       launchIsSet && policy.enforced()
+           ? std::string(kLaunchNames.at(static_cast<std::size_t>(policy.launch)))
+           : "unset"}};
   return {members,
           self,
           std::move(shared),
           interfaces,
           carriers,
-          observes ? kForever : stall,
+          stall,
           std::min(timeout, longestTimeout),
           [] { interpreter().checkInterrupt(); }};
 }

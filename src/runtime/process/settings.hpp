@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/call/vote.hpp"
+#include "core/protocol/lane_policy.hpp"
 #include "core/protocol/sample.hpp"
 #include "core/protocol/summary.hpp"
 #include "core/report/suppressions.hpp"
@@ -13,27 +14,23 @@
 
 namespace checked_nccl {
 
-enum class LaunchPolicy : std::uint8_t { Defer, Gate, Watch, Predict };
-
 /// The CHECKED_NCCL* environment variables. docs/reference.md describes each.
 struct Settings {
   std::optional<bool> enabled;
   std::string reportDir;
-  SitePolicy sites = SitePolicy::Warn;
-  std::optional<LaunchPolicy> launch;
+  LanePolicy policy;
+  bool launchIsSet = false;  ///< If not, `Job::open` chooses for each lane.
   Time stall = std::chrono::seconds(30);
   Time exitAfter = std::chrono::seconds(10);
   Time longestTimeout = kForever;
   bool traceAtExit = false;
   bool debug = false;
   ValueChecks values;
-  ReplicaPolicy replicas = ReplicaPolicy::Warn;
   std::string hostLabel;
   InterfaceSettings interfaces;
   std::vector<std::string> warnings;
   std::string suppressionsFile;
-  bool observes = false;
-  std::string unusable;  ///< Under `observe`, in place of the error for a bad value.
+  std::string unusable;  ///< In place of the error for a bad value, if nothing is enforced.
   std::shared_ptr<Suppressions> suppressions;  ///< Null until they are read, or if there are none.
 
   /// Throws std::invalid_argument, naming the setting and its choices, for a bad value.

@@ -94,7 +94,7 @@ class Member {
     settings.emplace(kSize, cat(members.size()));
     if (request.startup) {
       roll_.emplace(store, *request.startup, request.self, static_cast<Rank>(members.size()),
-                    request.stall);
+                    request.optOut ? kForever : request.stall);
     }
     entry_ = {nonce_,
               {{"settings", settings},
@@ -118,6 +118,7 @@ class Member {
       all = first() ? progress_.below : answer();
       return all.has_value();
     });
+    allCame_ = true;
     if (!all->settings) {
       refuse();
     }
@@ -358,19 +359,32 @@ class Member {
     });
   }
 
+  void leaveUnlessAwaited(Time waited) const {
+    if (!allCame_ && waited >= request_.optOut->patience) {
+      throw NotAllCame(cat(roll_ ? roll_->absentees() : "not all its members have come",
+                           " with the checker within ", seconds(request_.optOut->patience)));
+    }
+    if (store_.tryGet({request_.optOut->key})) {
+      throw NotAllCame("another rank has given it up");
+    }
+  }
+
   /// Polls, since a store's own waits block its other users and cannot be interrupted.
   void poll(const std::function<bool()>& done, const std::function<std::string()>& awaited) const {
     const Time start = monotonicNow();
     bool noticed = false;
     while (!done()) {
       const Time waited = monotonicNow() - start;
+      if (request_.optOut && waited >= std::min<Time>(100ms, request_.optOut->patience)) {
+        leaveUnlessAwaited(waited);
+      }
       if (waited >= request_.timeout) {
         if (roll_) {
           roll_->explain();
         }
         throw std::runtime_error(cat("checked_nccl: waited ", seconds(waited), " for ", awaited()));
       }
-      if (waited >= request_.stall && (!roll_ || roll_->allCame()) &&
+      if (waited >= request_.stall && !request_.optOut && (!roll_ || roll_->allCame()) &&
           !std::exchange(noticed, true)) {
         say(cat("checked_nccl: notice: waited ", seconds(waited), " for ", awaited()));
       }
@@ -397,6 +411,7 @@ class Member {
   Json entry_;
   Json allEntries_;  ///< Only where the members disagree.
   Progress progress_;
+  bool allCame_ = false;
   std::optional<RollCall> roll_;  ///< Until all members are known to have come.
 };
 

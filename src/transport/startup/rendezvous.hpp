@@ -13,6 +13,17 @@
 
 namespace checked_nccl {
 
+/// For a meeting that the members can do without, since some may run without the checker.
+struct OptOut {
+  Time patience{};  ///< For the others to come.
+  std::string key;  ///< Set by a member that has given up, so that no other waits for it.
+};
+
+/// Thrown under an `OptOut`. No member can finish a meeting that one has left.
+struct NotAllCame : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
 struct MeetingRequest {
   Ranks members;
   Rank self = 0;
@@ -23,6 +34,7 @@ struct MeetingRequest {
   Time timeout{};
   std::function<void()> checkInterrupt;  ///< Called while waiting, and may throw.
   std::optional<Startup> startup;  ///< Present if the members are a whole job, ranks 0 and up.
+  std::optional<OptOut> optOut;
 };
 
 struct Meeting {

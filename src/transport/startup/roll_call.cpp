@@ -235,6 +235,11 @@ void RollCall::refuse() {
   throw StartupFailure(std::move(finding), version_);
 }
 
+std::string RollCall::absentees() const {
+  const auto finding = attendance_ ? diagnoseStartup(*attendance_, startup_) : std::nullopt;
+  return finding ? finding->summary : "not all ranks have come";
+}
+
 void RollCall::explain() const {
   if (!attendance_) {
     return;

@@ -21,6 +21,9 @@ class RollCall {
   /// Whether it is known that all have come, so that the wait has another cause.
   bool allCame() const { return attendance_ && !diagnoseStartup(*attendance_, startup_); }
 
+  /// "rank 1 has not come", as far as that is known.
+  std::string absentees() const;
+
   /// The wait has ended in failure. Throws StartupFailure if it is known who is missing.
   void explain() const;
 

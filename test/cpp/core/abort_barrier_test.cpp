@@ -22,9 +22,7 @@ class AbortBarrierTest : public testing::Test, private Environment {
 
   void addWork(Id id) {
     barrier_.noteWork(id);
-    barrier_.markReady(
-        Lane(*this, {.id = id, .members = {0, 1}}, 0, SitePolicy::Warn, ReplicaPolicy::Warn),
-        kDeadline);
+    barrier_.markReady(Lane(*this, {.id = id, .members = {0, 1}}, 0), kDeadline);
   }
 
   void peerIsReady(Id id, bool beyond) { barrier_.receive({id, beyond, {1}}); }

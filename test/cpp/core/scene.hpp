@@ -74,7 +74,8 @@ class Scene {
   void silence(Rank rank, Presence presence) { snapshot.ranks[rank] = {presence}; }
 
   Evidence evidence(SitePolicy policy = SitePolicy::Warn) const {
-    return {snapshot, spec_, pending, policy};
+    spec_.policy.sites = policy;
+    return {snapshot, spec_, pending};
   }
 
   LaneSpec& spec() { return spec_; }
@@ -83,7 +84,7 @@ class Scene {
   PendingCall pending;
 
  private:
-  LaneSpec spec_;
+  mutable LaneSpec spec_;
   std::vector<std::shared_ptr<Status>> statuses_;
 };
 

@@ -54,8 +54,7 @@ class OwnFault : public testing::Test {
     };
     const auto operation = std::make_shared<Watched>([] {});
     operation->action = std::move(action);
-    member.channel->cpu().submit(shared(makeCall(Op::AllReduce, {1})), operation,
-                                 LaunchPolicy::Defer);
+    member.submit(makeCall(Op::AllReduce, {1}), operation);
     member.channel->cpu().wait(*operation);
   }
 };
@@ -91,8 +90,8 @@ TEST_F(OwnFault, ACallThatHasVotedAndCannotBeKeptDoesNotBlockTheRest) {
   };
   expectInternalError("bad_alloc", [](const Member& member) {
     Failing attempt;
-    member.channel->cpu().submit(shared(makeCall(Op::AllReduce, {1})), attempt, LaunchPolicy::Defer,
-                                 false, std::nullopt);
+    member.channel->cpu().submit(shared(makeCall(Op::AllReduce, {1})), attempt, false,
+                                 std::nullopt);
   });
 }
 
@@ -177,22 +176,24 @@ TEST_F(OwnFault, AnErrorThatAReportReplacesIsDroppedWithoutTheLock) {
   for (const bool onGpu : {false, true}) {
     std::promise<bool> gotIt;
     std::latch left(1);
-    runJob(2, 2, [&](const Member& member) {
-      if (member.rank == 1) {
-        member.channel->close(Raised{"an exception"});
-        left.count_down();
-        return;
-      }
-      left.wait();
-      const auto launch = [&] { throw NeedsTheGil(member.job, gotIt); };
-      const Call call = makeCall(Op::AllReduce, {1});
-      EXPECT_THAT(errorOf([&] {
-                    onGpu ? member.launchOnGpu(call, launch, {})
-                          : (void)member.channel->cpu().wait(
-                                *member.start(call, LaunchPolicy::Watch, launch));
-                  }),
-                  HasSubstr("rank 1 raised an exception"));
-    });
+    runJob(
+        2, 2,
+        [&](const Member& member) {
+          if (member.rank == 1) {
+            member.channel->close(Raised{"an exception"});
+            left.count_down();
+            return;
+          }
+          left.wait();
+          const auto launch = [&] { throw NeedsTheGil(member.job, gotIt); };
+          const Call call = makeCall(Op::AllReduce, {1});
+          EXPECT_THAT(errorOf([&] {
+                        onGpu ? member.launchOnGpu(call, launch, Hold::ForBoard)
+                              : (void)member.channel->cpu().wait(*member.start(call, launch));
+                      }),
+                      HasSubstr("rank 1 raised an exception"));
+        },
+        under(LaunchPolicy::Watch));
     std::future<bool> result = gotIt.get_future();
     ASSERT_EQ(result.wait_for(30s), std::future_status::ready);
     EXPECT_TRUE(result.get()) << "on a GPU: " << onGpu;

@@ -19,21 +19,28 @@ class Runtime : public testing::TestWithParam<int> {
 };
 INSTANTIATE_TEST_SUITE_P(Hosts, Runtime, testing::Values(1, 2, 4));
 
-TEST_P(Runtime, LaunchesInCallOrderUnderAMixOfPolicies) {
-  runJob(4, GetParam(), [](const Member& member) {
+TEST_P(Runtime, LaunchesInCallOrderUnderEveryPolicy) {
+  const auto program = [](const Member& member) {
     constexpr int kCalls = 600;
     std::atomic<int> launched = 0;
     std::vector<OperationPtr> operations;
     for (int i = 0; i < kCalls; ++i) {
-      const auto policy = static_cast<LaunchPolicy>((i / 100 + member.rank) % 3);
-      operations.push_back(member.start(makeCall(Op::AllReduce, {i}), policy,
-                                        [&launched, i] { EXPECT_EQ(launched++, i); }));
+      const auto launch = [&launched, i] { EXPECT_EQ(launched++, i); };
+      if ((i / 100 + member.rank) % 3 ==
+          0) {  // Its own thread launches it, behind any that are deferred.
+        member.launchOnGpu(makeCall(Op::AllReduce, {i}), launch, Hold::Briefly);
+      } else {
+        operations.push_back(member.start(makeCall(Op::AllReduce, {i}), launch));
+      }
     }
     for (const OperationPtr& operation : operations) {
       member.channel->cpu().wait(*operation);
     }
     EXPECT_EQ(launched, kCalls);
-  });
+  };
+  for (const LaunchPolicy policy : {LaunchPolicy::Defer, LaunchPolicy::Gate, LaunchPolicy::Watch}) {
+    runJob(4, GetParam(), program, under(policy));
+  }
 }
 
 TEST_P(Runtime, EveryRankGetsOneReportAndNoneLaunches) {
@@ -43,7 +50,6 @@ TEST_P(Runtime, EveryRankGetsOneReportAndNoneLaunches) {
     const OperationPtr sound = member.start(makeCall(Op::AllReduce, {1}));
     const std::string error = errorOf([&] {
       member.channel->cpu().wait(*member.start(makeCall(Op::AllReduce, {member.rank == 2 ? 3 : 4}),
-                                               LaunchPolicy::Defer,
                                                [] { ADD_FAILURE() << "launched"; }));
     });
     EXPECT_TRUE(member.channel->cpu().wait(*sound));
@@ -61,7 +67,7 @@ TEST_P(Runtime, AGateGivesWayAndThenTheLastRankHoldsBack) {
   std::latch judged(2);
   runJob(2, GetParam(), [&](const Member& member) {
     const auto pass = [&](std::int64_t size, const std::function<void()>& launch) {
-      member.launchOnGpu(makeCall(Op::AllReduce, {size}), launch, kGatePatience);
+      member.launchOnGpu(makeCall(Op::AllReduce, {size}), launch, Hold::Briefly);
     };
     if (member.rank == 0) {
       member.channel->setHooks({.abort = [&] { aborted.set_value(); }});
@@ -90,7 +96,8 @@ TEST(NewGroup, OneRankHoldsBackUnderWatchEvenIfTheBoardComesAfterTheCall) {
       std::this_thread::sleep_for(member.rank == 0 ? 10ms : 0ms);  // Rank 0 makes the board.
       const Member fresh{member.rank, member.job, member.job->open({"1", "", "cuda", {0, 1}, 30s})};
       const std::string error = errorOf([&] {
-        fresh.launchOnGpu(makeCall(Op::AllReduce, {member.rank + 1}), [&] { ++launched; }, Time{});
+        fresh.launchOnGpu(
+            makeCall(Op::AllReduce, {member.rank + 1}), [&] { ++launched; }, Hold::ForBoard);
         ASSERT_TRUE(eventually([&] { return fresh.channel->hasFailed(); }));
         fresh.channel->raiseIfFailed();
       });
@@ -107,35 +114,36 @@ TEST(Abort, WaitsForEveryMemberOfALargeGroupThatHasLaunched) {
   std::latch launched(kSize - 1);
   std::atomic<int> told = 0;
   std::latch finished(kSize);
-  runJob(
-      kSize, 1,
-      [&](const Member& member) {
-        Member gpu = member;
-        gpu.channel = member.job->open({"0", "default_pg", "cuda", member.channel->members(), 30s});
-        std::promise<void> aborted;
-        gpu.channel->setHooks({.abort = [&] {
-          EXPECT_EQ(told, kSize - 1);
-          aborted.set_value();
-        }});
-        const auto call = [&](std::int64_t size) {
-          return errorOf([&] { gpu.launchOnGpu(makeCall(Op::AllReduce, {size}), [] {}, Time{}); });
-        };
-        if (member.rank == 1) {
-          launched.wait();
-          EXPECT_THAT(call(2), HasSubstr("rank 1 differs"));
-        } else {
-          call(1);
-          launched.count_down();
-          std::this_thread::sleep_for(member.rank == kSize - 1 ? 1500ms : 0ms);
-          for (++told; call(1) == "no error";) {
-            std::this_thread::sleep_for(50ms);
-          }
-          EXPECT_EQ(aborted.get_future().wait_for(30s), std::future_status::ready);
-        }
-        finished.arrive_and_wait();
-        gpu.channel->close(std::nullopt);
-      },
-      {.exitAfter = {}});
+  runJob(kSize, 1,
+         [&](const Member& member) {
+           Member gpu = member;
+           gpu.channel =
+               member.job->open({"0", "default_pg", "cuda", member.channel->members(), 30s});
+           std::promise<void> aborted;
+           gpu.channel->setHooks({.abort = [&] {
+             EXPECT_EQ(told, kSize - 1);
+             aborted.set_value();
+           }});
+           const auto call = [&](std::int64_t size) {
+             return errorOf(
+                 [&] { gpu.launchOnGpu(makeCall(Op::AllReduce, {size}), [] {}, Hold::ForBoard); });
+           };
+           if (member.rank == 1) {
+             launched.wait();
+             EXPECT_THAT(call(2), HasSubstr("rank 1 differs"));
+           } else {
+             call(1);
+             launched.count_down();
+             std::this_thread::sleep_for(member.rank == kSize - 1 ? 1500ms : 0ms);
+             for (++told; call(1) == "no error";) {
+               std::this_thread::sleep_for(50ms);
+             }
+             EXPECT_EQ(aborted.get_future().wait_for(30s), std::future_status::ready);
+           }
+           finished.arrive_and_wait();
+           gpu.channel->close(std::nullopt);
+         },
+         {.exitAfter = {}});
 }
 
 TEST(Abort, OfARankThatLeavesComesWhenABlockedPeerWouldHaveBeenEnded) {
@@ -148,12 +156,12 @@ TEST(Abort, OfARankThatLeavesComesWhenABlockedPeerWouldHaveBeenEnded) {
              return;
            }
            member.channel->gpu().launch(shared(makeCall(Op::AllReduce, {1})),
-                                        [] { return GpuLaunch{std::make_shared<Stuck>()}; }, Time{},
-                                        {});
+                                        [] { return GpuLaunch{std::make_shared<Stuck>()}; },
+                                        Hold::ForBoard, {});
            member.channel->setHooks({.abort = [&, start = monotonicNow()] {
              aborted.set_value(monotonicNow() - start);
            }});
-           EXPECT_TRUE(member.channel->close(Raised{"an exception"}).aborting);
+           EXPECT_TRUE(member.channel->close(Raised{"an exception"}).backendBusy);
            left.count_down();
          },
          {.exitAfter = 1s});
@@ -170,7 +178,8 @@ TEST(Abort, OfARankWhoseBatchWasOpenAtTheFailureWaitsForThePeers) {
   const auto program = [&](const Member& member) {
     const auto gpu = member.job->open({"0", "default_pg", "cuda", {0, 1, 2}, 30s});
     const auto call = [&](std::int64_t size, const GpuLaunch& result) {
-      gpu->gpu().launch(shared(makeCall(Op::AllReduce, {size})), [&] { return result; }, {}, {});
+      gpu->gpu().launch(shared(makeCall(Op::AllReduce, {size})), [&] { return result; },
+                        Hold::ForBoard, {});
     };
     const auto stuck = [] { return GpuLaunch{std::make_shared<Stuck>()}; };
     if (member.rank == 2) {
@@ -204,16 +213,16 @@ TEST_P(Runtime, ARecvThatIsMatchedDuringAGpuLaunchIsLaunchedWithoutAnotherCall) 
   std::atomic<bool> received = false;
   runJob(2, GetParam(), [&](const Member& member) {
     if (member.rank == 0) {
-      member.start(makeCall(Op::Recv, {1}, 1, 1), LaunchPolicy::Defer, [&] { received = true; });
+      member.start(makeCall(Op::Recv, {1}, 1, 1), [&] { received = true; });
       member.launchOnGpu(
           makeCall(Op::AllReduce, {1}),
           [&] {
             launching.count_down();
             sent.wait();
           },
-          kForever);
+          Hold::UntilAgreed);
     } else {
-      member.launchOnGpu(makeCall(Op::AllReduce, {1}), [] {}, kForever);
+      member.launchOnGpu(makeCall(Op::AllReduce, {1}), [] {}, Hold::UntilAgreed);
       launching.wait();
       member.run(makeCall(Op::Send, {1}, 1, 0));
       sent.count_down();
@@ -227,7 +236,7 @@ TEST_P(Runtime, ThreadsExchangeMessagesBesideCollectives) {
     std::atomic<int> launched = 0;
     const auto repeat = [&](const Call& call) {
       for (int i = 0; i < 200; ++i) {
-        member.channel->cpu().wait(*member.start(call, LaunchPolicy::Defer, [&] { ++launched; }));
+        member.channel->cpu().wait(*member.start(call, [&] { ++launched; }));
       }
     };
     {
@@ -257,10 +266,9 @@ TEST_P(Runtime, ACallThatOnlyOneRanksBackendRefusesFailsTheOthers) {
     const Call call = makeCall(Op::AllReduce, {1});
     OperationPtr operation = std::make_shared<FakeOperation>([] {}, kForever);
     if (member.rank == 1) {
-      operation =
-          member.start(call, LaunchPolicy::Defer, [] { throw std::runtime_error("no memory"); });
+      operation = member.start(call, [] { throw std::runtime_error("no memory"); });
     } else {
-      member.channel->cpu().submit(shared(call), operation, LaunchPolicy::Defer);
+      member.submit(call, operation);
     }
     EXPECT_THAT(errorOf([&] { member.channel->cpu().wait(*operation); }), HasSubstr("no memory"));
   });
@@ -269,8 +277,7 @@ TEST_P(Runtime, ACallThatOnlyOneRanksBackendRefusesFailsTheOthers) {
 TEST(LongOperation, IsNoTimeoutWhileEveryRankIsInIt) {
   runJob(2, 1, [](const Member& member) {
     const auto operation = std::make_shared<FakeOperation>([] {}, 3s);
-    member.channel->cpu().submit(shared(makeCall(Op::AllReduce, {1})), operation,
-                                 LaunchPolicy::Defer, 1s);
+    member.submit(makeCall(Op::AllReduce, {1}), operation, 1s);
     EXPECT_TRUE(member.channel->cpu().wait(*operation));
   });
 }
@@ -294,7 +301,7 @@ TEST(RuntimeDeathTest, AProgramThatIsBlockedBehindItsLaunchIsEnded) {
   const auto program = [](const Member& member) {
     errorOf([&] {
       const auto blockOnTheGpu = [] { std::this_thread::sleep_for(60s); };
-      member.launchOnGpu(makeCall(Op::AllReduce, {member.rank}), blockOnTheGpu, Time{});
+      member.launchOnGpu(makeCall(Op::AllReduce, {member.rank}), blockOnTheGpu, Hold::ForBoard);
     });
   };
   EXPECT_EXIT(runJob(2, 2, program, {.exitAfter = 200ms}), testing::ExitedWithCode(70),

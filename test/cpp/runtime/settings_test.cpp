@@ -17,13 +17,13 @@ TEST(Settings, CaseAndSpacesNeverMatterAndEmptyIsUnset) {
                                              {"CHECKED_NCCL_EXIT_S", "0"},
                                              {"CHECKED_NCCL_REPORT_DIR", " My Reports "}});
   EXPECT_EQ(settings.enabled, true);
-  EXPECT_EQ(settings.sites, SitePolicy::Error);
-  EXPECT_EQ(settings.launch, std::nullopt);
+  EXPECT_EQ(settings.policy.sites, SitePolicy::Error);
+  EXPECT_FALSE(settings.launchIsSet);
   EXPECT_EQ(settings.stall, 2500ms);
   EXPECT_EQ(settings.exitAfter, 0s);
   EXPECT_EQ(settings.reportDir, "My Reports");
   EXPECT_THAT(settings.warnings, testing::IsEmpty());
-  EXPECT_EQ(Settings::parse({{"CHECKED_NCCL_CALLSITES", "0"}}).sites, SitePolicy::Off);
+  EXPECT_EQ(Settings::parse({{"CHECKED_NCCL_CALLSITES", "0"}}).policy.sites, SitePolicy::Off);
   EXPECT_EQ(Settings::parse({{"CHECKED_NCCL_STALL_S", "1e99"}}).stall, kForever);
 }
 

@@ -45,19 +45,24 @@ struct Member {
   std::shared_ptr<Job> job;
   std::shared_ptr<Channel> channel;
 
-  OperationPtr start(
-      Call call, LaunchPolicy policy = LaunchPolicy::Defer,
-      std::function<void()> onLaunch = [] {}) const {
-    auto operation = std::make_shared<FakeOperation>(std::move(onLaunch));
-    channel->cpu().submit(shared(std::move(call)), operation, policy);
-    return operation;
+  OperationPtr submit(Call call, OperationPtr operation, std::optional<Time> timeout = {}) const {
+    struct Kept final : Attempt {
+      bool launch() noexcept override { return false; }
+      OperationPtr keep() override { return operation; }
+      OperationPtr operation;
+    } attempt;
+    attempt.operation = std::move(operation);
+    return channel->cpu().submit(shared(std::move(call)), attempt, false, timeout);
   }
-  void launchOnGpu(Call call, const std::function<void()>& launch, Time patience) const {
+  OperationPtr start(Call call, std::function<void()> onLaunch = [] {}) const {
+    return submit(std::move(call), std::make_shared<FakeOperation>(std::move(onLaunch)));
+  }
+  void launchOnGpu(Call call, const std::function<void()>& launch, Hold hold) const {
     const auto untracked = [&] {
       launch();
       return GpuLaunch{};
     };
-    channel->gpu().launch(shared(std::move(call)), untracked, patience, std::nullopt);
+    channel->gpu().launch(shared(std::move(call)), untracked, hold, std::nullopt);
   }
   void run(Call call) const { channel->cpu().wait(*start(std::move(call))); }
 };
@@ -89,6 +94,8 @@ inline void runJob(int size, int hosts, const std::function<void(const Member&)>
     });
   }
 }
+
+inline Settings under(LaunchPolicy launch) { return {.policy = {launch}, .launchIsSet = true}; }
 
 /// GPU work that never ends.
 struct Stuck final : GpuProgress {

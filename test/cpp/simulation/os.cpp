@@ -74,6 +74,7 @@ void Threads::run(Task kind, std::function<void()> task) {
 Threads::Trouble Threads::tick() { return {}; }
 
 void process_exit::now() { test::World::current().end(scheduler().rank()); }
+void process_exit::fail() {}
 std::shared_ptr<void> process_exit::skipTeardown() { return nullptr; }
 
 void termination::hold() {}

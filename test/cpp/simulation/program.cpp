@@ -57,6 +57,57 @@ class CpuCall final : public Operation {
   Rank rank_;
 };
 
+/// Under `observe`: the backend has it at once, and the program waits there.
+class PassedCall final : public Operation,
+                         public Attempt,
+                         public std::enable_shared_from_this<PassedCall> {
+ public:
+  PassedCall(Cluster& cluster, Rank rank, const Step& made, Pairing pairing)
+      : step(made), cluster_(cluster), rank_(rank), pairing_(pairing) {}
+
+  bool launch() noexcept override {
+    refused_ = step.trouble == Trouble::Refused || step.trouble == Trouble::RefusedByAll;
+    if (!refused_) {
+      cluster_.cpu.launch(rank_, pairing_,
+                          [self = shared_from_this()](const std::exception_ptr& error) {
+                            self->outcome_ = error;
+                            if (const Done done = std::exchange(self->done_, nullptr)) {
+                              done(error);
+                            }
+                            self->cluster_.world.scheduler.notify(self->rank_, &self->cluster_);
+                          });
+    }
+    return false;
+  }
+  OperationPtr keep() override { return shared_from_this(); }
+  void launch(Rank /*sender*/, Done done) override {
+    refuseIfDue(step);
+    outcome_ ? done(*outcome_) : void(done_ = std::move(done));
+  }
+  bool settle(const std::exception_ptr& /*error*/, bool /*mayBlock*/) override { return true; }
+  std::span<const std::byte> future() const override { return {}; }
+  SummaryPtr summarise() override { return summaryOf(step); }
+
+  void wait() {
+    while (!refused_ && !outcome_ && !cluster_.world.over) {
+      cluster_.world.scheduler.sleep(kForever, &cluster_);
+    }
+    if (step.trouble == Trouble::Refused || outcome_.value_or(nullptr)) {
+      throw BackendError();
+    }
+  }
+
+  const Step& step;
+
+ private:
+  Cluster& cluster_;
+  Rank rank_;
+  Pairing pairing_;
+  bool refused_ = false;
+  std::optional<std::exception_ptr> outcome_;
+  Done done_;
+};
+
 /// Leaves the launch to the operation, as a call does that is not over at once.
 class CpuAttempt final : public Attempt {
  public:
@@ -82,11 +133,12 @@ class Program {
  public:
   Program(Cluster& cluster, Rank rank) : cluster_(cluster), world_(cluster.world), rank_(rank) {
     static const bool kLogging = std::getenv("SIMULATION_LOG") != nullptr;
-    job_ = Job::start(rank, {.launch = world_.scenario.policy,
-                             .exitAfter = 1s,
-                             .debug = kLogging,
-                             .replicas = world_.scenario.replicas,
-                             .observes = world_.scenario.observes});
+    job_ =
+        Job::start(rank, {.policy = {.launch = world_.scenario.policy.value_or(LaunchPolicy::Defer),
+                                     .replicas = world_.scenario.replicas},
+                          .launchIsSet = world_.scenario.policy.has_value(),
+                          .exitAfter = 1s,
+                          .debug = kLogging});
   }
 
   void run() {
@@ -196,32 +248,15 @@ class Program {
     return pairing;
   }
 
-  /// The program makes the call on the backend itself, and only tells the channel.
-  void callObserved(const Step& step) {
-    const std::shared_ptr<Channel> channel = channels_.at(step.group);
-    Observation& observation = *channel->observation();
-    const Pairing pairing = pair(step);
-    if (step.call->onGpu) {
-      const Observation::OnGpu call(&observation, step.call);
-      return Observation::launchOnGpu({&call, 1}, [&] { return launchOnGpu(step, pairing); });
-    }
-    const std::optional<CallId> id = observation.begin(step.call);
-    const auto ended = std::make_shared<bool>();
-    cluster_.cpu.launch(rank_, pairing, [this, ended, channel, id](const std::exception_ptr&) {
-      if (id) {
-        channel->observation()->end(*id);
-      }
-      *ended = true;
-      world_.scheduler.notify(rank_, &cluster_);
-    });
-    observed_.emplace_back([this, ended, &observation, id] {
-      const auto waiting = id ? observation.waitIn(*id) : nullptr;
-      while (!*ended && !world_.over) {
-        world_.scheduler.sleep(kForever, &cluster_);
-      }
+  void passThrough(const Step& step) {
+    Completions& cpu = channels_.at(step.group)->cpu();
+    const auto call = std::make_shared<PassedCall>(cluster_, rank_, step, pair(step));
+    const bool followed = cpu.submit(step.call, *call, step.blocking, std::nullopt) != nullptr;
+    passed_.emplace_back([&cpu, call, followed] {
+      followed ? cpu.waitInBackend(*call, std::nullopt, [&] { call->wait(); }) : call->wait();
     });
     if (step.blocking) {
-      observed_.back()();
+      passed_.back()();
     }
   }
 
@@ -252,12 +287,8 @@ class Program {
     Completions& cpu = channels_.at(step.group)->cpu();
     const auto call =
         unwaited_.emplace_back(std::make_shared<CpuCall>(cluster_, rank_, step, pair(step)));
-    const LaunchPolicy policy = world_.scenario.policy.value_or(LaunchPolicy::Defer);
-    if (CpuAttempt attempt(call); isTransfer(step.call->op)) {
-      cpu.submit(step.call, call, policy);
-    } else {
-      cpu.submit(step.call, attempt, policy, step.blocking, std::nullopt);
-    }
+    CpuAttempt attempt(call);
+    cpu.submit(step.call, attempt, step.blocking, std::nullopt);
     if (step.blocking) {
       await(*call);
     }
@@ -276,29 +307,28 @@ class Program {
     };
     const Time start = monotonicNow();
     try {
-      if (step.call->valueCheck) {
-        channel.gpu().launch(step.call, launch, kValuePatience, std::nullopt, summarise);
+      if (step.call->valueCheck && job_->hasEnforcer()) {
+        channel.gpu().launch(step.call, launch, Hold::ForValues, std::nullopt, summarise);
       } else {
-        channel.gpu().launch(step.call, launch, channel.gpu().patience(), std::nullopt);
+        channel.gpu().launch(step.call, launch, channel.gpu().usualHold(), std::nullopt);
       }
     } catch (const std::exception&) {  // A report waits for the end of the batch.
-      if (channel.hasFailed() ? step.type != Step::Type::Batched
+      if (channel.errorSeen() ? step.type != Step::Type::Batched
                               : step.trouble != Trouble::RefusedByAll) {
         throw;
       }
     }
     // A call whose gate has given way is not checked.
-    if (cluster_.spoilt.contains(pairing) && monotonicNow() < start + kValuePatience) {
+    if (job_->hasEnforcer() && cluster_.spoilt.contains(pairing) &&
+        monotonicNow() < start + kValuePatience) {
       world_.violate(cat("rank ", rank_, " was given a wrong result"));
     }
   }
 
   void replay(GpuLauncher::Launch launch) {
     const auto recorded = std::exchange(recorded_, {});
-    const auto observed = std::exchange(observedGraph_, {});
     if (!recorded.empty()) {
-      world_.scenario.observes ? Observation::launchOnGpu(observed, launch)
-                               : GpuLauncher::replay(recorded, launch);
+      GpuLauncher::replay(recorded, launch);
     }
   }
 
@@ -327,24 +357,20 @@ class Program {
     switch (step.type) {
       case Step::Type::Call:
       case Step::Type::Batched:
-        return world_.scenario.observes ? callObserved(step)
-               : step.call->onGpu       ? callOnGpu(step)
-                                        : callOnCpu(step);
+        return step.call->onGpu      ? callOnGpu(step)
+               : job_->hasEnforcer() ? callOnCpu(step)
+                                     : passThrough(step);
       case Step::Type::EndBatch:
-        if (Observation* observation = channels_.at(step.group)->observation()) {
-          return observation->endBatch(launchHeld);
-        }
         return channels_.at(step.group)->gpu().endBatch(launchHeld);
       case Step::Type::Recorded:
         held_.emplace_back(pair(step), step.call);
         recorded_.push_back(
             {{channels_.at(step.group), &channels_.at(step.group)->gpu()}, step.call});
-        observedGraph_.emplace_back(channels_.at(step.group)->observation(), step.call);
         return;
       case Step::Type::Replay:
         return replay(launchHeld);
       case Step::Type::WaitAll:
-        std::ranges::for_each(std::exchange(observed_, {}), [](const auto& wait) { wait(); });
+        std::ranges::for_each(std::exchange(passed_, {}), [](const auto& wait) { wait(); });
         for (const auto& call : std::exchange(unwaited_, {})) {
           await(*call);
         }
@@ -404,8 +430,7 @@ class Program {
   std::vector<std::shared_ptr<CpuCall>> unwaited_;
   std::vector<std::pair<Pairing, CallPtr>> held_;  ///< For the end of a batch, or a replay.
   std::vector<GpuLauncher::Replayed> recorded_;
-  std::vector<Observation::OnGpu> observedGraph_;
-  std::vector<std::function<void()>> observed_;  ///< Each waits for a CPU call.
+  std::vector<std::function<void()>> passed_;  ///< Each waits for a CPU call.
   bool resting_ = false;
 };
 

@@ -23,6 +23,8 @@ class GroupStore final : public Store {
     return values_.emplace(key, value).first->second;
   }
 
+  std::int64_t count(const std::string& /*key*/) override { return 1; }
+
  private:
   std::map<std::string, std::string> values_;
 };

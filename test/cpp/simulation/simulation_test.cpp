@@ -160,7 +160,7 @@ Scenario observed(Scenario scenario) {
     }
     program.push_back({Step::Type::WaitAll});
   }
-  scenario.observes = true;
+  scenario.policy = LaunchPolicy::Observe;
   return scenario;
 }
 

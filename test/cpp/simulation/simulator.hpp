@@ -83,7 +83,6 @@ struct Scenario {
   bool checksMessages = false;  ///< GPU messages whose ends differ must not both be launched.
   std::function<void(Message&)> tamper;  ///< Changes messages on their way.
   bool untilRaised = false;  ///< Stop once every living rank has raised, without the farewells.
-  bool observes = false;     ///< Only for correct programs: nothing ends a faulty one.
   std::vector<std::pair<Rank, Time>> questions;  ///< Whom `checked-nccl status` asks, and when.
 };
 

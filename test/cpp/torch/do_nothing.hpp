@@ -36,7 +36,7 @@ inline BackendPtr checkedDoNothing(const c10::intrusive_ptr<c10d::Store>& store,
   static IdleGpu gpu;
   Ranks members(static_cast<std::size_t>(size));
   std::iota(members.begin(), members.end(), 0);
-  const auto job = Job::start(rank, {.launch = policy});
+  const auto job = Job::start(rank, {.policy = {policy}, .launchIsSet = true});
   StoreAdapter adapter(store);
   job->meet(adapter, members, std::chrono::seconds(30));
   return c10::make_intrusive<ProcessGroupChecked>(

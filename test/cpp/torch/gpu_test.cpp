@@ -135,7 +135,10 @@ class OverFakeNccl : public testing::Test {
 
 class EachPolicy : public OverFakeNccl, public testing::WithParamInterface<LaunchPolicy> {
  protected:
-  EachPolicy() { settings.launch = GetParam(); }
+  EachPolicy() {
+    settings.policy.launch = GetParam();
+    settings.launchIsSet = true;
+  }
 };
 INSTANTIATE_TEST_SUITE_P(Policies, EachPolicy,
                          testing::Values(LaunchPolicy::Gate, LaunchPolicy::Watch));

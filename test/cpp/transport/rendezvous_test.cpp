@@ -31,6 +31,7 @@ class WatchedStore final : public Store {
   std::string claim(const std::string& key, const std::string& value) override {
     return inner_.claim(key, value);
   }
+  std::int64_t count(const std::string& key) override { return inner_.count(key); }
 
  private:
   Store& inner_;

@@ -106,6 +106,24 @@ def test_no_folder_has_over_25_files():
     assert [folder for folder, count in counts.items() if count > 25] == []
 
 
+def files_with(pattern, paths):
+    return {str(p.relative_to(ROOT)) for p in paths if re.search(pattern, p.read_text())}
+
+
+def test_only_the_enforcer_raises_aborts_exits_or_holds_a_signal():
+    """A backend is aborted through the hook that only an enforcer's guard can hold."""
+    acts = r"interpreter\(\)\.error\(|process_exit::|termination::|setenv\(|hooks\.abort"
+    users = files_with(acts + "|<InterruptWatch>\\(", sources())
+    assert {path.rpartition("/")[0] for path in users} == {"src/runtime/enforce", "src/os"}
+
+
+def test_few_files_know_of_observe():
+    python = [path for path in PACKAGE.rglob("*.py") if "cli" not in path.parts]
+    knowing = files_with(r"\bObserve\b|[\"`=]observe\b|_observing\.is_on", [*sources(), *python])
+    assert "src/runtime/process/settings.cpp" in knowing
+    assert len(knowing) <= 12, knowing
+
+
 def test_no_class_has_a_friend():
     assert [path for path in sources() if re.search(r"^\s*friend ", path.read_text(), re.M)] == []
 

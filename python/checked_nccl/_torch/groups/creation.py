@@ -41,13 +41,9 @@ def new_process_group(original: Original, *args: Any, **kwargs: Any) -> Any:
     if unchecked.must_be(given, store):
         return original(*args, **kwargs)
     native.load()
-    from checked_nccl import _C
     from checked_nccl._torch.groups import groups
 
-    place = (given["group_rank"], given["group_size"])
-    if groups.is_side_world(given) and not _C.all_have_checker(str(name), store, *place, timeout):
-        return original(*args, **kwargs)
-    new = groups.NewGroup(given, store, inner)
+    new = groups.NewGroup(given, store, inner, optional=groups.is_side_world(given))
     with new.making():
         _making.group = new
         try:

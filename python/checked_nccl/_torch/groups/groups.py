@@ -103,11 +103,13 @@ class NewGroup:
         *,
         like_nccl: bool = False,
         fresh_keys: bool = False,
+        optional: bool = False,
     ) -> None:
         """`inner` has the inner backend's name for each device type.
 
         A group that is `like_nccl` stands in for one made as "nccl", though it may serve the CPU.
         With `fresh_keys`, the caller puts the job's `meeting_id` into the inner backends' keys.
+        An `optional` group goes unchecked unless all its members have the checker.
         """
         patches.apply("checked group")
         self.inner, self.like_nccl = inner, like_nccl
@@ -142,6 +144,7 @@ class NewGroup:
             running,
             met,
             hosted,
+            optional,
         )
         self.job = self.native.job
         self.starts_job = self.job is not None and running is None and not is_side_world(given)
@@ -158,7 +161,7 @@ class NewGroup:
         try:
             if not self.native.open(self.gpu, not self.may_wait or _C.gpu_in_use()):
                 self.late_gpu = self.gpu
-            if self.job and not self.native.job:  # It is only observed, and has failed to meet.
+            if self.job and not self.native.job:  # It goes unchecked.
                 world.job = None if world.job is self.job and self.starts_job else world.job
                 self.job = None
             yield

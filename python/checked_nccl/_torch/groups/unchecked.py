@@ -1,6 +1,7 @@
 """Groups for a job that is only observed, and in which the checker cannot be used."""
 
 import contextlib
+import os
 from typing import Any
 
 import torch
@@ -11,8 +12,11 @@ from checked_nccl._torch.base import native, patches
 from checked_nccl._torch.base.frames import Given
 from checked_nccl._torch.groups import inner as _inner
 
-_KEY = "checked_nccl/unchecked"
-"""Ranks whose checker works look for it, and so do not wait for this one."""
+
+def _opt_out_key(store: dist.Store, index: str) -> str:
+    """Ranks whose checker works look for it, and so do not wait. new_group.cpp makes the same."""
+    stem = f"checked_nccl/unchecked/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+    return f"{stem}/{store.add(f'{stem}/tries/{index}', 1)}"
 
 
 def _obstacle(occasions: list[patches.Occasion]) -> str:
@@ -29,11 +33,13 @@ def _obstacle(occasions: list[patches.Occasion]) -> str:
 
 def must_be(given: Given, store: dist.Store, *occasions: patches.Occasion) -> bool:
     """Whether this group has to go unchecked. One rank of a world says why."""
+    if given["group_desc"] == "default_pg":
+        _observing.read_for_job()
     if not _observing.is_on() or not (why := _obstacle([*occasions, "checked group"])):
         return False
     rank = first = str(given["group_rank"])
     with contextlib.suppress(Exception):  # A store written in Python may lack this.
-        first = store.compare_set(_KEY, "", rank).decode()
+        first = store.compare_set(_opt_out_key(store, rank), "", rank).decode()
     if first == rank and not given["global_ranks_in_group"]:
         _findings.warn(f"this job is not checked: {why}")
     return True

@@ -90,11 +90,6 @@ bool ReplicaChecker::disputed() const {
   return std::ranges::any_of(series_, [](auto& entry) { return entry.second.queried.has_value(); });
 }
 
-std::optional<ReportPtr> ReplicaChecker::takeAnswer(Moment moment) {
-  auto node = answers_.extract(moment);
-  return node ? std::optional(std::move(node.mapped())) : std::nullopt;
-}
-
 void ReplicaChecker::receive(Rank from, const SampleTally& message, Time now) {
   if (contains(tree_.children, from)) {
     add(message.series, from, message.tally);
@@ -291,7 +286,8 @@ void ReplicaChecker::receive(const SamplesSettled& settled) {
   if (settled.moment == kLastMoment) {
     series = {.over = true};
   } else if (settled.series == kRequests) {
-    answers_[settled.moment] = settled.report;
+    environment_.notify(
+        {Event::Type::Compared, {spec_.id, settled.moment.progress}, settled.report});
   }
   if (settled.report && tree_.parent) {
     environment_.notify({Event::Type::Reported, {}, settled.report});

@@ -36,9 +36,6 @@ class ReplicaChecker {
   /// Whether such a sample is known to differ from another rank's.
   bool disputed() const;
 
-  /// The report on the request of this moment, once that is settled; null if the ranks were equal.
-  std::optional<ReportPtr> takeAnswer(Moment moment);
-
   /// On the first member, a report that is to fail the group.
   ReportPtr takeFailure() { return std::exchange(failure_, nullptr); }
 
@@ -84,7 +81,6 @@ class ReplicaChecker {
   const ReplicaPolicy policy_;
   const TreePlace tree_;
   std::map<Id, Series> series_;
-  std::map<Moment, ReportPtr> answers_;
   ReportPtr failure_;
   bool closing_ = false;
 };

@@ -1,0 +1,157 @@
+#include "c10d/launch/pass_through_work.hpp"
+
+#include "runtime/job/job.hpp"
+#include "runtime/process/interpreter.hpp"
+
+namespace checked_nccl {
+namespace {
+
+using c10::ivalue::Future;
+
+struct Received final : Attempt {
+  bool launch() noexcept override { return true; }
+  OperationPtr keep() override { return std::make_shared<PassThrough>(); }
+};
+
+class PassThroughWork final : public ForwardingWork {
+ public:
+  /// It has either an `operation`, or a `recv` that has yet to be submitted.
+  PassThroughWork(std::shared_ptr<Channel> channel, WorkPtr inner,
+                  std::shared_ptr<PassThrough> operation, CallPtr recv)
+      : ForwardingWork(-1, inner->retrieveOpType()),
+        channel_(std::move(channel)),
+        inner_(std::move(inner)),
+        operation_(std::move(operation)),
+        recv_(std::move(recv)) {}
+  PassThroughWork(const PassThroughWork&) = delete;
+  PassThroughWork& operator=(const PassThroughWork&) = delete;
+
+  ~PassThroughWork() override {
+    if (isFollowed() && operation_->awaitsProgram()) {
+      interpreter().unlocked([&] {
+        channel_->cpu().forgetIfRecv(*operation_);
+        operation_->noteWaited(nullptr);
+      });
+    }
+  }
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    bool ended = false;
+    interpreter().unlocked(
+        [&] { ended = isFollowed() ? waitInView(timeout) : inner_->wait(timeout); });
+    if (ended && recv_ && !submitted_.exchange(true)) {
+      Call call = *recv_;
+      call.peer = channel_->members().at(static_cast<std::size_t>(inner_->sourceRank()));
+      Received received;
+      interpreter().unlocked([&] {
+        channel_->cpu().submit(std::make_shared<const Call>(std::move(call)), received, false, {});
+      });
+    }
+    Work::synchronize();  // Takes this Work out of the registry of functional collectives.
+    return ended;
+  }
+
+  bool waitInView(std::chrono::milliseconds timeout) {
+    const auto limit = timeout > kNoTimeout ? std::optional(clampedTime(timeout)) : std::nullopt;
+    bool ended = false;
+    try {
+      channel_->cpu().waitInBackend(*operation_, limit, [&] { ended = inner_->wait(timeout); });
+    } catch (const std::exception&) {
+      operation_->noteWaited(std::current_exception());
+      throw;
+    }
+    if (ended) {
+      operation_->noteWaited(nullptr);
+    }
+    return ended;
+  }
+
+  c10::intrusive_ptr<Future> getFuture() override {
+    c10::intrusive_ptr<Future> future = inner_->getFuture();
+    if (operation_) {
+      operation_->noteTaken(future.get());
+    }
+    return future;
+  }
+
+  bool isCompleted() override { return inner_->isCompleted(); }
+  bool isSuccess() const override { return inner_->isSuccess(); }
+  std::exception_ptr exception() const override { return inner_->exception(); }
+  int sourceRank() const override { return inner_->sourceRank(); }
+  std::vector<at::Tensor> result() override { return inner_->result(); }
+  void synchronize() override { inner_->synchronize(); }
+  void abort() override { inner_->abort(); }
+  float getDuration() const override { return inner_->getDuration(); }
+  uint64_t getSequencenumber() const override { return inner_->getSequencenumber(); }
+  c10::intrusive_ptr<Future> getFutureResult() override { return inner_->getFutureResult(); }
+
+ private:
+  WorkPtr launched() const override { return inner_; }
+  bool makesFutures() const override { return false; }
+  bool isFollowed() const {
+    return operation_ && operation_->stage() != Operation::Stage::Succeeded &&
+           !channel_->job()->inherited();
+  }
+
+  const std::shared_ptr<Channel> channel_;
+  const WorkPtr inner_;
+  const std::shared_ptr<PassThrough> operation_;
+  const CallPtr recv_;
+  std::atomic<bool> submitted_ = false;
+};
+
+}  // namespace
+
+void PassThrough::launch(Rank /*sender*/, Done done) {
+  const c10::intrusive_ptr<Future> future = std::move(future_);
+  if (refusal_) {
+    std::rethrow_exception(refusal_);
+  } else if (over_) {
+    done(nullptr);
+  } else if (future && !probe_) {
+    future->addCallback([done = std::move(done)](Future& ended) { done(ended.exception_ptr()); });
+  } else {
+    const std::scoped_lock lock(mutex_);
+    done_ = std::move(done);
+  }
+}
+
+std::span<const std::byte> PassThrough::future() const {
+  const Future* taken = taken_;
+  return std::as_bytes(std::span(taken, taken != nullptr ? 1 : 0));
+}
+
+bool PassThrough::awaitsProgram() {
+  const std::scoped_lock lock(mutex_);
+  return done_ != nullptr;
+}
+
+void PassThrough::noteWaited(const std::exception_ptr& error) {
+  std::unique_lock lock(mutex_);
+  const Done done = std::exchange(done_, nullptr);
+  lock.unlock();
+  if (done) {
+    done(error);
+  }
+}
+
+WorkPtr passThrough(std::shared_ptr<Channel> channel, WorkPtr inner,
+                    std::shared_ptr<PassThrough> operation) {
+  const bool readsValues = operation->hasProbe();
+  auto work = c10::make_intrusive<PassThroughWork>(std::move(channel), std::move(inner),
+                                                   std::move(operation), nullptr);
+  try {
+    if (readsValues) {
+      work->waitInView(kNoTimeout);
+    }
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller's own wait gets it.
+  }
+  return work;
+}
+
+WorkPtr passThrough(std::shared_ptr<Channel> channel, WorkPtr inner, CallPtr recv) {
+  return c10::make_intrusive<PassThroughWork>(std::move(channel), std::move(inner), nullptr,
+                                              std::move(recv));
+}
+
+}  // namespace checked_nccl
