@@ -40,7 +40,7 @@ void printAnswerCost() {
   scenario.programs[1].back() = otherShape();
   std::string bytes;
   simulate(scenario, 1, [&](const Message& message) {
-    bytes = std::holds_alternative<Reply>(message) && bytes.empty() ? encode(message) : bytes;
+    bytes = std::holds_alternative<Answer>(message) && bytes.empty() ? encode(message) : bytes;
   });
   constexpr int kTimes = 5000;
   const auto start = std::chrono::steady_clock::now();

@@ -3,17 +3,9 @@
 #include "core/base/check.hpp"
 #include "core/base/hash.hpp"
 #include "core/base/timing.hpp"
-#include "core/protocol/spread.hpp"
 
 namespace checked_nccl {
 namespace {
-
-template <typename... Handlers>
-struct Overloaded : Handlers... {
-  using Handlers::operator()...;
-};
-template <typename... Handlers>
-Overloaded(Handlers...) -> Overloaded<Handlers...>;
 
 /// Calls from before a fault may finish, but not for ever, and not once a member has gone.
 void abandonStuckCalls(Lane& lane, const Peers& peers, Time now) {
@@ -30,7 +22,7 @@ void abandonStuckCalls(Lane& lane, const Peers& peers, Time now) {
 }  // namespace
 
 Lane& Node::open(const LaneSpec& spec, Time now) {
-  Lane& lane = lanes_.open(environment_, spec, peers_.self());
+  Lane& lane = lanes_.open(environment_, spec, peers_);
   for (const Rank keeper : keepersOf(spec.members, peers_.self())) {
     peers_.noteInterested(keeper);
   }
@@ -109,14 +101,14 @@ void Node::checkValues(Lane& lane, const CallId& id, SummaryPtr summary, Time no
 }
 
 void Node::decideValues(Lane& lane, Time now) {
-  if (std::optional<ValueChecker::Fault> fault = lane.valueChecker().decide()) {
-    fault->finding.seq = fault->seq;
-    reportAlone(lane, {lane.spec().id, fault->seq}, std::move(fault->finding), now);
+  if (std::optional<Finding> finding = lane.valueChecker().decide()) {
+    const CallId id{lane.spec().id, finding->seq.value_or(0)};
+    reportAlone(lane, id, std::move(*finding), now);
   }
 }
 
 void Node::submitSample(Lane& lane, Id series, SamplePtr sample, Time now) {
-  sample ? lane.replicas().submit(series, std::move(sample), now)
+  sample ? void(lane.replicas().submit(series, std::move(sample), now))
          : lane.replicas().end(series, now);
   failIfDiverged(lane, now);
 }
@@ -187,7 +179,7 @@ void Node::askToConnect(Lane& lane) {
     return;
   }
   if (lane.collectives().index() == 0) {
-    spread(environment_, Connect{spec.id}, without(spec.members, {peers_.self()}));
+    peers_.spread(Connect{spec.id}, without(spec.members, {peers_.self()}));
   } else {
     environment_.send(spec.members.front(), Connect{spec.id});
   }
@@ -195,7 +187,8 @@ void Node::askToConnect(Lane& lane) {
 }
 
 /// The lane that a message is for. A message that comes before its lane is kept until that opens.
-Lane* Node::addressee(Id id, Rank from, const Message& message) {
+template <typename Sent>
+Lane* Node::addressee(Id id, Rank from, const Sent& message) {
   Lane* lane = lanes_.find(id);
   if (Lanes::Early* early = lane == nullptr ? lanes_.early(id) : nullptr) {
     early->messages.emplace_back(from, message);
@@ -204,96 +197,94 @@ Lane* Node::addressee(Id id, Rank from, const Message& message) {
 }
 
 void Node::receive(Rank from, const Message& message, Time now) {
-  const auto toReplicas = [&](Id id, FunctionRef<void(ReplicaChecker&)> pass) {
-    peers_.noteInterested(from);
-    if (Lane* lane = addressee(id, from, message)) {
-      pass(lane->replicas());
-      failIfDiverged(*lane, now);
-    }
-  };
-  std::visit(Overloaded{[&](const MergedVotes& votes) {
-                          if (Lane* lane = addressee(votes.lane, from, message)) {
-                            lane->agreement().receive(from, votes);
-                            lane->poll(now, false);
-                          }
-                        },
-                        [&](const Hurry& hurry) {
-                          if (Lane* lane = addressee(hurry.lane, from, message)) {
-                            lane->agreement().hurry(hurry.until, from);
-                            lane->poll(now, false);
-                          }
-                        },
-                        [&](const GiveWay& step) {
-                          if (Lane* lane = addressee(step.lane, from, message)) {
-                            lane->clearance().receive(step);
-                          }
-                        },
-                        [&](const Fence& fence) { receiveFence(from, fence); },
-                        [&](const Offer& offer) { receiveOffer(from, offer, now); },
-                        [&](const Accept& accept) {
-                          peers_.noteInterested(from);
-                          if (Lane* lane = lanes_.find(accept.lane)) {
-                            own_.noteActivity();
-                            lane->mailbox().receive(from, accept, now);
-                          }
-                        },
-                        [&](const Query& query) {
-                          lanes_.hurry(now);
-                          escalation_.noteQuery(query.route.empty() ? from : query.route.front(),
-                                                query, now);
-                          if (query.survey || std::ranges::any_of(query.about, [&](auto& id) {
-                                return lanes_.find(id.lane);
-                              })) {
-                            peers_.noteInterested(from);
-                          }
-                          round_.answer(from, query);
-                        },
-                        [&](const Reply& reply) {
-                          if (survey_.receive(reply, now)) {
-                            peers_.noteInterested(from);
-                          } else if (round_.receive(reply, now)) {
-                            lanes_.poll(now);
-                            escalation_.advance(now);
-                          }
-                        },
-                        [&](const Verdict& verdict) { verdicts_.receive(verdict, now); },
-                        [&](const Farewell& farewell) { peerGone(from, {now, farewell.status}); },
-                        [&](const SubmitValues& values) {
-                          if (Lane* lane = lanes_.find(values.lane)) {
-                            lane->poll(now, false);
-                            lane->valueChecker().receive(from, values);
-                            decideValues(*lane, now);
-                          }
-                        },
-                        [&](const ValuesCleared& cleared) {
-                          if (Lane* lane = lanes_.find(cleared.lane)) {
-                            lane->valueChecker().clear(cleared.end);
-                          }
-                        },
-                        [&](const ReadyToAbort& ready) { abortBarrier_.receive(ready); },
-                        [&](const NoticeClaim& claim) { notices_.receive(from, claim); },
-                        [&](const NoticeGrant& grant) { notices_.receive(grant); },
-                        [&](const Stalled& stalled) { notices_.receive(from, stalled); },
-                        [&](const SampleTally& tally) {
-                          toReplicas(tally.lane, [&](auto& to) { to.receive(from, tally, now); });
-                        },
-                        [&](const SampleQuery& query) {
-                          toReplicas(query.lane, [&](auto& to) { to.receive(query, now); });
-                        },
-                        [&](const SampleReply& reply) {
-                          toReplicas(reply.lane, [&](auto& to) { to.receive(reply, now); });
-                        },
-                        [&](const SamplesSettled& settled) {
-                          toReplicas(settled.lane, [&](auto& to) { to.receive(settled); });
-                        },
-                        [&](const Warning& warning) { warnings_.receive(from, warning); },
-                        [&](const WarningHeard& heard) { warnings_.receive(heard); },
-                        [&](const Connect& connect) { receiveConnect(from, connect); }},
-             message);
+  peers_.noteInterested(from);
+  std::visit([&](const auto& content) { handle(from, content, now); }, message);
 }
 
-void Node::receiveOffer(Rank from, const Offer& offer, Time now) {
-  peers_.noteInterested(from);
+void Node::handle(Rank from, const MergedVotes& votes, Time now) {
+  if (Lane* lane = addressee(votes.lane, from, votes)) {
+    lane->agreement().receive(from, votes);
+    lane->poll(now, false);
+  }
+}
+
+void Node::handle(Rank from, const Hurry& hurry, Time now) {
+  if (Lane* lane = addressee(hurry.lane, from, hurry)) {
+    lane->agreement().hurry(hurry.until, from);
+    lane->poll(now, false);
+  }
+}
+
+void Node::handle(Rank from, const PermitRequest& request, Time /*now*/) {
+  if (Lane* lane = addressee(request.lane, from, request)) {
+    lane->clearance().request(request.seq);
+  }
+}
+
+void Node::handle(Rank from, const Accept& accept, Time now) {
+  if (Lane* lane = lanes_.find(accept.lane)) {
+    own_.noteActivity();
+    lane->mailbox().receive(from, accept, now);
+  }
+}
+
+void Node::handle(Rank from, const Question& question, Time now) {
+  const Topic& topic = question.topic;
+  if (const auto* query = std::get_if<StatusQuery>(&question.about)) {
+    lanes_.hurry(now);
+    escalation_.noteQuery(question.route.empty() ? from : question.route.front(), *query, now);
+    Gather::reply(peers_, from, question, round_.answer(*query));
+  } else if (const auto* wanted = std::get_if<SampleQuery>(&question.about)) {
+    Lane* lane = lanes_.find(topic.lane);
+    Gather::reply(
+        peers_, from, question,
+        lane != nullptr ? lane->replicas().answer(topic.series, *wanted) : SampleAnswer{});
+  } else if (Lane* lane = topic.kind == Topic::Kind::Permit ? addressee(topic.lane, from, question)
+                                                            : nullptr) {
+    lane->clearance().receive(question);
+  }
+}
+
+void Node::handle(Rank from, const Answer& answer, Time now) {
+  const Topic::Kind kind = answer.topic.kind;
+  if (Gather::relay(peers_, answer)) {
+    return;
+  }
+  if (kind == Topic::Kind::Status) {
+    if (round_.receive(answer, now)) {
+      lanes_.poll(now);
+      escalation_.advance(now);
+    }
+  } else if (kind == Topic::Kind::Survey) {
+    survey_.receive(answer, now);
+  } else if (kind == Topic::Kind::Abort) {
+    abortBarrier_.receive(answer);
+  } else if (Lane* lane = addressee(answer.topic.lane, from, answer); lane == nullptr) {
+    return;
+  } else if (kind == Topic::Kind::Permit) {
+    lane->clearance().receive(answer);
+  } else if (kind == Topic::Kind::Values) {
+    lane->poll(now, false);
+    lane->valueChecker().receive(answer);
+    decideValues(*lane, now);
+  } else {
+    lane->replicas().receive(answer, now);
+    failIfDiverged(*lane, now);
+  }
+}
+
+void Node::handle(Rank from, const Decision& decision, Time /*now*/) {
+  const Topic::Kind kind = decision.topic.kind;
+  if (kind == Topic::Kind::Abort) {
+    abortBarrier_.receive(decision);
+  } else if (Lane* lane = addressee(decision.topic.lane, from, decision)) {
+    kind == Topic::Kind::Permit   ? lane->clearance().receive(decision)
+    : kind == Topic::Kind::Values ? lane->valueChecker().clear(decision.round.number)
+                                  : lane->replicas().receive(decision);
+  }
+}
+
+void Node::handle(Rank from, const Offer& offer, Time now) {
   Lane* lane = addressee(offer.lane, from, offer);
   if (lane == nullptr || lane->failed()) {
     const bool stop = lane != nullptr || lanes_.leftStrayRecv(offer.lane);
@@ -306,8 +297,7 @@ void Node::receiveOffer(Rank from, const Offer& offer, Time now) {
   }
 }
 
-void Node::receiveFence(Rank from, const Fence& fence) {
-  peers_.noteInterested(from);
+void Node::handle(Rank from, const Fence& fence, Time /*now*/) {
   if (Lane* lane = addressee(fence.lane, from, fence)) {
     lane->mailbox().receive(from, fence);
   }
@@ -316,8 +306,8 @@ void Node::receiveFence(Rank from, const Fence& fence) {
   }
 }
 
-void Node::receiveConnect(Rank from, const Connect& connect) {
-  spread(environment_, connect, connect.onward);
+void Node::handle(Rank from, const Connect& connect, Time /*now*/) {
+  peers_.spread(connect, connect.onward);
   Lane* lane = addressee(connect.lane, from, Connect{connect.lane});
   if (lane != nullptr && lane->collectives().index() == 0) {
     askToConnect(*lane);
@@ -354,9 +344,9 @@ void Node::tick(Time now) {
     decideValues(lane, now);
     lane.replicas().tick(now);
     failIfDiverged(lane, now);
-    const Departure* gone = peers_.departure(lane.valueChecker().decider());
+    const Departure* gone = peers_.departure(lane.spec().members.front());
     if (gone != nullptr && now >= gone->at + kDeciderLag && !lane.failed()) {
-      lane.valueChecker().clear(lane.collectives().next());
+      lane.valueChecker().clear(lane.collectives().next() - 1);
     }
   }
   escalation_.tick(now);

@@ -60,10 +60,27 @@ class Node {
   void tick(Time now);
 
  private:
-  Lane* addressee(Id lane, Rank from, const Message& message);
-  void receiveOffer(Rank from, const Offer& offer, Time now);
-  void receiveFence(Rank from, const Fence& fence);
-  void receiveConnect(Rank from, const Connect& connect);
+  template <typename Sent>
+  Lane* addressee(Id id, Rank from, const Sent& message);
+  void handle(Rank from, const MergedVotes& votes, Time now);
+  void handle(Rank from, const Hurry& hurry, Time now);
+  void handle(Rank from, const PermitRequest& request, Time now);
+  void handle(Rank from, const Offer& offer, Time now);
+  void handle(Rank from, const Accept& accept, Time now);
+  void handle(Rank from, const Fence& fence, Time now);
+  void handle(Rank from, const Question& question, Time now);
+  void handle(Rank from, const Answer& answer, Time now);
+  void handle(Rank from, const Decision& decision, Time now);
+  void handle(Rank from, const Connect& connect, Time now);
+  void handle(Rank from, const Farewell& farewell, Time now) {
+    peerGone(from, {now, farewell.status});
+  }
+  void handle(Rank, const Verdict& verdict, Time now) { verdicts_.receive(verdict, now); }
+  void handle(Rank from, const NoticeClaim& m, Time) { notices_.receive(from, m); }
+  void handle(Rank, const NoticeGrant& m, Time) { notices_.receive(m); }
+  void handle(Rank from, const Stalled& m, Time) { notices_.receive(from, m); }
+  void handle(Rank from, const Warning& m, Time) { warnings_.receive(from, m); }
+  void handle(Rank, const WarningHeard& m, Time) { warnings_.receive(m); }
   [[gnu::noinline]] bool postTransfer(Lane& lane, const StepCall& call, Time now);
   void decideValues(Lane& lane, Time now);
   void failIfDiverged(Lane& lane, Time now);
@@ -76,12 +93,12 @@ class Node {
   Lanes lanes_;
   OwnStatus own_{environment_, lanes_, peers_.self()};
   Verdicts verdicts_{environment_, peers_, lanes_, own_};
-  StatusRound round_{environment_, peers_, own_};
+  StatusRound round_{environment_, peers_, own_, Topic::Kind::Status};
   Notices notices_{environment_, peers_, lanes_, stall_};
   Escalation escalation_{environment_, peers_, lanes_, round_, verdicts_, notices_, stall_};
   Survey survey_{environment_, peers_, lanes_, own_};
   Warnings warnings_{environment_, peers_};
-  AbortBarrier abortBarrier_{environment_, peers_};
+  AbortBarrier abortBarrier_{peers_};
 };
 
 }  // namespace checked_nccl

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/matching/lane.hpp"
+#include "core/protocol/gather.hpp"
 #include "core/protocol/peers.hpp"
 
 namespace checked_nccl {
@@ -11,20 +12,18 @@ namespace checked_nccl {
 /// Those peers' next kernels pass it on to other lanes. So there is a second stage, for which a
 /// member is ready once all its lanes with work on the GPU have passed the first.
 ///
-/// Readiness goes up a tree of the living members. Each message names its ranks, so members who
-/// disagree about the tree can delay the end but never hasten it. It goes on after the lane has
-/// closed.
+/// It goes on after the lane has closed.
 class AbortBarrier {
  public:
-  AbortBarrier(Environment& environment, const Peers& peers)
-      : environment_(environment), peers_(peers) {}
+  explicit AbortBarrier(Peers& peers) : peers_(peers) {}
 
   /// This rank has work of the lane on its GPU, which an abort would release.
-  void noteWork(Id lane) { lanes_[lane].hasWork = true; }
+  void noteWork(Id lane) { progressOf(lane).hasWork = true; }
 
   /// This rank is ready. Its own aborts wait for the lane's other members until `deadline` at most.
   void markReady(const Lane& lane, Time deadline);
-  void receive(const ReadyToAbort& ready);
+  void receive(const Answer& answer) { stageOf(answer.topic).receive(answer); }
+  void receive(const Decision& decision) { stageOf(decision.topic).decide(decision); }
 
   /// Passes on what is new.
   void tick(Time now);
@@ -37,24 +36,22 @@ class AbortBarrier {
   bool holdsAborts() const;
 
  private:
-  struct Stage {
-    std::set<Rank> ready;
-    std::pair<Rank, std::size_t> passed;  ///< To whom how many ready ranks were last sent.
-    bool complete = false;
-  };
   struct Progress {
+    Progress(AbortBarrier& barrier, Id lane);
     Ranks members;  ///< Empty until this rank is ready.
-    Stage within;
-    Stage beyond;
+    Gather within;
+    Gather beyond;
     std::uint64_t report = 0;
     Time deadline{};
     bool hasWork = false;
   };
 
-  void advance(Id lane, bool beyond, Time now);
+  Progress& progressOf(Id lane) { return lanes_.try_emplace(lane, *this, lane).first->second; }
+  Gather& stageOf(const Topic& topic);
+  bool isOut(Rank rank, bool beyond) const;
 
-  Environment& environment_;
-  const Peers& peers_;
+  Peers& peers_;
+  Time now_{};
   std::map<Id, Progress> lanes_;
 };
 

@@ -129,7 +129,7 @@ bool Escalation::due(const PendingCall& pending, Time now) {
   return !record.reported && !deferred;
 }
 
-void Escalation::noteQuery(Rank asker, const Query& query, Time now) {
+void Escalation::noteQuery(Rank asker, const StatusQuery& query, Time now) {
   for (const CallId& callId : query.about) {
     const Lane* lane = lanes_.find(callId.lane);
     if (lane == nullptr || callId.transfer) {
@@ -149,7 +149,7 @@ void Escalation::noteQuery(Rank asker, const Query& query, Time now) {
 void Escalation::beginRound(const std::vector<PendingCall>& calls, Time now) {
   std::set<Rank> scope = implicated_;
   std::set<Rank> direct;
-  Query query;
+  StatusQuery query;
   Time pause = kLongestPause;
   std::size_t tensors = 0;
   std::set<Id> lanesWithTransfers;
@@ -252,7 +252,7 @@ void Escalation::noteLanes(Snapshot& snapshot) {
   }
 }
 
-void Escalation::assess(const Evidence& evidence, const Query& query, Time now) {
+void Escalation::assess(const Evidence& evidence, const StatusQuery& query, Time now) {
   const PendingCall& pending = evidence.pending;
   Case& record = cases_[pending.callId];
   if (pending.warning) {
@@ -273,7 +273,7 @@ void Escalation::assess(const Evidence& evidence, const Query& query, Time now) 
 }
 
 /// A predicted call has run to its end, and no fault is known. Only a leaving rank waits for it.
-void Escalation::assessMissingVotes(const Evidence& evidence, const Query& query, Time now) {
+void Escalation::assessMissingVotes(const Evidence& evidence, const StatusQuery& query, Time now) {
   const Snapshot& snapshot = evidence.snapshot;
   Lane& lane = *lanes_.find(evidence.lane.id);
   if (std::ranges::any_of(evidence.lane.members, [&](Rank member) {
@@ -289,8 +289,8 @@ void Escalation::assessMissingVotes(const Evidence& evidence, const Query& query
   }
 }
 
-void Escalation::assessFault(const Evidence& evidence, Diagnosis diagnosis, const Query& query,
-                             Time now) {
+void Escalation::assessFault(const Evidence& evidence, Diagnosis diagnosis,
+                             const StatusQuery& query, Time now) {
   Case& record = cases_[evidence.pending.callId];
   const Time since = record.evidenceSince.value_or(now);
   record.evidenceSince = since;
@@ -349,7 +349,7 @@ bool Escalation::bearsWith(const Evidence& evidence, Finding& finding, Time now)
   return true;
 }
 
-void Escalation::assessWait(const Evidence& evidence, const Query& query, Time now) {
+void Escalation::assessWait(const Evidence& evidence, const StatusQuery& query, Time now) {
   const PendingCall& pending = evidence.pending;
   const Time waited = now - pending.since;
   const bool expired = waited >= pending.timeout;

@@ -28,7 +28,7 @@ class Escalation {
   void advance(Time now);
 
   /// Another rank is asking. In a large group, that spares this one from asking the same.
-  void noteQuery(Rank asker, const Query& query, Time now);
+  void noteQuery(Rank asker, const StatusQuery& query, Time now);
 
   /// Something has happened that may explain a wait, so the next round should not be put off.
   void hurry() { nextRound_ = {}; }
@@ -49,11 +49,12 @@ class Escalation {
   bool due(const PendingCall& pending, Time now);
   void beginRound(const std::vector<PendingCall>& calls, Time now);
   void noteLanes(Snapshot& snapshot);
-  void assess(const Evidence& evidence, const Query& query, Time now);
-  void assessFault(const Evidence& evidence, Diagnosis diagnosis, const Query& query, Time now);
+  void assess(const Evidence& evidence, const StatusQuery& query, Time now);
+  void assessFault(const Evidence& evidence, Diagnosis diagnosis, const StatusQuery& query,
+                   Time now);
   bool bearsWith(const Evidence& evidence, Finding& finding, Time now);
-  void assessMissingVotes(const Evidence& evidence, const Query& query, Time now);
-  void assessWait(const Evidence& evidence, const Query& query, Time now);
+  void assessMissingVotes(const Evidence& evidence, const StatusQuery& query, Time now);
+  void assessWait(const Evidence& evidence, const StatusQuery& query, Time now);
   void assessCycle(const Evidence& evidence, Cycle cycle, bool timedOut, Time now);
   void report(const Evidence& evidence, Diagnosis diagnosis, Time now);
   void endWithoutReport(const CallId& id, Time now);

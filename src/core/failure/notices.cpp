@@ -3,7 +3,6 @@
 #include "core/base/ranks.hpp"
 #include "core/base/text.hpp"
 #include "core/base/timing.hpp"
-#include "core/protocol/spread.hpp"
 
 namespace checked_nccl {
 
@@ -128,7 +127,7 @@ void Notices::receive(Rank from, const Stalled& stalled) {
 }
 
 void Notices::tellOfStall(const Ranks& ranks, ReportPtr notice) {
-  for (const Rank head : spread(environment_, Stalled{}, peers_.presentOf(ranks))) {
+  for (const Rank head : peers_.spread(Stalled{}, peers_.presentOf(ranks))) {
     peers_.noteInterested(head);
   }
   environment_.notify({Event::Type::Stalled, {}, std::move(notice)});

@@ -56,7 +56,7 @@ std::optional<Wait> OwnStatus::describeWait(std::int64_t thread, const CallId& i
               .posted = lane->postedAt(id)};
 }
 
-StatusPtr OwnStatus::answer(const Query& query) {
+StatusPtr OwnStatus::answer(const StatusQuery& query) {
   Status status{.rank = self_,
                 .activity = activity_,
                 .busy = callbacks_ > 0,
@@ -123,7 +123,7 @@ StatusPtr OwnStatus::answer(const Query& query) {
 }
 
 StatusPtr OwnStatus::farewell() {
-  Query everything{.history = true};
+  StatusQuery everything{.history = true};
   for (const auto& [id, lane] : lanes_) {
     everything.about.push_back({id, lane.collectives().next()});
   }

@@ -47,7 +47,7 @@ class OwnStatus {
   /// Nothing if the call has been forgotten, or ended by a failure.
   std::optional<Wait> describeWait(std::int64_t thread, const CallId& id);
 
-  StatusPtr answer(const Query& query);
+  StatusPtr answer(const StatusQuery& query);
   StatusPtr farewell();
 
  private:

@@ -28,7 +28,7 @@ void Survey::begin(Time now) {
 }
 
 void Survey::ask(Time now) {
-  Query query{.threads = true, .survey = true};
+  StatusQuery query{.threads = true, .survey = true};
   for (const auto& [id, lane] : lanes_) {  // So that no answer lists these lanes' members.
     query.about.push_back({.lane = id, .transfer = true});
   }
@@ -37,11 +37,10 @@ void Survey::ask(Time now) {
   nextRound_ = now + kBetweenLooks;
 }
 
-bool Survey::receive(const Reply& reply, Time now) {
-  if (round_.hasAsked(reply) && round_.receive(reply, now)) {
+void Survey::receive(const Answer& answer, Time now) {
+  if (round_.receive(answer, now)) {
     advance(now);
   }
-  return round_.hasAsked(reply);
 }
 
 void Survey::advance(Time now) {

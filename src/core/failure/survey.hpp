@@ -10,13 +10,12 @@ namespace checked_nccl {
 class Survey {
  public:
   Survey(Environment& environment, Peers& peers, Lanes& lanes, OwnStatus& own)
-      : peers_(peers), lanes_(lanes), round_(environment, peers, own, true) {}
+      : peers_(peers), lanes_(lanes), round_(environment, peers, own, Topic::Kind::Survey) {}
 
   /// Does nothing while one is under way.
   void begin(Time now);
 
-  /// Returns false for a reply to another's question.
-  bool receive(const Reply& reply, Time now);
+  void receive(const Answer& answer, Time now);
   void advance(Time now);
 
   /// The answers, once, when they are all in.

@@ -2,7 +2,6 @@
 
 #include "core/base/check.hpp"
 #include "core/base/ranks.hpp"
-#include "core/protocol/spread.hpp"
 
 namespace checked_nccl {
 
@@ -39,7 +38,7 @@ void Verdicts::impose(Verdict verdict, bool author, Time now) {
 
 void Verdicts::receive(const Verdict& verdict, Time now) {
   if (verdict.audience.empty()) {
-    spread(environment_, verdict, peers_.presentOf(verdict.onward));
+    peers_.spread(verdict, peers_.presentOf(verdict.onward));
     lanes_.poll(now);
     apply(verdict, now);
   } else {
@@ -65,7 +64,7 @@ void Verdicts::arbitrate(Verdict verdict, Time now) {
   }
   const Ranks audience = peers_.presentOf(std::exchange(verdict.audience, {}));
   const Ranks reliable = without(audience, std::exchange(verdict.silent, {}));
-  spread(environment_, verdict, reliable);
+  peers_.spread(verdict, reliable);
   for (const Rank rank : without(audience, reliable)) {
     environment_.send(rank, verdict);
   }

@@ -1,8 +1,30 @@
 #include "core/matching/clearance.hpp"
 
 #include "core/base/check.hpp"
+#include "core/base/ranks.hpp"
 
 namespace checked_nccl {
+namespace {
+
+void mergeVotes(Content& merged, const Content& content) {
+  auto& all = std::get<ShownVotes>(merged);
+  const auto& more = std::get<ShownVotes>(content);
+  append(all.places, more.places);
+  if (all.vote && more.vote) {
+    all.vote->merge(*more.vote);
+  } else if (more.vote) {
+    all.vote = more.vote;
+  }
+}
+
+}  // namespace
+
+Clearance::Clearance(Environment& environment, Peers& peers, const LaneSpec& spec,
+                     Collectives& collectives)
+    : environment_(environment),
+      spec_(spec),
+      collectives_(collectives),
+      gather_(peers, {Topic::Kind::Permit, spec.id}, {&spec.members, mergeVotes}) {}
 
 void Clearance::ask(Seq seq) {
   Inquiry& inquiry = inquiries_[seq];
@@ -17,100 +39,71 @@ std::optional<bool> Clearance::decision(Seq seq) const {
   return found == inquiries_.end() ? std::nullopt : found->second.decision;
 }
 
-void Clearance::receive(const GiveWay& message) {
-  switch (message.stage) {
-    case GiveWay::Stage::Request:
-      return request(message.seq);
-    case GiveWay::Stage::Question:
-      return poll(message);
-    case GiveWay::Stage::Answer:
-      return gather(message);
-    case GiveWay::Stage::Granted:
-    case GiveWay::Stage::Refused:
-      return decide(message);
-  }
-}
-
 void Clearance::request(Seq seq) {
   if (std::exchange(inquiries_[seq].asked, true)) {
     return;
   }
-  if (place_.parent) {
-    environment_.send(*place_.parent, GiveWay{spec_.id, seq, GiveWay::Stage::Request});
+  if (const std::optional<Rank> parent = gather_.parent()) {
+    environment_.send(*parent, PermitRequest{spec_.id, seq});
   } else {
-    poll({spec_.id, seq, GiveWay::Stage::Question});
+    receive(Question{gather_.topic(), {++rounds_, seq}, ShownVotes{}});
   }
 }
 
-void Clearance::poll(const GiveWay& question) {
-  const Seq seq = question.seq;
+void Clearance::receive(const Question& question) {
+  const Seq seq = question.round.part;
   const auto self = static_cast<Rank>(collectives_.index());
+  const Ranks& places = std::get<ShownVotes>(question.about).places;
   Inquiry& inquiry = inquiries_[seq];
-  inquiry.recount = !question.places.empty();
-  inquiry.shown = collectives_.keeps(seq) && (!inquiry.recount || contains(question.places, self));
-  inquiry.awaited = place_.children.size() + 1;
-  inquiry.answer = {spec_.id, seq, GiveWay::Stage::Answer};
-  GiveWay own = inquiry.answer;
+  inquiry.open = true;
+  inquiry.recount = !places.empty();
+  inquiry.shown = collectives_.keeps(seq) && (!inquiry.recount || contains(places, self));
+  ShownVotes own;
   if (inquiry.shown) {
     const Collectives::Entry& entry = collectives_.at(seq);
     own.vote = collectives_.voteAt(seq);
-    own.vote->balance = balanceWith(*entry.call, collectives_.index(), question.places);
+    own.vote->balance = balanceWith(*entry.call, collectives_.index(), places);
     if (entry.call->op == Op::AllToAll || entry.call->op == Op::AllToAllSingle) {
       own.places = {self};
     }
   }
   collectives_.fence(seq);
-  passDown(question);
-  gather(own);
+  gather_.passDown(question);
+  receive(Answer{question.topic, question.round, spec_.members[collectives_.index()], own});
 }
 
-void Clearance::gather(const GiveWay& answer) {
-  Inquiry& inquiry = inquiries_[answer.seq];
-  INVARIANT(inquiry.awaited != 0);
-  GiveWay& all = inquiry.answer;
-  append(all.places, answer.places);
-  if (all.vote && answer.vote) {
-    all.vote->merge(*answer.vote);
-  } else if (answer.vote) {
-    all.vote = answer.vote;
-  }
-  if (--inquiry.awaited != 0) {
-    return;
-  }
-  if (place_.parent) {
-    return environment_.send(*place_.parent, all);
-  }
-  const bool fits = all.vote && all.vote->approves(collectives_.policy());
-  if (fits && !inquiry.recount && !all.places.empty()) {
-    RARE_BRANCH("the parts of an all_to_all are compared among those who have made it");
-    poll({spec_.id, all.seq, GiveWay::Stage::Question, {}, all.places});
-  } else {
-    decide({spec_.id, all.seq, fits ? GiveWay::Stage::Granted : GiveWay::Stage::Refused});
+void Clearance::receive(const Answer& answer) {
+  gather_.receive(answer);
+  while (const std::optional<Gather::Result> result = gather_.take()) {
+    const Seq seq = result->round.part;
+    const auto all = std::get<ShownVotes>(gather_.merged(result->answers));
+    const bool fits = all.vote && all.vote->approves(collectives_.policy());
+    if (fits && !inquiries_[seq].recount && !all.places.empty()) {
+      RARE_BRANCH("the parts of an all_to_all are compared among those who have made it");
+      receive(Question{answer.topic, {++rounds_, seq}, all});
+    } else {
+      receive(Decision{answer.topic, result->round, fits});
+    }
   }
 }
 
-void Clearance::decide(const GiveWay& decision) {
-  Inquiry& inquiry = inquiries_[decision.seq];
-  inquiry.asked = false;
-  passDown(decision);
+void Clearance::receive(const Decision& decision) {
+  const Seq seq = decision.round.part;
+  Inquiry& inquiry = inquiries_[seq];
+  inquiry.asked = inquiry.open = false;
+  gather_.decide(decision);
   if (inquiry.shown && !inquiry.decision) {
-    inquiry.decision = decision.stage == GiveWay::Stage::Granted;
+    inquiry.decision = decision.granted;
     environment_.notify({Event::Type::Progress, {spec_.id}});
-  } else if (inquiry.wanted && !inquiry.decision && decision.seq >= collectives_.agreed()) {
+  } else if (inquiry.wanted && !inquiry.decision && seq >= collectives_.agreed()) {
     RARE_BRANCH("a call was made after its rank had answered, so it asks again");
-    request(decision.seq);
-  }
-}
-
-void Clearance::passDown(const GiveWay& message) {
-  for (const Rank child : place_.children) {
-    environment_.send(child, message);
+    request(seq);
   }
 }
 
 void Clearance::tick() {
   std::erase_if(inquiries_, [&](const auto& entry) {
-    return entry.first < collectives_.agreed() && entry.second.awaited == 0 && !entry.second.asked;
+    return entry.first < collectives_.agreed() && !entry.second.open && !entry.second.asked;
   });
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/base/tree.hpp"
 #include "core/matching/collectives.hpp"
+#include "core/protocol/gather.hpp"
 
 namespace checked_nccl {
 
@@ -12,11 +12,7 @@ namespace checked_nccl {
 /// other rank then needs full agreement, or leave of its own, and both show it these votes.
 class Clearance {
  public:
-  Clearance(Environment& environment, const LaneSpec& spec, Rank self, Collectives& collectives)
-      : environment_(environment),
-        spec_(spec),
-        collectives_(collectives),
-        place_(spec.members, self) {}
+  Clearance(Environment& environment, Peers& peers, const LaneSpec& spec, Collectives& collectives);
 
   /// For a call that this rank has made. `Event::Type::Progress` follows the decision.
   void ask(Seq seq);
@@ -24,7 +20,12 @@ class Clearance {
   /// Whether the call may be launched; nothing while that is undecided.
   std::optional<bool> decision(Seq seq) const;
 
-  void receive(const GiveWay& message);
+  /// Some member needs a permit.
+  void request(Seq seq);
+  /// A round's `part` is the call's number.
+  void receive(const Question& question);
+  void receive(const Answer& answer);
+  void receive(const Decision& decision);
 
   /// Drops what it knows of calls that have been agreed since.
   void tick();
@@ -36,21 +37,15 @@ class Clearance {
     bool asked = false;    ///< A request has been passed up, and no decision has come since.
     bool shown = false;    ///< This rank's vote is in the latest round.
     bool recount = false;  ///< That round is the second, for an all_to_all.
-    std::size_t awaited = 0;
-    GiveWay answer;
+    bool open = false;     ///< That round has had no decision.
     std::optional<bool> decision;
   };
-
-  void request(Seq seq);
-  void poll(const GiveWay& question);
-  void gather(const GiveWay& answer);
-  void decide(const GiveWay& decision);
-  void passDown(const GiveWay& message);
 
   Environment& environment_;
   const LaneSpec& spec_;
   Collectives& collectives_;
-  const TreePlace place_;
+  Gather gather_;
+  std::uint64_t rounds_ = 0;
   std::map<Seq, Inquiry> inquiries_;
 };
 

@@ -6,15 +6,15 @@
 
 namespace checked_nccl {
 
-Lane::Lane(Environment& environment, LaneSpec spec, Rank self)
+Lane::Lane(Environment& environment, LaneSpec spec, Peers& peers)
     : environment_(environment),
       spec_(std::move(spec)),
-      collectives_(environment, spec_, self),
-      clearance_(environment, spec_, self, collectives_),
-      mailbox_(environment, spec_.id, self, spec_.policy.predicts()),
-      valueChecker_(environment, spec_.id, spec_.members, self),
-      replicas_(environment, spec_, self, spec_.policy.replicas) {
-  INVARIANT(contains(spec_.members, self));
+      collectives_(environment, spec_, peers.self()),
+      clearance_(environment, peers, spec_, collectives_),
+      mailbox_(environment, spec_.id, peers.self(), spec_.policy.predicts()),
+      valueChecker_(environment, peers, spec_),
+      replicas_(environment, peers, spec_) {
+  INVARIANT(contains(spec_.members, peers.self()));
 }
 
 Ranks Lane::watched() const {

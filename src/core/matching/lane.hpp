@@ -19,7 +19,7 @@ class Lane {
     Time firstExpiry{};  ///< When the first call that was open then reaches its whole timeout.
   };
 
-  Lane(Environment& environment, LaneSpec spec, Rank self);
+  Lane(Environment& environment, LaneSpec spec, Peers& peers);
   Lane(const Lane&) = delete;
   Lane& operator=(const Lane&) = delete;
 

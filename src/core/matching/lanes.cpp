@@ -4,9 +4,9 @@
 
 namespace checked_nccl {
 
-Lane& Lanes::open(Environment& environment, const LaneSpec& spec, Rank self) {
+Lane& Lanes::open(Environment& environment, const LaneSpec& spec, Peers& peers) {
   INVARIANT(!open_.contains(spec.id) && !wasClosed(spec.id));
-  return open_.try_emplace(spec.id, environment, spec, self).first->second;
+  return open_.try_emplace(spec.id, environment, spec, peers).first->second;
 }
 
 void Lanes::close(Id id) {

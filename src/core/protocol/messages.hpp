@@ -28,15 +28,10 @@ struct Hurry {
   Seq until = 0;
 };
 
-/// A step in getting leave to launch a call that is not agreed. See `Clearance`.
-struct GiveWay {
-  enum class Stage : std::uint8_t { Request, Question, Answer, Granted, Refused };
-
+/// A member needs a permit to launch a call that is not agreed. See `Clearance`.
+struct PermitRequest {
   Id lane = 0;
   Seq seq = 0;
-  Stage stage = Stage::Request;
-  std::optional<Vote> vote;  ///< In an answer: those of the members that have made the call.
-  Ranks places;              ///< Where these are in the group, if the call is an all_to_all.
 };
 
 /// Announces a send to its receiver.
@@ -67,23 +62,82 @@ struct Fence {
   bool heard = false;
 };
 
-struct Query {
-  std::uint64_t round = 0;
+// What is gathered: first the questions, and then the answers.
+
+struct StatusQuery {
   std::vector<CallId> about;
   bool history = false;
   bool threads = false;
   std::string creation;  ///< The name of a group that is being made.
   Ranks vanished;        ///< Ranks whose farewell the asker lacks.
-  Ranks onward;          ///< Ranks to pass it on to.
-  Ranks route;           ///< Those that it came through before the sender, the asker first.
   bool survey = false;   ///< A person is asking, and no call.
 };
 
-struct Reply {
-  std::uint64_t round = 0;
+/// The digests of the samples of one moment differ.
+struct SampleQuery {
+  enum class Stage : std::uint8_t { Marks, Listing, Details };
+
+  Moment moment;
+  Stage stage = Stage::Marks;
+  std::vector<std::uint64_t> keys;  ///< The tensors whose details are wanted.
+};
+
+struct StatusAnswer {
   StatusPtr status;
   std::vector<StatusPtr> farewells;
+};
+
+struct SampleAnswer {
+  std::vector<SampleMark> marks;
+  SamplePtr sample;
+};
+
+/// Of the members that have made a call.
+struct ShownVotes {
+  std::optional<Vote> vote;
+  Ranks places;  ///< Where these are in the group, if the call is an all_to_all.
+};
+
+using Subject = std::variant<std::monostate, StatusQuery, SampleQuery, ShownVotes>;
+using Content =
+    std::variant<std::monostate, StatusAnswer, SampleAnswer, ShownVotes, SummaryPtr, Tally>;
+
+struct Topic {
+  enum class Kind : std::uint8_t { Status, Survey, Permit, Values, Digests, Samples, Abort };
+
+  Kind kind = Kind::Status;
+  Id lane = 0;
+  Id series = 0;  ///< Tells a lane's gathers of one kind apart.
+};
+
+struct Round {
+  std::uint64_t number = 0;
+  std::uint64_t part = 0;
+
+  auto operator<=>(const Round&) const = default;
+};
+
+struct Question {
+  Topic topic;
+  Round round;
+  Subject about;
+  Ranks route;   ///< Those that it came through before the sender, the asker first.
+  Ranks onward;  ///< Ranks to pass it on to.
+};
+
+struct Answer {
+  Topic topic;
+  Round round;
+  Rank from = 0;
+  Content content;
   Ranks route;  ///< Whom it has still to pass through, the asker first.
+};
+
+struct Decision {
+  Topic topic;
+  Round round;
+  bool granted = false;  ///< For a permit.
+  ReportPtr report;      ///< For check_replicas to raise.
 };
 
 /// Fails groups. It goes first to an arbiter, which passes on only the first that it gets.
@@ -95,28 +149,6 @@ struct Verdict {
   Ranks silent;           ///< Those of them that cannot be relied on to pass it on.
   Ranks onward;           ///< Ranks to pass it on to, once the arbiter has.
   bool wholeJob = false;  ///< It fails every group of every rank.
-};
-
-/// A member's summary of a collective's values, for the decider. It may have none.
-struct SubmitValues {
-  Id lane = 0;
-  Seq seq = 0;
-  SummaryPtr summary;
-};
-
-/// The decider has found no fault in the calls that are numbered below `end`.
-struct ValuesCleared {
-  Id lane = 0;
-  Seq end = 0;
-};
-
-/// These members of a lane can take an abort: their programs have the error, or nothing on a GPU.
-struct ReadyToAbort {
-  Id lane = 0;
-  bool beyond = false;  ///< So can all members of the other lanes in which they have GPU work.
-  Ranks ranks;
-  bool all = false;  ///< So can every other that is alive.
-  Ranks onward;      ///< Ranks to pass that on to.
 };
 
 /// A member needs the lane's inner backend, which connects only if all members take part. This goes
@@ -142,43 +174,6 @@ struct Stalled {
   Ranks onward;  ///< Ranks to pass it on to.
 };
 
-/// The merged digests of a member and of those below it, on their way to the first member.
-struct SampleTally {
-  Id lane = 0;
-  Id series = 0;
-  Tally tally;
-};
-
-/// The digests of a moment differ. This goes down the tree that they came up.
-struct SampleQuery {
-  enum class Stage : std::uint8_t { Marks, Listing, Details };
-
-  Id lane = 0;
-  Id series = 0;
-  Moment moment;
-  Stage stage = Stage::Marks;
-  Ranks asked;                      ///< After the first stage, which asks all.
-  std::vector<std::uint64_t> keys;  ///< The tensors whose details are wanted.
-};
-
-struct SampleReply {
-  Id lane = 0;
-  Id series = 0;
-  Moment moment;
-  SampleQuery::Stage stage = SampleQuery::Stage::Marks;
-  Rank rank = 0;
-  std::vector<SampleMark> marks;
-  SamplePtr sample;
-};
-
-/// Nothing more will be asked about this moment, or any before it.
-struct SamplesSettled {
-  Id lane = 0;
-  Id series = 0;
-  Moment moment;
-  ReportPtr report;  ///< For check_replicas to raise.
-};
-
 /// For the group's first rank to print, unless it has had one with this key.
 struct Warning {
   std::uint64_t key = 0;
@@ -194,9 +189,8 @@ struct Farewell {
   StatusPtr status;
 };
 
-using Message = std::variant<MergedVotes, Offer, Accept, Query, Reply, Verdict, Farewell,
-                             SubmitValues, ValuesCleared, ReadyToAbort, Connect, NoticeClaim,
-                             NoticeGrant, SampleTally, SampleQuery, SampleReply, SamplesSettled,
-                             Warning, WarningHeard, Hurry, GiveWay, Fence, Stalled>;
+using Message = std::variant<MergedVotes, Hurry, PermitRequest, Offer, Accept, Fence, Question,
+                             Answer, Decision, Connect, Farewell, Verdict, NoticeClaim, NoticeGrant,
+                             Warning, WarningHeard, Stalled>;
 
 }  // namespace checked_nccl

@@ -27,6 +27,9 @@ inline Ranks keepersOf(const Ranks& members, Rank rank) {
   return keepers;
 }
 
+/// A rank sends one message to at most this many others itself.
+inline constexpr std::size_t kSpreadWidth = 32;
+
 /// The ranks that this one can reach, and which of them have left.
 class Peers {
  public:
@@ -79,6 +82,27 @@ class Peers {
 
   /// The rank is to get this one's farewell: it is a keeper, or has dealt with this one.
   void noteInterested(Rank rank) { interested_.insert(rank); }
+
+  void send(Rank to, const Message& message) {
+    noteInterested(to);
+    environment_.send(to, message);
+  }
+
+  /// Sends a message to `ranks` down a tree: to the first of each of `width` runs, which passes it
+  /// on to the rest of its run. Returns those first ranks.
+  template <typename Spreadable>
+  Ranks spread(Spreadable message, const Ranks& ranks, std::size_t width = kSpreadWidth) {
+    Ranks heads;
+    const auto run = static_cast<std::ptrdiff_t>((ranks.size() + width - 1) / width);
+    for (auto head = ranks.begin(); head != ranks.end();) {
+      const auto end = head + std::min(run, ranks.end() - head);
+      message.onward.assign(head + 1, end);
+      send(*head, message);
+      heads.push_back(*head);
+      head = end;
+    }
+    return heads;
+  }
 
   void sayFarewell(const StatusPtr& status) {
     for (const Rank rank : interested_) {

@@ -91,7 +91,7 @@ using SamplePtr = std::shared_ptr<const Sample>;
 /// The digests of some ranks' samples of one moment.
 struct Tally {
   Moment moment;
-  std::uint64_t low = 0;
+  std::uint64_t low = UINT64_MAX;
   std::uint64_t high = 0;
   std::uint64_t ranks = 0;
   bool binding = false;  ///< Some sample was taken where replicas must be equal.

@@ -5,6 +5,7 @@
 #include "core/protocol/wire.hpp"
 
 #include <algorithm>
+#include <boost/mp11/algorithm.hpp>
 #include <boost/pfr/core.hpp>
 #include <cstring>
 #include <map>
@@ -64,10 +65,10 @@ void validate(Standing standing) { require(standing <= Standing::Unfrozen); }
 void validate(Occasion occasion) { require(occasion <= Occasion::Gradients); }
 void validate(SampleQuery::Stage stage) { require(stage <= SampleQuery::Stage::Details); }
 void validate(Accept::Answer answer) { require(answer <= Accept::Answer::Stop); }
-void validate(GiveWay::Stage stage) { require(stage <= GiveWay::Stage::Refused); }
+void validate(Topic::Kind kind) { require(kind <= Topic::Kind::Abort); }
 void validate(const Verdict& verdict) { require(verdict.report != nullptr); }
 void validate(const Farewell& farewell) { require(farewell.status != nullptr); }
-void validate(const Reply& reply) {
+void validate(const StatusAnswer& reply) {
   require(reply.status != nullptr);
   for (const StatusPtr& farewell : reply.farewells) {
     require(farewell != nullptr);
@@ -91,6 +92,12 @@ struct Writer {
   void put(const std::vector<T>& items) {
     put(items.size());
     std::ranges::for_each(items, [&](const T& item) { put(item); });
+  }
+
+  template <typename... Types>
+  void put(const std::variant<Types...>& value) {
+    put(value.index());
+    std::visit([&](const auto& held) { put(held); }, value);
   }
 
   void put(Time time) { put(time.count()); }
@@ -216,6 +223,14 @@ class Reader {
     value = take<bool>() ? std::make_shared<T>(take<T>()) : nullptr;
   }
 
+  template <typename... Types>
+  void get(std::variant<Types...>& value) {
+    const auto index = take<std::size_t>();
+    require(index < sizeof...(Types));
+    boost::mp11::mp_with_index<sizeof...(Types)>(
+        index, [&](auto type) { get(value.template emplace<type>()); });
+  }
+
   /// A sum or difference of two must not overflow.
   void get(Time& time) {
     time = Time(take<Time::rep>());
@@ -312,16 +327,11 @@ void parse(std::string_view bytes, Offer& offer) {
            })};
 }
 
-template <std::size_t kType = 0>
 Message parseAs(std::size_t type, std::string_view bytes) {
-  if constexpr (kType + 1 < std::variant_size_v<Message>) {
-    if (type != kType) {
-      return parseAs<kType + 1>(type, bytes);
-    }
-  }
-  require(type == kType);
-  std::variant_alternative_t<kType, Message> message;
-  parse(bytes, message);
+  require(type < std::variant_size_v<Message>);
+  Message message;
+  boost::mp11::mp_with_index<std::variant_size_v<Message>>(
+      type, [&](auto own) { parse(bytes, message.emplace<own>()); });
   return message;
 }
 

@@ -128,6 +128,9 @@ void Sampling::beforeLeaving(Lock& lock, bool inError) {
   }
   if (Lane* lane = sequencer_.lane()) {
     lane->replicas().endAll(monotonicNow());
+    if (!inError && !lane->failed()) {  // Else the others are to wait for the report.
+      lane->replicas().close();
+    }
   }
   if (!collecting_ && !pending_.empty()) {
     std::optional unused(std::exchange(pending_, {}));

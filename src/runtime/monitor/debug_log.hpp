@@ -14,12 +14,10 @@ inline std::string logText(const CallId& id) {
 }
 
 inline std::string logText(const Message& message) {
-  constexpr std::array kNames = {"MergedVotes",    "Offer",        "Accept",       "Query",
-                                 "Reply",          "Verdict",      "Farewell",     "SubmitValues",
-                                 "ValuesCleared",  "ReadyToAbort", "Connect",      "NoticeClaim",
-                                 "NoticeGrant",    "SampleTally",  "SampleQuery",  "SampleReply",
-                                 "SamplesSettled", "Warning",      "WarningHeard", "Hurry",
-                                 "GiveWay",        "Fence",        "Stalled"};
+  constexpr std::array kNames = {
+      "MergedVotes", "Hurry",       "PermitRequest", "Offer",        "Accept",   "Fence",
+      "Question",    "Answer",      "Decision",      "Connect",      "Farewell", "Verdict",
+      "NoticeClaim", "NoticeGrant", "Warning",       "WarningHeard", "Stalled"};
   static_assert(kNames.size() == std::variant_size_v<Message>);
   const auto subject = [](const auto& content) -> std::string {
     if constexpr (requires { content.votes; }) {
@@ -27,7 +25,10 @@ inline std::string logText(const Message& message) {
     } else if constexpr (requires { content.lane; }) {
       return cat(" for lane ", std::hex, content.lane);
     } else if constexpr (requires { content.round; }) {
-      return cat(" of round ", content.round);
+      constexpr std::array kTopics = {"status",  "survey",  "permit", "values",
+                                      "digests", "samples", "abort"};
+      return cat(" on ", kTopics.at(static_cast<std::size_t>(content.topic.kind)), " in round ",
+                 content.round.number);
     } else {
       return {};
     }

@@ -22,10 +22,12 @@ class AbortBarrierTest : public testing::Test, private Environment {
 
   void addWork(Id id) {
     barrier_.noteWork(id);
-    barrier_.markReady(Lane(*this, {.id = id, .members = {0, 1}}, 0), kDeadline);
+    barrier_.markReady(Lane(*this, {.id = id, .members = {0, 1}}, peers_), kDeadline);
   }
 
-  void peerIsReady(Id id, bool beyond) { barrier_.receive({id, beyond, {1}}); }
+  void peerIsReady(Id id, bool beyond) {
+    barrier_.receive(Answer{{Topic::Kind::Abort, id, beyond ? 1U : 0U}, {}, 1});
+  }
   void peerLeaves(const Status& last) { peers_.noteGone(1, {{}, std::make_shared<Status>(last)}); }
 
   bool holdsAt(Time now) {
@@ -53,7 +55,7 @@ class AbortBarrierTest : public testing::Test, private Environment {
   ReportPtr publish(Finding /*finding*/) override { return nullptr; }
 
   Peers peers_{*this, 0};
-  AbortBarrier barrier_{*this, peers_};
+  AbortBarrier barrier_{peers_};
 };
 
 TEST_F(AbortBarrierTest, WaitsForAPeerThatHasLeftItsGroupsWhileItsGpuJoinsTwoLanes) {

@@ -67,9 +67,8 @@ bool breaksPromise(const std::function<void(Message&)>& tamper) {
 
 TEST(Prediction, ThatFailsIfAGateGivesWayWithoutTheOthersLeave) {
   EXPECT_TRUE(breaksPromise([](Message& message) {
-    if (auto* step = std::get_if<GiveWay>(&message);
-        step != nullptr && step->stage == GiveWay::Stage::Refused) {
-      step->stage = GiveWay::Stage::Granted;
+    if (auto* decision = std::get_if<Decision>(&message)) {
+      decision->granted = true;
     }
   }));
 }
@@ -260,7 +259,9 @@ TEST(GiveWays, ARankThatKeepsAskingForLeaveIsSeenToWaitThroughout) {
                          {call, sleeping(100ms), {Step::Type::Freeze}}};
     std::vector<bool> waiting;
     simulate(scenario, 1, [&](const Message& message) {
-      if (const auto* reply = std::get_if<Reply>(&message);
+      const auto* answer = std::get_if<Answer>(&message);
+      if (const auto* reply =
+              answer != nullptr ? std::get_if<StatusAnswer>(&answer->content) : nullptr;
           reply != nullptr && reply->status->rank == 1 && !reply->status->hasError()) {
         waiting.push_back(!reply->status->waits.empty());
       }

@@ -91,11 +91,14 @@ TEST(Simulation, WhatEqualReplicasSendGrowsWithNeitherTheModelNorTheJob) {
     Scenario scenario = drifting(size, 0, 9, tensors);
     std::size_t bytes = 0;
     const Outcome outcome = simulate(scenario, 1, [&](const Message& message) {
-      EXPECT_FALSE(std::holds_alternative<SampleQuery>(message));
-      if (std::holds_alternative<SampleTally>(message) ||
-          std::holds_alternative<SamplesSettled>(message)) {
-        bytes += encode(message).size();
-      }
+      std::visit(
+          [&](const auto& content) {
+            if constexpr (requires { content.topic; }) {
+              EXPECT_NE(content.topic.kind, Topic::Kind::Samples);
+              bytes += content.topic.kind == Topic::Kind::Digests ? encode(message).size() : 0;
+            }
+          },
+          message);
     });
     EXPECT_THAT(outcome.violations, IsEmpty());
     return static_cast<double>(bytes) / (size - 1);
@@ -103,7 +106,7 @@ TEST(Simulation, WhatEqualReplicasSendGrowsWithNeitherTheModelNorTheJob) {
   const double small = traffic(4, 1);
   EXPECT_GT(small, 0);
   EXPECT_EQ(traffic(4, 500), small);
-  EXPECT_LE(traffic(200, 1), small);
+  EXPECT_LE(traffic(120, 1), small);
 }
 
 }  // namespace

@@ -254,7 +254,7 @@ TEST(Simulation, AQueryIsNotPassedOnToARankThatItsRelayHasNeverMet) {
   }
   bool relayed = false;
   const Outcome outcome = simulate(scenario, 1, [&](const Message& message) {
-    const auto* query = std::get_if<Query>(&message);
+    const auto* query = std::get_if<Question>(&message);
     relayed = relayed || (query != nullptr && !query->onward.empty());
   });
   EXPECT_TRUE(relayed);

@@ -26,23 +26,27 @@ using testing::IsEmpty;
 class Listener {
  public:
   Listener(Rank rank, std::uint64_t host)
-      : network(
-            rank, host, 2ms,
-            {.message = [this](Rank, const Message& message) { hear(std::get<Query>(message)); },
-             .board =
-                 [this](Id, const std::shared_ptr<void>& memory, std::size_t) {
-                   note("board");
-                   *static_cast<char*>(memory.get()) = 'x';
-                   note("written");
-                 },
-             .gone = [this](Rank, bool hostLost) { note(hostLost ? "host lost" : "gone"); },
-             .woken = [this] { note("woken"); },
-             .tick = [this] { ++ticks_; },
-             .lost = [this](const std::string& text) { note("lost: " + text); }}) {
+      : network(rank, host, 2ms,
+                {.message =
+                     [this](Rank, const Message& message) {
+                       hear(std::get<StatusQuery>(std::get<Question>(message).about));
+                     },
+                 .board =
+                     [this](Id, const std::shared_ptr<void>& memory, std::size_t) {
+                       note("board");
+                       *static_cast<char*>(memory.get()) = 'x';
+                       note("written");
+                     },
+                 .gone = [this](Rank, bool hostLost) { note(hostLost ? "host lost" : "gone"); },
+                 .woken = [this] { note("woken"); },
+                 .tick = [this] { ++ticks_; },
+                 .lost = [this](const std::string& text) { note("lost: " + text); }}) {
     network.listenOnTcp("127.0.0.1");
   }
 
-  void say(Rank to, const std::string& text) { network.send(to, Query{.creation = text}); }
+  void say(Rank to, const std::string& text) {
+    network.send(to, Question{.about = StatusQuery{.creation = text}});
+  }
 
   std::vector<std::string> await(std::size_t count) {
     std::unique_lock lock(mutex_);
@@ -61,7 +65,7 @@ class Listener {
   void resume() { resumed_ = true; }
 
  private:
-  void hear(const Query& query) {
+  void hear(const StatusQuery& query) {
     if (query.creation == "throw") {
       throw std::runtime_error("a handler's bug");
     }
@@ -192,7 +196,8 @@ unique_fd writeTo(const Contact& contact, const std::string& bytes) {
 TEST(Loss, OfAMessageThatDoesNotDecode) {
   Listener b(1, 0);
   const unique_fd socket =
-      writeTo(b.network.contact(), packet("\x7f?") + packet(encode(Query{.creation = "next"})));
+      writeTo(b.network.contact(),
+              packet("\x7f?") + packet(encode(Question{.about = StatusQuery{.creation = "next"}})));
   EXPECT_THAT(b.await(2), ElementsAre("lost: a message from rank 3 could not be decoded", "next"));
 }
 

@@ -6,25 +6,27 @@
 namespace checked_nccl {
 namespace {
 
-/// Bounds what is kept for a member that sends nothing.
-constexpr std::size_t kMostOpenSamples = 16;
+using Stage = SampleQuery::Stage;
 
-template <typename Items>
-void keepLatest(Items& items, std::size_t most) {
-  if (items.size() > most) {
-    items.erase(items.begin());
-  }
+/// These bound what is kept for a member that is far behind, or sends nothing.
+constexpr std::size_t kMostOpenSamples = 16;
+constexpr std::size_t kMostOpenRequests = 1024;
+
+Round roundOf(Moment moment) { return {moment.progress, moment.steps}; }
+Moment momentOf(Round round) { return {round.number, round.part}; }
+
+void mergeTallies(Content& all, const Content& more) {
+  std::get<Tally>(all).merge(std::get<Tally>(more));
 }
 
-template <typename Samples>
-SamplePtr sampleAt(const Samples& samples, Moment moment) {
+SamplePtr sampleAt(const std::deque<SamplePtr>& samples, Moment moment) {
   const auto found =
       std::ranges::find_if(samples, [&](auto& sample) { return sample->mark.moment == moment; });
   return found == samples.end() ? nullptr : *found;
 }
 
 SamplePtr excerpt(Sample sample, const SampleQuery& query) {
-  if (query.stage == SampleQuery::Stage::Details) {
+  if (query.stage == Stage::Details) {
     sample.settings.clear();
     std::erase_if(sample.tensors,
                   [&](auto& tensor) { return std::ranges::count(query.keys, tensor.key) == 0; });
@@ -38,32 +40,45 @@ SamplePtr excerpt(Sample sample, const SampleQuery& query) {
 
 }  // namespace
 
-ReplicaChecker::ReplicaChecker(Environment& environment, const LaneSpec& spec, Rank self,
-                               ReplicaPolicy policy)
-    : environment_(environment),
-      spec_(spec),
-      self_(self),
-      policy_(policy),
-      tree_(spec.members, self) {}
+ReplicaChecker::Series& ReplicaChecker::seriesOf(Id id) {
+  const auto found = series_.find(id);
+  return found != series_.end()
+             ? found->second
+             : series_
+                   .emplace(
+                       id,
+                       Series{{peers_,
+                               {Topic::Kind::Digests, spec_.id, id},
+                               {.members = &spec_.members, .merge = mergeTallies, .skips = true}},
+                              {peers_, {Topic::Kind::Samples, spec_.id, id}}})
+                   .first->second;
+}
 
-void ReplicaChecker::submit(Id id, SamplePtr sample, Time now) {
+bool ReplicaChecker::submit(Id id, SamplePtr sample, Time now) {
   constexpr std::size_t kMostMarks = 2 * kMostOpenSamples;
   if (!wanted(id)) {
-    return;
+    return true;
   }
-  Series& series = series_[id];
+  Series& series = seriesOf(id);
   const SampleMark mark = sample->mark;
-  const bool binding = sample->occasion != Occasion::Pass;
-  series.marks.push_back(mark);
-  series.open.push_back(std::move(sample));
-  keepLatest(series.marks, kMostMarks);
-  keepLatest(series.open, kMostOpenSamples);
-  add(id, self_, {mark.moment, mark.digest, mark.digest, 1, binding});
+  const bool fits = series.open.size() < (id == kRequests ? kMostOpenRequests : kMostOpenSamples);
+  Tally own{mark.moment};
+  if (fits) {
+    own = {mark.moment, mark.digest, mark.digest, 1, sample->occasion != Occasion::Pass};
+    series.open.push_back(std::move(sample));
+    series.marks.erase(series.marks.begin(),
+                       series.marks.begin() + (series.marks.size() == kMostMarks ? 1 : 0));
+    series.marks.push_back(mark);
+  }
+  series.digests.answer(roundOf(mark.moment), own);
   decide(id, now);
+  return fits;
 }
 
 void ReplicaChecker::end(Id id, Time now) {
-  add(id, self_, {kLastMoment});
+  if (Series& series = seriesOf(id); !std::exchange(series.ended, true)) {
+    series.digests.answer(roundOf(kLastMoment), Tally{kLastMoment});
+  }
   decide(id, now);
 }
 
@@ -74,9 +89,15 @@ void ReplicaChecker::endAll(Time now) {
   }
 }
 
+void ReplicaChecker::close() {
+  for (auto& [id, series] : series_) {
+    series.digests.decide({.round = roundOf(kLastMoment)});
+  }
+}
+
 bool ReplicaChecker::wanted(Id id) const {
   const auto found = series_.find(id);
-  return !closing_ && (found == series_.end() || (!found->second.ended && !found->second.over));
+  return !closing_ && (found == series_.end() || !found->second.ended);
 }
 
 bool ReplicaChecker::unsettled(std::optional<Id> id) const {
@@ -90,172 +111,105 @@ bool ReplicaChecker::disputed() const {
   return std::ranges::any_of(series_, [](auto& entry) { return entry.second.queried.has_value(); });
 }
 
-void ReplicaChecker::receive(Rank from, const SampleTally& message, Time now) {
-  if (contains(tree_.children, from)) {
-    add(message.series, from, message.tally);
-    closing_ ? end(message.series, now) : decide(message.series, now);
-  }
+void ReplicaChecker::receive(const Answer& answer, Time now) {
+  Series& series = seriesOf(answer.topic.series);
+  (answer.topic.kind == Topic::Kind::Digests ? series.digests : series.samples)
+      .receive(answer, now);
+  closing_ ? end(answer.topic.series, now) : decide(answer.topic.series, now);
 }
 
-void ReplicaChecker::add(Id id, Rank from, const Tally& tally) {
-  Series& series = series_[id];
-  if (series.ended || series.over) {
-    return;
-  }
-  std::deque<Tally>& input = series.inputs[from];
-  if (input.empty() || input.back().moment != kLastMoment) {
-    input.push_back(tally);
-    keepLatest(input, kMostOpenSamples);
-  }
-  while (const std::optional<Tally> merged = series.ended ? std::nullopt : nextTally(series)) {
-    series.ended = merged->moment == kLastMoment;
-    if (tree_.parent) {
-      environment_.send(*tree_.parent, SampleTally{spec_.id, id, *merged});
-    } else {
-      series.undecided.push_back(*merged);
-    }
-  }
-}
-
-/// Ranks that have gone past a moment have no sample of it, and are left out of its tally.
-std::optional<Tally> ReplicaChecker::nextTally(Series& series) const {
-  std::size_t heard = 0;
-  Moment first = kLastMoment;
-  for (const auto& [rank, tallies] : series.inputs) {
-    if (!tallies.empty() && tallies.front().moment == kLastMoment) {
-      return tallies.front();
-    }
-    heard += tallies.empty() ? 0 : 1;
-    first = tallies.empty() ? first : std::min(first, tallies.front().moment);
-  }
-  if (heard <= tree_.children.size()) {
-    return std::nullopt;
-  }
-  Tally merged{.moment = first, .low = UINT64_MAX};
-  for (auto& [rank, tallies] : series.inputs) {
-    if (tallies.front().moment == first) {
-      merged.merge(tallies.front());
-      tallies.pop_front();
-    }
-  }
-  return merged;
-}
-
-/// On the first member, goes through the tallies as far as the replies so far allow.
+/// On the coordinator, goes through the tallies as far as the answers so far allow.
 void ReplicaChecker::decide(Id id, Time now) {
-  using Stage = SampleQuery::Stage;
-  Series& series = series_[id];
-  while (!series.over) {
-    if (std::optional<Inquiry>& inquiry = series.inquiry) {
-      if (inquiry->awaited != 0 && now < inquiry->deadline) {
-        return;
-      }
-      const Dispute& dispute = inquiry->dispute;
-      if (inquiry->stage == Stage::Marks) {
-        ask(id, Stage::Listing, now);
-      } else if (inquiry->stage == Stage::Listing && !dispute.differingKeys().empty()) {
-        ask(id, Stage::Details, now);
-      } else {
-        conclude(id, dispute.moment, diagnoseDivergence(dispute));
-      }
-      continue;
-    }
-    if (series.undecided.empty()) {
+  Series& series = seriesOf(id);
+  while (!series.fatal) {
+    const std::optional<Gather::Result> result =
+        (series.samples.anyOpen() ? series.samples : series.digests).take(now);
+    if (!result) {
       return;
     }
-    const Tally tally = series.undecided.front();
-    series.undecided.pop_front();
+    if (series.query) {
+      noteAnswers(id, *result, now);
+      continue;
+    }
+    const auto tally = std::get<Tally>(series.digests.merged(result->answers));
     if (id == kGradients) {
       const SamplePtr own = sampleAt(series.open, tally.moment);
       conclude(id, tally.moment,
                own ? series.gradients.add(tally, *own, spec_.members) : std::nullopt);
     } else if (tally.binding && tally.low != tally.high) {
-      series.inquiry = Inquiry{.dispute = {.moment = tally.moment}};
-      ask(id, Stage::Marks, now);
+      series.dispute = {tally.moment};
+      ask(id, Stage::Marks, spec_.members, now);
     } else {
       conclude(id, tally.moment, std::nullopt);
     }
   }
 }
 
-void ReplicaChecker::ask(Id id, SampleQuery::Stage stage, Time now) {
-  std::optional<Inquiry>& inquiry = series_[id].inquiry;
-  if (!inquiry) {
-    return;
-  }
-  SampleQuery query{spec_.id, id, inquiry->dispute.moment, stage};
-  if (stage != SampleQuery::Stage::Marks) {
-    query.asked = inquiry->dispute.witnesses();
-    query.keys = inquiry->dispute.differingKeys();
-    query.keys.resize(std::min(query.keys.size(), kMostDetailed));
-  }
-  inquiry->stage = stage;
-  inquiry->awaited = stage == SampleQuery::Stage::Marks ? spec_.members.size() : query.asked.size();
-  // A request is a call, so a rank that fails to answer gets a report of its own.
-  inquiry->deadline = now + (id == kRequests ? kForever : kInquirySilence);
-  if (const std::optional<SampleReply> own = answer(query)) {
-    noteReply(*own);
+void ReplicaChecker::ask(Id id, Stage stage, const Ranks& ranks, Time now) {
+  Series& series = seriesOf(id);
+  SampleQuery query{series.dispute.moment, stage, series.dispute.differingKeys()};
+  query.keys.resize(std::min(query.keys.size(), kMostDetailed));
+  series.query = query;
+  series.samples.ask(query, {ranks.begin(), ranks.end()}, {},
+                     id == kRequests ? kForever : kInquirySilence, now);
+  if (contains(ranks, peers_.self())) {
+    note(series, peers_.self(), answer(id, query));
   }
 }
 
-/// Passes the query on, and returns this rank's reply if it is asked.
-std::optional<SampleReply> ReplicaChecker::answer(const SampleQuery& query) {
-  sendDown(query);
-  Series& series = series_[query.series];
-  series.queried = query.moment;
-  SampleReply reply{spec_.id, query.series, query.moment, query.stage, self_};
-  if (query.stage == SampleQuery::Stage::Marks) {
-    // One request has nothing to do with those before it.
-    std::ranges::copy_if(series.marks, std::back_inserter(reply.marks),
-                         [&](const SampleMark& mark) {
-                           return query.series != kRequests || mark.moment == query.moment;
-                         });
-  } else if (!contains(query.asked, self_)) {
-    return std::nullopt;
-  } else if (const SamplePtr own = sampleAt(series.open, query.moment)) {
-    reply.sample = excerpt(*own, query);
+SampleAnswer ReplicaChecker::answer(Id id, const SampleQuery& query) {
+  Series& series = seriesOf(id);
+  if (!series.digests.isDecided(roundOf(query.moment))) {
+    series.queried = query.moment;
   }
-  return reply;
+  const SamplePtr own = sampleAt(series.open, query.moment);
+  if (query.stage != Stage::Marks) {
+    return {.sample = own ? excerpt(*own, query) : nullptr};
+  }
+  // One request has nothing to do with those before it.
+  return {id != kRequests ? series.marks
+          : own           ? std::vector{own->mark}
+                          : std::vector<SampleMark>{}};
 }
 
-void ReplicaChecker::receive(const SampleQuery& query, Time now) {
-  if (const std::optional<SampleReply> own = answer(query)) {
-    receive(*own, now);
+void ReplicaChecker::note(Series& series, Rank rank, const SampleAnswer& answer) {
+  Dispute& dispute = series.dispute;
+  if (!answer.marks.empty()) {
+    dispute.marks[rank] = answer.marks;
+  } else if (answer.sample && series.query) {
+    (series.query->stage == Stage::Listing ? dispute.listings : dispute.details)[rank] =
+        answer.sample;
   }
 }
 
-void ReplicaChecker::receive(const SampleReply& reply, Time now) {
-  if (tree_.parent) {
-    environment_.send(*tree_.parent, reply);
+void ReplicaChecker::noteAnswers(Id id, const Gather::Result& result, Time now) {
+  Series& series = seriesOf(id);
+  const Dispute& dispute = series.dispute;
+  for (const auto& [rank, content] : result.answers) {
+    note(series, rank, std::get<SampleAnswer>(content));
+  }
+  const Stage stage = std::exchange(series.query, std::nullopt).value_or(SampleQuery{}).stage;
+  if (id == kRequests && !result.missing.empty()) {
+    series.fatal =
+        true;  // A request is a call, so a rank that is lost in it gets a report of its own.
+  } else if (stage == Stage::Marks) {
+    ask(id, Stage::Listing, dispute.witnesses(), now);
+  } else if (stage == Stage::Listing && !dispute.differingKeys().empty()) {
+    ask(id, Stage::Details, dispute.witnesses(), now);
   } else {
-    noteReply(reply);
-    decide(reply.series, now);
-  }
-}
-
-void ReplicaChecker::noteReply(const SampleReply& reply) {
-  std::optional<Inquiry>& inquiry = series_[reply.series].inquiry;
-  if (!inquiry || inquiry->dispute.moment != reply.moment || inquiry->stage != reply.stage) {
-    return;
-  }
-  --inquiry->awaited;
-  Dispute& dispute = inquiry->dispute;
-  if (reply.stage == SampleQuery::Stage::Marks) {
-    dispute.marks[reply.rank] = reply.marks;
-  } else if (reply.sample) {
-    (reply.stage == SampleQuery::Stage::Listing ? dispute.listings : dispute.details)[reply.rank] =
-        reply.sample;
+    conclude(id, dispute.moment, diagnoseDivergence(dispute));
   }
 }
 
 /// A model gets one report, since its replicas will go on differing.
 void ReplicaChecker::conclude(Id id, Moment moment, std::optional<Finding> finding) {
-  series_[id].inquiry.reset();
+  const Topic topic{Topic::Kind::Digests, spec_.id, id};
   if (!finding) {
-    return receive(SamplesSettled{spec_.id, id, moment});
+    return receive(Decision{topic, roundOf(moment)});
   }
   const bool requested = id == kRequests;
-  const bool fatal = !requested && id != kGradients && policy_ == ReplicaPolicy::Error;
+  const bool fatal =
+      !requested && id != kGradients && spec_.policy.replicas == ReplicaPolicy::Error;
   finding->group = spec_.name;
   finding->warning = !requested && !fatal;
   finding->ofState = !requested;
@@ -267,45 +221,41 @@ void ReplicaChecker::conclude(Id id, Moment moment, std::optional<Finding> findi
                          : "The job goes on, and these parameters are not compared again.";
   ReportPtr report = environment_.publish(std::move(*finding));
   if (fatal) {  // It stays unsettled, so that no waiting rank goes on before the verdict has come.
-    series_[id].over = true;
+    seriesOf(id).fatal = true;
     failure_ = std::move(report);
     return;
   }
   if (report) {
     environment_.notify({Event::Type::Authored, {}, report});
   }
-  receive(requested ? SamplesSettled{spec_.id, id, moment, report}
-                    : SamplesSettled{spec_.id, id, kLastMoment});
+  receive(requested ? Decision{topic, roundOf(moment), false, report}
+                    : Decision{topic, roundOf(kLastMoment)});
 }
 
-void ReplicaChecker::receive(const SamplesSettled& settled) {
-  sendDown(settled);
-  Series& series = series_[settled.series];
-  std::erase_if(series.open, [&](auto& sample) { return sample->mark.moment <= settled.moment; });
-  series.queried = series.queried <= settled.moment ? std::nullopt : series.queried;
-  if (settled.moment == kLastMoment) {
-    series = {.over = true};
-  } else if (settled.series == kRequests) {
-    environment_.notify(
-        {Event::Type::Compared, {spec_.id, settled.moment.progress}, settled.report});
+void ReplicaChecker::receive(const Decision& decision) {
+  const Id id = decision.topic.series;
+  const Moment moment = momentOf(decision.round);
+  Series& series = seriesOf(id);
+  if (!series.digests.decide(decision)) {
+    return;
   }
-  if (settled.report && tree_.parent) {
-    environment_.notify({Event::Type::Reported, {}, settled.report});
+  std::erase_if(series.open, [&](auto& sample) { return sample->mark.moment <= moment; });
+  series.queried = series.queried <= moment ? std::nullopt : series.queried;
+  series.ended = series.ended || moment == kLastMoment;
+  if (id == kRequests && moment != kLastMoment) {
+    environment_.notify({Event::Type::Compared, {spec_.id, moment.progress}, decision.report});
+  }
+  if (decision.report && series.digests.parent()) {
+    environment_.notify({Event::Type::Reported, {}, decision.report});
   }
   environment_.notify({Event::Type::Progress, {spec_.id}});
 }
 
 void ReplicaChecker::tick(Time now) {
   for (const auto& [id, series] : series_) {
-    if (series.inquiry) {
+    if (series.query) {
       decide(id, now);
     }
-  }
-}
-
-void ReplicaChecker::sendDown(const Message& message) {
-  for (const Rank child : tree_.children) {
-    environment_.send(child, message);
   }
 }
 

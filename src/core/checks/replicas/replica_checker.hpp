@@ -3,9 +3,9 @@
 #include <deque>
 #include <map>
 
-#include "core/base/tree.hpp"
 #include "core/checks/replicas/diagnose_replicas.hpp"
 #include "core/protocol/environment.hpp"
+#include "core/protocol/gather.hpp"
 
 namespace checked_nccl {
 
@@ -18,14 +18,18 @@ namespace checked_nccl {
 class ReplicaChecker {
  public:
   /// `spec` must outlive it.
-  ReplicaChecker(Environment& environment, const LaneSpec& spec, Rank self, ReplicaPolicy policy);
+  ReplicaChecker(Environment& environment, Peers& peers, const LaneSpec& spec)
+      : environment_(environment), peers_(peers), spec_(spec) {}
 
   /// The moments of a series must rise. `Event::Type::Progress` follows when it is settled.
-  void submit(Id id, SamplePtr sample, Time now);
+  /// Returns false if the sample is left out, since too many are unsettled.
+  bool submit(Id id, SamplePtr sample, Time now);
 
-  /// This rank takes no more samples of the series, so none of its later moments is compared.
+  /// This rank takes no more samples of the series. Those of the others are still compared.
   void end(Id id, Time now);
   void endAll(Time now);
+  /// This rank is leaving, so those below it must not wait for any more decisions.
+  void close();
 
   /// Whether samples of the series are still compared.
   bool wanted(Id id) const;
@@ -39,47 +43,37 @@ class ReplicaChecker {
   /// On the first member, a report that is to fail the group.
   ReportPtr takeFailure() { return std::exchange(failure_, nullptr); }
 
-  void receive(Rank from, const SampleTally& message, Time now);
-  void receive(const SampleQuery& query, Time now);
-  void receive(const SampleReply& reply, Time now);
-  void receive(const SamplesSettled& settled);
+  SampleAnswer answer(Id id, const SampleQuery& query);
+  void receive(const Answer& answer, Time now);
+  void receive(const Decision& decision);
   void tick(Time now);
 
  private:
-  struct Inquiry {
-    Dispute dispute;
-    SampleQuery::Stage stage = SampleQuery::Stage::Marks;
-    std::size_t awaited = 0;
-    Time deadline{};
-  };
-
   struct Series {
+    Gather digests;
+    Gather samples;
     std::deque<SamplePtr> open;  ///< This rank's, until they are settled.
     std::vector<SampleMark> marks;
-    std::map<Rank, std::deque<Tally>> inputs;  ///< From this rank and its children.
-    bool ended = false;                        ///< Its last tally has been passed on.
-    bool over = false;                         ///< All its moments are settled.
+    bool ended = false;  ///< This rank takes no more samples.
     std::optional<Moment> queried;
-    // Only the first member uses the rest.
-    std::deque<Tally> undecided;
-    std::optional<Inquiry> inquiry;
+
+    // Only the coordinator uses the rest.
+    std::optional<SampleQuery> query;  ///< What `samples` is gathering.
+    Dispute dispute;
     GradientRecord gradients;
+    bool fatal = false;  ///< A report will fail the group, so nothing more is decided.
   };
 
-  void add(Id id, Rank from, const Tally& tally);
-  std::optional<Tally> nextTally(Series& series) const;
+  Series& seriesOf(Id id);
   void decide(Id id, Time now);
-  void ask(Id id, SampleQuery::Stage stage, Time now);
-  std::optional<SampleReply> answer(const SampleQuery& query);
-  void noteReply(const SampleReply& reply);
+  void ask(Id id, SampleQuery::Stage stage, const Ranks& ranks, Time now);
+  static void note(Series& series, Rank rank, const SampleAnswer& answer);
+  void noteAnswers(Id id, const Gather::Result& result, Time now);
   void conclude(Id id, Moment moment, std::optional<Finding> finding);
-  void sendDown(const Message& message);
 
   Environment& environment_;
+  Peers& peers_;
   const LaneSpec& spec_;
-  const Rank self_;
-  const ReplicaPolicy policy_;
-  const TreePlace tree_;
   std::map<Id, Series> series_;
   ReportPtr failure_;
   bool closing_ = false;

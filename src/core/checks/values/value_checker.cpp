@@ -1,66 +1,51 @@
 #include "core/checks/values/value_checker.hpp"
 
-#include <algorithm>
-#include <utility>
-
 namespace checked_nccl {
+
+ValueChecker::ValueChecker(Environment& environment, Peers& peers, const LaneSpec& spec)
+    : environment_(environment),
+      spec_(spec),
+      gather_(peers, {Topic::Kind::Values, spec.id},
+              {.members = &spec.members,
+               .fanOut = spec.members.size(),
+               .endsRound = [](const Content& own) { return !std::get<SummaryPtr>(own); }}) {}
 
 void ValueChecker::expect(Seq seq) {
   owed_.insert(seq);
-  if (self_ == decider()) {
-    undecided_.insert(seq);
+  if (!gather_.isDecided({seq})) {
+    gather_.expect({seq});
   }
 }
 
 void ValueChecker::submit(Seq seq, SummaryPtr summary) {
-  if (owed_.erase(seq) == 0 || seq < cleared_) {
-    environment_.notify({Event::Type::ValuesCleared, {lane_, seq}});
-    return;
+  if (owed_.erase(seq) == 0 || gather_.isDecided({seq})) {
+    return environment_.notify({Event::Type::ValuesCleared, {spec_.id, seq}});
   }
   held_.insert(seq);
-  const SubmitValues values{lane_, seq, std::move(summary)};
-  if (self_ == decider()) {
-    receive(self_, values);
-  } else {
-    environment_.send(decider(), values);
-  }
+  gather_.answer({seq}, std::move(summary));
 }
 
-void ValueChecker::receive(Rank from, const SubmitValues& values) {
-  if (values.seq >= cleared_ && !faulted_) {
-    gathered_[values.seq][from] = values.summary;
-  }
-}
-
-void ValueChecker::clear(Seq end) {
-  cleared_ = std::max(cleared_, end);
-  while (!held_.empty() && *held_.begin() < cleared_) {
+void ValueChecker::clear(Seq last) {
+  gather_.decide({.round = {last}});
+  while (!held_.empty() && *held_.begin() <= last) {
     environment_.notify(
-        {Event::Type::ValuesCleared, {lane_, held_.extract(held_.begin()).value()}});
+        {Event::Type::ValuesCleared, {spec_.id, held_.extract(held_.begin()).value()}});
   }
 }
 
-std::optional<ValueChecker::Fault> ValueChecker::decide() {
-  while (!undecided_.empty() && !faulted_) {
-    const Seq seq = *undecided_.begin();
-    const Summaries& summaries = gathered_[seq];
-    const bool skipped = std::ranges::any_of(summaries, [](auto& entry) { return !entry.second; });
-    if (!skipped && summaries.size() < members_.size()) {
-      break;
+std::optional<Finding> ValueChecker::decide() {
+  while (const auto result = faulted_ ? std::nullopt : gather_.take()) {
+    Summaries summaries;
+    for (const auto& [rank, content] : result->answers) {
+      summaries[rank] = std::get<SummaryPtr>(content);
     }
+    const bool skipped = std::ranges::any_of(summaries, [](auto& entry) { return !entry.second; });
     if (auto finding = skipped ? std::nullopt : diagnoseValues(summaries)) {
       faulted_ = true;
-      gathered_.clear();
-      return Fault{seq, std::move(*finding)};
+      finding->seq = result->round.number;
+      return finding;
     }
-    undecided_.erase(seq);
-    gathered_.erase(seq);
-    for (const Rank member : members_) {
-      if (member != self_) {
-        environment_.send(member, ValuesCleared{lane_, seq + 1});
-      }
-    }
-    clear(seq + 1);
+    clear(result->round.number);
   }
   return std::nullopt;
 }

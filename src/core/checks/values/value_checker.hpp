@@ -6,26 +6,18 @@
 
 #include "core/checks/values/diagnose_values.hpp"
 #include "core/protocol/environment.hpp"
+#include "core/protocol/gather.hpp"
 
 namespace checked_nccl {
 
 /// Holds back the value-checked collectives of one lane until their values have been cleared.
 ///
-/// Every member sends its summary to the first member, the decider, which clears the calls in
+/// Every member sends its summary to the first member, the coordinator, which clears the calls in
 /// order. A call for which any member has no summary is cleared unchecked.
 class ValueChecker {
  public:
-  /// A call whose values are at fault.
-  struct Fault {
-    Seq seq;
-    Finding finding;
-  };
-
-  /// `members` must outlive it.
-  ValueChecker(Environment& environment, Id lane, const Ranks& members, Rank self)
-      : environment_(environment), lane_(lane), members_(members), self_(self) {}
-
-  Rank decider() const { return members_.front(); }
+  /// `spec` must outlive it.
+  ValueChecker(Environment& environment, Peers& peers, const LaneSpec& spec);
 
   /// All members want this call's values checked. Calls must come in order.
   void expect(Seq seq);
@@ -39,27 +31,22 @@ class ValueChecker {
 
   /// Passes in this rank's summary, or null. `ValuesCleared` follows unless there is a fault.
   void submit(Seq seq, SummaryPtr summary);
-  void receive(Rank from, const SubmitValues& values);
+  void receive(const Answer& answer) { gather_.receive(answer); }
 
-  /// Clears the calls that are numbered below `end`.
-  void clear(Seq end);
+  /// Clears this call and all before it.
+  void clear(Seq last);
 
-  /// On the decider, checks the calls whose summaries are in.
-  std::optional<Fault> decide();
-  bool hasUndecided() const { return !undecided_.empty(); }
+  /// On the coordinator, checks the calls whose summaries are in.
+  std::optional<Finding> decide();
+  bool hasUndecided() const { return gather_.anyOpen(); }
 
  private:
   Environment& environment_;
-  Id lane_;
-  const Ranks& members_;
-  Rank self_;
+  const LaneSpec& spec_;
+  Gather gather_;
   std::set<Seq> owed_;
   std::set<Seq> waived_;
-  std::set<Seq> held_;  ///< Submitted, and not cleared.
-  Seq cleared_ = 0;
-  // Only the decider uses the rest.
-  std::set<Seq> undecided_;
-  std::map<Seq, Summaries> gathered_;
+  std::set<Seq> held_;    ///< Submitted, and not cleared.
   bool faulted_ = false;  ///< A call was at fault, so no later one is cleared.
 };
 
