@@ -96,7 +96,7 @@ if(CHECKED_NCCL_PYTHON OR SKBUILD)
   # `import torch` has loaded its libraries by the time that this module is, wherever they are.
   set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
 
-  file(WRITE ${CMAKE_BINARY_DIR}/built_for.txt "${TORCH_VERSION}\n")
+  file(WRITE ${CMAKE_BINARY_DIR}/built_for.txt "${TORCH_VERSION}\n${TORCH_COMMIT}\n")
   install(TARGETS _C DESTINATION checked_nccl)
   install(FILES ${CMAKE_BINARY_DIR}/built_for.txt DESTINATION checked_nccl)
 endif()

@@ -95,42 +95,35 @@ def check_replicas(
 
 
 def on_finding(callback: _Callback) -> _Callback:
-    """Have `callback(report)` called with each report that this process gets. It may decorate.
+    """Have `callback(report)` called with each error, warning and notice. It may decorate.
 
     It runs on another thread, before the error is raised or the process is ended.
     """
     if not callable(callback):
         raise TypeError(f"checked_nccl.on_finding takes a function, not {type(callback).__name__}")
+    from checked_nccl import _findings
+
+    _findings.callbacks.append(callback)
     if _native.is_usable():
         import functools
 
-        from checked_nccl import _C, _findings
+        from checked_nccl import _C
 
         _C.on_finding(functools.partial(_findings.call, callback))
     return callback
 
 
 def stats() -> dict[str, Any]:
-    """This rank's calls and bytes, and how long it waited for whom: in all, and for each group."""
+    """This rank's calls and bytes, how long it waited for whom, and what is and is not checked."""
     import json
 
     if (job := _latest_job()) is None:
-        counts = (
-            "calls",
-            "bytes",
-            "predicted_calls",
-            "predicted_share",
-            "waited_s",
-            "arrived_last",
-        )
-        nothing: dict[str, Any] = {
-            "rank": None,
-            "ops": {},
-            "waited_for": {},
-            "suppressed": [],
-            "groups": [],
-        }
-        return dict.fromkeys(counts, 0) | nothing
+        counts = ["calls", "bytes", "predicted_calls", "predicted_share", "waited_s"]
+        off = {"group": "", "device": "", "check": "calls", "on": False, "failed": True}
+        coverage = [off | {"why": "this job is not checked", "since": 0, "skipped": 0}]
+        lists = {"suppressed": [], "repeats": [], "coverage": coverage, "groups": []}
+        rest = {"rank": None, "arrived_last": 0, "ops": {}, "waited_for": {}}
+        return {**dict.fromkeys(counts, 0), **rest, **lists}
     totals: dict[str, Any] = json.loads(job.stats())
     for part in (totals, *totals["groups"]):
         part["waited_for"] = {int(rank): time for rank, time in part["waited_for"].items()}

@@ -22,7 +22,7 @@ void abandonStuckCalls(Lane& lane, const Peers& peers, Time now) {
 }  // namespace
 
 Lane& Node::open(const LaneSpec& spec, Time now) {
-  Lane& lane = lanes_.open(environment_, spec, peers_);
+  Lane& lane = lanes_.open(environment_, spec, peers_, announcer_);
   for (const Rank keeper : keepersOf(spec.members, peers_.self())) {
     peers_.noteInterested(keeper);
   }
@@ -33,7 +33,7 @@ Lane& Node::open(const LaneSpec& spec, Time now) {
   for (const auto& [from, message] : early.messages) {
     receive(from, message, now);
   }
-  if (const ReportPtr failure = verdicts_.failureOf(spec.group)) {
+  if (const ReportPtr failure = announcer_.failureOf(spec.group)) {
     RARE_BRANCH("a lane opens in a group that has failed");
     lane.fail(failure, 0, now);
   }
@@ -108,38 +108,53 @@ void Node::decideValues(Lane& lane, Time now) {
 }
 
 void Node::submitSample(Lane& lane, Id series, SamplePtr sample, Time now) {
-  sample ? void(lane.replicas().submit(series, std::move(sample), now))
-         : lane.replicas().end(series, now);
+  if (!sample) {
+    lane.replicas().end(series, now);
+  } else if (!lane.replicas().submit(series, std::move(sample), now)) {
+    lane.noteGap({Check::Replicas, "replicas_backlog"_finding,
+                  "a member is too far behind with its samples, or takes none"});
+  }
   failIfDiverged(lane, now);
 }
 
-void Node::failIfDiverged(Lane& lane, Time now) {
-  if (ReportPtr report = lane.replicas().takeFailure()) {
+void Node::failGroup(Lane& lane, std::optional<Finding> finding, Time now) {
+  if (finding) {
     const LaneSpec& spec = lane.spec();
     const CallId next{spec.id, lane.collectives().next()};
-    verdicts_.impose({std::move(report), {spec.group}, next, sorted(spec.members)}, true, now);
+    announcer_.impose(
+        {environment_.publish(std::move(*finding)), {spec.group}, next, sorted(spec.members)}, true,
+        now);
   }
 }
 
-void Node::warnOfDroppedSend(const Lane& lane, const CallId& id, Time now) {
-  const CallPtr call = lane.call(id);
-  const std::uint64_t key = call ? hashOf(lane.spec().group, call->site->hash) : 0;
-  if (call && !call->marks.unchecked && warnings_.isNew(key)) {
+void Node::failIfDiverged(Lane& lane, Time now) {
+  failGroup(lane, lane.replicas().takeFailure(), now);
+}
+
+Gather& Node::usedRules() {
+  everyone_ = everyone_.empty() ? peers_.known() : everyone_;
+  return usedRules_;
+}
+
+void Node::warnOfDroppedSend(const Lane& lane, const CallId& id) {
+  if (const CallPtr call = lane.call(id); call && !call->marks.unchecked) {
     Finding finding = describeDroppedSend(peers_.self(), call);
+    finding.key = hashOf(finding.kind, lane.spec().group, call->site->hash);
     finding.group = lane.spec().name;
-    warnings_.raise(lane.spec().members.front(), {key, environment_.publish(finding)}, now);
+    announcer_.announce(std::move(finding));
   }
 }
 
-void Node::noticeOpenGate(const Lane& lane, const CallId& id, Time now) {
+void Node::noticeOpenGate(const Lane& lane, const CallId& id) {
   const CallPtr call = lane.call(id);
-  const std::string text =
-      cat("checked_nccl: notice: the ", info(call->op).name, " at ", fullPlace(call->site->stack),
+  Finding finding = notice(
+      "gate_open"_finding,
+      cat("the ", info(call->op).name, " at ", fullPlace(call->site->stack),
           " no longer waits for the other ranks of group \"", lane.spec().name, "\", since rank ",
           peers_.self(), " kept waiting there in vain. Its calls are still compared",
-          call->valueCheck ? ", but their values are not checked while a rank is late." : ".");
-  warnings_.raise(lane.spec().members.front(),
-                  {.key = hashOf(call->site->hash), .notice = printable(text)}, now);
+          call->valueCheck ? ", but their values are not checked while a rank is late." : "."));
+  finding.key = hashOf(finding.code.name, call->site->hash);
+  announcer_.announce(std::move(finding));
 }
 
 void Node::reportMismatch(Lane& lane, const TransferMismatch& mismatch, Time now) {
@@ -156,21 +171,21 @@ void Node::reportAlone(Lane& lane, const CallId& id, Finding finding, Time now) 
       self, {{self, {Presence::Answered, own_.answer({.about = {id}, .history = true})}}}};
   finding.group = spec.name;
   addHistory({snapshot, spec, pending}, finding);
-  verdicts_.propose(
+  announcer_.propose(
       {environment_.publish(std::move(finding)), {spec.group}, id, spec.members},
       [](Rank) { return true; }, kSilence, now);
 }
 
 void Node::failBehind(const Lane& lane, const CallId& id, const ReportPtr& report, Time now) {
-  verdicts_.impose({report, {lane.spec().group}, id, sorted(lane.spec().members)}, false, now);
+  announcer_.impose({report, {lane.spec().group}, id, sorted(lane.spec().members)}, false, now);
 }
 
 const ReportPtr& Node::failInternally(const std::string& what, Time now) {
-  if (!verdicts_.jobFailure()) {
+  if (!announcer_.jobFailure()) {
     const ReportPtr report = environment_.publish(describeInternalError(peers_.self(), what));
-    verdicts_.impose({.report = report, .audience = peers_.known(), .wholeJob = true}, true, now);
+    announcer_.impose({.report = report, .audience = peers_.known(), .wholeJob = true}, true, now);
   }
-  return verdicts_.jobFailure();
+  return announcer_.jobFailure();
 }
 
 void Node::askToConnect(Lane& lane) {
@@ -257,6 +272,8 @@ void Node::handle(Rank from, const Answer& answer, Time now) {
     }
   } else if (kind == Topic::Kind::Survey) {
     survey_.receive(answer, now);
+  } else if (kind == Topic::Kind::Rules) {
+    usedRules_.receive(answer);
   } else if (kind == Topic::Kind::Abort) {
     abortBarrier_.receive(answer);
   } else if (Lane* lane = addressee(answer.topic.lane, from, answer); lane == nullptr) {
@@ -338,11 +355,12 @@ void Node::tick(Time now) {
   for (auto& [id, lane] : lanes_) {
     lane.tick(now);
   }
-  verdicts_.tick(now);
+  announcer_.tick(now);
   for (auto& [id, lane] : lanes_) {
     abandonStuckCalls(lane, peers_, now);
     decideValues(lane, now);
     lane.replicas().tick(now);
+    failGroup(lane, lane.lostTrack(), now);
     failIfDiverged(lane, now);
     const Departure* gone = peers_.departure(lane.spec().members.front());
     if (gone != nullptr && now >= gone->at + kDeciderLag && !lane.failed()) {
@@ -351,7 +369,6 @@ void Node::tick(Time now) {
   }
   escalation_.tick(now);
   survey_.advance(now);
-  warnings_.tick(now);
   abortBarrier_.tick(now);
 }
 

@@ -3,7 +3,6 @@
 #include "core/failure/abort_barrier.hpp"
 #include "core/failure/escalation.hpp"
 #include "core/failure/survey.hpp"
-#include "core/failure/warnings.hpp"
 
 namespace checked_nccl {
 
@@ -21,7 +20,9 @@ class Node {
   OwnStatus& own() { return own_; }
   AbortBarrier& abortBarrier() { return abortBarrier_; }
   Survey& survey() { return survey_; }
-  const Warnings& warnings() const { return warnings_; }
+  Announcer& announcer() { return announcer_; }
+  /// At the job's end: the suppressions that have applied on any rank.
+  Gather& usedRules();
 
   // The program's side.
 
@@ -38,10 +39,9 @@ class Node {
   void submitSample(Lane& lane, Id series, SamplePtr sample, Time now);
 
   /// The program has dropped the Work of this send, which has not ended.
-  void warnOfDroppedSend(const Lane& lane, const CallId& id, Time now);
-
+  void warnOfDroppedSend(const Lane& lane, const CallId& id);
   /// The gate before this call no longer waits at the call's site.
-  void noticeOpenGate(const Lane& lane, const CallId& id, Time now);
+  void noticeOpenGate(const Lane& lane, const CallId& id);
 
   /// Brings about `Event::Type::Connect` on every member.
   void askToConnect(Lane& lane);
@@ -75,14 +75,12 @@ class Node {
   void handle(Rank from, const Farewell& farewell, Time now) {
     peerGone(from, {now, farewell.status});
   }
-  void handle(Rank, const Verdict& verdict, Time now) { verdicts_.receive(verdict, now); }
-  void handle(Rank from, const NoticeClaim& m, Time) { notices_.receive(from, m); }
-  void handle(Rank, const NoticeGrant& m, Time) { notices_.receive(m); }
-  void handle(Rank from, const Stalled& m, Time) { notices_.receive(from, m); }
-  void handle(Rank from, const Warning& m, Time) { warnings_.receive(from, m); }
-  void handle(Rank, const WarningHeard& m, Time) { warnings_.receive(m); }
+  void handle(Rank from, const Announcement& announcement, Time now) {
+    announcer_.receive(from, announcement, now);
+  }
   [[gnu::noinline]] bool postTransfer(Lane& lane, const StepCall& call, Time now);
   void decideValues(Lane& lane, Time now);
+  void failGroup(Lane& lane, std::optional<Finding> finding, Time now);
   void failIfDiverged(Lane& lane, Time now);
   void reportAlone(Lane& lane, const CallId& id, Finding finding, Time now);
   void reportMismatch(Lane& lane, const TransferMismatch& mismatch, Time now);
@@ -92,13 +90,21 @@ class Node {
   Peers peers_;
   Lanes lanes_;
   OwnStatus own_{environment_, lanes_, peers_.self()};
-  Verdicts verdicts_{environment_, peers_, lanes_, own_};
+  Announcer announcer_{environment_, peers_, lanes_, own_};
   StatusRound round_{environment_, peers_, own_, Topic::Kind::Status};
-  Notices notices_{environment_, peers_, lanes_, stall_};
-  Escalation escalation_{environment_, peers_, lanes_, round_, verdicts_, notices_, stall_};
+  Escalation escalation_{environment_, peers_, lanes_, round_, announcer_, stall_};
   Survey survey_{environment_, peers_, lanes_, own_};
-  Warnings warnings_{environment_, peers_};
   AbortBarrier abortBarrier_{peers_};
+  Ranks everyone_;  ///< Empty until the job's end.
+  Gather usedRules_{peers_,
+                    {Topic::Kind::Rules},
+                    {&everyone_, [](Content& all, const Content& more) {
+                       auto& rules = std::get<std::vector<std::uint64_t>>(all);
+                       std::ranges::copy_if(std::get<std::vector<std::uint64_t>>(more),
+                                            std::back_inserter(rules), [&](std::uint64_t rule) {
+                                              return std::ranges::count(rules, rule) == 0;
+                                            });
+                     }}};
 };
 
 }  // namespace checked_nccl

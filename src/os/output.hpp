@@ -19,18 +19,10 @@ class Log {
 
   virtual ~Log() = default;
 
-  /// Passes the text to all that does not print on the terminal.
-  virtual void keep(const std::string& /*text*/, bool /*isError*/) {}
-
-  /// Prints it.
-  virtual void show(const std::string& text, bool /*isError*/) { printLine(text); }
+  /// Prints the text. Unless it is `fresh`, `keep` has had it before.
+  virtual void show(const std::string& text, bool /*isError*/, bool /*fresh*/) { printLine(text); }
+  /// Passes it to all that does not print, and has not been `shown` it.
+  virtual void keep(const std::string& /*text*/, bool /*isError*/, bool /*shown*/) {}
 };
-
-/// For a notice, or a warning that is no report.
-inline void say(const std::string& text) {
-  Log& log = *Log::current();
-  log.show(text, false);
-  log.keep(text, false);
-}
 
 }  // namespace checked_nccl

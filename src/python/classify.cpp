@@ -27,7 +27,14 @@ bool has(std::string_view text, std::string_view part) {
 }
 
 bool isCompiled(const Frame& frame) {
-  return frame.file.starts_with("<eval_with_key>") || has(frame.file, "/torchinductor_");
+  // torch makes the variable an absolute path as it compiles. The folder may hold the program too,
+  // but Inductor's files are named by hashes, in subfolders of two letters.
+  const char* cache = std::getenv("TORCHINDUCTOR_CACHE_DIR");
+  const std::filesystem::path file = frame.file;
+  const std::string stem = file.stem().string();
+  const bool inCache = cache != nullptr && *cache != '\0' && frame.file.starts_with(cache) &&
+                       stem.size() > 32 && file.parent_path().filename() == stem.substr(1, 2);
+  return inCache || frame.file.starts_with("<eval_with_key>") || has(frame.file, "/torchinductor_");
 }
 
 bool isLibrary(const Frame& frame) {

@@ -210,6 +210,13 @@ void bindChannel(py::module_& module) {
             });
           },
           Unlocked())
+      .def("note_gap",
+           [](Channel& channel, bool ofReplicas, const py::str& why) {
+             const Gap gap = ofReplicas ? Gap{Check::Replicas, "copied_model"_finding, text(why)}
+                                        : Gap{Check::Training, "hook_missing"_finding, text(why)};
+             const py::gil_scoped_release released;
+             channel.noteGap(gap);
+           })
       .def("drop_model",
            [](const Channel& channel, const py::str& name) {
              const std::string model = text(name);
@@ -324,7 +331,7 @@ PYBIND11_MODULE(_C, module) {
     const py::gil_scoped_release released;
     Job::giveUpAll(own);
   });
-  module.def("cuda_functions_found", &cudaFunctionsFound);
+  module.def("cuda_functions_found", [] { return Gpu::cuda().isKnown(); });
   module.def("gpu_in_use", [] { return Gpu::cuda().inUse(); });
   // The command has its own of these two, which tests compare with them.
   module.def("rank_list", &rankList);

@@ -140,9 +140,16 @@ class Job:
     def reports(self):
         return reports_in(self.folder / "reports")
 
-    def assert_clean(self):
+    @property
+    def notices(self):
+        return [json.loads(p.read_text()) for p in sorted(self.folder.glob("reports/notice*.json"))]
+
+    def assert_clean(self, gaps=()):
+        """It was checked to the end. `gaps` are the codes of what it may have left out."""
         assert set(self.codes) == {0}, str(self)
         assert self.reports == [], str(self)
+        left_out = {notice["code"] for notice in self.notices if notice["kind"] == "unchecked"}
+        assert left_out <= set(gaps), str(self)
         return self
 
     def report(self, kind, suspects=None, mentions=(), told=(), within=None, besides=None):

@@ -1,6 +1,7 @@
 """The programs in test/cases, whose README describes a case."""
 
 import ast
+import os
 
 import pytest
 import torch
@@ -33,24 +34,32 @@ def combinations():
             "silent": ["two-hosts"],
             "fidelity": ["two-hosts", "builtin"],
             "pace": ["two-hosts", "builtin"],
+            "harmless": ["two-hosts"],
         }.get(case["stage"], ["named", "two-hosts", "builtin-gate"])
         if case["stage"] in ("core", "training") or "handler" in path.stem:
             modes.append("predict")
-        if "kind" not in case and case["stage"] not in ("values", "fidelity", "pace"):
+        if "kind" not in case and case["stage"] not in ("values", "fidelity", "pace", "harmless"):
             modes.append("values")
         for mode in modes:
             marks = [] if mode == "named" else [pytest.mark.full_only]
-            marks += [] if mode == modes[0] else [pytest.mark.extended]
+            marks += [] if mode == modes[0] and not case.get("as_root") else [pytest.mark.extended]
             yield pytest.param(path, mode, id=f"{path.stem}-{mode}", marks=marks)
 
 
-def grade(job, case, on_gpu=False):
+def skip_unless_possible(case):
+    if torch.__version__ < case.get("torch", "2.9"):
+        pytest.skip(f"plain Gloo cannot run it before torch {case['torch']}")
+    if case.get("as_root") and os.getuid() != 0:
+        pytest.skip("only root can become another user")
+
+
+def grade(job, case, on_gpu=False, gaps=()):
     stuck = case.get("stuck", [])
     job.wait(stuck, limit_s=(12 if on_gpu else 4) * case.get("limit_s", 15))
     if "kind" not in case:
-        job.assert_clean()
+        job.assert_clean([*case.get("gaps", ()), *gaps])
         return
-    expected = (case.get("suspects"), case.get("mentions", ()), case.get("told", ()))
+    expected = (case["suspects"], case.get("mentions", ()), case.get("told", ()))
     report = job.report(case["kind"], *expected, besides=case.get("recovers"))
     text = report["text"]
     assert report["severity"] == case.get("severity", report["severity"])
@@ -65,9 +74,9 @@ def grade(job, case, on_gpu=False):
 @pytest.mark.parametrize(("path", "mode"), list(combinations()))
 def test_case(launch, path, mode):
     case = read_case(path)
-    if torch.__version__ < case.get("torch", "2.9"):
-        pytest.skip(f"plain Gloo cannot run it before torch {case['torch']}")
+    skip_unless_possible(case)
     env = case.get("env", {}) | (
         {} if mode == "named" and turn_of(path.stem) else {"QUICK_EXIT": "1"}
     )
-    grade(launch(path, case["ranks"], **MODES[mode], **env), case)
+    job = launch(path, case["ranks"], **MODES[mode], **env)
+    grade(job, case, gaps=["values_layout"] * (mode == "values"))

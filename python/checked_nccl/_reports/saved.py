@@ -64,6 +64,7 @@ class Report:
     absent: tuple[Row, ...] = ()
     history: tuple[Past, ...] = ()
     job: str = ""
+    code: str = ""
     path: Path = field(init=False)
 
     @property
@@ -164,6 +165,22 @@ class Suppressed:
 
 
 @dataclass
+class Covered:
+    """Whether one check is on in one group."""
+
+    check: str
+    on: bool
+    why: str = ""
+    failed: bool = False
+
+
+@dataclass
+class Repeated:
+    report: str
+    count: int
+
+
+@dataclass
 class Trace:
     job: str
     rank: int
@@ -178,6 +195,8 @@ class Trace:
     at: Stack = ()
     waits: tuple[Wait, ...] = ()
     suppressed: tuple[Suppressed, ...] = ()
+    repeats: tuple[Repeated, ...] = ()
+    coverage: tuple[Covered, ...] = ()
 
     def __post_init__(self) -> None:
         if self.rank < 0 or not 0 < self.world_size <= MOST_RANKS:
@@ -223,6 +242,7 @@ class Saved:
         self.reports: list[Report] = []
         """The findings, oldest first."""
         self.notices: list[Report] = []
+        """Those of stalls."""
         self.jobs: dict[str, dict[int, Trace]] = {}
         """Each job's traces, by rank."""
         self.problems: list[str] = []
@@ -247,6 +267,8 @@ class Saved:
                 traces = self.jobs.setdefault(found.job, {})
                 if found.saved_ns >= traces.get(found.rank, found).saved_ns:
                     traces[found.rank] = found
+                continue
+            if found.severity == "notice" and found.kind != "stall":
                 continue
             found.path = path
             kept = self.notices if found.severity == "notice" else self.reports

@@ -62,9 +62,9 @@ def junit(
     )
     body = printable_lines("\n\n".join(report.text for report in reports))
     if errors:
-        for frame in guilty_lines(errors[0])[:1]:
-            case.attrib.update(file=_in_repository(frame.file), line=str(frame.line))
         message, kind = printable(errors[0].headline), printable(errors[0].kind)
+        for frame in guilty_lines(errors[0])[:1]:  # Not every schema lets a test case have these.
+            message += f" ({_in_repository(frame.file)}:{frame.line})"
         ElementTree.SubElement(case, "failure", message=message, type=kind).text = body
     elif failure:
         ElementTree.SubElement(case, "error", message=printable(failure)).text = body

@@ -46,7 +46,7 @@ def _installation() -> bool:
     _row("checked_nccl", f"{metadata.version('checked_nccl')} in {_PACKAGE}")
     _row("python", f"{platform.python_version()} at {sys.executable}")
     with contextlib.suppress(OSError):  # Loading it says what is wrong.
-        _row("built for torch", (_PACKAGE / "built_for.txt").read_text().strip())
+        _row("built for torch", (_PACKAGE / "built_for.txt").read_text().partition("\n")[0])
     try:
         import torch
     except Exception as error:
@@ -78,6 +78,11 @@ def _devices() -> list[str]:
     listed = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
     build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
     _row("GPUs", f"{listed or 'none'}; torch was built {build}")
+    if "nccl" in found:
+        from checked_nccl import _C
+
+        off = "not found, so GPU queues, values and replicas go unchecked on GPUs"
+        _row("CUDA functions", "found" if _C.cuda_functions_found() else off)
     return ["cpu", "cuda"] if len(names) > 1 and "nccl" in found else ["cpu"]
 
 

@@ -6,6 +6,8 @@ from checked_nccl._reports import stragglers
 from checked_nccl._reports.saved import Saved
 from checked_nccl._reports.wording import counted
 
+_MOST_GAPS = 8
+
 
 def straggler_lines(saved: Saved) -> list[str]:
     return [
@@ -21,6 +23,28 @@ def suppression_lines(saved: Saved) -> list[str]:
         counts[each.line, each.rule, each.unit] += each.count
     return [
         f"suppressed by {rule} (line {line}): {counted(count, unit)}, summed over the ranks"
-        for (line, rule, unit), count in sorted(counts.items())
         if count
+        else f"no rank has used the suppression {rule} (line {line})"
+        for (line, rule, unit), count in sorted(counts.items())
     ]
+
+
+def repeat_lines(saved: Saved) -> list[str]:
+    most: Counter[str] = Counter()
+    for trace in saved.traces:
+        most |= Counter({each.report: each.count for each in trace.repeats})
+    return [
+        f"found {counted(most[report.id], 'more time')}: {report.headline.partition(': ')[2]}"
+        for report in saved.reports
+        if most[report.id]
+    ]
+
+
+def coverage_lines(saved: Saved) -> list[str]:
+    rows = [row for trace in saved.traces for row in trace.coverage]
+    on = dict.fromkeys(row.check for row in rows if row.on)
+    gaps: dict[str, dict[str, None]] = {}
+    for row in (row for row in rows if row.why):
+        gaps.setdefault(row.why, {})["some " * (row.check in on) + row.check] = None
+    lines = [f"not checked: {', '.join(checks)} ({why})" for why, checks in gaps.items()]
+    return [f"checked: {', '.join(on) or 'nothing'}", *lines[:_MOST_GAPS]] if rows else []

@@ -17,7 +17,12 @@ from checked_nccl._reports.following import SEVERITIES, NewReports
 from checked_nccl._reports.saved import Saved
 from checked_nccl._reports.wording import counted, ending
 from checked_nccl.cli import ci
-from checked_nccl.cli.job_notes import straggler_lines, suppression_lines
+from checked_nccl.cli.job_notes import (
+    coverage_lines,
+    repeat_lines,
+    straggler_lines,
+    suppression_lines,
+)
 from checked_nccl.cli.processes import Family, keyboard_reaches_children
 from checked_nccl.cli.relay import Relay
 from checked_nccl.cli.text import (
@@ -39,6 +44,7 @@ _GRACE_S = 3
 """Between the steps of ending a job: its own exit, SIGTERM, SIGKILL, giving up."""
 _LINGERING_S = 10
 _MOST_SHOWN = 5
+_CHECKER_OFF = ("unchecked", "internal_error")
 
 
 def _seconds(text: str) -> float:
@@ -55,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.epilog = (
         f"Exit status: {CLEAN} clean, {FINDING} a finding, {PROGRAM_FAILED} the program's own "
-        f"failure, 2 the command could not be carried out, {UNCHECKED} nothing was checked "
+        f"failure, 2 the command could not be carried out, {UNCHECKED} not checked to the end "
         "(--require-checked), 128 + N stopped by signal N."
     )
     add = parser.add_argument
@@ -70,7 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="error",
         help="the least finding that fails the run (error)",
     )
-    add("--require-checked", action="store_true", help="fail if no call was checked")
+    add("--require-checked", action="store_true", help="fail unless checked to the end")
     add("--timeout", type=_seconds, metavar="SECONDS", help="the longest that a call may wait")
     add("--junit", type=Path, metavar="FILE", help="write the result as JUnit XML")
     add("--github", action="store_true", help="print annotations (the default in GitHub Actions)")
@@ -180,8 +186,14 @@ def _judge(found: NewReports, status: int | None, signals: list[int]) -> tuple[i
 
 
 def _doubt(found: NewReports, traced: Saved) -> str:
-    """Empty if there is proof that a call was checked."""
-    if found.reports or any(group.calls for trace in traced.traces for group in trace.groups):
+    """Empty if there is proof that calls were checked, and none that the checker went off."""
+    off = [r.headline.partition(": ")[2] for r in found.reports if r.kind in _CHECKER_OFF]
+    off += [row.why for trace in traced.traces for row in trace.coverage if row.failed]
+    if off:
+        return f"the checker went off: {off[0]}"
+    if any(r.kind != "checker" for r in found.reports) or any(
+        group.calls for trace in traced.traces for group in trace.groups
+    ):
         return ""
     if traced.jobs:
         return "the ranks' traces hold no call, so nothing was checked"
@@ -194,7 +206,11 @@ def _doubt(found: NewReports, traced: Saved) -> str:
 def _summarise(found: NewReports, traced: Saved, failure: str | None, *, github: bool) -> None:
     for problem in found.problems + traced.problems:
         say(f"warning: {problem}")
-    for line in straggler_lines(traced) + suppression_lines(traced):
+    traced.reports = found.reports
+    for lines in (straggler_lines, suppression_lines, repeat_lines):
+        for line in lines(traced):
+            say(line)
+    for line in [] if found.errors else coverage_lines(traced):
         say(line)
     ranks = len({trace.rank for trace in traced.traces})
     if failure:

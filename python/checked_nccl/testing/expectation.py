@@ -21,6 +21,8 @@ KINDS = (
     "startup",
     "divergence",
     "misuse",
+    "unchecked",
+    "checker",
 )
 
 

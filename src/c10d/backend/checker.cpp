@@ -45,6 +45,18 @@ void requireWithinLimits(const Operands& operands) {
                     ". Split it into several calls.");
 }
 
+/// A profiler's tag and an event are each rank's own.
+std::string spellConfig(const c10::Dict<std::string, c10::IValue>& config) {
+  std::set<std::string> parts;
+  for (const auto& entry : config) {
+    if (!entry.value().isNone() && entry.key() != "user_profiler_tag") {
+      parts.insert(entry.key().ends_with("_event") ? entry.key()
+                                                   : cat(entry.key(), "=", entry.value()));
+    }
+  }
+  return join(parts);
+}
+
 void addCaller(Call& call, const Caller& caller, const Settings& settings) {
   call.site = caller.site;
   call.purpose = caller.purpose ? *caller.purpose : Purpose{};
@@ -210,15 +222,16 @@ inline Caller Checker::callerOf(const Operands& operands, bool onGpu) const {
         gradients_.note(*call, operands.inputs);
       }
       if (onGpu) {
-        work = gpuPath_.run(operands, call, launch,
-                            [&] { return probeValues(operands, caller, call); });
+        work = gpuPath_.run(operands, call, launch, [&](bool runsLater) {
+          return probeValues(operands, caller, call, runsLater);
+        });
         return;
       }
       if (passesThrough_ && operands.op == Op::Recv && !operands.peer) [[unlikely]] {
         work = passThrough(channel_, launch(), call.whole());
         return;
       }
-      std::unique_ptr<ValueProbe> probe = probeValues(operands, caller, call);
+      std::unique_ptr<ValueProbe> probe = probeValues(operands, caller, call, false);
       if (probe) [[unlikely]] {
         call = probe->call();
       }
@@ -250,6 +263,7 @@ Call Checker::describe(const Operands& operands, const Caller& caller, c10::Devi
       describeReduction(call, *operands.reduction);
     }
     call.form.sharedSlots = operands.sharedSlots();
+    call.config = operands.config != nullptr ? spellConfig(*operands.config) : "";
     call.bytes = bytesPassed(operands);
     call.creation.gpuChoice = operands.gpuChoice;
     call.device = c10::DeviceTypeName(device, true);
@@ -264,19 +278,28 @@ Call Checker::describe(const Operands& operands, const Caller& caller, c10::Devi
 }
 
 std::unique_ptr<ValueProbe> Checker::probeValues(const Operands& operands, const Caller& caller,
-                                                 const StepCall& call) {
+                                                 const StepCall& call, bool runsLater) {
   const ValueChecks& checks =
       caller.context && caller.context->values ? *caller.context->values : settings_.values;
-  if (!checks.any() || (call->onGpu && operands.transfer())) [[likely]] {
+  if (!checks.any() || operands.sample() == nullptr) [[likely]] {
     return nullptr;
   }
-  return startProbe(operands, checks, *call.whole());
+  return startProbe(operands, checks, *call.whole(), runsLater);
 }
 
 std::unique_ptr<ValueProbe> Checker::startProbe(const Operands& operands, ValueChecks checks,
-                                                const Call& call) {
-  if (passesThrough_ && (call.onGpu || operands.transfer() || operands.async)) {
+                                                const Call& call, bool runsLater) {
+  const auto skip = [&](Code code, const char* why, Gap::Cause cause = Gap::Cause::Limit) {
+    channel_->noteGap({Check::Values, code, why, cause});
     return nullptr;
+  };
+  if (passesThrough_ && (call.onGpu || operands.transfer() || operands.async)) {
+    return skip("values_not_held"_finding,
+                "where no call is held back, only those of blocking collectives on the CPU can be");
+  }
+  if (runsLater || (call.onGpu && operands.transfer())) {
+    return skip("values_on_gpu"_finding,
+                "on a GPU, those of a batch, a graph, a send or a recv cannot be read in time");
   }
   std::uint64_t number = 0;
   if (operands.transfer()) {
@@ -287,14 +310,20 @@ std::unique_ptr<ValueProbe> Checker::startProbe(const Operands& operands, ValueC
   }
   // By a hash, since a stride could fall into step with the program's loop.
   if ((hashOf(number) >> 1U) % checks.every != 0) {
-    return nullptr;
+    return skip({}, "only a sample was asked for", Gap::Cause::Choice);
   }
   // With none left there is a probe all the same, or the ranks would seem to differ in that.
   if (Suppressions* rules = settings_.suppressions.get()) {
     checks = rules->exempts("bad_value", call.site) ? ValueChecks{} : checks;
     checks.finite = checks.finite && !rules->exempts("finite", call.site);
   }
-  return ValueProbe::start(operands, traits_.dialect, channel_->members(), index_, checks, call);
+  auto probe =
+      ValueProbe::start(operands, traits_.dialect, channel_->members(), index_, checks, call);
+  const bool exempt = call.marks.unchecked || call.isInvalid() || call.form.sharedSlots;
+  return probe || exempt
+             ? std::move(probe)
+             : skip("values_layout"_finding,
+                    "a call's tensors are sparse, quantized, conjugated or laid out with gaps");
 }
 
 void Checker::attribute(Call& call) const {

@@ -52,9 +52,10 @@ class Checker {
   [[gnu::noinline]] Call describe(const Operands& operands, const Caller& caller,
                                   c10::DeviceType device, bool onGpu) const;
   std::unique_ptr<ValueProbe> probeValues(const Operands& operands, const Caller& caller,
-                                          const StepCall& call);
+                                          const StepCall& call, bool runsLater);
   [[gnu::noinline]] std::unique_ptr<ValueProbe> startProbe(const Operands& operands,
-                                                           ValueChecks checks, const Call& call);
+                                                           ValueChecks checks, const Call& call,
+                                                           bool runsLater);
 
   const std::shared_ptr<Channel> channel_;
   const Settings& settings_ = channel_->job()->settings();

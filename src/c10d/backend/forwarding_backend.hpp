@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "c10d/describe/torch_types.hpp"
-#include "os/output.hpp"
+#include "core/report/coverage.hpp"
 #include "runtime/process/interpreter.hpp"
 
 namespace checked_nccl {
@@ -64,7 +64,7 @@ class ForwardingBackend : public c10d::Backend {
   BackendPtr merge(const c10::intrusive_ptr<c10d::Store>& store,
                    const c10::intrusive_ptr<Options>& options, const int& rank,
                    const int& size) override {
-    say("checked_nccl: notice: a merged group has ranks of another job, and is not checked");
+    noteGap({Check::Children, "merged_group"_finding, "a merged group has ranks of another job"});
     return inner_->merge(store, options, rank, size);
   }
 
@@ -78,7 +78,7 @@ class ForwardingBackend : public c10d::Backend {
   bool supportsShrinking() const override { return inner_->supportsShrinking(); }
   BackendPtr shrink(const std::vector<int64_t>& excluded, int flags,
                     const c10::intrusive_ptr<Options>& options) override {
-    say("checked_nccl: notice: a shrunk group renumbers its ranks, and is not checked");
+    noteGap({Check::Children, "shrunk_group"_finding, "a shrunk group renumbers its ranks"});
     return inner_->shrink(excluded, flags, options);
   }
 #endif
@@ -134,6 +134,14 @@ class ForwardingBackend : public c10d::Backend {
   void unregisterAbortHook(int64_t id) override { inner_->unregisterAbortHook(id); }
 #endif
 
+#ifdef HAS_Backend_registerCompletionHook
+  bool supportsCompletionHooks() const override { return inner_->supportsCompletionHooks(); }
+  void registerCompletionHook(int64_t id, c10d::CompletionHook hook) override {
+    inner_->registerCompletionHook(id, std::move(hook));
+  }
+  void unregisterCompletionHook(int64_t id) override { inner_->unregisterCompletionHook(id); }
+#endif
+
 #ifdef HAS_Backend_gather_single
   WorkPtr gather_single(at::Tensor& output, at::Tensor& input,
                         const c10d::GatherOptions& options) override {
@@ -149,6 +157,7 @@ class ForwardingBackend : public c10d::Backend {
   virtual void extendTimeout(std::chrono::milliseconds extra) = 0;
   virtual void beginSimulating(FunctionRef<void()> begin) = 0;
   virtual void endSimulating() = 0;
+  virtual void noteGap(const Gap& gap) = 0;
 
   /// Copies what torch sets through methods that are not virtual, and so only on the wrapper.
   void passSettingsInward() {

@@ -4,6 +4,7 @@
 
 #include "c10d/cuda/watchdog.hpp"
 #include "core/base/text.hpp"
+#include "runtime/job/startup.hpp"
 
 namespace checked_nccl {
 
@@ -42,9 +43,6 @@ NewGroup::NewGroup(GroupRequest request, std::shared_ptr<Job> running)
       return;
     }
     worldUnchecked = worldUnchecked && request_.optional;
-    for (const std::string& warning : settings_.warnings) {
-      request_.print("checked_nccl: warning: " + warning);
-    }
     if (!settings_.unusable.empty()) {
       throw std::invalid_argument(settings_.unusable);
     }
@@ -55,7 +53,7 @@ NewGroup::NewGroup(GroupRequest request, std::shared_ptr<Job> running)
   });
 }
 
-/// If the step fails and the group can do without the checker, that is one warning.
+/// If the step fails and the group can do without the checker, one member says so.
 void NewGroup::orGoUnchecked(FunctionRef<void()> step) {
   try {
     return step();
@@ -70,10 +68,13 @@ void NewGroup::orGoUnchecked(FunctionRef<void()> step) {
     // The first to get here speaks for all. A rank that cannot load the checker has done so.
     if (const std::string self = cat(request_.index);
         !optOut_ || request_.store->claim(optOut_->key, self) == self) {
-      say(printable(
-          cat("checked_nccl: warning: ",
-              joined_ || request_.optional ? cat("group \"", request_.name, "\"") : "this job",
-              " is not checked: ", why)));
+      Finding finding = warning(
+          "not_checked"_finding,
+          cat(joined_ || request_.optional ? cat("group \"", request_.name, "\"") : "this job",
+              " is not checked: ", why));
+      finding.kind = Kind::Unchecked;
+      finding.severity = request_.optional ? Severity::Notice : Severity::Warning;
+      announceAlone(settings_, std::move(finding));
     }
   }
   abandon();
@@ -87,10 +88,16 @@ bool NewGroup::open(const std::optional<c10::Device>& gpu, bool ready) {
     greet("off (CHECKED_NCCL=0)");
     if (request_.isWorld) {  // A rank that has checking on would wait for this one.
       const Rank self = request_.members.at(request_.index);
-      meet(*request_.store, settings_.meetingOf(request_.members, self, request_.timeout), nullptr);
+      MeetingRequest meeting = settings_.meetingOf(request_.members, self, request_.timeout);
+      meeting.announce = [&](Finding finding) { announceAlone(settings_, std::move(finding)); };
+      meet(*request_.store, meeting, nullptr);
     }
   } else if (job_) {
     orGoUnchecked([&] { meetAndOpen(); });
+  }
+  for (const std::string& text : joined_ ? std::vector<std::string>{} : settings_.warnings) {
+    const Finding finding = warning("setting"_finding, text);
+    job_ ? job_->announce(finding) : announceAlone(settings_, finding);
   }
   if (job_ && !enforced() &&
       awaitsGloo()) {  // Making the backend is then call 0, and a wait like any.
@@ -227,6 +234,11 @@ void NewGroup::greet(std::string_view state) const {
   if (!joined_ && request_.index == 0) {
     request_.print(
         cat("checked_nccl: checking is ", state, ": ", join(shown.empty() ? unlikely : shown)));
+    std::vector<CoverageRow> rows;
+    for (const auto& [name, channel] : channels_) {
+      append(rows, channel->coverage());
+    }
+    rows.empty() ? void() : request_.print("checked_nccl: " + join(describe(rows), "; "));
   }
 }
 

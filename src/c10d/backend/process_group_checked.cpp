@@ -29,6 +29,9 @@ void absorb(Operands& operands, const Argument& options) {
   if constexpr (requires { options.rootRank; }) {
     operands.peer = options.rootRank;
   }
+  if constexpr (requires { options.config; }) {
+    operands.config = options.config ? &*options.config : nullptr;
+  }
   if constexpr (requires { options.rootTensor; }) {
     operands.rootTensor = options.rootTensor;
   }

@@ -93,6 +93,9 @@ class ProcessGroupChecked final : public ForwardingBackend {
                         std::optional<FunctionRef<void()>> shutdown = {});
 
   int tagFor(int given);
+  void noteGap(const Gap& gap) override {
+    interpreter().unlocked([&] { channel()->noteGap(gap); });
+  }
 
   std::optional<Checker> checker_;  ///< Empty only in the destructor.
   std::shared_ptr<BarrierRouter> router_;

@@ -29,7 +29,7 @@ void GradientWatch::note(const Call& call, at::TensorList gradients) {
     }
     prints_->send(false);
   } catch (const std::exception& error) {
-    warnOfLostSample(channel_.job()->rank(), "its gradients", error);
+    channel_.noteGap(lostSample("the gradients", error));
     ended_ = true;
     prints_.reset();
     channel_.sampling().submit(kGradients, nullptr);

@@ -22,20 +22,31 @@ void addReplica(TensorPrints& prints, const Replica& replica) {
 }  // namespace
 
 void compareReplicas(Channel& channel, Gpu& gpu, Call call, const std::vector<Replica>& replicas) {
-  TORCH_CHECK_VALUE(replicas.size() <= kMostTensors, "checked_nccl: check_replicas was given ",
-                    replicas.size(), " tensors, and the limit is ", kMostTensors);
-  for (const auto& [name, tensor, place, standing] : replicas) {
-    TORCH_CHECK_VALUE(isPrintable(tensor), "checked_nccl: check_replicas cannot read ",
-                      printable(name), ", which is not a plain, dense tensor with data");
-    TORCH_CHECK(!tensor.is_cuda() || !gpu.capturing(tensor.device()),
-                "checked_nccl: check_replicas waits for the GPU, so a CUDA graph cannot hold it");
-    call.tensors.push_back(specOf(tensor));
-  }
+  TensorPrints prints(gpu);
+  prints.sample() = {.occasion = Occasion::Request, .site = call.site};
   interpreter().unlocked([&] {
-    TensorPrints prints(gpu);
-    prints.sample() = {.occasion = Occasion::Request, .site = call.site};
-    std::ranges::for_each(replicas, [&](const Replica& each) { addReplica(prints, each); });
-    prints.send(true);
+    try {
+      TORCH_CHECK_VALUE(replicas.size() <= kMostTensors, "checked_nccl: check_replicas was given ",
+                        replicas.size(), " tensors, and the limit is ", kMostTensors);
+      for (const Replica& replica : replicas) {
+        const at::Tensor& tensor = replica.tensor;
+        TORCH_CHECK_VALUE(isPrintable(tensor), "checked_nccl: check_replicas cannot read ",
+                          printable(replica.name),
+                          ", which is not a plain, dense tensor with data");
+        TORCH_CHECK(
+            !tensor.is_cuda() || !gpu.isKnown() || !gpu.capturing(tensor.device()),
+            "checked_nccl: check_replicas waits for the GPU, so a CUDA graph cannot hold it");
+        call.tensors.push_back(specOf(tensor));
+        addReplica(prints, replica);
+      }
+      prints.send(true);
+    } catch (const std::exception& error) {
+      if (channel.policy().enforced()) {
+        throw;
+      }
+      return channel.noteGap(
+          {Check::Replicas, "request_unreadable"_finding, std::string(firstLine(error.what()))});
+    }
     channel.sampling().request(std::make_shared<const Call>(std::move(call)), *prints.finish());
   });
 }
@@ -49,7 +60,12 @@ ReplicaWatch::ReplicaWatch(std::shared_ptr<Channel> channel, Gpu& gpu, std::stri
       underDdp_(underDdp),
       policy_(channel_->policy().replicas),
       next_{.subject = std::move(subject)},
-      ended_(channel_->members().size() < 2 || (!underDdp && number_ > kMostOptimizers)) {}
+      ended_(channel_->members().size() < 2 || (!underDdp && number_ > kMostOptimizers)) {
+  if (!underDdp && number_ > kMostOptimizers) {
+    channel_->noteGap({Check::Replicas, "many_optimizers"_finding,
+                       cat("over ", kMostOptimizers, " optimizers have been made for one model")});
+  }
+}
 
 void ReplicaWatch::beginPass() {
   const std::scoped_lock lock(mutex_);
@@ -116,7 +132,9 @@ void ReplicaWatch::afterStep(std::uint64_t optimizer, std::optional<std::uint64_
   training.bypasses += forwards && std::exchange(stepper.forwards, *forwards) == forwards ? 1 : 0;
   // The optimizer's state may differ for good, whatever is averaged later.
   if (local || passWasLocal_) {
-    end();
+    end(Gap::off(Check::Replicas, "local_step"_finding,
+                 next_.subject + " was stepped under no_sync, Join or local SGD, so its replicas "
+                                 "may differ on purpose"));
   }
 }
 
@@ -134,6 +152,9 @@ std::unique_ptr<TensorPrints> ReplicaWatch::take(Occasion occasion, Moment momen
   }
   if (!channel_->sampling().wanted(series_)) {
     ended_ = !channel_->hasFailed();
+    channel_->noteGap(Gap::off(Check::Replicas, {},
+                               next_.subject + " has had its warning, or a member has left",
+                               Gap::Cause::Choice));
     return nullptr;
   }
   ModelView view = look();
@@ -157,20 +178,21 @@ std::unique_ptr<TensorPrints> ReplicaWatch::take(Occasion occasion, Moment momen
     for (const Replica& replica : view.replicas) {
       if (std::exchange(device, replica.tensor.device()) != replica.tensor.device() &&
           !canSampleOn(gpu_, *device)) {
+        channel_->noteGap({Check::Replicas, {}, "in a CUDA graph", Gap::Cause::Choice});
         return nullptr;
       }
       addReplica(*prints, replica);
     }
     prints->send(false);
   } catch (const std::exception& error) {  // Out of memory, say.
-    warnOfLostSample(channel_->job()->rank(), "the parameters of " + sample.subject, error);
-    end();
+    end(lostSample("the parameters of " + sample.subject, error));
     return nullptr;
   }
   return prints;
 }
 
-void ReplicaWatch::end() {
+void ReplicaWatch::end(const Gap& why) {
+  channel_->noteGap(why);
   ended_ = true;
   standIn_.reset();
   channel_->sampling().submit(series_, nullptr);

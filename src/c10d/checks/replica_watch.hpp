@@ -61,7 +61,7 @@ class ReplicaWatch {
 
   /// Null if none can be taken now.
   std::unique_ptr<TensorPrints> take(Occasion occasion, Moment moment, Look look);
-  void end();
+  void end(const Gap& why);
   bool isIdle() const { return ended_ || channel_->job()->inherited(); }
 
   const std::shared_ptr<Channel> channel_;

@@ -14,7 +14,6 @@
 #include "c10d/checks/tensor_sketch.hpp"
 #include "core/base/hash.hpp"
 #include "core/checks/replicas/column_sums.hpp"
-#include "os/output.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -71,9 +70,9 @@ bool isPrintable(const at::Tensor& tensor) {
 
 bool canSampleOn(Gpu& gpu, c10::Device device) { return device.is_cpu() || !gpu.capturing(device); }
 
-void warnOfLostSample(Rank rank, const std::string& subject, const std::exception& error) {
-  say(printable(cat("checked_nccl: warning: rank ", rank, " could not read ", subject,
-                    ", which are not compared from now on: ", firstLine(error.what()))));
+Gap lostSample(const std::string& subject, const std::exception& error) {
+  return Gap::off(Check::Replicas, "sample_unreadable"_finding,
+                  cat(subject, " could not be read: ", firstLine(error.what())), Gap::Cause::Fault);
 }
 
 void TensorPrints::add(const at::Tensor& tensor, TensorPrint print, bool values) {

@@ -56,6 +56,6 @@ class TensorPrints final : public PendingSample {
 bool canSampleOn(Gpu& gpu, c10::Device device);
 
 /// Says why a series of samples is given up.
-void warnOfLostSample(Rank rank, const std::string& subject, const std::exception& error);
+Gap lostSample(const std::string& subject, const std::exception& error);
 
 }  // namespace checked_nccl

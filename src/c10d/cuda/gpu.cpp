@@ -131,8 +131,12 @@ struct ResultProgress final : GpuProgress {
 
 class CudaGpu final : public Gpu {
  public:
+  bool isKnown() override {
+    return runtime().handleOf != nullptr && runtime().isCapturing != nullptr &&
+           runtime().captureInfo != nullptr && runtime().exchangeCaptureMode != nullptr;
+  }
   std::optional<c10::Device> current() override {
-    if (!cudaFunctionsFound() || !at::detail::getCUDAHooks().hasCUDA()) {
+    if (!isKnown() || !at::detail::getCUDAHooks().hasCUDA()) {
       return std::nullopt;
     }
     const c10::Device device = c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice();
@@ -159,11 +163,11 @@ class CudaGpu final : public Gpu {
   }
 
   void visit(c10::Device device, FunctionRef<void()> work) override {
-    device.is_cuda() && cudaFunctionsFound() ? onDevice(device, work) : work();
+    device.is_cuda() && isKnown() ? onDevice(device, work) : work();
   }
 
   std::uint64_t captureId(c10::Device device) override {
-    if (!device.is_cuda() || !cudaFunctionsFound()) {
+    if (!device.is_cuda() || !isKnown()) {
       return 0;
     }
     const c10::DeviceGuard guard(device);
@@ -176,7 +180,7 @@ class CudaGpu final : public Gpu {
   }
 
   bool capturing(c10::Device device) override {
-    if (!device.is_cuda() || !cudaFunctionsFound()) {
+    if (!device.is_cuda() || !isKnown()) {
       return true;
     }
     const c10::DeviceGuard guard(device);  // The default stream is that of the current device.
@@ -217,11 +221,6 @@ class CudaGpu final : public Gpu {
 }  // namespace
 
 Gpu& Gpu::cuda() { return perProcess<CudaGpu>(); }
-
-bool cudaFunctionsFound() {
-  return runtime().handleOf != nullptr && runtime().isCapturing != nullptr &&
-         runtime().captureInfo != nullptr && runtime().exchangeCaptureMode != nullptr;
-}
 
 std::shared_ptr<GpuProgress> progressOf(c10d::Work& work) {
   try {

@@ -21,6 +21,9 @@ class Gpu {
 
   virtual ~Gpu() = default;
 
+  /// Whether it can be asked at all. The functions that CUDA's needs are found without a GPU.
+  virtual bool isKnown() { return true; }
+
   /// The calling thread's device, unless the program has yet to use it.
   virtual std::optional<c10::Device> current() = 0;
 
@@ -52,8 +55,5 @@ std::shared_ptr<GpuProgress> progressOf(c10d::Work& work);
 
 /// For work that is over.
 const std::shared_ptr<GpuProgress>& alreadyDone();
-
-/// Whether the functions that `Gpu::cuda` needs were found. They need no GPU for that.
-bool cudaFunctionsFound();
 
 }  // namespace checked_nccl

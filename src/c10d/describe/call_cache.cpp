@@ -23,7 +23,7 @@ class Key {
                                  : std::hash<std::string_view>{}(*caller.thread),
         op, operands.peer.value_or(INT64_MIN), operands.rootTensor, operands.tag,
         operands.gpuChoice, reduction);
-    usable_ = reduction != c10d::ReduceOp::PREMUL_SUM;
+    usable_ = reduction != c10d::ReduceOp::PREMUL_SUM && operands.config == nullptr;
     addTensors(operands.inputs);
     if (operands.outputs.data() != operands.inputs.data() || !operands.inputLists.empty() ||
         !operands.outputLists.empty() || !operands.inputSplits.empty() ||

@@ -27,6 +27,7 @@ struct Operands {
   int tag = 0;
   std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
   bool async = true;
+  const c10::Dict<std::string, c10::IValue>* config = nullptr;
   GpuChoice gpuChoice = GpuChoice::Unasked;
 
   bool transfer() const { return isTransfer(op); }

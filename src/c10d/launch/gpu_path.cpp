@@ -8,8 +8,8 @@
 #include "c10d/launch/graph_recording.hpp"
 #include "core/base/text.hpp"
 #include "os/exit_handler.hpp"
-#include "os/output.hpp"
 #include "os/threads.hpp"
+#include "runtime/job/startup.hpp"
 
 namespace checked_nccl {
 
@@ -45,12 +45,13 @@ class NcclGroup {
 /// The inner backend, for threads that are not the program's and that may outlive its wrapper.
 class GpuPath::Remote {
  public:
-  Remote(BackendPtr backend, const BackendTraits& traits, Rank rank)
+  Remote(BackendPtr backend, const BackendTraits& traits, const std::shared_ptr<Job>& job)
       : owner_(traits.owner),
         backend_(std::move(backend)),
         dialect_(traits.dialect),
         gpu_(*traits.gpu),
-        rank_(rank) {}
+        settings_(job->settings()),
+        rank_(job->rank()) {}
 
   void noteDevice(c10::Device device) { device_.store(device, std::memory_order_relaxed); }
 
@@ -88,8 +89,9 @@ class GpuPath::Remote {
     try {
       gpu_.visit(device_, work);
     } catch (const std::exception&) {
-      say(cat("checked_nccl: warning: rank ", rank_, " could not ", what, ": ",
-              printable(firstLineOf(std::current_exception()))));
+      announceAlone(settings_, notice("backend_step_failed"_finding,
+                                      cat("rank ", rank_, " could not ", what, ": ",
+                                          firstLineOf(std::current_exception()))));
     }
   }
 
@@ -97,6 +99,7 @@ class GpuPath::Remote {
   const BackendPtr backend_;
   const Dialect dialect_;
   Gpu& gpu_;
+  const Settings settings_;
   const Rank rank_;
   std::atomic<bool> tellsErrors_ = true;
   std::atomic<c10::Device> device_{c10::kCPU};  ///< The last that it has been used on.
@@ -106,7 +109,7 @@ GpuPath::GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel,
                  const BackendTraits& traits)
     : channel_(std::move(channel)),
       traits_(traits),
-      remote_(std::make_shared<Remote>(backend, traits, channel_->job()->rank())),
+      remote_(std::make_shared<Remote>(backend, traits, channel_->job())),
       watched_(isNccl(traits.dialect) && watchdog::exists()),
       batchesApart_(traits.dialect == Dialect::LazyNccl || traits.dialect == Dialect::OldNccl) {
   BackendHooks hooks{.abort = [remote = remote_] { remote->abort(); }};
@@ -118,6 +121,13 @@ GpuPath::GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel,
       remote->dump(*report, stacks);
     };
     hooks.grace = watchdog::grace();
+    if (!traits.gpu->isKnown()) {
+      for (const Check check : {Check::Gpu, Check::Values, Check::Replicas}) {
+        channel_->noteGap(Gap::off(check, "no_cuda_functions"_finding,
+                                   "this torch lacks CUDA's functions, as on ROCm; on GPUs, that "
+                                   "also turns values and replicas off"));
+      }
+    }
     if (!watchdog::enforcesTimeouts()) {
       channel_->dropTimeout();
     }
@@ -171,6 +181,7 @@ WorkPtr GpuPath::run(const Operands& operands, const StepCall& call, FunctionRef
   if (const auto graph = capturing ? GraphRecording::find(*traits_.gpu, *device) : nullptr) {
     WorkPtr work = connectAndLaunch();
     graph->add(channel_, call.whole(), *device);
+    probe(true);
     return work;
   }
   if (!batching_ || sample == nullptr) {
@@ -216,7 +227,8 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, StepCall call, Functio
     channel_->gpu().follow(call.whole(), launch());
     return work;
   }
-  const std::unique_ptr<ValueProbe> probe = capturing || batched ? nullptr : probeValues();
+  const std::unique_ptr<ValueProbe> probe =
+      traits_.gpu->isKnown() ? probeValues(capturing || batched) : nullptr;
   if (probe) {
     call = probe->call();
   }

@@ -15,7 +15,8 @@ namespace checked_nccl {
 /// untouched. Thread-safe.
 class GpuPath {
  public:
-  using Probe = FunctionRef<std::unique_ptr<ValueProbe>()>;
+  /// Is told whether the call runs only later, with its batch or graph.
+  using Probe = FunctionRef<std::unique_ptr<ValueProbe>(bool)>;
 
   /// Gives the channel its hooks into `backend`. `traits` must outlive it.
   GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel, const BackendTraits& traits);

@@ -14,6 +14,9 @@ struct Code {
 
 consteval Code operator""_code(const char* name, std::size_t size) { return {{name, size}}; }
 
+/// The code of a whole warning or notice. docs/reference.md lists these.
+consteval Code operator""_finding(const char* name, std::size_t size) { return {{name, size}}; }
+
 /// A sentence of a report: a rank's state, a note or a help.
 struct Remark {
   Code code;

@@ -22,8 +22,8 @@ inline constexpr Time kSilence = std::chrono::milliseconds(500);
 /// s to notice that it is broken.
 inline constexpr Time kHostLimit = std::chrono::seconds(35);
 
-/// An arbiter has this many times as long, since it has more to do than to answer.
-inline constexpr int kArbiterSilences = 2;
+/// A coordinator has this many times as long, since it has more to do than to answer.
+inline constexpr int kCoordinatorSilences = 2;
 
 /// The longest that a rank waits for the others' samples of its replicas, where it waits at all.
 inline constexpr Time kSampleWait = std::chrono::seconds(3);
@@ -46,7 +46,7 @@ inline constexpr Time kWatchdogLead = std::chrono::seconds(3);
 inline constexpr Time kExitLead = std::chrono::seconds(1);
 
 static_assert(kDrainLimit + kFarewellLimit < std::chrono::seconds(2), "leaving after an error");
-static_assert(kSampleLead + kArbiterSilences * kSilence + kExitLead <= kWatchdogLead,
+static_assert(kSampleLead + kCoordinatorSilences * kSilence + kExitLead <= kWatchdogLead,
               "a report must precede the watchdog");
 static_assert(kTick + kFarewellLimit < kExitLead, "a process that is ended must say farewell");
 

@@ -79,6 +79,8 @@ constexpr auto kFields = std::to_array<FieldInfo>({
      .help = "Pass the same op= on every rank."},
     {.field = Field::Root, .name = "root", .code = "same_root"_code,
      .help = "Every rank must name the same root. src= and dst= are global ranks."},
+    {.field = Field::Config, .name = "config", .code = "same_config"_code,
+     .help = "Pass the same config= on every rank. NCCL hangs if the ranks choose differently."},
     {.field = Field::Form, .name = "form", .code = "same_form"_code,
      .help = "Use the same form of the call on every rank.", .helpsAtAnySite = true},
     {.field = Field::None, .name = "nothing", .code = "same_order"_code,
@@ -269,6 +271,9 @@ Field difference(const Call& a, const Call& b) {
   if (a.peer != b.peer) {
     return Field::Root;
   }
+  if (a.config != b.config) {
+    return Field::Config;
+  }
   return a.form.piecewise == b.form.piecewise ? Field::None : Field::Form;
 }
 
@@ -323,6 +328,10 @@ Spelling spell(const Call& call, Field marked) {
   }
   if (!op.peer.empty()) {
     out.argument(cat(op.peer, "=", call.peer == kAnyRank ? "any" : cat(call.peer)), Field::Root);
+  }
+  if (!call.config.empty() || marked == Field::Config) {
+    out.argument(call.config.empty() ? "no config" : cat("config={", printable(call.config), "}"),
+                 Field::Config);
   }
   if (call.tag == kBatchTag) {
     out.argument("in a batch");

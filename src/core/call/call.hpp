@@ -150,8 +150,9 @@ struct Marks {
   std::string label;
   bool anyLabel = false;  ///< Made in a future's callback, whose thread is up to timing.
   bool unchecked = false;
+  bool anySite = false;  ///< Its line and its value's name may differ from the other ranks'.
   std::vector<Parameter> parameters;  ///< The first call of DDP's constructor only.
-  std::size_t suppressedBy = 0;  ///< Unless 0, the rule of `Suppressions` that set `unchecked`.
+  std::size_t suppressedBy = 0;  ///< Unless 0, the rule of `Suppressions` that set one of those.
 };
 
 /// What is wrong with a call whatever the other ranks do.
@@ -169,6 +170,7 @@ struct Call {
   TensorSpecs tensors;  ///< Must be equal on every rank.
   Form form;
   Reduction reduction;
+  std::string config;  ///< The options of this one call for the backend: "max_ctas=4, min_ctas=2".
   Rank peer = kAnyRank;  ///< The root, or the other end of a send or recv.
   int tag = 0;           ///< 0 or kBatchTag on NCCL, which ignores the tags that it is given.
   Creation creation;
@@ -208,7 +210,7 @@ struct CallId {
 
 /// The respects in which two calls can differ, most telling first. Each has a row in `kFields`.
 BOOST_DEFINE_FIXED_ENUM_CLASS(Field, std::uint8_t, Op, Device, Members, Model, Label, Module, Count,
-                              Sparsity, Dtype, Shape, Layout, Reduction, Root, Form, None);
+                              Sparsity, Dtype, Shape, Layout, Reduction, Root, Config, Form, None);
 
 struct FieldInfo {
   Field field;

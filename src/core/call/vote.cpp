@@ -69,6 +69,7 @@ Vote voteFor(const Call& call, std::size_t index) {
       .add(call.form.perRank)
       .add(call.form.piecewise)
       .add(call.reduction.name)
+      .add(call.config)
       .add(call.peer);
   for (const Parameter& parameter : call.marks.parameters) {
     fields.add(parameter.spec);
@@ -96,10 +97,10 @@ Vote voteFor(const Call& call, std::size_t index) {
                     hashOf(call.creation.child, (place + 1) % call.creation.child.size());
   }
   vote.raise(Vote::Unchecked, call.marks.unchecked);
-  vote.raise(Vote::AnySite, op.anySite || call.site->origin.exempt);
+  vote.raise(Vote::AnySite, op.anySite || call.site->origin.exempt || call.marks.anySite);
   const auto names = call.purpose.value.kinds();
   for (std::size_t kind = 0; kind < names.size(); ++kind) {
-    if (!names[kind].empty() && carriesValue(call)) {
+    if (!names[kind].empty() && carriesValue(call) && !call.marks.anySite) {
       vote.names[kind] = static_cast<std::uint16_t>((hashOf(names[kind]) % 0xffff) + 1);
     }
   }

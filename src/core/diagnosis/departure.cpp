@@ -167,7 +167,18 @@ void describeSkip(const Evidence& evidence, const Ranks& missed, const Ranks& ca
 std::optional<Diagnosis> diagnoseDeparture(const Evidence& evidence) {
   const Snapshot& snapshot = evidence.snapshot;
   const PendingCall& pending = evidence.pending;
-  const Ranks missed = missedRanks(evidence);
+  Ranks missed = missedRanks(evidence);
+  // Where nothing holds a backend's error back, a rank can leave with the mere echo of another's
+  // end.
+  const Ranks echoes = where(missed, [&](Rank rank) {
+    const Status* status = snapshot.status(rank);
+    return status != nullptr && status->afterBackendError && !status->cause;
+  });
+  if (echoes.size() < missed.size() || std::ranges::any_of(echoes, [&](Rank rank) {
+        return snapshot.presence(rank) == Presence::Answered;
+      })) {
+    missed = without(missed, echoes);
+  }
   if (missed.empty()) {
     return std::nullopt;
   }

@@ -43,20 +43,14 @@ bool torchChose(const CallPtr& call) {
          (!call->purpose.text.empty() && !named);
 }
 
-/// Whether the call's line goes through several tensors.
-bool takesTurns(const Evidence& evidence) {
-  const Call& call = *evidence.pending.call;
-  const CallPtr before =
-      evidence.snapshot.call(evidence.snapshot.self, evidence.lane.id, evidence.seq() - 1);
-  const auto overTensors = [](const Clause& clause) {
-    return clause.type == Clause::Type::Loop &&
-           std::ranges::any_of(std::array{".items()", ".values()", "parameters()"},
-                               [&](const char* end) { return clause.text.ends_with(end); });
-  };
-  return (before && before->site->path == call.site->path &&
-          !sameList(before->tensors, call.tensors)) ||
-         std::ranges::any_of(call.site->stack, [&](const Frame& frame) {
-           return std::ranges::any_of(frame.clauses, overTensors);
+/// Whether each of the calls that differ has tensors that its line has been given shortly before.
+bool takesTurns(const Evidence& evidence, const Classes& classes) {
+  const LaneStatus* own = evidence.snapshot.lane(evidence.snapshot.self, evidence.lane.id);
+  return own != nullptr && std::ranges::all_of(classes.calls, [&](const CallPtr& call) {
+           return std::ranges::any_of(own->calls, [&](const Numbered& past) {
+             return past.seq < evidence.seq() && past.call->site->path == call->site->path &&
+                    sameList(past.call->tensors, call->tensors);
+           });
          });
 }
 
@@ -118,7 +112,7 @@ void explainDifference(const Evidence& evidence, const Classes& classes, Finding
   } else if (inTensors && std::ranges::any_of(classes.calls, torchChose)) {
     finding.help("same_order"_code, kSameOrder);
   } else {
-    if (inTensors && takesTurns(evidence)) {
+    if (inTensors && takesTurns(evidence, classes)) {
       finding.help(
           "same_tensor_order"_code,
           "This line takes several tensors in turn. If the ranks are at different ones, sort "

@@ -41,16 +41,16 @@ std::optional<Diagnosis> diagnoseFault(const Evidence& evidence) {
 
 void describeAsObserved(Finding& finding) {
   if (finding.kind == Kind::InternalError) {
-    finding.warning = true;
+    finding.severity = Severity::Warning;
     finding.outcome = "The job goes on unchecked.";
-  } else if (!finding.warning && finding.kind != Kind::Divergence) {
+  } else if (finding.severity == Severity::Error && finding.kind != Kind::Divergence) {
     finding.outcome =
         "CHECKED_NCCL=observe has stopped nothing, and this group is not checked any further.";
   }
 }
 
 std::string outcomeOf(const Evidence& evidence, const Finding& finding) {
-  if (finding.warning) {
+  if (finding.severity != Severity::Error) {
     return "The call ran, and the job goes on.";
   }
   if (std::ranges::any_of(finding.rows,

@@ -272,7 +272,7 @@ std::optional<Diagnosis> diagnoseSites(const Evidence& evidence, bool warning) {
   if (anyUnchecked(finding.rows) || classes.calls.size() < 2) {
     return std::nullopt;
   }
-  finding.warning = warning;
+  finding.severity = warning ? Severity::Warning : Severity::Error;
   finding.suspects = minority(classes.ranks);
   finding.summary = apartSummary(classes, finding.suspects);
   if (std::ranges::any_of(classes.calls,
@@ -369,7 +369,8 @@ std::optional<Diagnosis> diagnoseRefusal(const Evidence& evidence) {
   finding.note("backend_said"_code, "it said: ", reason);
   Diagnosis diagnosis = allCalled ? Diagnosis{.finding = std::move(finding)}
                                   : withAbsent(evidence, std::move(finding), false);
-  diagnosis.patience = kPatienceWithMajority;
+  // This rank's backend has failed the call too, and a program that has that error will not stay.
+  diagnosis.patience = evidence.pending.broken ? Time{} : kPatienceWithMajority;
   return diagnosis;
 }
 

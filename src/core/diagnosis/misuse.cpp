@@ -20,7 +20,7 @@ std::optional<Diagnosis> diagnoseSharedSlots(const Evidence& evidence) {
   if (!first || !first->form.sharedSlots) {
     return std::nullopt;
   }
-  finding.warning = true;
+  finding.severity = Severity::Warning;
   finding.suspects = sorted(std::move(finding.suspects));
   finding.summary = cat("the output tensors of ", info(first->op).name, " share memory on ",
                         rankList(finding.suspects));
@@ -37,7 +37,7 @@ std::optional<Diagnosis> diagnoseSharedSlots(const Evidence& evidence) {
 }
 
 Finding describeDroppedSend(Rank sender, const CallPtr& call) {
-  Finding finding{.kind = Kind::Misuse, .warning = true, .suspects = {sender}};
+  Finding finding{.kind = Kind::Misuse, .severity = Severity::Warning, .suspects = {sender}};
   finding.summary = cat("rank ", sender, " dropped the handle of an isend that had not ended");
   finding.rows = {{.ranks = {sender}, .call = call}};
   finding.help("keep_the_handle"_code,

@@ -83,8 +83,26 @@ std::vector<std::string> linesOf(const Activity& activity, const Sight& sight) {
   return {cat(row.state.text, leadsToLine ? " " : " at ", line), join(details, "; ")};
 }
 
+/// Of all ranks and lanes, each kind of row once.
+std::vector<CoverageRow> coverageOf(const Sight& sight) {
+  std::map<std::tuple<Check, bool, std::string>, CoverageRow> kinds;
+  for (const auto& [rank, entry] : sight.snapshot.ranks) {
+    for (const LaneStatus& lane :
+         entry.status ? std::span(entry.status->lanes) : std::span<const LaneStatus>()) {
+      for (const CoverageRow& row : lane.coverage) {
+        const auto [kind, fresh] = kinds.try_emplace({row.check, row.on, row.why}, row);
+        kind->second.skipped += fresh ? 0 : row.skipped;
+      }
+    }
+  }
+  std::vector<CoverageRow> rows;
+  std::ranges::transform(kinds, std::back_inserter(rows),
+                         [](const auto& kind) { return kind.second; });
+  return rows;
+}
+
 std::string layOutOverview(const Overview& overview, const Sight& sight) {
-  constexpr std::size_t kMostActivities = 7;
+  constexpr std::size_t kMostActivities = 6;
   constexpr std::size_t kWidestRanks = 24;
   constexpr std::size_t kWidestLine = 120;
   const std::span shown(overview.activities.data(),
@@ -118,6 +136,11 @@ std::string layOutOverview(const Overview& overview, const Sight& sight) {
   if (!overview.errors.empty()) {
     append(lines, {"", overview.errors.front()});
   }
+  constexpr std::size_t kMostCoverageLines = 3;
+  std::vector<std::string> coverage = describe(coverageOf(sight));
+  coverage.resize(std::min(coverage.size(), kMostCoverageLines));
+  lines.emplace_back();
+  append(lines, coverage);
   for (std::string& line : lines) {
     line = clipped(line.erase(line.find_last_not_of(' ') + 1), kWidestLine);
   }
@@ -170,11 +193,15 @@ std::string renderOverview(const Sight& sight) {
                {"held_up_by", overview.heldUpBy},
                {"silent", overview.silent},
                {"errors", overview.errors},
+               {"coverage", Json::array()},
                {"rows", Json::array()},
                {"waits", Json::array()},
                {"processes", toJson(sight.processes)},
                {"waiting", Json::array()}};
   std::ranges::transform(overview.activities, std::back_inserter(json["rows"]), activityToJson);
+  for (const CoverageRow& row : coverageOf(sight)) {
+    json["coverage"].push_back(toJson(row));
+  }
   for (const auto& [awaited, waiters] : overview.waiters) {
     json["waits"].push_back({{"ranks", waiters}, {"for", awaited}});
   }

@@ -16,7 +16,6 @@ struct Startup {
   std::string call;              ///< "init_process_group"
   bool firstHostsStore = false;  ///< So rank 0 is running if the store answers.
   SitePtr site = unknownSite();
-  std::function<void(const Report&)> keepNotice = [](const Report&) {};  ///< Of a stall.
 };
 
 /// `arrivals` must not be empty.

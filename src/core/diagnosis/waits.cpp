@@ -97,12 +97,14 @@ class StuckRanks {
 /// Notes calls that a late rank has made and that nobody has met, which often explain its lateness.
 void noteOpenCalls(const Evidence& evidence, Rank rank, Finding& finding) {
   const Status* status = evidence.snapshot.status(rank);
+  std::set<std::uint64_t> errors;
   for (const LaneStatus& lane : status != nullptr ? status->lanes : std::vector<LaneStatus>{}) {
     const CallPtr open = lane.calls.empty() ? nullptr : lane.calls.back().call;
-    if (lane.failure) {
+    if (lane.failure && errors.insert(lane.failure->id).second) {
       finding.note("earlier_error"_code, "rank ", rank,
                    " had an earlier error: ", firstLine(lane.failure->text));
-    } else if (open && lane.id != evidence.lane.id && lane.calls.back().seq >= lane.finished) {
+    } else if (!lane.failure && open && lane.id != evidence.lane.id &&
+               lane.calls.back().seq >= lane.finished) {
       finding.note("open_call"_code, "rank ", rank, " has an open ", spell(*open).text,
                    " in group \"", lane.name, "\", from ", place(open->site->stack));
     }

@@ -92,7 +92,7 @@ void Escalation::tick(Time now) {
     open.insert(pending.callId);
   }
   std::erase_if(cases_, [&](const auto& entry) { return !open.contains(entry.first); });
-  notices_.tick(open, now);
+  stalls_.tick(open, now);
   advance(now);
   std::erase_if(calls, [&](const PendingCall& pending) { return !due(pending, now); });
   if (calls.empty()) {
@@ -108,8 +108,11 @@ bool Escalation::due(const PendingCall& pending, Time now) {
     return false;
   }
   const Time waited = now - pending.since;
-  const bool urgent =
-      pending.ruledOut || pending.broken || pending.warning || waited >= pending.timeout;
+  const auto isGone = [&](Rank member) { return peers_.vanished(member); };
+  const bool votesLost = pending.finished && !peers_.departures().empty() &&
+                         std::ranges::any_of(lane->spec().members, isGone);
+  const bool urgent = votesLost || pending.ruledOut || pending.broken || pending.warning ||
+                      waited >= pending.timeout;
   const Time delay =
       pending.callId.transfer || pending.broken ? Time{} : standBy(lane->collectives().index());
   const bool usual =
@@ -182,7 +185,7 @@ void Escalation::beginRound(const std::vector<PendingCall>& calls, Time now) {
     }
     query.creation = creating ? lane.creation : query.creation;
     const bool ending = waited + kSampleLead >= pending.timeout;
-    const Notices::Said said = notices_.said(pending.callId);
+    const Stalls::Said said = stalls_.said(pending.callId);
     const bool stalling =
         !said.stall && waited + kSampleLead >= stall_ && now + kSampleLead >= said.quietUntil;
     query.threads = query.threads || ending || stalling || record.wantsThreads;
@@ -276,14 +279,15 @@ void Escalation::assess(const Evidence& evidence, const StatusQuery& query, Time
 void Escalation::assessMissingVotes(const Evidence& evidence, const StatusQuery& query, Time now) {
   const Snapshot& snapshot = evidence.snapshot;
   Lane& lane = *lanes_.find(evidence.lane.id);
-  if (std::ranges::any_of(evidence.lane.members, [&](Rank member) {
-        const LaneStatus* theirs = snapshot.lane(member, evidence.lane.id);
-        return snapshot.departed(member, evidence.lane.id) &&
-               (snapshot.presence(member) != Presence::Answered || theirs == nullptr ||
-                theirs->stage == LaneStatus::Stage::Closed);
-      })) {
+  const Ranks gone = where(evidence.lane.members, [&](Rank member) {
+    const LaneStatus* theirs = snapshot.lane(member, evidence.lane.id);
+    return snapshot.departed(member, evidence.lane.id) &&
+           (snapshot.presence(member) != Presence::Answered || theirs == nullptr ||
+            theirs->stage == LaneStatus::Stage::Closed);
+  });
+  if (!gone.empty()) {
     RARE_BRANCH("a member has gone with the votes on calls that have finished");
-    lane.writeOff();
+    lane.writeOff(gone.front());
   } else if (lane.closing()) {
     assessWait(evidence, query, now);
   }
@@ -305,7 +309,7 @@ void Escalation::assessFault(const Evidence& evidence, Diagnosis diagnosis,
     // NCCL may notice the loss too, and torch then ends the process before the report is due.
     if (evidence.pending.call->onGpu && evidence.pending.started() &&
         diagnosis.finding.kind == Kind::RankLost) {
-      notices_.ofLoss(evidence, diagnosis.finding);
+      stalls_.ofLoss(evidence, diagnosis.finding);
     }
   }
 }
@@ -339,12 +343,12 @@ bool Escalation::bearsWith(const Evidence& evidence, Finding& finding, Time now)
   }
   if (waited >= limit) {  // Gloo too would raise in that thread alone.
     endWithoutReport(pending.callId, now);
-  } else if (waited >= stall_ && !notices_.said(pending.callId).stall) {
+  } else if (waited >= stall_ && !stalls_.said(pending.callId).stall) {
     finding.outcome = cat(
         "The program may not need the message, so ",
         pending.polled ? evidence.lane.policy.timeoutBecomes() : "its daemon thread gets an error ",
         after(limit), ".");
-    notices_.ofStall(evidence, finding, now);
+    stalls_.ofStall(evidence, finding, now);
   }
   return true;
 }
@@ -412,13 +416,13 @@ void Escalation::assessWait(const Evidence& evidence, const StatusQuery& query, 
           !late.finding.suspects.empty()) {
         report(evidence, std::move(late), now);
       }
-    } else if (!notices_.said(pending.callId).stall && !expired && ready(stall_)) {
+    } else if (!stalls_.said(pending.callId).stall && !expired && ready(stall_)) {
       Finding finding = diagnoseLateness(evidence, waited).finding;
       addCause(evidence, finding);
       finding.helps.clear();
       finding.outcome = cat("Still waiting; ", evidence.lane.policy.timeoutBecomes(),
                             after(pending.timeout), ".");
-      notices_.ofStall(evidence, finding, now);
+      stalls_.ofStall(evidence, finding, now);
     }
     return;
   }
@@ -439,14 +443,14 @@ void Escalation::assessCycle(const Evidence& evidence, Cycle cycle, bool timedOu
   if (cycle.proof == Proof::Certain || timedOut || (patient && waited >= stall_)) {
     noteDoubt(cycle, waited);
     report(evidence, std::move(cycle.diagnosis), now);
-  } else if (!notices_.said(pending.callId).cycle && (!threads || sampled(evidence.snapshot)) &&
+  } else if (!stalls_.said(pending.callId).cycle && (!threads || sampled(evidence.snapshot)) &&
              now >= since + kSampleLead) {
     const Time limit = patient ? stall_ : pending.polled ? evidence.lane.timeout : kForever;
     finding.outcome = cat(threads ? "Another thread or a callback" : "These ranks",
                           " may still break the cycle, so ", evidence.lane.policy.timeoutBecomes(),
                           after(std::min(pending.timeout, limit), "only "), ".");
     addCause(evidence, finding);
-    notices_.ofCycle(evidence, finding, now);
+    stalls_.ofCycle(evidence, finding, now);
   }
 }
 
@@ -463,17 +467,15 @@ void Escalation::report(const Evidence& evidence, Diagnosis diagnosis, Time now)
     }
     addMembers(evidence, peers_.known().size(), finding);
     finding.outcome = outcomeOf(evidence, finding);
-    known = environment_.publish(finding);
-    if (known && finding.warning) {
-      environment_.notify({Event::Type::Authored, {}, known});
-    }
-    if (finding.warning) {
+    if (finding.severity != Severity::Error) {
+      announcer_.announce(std::move(finding));
       return;
     }
+    known = environment_.publish(std::move(finding));
   }
   const Snapshot& snapshot = evidence.snapshot;
-  Verdict verdict{known, std::move(diagnosis.groups), evidence.pending.callId,
-                  evidence.lane.members};
+  Announcement verdict{known, std::move(diagnosis.groups), evidence.pending.callId,
+                       evidence.lane.members};
   verdict.groups.push_back(evidence.lane.group);
   verdict.audience.insert(verdict.audience.end(), diagnosis.audience.begin(),
                           diagnosis.audience.end());
@@ -483,8 +485,9 @@ void Escalation::report(const Evidence& evidence, Diagnosis diagnosis, Time now)
     return snapshot.presence(rank) == Presence::Answered &&
            !snapshot.departed(rank, evidence.lane.id);
   };
-  // The arbiter has just answered, and may now be reading the same answers and writing a report.
-  verdicts_.propose(std::move(verdict), usable, kArbiterSilences * round_.silence(), now);
+  // The coordinator has just answered, and may now be reading the same answers and writing a
+  // report.
+  announcer_.propose(std::move(verdict), usable, kCoordinatorSilences * round_.silence(), now);
 }
 
 void Escalation::endWithoutReport(const CallId& id, Time now) {

@@ -1,9 +1,8 @@
 #pragma once
 
 #include "core/diagnosis/diagnosis.hpp"
-#include "core/failure/notices.hpp"
+#include "core/failure/stalls.hpp"
 #include "core/failure/status_round.hpp"
-#include "core/failure/verdicts.hpp"
 
 namespace checked_nccl {
 
@@ -13,13 +12,12 @@ namespace checked_nccl {
 class Escalation {
  public:
   Escalation(Environment& environment, Peers& peers, Lanes& lanes, StatusRound& round,
-             Verdicts& verdicts, Notices& notices, Time stall)
+             Announcer& announcer, Time stall)
       : environment_(environment),
         peers_(peers),
         lanes_(lanes),
         round_(round),
-        verdicts_(verdicts),
-        notices_(notices),
+        announcer_(announcer),
         stall_(stall) {}
 
   void tick(Time now);
@@ -63,9 +61,9 @@ class Escalation {
   Peers& peers_;
   Lanes& lanes_;
   StatusRound& round_;
-  Verdicts& verdicts_;
-  Notices& notices_;
+  Announcer& announcer_;
   const Time stall_;
+  Stalls stalls_{environment_, peers_, lanes_, announcer_, stall_};
   std::map<CallId, Case> cases_;
   std::set<CallId> asked_;  ///< The calls that the latest round is about.
   Time nextRound_{};

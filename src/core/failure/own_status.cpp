@@ -62,6 +62,7 @@ StatusPtr OwnStatus::answer(const StatusQuery& query) {
                 .busy = callbacks_ > 0,
                 .exiting = exiting_,
                 .raised = raised_,
+                .afterBackendError = raised_ && brokenLane_ != 0,
                 .cause = cause_};
   const auto asked = [&](Id lane) {
     const auto found = std::ranges::find(query.about, lane, &CallId::lane);
@@ -84,6 +85,13 @@ StatusPtr OwnStatus::answer(const StatusQuery& query) {
     status.lanes.push_back(asked(lane.id) ? lane
                                           : LaneStatus{lane.id, lane.group, lane.name, lane.posted,
                                                        lane.finished, lane.stage});
+  }
+  if (status.afterBackendError && !status.cause) {  // The report on that call is why it leaves.
+    const auto closed = std::ranges::find(lanes_.recentlyClosed(), brokenLane_, &LaneStatus::id);
+    const Lane* open = lanes_.find(brokenLane_);
+    status.cause = open != nullptr                           ? open->failure().report
+                   : closed != lanes_.recentlyClosed().end() ? closed->failure
+                                                             : nullptr;
   }
   for (const CallId& subject : query.about) {
     if (lanes_.wasClosed(subject.lane) && status.lane(subject.lane) == nullptr) {
@@ -117,6 +125,7 @@ StatusPtr OwnStatus::answer(const StatusQuery& query) {
     }
     if (const Lane* open = query.survey ? lanes_.find(lane.id) : nullptr) {
       lane.pace = open->pace(status.now);
+      lane.coverage = open->coverage().rows();
     }
   }
   return std::make_shared<const Status>(std::move(status));

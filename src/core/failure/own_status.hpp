@@ -22,6 +22,7 @@ class OwnStatus {
     if (!exiting_) {
       cause_.reset();
       raised_.reset();
+      brokenLane_ = 0;
     }
   }
   std::uint64_t calls() const { return calls_; }
@@ -34,6 +35,9 @@ class OwnStatus {
 
   /// The program has been given this error. If it now leaves, that is why.
   void noteDelivered(const ReportPtr& report) { cause_ = report; }
+
+  /// The inner backend has failed a running call, as it does when a peer has gone.
+  void noteBackendError(Id lane) { brokenLane_ = lane; }
 
   /// The program is leaving a lane or the job, with this exception or with none.
   void noteRaised(std::optional<Raised> raised);
@@ -68,6 +72,7 @@ class OwnStatus {
   Models models_;
   int callbacks_ = 0;
   ReportPtr cause_;
+  Id brokenLane_ = 0;
   std::optional<Raised> raised_;
   bool exiting_ = false;
 };

@@ -87,7 +87,7 @@ std::optional<Seq> Collectives::unagreed() const {
   if (finished_ < next()) {
     return finished_;
   }
-  return writtenOffAt_ == agreed_ ? std::nullopt : std::optional(agreed_);
+  return isWrittenOff() ? std::nullopt : std::optional(agreed_);
 }
 
 std::optional<Vote> Collectives::agreeOnNext(Time now) {
@@ -180,7 +180,9 @@ void Collectives::markBroken(Seq seq) {
 
 PendingCall Collectives::pending(const LaneSpec& spec, Seq seq) const {
   const Entry& open = at(seq);
-  const Time since = std::max(open.posted, lastProgress_);
+  // Later calls that finish are no progress for one whose votes are overdue.
+  const Time since = std::min(std::max(open.posted, lastProgress_),
+                              open.posted + (seq < finished_ ? kBatchLimit : kForever));
   const Time timeout = open.timeout.value_or(spec.timeout);
   return {.callId = {spec.id, seq},
           .call = open.call.whole(),

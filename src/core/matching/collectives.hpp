@@ -69,6 +69,7 @@ class Collectives {
 
   /// Stops waiting for the results of calls that have finished, as a member has taken votes along.
   void writeOff() { writtenOffAt_ = agreed_; }
+  bool isWrittenOff() const { return writtenOffAt_ == agreed_; }
 
   /// If every member has voted on call `agreed()` and approves, counts it and returns their votes.
   std::optional<Vote> agreeOnNext(Time now);

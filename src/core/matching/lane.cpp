@@ -6,15 +6,42 @@
 
 namespace checked_nccl {
 
-Lane::Lane(Environment& environment, LaneSpec spec, Peers& peers)
+Lane::Lane(Environment& environment, LaneSpec spec, Peers& peers, FindingSink& findings)
     : environment_(environment),
+      findings_(findings),
       spec_(std::move(spec)),
       collectives_(environment, spec_, peers.self()),
       clearance_(environment, peers, spec_, collectives_),
       mailbox_(environment, spec_.id, peers.self(), spec_.policy.predicts()),
       valueChecker_(environment, peers, spec_),
-      replicas_(environment, peers, spec_) {
+      replicas_(environment, peers, findings, spec_) {
   INVARIANT(contains(spec_.members, peers.self()));
+  const auto chosen = [&](bool off, Check check, const char* why) {
+    off ? noteGap(Gap::off(check, {}, why, Gap::Cause::Choice)) : void();
+  };
+  chosen(spec_.policy.sites == SitePolicy::Off, Check::Callsites, "CHECKED_NCCL_CALLSITES is off");
+  chosen(!spec_.policy.values, Check::Values, "CHECKED_NCCL_VALUES is off");
+  chosen(spec_.policy.replicas == ReplicaPolicy::Off, Check::Replicas,
+         "CHECKED_NCCL_REPLICAS is off");
+}
+
+void Lane::noteGap(const Gap& gap) {
+  if (std::optional<Finding> finding = coverage_.note(gap, spec_.name, collectives_.next())) {
+    findings_.announce(std::move(*finding));
+  }
+}
+
+/// Calls are kept until they are agreed, which bounds how far the program may run ahead of that.
+std::optional<Finding> Lane::lostTrack() {
+  const Seq most = collectives_.isWrittenOff() ? 1 << 10 : 1 << 20;
+  const Seq agreed = collectives_.agreed();
+  if (!spec_.policy.trustsAll() || failed() || collectives_.finished() < agreed + most) {
+    return std::nullopt;
+  }
+  return coverage_.note(
+      Gap::off(Check::Calls, "votes_stopped"_finding,
+               cat("the other ranks' votes stopped at call ", agreed), Gap::Cause::Fault),
+      spec_.name, agreed);
 }
 
 Ranks Lane::watched() const {
@@ -33,6 +60,9 @@ void Lane::extendTimeout(Time extra) {
   INVARIANT(!closing_);
   if (extension_.extra != Time{}) [[unlikely]] {
     timeout = timeout.value_or(spec_.timeout) + extension_.extra;
+  }
+  if (call->marks.unchecked) [[unlikely]] {
+    noteGap({Check::Calls, {}, "in unchecked(), or suppressed", Gap::Cause::Choice});
   }
   const bool makesLane = collectives_.next() == 0;
   const bool predicted = collectives_.post(call, now, timeout);
@@ -69,7 +99,12 @@ void Lane::tick(Time now) {
   clearance_.tick();
 }
 
-void Lane::writeOff() {
+void Lane::writeOff(Rank gone) {
+  noteGap(
+      {Check::Calls, "votes_lost"_finding,
+       cat("rank ", gone, " left with the votes from call ", collectives_.agreed(), " on"),
+       Gap::Cause::Limit,
+       std::max<Seq>(collectives_.finished(), collectives_.agreed() + 1) - collectives_.agreed()});
   collectives_.writeOff();
   environment_.notify({Event::Type::Progress, {spec_.id}});
 }
@@ -103,11 +138,14 @@ void Lane::noteAgreed(Seq seq, const Vote& result, Time now) {
     if (entry.finished || waived) {
       valueChecker_.submit(seq, nullptr);
     }
-  } else if (result.has(Vote::ChecksValues) && first && !result.has(Vote::Unchecked) &&
-             !result.has(Vote::SharedSlots) && !std::exchange(noticedUnevenChecks_, true)) {
-    environment_.notice(
-        printable(cat("checked_nccl: notice: only some ranks have value checks on at ",
-                      callName(spec_.name, seq), ", so none are made")));
+    if (waived) {
+      noteGap({Check::Values, "values_late_rank"_finding,
+               "a call was launched before a late rank had made it"});
+    }
+  } else if (result.has(Vote::ChecksValues) && !result.has(Vote::Unchecked) &&
+             !result.has(Vote::SharedSlots)) {
+    noteGap({Check::Values, "values_uneven"_finding,
+             "only some ranks have value checks on, so none are made"});
   }
   environment_.notify({Event::Type::Matched, id});
 }
@@ -164,6 +202,7 @@ void Lane::fail(const ReportPtr& report, Seq keep, Time now) {
       }
     }
     failure_ = {report, now, expiry};
+    coverage_.stopAll(*report, collectives_.agreed());
     environment_.notify({Event::Type::LaneFailed, {spec_.id}, report});
   }
   for (Seq seq = collectives_.finished(); seq < collectives_.next(); ++seq) {
@@ -296,6 +335,7 @@ LaneTrace Lane::trace() const {
   recorder_.complete(trace, mailbox_);
   trace.next = collectives_.next();
   trace.waiting = waits_.whole();
+  trace.coverage = coverage_.rows();
   return trace;
 }
 

@@ -19,7 +19,7 @@ class Lane {
     Time firstExpiry{};  ///< When the first call that was open then reaches its whole timeout.
   };
 
-  Lane(Environment& environment, LaneSpec spec, Peers& peers);
+  Lane(Environment& environment, LaneSpec spec, Peers& peers, FindingSink& findings);
   Lane(const Lane&) = delete;
   Lane& operator=(const Lane&) = delete;
 
@@ -30,6 +30,12 @@ class Lane {
   Mailbox& mailbox() { return mailbox_; }
   ValueChecker& valueChecker() { return valueChecker_; }
   ReplicaChecker& replicas() { return replicas_; }
+
+  const Coverage& coverage() const { return coverage_; }
+  /// Records the gap, and announces it once.
+  void noteGap(const Gap& gap);
+  /// Nothing while its calls can still be compared. Else the warning that is to end it.
+  std::optional<Finding> lostTrack();
 
   /// The ranks to connect to ahead of any message, so that their deaths are noticed at once.
   Ranks watched() const;
@@ -59,7 +65,7 @@ class Lane {
   void tick(Time now);
 
   /// See `Collectives::writeOff`.
-  void writeOff();
+  void writeOff(Rank gone);
 
   /// The inner backend has run the call, or there is no more reason to follow it.
   void finish(const CallId& id, Time now);
@@ -136,7 +142,9 @@ class Lane {
   PendingCall pendingTransfer(Seq number) const;
 
   Environment& environment_;
+  FindingSink& findings_;
   LaneSpec spec_;
+  Coverage coverage_{Check::Calls, Check::Callsites, Check::Values, Check::Replicas};
   Collectives collectives_;
   Clearance clearance_;
   Mailbox mailbox_;
@@ -152,7 +160,6 @@ class Lane {
   std::optional<Closing> closing_;
   bool allChoseGpu_ = false;
   bool connectRequested_ = false;
-  bool noticedUnevenChecks_ = false;
 };
 
 }  // namespace checked_nccl

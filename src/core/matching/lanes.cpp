@@ -4,9 +4,10 @@
 
 namespace checked_nccl {
 
-Lane& Lanes::open(Environment& environment, const LaneSpec& spec, Peers& peers) {
+Lane& Lanes::open(Environment& environment, const LaneSpec& spec, Peers& peers,
+                  FindingSink& findings) {
   INVARIANT(!open_.contains(spec.id) && !wasClosed(spec.id));
-  return open_.try_emplace(spec.id, environment, spec, peers).first->second;
+  return open_.try_emplace(spec.id, environment, spec, peers, findings).first->second;
 }
 
 void Lanes::close(Id id) {

@@ -26,7 +26,7 @@ class Lanes {
     return found == open_.end() ? nullptr : &found->second;
   }
 
-  Lane& open(Environment& environment, const LaneSpec& spec, Peers& peers);
+  Lane& open(Environment& environment, const LaneSpec& spec, Peers& peers, FindingSink& findings);
   void close(Id id);
   bool wasClosed(Id id) const { return closed_.contains(id); }
   bool leftStrayRecv(Id id) const { return withStrayRecv_.contains(id); }

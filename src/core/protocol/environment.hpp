@@ -18,8 +18,9 @@ struct Event {
     Ended,          ///< By `report`, or where that is null, by the inner backend's own error.
     LaneFailed,     ///< `Ended` follows for the calls that cannot finish.
     Reported,       ///< Another rank has made `report`.
-    Authored,       ///< This rank has.
-    Stalled,        ///< Some rank has printed a notice of that. If this one has, it is `report`.
+    Found,          ///< This rank has, or is the one to print it.
+    Repeated,       ///< This rank has found again what `report` says.
+    Stalled,        ///< Some rank has printed a notice of that.
     Connect,        ///< A member has asked all to connect the inner backend. Comes once.
   };
 
@@ -28,9 +29,19 @@ struct Event {
   ReportPtr report;
 };
 
+/// The `Announcer`, as a lane sees it.
+class FindingSink {
+ public:
+  virtual ~FindingSink() = default;
+
+  /// For a finding that fails no group. Null if it is suppressed, or is a repeat that nobody
+  /// raises.
+  virtual ReportPtr announce(Finding finding) = 0;
+};
+
 /// All that the protocol needs from the world.
 ///
-/// A Node calls these in the middle of its own work, so none may block or call the Node back.
+/// A Node calls these in the middle of its own work, so none may block or change the Node.
 class Environment {
  public:
   virtual ~Environment() = default;
@@ -52,12 +63,8 @@ class Environment {
 
   virtual void notify(Event event) = 0;
 
-  virtual void notice(const std::string& text) = 0;
-
-  /// Adds the time, and the host and pid of the ranks that the finding names.
-  virtual void locate(Finding& finding) = 0;
-
-  /// Locates a finding and makes it a report. Null for a warning that the user has suppressed.
+  /// Adds the time and the processes to a finding, and makes it a report. Null for a warning that
+  /// the user has suppressed.
   virtual ReportPtr publish(Finding finding) = 0;
 
   /// A recent look at this process's threads, or nothing while one is being taken.

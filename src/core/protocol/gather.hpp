@@ -43,6 +43,8 @@ class Gather {
   /// Ends the oldest round, if this rank is the one to get it and nobody is left to wait for.
   std::optional<Result> take(Time now = {});
   bool anyOpen() const { return !rounds_.empty(); }
+  /// Whether this rank has yet to pass on, or take, the latest round.
+  bool holdsLatest() const { return anyOpen() && !rounds_.rbegin()->second.passedTo; }
 
   // Asking.
 

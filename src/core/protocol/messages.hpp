@@ -99,11 +99,11 @@ struct ShownVotes {
 };
 
 using Subject = std::variant<std::monostate, StatusQuery, SampleQuery, ShownVotes>;
-using Content =
-    std::variant<std::monostate, StatusAnswer, SampleAnswer, ShownVotes, SummaryPtr, Tally>;
+using Content = std::variant<std::monostate, StatusAnswer, SampleAnswer, ShownVotes, SummaryPtr,
+                             Tally, std::vector<std::uint64_t>>;
 
 struct Topic {
-  enum class Kind : std::uint8_t { Status, Survey, Permit, Values, Digests, Samples, Abort };
+  enum class Kind : std::uint8_t { Status, Survey, Permit, Values, Digests, Samples, Rules, Abort };
 
   Kind kind = Kind::Status;
   Id lane = 0;
@@ -140,15 +140,19 @@ struct Decision {
   ReportPtr report;      ///< For check_replicas to raise.
 };
 
-/// Fails groups. It goes first to an arbiter, which passes on only the first that it gets.
-struct Verdict {
+/// A report on its way to a coordinator, and from there. See `Announcer`.
+struct Announcement {
+  enum class Stage : std::uint8_t { Proposed, Accepted, Dropped, Withdrawn };
+
   ReportPtr report;
-  std::vector<Id> groups;
-  CallId subject;         ///< Earlier collectives of this lane are sound, and may finish.
-  Ranks audience;         ///< Whom the arbiter is to tell; empty once it has.
-  Ranks silent;           ///< Those of them that cannot be relied on to pass it on.
-  Ranks onward;           ///< Ranks to pass it on to, once the arbiter has.
-  bool wholeJob = false;  ///< It fails every group of every rank.
+  std::vector<Id> groups;  ///< Those that it fails.
+  CallId subject;          ///< Earlier collectives of this lane are sound, and may finish.
+  Ranks audience;          ///< Whom the coordinator is to tell.
+  Ranks silent;            ///< Those of them that cannot be relied on to pass it on.
+  Ranks about;             ///< For a stall: it is news if no other names all of these.
+  Ranks onward;            ///< Ranks to pass it on to, once it is accepted.
+  bool wholeJob = false;   ///< It fails every group of every rank.
+  Stage stage = Stage::Proposed;
 };
 
 /// A member needs the lane's inner backend, which connects only if all members take part. This goes
@@ -158,39 +162,11 @@ struct Connect {
   Ranks onward;  ///< Ranks to pass it on to.
 };
 
-/// Asks for leave to print the job's one notice about these ranks. With no ranks, it gives that up.
-struct NoticeClaim {
-  CallId call;
-  Ranks about;
-};
-
-struct NoticeGrant {
-  CallId call;
-  bool granted = false;
-};
-
-/// A notice of a stall has been printed, so every rank is to save its trace.
-struct Stalled {
-  Ranks onward;  ///< Ranks to pass it on to.
-};
-
-/// For the group's first rank to print, unless it has had one with this key.
-struct Warning {
-  std::uint64_t key = 0;
-  ReportPtr report;
-  std::string notice;  ///< In place of a report.
-};
-
-struct WarningHeard {
-  std::uint64_t key = 0;
-};
-
 struct Farewell {
   StatusPtr status;
 };
 
 using Message = std::variant<MergedVotes, Hurry, PermitRequest, Offer, Accept, Fence, Question,
-                             Answer, Decision, Connect, Farewell, Verdict, NoticeClaim, NoticeGrant,
-                             Warning, WarningHeard, Stalled>;
+                             Answer, Decision, Connect, Farewell, Announcement>;
 
 }  // namespace checked_nccl

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/protocol/lane_policy.hpp"
+#include "core/report/coverage.hpp"
 #include "core/report/report.hpp"
 #include "core/report/waiting.hpp"
 
@@ -122,7 +123,8 @@ struct LaneStatus {
   std::vector<OpenTransfer> open;
   bool openCut = false;  ///< `open` is not the whole list.
   std::vector<Exchange> exchanges;
-  std::optional<Pace> pace;  ///< For a survey.
+  std::optional<Pace> pace;  ///< For a survey, as is the next.
+  std::vector<CoverageRow> coverage;
 
   CallPtr call(Seq seq) const;
   Exchange exchangeWith(Rank peer) const;
@@ -200,6 +202,7 @@ struct Status {
   bool exiting = false;
   bool holdsAborts = false;  ///< An abort by a peer could pass through its GPU to another lane.
   std::optional<Raised> raised;
+  bool afterBackendError = false;  ///< It has raised since its backend failed a running call.
   ReportPtr cause;        ///< The last error that it was given, if it has made no call since.
   ReportPtr stuckBehind;  ///< An error whose work blocks its GPU, and has not been aborted yet.
   std::vector<LaneStatus> lanes;

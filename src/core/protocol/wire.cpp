@@ -66,7 +66,11 @@ void validate(Occasion occasion) { require(occasion <= Occasion::Gradients); }
 void validate(SampleQuery::Stage stage) { require(stage <= SampleQuery::Stage::Details); }
 void validate(Accept::Answer answer) { require(answer <= Accept::Answer::Stop); }
 void validate(Topic::Kind kind) { require(kind <= Topic::Kind::Abort); }
-void validate(const Verdict& verdict) { require(verdict.report != nullptr); }
+void validate(Kind kind) { require(static_cast<std::size_t>(kind) < kValueCount<Kind>); }
+void validate(Severity severity) { require(severity <= Severity::Notice); }
+void validate(Check check) { require(check <= Check::Children); }
+void validate(Announcement::Stage stage) { require(stage <= Announcement::Stage::Withdrawn); }
+void validate(const Announcement& announcement) { require(announcement.report != nullptr); }
 void validate(const Farewell& farewell) { require(farewell.status != nullptr); }
 void validate(const StatusAnswer& reply) {
   require(reply.status != nullptr);

@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "core/report/coverage.hpp"
 #include "core/report/report.hpp"
 #include "core/report/waiting.hpp"
 
@@ -40,6 +41,12 @@ inline Json toJson(const Waiting& waiting) {
   }
   return {
       {"span_s", inSeconds(waiting.span)}, {"total_s", inSeconds(waiting.total)}, {"sites", sites}};
+}
+
+inline Json toJson(const CoverageRow& row) {
+  return {{"check", name(row.check)}, {"on", row.on},
+          {"why", row.why},           {"since", row.why.empty() ? Json() : Json(row.since)},
+          {"skipped", row.skipped},   {"failed", row.failed}};
 }
 
 /// Null for nothing.

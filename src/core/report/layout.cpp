@@ -207,7 +207,8 @@ std::string layOut(const Finding& finding, const std::string& headline, bool wit
   for (const Remark& help : finding.helps) {
     text += "  help: " + printable(help.text) + "\n";
   }
-  text += finding.sinceEpoch ? whenAndWhere(finding) : "";
+  const bool oneLine = finding.rows.empty() && !info(finding.kind).namesKind;
+  text += finding.sinceEpoch && !oneLine ? whenAndWhere(finding) : "";
   text += "  " + finding.outcome;
   text.erase(text.find_last_not_of(" \n") + 1);
   return text;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/base/hash.hpp"
 #include "core/base/ranks.hpp"
 #include "core/base/text.hpp"
 #include "core/report/json.hpp"
@@ -27,6 +28,9 @@ constexpr auto kKinds = std::to_array<KindInfo>({
     {.kind = Kind::Startup, .name = "startup", .namesCall = false},
     {.kind = Kind::Divergence, .name = "divergence", .notesDivergence = false},
     {.kind = Kind::Misuse, .name = "misuse", .notesDivergence = false},
+    {.kind = Kind::Stall, .name = "stall", .namesKind = false},
+    {.kind = Kind::Unchecked, .name = "unchecked", .namesKind = false},
+    {.kind = Kind::Checker, .name = "checker", .namesKind = false},
 });
 static_assert(coversEnum(kKinds, &KindInfo::kind), "kKinds needs one row for each Kind, in order");
 
@@ -92,15 +96,15 @@ void addRemarks(Json& json, const std::string& noun, const std::vector<Remark>& 
   json[noun + "_codes"] = codes;
 }
 
-std::string toJson(const Finding& finding, std::string_view kind, std::string_view severity,
-                   const std::string& text) {
+std::string toJson(const Finding& finding, const Report& report) {
   Json history = Json::array();
   for (const PastCall& past : finding.history) {
     history.push_back({{"seq", past.seq}, {"calls", rowsToJson(past.rows, true)}});
   }
   Json json = {{"format", kReportFormat},
-               {"kind", kind},
-               {"severity", severity},
+               {"kind", name(finding.kind)},
+               {"severity", name(finding.severity)},
+               {"code", report.code},
                {"suspects", finding.suspects},
                {"group", finding.group},
                {"seq", orNull(finding.seq)},
@@ -111,13 +115,31 @@ std::string toJson(const Finding& finding, std::string_view kind, std::string_vi
                {"processes", toJson(finding.processes)}};
   addRemarks(json, "note", finding.notes);
   addRemarks(json, "help", finding.helps);
-  json["text"] = text;
+  json["text"] = report.text;
   return dump(json, 1);
 }
 
 }  // namespace
 
 const KindInfo& info(Kind kind) { return kKinds.at(static_cast<std::size_t>(kind)); }
+
+const char* name(Severity severity) {
+  return std::array{"error", "warning", "notice"}.at(static_cast<std::size_t>(severity));
+}
+
+Finding warning(Code code, std::string text) {
+  Finding finding = notice(code, std::move(text), Severity::Warning);
+  finding.key = hashOf(code.name, finding.summary);
+  return finding;
+}
+
+Finding asStall(Code code, const std::string& headline, Finding finding) {
+  finding.kind = Kind::Stall;
+  finding.severity = Severity::Notice;
+  finding.code = code;
+  finding.summary = cat(headline, ": ", finding.summary);
+  return finding;
+}
 
 void addRow(std::vector<Row>& rows, Row row) {
   const auto same = std::ranges::find_if(rows, [&](const Row& old) { return sameRow(old, row); });
@@ -151,31 +173,25 @@ ReportPtr render(const Finding& finding, std::uint64_t id) {
   const std::string at = finding.ofState  ? cat(" in group \"", finding.group, "\"")
                          : kind.namesCall ? " at " + callName(finding.group, finding.seq)
                                           : "";
-  const std::string headline =
-      cat(kind.name, finding.warning ? " warning" : "", at, ": ", finding.summary);
-  const bool urgent = finding.warning || kind.urgent;
+  const bool isError = finding.severity == Severity::Error;
+  const std::string lead =
+      kind.namesKind
+          ? cat(kind.name, isError ? "" : " warning", at)
+          : cat(name(finding.severity), finding.code == "withdrawn"_finding ? " withdrawn" : "");
   Report report{.id = id,
-                .urgent = urgent,
-                .warning = finding.warning,
+                .key = finding.key,
+                .kind = finding.kind,
+                .severity = finding.severity,
+                .code = std::string(finding.code.name.empty() ? kind.name : finding.code.name),
+                .urgent = !isError || kind.urgent,
                 .ofState = finding.ofState,
-                .text = layOut(finding, headline, true)};
-
-  report.json = toJson(finding, kind.name, finding.warning ? "warning" : "error", report.text);
+                .text = layOut(finding, cat(lead, ": ", finding.summary), kind.namesKind)};
+  report.json = toJson(finding, report);
   return std::make_shared<const Report>(std::move(report));
 }
 
-std::string renderNotice(const Finding& finding, const std::string& headline) {
-  return layOut(finding, headline, false);
-}
-
-ReportPtr renderStall(const Finding& finding, const std::string& headline) {
-  Report report{.text = renderNotice(finding, headline)};
-  report.json = toJson(finding, "stall", "notice", report.text);
-  return std::make_shared<const Report>(std::move(report));
-}
-
-std::string withJob(const Report& stall, std::uint64_t job) {
-  Json json = Json::parse(stall.json);
+std::string withJob(const Report& notice, std::uint64_t job) {
+  Json json = Json::parse(notice.json);
   json["job"] = hex(job);
   return dump(json, 1);
 }

@@ -14,7 +14,11 @@ namespace checked_nccl {
 /// Each kind has a row in `kKinds`, in report.cpp.
 BOOST_DEFINE_FIXED_ENUM_CLASS(Kind, std::uint8_t, Mismatch, Skipped, Callsite, InvalidCall,
                               RankLost, Deadlock, Timeout, BadValue, InternalError, Startup,
-                              Divergence, Misuse);
+                              Divergence, Misuse, Stall, Unchecked, Checker);
+
+enum class Severity : std::uint8_t { Error, Warning, Notice };
+
+const char* name(Severity severity);
 
 struct KindInfo {
   Kind kind;
@@ -23,6 +27,7 @@ struct KindInfo {
   bool namesCall = true;        ///< The headline says at which call the fault is, if at any.
   bool notesDivergence = true;  ///< Earlier calls from different lines can explain the fault.
   bool outOfStep = false;       ///< The ranks' calls differ, so their training loops may too.
+  bool namesKind = true;        ///< Else the headline has only the severity and the summary.
 };
 const KindInfo& info(Kind kind);
 inline std::string_view name(Kind kind) { return info(kind).name; }
@@ -53,8 +58,10 @@ struct PastCall {
 /// A fault, as data. Both the text and the JSON are rendered from it.
 struct Finding {
   Kind kind = Kind::Mismatch;
-  bool warning = false;
-  bool ofState = false;  ///< It is about what the ranks hold, and not about a call.
+  Severity severity = Severity::Error;
+  Code code;              ///< Empty if that is the kind's name.
+  std::uint64_t key = 0;  ///< Unless 0, a finding with the same one is a repeat.
+  bool ofState = false;   ///< It is about what the ranks hold, and not about a call.
   Ranks suspects;
   std::string group;
   std::optional<Seq> seq;  ///< Absent for a send or recv, which has no number.
@@ -79,30 +86,40 @@ struct Finding {
   }
 };
 
+/// Of the checker itself, in one line.
+inline Finding notice(Code code, std::string text, Severity severity = Severity::Notice) {
+  return {.kind = Kind::Checker, .severity = severity, .code = code, .summary = std::move(text)};
+}
+/// The same, to be said once.
+Finding warning(Code code, std::string text);
+/// What a notice was about has gone ahead.
+inline Finding withdrawal(std::string text) { return notice("withdrawn"_finding, std::move(text)); }
+/// The same table, notes and helps, while the wait may still end.
+Finding asStall(Code code, const std::string& headline, Finding finding);
+
 /// The ranks whose host and pid a report gives: its suspects, and then the others that it names.
 Ranks ranksToLocate(const Finding& finding);
 
 /// A rendered finding. One rank renders it and the others receive it, so all show the same words.
 struct Report {
-  std::uint64_t id = 0;
-  bool urgent = false;  ///< The ranks may be killed before they can raise it, so print it at once.
-  bool warning = false;
+  std::uint64_t id = 0;  ///< A repeat has that of the first.
+  std::uint64_t key = 0;
+  Kind kind = Kind::Mismatch;
+  Severity severity = Severity::Error;
+  std::string code;
+  bool urgent = false;   ///< The ranks may be killed before they can raise it, so print it at once.
   bool ofState = false;  ///< It fails a rank's work even if the rank has no call open.
   std::string text;
   std::string json;
+
+  bool isError() const { return severity == Severity::Error; }
 };
 using ReportPtr = std::shared_ptr<const Report>;
 
 ReportPtr render(const Finding& finding, std::uint64_t id);
 
-/// The table, notes and helps of a finding under another headline, for a notice.
-std::string renderNotice(const Finding& finding, const std::string& headline);
-
-/// The same in the form of a report, to be saved.
-ReportPtr renderStall(const Finding& finding, const std::string& headline);
-
-/// Adds the job to the JSON of that.
-std::string withJob(const Report& stall, std::uint64_t job);
+/// Adds the job to the JSON of a notice.
+std::string withJob(const Report& notice, std::uint64_t job);
 
 /// Such as `call 3 of group "default"`.
 std::string callName(const std::string& group, std::optional<Seq> seq);

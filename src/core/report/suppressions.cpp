@@ -4,8 +4,13 @@
 
 #include <algorithm>
 #include <boost/algorithm/string/case_conv.hpp>
+#include <boost/algorithm/string/erase.hpp>
 #include <boost/algorithm/string/replace.hpp>
+#include <boost/algorithm/string/split.hpp>
 #include <boost/algorithm/string/trim.hpp>
+#include <span>
+
+#include "core/base/hash.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -18,7 +23,7 @@ bool isWarningKind(std::string_view kind) { return std::ranges::count(kWarningKi
 /// The pattern may stand for the function, or for any run of the path's folders and file.
 bool globFits(const std::string& pattern, const Frame& frame) {
   const auto fits = [&](const char* text) {
-    return ::fnmatch(pattern.c_str(), text, FNM_LEADING_DIR) == 0;
+    return ::fnmatch(pattern.c_str(), text, FNM_LEADING_DIR | FNM_CASEFOLD) == 0;
   };
   const std::string line = cat(frame.file, ":", frame.line);
   for (std::size_t start = 0; start < frame.file.size(); ++start) {
@@ -32,7 +37,7 @@ bool globFits(const std::string& pattern, const Frame& frame) {
 
 }  // namespace
 
-Suppressions::Suppressions(std::string text) {
+Suppressions::Suppressions(std::string text, bool strict) : strict_(strict) {
   const std::locale& plain = std::locale::classic();
   boost::replace_all(text, "\xEF\xBB\xBF", "");  // Files that were joined have one each.
   boost::replace_all(text, "\xC2\xA0", " ");     // As text that is pasted from a page has.
@@ -48,14 +53,19 @@ Suppressions::Suppressions(std::string text) {
     if (line.find('\0') != std::string::npos) {
       reject("this is not plain text. Save the file as UTF-8.");
     }
-    line = boost::trim_copy(line.substr(0, line.find('#')), plain);
+    line = line.substr(0, line.find('#'));
+    for (const char* quote : {"\"", "'", "`", "\u2018", "\u2019", "\u201c", "\u201d"}) {
+      boost::erase_all(line, quote);
+    }
+    boost::trim(line, plain);
     if (line.empty()) {
       continue;
     }
-    const std::size_t colon = std::min(line.find(':'), line.size());
-    const std::string kind =
-        boost::to_lower_copy(boost::trim_copy(line.substr(0, colon), plain), plain);
-    std::string pattern = boost::trim_copy(line.substr(std::min(colon + 1, line.size())), plain);
+    std::vector<std::string> parts;
+    boost::split(parts, line, [](char letter) { return letter == ':'; });
+    std::ranges::for_each(parts, [&](std::string& part) { boost::trim(part, plain); });
+    const std::string kind = boost::to_lower_copy(parts.front(), plain);
+    std::string pattern = join(std::span(parts).subspan(1), ":");
     boost::trim_right_if(pattern, [](char letter) { return letter == '/'; });
     if (kind.empty() || pattern.empty()) {
       reject("\"", line, "\" is not kind:pattern, such as callsite:logging_utils.py.");
@@ -96,6 +106,10 @@ bool Suppressions::count(std::size_t found) {
 void Suppressions::mark(Call& call) {
   call.marks.suppressedBy = call.marks.unchecked ? 0 : find("mismatch", call.site);
   call.marks.unchecked = call.marks.unchecked || call.marks.suppressedBy != 0;
+  if (strict_ && !call.marks.unchecked) {
+    call.marks.suppressedBy = find("callsite", call.site);
+    call.marks.anySite = call.marks.suppressedBy != 0;
+  }
 }
 
 bool Suppressions::exempts(std::string_view kind, const SitePtr& site) {
@@ -111,10 +125,8 @@ bool Suppressions::drops(const Finding& warning) {
 std::vector<Suppressed> Suppressions::counts() const {
   std::vector<Suppressed> counts;
   for (const Rule& rule : rules_) {
-    if (const std::uint64_t count = rule.count; count != 0) {
-      counts.push_back(
-          {rule.line, rule.kind + ":" + rule.pattern, count, isWarningKind(rule.kind)});
-    }
+    counts.push_back({rule.line, rule.kind + ":" + rule.pattern, rule.count,
+                      isWarningKind(rule.kind) && !(strict_ && rule.kind == "callsite")});
   }
   return counts;
 }
@@ -122,11 +134,34 @@ std::vector<Suppressed> Suppressions::counts() const {
 std::string describe(const std::vector<Suppressed>& counts) {
   std::vector<std::string> parts;
   for (const auto& [line, rule, count, ofWarnings] : counts) {
-    parts.push_back(cat(ofWarnings ? "" : "checks of ",
-                        counted(count, ofWarnings ? "warning" : "call"), " by line ", line, " (",
-                        rule, ")"));
+    if (count != 0) {
+      parts.push_back(cat(ofWarnings ? "" : "checks of ",
+                          counted(count, ofWarnings ? "warning" : "call"), " by line ", line, " (",
+                          rule, ")"));
+    }
   }
-  return printable(joinSome(parts, 8));
+  return joinSome(parts, 8);
+}
+
+std::vector<std::uint64_t> usedRules(const std::vector<Suppressed>& counts) {
+  std::vector<std::uint64_t> used;
+  for (const Suppressed& own : counts) {
+    if (own.count != 0) {
+      used.push_back(hashOf(own.rule));
+    }
+  }
+  return used;
+}
+
+std::string describeUnused(const std::vector<Suppressed>& counts,
+                           const std::vector<std::uint64_t>& used) {
+  std::vector<std::string> parts;
+  for (const Suppressed& own : counts) {
+    if (std::ranges::count(used, hashOf(own.rule)) == 0) {
+      parts.push_back(cat("line ", own.line, " (", own.rule, ")"));
+    }
+  }
+  return joinSome(parts, 8);
 }
 
 }  // namespace checked_nccl

@@ -24,9 +24,10 @@ class Suppressions {
   static constexpr std::size_t kLargestFile = 1 << 20;
 
   /// Throws std::invalid_argument for a bad line, with its number first.
-  explicit Suppressions(std::string text);
+  /// With `strict`, calls from different lines are errors, so a `callsite` rule exempts calls.
+  explicit Suppressions(std::string text, bool strict = false);
 
-  /// Makes a call `unchecked` if a `mismatch` rule fits its site.
+  /// Exempts a call from what the rules that fit its site name, before it votes.
   void mark(Call& call);
 
   /// Counts a call that has been made.
@@ -40,7 +41,7 @@ class Suppressions {
   bool exempts(std::string_view kind, const SitePtr& site);
   bool drops(const Finding& warning);
 
-  /// The rules that have applied.
+  /// Of every rule.
   std::vector<Suppressed> counts() const;
 
  private:
@@ -56,6 +57,7 @@ class Suppressions {
   std::size_t find(std::string_view kind, const SitePtr& site);
   bool count(std::size_t found);
 
+  bool strict_;
   std::deque<Rule> rules_;
   std::mutex mutex_;  ///< Guards the cache.
   BoundedCache<std::map<std::pair<SitePtr, std::string>, std::size_t>, kMostCachedWeight> found_;
@@ -63,5 +65,11 @@ class Suppressions {
 
 /// "2 warnings by line 3 (callsite:lib.py), ..."
 std::string describe(const std::vector<Suppressed>& counts);
+
+/// Names the rules that have applied, in a way that other ranks can read.
+std::vector<std::uint64_t> usedRules(const std::vector<Suppressed>& counts);
+/// "line 3 (callsite:lib.py), ...", or nothing.
+std::string describeUnused(const std::vector<Suppressed>& counts,
+                           const std::vector<std::uint64_t>& used);
 
 }  // namespace checked_nccl

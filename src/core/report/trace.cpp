@@ -48,13 +48,34 @@ Json waitToJson(const TracedWait& wait) {
           {"matched", wait.matched}};
 }
 
-Json suppressedToJson(const std::vector<Suppressed>& counts) {
+Json suppressedToJson(const std::vector<Suppressed>& counts, bool withUnused) {
   Json list = Json::array();
   for (const auto& [line, rule, count, ofWarnings] : counts) {
-    list.push_back({{"line", line},
-                    {"rule", rule},
-                    {"count", count},
-                    {"unit", ofWarnings ? "warning" : "call"}});
+    if (count != 0 || withUnused) {
+      list.push_back({{"line", line},
+                      {"rule", rule},
+                      {"count", count},
+                      {"unit", ofWarnings ? "warning" : "call"}});
+    }
+  }
+  return list;
+}
+
+Json coverageToJson(const std::vector<LaneTrace>& lanes) {
+  Json list = Json::array();
+  for (const LaneTrace& lane : lanes) {
+    for (const CoverageRow& row : lane.coverage) {
+      list.push_back({{"group", lane.name}, {"device", lane.device}});
+      list.back().update(toJson(row));
+    }
+  }
+  return list;
+}
+
+Json repeatsToJson(const Repeats& repeats) {
+  Json list = Json::array();
+  for (const auto& [report, count] : repeats) {
+    list.push_back({{"report", hex(report)}, {"count", count}});
   }
   return list;
 }
@@ -129,7 +150,9 @@ std::string renderTrace(const TraceHeader& header, const std::vector<LaneTrace>&
                {"reports", reports},
                {"saved_ns", header.sinceEpoch.count()},
                {"observed", header.observed},
-               {"suppressed", suppressedToJson(header.suppressed)},
+               {"suppressed", suppressedToJson(header.suppressed, true)},
+               {"repeats", repeatsToJson(header.repeats)},
+               {"coverage", coverageToJson(lanes)},
                {"at", toJson(header.at)},
                {"waits", waits},
                {"sites", sites},
@@ -138,7 +161,7 @@ std::string renderTrace(const TraceHeader& header, const std::vector<LaneTrace>&
 }
 
 std::string renderStats(Rank rank, const std::vector<LaneTrace>& lanes,
-                        const std::vector<Suppressed>& suppressed) {
+                        const std::vector<Suppressed>& suppressed, const Repeats& repeats) {
   Traffic all;
   Json groups = Json::array();
   for (const LaneTrace& lane : lanes) {
@@ -157,7 +180,9 @@ std::string renderStats(Rank rank, const std::vector<LaneTrace>& lanes,
   }
   Json stats = {{"rank", rank}};
   addTotals(all, stats);
-  stats["suppressed"] = suppressedToJson(suppressed);
+  stats["suppressed"] = suppressedToJson(suppressed, false);
+  stats["repeats"] = repeatsToJson(repeats);
+  stats["coverage"] = coverageToJson(lanes);
   stats["groups"] = groups;
   return dump(stats, -1);
 }

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "core/report/coverage.hpp"
 #include "core/report/suppressions.hpp"
 #include "core/report/waiting.hpp"
 
@@ -57,7 +58,11 @@ struct LaneTrace {
   Traffic traffic;
   Seq next = 0;  ///< The collectives below this have been made.
   Waiting waiting;
+  std::vector<CoverageRow> coverage;
 };
+
+/// How often a report has been found again, by its id.
+using Repeats = std::map<std::uint64_t, std::uint64_t>;
 
 /// A call in which a thread or a GPU is blocked.
 struct TracedWait {
@@ -77,6 +82,7 @@ struct TraceHeader {
   std::string reason;
   std::string signal;  ///< Its name, where that is the reason.
   std::vector<std::uint64_t> reports;
+  Repeats repeats;
   Time now{};
   Time sinceEpoch{};  ///< The same moment as `now`, on the wall clock.
   Time began{};       ///< When the job formed.
@@ -91,6 +97,6 @@ std::string renderTrace(const TraceHeader& header, const std::vector<LaneTrace>&
 
 /// As JSON, which docs/reference.md describes.
 std::string renderStats(Rank rank, const std::vector<LaneTrace>& lanes,
-                        const std::vector<Suppressed>& suppressed);
+                        const std::vector<Suppressed>& suppressed, const Repeats& repeats);
 
 }  // namespace checked_nccl

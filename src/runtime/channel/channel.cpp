@@ -45,6 +45,19 @@ void Channel::giveUp(const std::string& why) {
   monitor().runInBackground([&](Lock&) { monitor().failInternally(why); });
 }
 
+void Channel::noteGap(const Gap& gap) {
+  if (!monitor().inherited()) {
+    monitor().runInBackground(
+        [&](Lock&) { sequencer_.sound() ? sequencer_.lane()->noteGap(gap) : void(); });
+  }
+}
+
+std::vector<CoverageRow> Channel::coverage() {
+  const Lock lock(monitor());
+  return sequencer_.lane() != nullptr ? sequencer_.lane()->coverage().rows()
+                                      : std::vector<CoverageRow>{};
+}
+
 void Channel::setHooks(BackendHooks hooks, GpuLauncher::BrokenTest isBroken) {
   const Lock lock(monitor());
   if (guard_ != nullptr) {
@@ -210,7 +223,7 @@ void Channel::drain(Lock& lock, bool inError) {
       deadline = monitor().drainDeadline(now);
     }
     const std::optional<CallId> id = lane->firstUnfinished(inError);
-    const bool mayReport = lane->owesWarnings() || monitor().node().warnings().pending() ||
+    const bool mayReport = lane->owesWarnings() || monitor().node().announcer().pending() ||
                            (!enforced && !(cpu_.open().empty() && lane->pendingCalls().empty()));
     if ((!id && !mayReport) || (deadline && now >= *deadline)) {
       break;

@@ -39,6 +39,8 @@ class Channel final : public LaneListener {
 
   /// The checker cannot follow a call that the inner backend has taken, so it stops on every rank.
   void giveUp(const std::string& why);
+  void noteGap(const Gap& gap);
+  std::vector<CoverageRow> coverage();
 
   void setHooks(BackendHooks hooks, GpuLauncher::BrokenTest isBroken = nullptr);
   void setTimeout(Time timeout);

@@ -2,8 +2,6 @@
 
 #include <boost/scope/defer.hpp>
 
-#include "os/output.hpp"
-
 namespace checked_nccl {
 namespace {
 
@@ -155,8 +153,7 @@ void Completions::noteDropped(const Operation& send, bool wentOn) {
   }
   sequencer_.monitor().runInBackground([&](Lock&) {
     if (sequencer_.sound() && send.stage() <= (wentOn ? Stage::Posted : Stage::Launched)) {
-      sequencer_.monitor().node().warnOfDroppedSend(*sequencer_.lane(), send.callId(),
-                                                    monotonicNow());
+      sequencer_.monitor().node().warnOfDroppedSend(*sequencer_.lane(), send.callId());
     }
   });
 }
@@ -233,10 +230,11 @@ void Completions::returned(const OperationPtr& operation, const std::exception_p
                            bool refused) {
   const std::string refusal = refused ? firstLineOf(error) : "";
   SummaryPtr summary;
+  std::string unread;
   try {
     summary = error ? nullptr : operation->summarise();
-  } catch (const std::exception& unread) {  // Out of memory for the copy of a view, say.
-    say(cat("checked_nccl: warning: a call's values were not checked: ", printable(unread.what())));
+  } catch (const std::exception&) {  // Out of memory for the copy of a view, say.
+    unread = "a call's could not be read: " + firstLineOf(std::current_exception());
   }
   sequencer_.monitor().runInBackground([&](Lock& lock) {
     const CallId& id = operation->callId();
@@ -245,12 +243,19 @@ void Completions::returned(const OperationPtr& operation, const std::exception_p
     if (operation->ended()) {
       return;
     }
+    if (!unread.empty()) {
+      sequencer_.lane()->noteGap(
+          {Check::Values, "values_unreadable"_finding, unread, Gap::Cause::Fault});
+    }
     operation->advance(Stage::Returned);
     open_.at(id).summary = std::move(summary);
     if (error) {
       // The inner backend's error is often the echo of a peer's death, which has a better report.
       operation->noteBackendError(error);
       sequencer_.lane()->markBroken(id, monotonicNow(), refusal);
+      if (!refused) {
+        sequencer_.monitor().node().own().noteBackendError(id.lane);
+      }
       if (sequencer_.failure()) {
         sequencer_.finish(id);
         fail(id, sequencer_.failure());

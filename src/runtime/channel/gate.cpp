@@ -70,7 +70,7 @@ void Gate::awaitPeers(Lock& lock, const CallId& id, Hold hold) {
   agreedAtGiveWay_ = calls.agreed();
   if (giveWays_.note(site, patience, monotonicNow())) {
     RARE_BRANCH("a gate that keeps giving way stops waiting");
-    sequencer_.monitor().node().noticeOpenGate(lane(), id, monotonicNow());
+    sequencer_.monitor().node().noticeOpenGate(lane(), id);
   }
 }
 

@@ -44,8 +44,9 @@ void Sampling::collect(Lock& lock) {
     const Id series = pending_.front().first;
     PendingSamplePtr pending = std::move(pending_.front().second);
     const bool wanted = sequencer_.sound();
-    SamplePtr sample;  // It stays null after a GPU's error, and then ends the series.
-    lock.unlocked([&] {
+    const bool given = pending != nullptr;
+    SamplePtr sample;  // It stays null after an error, and then ends the series.
+    std::ignore = lock.without([&] {
       PendingSamplePtr own = std::move(pending);
       const auto state = own && wanted ? own->poll() : GpuProgress::State::Failed;
       sample = state == GpuProgress::State::Done ? own->finish() : nullptr;
@@ -56,6 +57,10 @@ void Sampling::collect(Lock& lock) {
       break;
     }
     pending_.pop_front();
+    if (sequencer_.sound() && given && !sample) {
+      sequencer_.lane()->noteGap(Gap::off(Check::Replicas, "sample_lost"_finding,
+                                          "a sample did not come back from its device"));
+    }
     if (sequencer_.sound()) {
       sequencer_.monitor().node().submitSample(*sequencer_.lane(), series, std::move(sample),
                                                monotonicNow());

@@ -55,11 +55,12 @@ void Enforcer::endProcess(const ReportPtr& report, const std::string& when, Time
   }
   RARE_BRANCH("a process that is blocked behind its GPU is ended");
   Node& node = monitor_.node();
-  monitor_.reporter().print(
-      cat("checked_nccl: rank ", monitor_.rank(),
-          " has not seen this error, and is probably blocked behind the operation. "
-          "Ending it with status ",
-          process_exit::kStatus, " ", when));
+  monitor_.reporter().announce(
+      notice("ending_process"_finding,
+             cat("rank ", monitor_.rank(),
+                 " has not seen this error, and is probably blocked behind the operation. "
+                 "Ending it with status ",
+                 process_exit::kStatus, " ", when)));
   node.own().noteDelivered(report);
   node.own().noteExiting();
   node.peers().sayFarewell(node.own().farewell());
@@ -107,8 +108,9 @@ void Enforcer::explainTermination() {
     for (const auto& [rank, departure] : monitor_.node().peers().departures()) {
       gone.push_back(rank);
     }
-    monitor_.reporter().print(cat("checked_nccl: notice: rank ", monitor_.rank(),
-                                  " was terminated after ", rankList(gone), " had ended"));
+    monitor_.reporter().announce(notice(
+        "terminated"_finding,
+        cat("rank ", monitor_.rank(), " was terminated after ", rankList(gone), " had ended")));
   }
 }
 

@@ -61,16 +61,14 @@ void Job::meet(Store& store, const Ranks& members, Time timeout, Carriers carrie
   MeetingRequest request = settings().meetingOf(members, rank_, timeout, carriers);
   request.startup = std::move(startup);
   request.optOut = std::move(optOut);
-  if (request.startup) {
-    request.startup->keepNotice = [this](const Report& notice) {
-      const Lock lock(monitor_);
-      monitor_.evidence().saveNotice(notice);
-    };
-  }
+  request.announce = [this](Finding finding) { announceAlone(settings(), std::move(finding)); };
   Meeting meeting;
   try {
     meeting = checked_nccl::meet(store, request, &monitor_.network());
   } catch (const StartupFailure& failure) {
+    if (!hasEnforcer()) {
+      throw NotAllCame(failure.what());
+    }
     raiseStartupFailure(settings(), failure);
   }
   const Lock lock(monitor_);
@@ -126,9 +124,14 @@ CallPtr Job::noteCreation(const std::string& name, Ranks members) {
   return call;
 }
 
+void Job::announce(Finding finding) {
+  monitor_.run([&](Lock&) { monitor_.node().announcer().announce(std::move(finding)); });
+}
+
 std::string Job::stats() {
   return monitor_.run([&](Lock&) {
-    return renderStats(rank_, monitor_.node().lanes().traces(), settings().suppressed());
+    return renderStats(rank_, monitor_.node().lanes().traces(), settings().suppressed(),
+                       monitor_.reporter().repeats());
   });
 }
 

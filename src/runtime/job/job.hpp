@@ -60,6 +60,8 @@ class Job final : public std::enable_shared_from_this<Job> {
   /// Records a `new_group` call, also of a group that this rank is not in.
   CallPtr noteCreation(const std::string& name, Ranks members);
 
+  void announce(Finding finding);
+
   /// Closes every channel. Returns whether a call failed without the program asking.
   bool exit(const std::optional<Raised>& raised);
 

@@ -1,6 +1,5 @@
 #include "runtime/job/startup.hpp"
 
-#include "os/output.hpp"
 #include "runtime/enforce/enforcer.hpp"
 #include "runtime/monitor/reporter.hpp"
 #include "runtime/process/interpreter.hpp"
@@ -8,11 +7,17 @@
 
 namespace checked_nccl {
 
+void announceAlone(const Settings& settings, Finding finding) {
+  const auto reporter = std::make_shared<Reporter>(settings.reportDir);
+  reporter->announce(std::move(finding));
+  reporter->await();
+}
+
 void raiseStartupFailure(const Settings& settings, const StartupFailure& failure) {
   const ReportPtr report = render(failure.finding, failure.id);
-  Reporter reporter(settings.reportDir);
-  reporter.save(report);
-  reporter.await();
+  const auto reporter = std::make_shared<Reporter>(settings.reportDir);
+  reporter->save(report);
+  reporter->await();
   std::rethrow_exception(Enforcer::errorOf(report));
 }
 
@@ -31,14 +36,14 @@ void awaitStore(const Settings& settings, const Process& self, const std::string
         raiseStartupFailure(settings, {std::move(finding), randomNumber()});
       }
       finding.outcome = cat("Still trying; this becomes an error after ", seconds(timeout), ".");
-      say(renderNotice(finding, "notice: stall at start-up: " + finding.summary));
+      announceAlone(settings, asStall("startup_stall"_finding, "stall at start-up", finding));
     }
     interpreter().checkInterrupt();
     sleepFor(std::clamp<Time>(waited / 8, 10ms, 1s));
   }
   if (noticed) {
-    say(cat("checked_nccl: notice withdrawn: rank ", self.rank, " reached the store after ",
-            seconds(monotonicNow() - start)));
+    announceAlone(settings, withdrawal(cat("rank ", self.rank, " reached the store after ",
+                                           seconds(monotonicNow() - start))));
   }
 }
 

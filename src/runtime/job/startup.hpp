@@ -7,6 +7,9 @@
 
 namespace checked_nccl {
 
+/// For a process that has no job to do it.
+void announceAlone(const Settings& settings, Finding finding);
+
 /// Saves the report, and throws it as the program's error.
 [[noreturn]] void raiseStartupFailure(const Settings& settings, const StartupFailure& failure);
 

@@ -14,10 +14,9 @@ inline std::string logText(const CallId& id) {
 }
 
 inline std::string logText(const Message& message) {
-  constexpr std::array kNames = {
-      "MergedVotes", "Hurry",       "PermitRequest", "Offer",        "Accept",   "Fence",
-      "Question",    "Answer",      "Decision",      "Connect",      "Farewell", "Verdict",
-      "NoticeClaim", "NoticeGrant", "Warning",       "WarningHeard", "Stalled"};
+  constexpr std::array kNames = {"MergedVotes", "Hurry",   "PermitRequest", "Offer",
+                                 "Accept",      "Fence",   "Question",      "Answer",
+                                 "Decision",    "Connect", "Farewell",      "Announcement"};
   static_assert(kNames.size() == std::variant_size_v<Message>);
   const auto subject = [](const auto& content) -> std::string {
     if constexpr (requires { content.votes; }) {
@@ -26,7 +25,7 @@ inline std::string logText(const Message& message) {
       return cat(" for lane ", std::hex, content.lane);
     } else if constexpr (requires { content.round; }) {
       constexpr std::array kTopics = {"status",  "survey",  "permit", "values",
-                                      "digests", "samples", "abort"};
+                                      "digests", "samples", "rules",  "abort"};
       return cat(" on ", kTopics.at(static_cast<std::size_t>(content.topic.kind)), " in round ",
                  content.round.number);
     } else {
@@ -37,10 +36,17 @@ inline std::string logText(const Message& message) {
 }
 
 inline std::string logText(const Event& event) {
-  constexpr std::array kNames = {
-      "matched ",         "progress in ",     "values cleared for ",  "compared ",
-      "ended ",           "failed ",          "received the report ", "made the report ",
-      "heard of a stall", "asked to connect "};
+  constexpr std::array kNames = {"matched ",
+                                 "progress in ",
+                                 "values cleared for ",
+                                 "compared ",
+                                 "ended ",
+                                 "failed ",
+                                 "received the report ",
+                                 "made the report ",
+                                 "repeated the report ",
+                                 "heard of a stall",
+                                 "asked to connect "};
   static_assert(kNames.size() == static_cast<std::size_t>(Event::Type::Connect) + 1);
   const bool ofLane = event.type >= Event::Type::LaneFailed ||
                       (event.type == Event::Type::Progress && !event.call.transfer);

@@ -48,6 +48,7 @@ TraceHeader EvidenceKeeper::header(const char* reason) {
                    .pid = ::getpid(),
                    .reason = reason,
                    .reports = reporter_.saved(),
+                   .repeats = reporter_.repeats(),
                    .now = status->now,
                    .sinceEpoch = sinceEpoch(),
                    .began = began_,
@@ -79,21 +80,6 @@ void EvidenceKeeper::save(const char* reason, const char* signal) {
                    made.at = looks ? whereTheProgramIs() : Stack{};
                    return renderTrace(made, lanes);
                  });
-}
-
-void EvidenceKeeper::saveNotice(const Report& notice) {
-  const std::uint64_t job =
-      job_ != 0 ? job_ : randomNumber();  // One that has not formed has no name.
-  reporter_.save(cat("notice-", hex(job), stalled_ ? "-latest.json" : "-first.json"),
-                 [notice, job] { return withJob(notice, job); });
-}
-
-void EvidenceKeeper::noteStall(const ReportPtr& notice) {
-  if (notice) {
-    saveNotice(*notice);
-  }
-  stalled_ = true;
-  save("stall");
 }
 
 void EvidenceKeeper::takeSignals(Time now) {

@@ -26,9 +26,7 @@ class EvidenceKeeper {
   TraceFile onRequest();
   void noteFinding() { save("finding"); }
 
-  /// `notice` is null on all but the rank that has printed it.
-  void noteStall(const ReportPtr& notice);
-  void saveNotice(const Report& notice);
+  void noteStall() { save("stall"); }
   void tick(Time now);
 
   /// Whether a signal that no peer's end has caused is waiting for the trace. The peers then most
@@ -51,7 +49,6 @@ class EvidenceKeeper {
   Reporter& reporter_;
   std::uint64_t job_ = 0;
   Time began_{};
-  bool stalled_ = false;
   std::list<SignalGrace> graces_;
   Time graceEnd_{};
   bool beingStopped_ = false;

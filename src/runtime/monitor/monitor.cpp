@@ -2,6 +2,7 @@
 
 #include <boost/scope/defer.hpp>
 
+#include "core/base/hash.hpp"
 #include "core/base/timing.hpp"
 #include "os/fork_guard.hpp"
 #include "transport/link/host.hpp"
@@ -125,8 +126,11 @@ void Monitor::tick(Time now) {
   if (!trouble.exception.empty()) {
     failInternally("a worker caught an exception: " + trouble.exception);
   }
-  if (!trouble.shortage.empty() && !std::exchange(shortOfThreads_, true)) {
-    notice("checked_nccl: notice: no more threads can be started: " + trouble.shortage);
+  if (!trouble.shortage.empty()) {
+    Finding finding =
+        notice("thread_limit"_finding, "no more threads can be started: " + trouble.shortage);
+    finding.key = hashOf(finding.code.name);
+    node_.announcer().announce(std::move(finding));
   }
   attempt([&] { evidence_.tick(now); });
   if (!evidence_.isBeingStopped()) {
@@ -151,15 +155,16 @@ void Monitor::handleEvents(const LaneListener* active) {
   for (std::size_t i = 0; i < events_.size(); ++i) {  // Handling one can add more.
     const Event event = events_[i];
     log(event);
-    if (event.type == Event::Type::Reported || event.type == Event::Type::Authored) {
-      anyReport = true;
-      reporter_.save(event.report);
-      if (event.type == Event::Type::Authored &&
-          (event.report->urgent || !settings_.policy.enforced())) {
-        reporter_.print(event.report);
-      }
+    if (event.type == Event::Type::Reported || event.type == Event::Type::Found) {
+      const Report& report = *event.report;
+      anyReport = anyReport || (report.severity != Severity::Notice && !reporter_->knows(report));
+      reporter_->note(event.report,
+                      event.type == Event::Type::Found && (report.urgent || enforcer_ == nullptr));
+    } else if (event.type == Event::Type::Repeated) {
+      reporter_->countRepeat(*event.report);
     } else if (event.type == Event::Type::Stalled) {
-      attempt([&] { evidence_.noteStall(event.report); });
+      reporter_->noteStall();
+      attempt([&] { evidence_.noteStall(); });
     } else if (LaneListener* target = listener(event)) {
       attempt([&] { target->handle(event); });
     }
@@ -181,24 +186,20 @@ void Monitor::send(Rank to, const Message& message) {
   network_.send(to, message);
 }
 
-void Monitor::locate(Finding& finding) {
-  finding.sinceEpoch = sinceEpoch();
+ReportPtr Monitor::publish(Finding finding) {
+  if (finding.severity == Severity::Warning && settings_.suppressions &&
+      settings_.suppressions->drops(finding)) {
+    return nullptr;
+  }
+  if (enforcer_ == nullptr) {
+    describeAsObserved(finding);
+  }
   for (const Rank named : ranksToLocate(finding)) {
     if (std::optional<Process> process = network_.processOf(named)) {
       finding.processes.push_back(std::move(*process));
     }
   }
-}
-
-ReportPtr Monitor::publish(Finding finding) {
-  if (finding.warning && settings_.suppressions && settings_.suppressions->drops(finding)) {
-    return nullptr;
-  }
-  if (!settings_.policy.enforced()) {
-    describeAsObserved(finding);
-  }
-  locate(finding);
-  return render(finding, randomNumber());
+  return reporter_->render(std::move(finding));
 }
 
 void Monitor::complete(Status& status) {
@@ -234,6 +235,7 @@ void Monitor::noteMeeting(std::uint64_t id) {
         std::ranges::find(known, hostOf(rank()), [&](Rank other) { return hostOf(other); });
     evidence_.begin(id, *firstHere == rank(), monotonicNow());
     network_.nameJob(id);
+    reporter_->nameJob(id);
   }
 }
 
@@ -246,10 +248,39 @@ void Monitor::add(Lane& lane, std::shared_ptr<LaneListener> listener) {
   }
 }
 
+/// Says what the suppressions have done. Only all ranks together know which have done nothing.
+void Monitor::accountForRules(Lock& lock) {
+  const std::vector<Suppressed> counts = settings_.suppressed();
+  // Calls count alike on most ranks, but a warning only on the one that would have printed it.
+  if (std::ranges::any_of(
+          counts, [&](auto& own) { return own.count != 0 && (own.ofWarnings || rank() == 0); })) {
+    reporter_->announce(
+        notice("suppressed"_finding, cat("rank ", rank(), " suppressed ", describe(counts))));
+  }
+  if (counts.empty() || node_.own().leavesInError()) {
+    return;
+  }
+  Gather& gather = node_.usedRules();
+  gather.answer({}, usedRules(counts));
+  std::optional<Gather::Result> all;
+  for (const Time end = monotonicNow() + kDrainLimit;
+       !(all = gather.take()) && gather.holdsLatest() && monotonicNow() < end;) {
+    lock.unlocked([] { sleepFor(std::chrono::milliseconds(1)); });
+  }
+  const std::string unused =
+      all ? describeUnused(counts,
+                           std::get<std::vector<std::uint64_t>>(gather.merged(all->answers)))
+          : "";
+  if (!unused.empty()) {
+    reporter_->announce(notice("unused_suppression"_finding, "no rank has used " + unused));
+  }
+}
+
 void Monitor::remove(Lock& lock, Id lane) {
   log("closed lane ", std::hex, lane);
   listeners_.erase(lane);
   if (listeners_.empty() && !std::exchange(over_, true)) {
+    accountForRules(lock);
     node_.peers().sayFarewell(node_.own().farewell());
     for (const Time end = monotonicNow() + kFarewellLimit;
          (!network_.flushed() || (enforcer_ != nullptr && enforcer_->hasAborts())) &&
@@ -257,16 +288,11 @@ void Monitor::remove(Lock& lock, Id lane) {
       lock.unlocked([] { sleepFor(std::chrono::milliseconds(1)); });
     }
     evidence_.noteEnd();
-    // Calls count alike on most ranks, but a warning only on the one that would have printed it.
-    if (const std::vector<Suppressed> counts = settings_.suppressed();
-        std::ranges::any_of(counts, [&](auto& own) { return own.ofWarnings || rank() == 0; })) {
-      reporter_.print(cat("checked_nccl: rank ", rank(), " suppressed ", describe(counts)));
-    }
     lock.unlocked([&] { network_.stop(); });
     desk_.close();
     threads_.reset();
   }
-  lock.unlocked([&] { reporter_.await(); });
+  lock.unlocked([&] { reporter_->await(); });
   if (over_) {
     if (enforcer_ != nullptr) {
       enforcer_->end(lock);

@@ -110,7 +110,7 @@ class Monitor final : private Environment {
     INVARIANT(mutex_.held());
     return node_;
   }
-  Reporter& reporter() { return reporter_; }
+  Reporter& reporter() { return *reporter_; }
   EvidenceKeeper& evidence() { return evidence_; }
   const std::map<Id, std::shared_ptr<LaneListener>>& listeners() const { return listeners_; }
   bool over() const { return over_; }
@@ -164,8 +164,6 @@ class Monitor final : private Environment {
   std::uint64_t hostOf(Rank rank) override { return network_.hostOf(rank); }
   bool reachable(Rank rank) override { return network_.reachable(rank); }
   void notify(Event event) override { events_.push_back(std::move(event)); }
-  void notice(const std::string& text) override { reporter_.print(text); }
-  void locate(Finding& finding) override;
   ReportPtr publish(Finding finding) override;
   std::optional<ThreadSample> sampleThreads() override {
     return sampler_.recent(node_.own().activity());
@@ -176,6 +174,7 @@ class Monitor final : private Environment {
   void onMonitor(FunctionRef<void(Time)> step);
   void handleEvents(const LaneListener* active);
   void tick(Time now);
+  void accountForRules(Lock& lock);
 
   const Settings settings_;
   const unsigned generation_;
@@ -184,15 +183,14 @@ class Monitor final : private Environment {
   Node node_;
   std::vector<Event> events_;
   std::map<Id, std::shared_ptr<LaneListener>> listeners_;
-  Reporter reporter_{settings_.reportDir};
+  const std::shared_ptr<Reporter> reporter_ = std::make_shared<Reporter>(settings_.reportDir);
   ThreadSampler sampler_;
   OpenFutures futures_;
   JobListener* enforcer_ = nullptr;
-  EvidenceKeeper evidence_{settings_, node_, reporter_};
+  EvidenceKeeper evidence_{settings_, node_, *reporter_};
   StatusDesk desk_{node_, network_};
   std::optional<Time> drainDeadline_;
   bool over_ = false;
-  bool shortOfThreads_ = false;
   Network network_;  ///< Last, so that its thread starts after the rest and stops before it.
 };
 

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/base/hash.hpp"
 #include "core/base/text.hpp"
 #include "os/output.hpp"
 #include "runtime/monitor/report_folder.hpp"
@@ -28,72 +29,134 @@ void Reporter::write(std::string name, Text text, ReportPtr report) {
   if (folder_.empty()) {
     return;
   }
-  auto task = [folder = folder_, name = std::move(name), text = std::move(text),
-               report = std::move(report), complained = complained_] {
+  auto task = [self = shared_from_this(), name = std::move(name), text = std::move(text),
+               report = std::move(report)] {
+    const fs::path path = fs::path(self->folder_) / name;
     // Every rank writes the same report under the same name, so a shared folder ends with one file.
     std::error_code error;
-    if (!report || !fs::exists(fs::path(folder) / name, error)) {
+    if (!report || report->severity == Severity::Notice || !fs::exists(path, error)) {
       try {
-        error = writeAtomically(fs::path(folder) / name, text());
+        error = writeAtomically(path, text());
       } catch (const std::bad_alloc&) {
         error = std::make_error_code(std::errc::not_enough_memory);
       }
     }
-    const bool lost = error && report && !report->warning;
+    const bool lost = error && report && report->isError();
     if (lost) {
-      breakSeals(folder);
+      breakSeals(self->folder_);
     }
-    if (error && (!std::exchange(*complained, true) || lost)) {
-      printLine(cat("checked_nccl: warning: cannot write the ", report ? "report" : "trace",
-                    " to CHECKED_NCCL_REPORT_DIR=", printable(folder), ": ", error.message(),
-                    lost ? cat(". The error was: ", firstLine(report->text)) : ""));
+    if (error && (!report || report->code != "unwritable")) {
+      Finding finding =
+          warning("unwritable"_finding,
+                  cat("cannot write the ",
+                      !report                                ? "trace"
+                      : report->severity == Severity::Notice ? "notice"
+                                                             : "report",
+                      " to CHECKED_NCCL_REPORT_DIR=", self->folder_, ": ", error.message(),
+                      lost ? cat(". The error was: ", firstLine(report->text)) : ""));
+      self->announce(std::move(finding));
     }
   };
   files_.run(std::move(task), kOutputPatience);
 }
 
-Reporter::Record& Reporter::record(const ReportPtr& report) {
-  const auto [found, fresh] = records_.try_emplace(report->id, Record{report});
-  if (fresh) {
-    // A program can go on after some reports, and get another at every step.
-    constexpr std::size_t kMostFiles = 256;
-    const std::size_t count = ++(report->warning ? warnings_ : errors_);
-    if (count <= kMostFiles) {
-      saved_.push_back(report->id);
-      write(cat("report-", hex(report->id), ".json"), [report] { return report->json; }, report);
-    } else if (count == kMostFiles + 1 && !folder_.empty()) {
-      print(cat("checked_nccl: warning: ", kMostFiles, report->warning ? " warnings" : " errors",
-                " of this job are in the report folder, and no more will be written"));
-    }
-    tellListeners(listeners_, files_, report);
-  }
-  return found->second;
+ReportPtr Reporter::render(Finding finding) const {
+  finding.sinceEpoch = sinceEpoch();
+  return checked_nccl::render(finding,
+                              finding.key != 0 ? hashOf(job_.load(), finding.key) : randomNumber());
 }
 
-void Reporter::print(std::string line) {
-  lines_.run([line = std::move(line)] { say(line); }, kOutputPatience);
+void Reporter::note(const ReportPtr& report, bool prints) {
+  const std::scoped_lock lock(mutex_);
+  report->key != 0 && knows(*report) ? countRepeat(*report) : record(report, prints);
 }
 
-void Reporter::print(const ReportPtr& report) {
-  if (!std::exchange(record(report).printed, true)) {
-    lines_.run([report] { Log::current().load()->show(report->text, !report->warning); },
-               kOutputPatience);
+bool Reporter::knows(const Report& report) const {
+  const std::scoped_lock lock(mutex_);
+  return records_.contains(report.id);
+}
+
+void Reporter::countRepeat(const Report& report) {
+  const std::scoped_lock lock(mutex_);
+  ++repeats_[report.id];
+}
+
+std::string Reporter::fileFor(const Report& report) {
+  constexpr std::size_t kMostFiles = 256;  // A program can go on after some reports.
+  const bool isNotice = report.severity == Severity::Notice;
+  const std::string stem = cat("notice-", hex(job_), "-");
+  if (isNotice && report.key == 0) {  // It replaces the one before.
+    return cat(stem,
+               report.kind != Kind::Stall ? report.code
+               : stalled_                 ? "latest"
+                                          : "first",
+               ".json");
   }
+  const std::size_t count = ++counts_[report.severity];
+  if (count == kMostFiles + 1 && !folder_.empty()) {
+    announce(notice("too_many_files"_finding,
+                    cat(kMostFiles, " ", name(report.severity),
+                        "s of this job are in the report folder, and no more will be written")));
+  }
+  if (count <= kMostFiles && !isNotice) {
+    saved_.push_back(report.id);
+  }
+  return count > kMostFiles ? "" : cat(isNotice ? stem : "report-", hex(report.id), ".json");
+}
+
+void Reporter::record(const ReportPtr& report, bool prints) {
+  const std::scoped_lock lock(mutex_);
+  const bool isNotice = report->severity == Severity::Notice;
+  Record once{report};
+  const bool fresh = !records_.contains(report->id);
+  Record& own =
+      isNotice && report->key == 0 ? once : records_.try_emplace(report->id, once).first->second;
+  if (prints && !std::exchange(own.printed, true)) {
+    lines_.run(
+        [report, fresh] { Log::current().load()->show(report->text, report->isError(), fresh); },
+        kOutputPatience);
+  }
+  if (!fresh) {
+    return;
+  }
+  if (std::string file = fileFor(*report); !file.empty()) {
+    write(
+        std::move(file),
+        [report, isNotice, job = job_.load()] {
+          return isNotice ? withJob(*report, job) : report->json;
+        },
+        report);
+  }
+  tellListeners(listeners_, files_, report, prints, [self = shared_from_this()](Finding finding) {
+    self->announce(std::move(finding));
+  });
 }
 
 bool Reporter::printAll() {
+  const std::scoped_lock lock(mutex_);
   for (const auto& [id, entry] : records_) {
     print(entry.report);
   }
-  return !records_.empty();
+  return !saved_.empty();
+}
+
+std::vector<std::uint64_t> Reporter::saved() const {
+  const std::scoped_lock lock(mutex_);
+  return saved_;
+}
+
+Repeats Reporter::repeats() const {
+  const std::scoped_lock lock(mutex_);
+  return repeats_;
 }
 
 void Reporter::await() const {
-  files_.await();
-  lines_.await();
   if (!insideListener()) {
     listeners_.await();
   }
+  // A failure of either is one more to print.
+  files_.await();
+  lines_.await();
 }
 
 }  // namespace checked_nccl

@@ -1,10 +1,15 @@
 #pragma once
 
+#include <atomic>
+#include <functional>
 #include <map>
+#include <mutex>
 #include <string>
+#include <vector>
 
-#include "core/report/report.hpp"
+#include "core/report/trace.hpp"
 #include "runtime/process/strand.hpp"
+#include "transport/link/host.hpp"
 
 namespace checked_nccl {
 
@@ -16,29 +21,38 @@ struct TraceFile {
 /// Returns the file's path. Throws std::system_error if it cannot be written.
 std::string saveTraceFile(const std::string& folder, const TraceFile& trace);
 
-/// Gets text to the user: into the log and the report folder, and to listeners. Each can stall, so
-/// workers do the writing. Guarded by the job's lock, except for `await`.
-class Reporter {
+/// Gets reports to the user, each once: into the log and the report folder, and to listeners. Any
+/// of these can stall, so workers do the writing. Thread-safe.
+class Reporter : public std::enable_shared_from_this<Reporter> {
  public:
   /// Makes a file's text, on the thread that writes it.
   using Text = std::function<std::string()>;
 
+  /// Must be owned by a shared pointer.
   explicit Reporter(std::string folder) : folder_(std::move(folder)) {}
 
-  void print(std::string line);
+  void nameJob(std::uint64_t job) { job_ = job; }
+  /// Adds the time and the id, which is the same on every rank for findings of one key.
+  ReportPtr render(Finding finding) const;
+  /// For a finding about this process that the job's `Announcer` cannot take.
+  void announce(Finding finding) { note(render(std::move(finding)), true); }
 
-  /// Prints a report, once.
-  void print(const ReportPtr& report);
-
+  /// The report has been found, or found again.
+  void note(const ReportPtr& report, bool prints);
+  bool knows(const Report& report) const;
+  void countRepeat(const Report& report);
+  /// These two do nothing that has been done. A failure to write a file is a finding itself.
+  void save(const ReportPtr& report) { record(report, false); }
+  void print(const ReportPtr& report) { record(report, true); }
   /// Prints every saved report that has not been. Returns whether there are any at all.
   bool printAll();
-
-  /// Writes a file, if there is a report folder. A failure to do so is printed, never thrown.
-  void save(const ReportPtr& report) { record(report); }
   void save(std::string name, Text text) { write(std::move(name), std::move(text), nullptr); }
 
-  /// The ids of the saved reports, oldest first.
-  const std::vector<std::uint64_t>& saved() const { return saved_; }
+  /// Some rank has printed a notice of a stall, so this one's is not the job's first.
+  void noteStall() { stalled_ = true; }
+  /// The ids of the saved errors and warnings, oldest first.
+  std::vector<std::uint64_t> saved() const;
+  Repeats repeats() const;
 
   /// Whether some text is not out yet, and is still worth waiting for.
   bool pending() const { return files_.pending() || lines_.pending() || listeners_.pending(); }
@@ -50,19 +64,24 @@ class Reporter {
     bool printed = false;
   };
 
-  Record& record(const ReportPtr& report);
+  void record(const ReportPtr& report, bool prints);
+  /// Empty if it gets none.
+  std::string fileFor(const Report& report);
   /// `report` is null for any other file.
   void write(std::string name, Text text, ReportPtr report);
 
   const std::string folder_;
-  std::map<std::uint64_t, Record> records_;
-  std::vector<std::uint64_t> saved_;
-  std::size_t warnings_ = 0;
-  std::size_t errors_ = 0;
+  std::atomic<std::uint64_t> job_ = randomNumber();  ///< One that has not formed has no name.
+  std::atomic<bool> stalled_ = false;
   Strand lines_{Task::Output};
   Strand files_{Task::Output};
   Strand listeners_{Task::Python};
-  const std::shared_ptr<bool> complained_ = std::make_shared<bool>();  ///< Used on `files_` only.
+
+  mutable std::recursive_mutex mutex_;  ///< Guards the rest.
+  std::map<std::uint64_t, Record> records_;
+  std::vector<std::uint64_t> saved_;
+  Repeats repeats_;
+  std::map<Severity, std::size_t> counts_;
 };
 
 }  // namespace checked_nccl

@@ -23,17 +23,24 @@ Listeners& listeners() {
 
 thread_local bool runsListener = false;
 
-void tell(const Listener& listener, const ReportPtr& report) {
+void tell(const Listener& listener, const ReportPtr& report,
+          const std::function<void(Finding)>& complain) {
   const auto done = std::make_shared<std::atomic<bool>>(false);
   Strand own(Task::Python);
   own.run(
-      [listener, report, done] {
+      [listener, report, done, complain] {
         runsListener = true;
         try {
           listener(*report);
         } catch (const std::exception& error) {
-          say(cat("checked_nccl: warning: an on_finding callback raised ",
-                  printable(error.what())));
+          std::istringstream lines(error.what());
+          Finding finding = warning("callback_raised"_finding,
+                                    cat("an on_finding callback raised ", firstLine(error.what())));
+          lines.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
+          for (std::string line; std::getline(lines, line);) {
+            finding.outcome += printable(line) + "\n  ";
+          }
+          complain(std::move(finding));
         }
         runsListener = false;
         *done = true;
@@ -43,9 +50,11 @@ void tell(const Listener& listener, const ReportPtr& report) {
   if (!*done) {
     // If it keeps the interpreter to itself, the report can never be raised.
     const bool hogs = interpreter().sampleThreads().value_or(ThreadSample{}).holdsGil;
-    say(cat("checked_nccl: warning: an on_finding callback has not returned after ",
-            seconds(kListenerPatience), ", and is not waited for",
-            hogs ? "\n" + report->text : ""));
+    Finding finding = warning("callback_slow"_finding,
+                              cat("an on_finding callback has not returned after ",
+                                  seconds(kListenerPatience), ", and is not waited for"));
+    finding.outcome = hogs ? report->text : "";
+    complain(std::move(finding));
   }
 }
 
@@ -56,19 +65,21 @@ void addFindingListener(Listener listener) {
   listeners().all.push_back(std::move(listener));
 }
 
-void tellListeners(Strand& strand, const Strand& files, const ReportPtr& report) {
+void tellListeners(Strand& strand, const Strand& files, const ReportPtr& report, bool shown,
+                   const std::function<void(Finding)>& complain) {
   std::unique_lock lock(listeners().mutex);
-  const std::vector<Listener> all = listeners().all;
+  const std::vector<Listener> all =
+      report->code.starts_with("callback_") ? std::vector<Listener>{} : listeners().all;
   lock.unlock();
   strand.run(
-      [all, files, report] {
-        Log::current().load()->keep(report->text, !report->warning);
+      [all, files, report, shown, complain] {
+        Log::current().load()->keep(report->text, report->isError(), shown);
         for (const Listener& listener : all) {
           files.await();
-          tell(listener, report);
+          tell(listener, report, complain);
         }
       },
-      (kListenerPatience + std::chrono::seconds(2)) * (std::ssize(all) + 1));
+      (kListenerPatience + std::chrono::seconds(1)) * (std::ssize(all) + 1));
 }
 
 bool insideListener() { return runsListener; }

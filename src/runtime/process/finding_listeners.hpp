@@ -11,8 +11,10 @@ namespace checked_nccl {
 void addFindingListener(std::function<void(const Report&)> listener);
 
 /// Has `strand` pass the report to the log, and then to each listener in turn once `files` are
-/// written. A listener that takes too long is left to itself.
-void tellListeners(Strand& strand, const Strand& files, const ReportPtr& report);
+/// written. A listener that raises, or takes too long and is left to itself, is cause to
+/// `complain`.
+void tellListeners(Strand& strand, const Strand& files, const ReportPtr& report, bool shown,
+                   const std::function<void(Finding)>& complain);
 
 /// Whether the calling thread is running a listener, and so must not wait for them.
 bool insideListener();

@@ -258,7 +258,8 @@ void Settings::readSuppressions() {
   }
   text.resize(static_cast<std::size_t>(file.gcount()));
   try {
-    suppressions = std::make_shared<Suppressions>(std::move(text));
+    suppressions =
+        std::make_shared<Suppressions>(std::move(text), policy.sites == SitePolicy::Error);
   } catch (const std::invalid_argument& error) {
     throw std::invalid_argument(cat(lead, ", ", error.what()));
   }

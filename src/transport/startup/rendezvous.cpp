@@ -19,7 +19,6 @@
 #include "core/base/hash.hpp"
 #include "core/base/ranks.hpp"
 #include "core/base/tree.hpp"
-#include "os/output.hpp"
 #include "transport/link/host.hpp"
 #include "transport/startup/roll_call.hpp"
 
@@ -94,7 +93,7 @@ class Member {
     settings.emplace(kSize, cat(members.size()));
     if (request.startup) {
       roll_.emplace(store, *request.startup, request.self, static_cast<Rank>(members.size()),
-                    request.optOut ? kForever : request.stall);
+                    request.optOut ? kForever : request.stall, request.announce);
     }
     entry_ = {nonce_,
               {{"settings", settings},
@@ -386,7 +385,8 @@ class Member {
       }
       if (waited >= request_.stall && !request_.optOut && (!roll_ || roll_->allCame()) &&
           !std::exchange(noticed, true)) {
-        say(cat("checked_nccl: notice: waited ", seconds(waited), " for ", awaited()));
+        request_.announce(notice("rendezvous_stall"_finding,
+                                 cat("waited ", seconds(waited), " for ", awaited())));
       }
       request_.checkInterrupt();
       std::this_thread::sleep_for(std::clamp<Time>(waited / 16, 200us, 100ms));

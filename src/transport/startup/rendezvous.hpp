@@ -35,6 +35,7 @@ struct MeetingRequest {
   std::function<void()> checkInterrupt;  ///< Called while waiting, and may throw.
   std::optional<Startup> startup;  ///< Present if the members are a whole job, ranks 0 and up.
   std::optional<OptOut> optOut;
+  std::function<void(Finding)> announce = [](const Finding&) {};
 };
 
 struct Meeting {

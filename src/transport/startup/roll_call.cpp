@@ -7,7 +7,6 @@
 #include "core/base/hash.hpp"
 #include "core/base/ranks.hpp"
 #include "core/protocol/wire.hpp"
-#include "os/output.hpp"
 #include "transport/link/host.hpp"
 #include "transport/startup/rendezvous.hpp"
 
@@ -35,10 +34,12 @@ std::string rollKey(std::string_view name) {
 
 }  // namespace
 
-RollCall::RollCall(Store& store, Startup startup, Rank self, Rank worldSize, Time stall)
+RollCall::RollCall(Store& store, Startup startup, Rank self, Rank worldSize, Time stall,
+                   std::function<void(Finding)> announce)
     : store_(store),
       startup_(std::move(startup)),
       stall_(stall),
+      announce_(std::move(announce)),
       self_{randomNumber(), {self, hostName(), ::getpid()}, worldSize, startup_.site},
       start_(monotonicNow()),
       nextPoll_(start_ + scaled(2 * kBeat, worldSize)) {}
@@ -174,13 +175,9 @@ void RollCall::count() {
                          ? diagnoseStartup(*attendance_, startup_)
                          : std::nullopt) {
     noticed_ = true;
-    finding->sinceEpoch = sinceEpoch();
     finding->outcome =
         cat("Still waiting after ", seconds(waited), "; this becomes an error at the timeout.");
-    const ReportPtr notice =
-        renderStall(*finding, "notice: stall at start-up: " + finding->summary);
-    say(notice->text);
-    startup_.keepNotice(*notice);
+    announce_(asStall("startup_stall"_finding, "stall at start-up", std::move(*finding)));
   }
 }
 
@@ -262,8 +259,7 @@ void RollCall::finish() {
     store_.set(rollKey("formed"), cat(self_.worldSize));
   }
   if (noticed_) {
-    say(cat("checked_nccl: notice withdrawn: all ranks had come after ",
-            seconds(monotonicNow() - start_)));
+    announce_(withdrawal("all ranks had come after " + seconds(monotonicNow() - start_)));
   }
 }
 

@@ -13,7 +13,8 @@ namespace checked_nccl {
 /// sign under a name that it has just chosen, so no key of an earlier job is taken for a process.
 class RollCall {
  public:
-  RollCall(Store& store, Startup startup, Rank self, Rank worldSize, Time stall);
+  RollCall(Store& store, Startup startup, Rank self, Rank worldSize, Time stall,
+           std::function<void(Finding)> announce);
 
   /// To be called often. Throws StartupFailure once it is proven that the job cannot form.
   void poll();
@@ -57,6 +58,7 @@ class RollCall {
   Store& store_;
   const Startup startup_;
   const Time stall_;
+  std::function<void(Finding)> announce_;
   const Arrival self_;
   const Time start_;
   Time nextPoll_;

@@ -10,6 +10,7 @@ CASE = {
     "ranks": 2,
     "stage": "causes",
     "kind": "mismatch",
+    "suspects": [],
     "mentions": ["save"],
     "avoids": ["different numbers of batches"],
     "told": [0, 1],

@@ -8,6 +8,7 @@ CASE = {
     "ranks": 3,
     "stage": "silent",
     "kind": "misuse",
+    "suspects": [],
     "mentions": ["all_gather", "share"],
     "avoids": ["the network"],
     "told": [0],

@@ -8,6 +8,7 @@ CASE = {
     "ranks": 4,
     "stage": "causes",
     "kind": "deadlock|mismatch",
+    "suspects": [],
     "mentions": ["broadcast", "group="],
     "told": [0, 1, 2, 3],
 }

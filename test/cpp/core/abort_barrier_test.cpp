@@ -3,13 +3,14 @@
 #include <gtest/gtest.h>
 
 #include "core/base/timing.hpp"
-#include "core/matching/board.hpp"
+#include "core/lone_environment.hpp"
+#include "core/matching/lane.hpp"
 
 namespace checked_nccl::test {
 namespace {
 
 /// Rank 0 of two, each on a host of its own, with work of one lane on its GPU and ready to abort.
-class AbortBarrierTest : public testing::Test, private Environment {
+class AbortBarrierTest : public testing::Test, private LoneEnvironment {
  protected:
   static constexpr Id kLane = 1;
   static constexpr Time kDeadline = std::chrono::hours(1);
@@ -22,7 +23,7 @@ class AbortBarrierTest : public testing::Test, private Environment {
 
   void addWork(Id id) {
     barrier_.noteWork(id);
-    barrier_.markReady(Lane(*this, {.id = id, .members = {0, 1}}, peers_), kDeadline);
+    barrier_.markReady(Lane(*this, {.id = id, .members = {0, 1}}, peers_, *this), kDeadline);
   }
 
   void peerIsReady(Id id, bool beyond) {
@@ -38,22 +39,6 @@ class AbortBarrierTest : public testing::Test, private Environment {
   bool holdsAborts() const { return barrier_.holdsAborts(); }
 
  private:
-  void send(Rank /*to*/, const Message& /*message*/) override {}
-  void wake(Rank /*rank*/) override {}
-  std::shared_ptr<void> shareBoard(Id /*lane*/, std::size_t bytes,
-                                   const Ranks& /*others*/) override {
-    const auto rows = std::make_shared<std::vector<Board::Line>>(bytes / sizeof(Board::Line));
-    return {rows, rows->data()};
-  }
-  std::uint64_t hostOf(Rank rank) override { return static_cast<std::uint64_t>(rank); }
-  bool reachable(Rank /*rank*/) override { return true; }
-  void notify(Event /*event*/) override {}
-  void notice(const std::string& /*text*/) override {}
-  void locate(Finding& /*finding*/) override {}
-  std::optional<ThreadSample> sampleThreads() override { return {}; }
-  void complete(Status& /*status*/) override {}
-  ReportPtr publish(Finding /*finding*/) override { return nullptr; }
-
   Peers peers_{*this, 0};
   AbortBarrier barrier_{peers_};
 };

@@ -58,6 +58,7 @@ TEST(Evidence, AdviceOnAnArgumentNeedsOneLine) {
       {"same_sparsity", [](Call& c) { c.tensors[0].sparseDims = 1; }},
       {"same_layout", [](Call& c) { c.tensors[0].order = {1, 0}; }},
       {"same_reduction", [](Call& c) { c.reduction.name = "MAX"; }},
+      {"same_config", [](Call& c) { c.config = "max_ctas=4"; }},
       {"same_root", [](Call& c) { c.peer = 1; }}};
   for (const auto& entry : changes) {
     const auto differ = [&](Scene& s, bool oneLine) {
@@ -83,12 +84,9 @@ TEST(Evidence, AdviceOnAnArgumentNeedsOneLine) {
     s.make({1}, sum(aloneAtItsLine ? 1 : 2));
     s.make({2}, sum(2, 5));
   });
-  needs({"same_tensor_order"}, 2, [](Scene& s, bool given) {
-    s.make({0}, at(given ? 16 : 9));
-    s.make({1}, with(at(given ? 16 : 9), [](Call& c) { c.tensors[0].shape = {5}; }));
-  });
-  needs({"same_tensor_order"}, 2, [](Scene& s, bool given) {
-    s.make({0, 1}, sum(1, given ? 9 : 4));
+  needs({"same_tensor_order"}, 2, [](Scene& s, bool given) {  // Else it is a short last batch.
+    s.make({0, 1}, sum(1, given ? 5 : 4));
+    s.make({0, 1}, sum());
     s.make({0}, sum());
     s.make({1}, sum(1, 5));
   });

@@ -14,11 +14,20 @@ bool fits(const std::string& pattern) {
 TEST(Suppressions, APatternFitsAFunctionOrWholePartsOfAPath) {
   for (const char* pattern :
        {"reduce_metrics", "reduce_*", "main", "\xC2\xA0main", "sync.py", "vendor", "vendor/",
-        "vendor/*.py", "*/vendor/*", "/src/train.py", "train.py:88", "*"}) {
+        "vendor/*.py", "*/vendor/*", "/src/train.py", "train.py:88", "*", "Vendor", "\"SYNC.py\"",
+        "train.py : 88", " \u201cmain\u201d "}) {
     EXPECT_TRUE(fits(pattern)) << pattern;
   }
-  for (const char* pattern : {"reduce", "ync.py", "vend", "Vendor", "train.py:8", "sync.py:88"}) {
+  for (const char* pattern : {"reduce", "ync.py", "vend", "train.py:8", "sync.py:88"}) {
     EXPECT_FALSE(fits(pattern)) << pattern;
+  }
+}
+
+TEST(Suppressions, ACallsiteRuleExemptsTheVoteOnlyWhereSitesAreErrors) {
+  for (const bool strict : {false, true}) {
+    Call call{.site = makeSite({{"/src/train.py", 88, "main"}})};
+    Suppressions("callsite:train.py", strict).mark(call);
+    EXPECT_EQ(call.marks.anySite, strict);
   }
 }
 

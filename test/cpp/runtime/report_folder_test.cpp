@@ -45,12 +45,13 @@ TEST_F(ReportFolder, KeepsTheLatestJobsEvidenceAndAllThatBelongsToAFindingOrAReq
 }
 
 TEST_F(ReportFolder, TakesOnlySoManyWarningsOfOneJobAndStillItsError) {
-  Reporter reporter(folder);
+  const auto owner = std::make_shared<Reporter>(folder);
+  Reporter& reporter = *owner;
   for (std::uint64_t id = 1; id <= 300; ++id) {
-    reporter.save(render({.warning = id < 300}, id));
+    reporter.save(render({.severity = id < 300 ? Severity::Warning : Severity::Error}, id));
   }
   reporter.await();
-  EXPECT_EQ(files(), 257);
+  EXPECT_EQ(files(), 258);  // One is the notice that says so.
   EXPECT_TRUE(has(cat("report-", hex(300), ".json")));
 }
 

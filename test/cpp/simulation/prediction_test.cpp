@@ -212,7 +212,10 @@ TEST(GiveWays, AGateThatKeepsGivingWayStopsWaitingWithOneNotice) {
         const Outcome outcome = simulate(dependent(policy, perHost, values), 1);
         EXPECT_THAT(outcome.violations, IsEmpty());
         EXPECT_THAT(outcome.reports, IsEmpty());
-        EXPECT_THAT(outcome.notices, ElementsAre(HasSubstr("train.py:7 no longer waits")));
+        EXPECT_THAT(outcome.notices,
+                    testing::Contains(HasSubstr("train.py:7 no longer waits")).Times(1));
+        EXPECT_THAT(outcome.notices, testing::Contains(HasSubstr("some values are not checked"))
+                                         .Times(testing::Le(values ? 1 : 0)));
         EXPECT_LT(outcome.lastCount, values ? 6200ms : 3200ms);
       }
     }

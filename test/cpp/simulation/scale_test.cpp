@@ -43,7 +43,7 @@ TEST(Scale, TheStatusOfAThousandRanksComesInTwoSecondsAndFitsOneScreen) {
   EXPECT_LT(std::ranges::count(text, '\n'), 20) << text;
   EXPECT_THAT(text,
               HasSubstr("ranks 0-32,34-516,518-899,940-1023   wait for ranks 33,517 in call 2"));
-  EXPECT_THAT(text, HasSubstr("ranks 904-939 at 36 other places"));
+  EXPECT_THAT(text, HasSubstr("ranks 903-939 at 37 other places"));
 }
 
 struct Case {

@@ -152,9 +152,11 @@ Scenario observed(Scenario scenario) {
       return isMessage(step) && !ends.contains({Op::Recv, step.call->tag});
     });
     for (Step& step : program) {
-      if (isMessage(step) && step.call->op == Op::Recv) {
+      if (step.call) {
         Call call = *step.call;
-        call.peer = ends.at({Op::Send, call.tag});
+        call.bytes = 4;  // An empty call may end without its peers.
+        call.peer =
+            isMessage(step) && call.peer == kAnyRank ? ends.at({Op::Send, call.tag}) : call.peer;
         step.call = shared(std::move(call));
       }
     }
@@ -164,14 +166,30 @@ Scenario observed(Scenario scenario) {
   return scenario;
 }
 
-TEST(Simulation, ACorrectProgramThatIsOnlyObservedGetsNoReport) {
+TEST(Simulation, AProgramThatIsOnlyObservedGetsTheSameReportOrNone) {
   forEachSeed([](std::uint64_t seed) -> std::string {
-    if (seed % 4 != 0) {
+    const std::vector<Fault> faults = faultsOf(seed);
+    if (seed % 3 != 0 || faults.size() > 1) {
       return "";
     }
-    Outcome outcome = simulate(observed(Author(seed, {}).scenario), seed);
-    append(outcome.violations, outcome.errors);
-    return outcome.violations.empty() ? "" : cat("seed ", seed, ": ", outcome.violations.front());
+    const Author author(seed, faults);
+    Outcome outcome = simulate(observed(author.scenario), seed);
+    const bool unseen = faults == std::vector{Fault::Value} && author.scenario.groups[1].onGpu;
+    if (!faults.empty() && !unseen && outcome.errors.empty()) {
+      outcome.violations.emplace_back("the fault was not reported");
+    }
+    // The job goes on, or hangs, so other groups can have later reports of their own.
+    if (!outcome.errors.empty() &&
+        (faults.empty() || !explains(author, author.planted.front(), *outcome.errors.front()))) {
+      outcome.violations.push_back("a wrong report: " + outcome.errors.front()->text);
+    }
+    return outcome.violations.empty()
+               ? ""
+               : cat("seed ", seed,
+                     faults.empty()
+                         ? ""
+                         : cat(", ", kFaultNames.at(static_cast<std::size_t>(faults.front()))),
+                     ": ", outcome.violations.front());
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "runtime/process/finding_listeners.hpp"
 #include "simulation/program.hpp"
 
 namespace checked_nccl::test {
@@ -15,6 +16,13 @@ class OneThread final : public Interpreter {
     return ThreadSample{{{.id = world.at(world.scheduler.rank()).programThread, .main = true}}};
   }
 };
+
+void noteObserved(const Report& report) {
+  World& world = World::current();
+  if (world.scenario.policy == LaunchPolicy::Observe && report.isError() && !world.over) {
+    world.outcome.errors.push_back(std::make_shared<const Report>(report));
+  }
+}
 
 /// Lets every thread run to its end, also those of ranks that have died or frozen.
 void unwind(Cluster& cluster) {
@@ -41,6 +49,7 @@ Outcome simulate(const Scenario& scenario, std::uint64_t seed, const Tap& tap) {
   [[gnu::used]] static const auto* const replaced = &interpreter();  // Or it would seem to leak.
   static OneThread oneThread;
   setInterpreter(oneThread);
+  [[maybe_unused]] static const bool kListening = (addFindingListener(noteObserved), true);
   World world(scenario, seed, tap);
   Scheduler& scheduler = world.scheduler;
   Cluster cluster{world};
@@ -59,7 +68,13 @@ Outcome simulate(const Scenario& scenario, std::uint64_t seed, const Tap& tap) {
       });
     });
   }
-  const auto done = [&] { return scenario.untilRaised && cluster.resting == programs.size(); };
+  Time quietSince = scheduler.now();
+  const auto done = [&] {
+    // Nothing ends a faulty program that is only observed.
+    quietSince = world.outcome.errors.empty() ? scheduler.now() : quietSince;
+    return (scenario.untilRaised && cluster.resting == programs.size()) ||
+           scheduler.now() > quietSince + std::chrono::seconds(2);
+  };
   const Time limit = scheduler.now() + 20 * scenario.timeout;
   while (!done() && scheduler.now() < limit && scheduler.step()) {
   }

@@ -92,7 +92,7 @@ struct Outcome {
   std::vector<std::string> violations;
   std::vector<std::string> notices;  ///< Their first lines, from all ranks.
   std::vector<std::string> warnings;
-  std::vector<std::string> errors;  ///< Those that were printed under `observe`, whole.
+  std::vector<ReportPtr> errors;  ///< Under `observe`: those that have reached any rank, in order.
   std::vector<std::pair<Time, std::string>> answers;  ///< To the questions, with the time taken.
   Ranks connected;         ///< A rank for each time that one connected its backend late.
   std::size_t resent = 0;  ///< Connections that broke with messages unacknowledged.

@@ -173,9 +173,6 @@ void World::print(const std::string& text) {
   if (firstLine(text).find(" warning ") != std::string::npos && !over) {
     outcome.warnings.emplace_back(firstLine(text));
   }
-  if (text.find("has stopped nothing") != std::string::npos && !over) {
-    outcome.errors.push_back(text);
-  }
   if (text.find("invariant") != std::string::npos) {
     violate(text);
   }

@@ -54,7 +54,8 @@ def test_strict_leaves_alone_what_is_exempt(run):
         ("collectives_from_callbacks", 2),
         ("ddp_join_and_zero", 2),
     ]:
-        run(CASES / f"healthy/{name}.py", ranks, CHECKED_NCCL_CALLSITES="error").assert_clean()
+        job = run(CASES / f"healthy/{name}.py", ranks, CHECKED_NCCL_CALLSITES="error")
+        job.assert_clean(gaps=["local_step"] * ("join" in name))
 
 
 @pytest.mark.checked_ranks(2, env={"CHECKED_NCCL_CALLSITES": "error"})

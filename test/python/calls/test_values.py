@@ -106,7 +106,7 @@ def test_correct_calls_of_every_op_dtype_and_layout_pass(run, policy):
         finish()
     """
     job = run(program, 3, CHECKED_NCCL_LAUNCH=policy, **ON)
-    assert "only some ranks" not in job.assert_clean().output(0)
+    job.assert_clean(gaps=["values_layout"])
 
 
 def test_the_first_rank_with_nan_is_named_with_count_and_index(run, hosts):
@@ -236,7 +236,7 @@ def test_a_block_chooses_its_checks(run):
         wrong_result_used()
     """)
     assert job.report("bad_value", [1])["seq"] == 4
-    assert "only some ranks have value checks on at call 3" in job.output(0)
+    assert [notice["code"] for notice in job.notices] == ["values_uneven"]
 
 
 def test_sampling_checks_the_same_few_calls_on_every_rank(run):

@@ -110,7 +110,7 @@ def test_a_job_prints_one_notice_for_a_stall_that_spans_groups(launch, hosts):
         finish()
     """
     job = launch(source, 5, hosts=hosts, CHECKED_NCCL_STALL_S="0.5", CHECKED_NCCL_DEBUG="1")
-    job.until(lambda: all("NoticeClaim" in job.output(rank) for rank in (1, 2, 3)))
+    job.until(lambda: all("sending Announcement" in job.output(rank) for rank in (1, 2, 3)))
     job.until(lambda: "notice: stall" in "".join(job.outputs))
     (job.folder / "go").touch()
     output = "".join(job.wait().assert_clean().outputs)

@@ -52,7 +52,8 @@ def test_a_callback_that_raises_hangs_or_makes_a_call_hides_nothing(run):
         checked_nccl.on_finding(lambda report: print("LAST", report["kind"]))
     """
     job = run(callbacks + MISMATCH)
-    job.report("mismatch", told=[0, 1])
+    job.report("mismatch", told=[0, 1], besides="checker")
+    assert {r["code"] for r in job.reports} == {"mismatch", "callback_raised", "callback_slow"}
     assert job.codes == [1, 1], str(job)
     for output in job.outputs:
         assert "SystemExit: no webhook" in output
@@ -68,16 +69,28 @@ def test_a_callback_must_be_callable():
     ("setup", "on_terminal", "in_file"),
     [
         ("pass", "", False),
-        ("logging.basicConfig(format='LOG %(name)s %(message)s')", "LOG checked_nccl ", False),
+        ("logging.basicConfig(format='LOG %(name)s %(message)s')", "", False),
+        ("own.addHandler(printer)", "LOG checked_nccl ", False),
+        ("logging.getLogger().addHandler(queued(printer))", "", False),
+        ("own.addHandler(logging.StreamHandler(open('/dev/full', 'w')))", "", False),
+        ("own.addHandler(printer); printer.addFilter(slowly)", "LOG checked_nccl ", False),
         ("logging.basicConfig(level='CRITICAL')", "", False),
         ("logging.basicConfig(filename='own.log', format='%(levelname)s %(message)s')", "", True),
     ],
-    ids=["none", "terminal", "quiet", "file"],
+    ids=["none", "root", "own", "queue", "failing", "slow", "quiet", "file"],
 )
 def test_nothing_is_printed_twice_or_lost(run, setup, on_terminal, in_file):
     lead = f"""
-        import logging
+        import logging, logging.handlers, queue
         from pathlib import Path
+        own, printer = logging.getLogger("checked_nccl"), logging.StreamHandler()
+        printer.setFormatter(logging.Formatter("LOG %(name)s %(message)s"))
+        slowly = lambda record: not time.sleep(2.2)
+
+        def queued(handler):
+            logging.handlers.QueueListener(records := queue.Queue(), handler).start()
+            return logging.handlers.QueueHandler(records)
+
         if os.environ["RANK"] == "0":
             {setup}
     """

@@ -1,12 +1,13 @@
 """CHECKED_NCCL=observe reports, and the job does whatever it would do on the plain backend."""
 
+import re
 import shutil
 import signal
 from pathlib import Path
 
 import pytest
-from jobs import CASES
-from test_cases import read_case
+from jobs import CASES, ROOT, turn_of
+from test_cases import read_case, skip_unless_possible
 
 import checked_nccl
 
@@ -142,7 +143,7 @@ def test_a_failure_of_the_checker_is_one_warning(run, failure, cause):
 
 
 def assert_unchecked(job, cause):
-    job.assert_clean()
+    assert (job.codes, job.report("unchecked")["code"]) == ([0, 0], "not_checked"), str(job)
     assert results(job) == [["SUM 2.0 CALLS 0"]] * 2, str(job)
     assert said(job, "checked_nccl:") == said(job, "warning: this job is not checked") == 1, str(
         job
@@ -183,7 +184,7 @@ def test_a_rank_without_the_checker_does_not_stop_the_job(run):
     """
     job = run(without + SUM, **OBSERVE, CHECKED_NCCL_TIMEOUT_S="2")
     assert [result[0] for result in results(job)] == ["SUM 2.0 CALLS 0"] * 2, str(job)
-    assert said(job.assert_clean(), "not checked: rank 1 ") == 1, str(job)
+    job.report("unchecked", mentions=["not checked: rank 1 "], told=[0])
 
 
 @pytest.mark.extended
@@ -192,4 +193,33 @@ def test_a_correct_program_gets_no_report(run, path):
     case = read_case(path)
     if path.stem == "unawaited_all_reduce_at_exit":
         pytest.skip("plain Gloo loses that call, and only a checker that intervenes finishes it")
-    run(path, case["ranks"], hosts=2, **OBSERVE, **case.get("env", {})).assert_clean()
+    skip_unless_possible(case)
+    job = run(path, case["ranks"], hosts=2, **OBSERVE, **case.get("env", {}))
+    job.assert_clean([*case.get("gaps", ()), "values_not_held"])
+
+
+def unseen():
+    """The cases that the docs name as out of its sight."""
+    text = (ROOT / "docs/running.md").read_text()
+    return set(re.findall(r"\(\.\./test/cases/faulty/(\w+)\.py\)", text))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("path", sorted(CASES.glob("faulty/*.py")), ids=lambda path: path.stem)
+def test_a_faulty_program_gets_the_same_kind_and_suspects(launch, path):
+    case = read_case(path)
+    skip_unless_possible(case)
+    if path.stem in unseen():
+        pytest.skip("it needs a call to be held back")
+    settings = OBSERVE | case.get("env", {})
+    job = launch(path, case["ranks"], hosts=1 + turn_of(path.stem), **settings)
+
+    def found():
+        return [report for report in job.reports if report["kind"] != case.get("recovers")]
+
+    ranks = range(case["ranks"])
+    job.until(lambda: found() or not any(map(job.running, ranks)), 4 * case.get("limit_s", 15))
+    assert found(), str(job)
+    first = min(found(), key=lambda report: report["time"])
+    assert first["kind"] in case["kind"].split("|"), str(job)
+    assert first["suspects"] == case["suspects"], str(job)

@@ -57,6 +57,23 @@ def test_a_rule_for_another_place_or_kind_hides_nothing(suppressing, step, kind)
     assert "suppressed" not in job.output(0)
 
 
+def test_rules_fit_as_people_type_them_and_one_that_no_rank_uses_is_named(suppressing):
+    program = """
+    def first():
+        dist.all_reduce(torch.ones(1))
+
+    def second():
+        dist.all_reduce(torch.ones(1))
+
+    rank, world = start()
+    second() if rank else first()
+    finish()
+    """
+    rules = "\"Callsite\" : 'SECOND'\ncallsite: Program.py : 999\n"
+    job = suppressing(rules, "", program, CHECKED_NCCL_CALLSITES="error").assert_clean()
+    assert "no rank has used line 2 (callsite:Program.py:999)\n" in job.output(0), str(job)
+
+
 def test_replicas_that_differ_can_be_suppressed(suppressing):
     program = """
         def tune():

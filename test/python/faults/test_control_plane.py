@@ -99,7 +99,7 @@ def test_garbage_is_dropped_and_the_job_goes_on(launch):
                 client.sendall(payload)
                 if len(payload) >= len(forged_hello):
                     with contextlib.suppress(ConnectionResetError):
-                        assert client.recv(1) == b""
+                        assert client.makefile("rb").read() in (b"", b"\xff" * 8)  # A refusal.
         resume(job)
 
 

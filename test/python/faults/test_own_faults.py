@@ -48,7 +48,7 @@ def test_the_debug_log_follows_a_call_from_its_vote_to_its_report(run):
         "matched call 1",
         "launching call 1",
         "made all_reduce as call 2",
-        "got Verdict from rank 0",
+        "got Announcement from rank 0",
         "ended call 2",
     ]:
         assert any(line.startswith(step) for line in rest), (step, lines)

@@ -67,8 +67,8 @@ def test_a_world_with_a_member_that_lacks_the_checker_runs_unchecked_and_says_so
     step()
     finish()
     """
-    job = run(WORLDS + program, 3, builtin=True, CHECKED_NCCL_STALL_S="2").assert_clean()
-    assert 'group "sync" is not checked' in job.output(0), str(job)
+    job = run(WORLDS + program, 3, builtin=True, CHECKED_NCCL_STALL_S="2")
+    assert 'group "sync" is not checked' in job.assert_clean(gaps=["not_checked"]).output(0)
 
 
 @pytest.mark.full_only

@@ -353,7 +353,12 @@ def test_register_rejects_bad_names():
 def test_rank_zero_says_once_that_checking_is_on(run):
     job = run("start(); dist.new_group(); finish()").assert_clean()
     ours = [[line for line in text.splitlines() if "checked_nccl" in line] for text in job.outputs]
-    assert ours == [["checked_nccl: checking is on: cpu over gloo"], []]
+    greeting = [
+        "checked_nccl: checking is on: cpu over gloo",
+        "checked_nccl: checked: calls, call sites, replicas; "
+        "not checked: values (CHECKED_NCCL_VALUES is off)",
+    ]
+    assert ours == [greeting, []]
 
 
 def test_checking_can_be_turned_off(run):
@@ -371,8 +376,9 @@ def test_checking_can_be_turned_off(run):
 def test_a_bad_setting_names_its_choices_and_a_misspelt_one_warns(run):
     job = run("start()", 1, CHECKED_NCCL_LAUNCH="fast")
     assert 'CHECKED_NCCL_LAUNCH="fast" is not valid. Use one of defer, gate, watch' in job.output(0)
-    job = run("start(); finish()", 1, CHECKED_NCCL_CALLSITE="error").assert_clean()
-    assert "Did you mean CHECKED_NCCL_CALLSITES?" in job.output(0)
+    job = run("start(); finish()", 3, CHECKED_NCCL_CALLSITE="error")
+    assert (job.codes, job.report("checker")["code"]) == ([0, 0, 0], "setting")
+    assert "".join(job.outputs).count("Did you mean CHECKED_NCCL_CALLSITES?") == 1
 
 
 @pytest.mark.parametrize(
@@ -404,7 +410,8 @@ def test_an_unwritable_report_folder_does_not_hide_the_error(run, tmp_path):
 )
 def test_a_job_starts_though_stderr_cannot_be_written(run, trouble):
     program = f"{trouble}\nstart()\ndist.barrier()\nfinish()"
-    run(program, CHECKED_NCCL_STAL_S="1", QUICK_EXIT="").assert_clean()
+    job = run(program, CHECKED_NCCL_STAL_S="1", QUICK_EXIT="")
+    assert (job.codes, job.report("checker")["code"]) == ([0, 0], "setting")
 
 
 def test_a_job_can_start_again_on_the_same_port(run):

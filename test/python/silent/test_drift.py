@@ -268,7 +268,7 @@ BY_DESIGN = """
     "backend", [pytest.param("gloo", marks=pytest.mark.extended), "checked_nccl"]
 )
 def test_what_differs_by_design_is_left_alone(run, backend):
-    run(TRAINING + BY_DESIGN, BACKEND=backend).assert_clean()
+    run(TRAINING + BY_DESIGN, BACKEND=backend).assert_clean(gaps=["local_step"])
 
 
 def test_those_programs_are_still_compared(run):

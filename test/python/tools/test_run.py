@@ -112,7 +112,8 @@ def test_a_finding_ends_with_its_one_report(tmp_path, train):
     assert "Traceback" in next(folder.glob("stderr-*.log")).read_text()
     assert f"\n::error file=train.py,line={line},title=checked_nccl%3A mismatch" in done.stdout
     case = junit_case(tmp_path / "ci/junit.xml")
-    assert (case.get("file"), case.get("line")) == ("train.py", str(line))
+    assert case.find("failure").get("message").endswith(f" (train.py:{line})")
+    assert set(case.attrib) == {"classname", "name", "time"}
     assert (case.find("failure").get("type"), case[0].text) == ("mismatch", found["text"])
 
 
@@ -286,6 +287,21 @@ def test_require_checked_fails_a_job_that_makes_no_call(forked, tmp_path):
     assert "::error title=checked_nccl::--require-checked was given" in done.stdout
     assert "::warning" not in done.stdout
     assert "hold no call" in junit_case(tmp_path / "j.xml").find("error").get("message")
+
+
+def test_require_checked_fails_a_job_whose_checker_went_off(tmp_path, train):
+    train("""
+        import checked_nccl
+        dist.barrier()
+        with checked_nccl.label("x" * 20000):
+            dist.barrier()
+    """)
+    (tmp_path / "forker.py").write_text(FORKER)
+    command = ["run", "--require-checked", "--", sys.executable, "forker.py"]
+    done = checked(*command, cwd=tmp_path, CHECKED_NCCL="observe")
+    assert done.returncode == 3, done.stdout
+    assert "the checker went off: internal_error warning" in done.stdout
+    assert "checked_nccl: checked: nothing" in done.stdout
 
 
 def test_require_checked_counts_only_the_traces_of_this_run(tmp_path):

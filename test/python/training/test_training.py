@@ -49,7 +49,8 @@ def test_an_example_ends_in_its_report_and_its_twin_in_none(run, command):
     job = run(example(command), ranks)
     job.report(kind, suspects, mentions, told=[0])
     assert "epoch 3" not in job.output(0) or "repeated" in command
-    run(example(command + " --fixed"), ranks).assert_clean()
+    joins = "many_forwards" in command
+    run(example(command + " --fixed"), ranks).assert_clean(gaps=["local_step"] * joins)
 
 
 def test_the_demo_is_silently_wrong_on_plain_gloo(run):

@@ -33,7 +33,7 @@ def load() -> None:
 
     here = Path(__file__).parents[2]
     try:
-        built_for = (here / "built_for.txt").read_text().strip()
+        built_for, _, commit = (here / "built_for.txt").read_text().strip().partition("\n")
     except OSError as error:
         raise ImportError(f"checked_nccl in {here} has not been built. {_REBUILD}") from error
     # The part after "+" names the accelerator, which the module does not link against.
@@ -41,6 +41,11 @@ def load() -> None:
         raise ImportError(
             f"checked_nccl was built for torch {built_for}, but torch {torch.__version__} is "
             f"installed. {_REBUILD}"
+        )
+    if commit != torch.version.git_version:  # NVIDIA's images have several under one version.
+        raise ImportError(
+            f"checked_nccl was built for torch {built_for} at commit {commit}, but the installed "
+            f"one is of {torch.version.git_version}. {_REBUILD}"
         )
     try:
         from checked_nccl import _C
@@ -53,7 +58,7 @@ def load() -> None:
     from checked_nccl import _findings, _leaving, _stacks
     from checked_nccl._torch.base import errors
 
-    _C.log_through(_findings.keep, _findings.show)
+    _C.log_through(_findings.log)
     _C.configure(
         [f"{Path(torch.__file__).parent}{os.sep}", f"{here}{os.sep}"],
         sysconfig.get_path("stdlib") + os.sep,

@@ -147,11 +147,16 @@ def unfit(why: str) -> RuntimeError:
     return RuntimeError(f"checked_nccl cannot check a job on torch {torch.__version__}: {why}")
 
 
-def apply(occasion: Occasion) -> None:
+def apply(occasion: Occasion) -> list[str]:
+    """Returns what is lost for want of a change, and why."""
+    losses = []
     for patch in PATCHES[occasion]:
-        if (why := attempt(patch)) and not patch.lost:
-            raise unfit(why)
+        if why := attempt(patch):
+            if not patch.lost:
+                raise unfit(why)
+            losses.append(f"{patch.lost}, since {why}")
     reached.add(occasion)
+    return losses
 
 
 @functools.cache

@@ -111,7 +111,7 @@ class NewGroup:
         With `fresh_keys`, the caller puts the job's `meeting_id` into the inner backends' keys.
         An `optional` group goes unchecked unless all its members have the checker.
         """
-        patches.apply("checked group")
+        self.losses = patches.apply("checked group")
         self.inner, self.like_nccl = inner, like_nccl
         listed, index = list(given["global_ranks_in_group"]), given["group_rank"]
         members = listed or list(range(given["group_size"]))  # torch lists none for the world.
@@ -153,6 +153,7 @@ class NewGroup:
             world.whole, world.fresh_keys = not listed, fresh_keys
         elif running is None:
             world.side_job = self.job
+            world.job = world.job if listed or is_side_world(given) else None
         if self.job is not None and running is None:
             _leaving.watch_exit(frames.swallowed_by_spawn())
 
@@ -191,7 +192,10 @@ class NewGroup:
         for_child = None
         if beside_nccl and self.inner[device] == "gloo":  # torch would pass NCCL's options.
             for_child = functools.partial(_inner.gloo_options, inner)
-        return self.native.wrap(torch.device(device), inner, beside_nccl, for_child)
+        checked = self.native.wrap(torch.device(device), inner, beside_nccl, for_child)
+        for loss in self.losses:
+            checked.channel.note_gap(False, loss)
+        return checked
 
     def attach(self, group: dist.ProcessGroup, device: torch.device, kind: Any, inner: Any) -> None:
         backend = self.wrap(device.type, inner)

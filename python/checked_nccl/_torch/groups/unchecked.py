@@ -41,7 +41,7 @@ def must_be(given: Given, store: dist.Store, *occasions: patches.Occasion) -> bo
     with contextlib.suppress(Exception):  # A store written in Python may lack this.
         first = store.compare_set(_opt_out_key(store, rank), "", rank).decode()
     if first == rank and not given["global_ranks_in_group"]:
-        _findings.warn(f"this job is not checked: {why}")
+        _findings.warn_unchecked(why)
     return True
 
 

@@ -155,7 +155,8 @@ def _find_model(ddp: Any) -> Model | None:
             return model
     if channel is None or not hasattr(ddp, "_join_config"):
         return None
-    patches.apply("DDP model")
+    for loss in patches.apply("DDP model"):
+        channel.note_gap(False, loss)
     model = _models[ddp] = Model(ddp, channel)
     return model
 
@@ -163,8 +164,12 @@ def _find_model(ddp: Any) -> Model | None:
 def set_up(original: Original, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
     """The ranks wrap their models together and in one order. A copy may be one rank's own."""
     original(ddp, *args, **kwargs)
-    model = _model_for(ddp) if sys._getframe(2).f_code.co_name == "__init__" else None
-    if model and model.channel.job.compares_replicas() and hasattr(ddp, "_module_parameters"):
+    model = _model_for(ddp)
+    if not model or model.replicas or not model.channel.job.compares_replicas():
+        return
+    if sys._getframe(2).f_code.co_name != "__init__" or not hasattr(ddp, "_module_parameters"):
+        model.channel.note_gap(True, f"DDP model {model.name} is a copy, and may be one rank's own")
+    else:
         backend = groups.checked_backend(ddp.process_group, ddp.device)
         model.replicas = shielded(replicas.UnderDdp)(ddp, backend, model.name)
 
@@ -184,7 +189,7 @@ def _stop_unfinished(optimizer: torch.optim.Optimizer) -> None:
         # An optimizer can be made to step inside backward(), as each bucket is reduced.
         if model.unfinished and model.backward is None:
             stepped = set(map(id, steps.parameters_of(optimizer)))
-            if any(id(tensor) in stepped for tensor in model.ddp.parameters()):
+            if any(id(tensor) in stepped for _, tensor in replicas.ddp_parameters(model.ddp)):
                 model.stop_if_unfinished("the optimizer could apply them")
 
 

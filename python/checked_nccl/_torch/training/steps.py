@@ -111,10 +111,22 @@ def _before_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
         _begin_step(optimizer, sys._getframe(1))
 
 
+def _only_makes_state(step: FrameType) -> bool:
+    """torch.distributed.checkpoint steps an optimizer for that, before it loads the weights."""
+    frame = step.f_back
+    for _ in range(3):  # A scheduler and a compiler may each have wrapped the step.
+        if frame is None or frame.f_code.co_name == "_init_optim_state":
+            return frame is not None
+        frame = frame.f_back
+    return False
+
+
 @shielded
 def _begin_step(optimizer: Optimizer, step: FrameType) -> None:
     known = _relate(optimizer)
     if not known.models or _outermost.encloses(step) or any(m.in_backward for m in known.models):
+        return
+    if _only_makes_state(step):
         return
     _outermost.frame, _outermost.known = id(step), known
     rates = [lr for group in optimizer.param_groups if isinstance(lr := group.get("lr"), float)]

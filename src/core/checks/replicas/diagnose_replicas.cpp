@@ -254,7 +254,7 @@ std::optional<Finding> GradientRecord::add(const Tally& tally, const Sample& own
   if (alike_.size() < kFewestSamples || last - first < kFewestPasses) {
     return std::nullopt;
   }
-  Finding finding{.kind = Kind::Misuse, .warning = true};
+  Finding finding{.kind = Kind::Misuse, .severity = Severity::Warning};
   finding.summary = cat("all ranks compute the same gradients for ", own.subject);
   finding.rows = {{.ranks = sorted(members),
                    .state = {"same_gradients"_code, "the same gradients, before averaging"},

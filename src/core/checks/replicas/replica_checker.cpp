@@ -1,5 +1,6 @@
 #include "core/checks/replicas/replica_checker.hpp"
 
+#include "core/base/hash.hpp"
 #include "core/base/ranks.hpp"
 #include "core/base/timing.hpp"
 
@@ -211,7 +212,10 @@ void ReplicaChecker::conclude(Id id, Moment moment, std::optional<Finding> findi
   const bool fatal =
       !requested && id != kGradients && spec_.policy.replicas == ReplicaPolicy::Error;
   finding->group = spec_.name;
-  finding->warning = !requested && !fatal;
+  finding->severity = requested || fatal ? Severity::Error : Severity::Warning;
+  if (const SamplePtr own = requested ? sampleAt(seriesOf(id).open, moment) : nullptr) {
+    finding->key = hashOf(finding->kind, spec_.group, own->site->hash, finding->suspects);
+  }
   finding->ofState = !requested;
   finding->seq = requested ? std::optional(moment.progress) : std::nullopt;
   finding->outcome = requested ? "No tensor was changed, and the group can still be used."
@@ -219,15 +223,12 @@ void ReplicaChecker::conclude(Id id, Moment moment, std::optional<Finding> findi
                      : id == kGradients
                          ? "The job goes on."
                          : "The job goes on, and these parameters are not compared again.";
-  ReportPtr report = environment_.publish(std::move(*finding));
   if (fatal) {  // It stays unsettled, so that no waiting rank goes on before the verdict has come.
     seriesOf(id).fatal = true;
-    failure_ = std::move(report);
+    failure_ = std::move(finding);
     return;
   }
-  if (report) {
-    environment_.notify({Event::Type::Authored, {}, report});
-  }
+  const ReportPtr report = findings_.announce(std::move(*finding));
   receive(requested ? Decision{topic, roundOf(moment), false, report}
                     : Decision{topic, roundOf(kLastMoment)});
 }

@@ -18,8 +18,9 @@ namespace checked_nccl {
 class ReplicaChecker {
  public:
   /// `spec` must outlive it.
-  ReplicaChecker(Environment& environment, Peers& peers, const LaneSpec& spec)
-      : environment_(environment), peers_(peers), spec_(spec) {}
+  ReplicaChecker(Environment& environment, Peers& peers, FindingSink& findings,
+                 const LaneSpec& spec)
+      : environment_(environment), peers_(peers), findings_(findings), spec_(spec) {}
 
   /// The moments of a series must rise. `Event::Type::Progress` follows when it is settled.
   /// Returns false if the sample is left out, since too many are unsettled.
@@ -40,8 +41,8 @@ class ReplicaChecker {
   /// Whether such a sample is known to differ from another rank's.
   bool disputed() const;
 
-  /// On the first member, a report that is to fail the group.
-  ReportPtr takeFailure() { return std::exchange(failure_, nullptr); }
+  /// On the coordinator, a finding that is to fail the group.
+  std::optional<Finding> takeFailure() { return std::exchange(failure_, std::nullopt); }
 
   SampleAnswer answer(Id id, const SampleQuery& query);
   void receive(const Answer& answer, Time now);
@@ -73,9 +74,10 @@ class ReplicaChecker {
 
   Environment& environment_;
   Peers& peers_;
+  FindingSink& findings_;
   const LaneSpec& spec_;
   std::map<Id, Series> series_;
-  ReportPtr failure_;
+  std::optional<Finding> failure_;
   bool closing_ = false;
 };
 
