@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+from advice import misplaced
 from jobs import CASES, turn_of
 
 MODES = {
@@ -53,15 +54,21 @@ def skip_unless_possible(case):
         pytest.skip("only root can become another user")
 
 
+def suspects_of(case, kind):
+    return case["suspects"][kind] if isinstance(case["suspects"], dict) else case["suspects"]
+
+
 def grade(job, case, on_gpu=False, gaps=()):
     stuck = case.get("stuck", [])
     job.wait(stuck, limit_s=(12 if on_gpu else 4) * case.get("limit_s", 15))
     if "kind" not in case:
         job.assert_clean([*case.get("gaps", ()), *gaps])
         return
-    expected = (case["suspects"], case.get("mentions", ()), case.get("told", ()))
+    expected = (None, case.get("mentions", ()), case.get("told", ()))
     report = job.report(case["kind"], *expected, besides=case.get("recovers"))
     text = report["text"]
+    assert report["suspects"] == suspects_of(case, report["kind"]), text
+    assert misplaced(report, job.script.stem) == [], text
     assert report["severity"] == case.get("severity", report["severity"])
     assert [word for word in case.get("avoids", ()) if word in text] == [], text
     gone = [*stuck, *case.get("dies", [])]

@@ -74,7 +74,13 @@ class PassThroughWork final : public ForwardingWork {
     return future;
   }
 
-  bool isCompleted() override { return inner_->isCompleted(); }
+  bool isCompleted() override {
+    const bool ended = inner_->isCompleted();
+    if (!ended && isFollowed()) {
+      channel_->indirectWaits().notePoll(*operation_);
+    }
+    return ended;
+  }
   bool isSuccess() const override { return inner_->isSuccess(); }
   std::exception_ptr exception() const override { return inner_->exception(); }
   int sourceRank() const override { return inner_->sourceRank(); }

@@ -181,8 +181,11 @@ void Collectives::markBroken(Seq seq) {
 PendingCall Collectives::pending(const LaneSpec& spec, Seq seq) const {
   const Entry& open = at(seq);
   // Later calls that finish are no progress for one whose votes are overdue.
-  const Time since = std::min(std::max(open.posted, lastProgress_),
-                              open.posted + (seq < finished_ ? kBatchLimit : kForever));
+  Time since = std::min(std::max(open.posted, lastProgress_),
+                        open.posted + (seq < finished_ ? kBatchLimit : kForever));
+  if (open.broken && open.predicted && seq >= agreed_) {
+    since = open.posted;  // The backend's own timeout, which may be the error, has run from then.
+  }
   const Time timeout = open.timeout.value_or(spec.timeout);
   return {.callId = {spec.id, seq},
           .call = open.call.whole(),

@@ -100,11 +100,12 @@ void Lane::tick(Time now) {
 }
 
 void Lane::writeOff(Rank gone) {
-  noteGap(
-      {Check::Calls, "votes_lost"_finding,
-       cat("rank ", gone, " left with the votes from call ", collectives_.agreed(), " on"),
-       Gap::Cause::Limit,
-       std::max<Seq>(collectives_.finished(), collectives_.agreed() + 1) - collectives_.agreed()});
+  // The making of the group is none of the program's calls.
+  if (const Seq first = std::max<Seq>(collectives_.agreed(), 1); first < collectives_.finished()) {
+    noteGap({Check::Calls, "votes_lost"_finding,
+             cat("rank ", gone, " left with the votes from call ", first, " on"), Gap::Cause::Limit,
+             collectives_.finished() - first});
+  }
   collectives_.writeOff();
   environment_.notify({Event::Type::Progress, {spec_.id}});
 }

@@ -8,7 +8,7 @@ CASE = {
     "ranks": 4,
     "stage": "causes",
     "kind": "deadlock|mismatch",
-    "suspects": [],
+    "suspects": {"deadlock": [], "mismatch": [1]},
     "mentions": ["broadcast", "group="],
     "told": [0, 1, 2, 3],
 }

@@ -113,7 +113,7 @@ def test_a_restart_on_one_store_is_checked_though_the_attempt_before_was_not(run
         rank, world = int(os.environ["RANK"]), 2
         store = dist.FileStore("store", world)
         for attempt in range(3):
-            os.environ["CHECKED_NCCL_STALL_S"] = "soon" if attempt != 1 and rank == 1 else "20"
+            os.environ["CHECKED_NCCL_STALL_S"] = "soon" if attempt == 1 and rank == 1 else "20"
             own = dist.PrefixStore("same", store)
             dist.init_process_group("checked_nccl", store=own, rank=rank, world_size=world)
             dist.barrier()
@@ -125,10 +125,10 @@ def test_a_restart_on_one_store_is_checked_though_the_attempt_before_was_not(run
         loaded_with={"CHECKED_NCCL": "observe"},
     )
     assert job.codes == [0, 0], str(job)
-    assert [report["code"] for report in job.reports] == ["not_checked"] * 2, str(job)
+    assert [report["code"] for report in job.reports] == ["not_checked"], str(job)
     for output in job.outputs:
         said = [line.split()[1] for line in output.splitlines() if line.startswith("CALLS")]
-        assert said == ["True", "False", "True"], str(job)
+        assert said == ["False", "True", "False"], str(job)
 
 
 @pytest.mark.parametrize("for_child", ["0", "observe", "nonsense"])

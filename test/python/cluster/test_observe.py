@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from jobs import CASES, ROOT, turn_of
-from test_cases import read_case, skip_unless_possible
+from test_cases import read_case, skip_unless_possible, suspects_of
 
 import checked_nccl
 
@@ -195,7 +195,7 @@ def test_a_correct_program_gets_no_report(run, path):
         pytest.skip("plain Gloo loses that call, and only a checker that intervenes finishes it")
     skip_unless_possible(case)
     job = run(path, case["ranks"], hosts=2, **OBSERVE, **case.get("env", {}))
-    job.assert_clean([*case.get("gaps", ()), "values_not_held"])
+    job.assert_clean([*case.get("gaps", ()), "values_not_held", "votes_lost"])
 
 
 def unseen():
@@ -222,4 +222,4 @@ def test_a_faulty_program_gets_the_same_kind_and_suspects(launch, path):
     assert found(), str(job)
     first = min(found(), key=lambda report: report["time"])
     assert first["kind"] in case["kind"].split("|"), str(job)
-    assert first["suspects"] == case["suspects"], str(job)
+    assert first["suspects"] == suspects_of(case, first["kind"]), str(job)
