@@ -4,7 +4,6 @@
 // still called, and is put back when the last of these has ended.
 
 #include <cstdint>
-#include <memory>
 
 namespace checked_nccl {
 

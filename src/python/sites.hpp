@@ -4,7 +4,6 @@
 
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "python/classify.hpp"
 #include "python/frames.h"

@@ -1,8 +1,6 @@
 #include "c10d/backend/checker.hpp"
 
-#include "c10d/describe/nccl_describer.hpp"
 #include "c10d/describe/tensor_spec.hpp"
-#include "c10d/launch/checked_work.hpp"
 #include "c10d/launch/pass_through_work.hpp"
 #include "core/base/hash.hpp"
 
@@ -190,7 +188,6 @@ Checker::Checker(const BackendPtr& backend, std::shared_ptr<Channel> channel, Ba
     : channel_(std::move(channel)),
       traits_(std::move(traits)),
       index_(static_cast<std::size_t>(backend->getRank())),
-      describer_(traits_.dialect, channel_->members(), index_),
       gpuPath_(backend, channel_, traits_) {}
 
 inline Caller Checker::callerOf(const Operands& operands, bool onGpu) const {
@@ -256,9 +253,8 @@ Call Checker::describe(const Operands& operands, const Caller& caller, c10::Devi
                        bool onGpu) const {
   requireWithinLimits(operands);
   try {
-    Call call = isNccl(traits_.dialect)
-                    ? describeForNccl(operands, traits_.dialect, channel_->members(), index_)
-                    : describer_.describe(operands);
+    Call call = (isNccl(traits_.dialect) ? describeForNccl : describeForHost)(
+        operands, traits_.dialect, channel_->members(), index_);
     if (operands.reduction != nullptr) {
       describeReduction(call, *operands.reduction);
     }

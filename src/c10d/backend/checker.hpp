@@ -62,7 +62,6 @@ class Checker {
   const BackendTraits traits_;
   const std::size_t index_;
   const bool passesThrough_ = !channel_->policy().enforced();
-  const Describer describer_;
   CallCache calls_;
   const std::shared_ptr<Completion> completion_ = std::make_shared<Completion>();
   std::atomic<std::int64_t> simulator_ = 0;

@@ -4,38 +4,13 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
-#include <thread>
 
 #include "core/base/ranks.hpp"
 #include "core/base/timing.hpp"
 #include "os/exit_handler.hpp"
-#include "os/threads.hpp"
 
 namespace checked_nccl {
 namespace {
-
-/// Adds what an op's options say to its operands.
-template <typename Argument>
-void absorb(Operands& operands, const Argument& options) {
-  if constexpr (requires { options.timeout; }) {
-    operands.timeout = options.timeout;
-  }
-  if constexpr (requires { options.asyncOp; }) {
-    operands.async = options.asyncOp;
-  }
-  if constexpr (requires { options.reduceOp; }) {
-    operands.reduction = &options.reduceOp;
-  }
-  if constexpr (requires { options.rootRank; }) {
-    operands.peer = options.rootRank;
-  }
-  if constexpr (requires { options.config; }) {
-    operands.config = options.config ? &*options.config : nullptr;
-  }
-  if constexpr (requires { options.rootTensor; }) {
-    operands.rootTensor = options.rootTensor;
-  }
-}
 
 /// Throws if the group fails, at Ctrl-C, or after `timeout`.
 void awaitGpu(Channel& channel, GpuProgress& progress, Time timeout) {
@@ -53,12 +28,6 @@ void awaitGpu(Channel& channel, GpuProgress& progress, Time timeout) {
 }
 
 }  // namespace
-
-ProcessGroupChecked::ProcessGroupChecked(BackendPtr backend, std::shared_ptr<Channel> channel,
-                                         BackendTraits traits)
-    : ForwardingBackend(std::move(backend)) {
-  checker_.emplace(inner_, std::move(channel), std::move(traits));
-}
 
 ProcessGroupChecked::~ProcessGroupChecked() {
   if (router_) {
@@ -87,121 +56,6 @@ ProcessGroupChecked::~ProcessGroupChecked() {
     owner.reset();
     inner_.reset();
   });
-}
-
-template <typename Method, typename... Arguments>
-WorkPtr ProcessGroupChecked::run(Operands operands, Method method, Arguments&... arguments) {
-  passSettingsInward();
-  (absorb(operands, arguments), ...);
-  return checker_->run(
-      inner_, operands, [&] { return (*inner_.*method)(arguments...); },
-      [&](HeldTensors& held) -> Checker::Start {
-        std::tuple own{held.take(arguments)...};  // Braces keep the order.
-        return [method, own = std::move(own)](Backend& to, Rank) mutable {
-          return std::apply([&](auto&... each) { return (to.*method)(each...); }, own);
-        };
-      });
-}
-
-[[gnu::hot]] WorkPtr ProcessGroupChecked::allreduce(Tensors& tensors,
-                                                    const c10d::AllreduceOptions& options) {
-  return run({Op::AllReduce, tensors, tensors}, &Backend::allreduce, tensors, options);
-}
-
-WorkPtr ProcessGroupChecked::allreduce_sparse(Tensors& tensors,
-                                              const c10d::AllreduceOptions& options) {
-  return run({Op::AllReduce, tensors, tensors}, &Backend::allreduce_sparse, tensors, options);
-}
-
-WorkPtr ProcessGroupChecked::allreduce_coalesced(Tensors& tensors,
-                                                 const c10d::AllreduceCoalescedOptions& options) {
-  return run({Op::AllReduceCoalesced, tensors, tensors}, &Backend::allreduce_coalesced, tensors,
-             options);
-}
-
-WorkPtr ProcessGroupChecked::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  return run({Op::Broadcast, tensors, tensors}, &Backend::broadcast, tensors, options);
-}
-
-WorkPtr ProcessGroupChecked::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
-  return run({Op::Reduce, tensors, tensors}, &Backend::reduce, tensors, options);
-}
-
-WorkPtr ProcessGroupChecked::allgather(TensorLists& outputs, Tensors& inputs,
-                                       const c10d::AllgatherOptions& options) {
-  return run({.op = Op::AllGather, .inputs = inputs, .outputLists = outputs}, &Backend::allgather,
-             outputs, inputs, options);
-}
-
-WorkPtr ProcessGroupChecked::_allgather_base(at::Tensor& output, at::Tensor& input,
-                                             const c10d::AllgatherOptions& options) {
-  return run({Op::AllGatherIntoTensor, input, output}, &Backend::_allgather_base, output, input,
-             options);
-}
-
-WorkPtr ProcessGroupChecked::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
-                                                 const c10d::AllgatherOptions& options) {
-  return run({.op = Op::AllGatherCoalesced, .inputs = inputs, .outputLists = outputs},
-             &Backend::allgather_coalesced, outputs, inputs, options);
-}
-
-WorkPtr ProcessGroupChecked::allgather_into_tensor_coalesced(
-    Tensors& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) {
-  return run({Op::AllGatherIntoTensorCoalesced, inputs, outputs},
-             &Backend::allgather_into_tensor_coalesced, outputs, inputs, options);
-}
-
-WorkPtr ProcessGroupChecked::gather(TensorLists& outputs, Tensors& inputs,
-                                    const c10d::GatherOptions& options) {
-  return run({.op = Op::Gather, .inputs = inputs, .outputLists = outputs}, &Backend::gather,
-             outputs, inputs, options);
-}
-
-WorkPtr ProcessGroupChecked::checkedGatherSingle(GatherSingle method, at::Tensor& output,
-                                                 at::Tensor& input,
-                                                 const c10d::GatherOptions& options) {
-  return run({Op::GatherIntoTensor, input, output}, method, output, input, options);
-}
-
-WorkPtr ProcessGroupChecked::scatter(Tensors& outputs, TensorLists& inputs,
-                                     const c10d::ScatterOptions& options) {
-  return run({.op = Op::Scatter, .outputs = outputs, .inputLists = inputs}, &Backend::scatter,
-             outputs, inputs, options);
-}
-
-WorkPtr ProcessGroupChecked::reduce_scatter(Tensors& outputs, TensorLists& inputs,
-                                            const c10d::ReduceScatterOptions& options) {
-  return run({.op = Op::ReduceScatter, .outputs = outputs, .inputLists = inputs},
-             &Backend::reduce_scatter, outputs, inputs, options);
-}
-
-WorkPtr ProcessGroupChecked::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
-                                                  const c10d::ReduceScatterOptions& options) {
-  return run({Op::ReduceScatterTensor, input, output}, &Backend::_reduce_scatter_base, output,
-             input, options);
-}
-
-WorkPtr ProcessGroupChecked::reduce_scatter_tensor_coalesced(
-    Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) {
-  return run({Op::ReduceScatterTensorCoalesced, inputs, outputs},
-             &Backend::reduce_scatter_tensor_coalesced, outputs, inputs, options);
-}
-
-WorkPtr ProcessGroupChecked::alltoall(Tensors& outputs, Tensors& inputs,
-                                      const c10d::AllToAllOptions& options) {
-  return run({Op::AllToAll, inputs, outputs}, &Backend::alltoall, outputs, inputs, options);
-}
-
-WorkPtr ProcessGroupChecked::alltoall_base(at::Tensor& output, at::Tensor& input,
-                                           std::vector<int64_t>& outputSplits,
-                                           std::vector<int64_t>& inputSplits,
-                                           const c10d::AllToAllOptions& options) {
-  return run({.op = Op::AllToAllSingle,
-              .inputs = input,
-              .outputs = output,
-              .inputSplits = inputSplits,
-              .outputSplits = outputSplits},
-             &Backend::alltoall_base, output, input, outputSplits, inputSplits, options);
 }
 
 void ProcessGroupChecked::shareBarriers(ProcessGroupChecked& cpu, ProcessGroupChecked& gpu) {
@@ -238,20 +92,6 @@ void ProcessGroupChecked::monitoredBarrier(const c10d::BarrierOptions& options, 
   checker_->runBlocking(Op::MonitoredBarrier,
                         getRank() == 0 ? options.timeout : c10d::kUnsetTimeout,
                         [&] { inner_->monitoredBarrier(options, waitAllRanks); });
-}
-
-int ProcessGroupChecked::tagFor(int given) {
-  return isNccl(checker_->traits().dialect) ? checker_->gpuPath().transferTag() : given;
-}
-
-WorkPtr ProcessGroupChecked::send(Tensors& tensors, int destination, int tag) {
-  return run({.op = Op::Send, .inputs = tensors, .peer = destination, .tag = tagFor(tag)},
-             &Backend::send, tensors, destination, tag);
-}
-
-WorkPtr ProcessGroupChecked::recv(Tensors& tensors, int source, int tag) {
-  return run({.op = Op::Recv, .outputs = tensors, .peer = source, .tag = tagFor(tag)},
-             &Backend::recv, tensors, source, tag);
 }
 
 WorkPtr ProcessGroupChecked::recvAnysource(Tensors& tensors, int tag) {

@@ -93,21 +93,9 @@ class ValueProbe::Layout {
         return {listed(given.inputs), listed(given.outputs)};
       case Op::AllToAllSingle:
         return {split(given.inputs, given.inputSplits), split(given.outputs, given.outputSplits)};
-      case Op::AllReduce:
-      case Op::AllReduceCoalesced:
-      case Op::Send:
-      case Op::Recv:
+      default:  // An all_reduce, a send or a recv.
         return {whole(given.inputs, root), whole(given.outputs, root)};
-      case Op::Barrier:
-      case Op::MonitoredBarrier:
-      case Op::NewGroup:
-      case Op::SplitGroup:
-      case Op::SplittingNewGroup:
-      case Op::Unreduced:
-      case Op::CheckReplicas:
-        break;
     }
-    return {};
   }
 
  private:

@@ -10,7 +10,6 @@
 #include <c10/util/env.h>
 
 #include <array>
-#include <atomic>
 #include <mutex>
 
 #include "c10d/cuda/look_up.hpp"

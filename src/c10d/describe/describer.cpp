@@ -370,13 +370,7 @@ class Description {
       case Op::Send:
       case Op::Recv:
         return transfer();
-      case Op::Barrier:
-      case Op::MonitoredBarrier:
-      case Op::NewGroup:
-      case Op::SplitGroup:
-      case Op::SplittingNewGroup:
-      case Op::Unreduced:
-      case Op::CheckReplicas:
+      default:  // The others have no tensors.
         return;
     }
   }
@@ -390,8 +384,9 @@ class Description {
 
 }  // namespace
 
-Call Describer::describe(const Operands& operands) const {
-  return Description(operands, dialect_, members_, index_).build();
+Call describeForHost(const Operands& operands, Dialect dialect, const Ranks& members,
+                     std::size_t index) {
+  return Description(operands, dialect, members, index).build();
 }
 
 }  // namespace checked_nccl

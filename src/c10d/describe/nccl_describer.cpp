@@ -1,9 +1,8 @@
-#include "c10d/describe/nccl_describer.hpp"
-
 #include <algorithm>
 #include <numeric>
 #include <stdexcept>
 
+#include "c10d/describe/describer.hpp"
 #include "c10d/describe/tensor_spec.hpp"
 #include "core/base/text.hpp"
 
@@ -356,13 +355,7 @@ class NcclDescription {
       case Op::Send:
       case Op::Recv:
         return transfer();
-      case Op::Barrier:
-      case Op::MonitoredBarrier:
-      case Op::NewGroup:
-      case Op::SplitGroup:
-      case Op::SplittingNewGroup:
-      case Op::Unreduced:
-      case Op::CheckReplicas:
+      default:  // The others have no tensors.
         return;
     }
   }

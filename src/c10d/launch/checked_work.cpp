@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "core/base/text.hpp"
-#include "os/output.hpp"
 #include "os/thread_states.hpp"
 
 namespace checked_nccl {
@@ -16,10 +15,6 @@ namespace {
 
 c10::IValue resultOf(const std::exception_ptr& error) {
   return static_cast<int>(error ? c10d::WorkResult::UNKNOWN : c10d::WorkResult::SUCCESS);
-}
-
-std::span<const std::byte> memoryOf(const Future* future) {
-  return std::as_bytes(std::span(future, future != nullptr ? 1 : 0));
 }
 
 }  // namespace
@@ -104,17 +99,13 @@ void InnerOperation::waitOnWorker(Done done) {
   });
 }
 
-bool InnerOperation::settle(const std::exception_ptr& error, bool mayBlock) {
-  return completeFutures(error, mayBlock);
-}
-
 void InnerOperation::interrupt() {
   if (!future().empty() || !resultFuture().empty()) {
-    completeFutures(std::make_exception_ptr(std::runtime_error("interrupted by Ctrl-C")), true);
+    settle(std::make_exception_ptr(std::runtime_error("interrupted by Ctrl-C")), true);
   }
 }
 
-bool InnerOperation::completeFutures(const std::exception_ptr& error, bool mayBlock) {
+bool InnerOperation::settle(const std::exception_ptr& error, bool mayBlock) {
   std::unique_lock lock(mutex_);
   if (outcome_) {
     return true;
@@ -153,9 +144,6 @@ void InnerOperation::complete(Future& future, const std::exception_ptr& error) c
 c10::IValue InnerOperation::value() const {
   return value_ ? held_.restore(*value_) : c10::IValue(outputs_);
 }
-
-std::span<const std::byte> InnerOperation::future() const { return memoryOf(futureAddress_); }
-std::span<const std::byte> InnerOperation::resultFuture() const { return memoryOf(resultAddress_); }
 
 bool InnerOperation::liesInSomeFuture(std::uintptr_t address) const {
   return liesWithin(address, typeid(Future), sizeof(Future));
@@ -216,17 +204,11 @@ bool CheckedWork::isCompleted() {
   return ended;
 }
 
-bool CheckedWork::isSuccess() const { return exception() == nullptr; }
-
-std::exception_ptr CheckedWork::exception() const {
-  return operation_->ended() ? operation_->error() : nullptr;
-}
-
 bool CheckedWork::wait(std::chrono::milliseconds timeout) {
   mustBeKept_ = false;
   bool ended = operation_->ended() && !operation_->error();
   if (!ended) {
-    const auto limit = timeout > kNoTimeout ? std::optional(clampedTime(timeout)) : std::nullopt;
+    const std::optional<Time> limit = limitOf(timeout);
     if (limit && operation_->callId().transfer) {
       interpreter().unlocked(
           [&] { operation_->setInnerTimeout(limit > channel_->timeout() ? timeout : kNoTimeout); });
@@ -250,11 +232,6 @@ bool CheckedWork::wait(std::chrono::milliseconds timeout) {
   return true;
 }
 
-int CheckedWork::sourceRank() const {
-  const WorkPtr work = launched();
-  return work ? work->sourceRank() : -1;
-}
-
 std::vector<at::Tensor> CheckedWork::result() {
   TORCH_CHECK(operation_->ended(),
               "Work needs to be completed before calling result(). Call wait() first.");
@@ -271,16 +248,6 @@ void CheckedWork::abort() {
   } else if (const WorkPtr work = launched()) {
     work->abort();
   }
-}
-
-float CheckedWork::getDuration() const {
-  const WorkPtr work = launched();
-  return work ? work->getDuration() : Work::getDuration();
-}
-
-uint64_t CheckedWork::getSequencenumber() const {
-  const WorkPtr work = launched();
-  return work ? work->getSequencenumber() : operation_->callId().number;
 }
 
 }  // namespace checked_nccl

@@ -46,8 +46,10 @@ class InnerOperation final : public Operation, public std::enable_shared_from_th
   void waitHere() override;
   void waitElsewhere() override;
   bool settle(const std::exception_ptr& error, bool mayBlock) override;
-  std::span<const std::byte> future() const override;
-  std::span<const std::byte> resultFuture() const override;
+  std::span<const std::byte> future() const override { return memoryOf(futureAddress_.load()); }
+  std::span<const std::byte> resultFuture() const override {
+    return memoryOf(resultAddress_.load());
+  }
   bool liesInSomeFuture(std::uintptr_t address) const override;
   void interrupt() override;
   SummaryPtr summarise() override { return probe_ ? probe_->finish() : nullptr; }
@@ -68,7 +70,6 @@ class InnerOperation final : public Operation, public std::enable_shared_from_th
   void waitOnWorker(Done done);
   bool waitForInner(std::exception_ptr& error);
   void complete(c10::ivalue::Future& future, const std::exception_ptr& error) const;
-  bool completeFutures(const std::exception_ptr& error, bool mayBlock);
 
   Launcher launcher_;
   const at::ThreadLocalState threadState_;  ///< no_grad, inference_mode and the profiler.
@@ -110,10 +111,11 @@ class CheckedWork final : public ForwardingWork {
   ~CheckedWork() override;
 
   bool isCompleted() override;
-  bool isSuccess() const override;
-  std::exception_ptr exception() const override;
+  bool isSuccess() const override { return exception() == nullptr; }
+  std::exception_ptr exception() const override {
+    return operation_->ended() ? operation_->error() : nullptr;
+  }
   bool wait(std::chrono::milliseconds timeout) override;
-  int sourceRank() const override;
   std::vector<at::Tensor> result() override;
   void abort() override;
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
@@ -122,8 +124,9 @@ class CheckedWork final : public ForwardingWork {
   c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override {
     return operation_->takeResult(channel_->job()->futures());
   }
-  float getDuration() const override;
-  uint64_t getSequencenumber() const override;
+  uint64_t getSequencenumber() const override {
+    return launched() ? launched()->getSequencenumber() : operation_->callId().number;
+  }
 
  private:
   WorkPtr launched() const override { return operation_->launched(); }

@@ -8,7 +8,6 @@
 #include "c10d/launch/graph_recording.hpp"
 #include "core/base/text.hpp"
 #include "os/exit_handler.hpp"
-#include "os/threads.hpp"
 #include "runtime/job/startup.hpp"
 
 namespace checked_nccl {

@@ -3,7 +3,6 @@
 #include <map>
 #include <utility>
 
-#include "core/base/text.hpp"
 #include "os/fork_guard.hpp"
 
 namespace checked_nccl {

@@ -52,10 +52,10 @@ class PassThroughWork final : public ForwardingWork {
   }
 
   bool waitInView(std::chrono::milliseconds timeout) {
-    const auto limit = timeout > kNoTimeout ? std::optional(clampedTime(timeout)) : std::nullopt;
     bool ended = false;
     try {
-      channel_->cpu().waitInBackend(*operation_, limit, [&] { ended = inner_->wait(timeout); });
+      channel_->cpu().waitInBackend(*operation_, limitOf(timeout),
+                                    [&] { ended = inner_->wait(timeout); });
     } catch (const std::exception&) {
       operation_->noteWaited(std::current_exception());
       throw;
@@ -83,11 +83,9 @@ class PassThroughWork final : public ForwardingWork {
   }
   bool isSuccess() const override { return inner_->isSuccess(); }
   std::exception_ptr exception() const override { return inner_->exception(); }
-  int sourceRank() const override { return inner_->sourceRank(); }
   std::vector<at::Tensor> result() override { return inner_->result(); }
   void synchronize() override { inner_->synchronize(); }
   void abort() override { inner_->abort(); }
-  float getDuration() const override { return inner_->getDuration(); }
   uint64_t getSequencenumber() const override { return inner_->getSequencenumber(); }
   c10::intrusive_ptr<Future> getFutureResult() override { return inner_->getFutureResult(); }
 
@@ -120,16 +118,6 @@ void PassThrough::launch(Rank /*sender*/, Done done) {
     const std::scoped_lock lock(mutex_);
     done_ = std::move(done);
   }
-}
-
-std::span<const std::byte> PassThrough::future() const {
-  const Future* taken = taken_;
-  return std::as_bytes(std::span(taken, taken != nullptr ? 1 : 0));
-}
-
-bool PassThrough::awaitsProgram() {
-  const std::scoped_lock lock(mutex_);
-  return done_ != nullptr;
 }
 
 void PassThrough::noteWaited(const std::exception_ptr& error) {

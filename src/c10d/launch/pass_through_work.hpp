@@ -23,13 +23,16 @@ class PassThrough final : public Operation {
 
   void launch(Rank sender, Done done) override;
   bool settle(const std::exception_ptr& /*error*/, bool /*mayBlock*/) override { return true; }
-  std::span<const std::byte> future() const override;
+  std::span<const std::byte> future() const override { return memoryOf(taken_.load()); }
   SummaryPtr summarise() override { return probe_ ? probe_->finish() : nullptr; }
 
   bool hasProbe() const { return probe_ != nullptr; }
   void noteTaken(const c10::ivalue::Future* future) { taken_ = future; }
   /// Whether only the program's wait can tell of its end, and has not yet.
-  bool awaitsProgram();
+  bool awaitsProgram() {
+    const std::scoped_lock lock(mutex_);
+    return done_ != nullptr;
+  }
   void noteWaited(const std::exception_ptr& error);
 
  private:

@@ -1,7 +1,6 @@
 // Faults in which a rank is gone, or the checker has failed.
 
 #include <algorithm>
-#include <utility>
 
 #include "core/base/text.hpp"
 #include "core/diagnosis/causes/causes.hpp"

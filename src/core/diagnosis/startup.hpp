@@ -1,7 +1,5 @@
 #pragma once
 
-#include <functional>
-
 // A job that cannot form.
 
 #include <stdexcept>

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/base/check.hpp"
 #include "core/base/timing.hpp"
 
 namespace checked_nccl {

@@ -37,9 +37,10 @@ void require(bool condition) {
 template <typename T>
   requires(!std::is_enum_v<T>)
 void validate(const T& /*value*/) {}
-void validate(Op op) { require(static_cast<std::size_t>(op) < kOpCount); }
-void validate(Feature feature) {
-  require(static_cast<std::size_t>(feature) < kValueCount<Feature>);
+template <typename Enum>
+  requires boost::describe::has_describe_enumerators<Enum>::value
+void validate(Enum value) {
+  require(static_cast<std::size_t>(value) < kValueCount<Enum>);
 }
 void validate(Clause::Type type) { require(type <= Clause::Type::Guard); }
 void validate(Obstacle obstacle) { require(obstacle <= Obstacle::Store); }
@@ -66,7 +67,6 @@ void validate(Occasion occasion) { require(occasion <= Occasion::Gradients); }
 void validate(SampleQuery::Stage stage) { require(stage <= SampleQuery::Stage::Details); }
 void validate(Accept::Answer answer) { require(answer <= Accept::Answer::Stop); }
 void validate(Topic::Kind kind) { require(kind <= Topic::Kind::Abort); }
-void validate(Kind kind) { require(static_cast<std::size_t>(kind) < kValueCount<Kind>); }
 void validate(Severity severity) { require(severity <= Severity::Notice); }
 void validate(Check check) { require(check <= Check::Children); }
 void validate(Announcement::Stage stage) { require(stage <= Announcement::Stage::Withdrawn); }

@@ -31,11 +31,6 @@ Coverage::Coverage(std::initializer_list<Check> checks) {
   }
 }
 
-bool Coverage::isOn(Check check) const {
-  return std::ranges::any_of(rows_,
-                             [&](const CoverageRow& row) { return row.check == check && row.on; });
-}
-
 std::optional<Finding> Coverage::note(const Gap& gap, const std::string& group, Seq at) {
   const auto found = std::ranges::find(rows_, gap.check, &CoverageRow::check);
   CoverageRow& row = found != rows_.end() ? *found : rows_.emplace_back(CoverageRow{gap.check});

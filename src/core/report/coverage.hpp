@@ -46,7 +46,6 @@ class Coverage {
   /// A report has ended the lane.
   void stopAll(const Report& report, Seq at);
 
-  bool isOn(Check check) const;
   const std::vector<CoverageRow>& rows() const { return rows_; }
 
  private:

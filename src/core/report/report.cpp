@@ -5,7 +5,6 @@
 
 #include "core/base/hash.hpp"
 #include "core/base/ranks.hpp"
-#include "core/base/text.hpp"
 #include "core/report/json.hpp"
 #include "core/report/layout.hpp"
 

@@ -39,7 +39,6 @@ class LaunchOrder {
   }
 
   void noteAgreed(Seq seq) { agreed_ = seq + 1; }
-  bool isAgreed(Seq seq) const { return seq < agreed_; }
 
   /// The calls before a predicted one are all agreed or predicted.
   void notePredicted(Seq seq) { predicted_ = seq + 1; }

@@ -111,6 +111,11 @@ class Operation {
     stage_ = Stage::Failed;
   }
 
+ protected:
+  static std::span<const std::byte> memoryOf(const auto* future) {
+    return std::as_bytes(std::span(future, future != nullptr ? 1 : 0));
+  }
+
  private:
   CallId id_;
   std::int64_t thread_ = 0;

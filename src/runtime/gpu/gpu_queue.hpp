@@ -39,7 +39,6 @@ class GpuQueue {
 
   /// From now on, work that has failed is taken to have left the GPU.
   void noteAborting() { aborting_ = true; }
-  bool aborting() const { return aborting_; }
 
   /// Asks the GPU how far it has got. One thread at a time may. If `backendBroken`, which is asked
   /// without the lock, all work that is not `done` is `broken`.

@@ -3,6 +3,7 @@
 // How the debug log spells the steps of the protocol.
 
 #include <array>
+#include <boost/core/demangle.hpp>
 
 #include "core/base/text.hpp"
 #include "core/protocol/environment.hpp"
@@ -14,10 +15,6 @@ inline std::string logText(const CallId& id) {
 }
 
 inline std::string logText(const Message& message) {
-  constexpr std::array kNames = {"MergedVotes", "Hurry",   "PermitRequest", "Offer",
-                                 "Accept",      "Fence",   "Question",      "Answer",
-                                 "Decision",    "Connect", "Farewell",      "Announcement"};
-  static_assert(kNames.size() == std::variant_size_v<Message>);
   const auto subject = [](const auto& content) -> std::string {
     if constexpr (requires { content.votes; }) {
       return " from " + logText(CallId{content.lane, content.first});
@@ -32,7 +29,12 @@ inline std::string logText(const Message& message) {
       return {};
     }
   };
-  return kNames.at(message.index()) + std::visit(subject, message);
+  return std::visit(
+      [&](const auto& content) {
+        const std::string type = boost::core::demangle(typeid(content).name());
+        return type.substr(type.rfind(':') + 1) + subject(content);
+      },
+      message);
 }
 
 inline std::string logText(const Event& event) {

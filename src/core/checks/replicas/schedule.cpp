@@ -1,6 +1,5 @@
 #include "core/checks/replicas/schedule.hpp"
 
-#include <bit>
 #include <utility>
 
 namespace checked_nccl {

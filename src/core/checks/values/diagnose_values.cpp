@@ -4,7 +4,6 @@
 #include <cmath>
 #include <deque>
 #include <iomanip>
-#include <map>
 #include <utility>
 
 #include "core/base/ranks.hpp"

@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <boost/integer.hpp>
+#include <boost/mp11/algorithm.hpp>
 #include <cstring>
 
 #include "core/checks/values/sketch.hpp"
@@ -48,27 +49,11 @@ using WordOf = typename boost::uint_t<8 * sizeof(T)>::exact;
 /// Calls `use` with a value of the element's type.
 template <typename Use>
 auto withTypeOf(Element element, Use use) {
-  switch (element) {
-    case Element::Float16:
-      return use(Float16{});
-    case Element::BFloat16:
-      return use(BFloat16{});
-    case Element::Float32:
-      return use(float{});
-    case Element::Float64:
-      return use(double{});
-    case Element::UInt8:
-      return use(std::uint8_t{});
-    case Element::Int8:
-      return use(std::int8_t{});
-    case Element::Int16:
-      return use(std::int16_t{});
-    case Element::Int32:
-      return use(std::int32_t{});
-    case Element::Int64:
-      break;
-  }
-  return use(std::int64_t{});
+  using Types = std::tuple<Float16, BFloat16, float, double, std::uint8_t, std::int8_t,
+                           std::int16_t, std::int32_t, std::int64_t>;
+  return boost::mp11::mp_with_index<std::tuple_size_v<Types>>(
+      static_cast<std::size_t>(element),
+      [&](auto index) { return use(std::tuple_element_t<index, Types>{}); });
 }
 
 }  // namespace checked_nccl

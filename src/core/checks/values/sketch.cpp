@@ -8,7 +8,6 @@
 
 #include "core/base/hash.hpp"
 #include "core/checks/values/elements.hpp"
-#include "core/protocol/summary.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -180,26 +179,15 @@ std::uint64_t Sketch::checksum() const { return hashOf(words); }
 
 Arithmetic arithmeticOf(Element element) {
   using Float = std::numeric_limits<float>;
-  switch (element) {
-    case Element::Float16:
-      return {.roundoff = 0x1p-11, .tiny = 0x1p-24, .largest = 65504};
-    case Element::BFloat16:
-      return {.roundoff = 0x1p-8, .tiny = Float::min(), .largest = Float::max()};
-    case Element::Float32:
-      return {.roundoff = 0x1p-24, .tiny = Float::min(), .largest = Float::max()};
-    case Element::Float64:  // Below `tiny`, the squares in a sketch underflow.
-      return {.roundoff = 0x1p-53, .tiny = 1e-150, .largest = std::numeric_limits<double>::max()};
-    case Element::UInt8:
-    case Element::Int8:
-      return {.integerBits = 8};
-    case Element::Int16:
-      return {.integerBits = 16};
-    case Element::Int32:
-      return {.integerBits = 32};
-    case Element::Int64:
-      break;
-  }
-  return {.integerBits = 64};
+  constexpr auto kFloats = std::to_array<Arithmetic>(
+      {{.roundoff = 0x1p-11, .tiny = 0x1p-24, .largest = 65504},
+       {.roundoff = 0x1p-8, .tiny = Float::min(), .largest = Float::max()},
+       {.roundoff = 0x1p-24, .tiny = Float::min(), .largest = Float::max()},
+       // Below this `tiny`, the squares in a sketch underflow.
+       {.roundoff = 0x1p-53, .tiny = 1e-150, .largest = std::numeric_limits<double>::max()}});
+  const auto bits = withTypeOf(element, []<typename T>(T) { return 8 * int{sizeof(T)}; });
+  return element <= Element::Float64 ? kFloats.at(static_cast<std::size_t>(element))
+                                     : Arithmetic{.integerBits = bits};
 }
 
 }  // namespace checked_nccl

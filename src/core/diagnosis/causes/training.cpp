@@ -2,7 +2,6 @@
 // by any other fault has made fewer passes too, so counts alone name no cause.
 
 #include <algorithm>
-#include <functional>
 #include <map>
 
 #include "core/diagnosis/causes/causes.hpp"
