@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <string>
 
@@ -33,5 +34,24 @@ std::uintptr_t sleepAddress(std::int64_t thread);
 
 /// Writes a line to stderr in one piece, so that ranks that share a terminal do not interleave.
 void printLine(const std::string& text);
+
+// Where notices and reports go: to stderr, and to the program's logging if it has any.
+
+/// Each method returns within a few seconds, whatever the program does. None is for the monitor.
+class Log {
+ public:
+  /// The one in force, which must live as long as the process.
+  static std::atomic<Log*>& current() {
+    static std::atomic<Log*> log = new Log;
+    return log;
+  }
+
+  virtual ~Log() = default;
+
+  /// Prints the text. Unless it is `fresh`, `keep` has had it before.
+  virtual void show(const std::string& text, bool /*isError*/, bool /*fresh*/) { printLine(text); }
+  /// Passes it to all that does not print, and has not been `shown` it.
+  virtual void keep(const std::string& /*text*/, bool /*isError*/, bool /*shown*/) {}
+};
 
 }  // namespace checked_nccl

@@ -30,4 +30,13 @@ void addCallbackThreads(ThreadSample& sample, const std::vector<ThreadState>& wo
 /// address is safe to ask about.
 bool liesWithin(std::uintptr_t address, const std::type_info& type, std::size_t size);
 
+// What a thread of this process is blocked on, from the system call that it is in.
+
+struct Blockage {
+  Obstacle obstacle = Obstacle::None;
+  int port = 0;  ///< Of the other end, if it waits to read from a TCP connection.
+};
+
+Blockage blockageOf(std::int64_t thread);
+
 }  // namespace checked_nccl

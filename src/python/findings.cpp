@@ -1,9 +1,8 @@
-#include "python/findings.hpp"
-
 #include <cxxabi.h>
 
 #include "os/fork_guard.hpp"
-#include "os/output.hpp"
+#include "os/os.hpp"
+#include "python/bindings.hpp"
 #include "python/python_interpreter.hpp"
 #include "python/sites.hpp"
 #include "runtime/process/finding_listeners.hpp"

@@ -13,7 +13,6 @@
 #include "core/base/text.hpp"
 #include "os/fork_guard.hpp"
 #include "os/mutex.hpp"
-#include "os/obstacles.hpp"
 #include "os/thread_states.hpp"
 #include "os/threads.hpp"
 #include "python/blocks.hpp"

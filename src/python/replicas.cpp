@@ -1,10 +1,9 @@
-#include "python/replicas.hpp"
-
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "c10d/backend/process_group_checked.hpp"
 #include "c10d/checks/replica_watch.hpp"
+#include "python/bindings.hpp"
 #include "python/sites.hpp"
 
 namespace checked_nccl {

@@ -29,7 +29,7 @@ endif()
 
 if(CHECKED_NCCL_TESTS AND TARGET simulator)
   file(GLOB sources CONFIGURE_DEPENDS simulation/*_test.cpp)
-  add_executable(simulation_tests ${sources} ${PROJECT_SOURCE_DIR}/src/transport/link/packets.cpp)
+  add_executable(simulation_tests ${sources})
   set_target_properties(simulation_tests PROPERTIES UNITY_BUILD ON)
   target_link_libraries(simulation_tests PRIVATE simulator GTest::gmock GTest::gtest_main)
   add_test(NAME simulation_tests COMMAND simulation_tests --gtest_brief=1)

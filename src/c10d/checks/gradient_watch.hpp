@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "c10d/checks/tensor_prints.hpp"
+#include "core/checks/replicas/schedule.hpp"
 #include "runtime/job/job.hpp"
 
 namespace checked_nccl {
@@ -12,14 +13,55 @@ namespace checked_nccl {
 class GradientWatch {
  public:
   /// `channel` must outlive it.
-  GradientWatch(Channel& channel, Gpu& gpu);
+  GradientWatch(Channel& channel, Gpu& gpu)
+      : channel_(channel),
+        gpu_(gpu),
+        ended_(channel.policy().replicas == ReplicaPolicy::Off || channel.members().size() < 2) {}
 
   /// For a call that has `Purpose::gradients`, before its launch. A pass ends where the same part
   /// of a model comes again.
-  [[gnu::noinline]] void note(const Call& call, at::TensorList gradients);
+  [[gnu::noinline]] void note(const Call& call, at::TensorList gradients) {
+    const std::scoped_lock lock(mutex_);
+    if (ended_) {
+      return;
+    }
+    if (passes_ == 0 || !parts_.insert(call.purpose.gradients).second) {
+      beginPass(call);
+    }
+    const auto readable = [&](const at::Tensor& tensor) {
+      return isPrintable(tensor) && canSampleOn(gpu_, tensor.device());
+    };
+    if (!prints_ || call.marks.unchecked || !std::ranges::all_of(gradients, readable)) {
+      return prints_.reset();
+    }
+    try {
+      for (const at::Tensor& tensor : gradients) {
+        prints_->add(tensor, {.key = parts_.size()}, false);
+      }
+      prints_->send(false);
+    } catch (const std::exception& error) {
+      channel_.noteGap(lostSample("the gradients", error));
+      ended_ = true;
+      prints_.reset();
+      channel_.sampling().submit(kGradients, nullptr);
+    }
+  }
 
  private:
-  void beginPass(const Call& call);
+  void beginPass(const Call& call) {
+    Sampling& sampling = channel_.sampling();
+    prints_ ? sampling.submit(kGradients, std::move(prints_)) : sampling.collect();
+    parts_.clear();
+    parts_.insert(call.purpose.gradients);
+    if (isSampled(++passes_) && sampling.wanted(kGradients)) {
+      const std::string& model = call.purpose.model;
+      prints_ = std::make_unique<TensorPrints>(gpu_);
+      prints_->sample() = {.occasion = Occasion::Gradients,
+                           .mark = {{passes_}},
+                           .subject = model.empty() ? "an FSDP model" : "DDP model " + model,
+                           .site = call.site};
+    }
+  }
 
   Channel& channel_;
   Gpu& gpu_;

@@ -13,7 +13,7 @@
 
 #include "c10d/checks/tensor_sketch.hpp"
 #include "core/base/hash.hpp"
-#include "core/checks/replicas/column_sums.hpp"
+#include "core/checks/values/sketch.hpp"
 
 namespace checked_nccl {
 namespace {

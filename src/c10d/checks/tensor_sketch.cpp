@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "core/base/function_ref.hpp"
+#include "core/base/types.hpp"
 #include "core/checks/values/sketch.hpp"
 
 namespace checked_nccl {

@@ -4,10 +4,9 @@
 #include <vector>
 
 #include "c10d/checks/tensor_sketch.hpp"
-#include "c10d/describe/dialect.hpp"
 #include "c10d/describe/operands.hpp"
 #include "c10d/describe/torch_types.hpp"
-#include "core/base/function_ref.hpp"
+#include "core/base/types.hpp"
 
 namespace checked_nccl {
 

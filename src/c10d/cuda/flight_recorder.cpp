@@ -6,8 +6,8 @@
 #include <torch_features.hpp>
 #include <utility>
 
-#include "c10d/cuda/look_up.hpp"
-#include "c10d/describe/dialect.hpp"
+#include "c10d/cuda/gpu.hpp"
+#include "c10d/describe/torch_types.hpp"
 #include "os/fork_guard.hpp"
 
 namespace checked_nccl {

@@ -12,13 +12,12 @@
 #include <array>
 #include <mutex>
 
-#include "c10d/cuda/look_up.hpp"
 #include "core/base/hash.hpp"
 #include "core/base/ring_buffer.hpp"
 #include "core/base/text.hpp"
 #include "os/fork_guard.hpp"
 #include "transport/link/host.hpp"
-#include "transport/startup/nccl_config.hpp"
+#include "transport/startup/interface_choice.hpp"
 
 namespace checked_nccl {
 namespace {

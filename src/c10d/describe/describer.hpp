@@ -2,8 +2,8 @@
 
 #include <stdexcept>
 
-#include "c10d/describe/dialect.hpp"
 #include "c10d/describe/operands.hpp"
+#include "c10d/describe/torch_types.hpp"
 
 namespace checked_nccl {
 

@@ -5,7 +5,7 @@
 #include <torch/csrc/distributed/c10d/Utils.hpp>
 
 #include "c10d/cuda/gpu.hpp"
-#include "c10d/describe/dialect.hpp"
+#include "c10d/describe/torch_types.hpp"
 #include "transport/startup/rendezvous.hpp"
 
 namespace checked_nccl {

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "c10d/cuda/flight_recorder.hpp"
-#include "c10d/cuda/look_up.hpp"
+#include "c10d/cuda/gpu.hpp"
 #include "c10d/cuda/watchdog.hpp"
 #include "c10d/launch/graph_recording.hpp"
 #include "core/base/text.hpp"

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <unordered_set>
 
 #include "core/base/types.hpp"
@@ -48,5 +49,23 @@ inline Ranks minority(const std::vector<Ranks>& classes) {
   }
   return sorted(std::move(rest));
 }
+
+inline constexpr std::size_t kFanOut = 8;
+
+/// A rank's neighbours in the tree that a list of ranks forms. The first of them is its root.
+struct TreePlace {
+  TreePlace(const Ranks& ranks, Rank self) {
+    const auto place = static_cast<std::size_t>(std::ranges::find(ranks, self) - ranks.begin());
+    if (place != 0) {
+      parent = ranks[(place - 1) / kFanOut];
+    }
+    for (std::size_t i = place * kFanOut + 1; i <= (place + 1) * kFanOut && i < ranks.size(); ++i) {
+      children.push_back(ranks[i]);
+    }
+  }
+
+  std::optional<Rank> parent;
+  Ranks children;
+};
 
 }  // namespace checked_nccl

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <boost/compat/function_ref.hpp>
 #include <chrono>
 #include <cstdint>
 #include <vector>
@@ -28,5 +29,9 @@ inline constexpr Time kForever = std::chrono::hours(24 * 365 * 30);
 inline Time clampedTime(std::chrono::milliseconds duration) {
   return std::min(duration, std::chrono::duration_cast<std::chrono::milliseconds>(kForever));
 }
+
+/// A borrowed callable, for parameters. Unlike std::function it never allocates.
+template <typename Signature>
+using FunctionRef = boost::compat::function_ref<Signature>;
 
 }  // namespace checked_nccl

@@ -91,4 +91,18 @@ void describeAsObserved(Finding& finding);
 /// A report's last sentence, which says what has become of the call and its tensors.
 std::string outcomeOf(const Evidence& evidence, const Finding& finding);
 
+// What a report says of calls that have been found to differ.
+
+/// Ranks whose calls agree with each other.
+struct Classes {
+  std::vector<Ranks> ranks;
+  std::vector<CallPtr> calls;  ///< The first of each class.
+};
+
+/// A headline for classes that came through different lines, or are for different values.
+std::string apartSummary(const Classes& classes, const Ranks& suspects);
+
+/// Adds the notes and the general advice for the finding's marked field.
+void explainDifference(const Evidence& evidence, const Classes& classes, Finding& finding);
+
 }  // namespace checked_nccl

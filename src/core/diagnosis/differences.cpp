@@ -1,5 +1,4 @@
-#include "core/diagnosis/differences.hpp"
-
+#include "core/diagnosis/diagnosis.hpp"
 #include "core/diagnosis/parting.hpp"
 
 namespace checked_nccl {

@@ -7,7 +7,6 @@
 
 #include "core/base/text.hpp"
 #include "core/diagnosis/diagnosis.hpp"
-#include "core/diagnosis/differences.hpp"
 
 namespace checked_nccl {
 namespace {

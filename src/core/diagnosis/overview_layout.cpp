@@ -2,7 +2,7 @@
 
 #include "core/diagnosis/overview.hpp"
 #include "core/report/json.hpp"
-#include "core/report/layout.hpp"
+#include "core/report/report.hpp"
 
 namespace checked_nccl {
 namespace {

@@ -3,7 +3,6 @@
 #include "core/base/check.hpp"
 #include "core/base/ranks.hpp"
 #include "core/base/timing.hpp"
-#include "core/base/tree.hpp"
 
 namespace checked_nccl {
 namespace {

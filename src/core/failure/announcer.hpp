@@ -3,7 +3,7 @@
 #include <map>
 #include <set>
 
-#include "core/base/function_ref.hpp"
+#include "core/base/types.hpp"
 #include "core/failure/own_status.hpp"
 #include "core/protocol/peers.hpp"
 

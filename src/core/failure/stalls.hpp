@@ -3,6 +3,9 @@
 #include <map>
 #include <set>
 
+#include "core/base/ranks.hpp"
+#include "core/base/text.hpp"
+#include "core/base/timing.hpp"
 #include "core/diagnosis/diagnosis.hpp"
 #include "core/failure/announcer.hpp"
 
@@ -26,16 +29,61 @@ class Stalls {
         announcer_(announcer),
         stall_(stall) {}
 
-  Said said(const CallId& call) const;
+  Said said(const CallId& call) const {
+    const auto found = subjects_.find(call);
+    return found != subjects_.end() ? found->second.said : Said{};
+  }
 
   /// These do nothing while it is another rank's turn.
-  void ofStall(const Evidence& evidence, Finding finding, Time now);
-  void ofCycle(const Evidence& evidence, Finding finding, Time now);
+  void ofStall(const Evidence& evidence, Finding finding, Time now) {
+    offer(evidence,
+          asStall("stall"_finding, "stall at " + subjectOf(evidence).name, std::move(finding)),
+          now);
+  }
+
+  void ofCycle(const Evidence& evidence, Finding finding, Time now) {
+    const bool offered =
+        offer(evidence,
+              asStall("possible_deadlock"_finding, "possible deadlock", std::move(finding)), now);
+    subjectOf(evidence).said.cycle = offered;
+  }
+
   /// A rank was lost while the call was on the GPU. This is printed at once, and only once.
-  void ofLoss(const Evidence& evidence, Finding finding);
+  void ofLoss(const Evidence& evidence, Finding finding) {
+    if (Subject& subject = subjectOf(evidence); !std::exchange(subject.said.loss, true)) {
+      finding.kind = Kind::Checker;
+      finding.severity = Severity::Notice;
+      finding.code = "lost_on_gpu"_finding;
+      finding.summary += cat(" while ", subject.name, " was on the GPU");
+      announcer_.announce(std::move(finding));
+    }
+  }
 
   /// The waits of all but the `open` calls are over.
-  void tick(const std::set<CallId>& open, Time now);
+  void tick(const std::set<CallId>& open, Time now) {
+    for (auto entry = subjects_.begin(); entry != subjects_.end();) {
+      auto& [call, subject] = *entry;
+      const Announcer::Fate fate = announcer_.fateOf(subject.notice);
+      if (!open.contains(call)) {
+        announcer_.withdraw(subject.notice);
+        const Lane* lane = lanes_.find(call.lane);
+        if ((fate == Announcer::Fate::Printed || subject.said.loss) &&
+            (lane == nullptr || !lane->failed())) {
+          announcer_.announce(
+              withdrawal(cat(subject.name, " went ahead after ", seconds(now - subject.since))));
+        }
+        entry = subjects_.erase(entry);
+        continue;
+      }
+      if (subject.notice != 0 && fate == Announcer::Fate::Dropped) {
+        // The other rank's wait may end before this one's, so the notice is offered again.
+        subject.notice = 0;
+        subject.said = {.loss = subject.said.loss,
+                        .quietUntil = now + std::max(stall_, kSampleLead)};
+      }
+      ++entry;
+    }
+  }
 
  private:
   struct Subject {
@@ -45,8 +93,42 @@ class Stalls {
     Time since{};
   };
 
-  Subject& subjectOf(const Evidence& evidence);
-  bool offer(const Evidence& evidence, Finding finding, Time now);
+  Subject& subjectOf(const Evidence& evidence) {
+    const CallId& call = evidence.pending.callId;
+    Subject& subject = subjects_[call];
+    subject.name =
+        callName(evidence.lane.name, call.transfer ? std::nullopt : std::optional(call.number));
+    subject.since = evidence.pending.since;
+    return subject;
+  }
+
+  bool offer(const Evidence& evidence, Finding finding, Time now) {
+    Subject& subject = subjectOf(evidence);
+    Ranks waiting;
+    for (const Row& row : finding.rows) {
+      append(waiting, row.call ? row.ranks : Ranks{});
+    }
+    // The lowest of them goes first, since that is the log which people read.
+    if (subject.said.quietUntil == Time{} &&
+        std::ranges::any_of(waiting, [&](Rank rank) { return rank < peers_.self(); })) {
+      subject.said.quietUntil = now + kSampleLead;
+    }
+    if (now < subject.said.quietUntil) {
+      return false;
+    }
+    subject.said.stall = true;
+    announcer_.withdraw(subject.notice);
+    const auto silent = [&](Rank rank) { return evidence.snapshot.silent(rank); };
+    Announcement notice{.audience = peers_.known(),
+                        .silent = where(peers_.known(), silent),
+                        .about = finding.suspects.empty() ? waiting : finding.suspects};
+    notice.report = environment_.publish(std::move(finding));
+    subject.notice = notice.report->id;
+    announcer_.propose(
+        std::move(notice), [&](Rank rank) { return !silent(rank); },
+        kCoordinatorSilences * kSilence, now);
+    return true;
+  }
 
   Environment& environment_;
   Peers& peers_;

@@ -25,13 +25,65 @@ class StatusRound {
 
   /// See `Gather::ask`.
   void begin(StatusQuery query, std::set<Rank> scope, const std::set<Rank>& direct, Time silence,
-             Time now);
-  /// Ends the round once every rank has answered, left, or been silent for too long.
-  std::optional<Result> advance(Time now);
+             Time now) {
+    std::ranges::copy_if(scope, std::back_inserter(query.vanished),
+                         [&](Rank rank) { return peers_.vanished(rank); });
+    query_ = std::move(query);
+    silence_ = silence;
+    gather_.ask(query_, std::move(scope), direct, silence, now);
+  }
 
-  StatusAnswer answer(const StatusQuery& query);
+  /// Ends the round once every rank has answered, left, or been silent for too long.
+  std::optional<Result> advance(Time now) {
+    const std::optional<Gather::Result> gathered = gather_.take(now);
+    if (!gathered) {
+      return std::nullopt;
+    }
+    Result result{std::move(query_), {.self = peers_.self()}};
+    auto& ranks = result.snapshot.ranks;
+    ranks[peers_.self()] = {Presence::Answered, own_.answer(result.query)};
+    for (const auto& [rank, content] : gathered->answers) {
+      ranks[rank] = {Presence::Answered, std::get<StatusAnswer>(content).status};
+    }
+    for (const Rank rank : gathered->missing) {
+      if (const Departure* gone = peers_.departure(rank); gone == nullptr) {
+        ranks[rank] = {environment_.reachable(rank) ? Presence::Frozen : Presence::Unreachable};
+      } else if (gone->farewell) {
+        ranks[rank] = {Presence::Left, gone->farewell};
+      } else {
+        ranks[rank] = {.presence = Presence::Vanished, .hostLost = gone->hostLost};
+        result.complete = result.complete && contains(result.query.vanished, rank);
+      }
+    }
+    const auto before = std::exchange(activities_, {});
+    for (auto& [rank, entry] : ranks) {
+      if (entry.presence == Presence::Answered) {
+        activities_[rank] = entry.status->activity;
+        entry.steady = before.contains(rank) && before.at(rank) == entry.status->activity;
+      }
+    }
+    return result;
+  }
+
+  StatusAnswer answer(const StatusQuery& query) {
+    StatusAnswer answer{own_.answer(query)};
+    for (const Rank rank : query.vanished) {
+      if (const Departure* gone = peers_.departure(rank); gone != nullptr && gone->farewell) {
+        RARE_BRANCH("a farewell is passed on");
+        answer.farewells.push_back(gone->farewell);
+      }
+    }
+    return answer;
+  }
+
   /// Returns whether that may have been the round's last answer.
-  bool receive(const Answer& answer, Time now);
+  bool receive(const Answer& answer, Time now) {
+    for (const StatusPtr& farewell : std::get<StatusAnswer>(answer.content).farewells) {
+      peers_.noteGone(farewell->rank, {now, farewell});
+    }
+    gather_.receive(answer, now);
+    return gather_.allAnswered();
+  }
 
  private:
   Environment& environment_;

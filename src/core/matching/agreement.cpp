@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "core/base/check.hpp"
-#include "core/base/tree.hpp"
+#include "core/base/ranks.hpp"
 
 namespace checked_nccl {
 namespace {

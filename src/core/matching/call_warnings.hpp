@@ -4,7 +4,7 @@
 #include <tuple>
 #include <vector>
 
-#include "core/call/step_call.hpp"
+#include "core/call/call.hpp"
 #include "core/call/vote.hpp"
 #include "core/protocol/status.hpp"
 
@@ -19,11 +19,26 @@ class CallWarnings {
  public:
   /// Once for each kind and pair of sites. The member that `writes` the warning then owes it.
   void add(Kind kind, const CallId& id, const StepCall& call, const Vote& result, bool writes,
-           Time now);
+           Time now) {
+    constexpr std::size_t kMostKept = 32;
+    if (!known_.emplace(kind, result.lowSite, result.highSite).second) {
+      return;
+    }
+    if (kept_.size() == kMostKept) {
+      kept_.erase(kept_.begin());
+    }
+    kept_.push_back({id.number, call.whole()});
+    if (writes) {
+      owed_.push_back({.callId = id, .call = call.whole(), .since = now, .warning = kind});
+    }
+  }
 
   const std::vector<Numbered>& kept() const { return kept_; }
   const std::vector<PendingCall>& owed() const { return owed_; }
-  void settle(Seq seq);
+
+  void settle(Seq seq) {
+    std::erase_if(owed_, [&](const PendingCall& call) { return call.callId.number == seq; });
+  }
 
  private:
   std::set<std::tuple<Kind, std::uint32_t, std::uint32_t>> known_;

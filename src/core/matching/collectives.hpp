@@ -4,7 +4,7 @@
 
 #include "core/base/bounded_cache.hpp"
 #include "core/base/check.hpp"
-#include "core/call/step_call.hpp"
+#include "core/call/call.hpp"
 #include "core/matching/agreement.hpp"
 #include "core/matching/prediction/predictor.hpp"
 #include "core/report/trace.hpp"

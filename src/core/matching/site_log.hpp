@@ -4,10 +4,16 @@
 #include <utility>
 #include <vector>
 
-#include "core/call/step_call.hpp"
+#include "core/call/call.hpp"
 #include "core/protocol/messages.hpp"
 
 namespace checked_nccl {
+
+inline constexpr std::size_t kFirstKept = 2;
+
+inline constexpr std::size_t kMostKept = 6;
+
+inline constexpr std::size_t kMostPlaces = 4096;
 
 /// Remembers where a lane's ranks met from different lines, however long ago.
 ///
@@ -16,12 +22,44 @@ namespace checked_nccl {
 class SiteLog {
  public:
   /// Records an approved call. Returns whether the evidence deserves a warning.
-  bool record(Seq seq, const StepCall& call, const Vote& result);
+  bool record(Seq seq, const StepCall& call, const Vote& result) {
+    if (result.apart()) {
+      part({seq, call.whole()}, result);
+      const bool metAtBoth =
+          meetingPlaces_.contains(result.lowSite) && meetingPlaces_.contains(result.highSite);
+      return result.sitesMatter() && (metAtBoth || result.has(Vote::NamesDiffer));
+    }
+    for (auto divergence = divergences_.rbegin(); apart_ && divergence != divergences_.rend();
+         ++divergence) {
+      divergence->end = divergence->end == 0 ? seq : divergence->end;
+    }
+    apart_ = apartWhereItMatters_ = false;
+    lastMetSeq_ = seq;
+    lastMet_ = call;
+    const std::pair places(result.lowSite, result.highSite);
+    if (std::exchange(lastPlaces_, places) != places && meetingPlaces_.size() < kMostPlaces) {
+      meetingPlaces_.insert(result.lowSite);
+      meetingPlaces_.insert(result.highSite);
+    }
+    return false;
+  }
 
   const std::vector<SiteDivergence>& divergences() const { return divergences_; }
 
  private:
-  void part(const Numbered& entry, const Vote& result);
+  void part(const Numbered& entry, const Vote& result) {
+    // A run often opens with a barrier or broadcast that is apart by design, so the first call in
+    // it at which ranks should have met is kept as well.
+    if (!apart_ || (!apartWhereItMatters_ && result.sitesMatter())) {
+      if (divergences_.size() == kMostKept) {
+        divergences_.erase(divergences_.begin() + kFirstKept);
+      }
+      divergences_.push_back(
+          {.at = entry, .lastMet = apart_ ? Numbered{} : Numbered{lastMetSeq_, lastMet_.whole()}});
+    }
+    apart_ = true;
+    apartWhereItMatters_ = apartWhereItMatters_ || result.sitesMatter();
+  }
 
   Seq lastMetSeq_ = 0;
   StepCall lastMet_;

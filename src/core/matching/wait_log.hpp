@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "core/call/step_call.hpp"
-#include "core/report/waiting.hpp"
+#include "core/call/call.hpp"
+#include "core/report/trace.hpp"
 
 namespace checked_nccl {
 
@@ -21,7 +21,20 @@ class WaitLog {
 
   /// Its span is left to the caller.
   Waiting whole() const { return summarise({&whole_}); }
-  Waiting recent(Time now) const;
+
+  Waiting recent(Time now) const {
+    const Time since = std::max(began_, periodOf(now) - kPeriod);
+    std::vector<const Totals*> parts;
+    if (periodStart_ >= since) {
+      parts.push_back(&period_);
+    }
+    if (periodStart_ - kPeriod >= since) {
+      parts.push_back(&periodBefore_);
+    }
+    Waiting waiting = summarise(parts);
+    waiting.span = std::max(now - since, waiting.total);  // A wait counts where it has ended.
+    return waiting;
+  }
 
  private:
   /// This much of each wait is left out, which keeps ranks that are in step off the slow path.
@@ -38,7 +51,17 @@ class WaitLog {
     Time total{};
     std::array<Share, 24> sites;  ///< A new one takes the place of the least, so nothing allocates.
 
-    void add(const Call& call, Time waited);
+    void add(const Call& call, Time waited) {
+      total += waited;
+      auto* share = std::ranges::find_if(
+          sites, [&](const Share& own) { return own.site && own.site->path == call.site->path; });
+      if (share == sites.end()) {
+        share = std::ranges::min_element(sites, {}, &Share::time);
+        *share = {call.site, call.op};
+      }
+      share->time += waited;
+      ++share->calls;
+    }
   };
   struct Step {
     std::uint64_t number = 0;
@@ -46,9 +69,52 @@ class WaitLog {
     Time longest{};
   };
 
-  [[gnu::noinline]] void add(const StepCall& call, Time posted, Time end);
+  [[gnu::noinline]] void add(const StepCall& call, Time posted, Time end) {
+    Time waited = end - std::max(posted, lastEnd_) - kNoise;
+    // DDP works on while its buckets wait. A rank that is as late at each has cost that time once.
+    if (call->purpose.gradients != 0 && call.step() != 0) {
+      if (step_.number != call.step()) {
+        step_ = {call.step(), lastEnd_};
+      }
+      waited = std::min(waited, end - std::max(posted, step_.start) - kNoise - step_.longest);
+      if (waited <= Time{}) {
+        return;
+      }
+      step_.longest += waited;
+    }
+    if (const Time start = periodOf(end); start != periodStart_) {
+      periodBefore_ = start == periodStart_ + kPeriod ? std::move(period_) : Totals{};
+      period_ = {};
+      periodStart_ = start;
+    }
+    whole_.add(*call, waited);
+    period_.add(*call, waited);
+  }
+
   Time periodOf(Time time) const { return time - (time - began_) % kPeriod; }
-  static Waiting summarise(const std::vector<const Totals*>& parts);
+
+  static Waiting summarise(const std::vector<const Totals*>& parts) {
+    constexpr std::size_t kMostListed = 4;
+    Waiting waiting;
+    for (const Totals* part : parts) {
+      waiting.total += part->total;
+      for (const Share& share : part->sites) {
+        if (!share.site) {
+          continue;
+        }
+        const std::string where = fullPlace(share.site->stack);
+        const auto same = std::ranges::find(waiting.sites, where, &Waiting::AtSite::place);
+        Waiting::AtSite& site = same != waiting.sites.end()
+                                    ? *same
+                                    : waiting.sites.emplace_back(Waiting::AtSite{where, share.op});
+        site.time += share.time;
+        site.calls += share.calls;
+      }
+    }
+    std::ranges::sort(waiting.sites, std::greater{}, &Waiting::AtSite::time);
+    waiting.sites.resize(std::min(waiting.sites.size(), kMostListed));
+    return waiting;
+  }
 
   const Time began_;
   Time lastEnd_{};  ///< Calls that were open together have waited together, which counts once.

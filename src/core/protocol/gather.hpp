@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "core/base/tree.hpp"
+#include "core/base/ranks.hpp"
 #include "core/protocol/peers.hpp"
 
 namespace checked_nccl {

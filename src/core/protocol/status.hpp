@@ -10,7 +10,7 @@
 #include "core/protocol/lane_policy.hpp"
 #include "core/report/coverage.hpp"
 #include "core/report/report.hpp"
-#include "core/report/waiting.hpp"
+#include "core/report/trace.hpp"
 
 namespace checked_nccl {
 
@@ -126,8 +126,28 @@ struct LaneStatus {
   std::optional<Pace> pace;  ///< For a survey, as is the next.
   std::vector<CoverageRow> coverage;
 
-  CallPtr call(Seq seq) const;
-  Exchange exchangeWith(Rank peer) const;
+  CallPtr call(Seq seq) const {
+    for (const auto* list : {&calls, &warned}) {
+      for (const Numbered& entry : *list) {
+        if (entry.seq == seq) {
+          return entry.call;
+        }
+      }
+    }
+    for (const SiteDivergence& divergence : divergences) {
+      for (const Numbered& entry : {divergence.at, divergence.lastMet}) {
+        if (entry.seq == seq && entry.call) {
+          return entry.call;
+        }
+      }
+    }
+    return nullptr;
+  }
+
+  Exchange exchangeWith(Rank peer) const {
+    const auto found = std::ranges::find(exchanges, peer, &Exchange::peer);
+    return found != exchanges.end() ? *found : Exchange{peer};
+  }
 };
 
 /// A thread, or a stream of a GPU, that is blocked until a call ends.
@@ -215,7 +235,14 @@ struct Status {
   std::vector<ModelState> models;
   Time now{};  ///< On the rank's own clock, as all its times are.
 
-  const LaneStatus* lane(Id id) const;
+  const LaneStatus* lane(Id id) const {
+    for (const LaneStatus& lane : lanes) {
+      if (lane.id == id) {
+        return &lane;
+      }
+    }
+    return nullptr;
+  }
 
   /// The calls of `queue` that the GPU is at. A batch or a graph has several, which end together.
   std::span<const Wait> oldestLaunch() const {

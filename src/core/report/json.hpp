@@ -6,7 +6,7 @@
 
 #include "core/report/coverage.hpp"
 #include "core/report/report.hpp"
-#include "core/report/waiting.hpp"
+#include "core/report/trace.hpp"
 
 namespace checked_nccl {
 

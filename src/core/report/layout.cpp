@@ -1,11 +1,10 @@
-#include "core/report/layout.hpp"
-
 #include <algorithm>
 #include <ctime>
 #include <iomanip>
 #include <utility>
 
 #include "core/base/ranks.hpp"
+#include "core/report/report.hpp"
 
 namespace checked_nccl {
 namespace {

@@ -6,7 +6,6 @@
 #include "core/base/hash.hpp"
 #include "core/base/ranks.hpp"
 #include "core/report/json.hpp"
-#include "core/report/layout.hpp"
 
 namespace checked_nccl {
 namespace {

@@ -1,9 +1,53 @@
 #pragma once
 
-#include "runtime/channel/give_ways.hpp"
+#include <map>
+
+#include "core/base/types.hpp"
 #include "runtime/monitor/monitor.hpp"
 
 namespace checked_nccl {
+
+/// Finds the sites at which a lane's gate keeps giving way: where a peer comes only once this rank
+/// has gone on, so that every wait is lost time.
+class GiveWays {
+ public:
+  bool any() const { return !sites_.empty(); }
+
+  /// Whether the gate has stopped waiting at this site.
+  bool isHabit(std::uint32_t site) const {
+    const auto found = sites_.find(site);
+    return found != sites_.end() && found->second.isHabit();
+  }
+
+  /// The gate has given way after `waited`. Returns whether that makes a habit.
+  bool note(std::uint32_t site, Time waited, Time now) {
+    constexpr Time kRecent = std::chrono::seconds(10);
+    Run& run = sites_[site];
+    // A rank that is late once in a while, as for a checkpoint, makes none.
+    const bool goesOn = !run.interrupted || now - waited <= run.last + kRecent;
+    run = {goesOn ? run.times + 1 : 1, goesOn ? run.lost + waited : waited, now};
+    return run.isHabit();
+  }
+
+  /// The peers have come in good time.
+  void notePassed(std::uint32_t site) {
+    if (const auto found = sites_.find(site); found != sites_.end()) {
+      found->second.interrupted = true;
+    }
+  }
+
+ private:
+  struct Run {
+    int times = 0;
+    Time lost{};
+    Time last{};
+    bool interrupted = false;
+
+    bool isHabit() const { return times > 1 && lost >= std::chrono::seconds(3); }
+  };
+
+  std::map<std::uint32_t, Run> sites_;
+};
 
 class Sequencer;
 

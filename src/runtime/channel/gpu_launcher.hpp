@@ -5,7 +5,6 @@
 
 #include "runtime/channel/sequencer.hpp"
 #include "runtime/gpu/gpu_queue.hpp"
-#include "runtime/gpu/gpu_waits.hpp"
 
 namespace checked_nccl {
 

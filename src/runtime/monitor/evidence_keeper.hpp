@@ -1,13 +1,24 @@
 #pragma once
 
+#include <unistd.h>
+
+#include <csignal>
 #include <list>
 
 #include "core/node.hpp"
 #include "os/signals.hpp"
 #include "runtime/monitor/reporter.hpp"
+#include "runtime/process/interpreter.hpp"
 #include "runtime/process/settings.hpp"
+#include "transport/link/host.hpp"
 
 namespace checked_nccl {
+
+inline Stack whereTheProgramIs() {
+  const ThreadSample sample = interpreter().sampleThreads().value_or(ThreadSample{});
+  const auto main = std::ranges::find(sample.threads, true, &ThreadState::main);
+  return main != sample.threads.end() ? main->stack : Stack{};
+}
 
 /// Leaves this rank's trace in the report folder: with a finding, at a stall, before a signal takes
 /// effect, and at the end. Guarded by the job's lock.
@@ -17,32 +28,123 @@ class EvidenceKeeper {
       : settings_(settings), node_(node), reporter_(reporter) {}
 
   /// The job has formed. One rank of each host `tidies` the folder.
-  void begin(std::uint64_t job, bool tidies, Time now);
+  void begin(std::uint64_t job, bool tidies, Time now) {
+    job_ = job;
+    began_ = now;
+    if (!settings_.policy.enforced()) {
+      graces_.emplace_back(SIGABRT);
+    }
+    if (settings_.reportDir.empty()) {
+      return;
+    }
+    graces_.emplace_back(SIGTERM);
+    graces_.emplace_back(SIGINT);
+    if (tidies) {
+      Threads::run(Task::Output, [folder = settings_.reportDir] { pruneEvidence(folder); });
+    }
+  }
 
   /// Its first meeting; 0 until then.
   std::uint64_t job() const { return job_; }
   Time began() const { return began_; }
 
-  TraceFile onRequest();
+  TraceFile onRequest() {
+    return {traceName(), renderTrace(header("request"), node_.lanes().traces())};
+  }
+
   void noteFinding() { save("finding"); }
 
   void noteStall() { save("stall"); }
-  void tick(Time now);
+
+  void tick(Time now) {
+    for (SignalGrace& grace : graces_) {
+      if (grace.running() && (now >= graceEnd_ || !(reporter_.pending() || mayYetReport(grace)))) {
+        grace.end();
+        beingStopped_ = false;
+      }
+    }
+    takeSignals(now);
+  }
 
   /// Whether a signal that no peer's end has caused is waiting for the trace. The peers then most
   /// likely have it too, and their ends would be no fault.
   bool isBeingStopped() const { return beingStopped_; }
 
   /// The job is over. Call `letSignalsPass` when the reporter has written what this gives it.
-  void noteEnd();
+  void noteEnd() {
+    takeSignals(monotonicNow());
+    // The trace of a signal still shows the calls that the program was in.
+    if ((settings_.traceAtExit || node_.own().leavesInError()) &&
+        callsAtSignal_ != node_.own().calls()) {
+      save(reporter_.saved().empty() ? "exit" : "finding");
+    }
+  }
+
   void letSignalsPass() { graces_.clear(); }
 
  private:
-  std::string traceName() const;
-  TraceHeader header(const char* reason);
-  void save(const char* reason, const char* signal = "");
-  void takeSignals(Time now);
-  bool mayYetReport(const SignalGrace& grace);
+  std::string traceName() const {
+    return cat("trace-", hex(job_), "-rank", node_.peers().self(), ".json");
+  }
+
+  TraceHeader header(const char* reason) {
+    const StatusPtr status = node_.own().answer({});
+    TraceHeader made{.job = job_,
+                     .rank = status->rank,
+                     .worldSize = node_.peers().known().size(),
+                     .host = hostName(),
+                     .pid = ::getpid(),
+                     .reason = reason,
+                     .reports = reporter_.saved(),
+                     .repeats = reporter_.repeats(),
+                     .now = status->now,
+                     .sinceEpoch = sinceEpoch(),
+                     .began = began_,
+                     .observed = !settings_.policy.enforced(),
+                     .suppressed = settings_.suppressed()};
+    for (const std::span<const Wait> waits : {std::span(status->waits), status->oldestLaunch()}) {
+      for (const Wait& wait : waits) {
+        made.waits.push_back(
+            {wait.callId, wait.call, status->now - wait.posted, wait.launch != 0, wait.matched});
+      }
+    }
+    return made;
+  }
+
+  void save(const char* reason, const char* signal = "") {
+    if (settings_.reportDir.empty()) {
+      return;
+    }
+    TraceHeader made = header(reason);
+    made.signal = signal;
+    // A rank that is in no call may be the one that the others are waiting for.
+    const bool looks = made.waits.empty() && (made.reason == "stall" || made.reason == "signal");
+    reporter_.save(traceName(),
+                   [made = std::move(made), lanes = node_.lanes().traces(), looks]() mutable {
+                     made.at = looks ? whereTheProgramIs() : Stack{};
+                     return renderTrace(made, lanes);
+                   });
+  }
+
+  void takeSignals(Time now) {
+    constexpr Time kLongestGrace = std::chrono::seconds(1);
+    for (SignalGrace& grace : graces_) {
+      if (!grace.take()) {
+        continue;
+      }
+      const int signal = grace.signal();
+      save("signal", signal == SIGTERM ? "SIGTERM" : signal == SIGINT ? "SIGINT" : "SIGABRT");
+      graceEnd_ = now + kLongestGrace;
+      callsAtSignal_ = node_.own().calls();
+      beingStopped_ = signal != SIGABRT && node_.peers().departures().empty();
+      node_.lanes().hurry(now);
+    }
+  }
+
+  /// Gloo aborts the process at many a mismatch, sooner than the ranks can say what differed.
+  bool mayYetReport(const SignalGrace& grace) {
+    return grace.signal() == SIGABRT && !node_.lanes().pendingCalls().empty();
+  }
 
   const Settings& settings_;
   Node& node_;

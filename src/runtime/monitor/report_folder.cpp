@@ -1,11 +1,10 @@
-#include "runtime/monitor/report_folder.hpp"
-
 #include <cerrno>
 #include <fstream>
 #include <map>
 #include <set>
 
 #include "core/base/text.hpp"
+#include "runtime/monitor/reporter.hpp"
 #include "transport/link/host.hpp"
 
 namespace checked_nccl {

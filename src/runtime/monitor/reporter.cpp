@@ -4,8 +4,7 @@
 
 #include "core/base/hash.hpp"
 #include "core/base/text.hpp"
-#include "os/output.hpp"
-#include "runtime/monitor/report_folder.hpp"
+#include "os/os.hpp"
 #include "runtime/process/finding_listeners.hpp"
 
 namespace checked_nccl {

@@ -1,6 +1,6 @@
 #include "runtime/process/finding_listeners.hpp"
 
-#include "os/output.hpp"
+#include "os/os.hpp"
 #include "runtime/process/interpreter.hpp"
 
 namespace checked_nccl {

@@ -9,7 +9,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "core/base/function_ref.hpp"
+#include "core/base/types.hpp"
 #include "core/protocol/status.hpp"
 #include "core/protocol/summary.hpp"
 #include "os/os.hpp"

@@ -16,7 +16,7 @@
 
 #include "core/base/text.hpp"
 #include "runtime/process/interpreter.hpp"
-#include "transport/startup/nccl_config.hpp"
+#include "transport/startup/interface_choice.hpp"
 
 namespace checked_nccl {
 namespace {

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -37,15 +38,35 @@ std::string_view bytesOf(const T& value) {
 inline constexpr std::size_t kLargestPacket = std::size_t{16} << 20U;
 
 /// Puts the payload's length before it.
-std::string packet(std::string_view payload);
+inline std::string packet(std::string_view payload) {
+  return std::string(bytesOf(static_cast<std::uint32_t>(payload.size()))).append(payload);
+}
 
 /// Cuts a stream of bytes back into payloads.
 class PacketReader {
  public:
-  void feed(std::string_view bytes);
+  void feed(std::string_view bytes) {
+    if (!broken_) {
+      buffer_.erase(0, consumed_).append(bytes);
+      consumed_ = 0;
+    }
+  }
 
   /// The next whole payload. It is valid until the next `feed`.
-  std::optional<std::string_view> next();
+  std::optional<std::string_view> next() {
+    const std::string_view rest = std::string_view(buffer_).substr(consumed_);
+    std::uint32_t length = 0;
+    if (rest.size() < sizeof length) {
+      return std::nullopt;
+    }
+    std::memcpy(&length, rest.data(), sizeof length);
+    broken_ = length > kLargestPacket;
+    if (broken_ || rest.size() < sizeof length + length) {
+      return std::nullopt;
+    }
+    consumed_ += sizeof length + length;
+    return rest.substr(sizeof length, length);
+  }
 
   /// The stream announced a packet above the cap, and cannot be read any further.
   bool broken() const { return broken_; }

@@ -1,6 +1,8 @@
 #include "transport/startup/interface_choice.hpp"
 
 #include <algorithm>
+#include <cstdlib>
+#include <fstream>
 #include <sstream>
 #include <stdexcept>
 
@@ -111,6 +113,28 @@ std::string InterfaceChoice::address(FunctionRef<std::vector<std::string>()> ofH
 bool InterfaceChoice::overridesGloo() const {
   const bool leftAlone = settings_.glooNames.empty() ? oneNetwork_ : namedForGloo() != nullptr;
   return carriers_.nccl && carriers_.gloo && !leftAlone;
+}
+
+std::string ncclVariable(const std::string& name) {
+  if (const char* value = std::getenv(name.c_str())) {
+    return value;
+  }
+  const char* named = std::getenv("NCCL_CONF_FILE");
+  const char* home = std::getenv("HOME");
+  const std::string own = named != nullptr && *named != '\0' ? named
+                          : home != nullptr                  ? std::string(home) + "/.nccl.conf"
+                                                             : "";
+  // As strict as NCCL's own reader: a line that it ignores must not move the checker elsewhere.
+  for (const std::string& path : {own, std::string("/etc/nccl.conf")}) {
+    std::ifstream file(path);
+    for (std::string line; std::getline(file, line);) {
+      if (line.starts_with(name + "=")) {
+        return line.substr(name.size() + 1,
+                           line.size() - name.size() - (line.ends_with('\r') ? 2 : 1));
+      }
+    }
+  }
+  return {};
 }
 
 }  // namespace checked_nccl

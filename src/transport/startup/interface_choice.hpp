@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "core/base/function_ref.hpp"
+#include "core/base/types.hpp"
 #include "transport/link/host.hpp"
 
 namespace checked_nccl {
@@ -54,5 +54,9 @@ class InterfaceChoice {
   Carriers carriers_;
   bool oneNetwork_;
 };
+
+/// What NCCL takes this variable to be: from the environment, else from NCCL_CONF_FILE or
+/// ~/.nccl.conf, else from /etc/nccl.conf. Empty if none has it.
+std::string ncclVariable(const std::string& name);
 
 }  // namespace checked_nccl

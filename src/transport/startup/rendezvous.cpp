@@ -18,7 +18,6 @@
 #include "core/base/check.hpp"
 #include "core/base/hash.hpp"
 #include "core/base/ranks.hpp"
-#include "core/base/tree.hpp"
 #include "transport/link/host.hpp"
 #include "transport/startup/roll_call.hpp"
 

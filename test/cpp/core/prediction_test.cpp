@@ -4,7 +4,7 @@
 
 #include "calls.hpp"
 #include "core/base/ranks.hpp"
-#include "core/call/step_call.hpp"
+#include "core/call/call.hpp"
 #include "core/matching/prediction/predictor.hpp"
 
 namespace checked_nccl::test {

@@ -1,8 +1,7 @@
-#include "core/matching/unpaired.hpp"
-
 #include <gtest/gtest.h>
 
 #include "calls.hpp"
+#include "core/matching/mailbox.hpp"
 
 namespace checked_nccl::test {
 namespace {

@@ -1,4 +1,3 @@
-#include "runtime/monitor/report_folder.hpp"
 
 #include <gtest/gtest.h>
 

@@ -3,7 +3,7 @@
 #include "core/matching/board.hpp"
 #include "simulation/world.hpp"
 #include "transport/link/host.hpp"
-#include "transport/startup/nccl_config.hpp"
+#include "transport/startup/interface_choice.hpp"
 #include "transport/startup/rendezvous.hpp"
 
 namespace checked_nccl {

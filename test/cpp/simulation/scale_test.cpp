@@ -4,7 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "core/base/tree.hpp"
+#include "core/base/ranks.hpp"
 
 namespace checked_nccl::test {
 namespace {

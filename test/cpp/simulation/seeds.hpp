@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <string>
 
-#include "core/base/function_ref.hpp"
+#include "core/base/types.hpp"
 
 namespace checked_nccl::test {
 

@@ -6,7 +6,6 @@
 
 #include "core/base/text.hpp"
 #include "transport/startup/interface_choice.hpp"
-#include "transport/startup/nccl_config.hpp"
 
 namespace checked_nccl::test {
 namespace {

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "core/base/ranks.hpp"
+#include "core/checks/values/sketch.hpp"
 
 namespace checked_nccl {
 namespace {

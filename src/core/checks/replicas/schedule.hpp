@@ -5,6 +5,7 @@
 
 #include <map>
 #include <optional>
+#include <utility>
 
 #include "core/protocol/sample.hpp"
 
@@ -13,20 +14,61 @@ namespace checked_nccl {
 inline constexpr std::uint64_t kSamplePeriod = 100;
 
 /// 1, 2, 4, ... 64, and then the multiples of 100.
-bool isSampled(std::uint64_t count);
+inline bool isSampled(std::uint64_t count) {
+  return count < kSamplePeriod ? std::has_single_bit(count) : count % kSamplePeriod == 0;
+}
 
 /// Follows the steps of one model. Its progress is counted by `notePass` or by `noteCalls`.
 class Schedule {
  public:
   /// A backward pass has reduced the model's gradients. Returns its moment if it is to be sampled
   /// too, as a stand-in that counts unless a step is sampled before the next pass.
-  std::optional<Moment> notePass();
+  // A rank whose steps do not come when they are due may be leaving out steps that the others make.
+  // It samples the weights of the pass itself too, which are the ones that they sample.
+  std::optional<Moment> notePass() {
+    now_ = {now_.progress + 1};
+    if (!isSampled(now_.progress)) {
+      return std::nullopt;
+    }
+    const bool missed = std::exchange(dueSince_, now_.progress).has_value();
+    return late_ || missed ? std::optional(now_) : std::nullopt;
+  }
 
   /// A step is about to be made, after this many collectives in the replicas' group.
-  void noteCalls(std::uint64_t calls);
+  // A rank that has left out a step sees twice the usual calls before its next, and counts two.
+  // That needs a usual number, so the first steps are all sampled. Where the number varies, the
+  // estimates can part for good, so one step in 100 is also chosen by the calls alone.
+  void noteCalls(std::uint64_t calls) {
+    constexpr std::uint64_t kFirstSteps = 4;
+    if (calls == now_.progress) {
+      return;
+    }
+    const std::uint64_t gap = calls - now_.progress;
+    const bool early = ++advances_ <= kFirstSteps;
+    const std::uint64_t steps =
+        advances_ <= 2 ? 1 : std::clamp<std::uint64_t>((gap + gap_ / 2) / gap_, 1, kFirstSteps);
+    bool due = early || (calls / gap) % kSamplePeriod == 0;
+    for (std::uint64_t step = 0; step < steps; ++step) {
+      due = isSampled(++estimate_) || due;
+    }
+    gap_ = gap;
+    now_ = {calls};
+    dueSince_ = due ? std::optional(calls) : std::nullopt;
+  }
 
   /// Returns the moment of a step that is to be sampled. `optimizer` tells several of them apart.
-  std::optional<Moment> noteStep(std::uint64_t optimizer);
+  std::optional<Moment> noteStep(std::uint64_t optimizer) {
+    const bool lone = std::exchange(progressAtStep_[optimizer], now_.progress) == now_.progress;
+    if (const std::optional<std::uint64_t> since = std::exchange(dueSince_, std::nullopt)) {
+      late_ = since != now_.progress;
+      return now_;
+    }
+    if (!lone) {
+      return std::nullopt;
+    }
+    ++now_.steps;
+    return isSampled(++loneSteps_) ? std::optional(now_) : std::nullopt;
+  }
 
  private:
   Moment now_;

@@ -122,6 +122,24 @@ void addColumns(std::vector<T>& total, const std::vector<T>& more) {
   std::transform(more.begin(), more.end(), total.begin(), total.begin(), std::plus{});
 }
 
+template <typename Word, typename T = void>
+void addRows(const Rows& rows, void* wordSums, void* valueSums) {
+  using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
+  constexpr auto kCount = static_cast<std::size_t>(kPrintColumns);
+  Word* __restrict words = static_cast<Word*>(wordSums);
+  Sum* __restrict values = static_cast<Sum*>(valueSums);
+  for (std::size_t row = 0; row < rows.count; ++row) {
+    const std::byte* __restrict data =
+        static_cast<const std::byte*>(rows.data) + row * kCount * sizeof(Word);
+    for (std::size_t column = 0; column < kCount; ++column) {
+      words[column] += load<Word>(data, column);
+      if constexpr (!std::is_void_v<T>) {
+        values[column] += static_cast<Sum>(widen(load<T>(data, column)));
+      }
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<double> valuesIn(std::string_view bytes, Element element) {
@@ -188,6 +206,18 @@ Arithmetic arithmeticOf(Element element) {
   const auto bits = withTypeOf(element, []<typename T>(T) { return 8 * int{sizeof(T)}; });
   return element <= Element::Float64 ? kFloats.at(static_cast<std::size_t>(element))
                                      : Arithmetic{.integerBits = bits};
+}
+
+void addToColumnSums(const Rows& rows, void* wordSums, void* valueSums) {
+  constexpr std::array kOfWords = {addRows<std::uint8_t>, addRows<std::uint16_t>,
+                                   addRows<std::uint32_t>, addRows<std::uint64_t>};
+  if (rows.element) {
+    withTypeOf(*rows.element,
+               [&]<typename T>(T) { addRows<WordOf<T>, T>(rows, wordSums, valueSums); });
+  } else {
+    kOfWords.at(static_cast<std::size_t>(std::countr_zero(rows.elementBytes)))(rows, wordSums,
+                                                                               valueSums);
+  }
 }
 
 }  // namespace checked_nccl

@@ -16,10 +16,21 @@ namespace checked_nccl {
 class ValueChecker {
  public:
   /// `spec` must outlive it.
-  ValueChecker(Environment& environment, Peers& peers, const LaneSpec& spec);
+  ValueChecker(Environment& environment, Peers& peers, const LaneSpec& spec)
+      : environment_(environment),
+        spec_(spec),
+        gather_(peers, {Topic::Kind::Values, spec.id},
+                {.members = &spec.members,
+                 .fanOut = spec.members.size(),
+                 .endsRound = [](const Content& own) { return !std::get<SummaryPtr>(own); }}) {}
 
   /// All members want this call's values checked. Calls must come in order.
-  void expect(Seq seq);
+  void expect(Seq seq) {
+    owed_.insert(seq);
+    if (!gather_.isDecided({seq})) {
+      gather_.expect({seq});
+    }
+  }
 
   /// This rank has gone on from a call that is not agreed yet, and will have no summary of it.
   void waive(Seq seq) { waived_.insert(seq); }
@@ -29,14 +40,44 @@ class ValueChecker {
   bool owes(Seq seq) const { return !owed_.empty() && owed_.contains(seq); }
 
   /// Passes in this rank's summary, or null. `ValuesCleared` follows unless there is a fault.
-  void submit(Seq seq, SummaryPtr summary);
+  void submit(Seq seq, SummaryPtr summary) {
+    if (owed_.erase(seq) == 0 || gather_.isDecided({seq})) {
+      return environment_.notify({Event::Type::ValuesCleared, {spec_.id, seq}});
+    }
+    held_.insert(seq);
+    gather_.answer({seq}, std::move(summary));
+  }
+
   void receive(const Answer& answer) { gather_.receive(answer); }
 
   /// Clears this call and all before it.
-  void clear(Seq last);
+  void clear(Seq last) {
+    gather_.decide({.round = {last}});
+    while (!held_.empty() && *held_.begin() <= last) {
+      environment_.notify(
+          {Event::Type::ValuesCleared, {spec_.id, held_.extract(held_.begin()).value()}});
+    }
+  }
 
   /// On the coordinator, checks the calls whose summaries are in.
-  std::optional<Finding> decide();
+  std::optional<Finding> decide() {
+    while (const auto result = faulted_ ? std::nullopt : gather_.take()) {
+      Summaries summaries;
+      for (const auto& [rank, content] : result->answers) {
+        summaries[rank] = std::get<SummaryPtr>(content);
+      }
+      const bool skipped =
+          std::ranges::any_of(summaries, [](auto& entry) { return !entry.second; });
+      if (auto finding = skipped ? std::nullopt : diagnoseValues(summaries)) {
+        faulted_ = true;
+        finding->seq = result->round.number;
+        return finding;
+      }
+      clear(result->round.number);
+    }
+    return std::nullopt;
+  }
+
   bool hasUndecided() const { return gather_.anyOpen(); }
 
  private:

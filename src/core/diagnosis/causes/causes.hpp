@@ -3,7 +3,7 @@
 // Each function looks for one cause of a fault that has been found. It may add notes; if it gives a
 // help, it returns true. docs/evidence.md has the evidence that each sentence needs.
 
-#include "core/base/function_ref.hpp"
+#include "core/base/types.hpp"
 #include "core/diagnosis/snapshot.hpp"
 
 namespace checked_nccl {
