@@ -114,7 +114,7 @@ void Node::submitSample(Lane& lane, Id series, SamplePtr sample, Time now) {
     lane.noteGap({Check::Replicas, "replicas_backlog"_finding,
                   "a member is too far behind with its samples, or takes none"});
   }
-  failIfDiverged(lane, now);
+  failGroup(lane, lane.replicas().takeFailure(), now);
 }
 
 void Node::failGroup(Lane& lane, std::optional<Finding> finding, Time now) {
@@ -125,10 +125,6 @@ void Node::failGroup(Lane& lane, std::optional<Finding> finding, Time now) {
         {environment_.publish(std::move(*finding)), {spec.group}, next, sorted(spec.members)}, true,
         now);
   }
-}
-
-void Node::failIfDiverged(Lane& lane, Time now) {
-  failGroup(lane, lane.replicas().takeFailure(), now);
 }
 
 Gather& Node::usedRules() {
@@ -286,7 +282,7 @@ void Node::handle(Rank from, const Answer& answer, Time now) {
     decideValues(*lane, now);
   } else {
     lane->replicas().receive(answer, now);
-    failIfDiverged(*lane, now);
+    failGroup(*lane, lane->replicas().takeFailure(), now);
   }
 }
 
@@ -361,7 +357,7 @@ void Node::tick(Time now) {
     decideValues(lane, now);
     lane.replicas().tick(now);
     failGroup(lane, lane.lostTrack(), now);
-    failIfDiverged(lane, now);
+    failGroup(lane, lane.replicas().takeFailure(), now);
     const Departure* gone = peers_.departure(lane.spec().members.front());
     if (gone != nullptr && now >= gone->at + kDeciderLag && !lane.failed()) {
       lane.valueChecker().clear(lane.collectives().next() - 1);

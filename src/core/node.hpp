@@ -81,7 +81,6 @@ class Node {
   [[gnu::noinline]] bool postTransfer(Lane& lane, const StepCall& call, Time now);
   void decideValues(Lane& lane, Time now);
   void failGroup(Lane& lane, std::optional<Finding> finding, Time now);
-  void failIfDiverged(Lane& lane, Time now);
   void reportAlone(Lane& lane, const CallId& id, Finding finding, Time now);
   void reportMismatch(Lane& lane, const TransferMismatch& mismatch, Time now);
 

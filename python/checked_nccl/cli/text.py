@@ -57,10 +57,6 @@ def on_github() -> bool:
     return os.getenv("GITHUB_ACTIONS") == "true"
 
 
-def observing() -> bool:
-    return os.getenv("CHECKED_NCCL", "").strip().lower() == "observe"
-
-
 def write_file(path: Path, text: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -55,10 +55,13 @@ class CheckedCalls : public ForwardingBackend {
     return run({.op = Op::Gather, .inputs = inputs, .outputLists = outputs}, &Backend::gather,
                outputs, inputs, options);
   }
-  WorkPtr checkedGatherSingle(GatherSingle method, at::Tensor& output, at::Tensor& input,
-                              const c10d::GatherOptions& options) override {
-    return run({Op::GatherIntoTensor, input, output}, method, output, input, options);
+#ifdef HAS_Backend_gather_single
+  WorkPtr gather_single(at::Tensor& output, at::Tensor& input,
+                        const c10d::GatherOptions& options) override {
+    return run({Op::GatherIntoTensor, input, output}, &Backend::gather_single, output, input,
+               options);
   }
+#endif
   WorkPtr scatter(Tensors& outputs, TensorLists& inputs,
                   const c10d::ScatterOptions& options) override {
     return run({.op = Op::Scatter, .outputs = outputs, .inputLists = inputs}, &Backend::scatter,

@@ -7,8 +7,6 @@
 #include <utility>
 
 #include "c10d/describe/torch_types.hpp"
-#include "core/report/coverage.hpp"
-#include "runtime/process/interpreter.hpp"
 
 namespace checked_nccl {
 
@@ -20,7 +18,7 @@ void copyRendezvousChoice(const From& from, To& to) {
   }
 }
 
-/// Passes to an inner backend every method that moves no data.
+/// Passes to an inner backend every method that concerns no check.
 ///
 /// Declined on purpose: `supportsReconfigure`, `get_reconfigure_handle` and `reconfigure`, which
 /// change a group's members in place.
@@ -61,25 +59,11 @@ class ForwardingBackend : public c10d::Backend {
     inner_->registerOnCompletionHook(std::move(hook));
     onCompletionHook_ = std::move(copy);  // For `hasHooks`, which is not virtual.
   }
-  BackendPtr merge(const c10::intrusive_ptr<c10d::Store>& store,
-                   const c10::intrusive_ptr<Options>& options, const int& rank,
-                   const int& size) override {
-    noteGap({Check::Children, "merged_group"_finding, "a merged group has ranks of another job"});
-    return inner_->merge(store, options, rank, size);
-  }
 
 #ifdef HAS_Backend_setGroupUid
   void setGroupUid(const std::string& uid) override {
     Backend::setGroupUid(uid);
     inner_->setGroupUid(uid);
-  }
-#endif
-#ifdef HAS_Backend_shrink
-  bool supportsShrinking() const override { return inner_->supportsShrinking(); }
-  BackendPtr shrink(const std::vector<int64_t>& excluded, int flags,
-                    const c10::intrusive_ptr<Options>& options) override {
-    noteGap({Check::Children, "shrunk_group"_finding, "a shrunk group renumbers its ranks"});
-    return inner_->shrink(excluded, flags, options);
   }
 #endif
 #ifdef HAS_Backend_suspend
@@ -97,23 +81,8 @@ class ForwardingBackend : public c10d::Backend {
     inner_->setBoundDeviceId(device);
   }
 #endif
-#ifdef HAS_Backend_addEphemeralTimeout
-  void addEphemeralTimeout(const std::chrono::milliseconds& extra) override {
-    inner_->addEphemeralTimeout(extra);
-    extendTimeout(extra);
-  }
-#endif
 #ifdef HAS_Backend_isInitialized
   bool isInitialized() override { return inner_->isInitialized(); }
-#endif
-#ifdef HAS_Backend_startTimeEstimate
-  void startTimeEstimate() override {
-    beginSimulating([&] { inner_->startTimeEstimate(); });
-  }
-  float endTimeEstimate() override {
-    endSimulating();
-    return inner_->endTimeEstimate();
-  }
 #endif
 #ifdef HAS_Backend_collectivesTimingEnabled
   bool collectivesTimingEnabled() const override { return inner_->collectivesTimingEnabled(); }
@@ -142,23 +111,7 @@ class ForwardingBackend : public c10d::Backend {
   void unregisterCompletionHook(int64_t id) override { inner_->unregisterCompletionHook(id); }
 #endif
 
-#ifdef HAS_Backend_gather_single
-  WorkPtr gather_single(at::Tensor& output, at::Tensor& input,
-                        const c10d::GatherOptions& options) override {
-    return checkedGatherSingle(&Backend::gather_single, output, input, options);
-  }
-#endif
-
  protected:
-  using GatherSingle = WorkPtr (Backend::*)(at::Tensor&, at::Tensor&, const c10d::GatherOptions&);
-
-  virtual WorkPtr checkedGatherSingle(GatherSingle method, at::Tensor& output, at::Tensor& input,
-                                      const c10d::GatherOptions& options) = 0;
-  virtual void extendTimeout(std::chrono::milliseconds extra) = 0;
-  virtual void beginSimulating(FunctionRef<void()> begin) = 0;
-  virtual void endSimulating() = 0;
-  virtual void noteGap(const Gap& gap) = 0;
-
   /// Copies what torch sets through methods that are not virtual, and so only on the wrapper.
   void passSettingsInward() {
     if (settingsPassed_.load(std::memory_order_acquire)) [[likely]] {

@@ -208,10 +208,6 @@ void ProcessGroupChecked::setTimeout(std::chrono::milliseconds timeout) {
   channel()->setTimeout(clampedTime(timeout));
 }
 
-void ProcessGroupChecked::extendTimeout(std::chrono::milliseconds extra) {
-  channel()->extendTimeout(clampedTime(extra));
-}
-
 Channel::Closed ProcessGroupChecked::leave(const std::optional<Raised>& raised, Stack at,
                                            std::optional<FunctionRef<void()>> shutdown) {
   Channel::Closed closed = channel()->close(raised, std::move(at), shutdown);

@@ -28,11 +28,13 @@ class ProcessGroupChecked final : public CheckedCalls {
   /// Checks the `split` that is to follow, so that the group's other backends need not go first.
   void announceSplit(const std::vector<int>& ranks, std::chrono::milliseconds timeout);
 
-  void extendTimeout(std::chrono::milliseconds extra) override;
+  void extendTimeout(std::chrono::milliseconds extra) {
+    channel()->extendTimeout(clampedTime(extra));
+  }
 
   /// `begin` makes the inner backend simulate this thread's calls.
-  void beginSimulating(FunctionRef<void()> begin) override;
-  void endSimulating() override { checker_->setSimulating(false); }
+  void beginSimulating(FunctionRef<void()> begin);
+  void endSimulating() { checker_->setSimulating(false); }
 
   WorkPtr barrier(const c10d::BarrierOptions& options) override;
   void monitoredBarrier(const c10d::BarrierOptions& options, bool waitAllRanks) override;
@@ -48,11 +50,41 @@ class ProcessGroupChecked final : public CheckedCalls {
   void shutdown() override;
   void abort() override;
 
+  BackendPtr merge(const c10::intrusive_ptr<c10d::Store>& store,
+                   const c10::intrusive_ptr<Options>& options, const int& rank,
+                   const int& size) override {
+    noteGap({Check::Children, "merged_group"_finding, "a merged group has ranks of another job"});
+    return inner_->merge(store, options, rank, size);
+  }
+#ifdef HAS_Backend_shrink
+  bool supportsShrinking() const override { return inner_->supportsShrinking(); }
+  BackendPtr shrink(const std::vector<int64_t>& excluded, int flags,
+                    const c10::intrusive_ptr<Options>& options) override {
+    noteGap({Check::Children, "shrunk_group"_finding, "a shrunk group renumbers its ranks"});
+    return inner_->shrink(excluded, flags, options);
+  }
+#endif
+#ifdef HAS_Backend_addEphemeralTimeout
+  void addEphemeralTimeout(const std::chrono::milliseconds& extra) override {
+    inner_->addEphemeralTimeout(extra);
+    extendTimeout(extra);
+  }
+#endif
+#ifdef HAS_Backend_startTimeEstimate
+  void startTimeEstimate() override {
+    beginSimulating([&] { inner_->startTimeEstimate(); });
+  }
+  float endTimeEstimate() override {
+    endSimulating();
+    return inner_->endTimeEstimate();
+  }
+#endif
+
  private:
   Channel::Closed leave(const std::optional<Raised>& raised, Stack at,
                         std::optional<FunctionRef<void()>> shutdown = {});
 
-  void noteGap(const Gap& gap) override {
+  void noteGap(const Gap& gap) {
     interpreter().unlocked([&] { channel()->noteGap(gap); });
   }
 

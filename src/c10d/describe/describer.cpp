@@ -9,15 +9,9 @@
 namespace checked_nccl {
 namespace {
 
-/// Builds one Call.
-class Description {
+class HostDescriber final : public Describer {
  public:
-  Description(const Operands& given, Dialect dialect, const Ranks& members, std::size_t index)
-      : given_(given),
-        gloo_(dialect == Dialect::Gloo),
-        members_(members),
-        index_(index),
-        call_{.op = given.op} {}
+  using Describer::Describer;
 
   Call build() && {
     dispatch();
@@ -25,9 +19,6 @@ class Description {
   }
 
  private:
-  using List = at::TensorList;
-  using Lists = c10::ArrayRef<Tensors>;
-
   template <typename... Parts>
   void require(bool condition, const Parts&... message) {
     if (!condition) {
@@ -99,7 +90,7 @@ class Description {
     return gloo_ ? specOf(tensor) : inPlace(tensor);
   }
 
-  void inPlaceCall(List tensors) {
+  void inPlaceCall(List tensors) override {
     require(!tensors.empty(), "requires a non-empty tensor list");
     require(tensors.size() == 1 || given_.op != Op::Reduce,
             "requires a single-element tensor list");
@@ -110,17 +101,19 @@ class Description {
     if (members_.size() == 1 && tensors.size() == 1) {
       call_.flaw.why.clear();  // Nothing is moved.
     }
-  }
-
-  void allReduce(List tensors, const c10d::ReduceOp& op) {
-    inPlaceCall(tensors);
-    require(!gloo_ || !tensors.front().is_sparse() || op.op_ == c10d::ReduceOp::SUM,
+    if (given_.op != Op::AllReduce) {
+      requireDense(tensors);
+      require(given_.rootTensor >= 0 && std::cmp_less(given_.rootTensor, tensors.size()),
+              "invalid root tensor: ", given_.rootTensor);
+      return setPeer(*given_.peer);
+    }
+    require(!gloo_ || !tensors.front().is_sparse() || given_.reduction->op_ == c10d::ReduceOp::SUM,
             "unsupported reduction operation: sparse tensors only work with ReduceOp.SUM");
     // Several tensors are summed with each other, unlike coalesced ones.
     call_.form.perRank = tensors.size() > 1;
   }
 
-  void allReduceCoalesced(List tensors) {
+  void allReduceCoalesced(List tensors) override {
     requireDense(tensors);
     for (const at::Tensor& tensor : tensors) {
       requireType(tensor, !gloo_ ? tensor : tensors.front());
@@ -128,15 +121,7 @@ class Description {
     }
   }
 
-  void rooted() {
-    inPlaceCall(given_.inputs);
-    requireDense(given_.inputs);
-    require(given_.rootTensor >= 0 && std::cmp_less(given_.rootTensor, given_.inputs.size()),
-            "invalid root tensor: ", given_.rootTensor);
-    setPeer(*given_.peer);
-  }
-
-  void allGather(Lists outputs, List inputs) {
+  void allGather(Lists outputs, List inputs) override {
     requireDense(inputs);
     require(outputs.size() == inputs.size(),
             "requires input and output tensor lists of the same length");
@@ -164,7 +149,7 @@ class Description {
     }
   }
 
-  void allGatherCoalesced(Lists outputs, List inputs) {
+  void allGatherCoalesced(Lists outputs, List inputs) override {
     requireDense(inputs);
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       call_.tensors.push_back(copiedByGloo(inputs[i]));
@@ -179,19 +164,22 @@ class Description {
     }
   }
 
-  void allGatherIntoTensor(List outputs, List inputs) {
-    require(outputs.size() == inputs.size(), "requires as many outputs as inputs");
-    for (std::size_t i = 0; i < inputs.size(); ++i) {
+  void flat(List wholes, List parts, bool gathers) override {
+    require(wholes.size() == parts.size(), "requires as many outputs as inputs");
+    for (std::size_t i = 0; i < parts.size(); ++i) {
       if (gloo_) {
-        requireMultiple(outputs[i], inputs[i], members_.size(), true);
+        requireMultiple(wholes[i], parts[i], members_.size(), true);
       }
-      call_.tensors.push_back(copiedByGloo(inputs[i]));
-      call_.form.whole.push_back(copiedByGloo(outputs[i]));
+      call_.tensors.push_back(copiedByGloo(parts[i]));
+      call_.form.whole.push_back(gathers ? copiedByGloo(wholes[i]) : clonedSpec(wholes[i]));
+      if (!gathers) {  // What is summed is the input, or on Gloo its clone, so its layout must
+                       // agree.
+        call_.tensors.back().order = std::exchange(call_.form.whole.back().order, {});
+      }
     }
   }
 
-  /// gather or scatter. `owned` holds this rank's share, and `lists` the root's list of all shares.
-  void rootedList(Lists lists, List owned, bool gathers) {
+  void rooted(Lists lists, List owned, bool gathers) override {
     const char* side = gathers ? "output" : "input";
     requireDense(owned);
     require(owned.size() == 1, "requires a single-element ", gathers ? "input" : "output",
@@ -199,7 +187,7 @@ class Description {
     setPeer(*given_.peer);
     const at::Tensor& own = owned.front();
     call_.tensors = {gathers ? copiedByGloo(own) : inPlace(own)};
-    if (call_.peer != members_[index_]) {
+    if (!isRoot()) {
       require(lists.empty() || !gloo_, "requires an empty ", side,
               " list on ranks other than the root");
       return;
@@ -216,15 +204,15 @@ class Description {
     }
   }
 
-  void gatherIntoTensor(const at::Tensor& output, const at::Tensor& input) {
+  void gatherIntoTensor(const at::Tensor& output, const at::Tensor& input) override {
     setPeer(*given_.peer);
     call_.tensors = {copiedByGloo(input)};
-    if (call_.peer == members_[index_]) {
+    if (isRoot()) {
       requireMultiple(output, input, members_.size(), false);
     }
   }
 
-  void reduceScatter(List outputs, Lists inputs) {
+  void reduceScatter(List outputs, Lists inputs) override {
     requireDense(outputs);
     require(outputs.size() == 1 && inputs.size() == 1, "requires one output and one input list");
     const Tensors& list = inputs.front();
@@ -249,20 +237,7 @@ class Description {
     }
   }
 
-  void reduceScatterTensor(List outputs, List inputs) {
-    require(outputs.size() == inputs.size(), "requires as many outputs as inputs");
-    for (std::size_t i = 0; i < inputs.size(); ++i) {
-      if (gloo_) {
-        requireMultiple(inputs[i], outputs[i], members_.size(), true);
-      }
-      // What is summed is the input, or on Gloo its clone, so that is whose layout must agree.
-      call_.form.whole.push_back(gloo_ ? clonedSpec(inputs[i]) : inPlace(inputs[i]));
-      call_.tensors.push_back(copiedByGloo(outputs[i]));
-      call_.tensors.back().order = std::exchange(call_.form.whole.back().order, {});
-    }
-  }
-
-  void allToAll(List outputs, List inputs) {
+  void allToAll(List outputs, List inputs) override {
     requirePerMember(inputs.size(), "input");
     requirePerMember(outputs.size(), "output");
     requireDense(inputs);
@@ -302,9 +277,7 @@ class Description {
     return list;
   }
 
-  void allToAllSingle() {
-    const at::Tensor& input = given_.inputs.front();
-    const at::Tensor& output = given_.outputs.front();
+  void allToAllSingle(const at::Tensor& output, const at::Tensor& input) override {
     call_.form.sends = parts(input, given_.inputSplits);
     call_.form.recvs = parts(output, given_.outputSplits);
     call_.form.whole = {specOf(input)};
@@ -318,9 +291,8 @@ class Description {
     }
   }
 
-  void transfer() {
+  void transfer(List tensors) override {
     call_.tag = given_.tag;
-    const List tensors = given_.op == Op::Send ? given_.inputs : given_.outputs;
     const std::optional<std::int64_t> peer = given_.peer;
     requireDense(tensors);
     require(tensors.size() == 1, "takes a single tensor");
@@ -336,57 +308,54 @@ class Description {
     call_.tensors = {clonedSpec(tensors.front())};
   }
 
-  void dispatch() {
-    switch (given_.op) {
-      case Op::AllReduce:
-        return allReduce(given_.inputs, *given_.reduction);
-      case Op::AllReduceCoalesced:
-        return allReduceCoalesced(given_.inputs);
-      case Op::Broadcast:
-      case Op::Reduce:
-        return rooted();
-      case Op::AllGather:
-        return allGather(given_.outputLists, given_.inputs);
-      case Op::AllGatherCoalesced:
-        return allGatherCoalesced(given_.outputLists, given_.inputs);
-      case Op::AllGatherIntoTensor:
-      case Op::AllGatherIntoTensorCoalesced:
-        return allGatherIntoTensor(given_.outputs, given_.inputs);
-      case Op::Gather:
-        return rootedList(given_.outputLists, given_.inputs, true);
-      case Op::GatherIntoTensor:
-        return gatherIntoTensor(given_.outputs.front(), given_.inputs.front());
-      case Op::Scatter:
-        return rootedList(given_.inputLists, given_.outputs, false);
-      case Op::ReduceScatter:
-        return reduceScatter(given_.outputs, given_.inputLists);
-      case Op::ReduceScatterTensor:
-      case Op::ReduceScatterTensorCoalesced:
-        return reduceScatterTensor(given_.outputs, given_.inputs);
-      case Op::AllToAll:
-        return allToAll(given_.outputs, given_.inputs);
-      case Op::AllToAllSingle:
-        return allToAllSingle();
-      case Op::Send:
-      case Op::Recv:
-        return transfer();
-      default:  // The others have no tensors.
-        return;
-    }
-  }
-
-  const Operands& given_;
-  const bool gloo_;
-  const Ranks& members_;
-  const std::size_t index_;
-  Call call_;
+  const bool gloo_ = dialect_ == Dialect::Gloo;
 };
 
 }  // namespace
 
+void Describer::dispatch() {
+  const List inputs = given_.inputs;
+  const List outputs = given_.outputs;
+  switch (given_.op) {
+    case Op::AllReduce:
+    case Op::Broadcast:
+    case Op::Reduce:
+      return inPlaceCall(inputs);
+    case Op::AllReduceCoalesced:
+      return allReduceCoalesced(inputs);
+    case Op::AllGather:
+      return allGather(given_.outputLists, inputs);
+    case Op::AllGatherCoalesced:
+      return allGatherCoalesced(given_.outputLists, inputs);
+    case Op::AllGatherIntoTensor:
+    case Op::AllGatherIntoTensorCoalesced:
+      return flat(outputs, inputs, true);
+    case Op::ReduceScatter:
+      return reduceScatter(outputs, given_.inputLists);
+    case Op::ReduceScatterTensor:
+    case Op::ReduceScatterTensorCoalesced:
+      return flat(inputs, outputs, false);
+    case Op::Gather:
+      return rooted(given_.outputLists, inputs, true);
+    case Op::GatherIntoTensor:
+      return gatherIntoTensor(outputs.front(), inputs.front());
+    case Op::Scatter:
+      return rooted(given_.inputLists, outputs, false);
+    case Op::AllToAll:
+      return allToAll(outputs, inputs);
+    case Op::AllToAllSingle:
+      return allToAllSingle(outputs.front(), inputs.front());
+    case Op::Send:
+    case Op::Recv:
+      return transfer(given_.op == Op::Send ? inputs : outputs);
+    default:  // The others have no tensors.
+      return;
+  }
+}
+
 Call describeForHost(const Operands& operands, Dialect dialect, const Ranks& members,
                      std::size_t index) {
-  return Description(operands, dialect, members, index).build();
+  return HostDescriber(operands, dialect, members, index).build();
 }
 
 }  // namespace checked_nccl

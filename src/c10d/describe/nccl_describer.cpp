@@ -33,15 +33,9 @@ Runs runsOf(const at::Tensor& tensor, std::int64_t copies = 1) {
 /// Which of torch's backends make a check.
 enum CheckedBy : std::uint8_t { Both, NewOnly };
 
-/// Builds one Call.
-class NcclDescription {
+class NcclDescriber final : public Describer {
  public:
-  NcclDescription(const Operands& given, Dialect dialect, const Ranks& members, std::size_t index)
-      : given_(given),
-        isNew_(isNewNccl(dialect)),
-        members_(members),
-        index_(index),
-        call_{.op = given.op} {}
+  using Describer::Describer;
 
   Call build() && {
     try {
@@ -58,8 +52,6 @@ class NcclDescription {
   }
 
  private:
-  using List = at::TensorList;
-
   /// Ends the description of arguments that have no meaning.
   struct Meaningless : std::runtime_error {
     using runtime_error::runtime_error;
@@ -105,8 +97,6 @@ class NcclDescription {
     call_.peer = members_[static_cast<std::size_t>(peer)];
   }
 
-  bool isRoot() const { return call_.peer == members_[index_]; }
-
   void expectContiguous(const at::Tensor& tensor, CheckedBy by) {
     need(tensor.layout() == at::kStrided, Both, "NCCL takes only dense tensors");
     expect(tensor.is_contiguous(tensor.suggest_memory_format()), by);
@@ -148,8 +138,8 @@ class NcclDescription {
                       wholeIsOutput ? wholeSpec : partSpec);
   }
 
-  void inPlace() {
-    const at::Tensor& tensor = only(given_.inputs);
+  void inPlaceCall(List tensors) override {
+    const at::Tensor& tensor = only(tensors);
     if (given_.op != Op::AllReduce) {
       setPeer();
     }
@@ -157,11 +147,11 @@ class NcclDescription {
     call_.tensors = {sparse ? specOf(tensor) : raw(tensor, Both)};
   }
 
-  void allReduceCoalesced() {
-    need(!given_.inputs.empty(), Both, "the list is empty");
-    for (const at::Tensor& tensor : given_.inputs) {
+  void allReduceCoalesced(List tensors) override {
+    need(!tensors.empty(), Both, "the list is empty");
+    for (const at::Tensor& tensor : tensors) {
       call_.tensors.push_back(gapless(tensor));
-      expect(isNew_ || tensor.scalar_type() == given_.inputs.front().scalar_type(), Both);
+      expect(isNew_ || tensor.scalar_type() == tensors.front().scalar_type(), Both);
     }
   }
 
@@ -195,7 +185,9 @@ class NcclDescription {
     }
   }
 
-  void allGather(List outputs, const at::Tensor& input) {
+  void allGather(Lists lists, List inputs) override {
+    const List outputs = only(lists);
+    const at::Tensor& input = only(inputs);
     needOnePerMember(outputs, NewOnly);
     if (isNew_ ? !given_.outputsAlias() : uneven(outputs)) {
       piecewise(outputs, input, true);
@@ -207,17 +199,17 @@ class NcclDescription {
     call_.tensors = {isNew_ ? besideBuffer(input) : specOf(input)};
   }
 
-  void allGatherCoalesced() {
-    need(isNew_ && given_.outputLists.size() == given_.inputs.size(), Both,
+  void allGatherCoalesced(Lists outputs, List inputs) override {
+    need(isNew_ && outputs.size() == inputs.size(), Both,
          "there is not one list of outputs for each input");
-    for (std::size_t i = 0; i < given_.inputs.size(); ++i) {
-      allGather(given_.outputLists[i], given_.inputs[i]);
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      allGather(outputs.slice(i, 1), inputs.slice(i, 1));
     }
   }
 
-  void reduceScatter() {
-    const List inputs = only(given_.inputLists);
-    const at::Tensor& output = only(given_.outputs);
+  void reduceScatter(List outputs, Lists lists) override {
+    const List inputs = only(lists);
+    const at::Tensor& output = only(outputs);
     needOnePerMember(inputs, NewOnly);
     if (isNew_ || uneven(inputs)) {
       piecewise(inputs, output, false);
@@ -227,8 +219,7 @@ class NcclDescription {
     call_.tensors = {besideBuffer(output)};
   }
 
-  /// all_gather_into_tensor or reduce_scatter_tensor, alone or coalesced.
-  void flat(List wholes, List parts, bool gathers) {
+  void flat(List wholes, List parts, bool gathers) override {
     const bool alone = given_.op == Op::AllGatherIntoTensor || given_.op == Op::ReduceScatterTensor;
     const CheckedBy contiguity = alone && gathers ? Both : NewOnly;
     need(wholes.size() == parts.size(), NewOnly, "there is not one output for each input");
@@ -241,8 +232,9 @@ class NcclDescription {
     }
   }
 
-  /// gather or scatter. The root copies its own share, whatever the layouts.
-  void rooted(c10::ArrayRef<Tensors> lists, const at::Tensor& own, bool gathers) {
+  /// The root copies its own share, whatever the layouts.
+  void rooted(Lists lists, List owned, bool gathers) override {
+    const at::Tensor& own = only(owned);
     setPeer();
     call_.tensors = {raw(own, gathers ? Both : NewOnly)};
     if (!isRoot()) {
@@ -263,9 +255,7 @@ class NcclDescription {
     }
   }
 
-  void gatherIntoTensor() {
-    const at::Tensor& input = given_.inputs.front();
-    const at::Tensor& output = given_.outputs.front();
+  void gatherIntoTensor(const at::Tensor& output, const at::Tensor& input) override {
     setPeer();
     call_.tensors = {raw(input, Both)};
     if (isRoot()) {
@@ -275,9 +265,9 @@ class NcclDescription {
     }
   }
 
-  void allToAll() {
-    for (const auto& [list, specs] : {std::pair(given_.inputs, &call_.form.sends),
-                                      std::pair(given_.outputs, &call_.form.recvs)}) {
+  void allToAll(List outputs, List inputs) override {
+    for (const auto& [list, specs] :
+         {std::pair(inputs, &call_.form.sends), std::pair(outputs, &call_.form.recvs)}) {
       needOnePerMember(list, list.size() > members_.size() ? Both : NewOnly);
       for (const at::Tensor& tensor : list) {
         specs->push_back(raw(tensor, Both));
@@ -303,9 +293,7 @@ class NcclDescription {
     return rowsForEach(call_, whole, tensor.strides(), splits, members_.size());
   }
 
-  void allToAllSingle() {
-    const at::Tensor& input = given_.inputs.front();
-    const at::Tensor& output = given_.outputs.front();
+  void allToAllSingle(const at::Tensor& output, const at::Tensor& input) override {
     const bool anySplits = !given_.inputSplits.empty() || !given_.outputSplits.empty();
     call_.form.sends = parts(input, given_.inputSplits, anySplits);
     call_.form.recvs = parts(output, given_.outputSplits, anySplits);
@@ -315,63 +303,21 @@ class NcclDescription {
     }
   }
 
-  void transfer() {
-    const at::Tensor& tensor = only(given_.op == Op::Send ? given_.inputs : given_.outputs);
+  void transfer(List tensors) override {
+    const at::Tensor& tensor = only(tensors);
     setPeer();
     call_.tag = given_.tag;
     call_.tensors = {gapless(tensor)};
   }
 
-  void dispatch() {
-    switch (given_.op) {
-      case Op::AllReduce:
-      case Op::Broadcast:
-      case Op::Reduce:
-        return inPlace();
-      case Op::AllReduceCoalesced:
-        return allReduceCoalesced();
-      case Op::AllGather:
-        return allGather(only(given_.outputLists), only(given_.inputs));
-      case Op::AllGatherCoalesced:
-        return allGatherCoalesced();
-      case Op::AllGatherIntoTensor:
-      case Op::AllGatherIntoTensorCoalesced:
-        return flat(given_.outputs, given_.inputs, true);
-      case Op::ReduceScatter:
-        return reduceScatter();
-      case Op::ReduceScatterTensor:
-      case Op::ReduceScatterTensorCoalesced:
-        return flat(given_.inputs, given_.outputs, false);
-      case Op::Gather:
-        return rooted(given_.outputLists, only(given_.inputs), true);
-      case Op::GatherIntoTensor:
-        return gatherIntoTensor();
-      case Op::Scatter:
-        return rooted(given_.inputLists, only(given_.outputs), false);
-      case Op::AllToAll:
-        return allToAll();
-      case Op::AllToAllSingle:
-        return allToAllSingle();
-      case Op::Send:
-      case Op::Recv:
-        return transfer();
-      default:  // The others have no tensors.
-        return;
-    }
-  }
-
-  const Operands& given_;
-  const bool isNew_;
-  const Ranks& members_;
-  const std::size_t index_;
-  Call call_;
+  const bool isNew_ = isNewNccl(dialect_);
 };
 
 }  // namespace
 
 Call describeForNccl(const Operands& operands, Dialect dialect, const Ranks& members,
                      std::size_t index) {
-  Call call = NcclDescription(operands, dialect, members, index).build();
+  Call call = NcclDescriber(operands, dialect, members, index).build();
   const bool inPlace = operands.inputs.data() == operands.outputs.data();
   const bool copied = operands.op == Op::Gather || operands.op == Op::Scatter;
   if (members.size() == 1 && (inPlace || copied) && !call.flaw.malformed) {

@@ -45,6 +45,12 @@ void Lock::unlocked(FunctionRef<void()> work) {
   }
 }
 
+void Lock::pollUntil(Time limit, FunctionRef<bool()> done) {
+  for (const Time end = monotonicNow() + limit; !done() && monotonicNow() < end;) {
+    unlocked([] { sleepFor(std::chrono::milliseconds(1)); });
+  }
+}
+
 void Lock::wait(std::condition_variable& changed, Time limit) {
   monitor_.dispatch();
   monitor_.mutex().wait(changed, limit);
@@ -263,10 +269,7 @@ void Monitor::accountForRules(Lock& lock) {
   Gather& gather = node_.usedRules();
   gather.answer({}, usedRules(counts));
   std::optional<Gather::Result> all;
-  for (const Time end = monotonicNow() + kDrainLimit;
-       !(all = gather.take()) && gather.holdsLatest() && monotonicNow() < end;) {
-    lock.unlocked([] { sleepFor(std::chrono::milliseconds(1)); });
-  }
+  lock.pollUntil(kDrainLimit, [&] { return (all = gather.take()) || !gather.holdsLatest(); });
   const std::string unused =
       all ? describeUnused(counts,
                            std::get<std::vector<std::uint64_t>>(gather.merged(all->answers)))
@@ -282,11 +285,9 @@ void Monitor::remove(Lock& lock, Id lane) {
   if (listeners_.empty() && !std::exchange(over_, true)) {
     accountForRules(lock);
     node_.peers().sayFarewell(node_.own().farewell());
-    for (const Time end = monotonicNow() + kFarewellLimit;
-         (!network_.flushed() || (enforcer_ != nullptr && enforcer_->hasAborts())) &&
-         monotonicNow() < end;) {
-      lock.unlocked([] { sleepFor(std::chrono::milliseconds(1)); });
-    }
+    lock.pollUntil(kFarewellLimit, [&] {
+      return network_.flushed() && (enforcer_ == nullptr || !enforcer_->hasAborts());
+    });
     evidence_.noteEnd();
     lock.unlocked([&] { network_.stop(); });
     desk_.close();

@@ -30,6 +30,7 @@ class Lock {
   /// The same for work of the checker's own, where an exception is an internal error.
   void unlocked(FunctionRef<void()> work);
   void wait(std::condition_variable& changed, Time limit);
+  void pollUntil(Time limit, FunctionRef<bool()> done);
 
  private:
   Monitor& monitor_;

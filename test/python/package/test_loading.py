@@ -88,7 +88,7 @@ def test_every_method_of_this_torchs_backend_is_forwarded_or_declined():
     assert {"allreduce", "barrier", "shutdown"} <= methods
 
     forwarding = (ROOT / "src/c10d/backend/forwarding_backend.hpp").read_text()
-    ours = forwarding + (ROOT / "src/c10d/backend/process_group_checked.hpp").read_text()
+    ours = "".join(path.read_text() for path in (ROOT / "src/c10d/backend").glob("*.hpp"))
     overridden = re.findall(r"(\w+)\([^;{}]*?\)\s*(?:const\s*)?override", without_comments(ours))
     listed = re.search(r"Declined on purpose:(.*?)\nclass ", forwarding, re.DOTALL)[1]
     assert methods - set(overridden) - set(re.findall(r"`(\w+)`", listed)) == set()

@@ -4,7 +4,7 @@ import pickle
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from checked_nccl._stacks import REPORT_MARK, Raised
@@ -20,26 +20,21 @@ class Given(dict[str, Any]):
         raise unfit(f"its _new_process_group_helper has no variable {name!r}")
 
 
-def _locals_named(name: str, file: str) -> Iterator[Any]:
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_filename.endswith(file):
-            yield frame.f_locals.get(name)
-
-
-def of_init_process_group(name: str) -> Any:
+def _local(name: str, function: str, file: str) -> Any:
     """A variable of that function, if the calling thread is in it."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        code = frame.f_code
-        if code.co_name == "init_process_group" and code.co_filename.endswith(
-            "distributed_c10d.py"
-        ):
+        if frame.f_code.co_name == function and frame.f_code.co_filename.endswith(file):
             return frame.f_locals.get(name)
     return None
 
 
+def of_init_process_group(name: str) -> Any:
+    return _local(name, "init_process_group", "distributed_c10d.py")
+
+
 def swallowed_by_spawn() -> Callable[[], Raised | None]:
     """torch.multiprocessing.spawn swallows a child's exception, but leaves it in a file."""
-    path = next(_locals_named("error_file", "torch/multiprocessing/spawn.py"), None)
+    path = _local("error_file", "_wrap", "torch/multiprocessing/spawn.py")
     return lambda: _from_spawn_file(path) if path else None
 
 
