@@ -1,4 +1,4 @@
-// What a meeting costs, with real sockets and a thread for each rank: rendezvous [LARGEST]
+// What a rendezvous costs, with real sockets and a thread for each rank: rendezvous [LARGEST]
 
 #include <sys/resource.h>
 

@@ -23,8 +23,8 @@ void abandonStuckCalls(Lane& lane, const Peers& peers, Time now) {
 
 Lane& Node::open(const LaneSpec& spec, Time now) {
   Lane& lane = lanes_.open(environment_, spec, peers_, announcer_);
-  for (const Rank keeper : keepersOf(spec.members, peers_.self())) {
-    peers_.noteInterested(keeper);
+  for (const Rank holder : holdersOf(spec.members, peers_.self())) {
+    peers_.noteInterested(holder);
   }
   Lanes::Early early = lanes_.takeEarly(spec.id);
   if (early.board) {
@@ -40,24 +40,24 @@ Lane& Node::open(const LaneSpec& spec, Time now) {
   return lane;
 }
 
-[[gnu::hot]] bool Node::post(Lane& lane, const StepCall& call, Time now,
-                             std::optional<Time> timeout) {
+[[gnu::hot]] bool Node::submit(Lane& lane, const StepCall& call, Time now,
+                               std::optional<Time> timeout) {
   own_.noteCall();
-  if (isTransfer(call->op)) [[unlikely]] {
-    return postTransfer(lane, call, now);
+  if (isP2p(call->op)) [[unlikely]] {
+    return submitP2p(lane, call, now);
   }
-  lane.post(call, now, timeout);
+  lane.submit(call, now, timeout);
   return true;
 }
 
-bool Node::postTransfer(Lane& lane, const StepCall& call, Time now) {
+bool Node::submitP2p(Lane& lane, const StepCall& call, Time now) {
   const CallId id = lane.nextId(*call);
   const CallPtr invalid = call->isInvalid() ? call.whole() : nullptr;
-  const std::optional<TransferMismatch> mismatch = lane.postTransfer(call, now);
+  const std::optional<P2pMismatch> mismatch = lane.submitP2p(call, now);
   if (mismatch) {
     reportMismatch(lane, *mismatch, now);
   } else if (invalid) {
-    reportAlone(lane, id, *describeInvalidTransfer(peers_.self(), invalid), now);
+    reportAlone(lane, id, *describeInvalidP2p(peers_.self(), invalid), now);
   }
   return !mismatch && !invalid;
 }
@@ -74,29 +74,27 @@ void Node::checkValues(Lane& lane, const CallId& id, SummaryPtr summary, Time no
   if (lane.isOver(id)) {
     return;
   }
-  if (!id.transfer) {
+  if (!id.p2p) {
     lane.valueChecker().submit(id.number, std::move(summary));
     decideValues(lane, now);
     return;
   }
   // A message concerns two ranks, and its receiver has heard from both.
-  const Mailbox::Transfer& transfer = *lane.mailbox().find(id.number);
+  const P2pMatcher::P2p& p2p = *lane.matcher().find(id.number);
   const Rank self = peers_.self();
   Summaries ends;
-  if (transfer.sent && transfer.sent->valueCheck.value_or(0) != 0 && transfer.peer != self) {
+  if (p2p.sent && p2p.sent->valueCheck.value_or(0) != 0 && p2p.peer != self) {
     ValueSummary received = *summary;
-    std::ranges::for_each(received.received, [&](Piece& piece) { piece.peer = transfer.peer; });
+    std::ranges::for_each(received.received, [&](Piece& piece) { piece.peer = p2p.peer; });
     summary = std::make_shared<const ValueSummary>(std::move(received));
-    ends[transfer.peer] = std::make_shared<const ValueSummary>(
-        ValueSummary{.call = transfer.sent,
-                     .checks = summary->checks,
-                     .sent = {{self, *transfer.sent->valueCheck}}});
+    ends[p2p.peer] = std::make_shared<const ValueSummary>(ValueSummary{
+        .call = p2p.sent, .checks = summary->checks, .sent = {{self, *p2p.sent->valueCheck}}});
   }
   ends[self] = std::move(summary);
   if (std::optional<Finding> finding = diagnoseValues(ends)) {
     reportAlone(lane, id, std::move(*finding), now);
   } else {
-    environment_.notify({Event::Type::ValuesCleared, id});
+    environment_.notify({Event::Type::ValuesPassed, id});
   }
 }
 
@@ -107,10 +105,10 @@ void Node::decideValues(Lane& lane, Time now) {
   }
 }
 
-void Node::submitSample(Lane& lane, Id series, SamplePtr sample, Time now) {
+void Node::submitSample(Lane& lane, Id model, SamplePtr sample, Time now) {
   if (!sample) {
-    lane.replicas().end(series, now);
-  } else if (!lane.replicas().submit(series, std::move(sample), now)) {
+    lane.replicas().end(model, now);
+  } else if (!lane.replicas().submit(model, std::move(sample), now)) {
     lane.noteGap({Check::Replicas, "replicas_backlog"_finding,
                   "a member is too far behind with its samples, or takes none"});
   }
@@ -133,7 +131,7 @@ Gather& Node::usedRules() {
 }
 
 void Node::warnOfDroppedSend(const Lane& lane, const CallId& id) {
-  if (const CallPtr call = lane.call(id); call && !call->marks.unchecked) {
+  if (const CallPtr call = lane.call(id); call && !call->options.unchecked) {
     Finding finding = describeDroppedSend(peers_.self(), call);
     finding.key = hashOf(finding.kind, lane.spec().group, call->site->hash);
     finding.group = lane.spec().name;
@@ -153,9 +151,9 @@ void Node::noticeOpenGate(const Lane& lane, const CallId& id) {
   announcer_.announce(std::move(finding));
 }
 
-void Node::reportMismatch(Lane& lane, const TransferMismatch& mismatch, Time now) {
+void Node::reportMismatch(Lane& lane, const P2pMismatch& mismatch, Time now) {
   reportAlone(lane, {lane.spec().id, mismatch.recvNumber, true},
-              describeTransferMismatch(lane.spec(), peers_.self(), mismatch), now);
+              describeP2pMismatch(lane.spec(), peers_.self(), mismatch), now);
 }
 
 /// Reports a fault that this rank has found without asking any other.
@@ -219,40 +217,39 @@ void Node::handle(Rank from, const MergedVotes& votes, Time now) {
   }
 }
 
-void Node::handle(Rank from, const Hurry& hurry, Time now) {
-  if (Lane* lane = addressee(hurry.lane, from, hurry)) {
-    lane->agreement().hurry(hurry.until, from);
+void Node::handle(Rank from, const Flush& flushVotes, Time now) {
+  if (Lane* lane = addressee(flushVotes.lane, from, flushVotes)) {
+    lane->agreement().flushVotes(flushVotes.until, from);
     lane->poll(now, false);
   }
 }
 
 void Node::handle(Rank from, const PermitRequest& request, Time /*now*/) {
   if (Lane* lane = addressee(request.lane, from, request)) {
-    lane->clearance().request(request.seq);
+    lane->permits().request(request.seq);
   }
 }
 
 void Node::handle(Rank from, const Accept& accept, Time now) {
   if (Lane* lane = lanes_.find(accept.lane)) {
     own_.noteActivity();
-    lane->mailbox().receive(from, accept, now);
+    lane->matcher().receive(from, accept, now);
   }
 }
 
 void Node::handle(Rank from, const Question& question, Time now) {
   const Topic& topic = question.topic;
   if (const auto* query = std::get_if<StatusQuery>(&question.about)) {
-    lanes_.hurry(now);
+    lanes_.flushVotes(now);
     escalation_.noteQuery(question.route.empty() ? from : question.route.front(), *query, now);
     Gather::reply(peers_, from, question, round_.answer(*query));
   } else if (const auto* wanted = std::get_if<SampleQuery>(&question.about)) {
     Lane* lane = lanes_.find(topic.lane);
-    Gather::reply(
-        peers_, from, question,
-        lane != nullptr ? lane->replicas().answer(topic.series, *wanted) : SampleAnswer{});
+    Gather::reply(peers_, from, question,
+                  lane != nullptr ? lane->replicas().answer(topic.model, *wanted) : SampleAnswer{});
   } else if (Lane* lane = topic.kind == Topic::Kind::Permit ? addressee(topic.lane, from, question)
                                                             : nullptr) {
-    lane->clearance().receive(question);
+    lane->permits().receive(question);
   }
 }
 
@@ -266,8 +263,8 @@ void Node::handle(Rank from, const Answer& answer, Time now) {
       lanes_.poll(now);
       escalation_.advance(now);
     }
-  } else if (kind == Topic::Kind::Survey) {
-    survey_.receive(answer, now);
+  } else if (kind == Topic::Kind::JobStatusGather) {
+    jobStatusGather_.receive(answer, now);
   } else if (kind == Topic::Kind::Rules) {
     usedRules_.receive(answer);
   } else if (kind == Topic::Kind::Abort) {
@@ -275,7 +272,7 @@ void Node::handle(Rank from, const Answer& answer, Time now) {
   } else if (Lane* lane = addressee(answer.topic.lane, from, answer); lane == nullptr) {
     return;
   } else if (kind == Topic::Kind::Permit) {
-    lane->clearance().receive(answer);
+    lane->permits().receive(answer);
   } else if (kind == Topic::Kind::Values) {
     lane->poll(now, false);
     lane->valueChecker().receive(answer);
@@ -291,7 +288,7 @@ void Node::handle(Rank from, const Decision& decision, Time /*now*/) {
   if (kind == Topic::Kind::Abort) {
     abortBarrier_.receive(decision);
   } else if (Lane* lane = addressee(decision.topic.lane, from, decision)) {
-    kind == Topic::Kind::Permit   ? lane->clearance().receive(decision)
+    kind == Topic::Kind::Permit   ? lane->permits().receive(decision)
     : kind == Topic::Kind::Values ? lane->valueChecker().clear(decision.round.number)
                                   : lane->replicas().receive(decision);
   }
@@ -301,21 +298,21 @@ void Node::handle(Rank from, const Offer& offer, Time now) {
   Lane* lane = addressee(offer.lane, from, offer);
   if (lane == nullptr || lane->failed()) {
     const bool stop = lane != nullptr || lanes_.leftStrayRecv(offer.lane);
-    Mailbox::answerUnmet(environment_, from, offer, stop);
+    P2pMatcher::answerUnmet(environment_, from, offer, stop);
   } else {
     own_.noteActivity();
-    if (const auto mismatch = lane->mailbox().receive(from, offer, now)) {
+    if (const auto mismatch = lane->matcher().receive(from, offer, now)) {
       reportMismatch(*lane, *mismatch, now);
     }
   }
 }
 
-void Node::handle(Rank from, const Fence& fence, Time /*now*/) {
-  if (Lane* lane = addressee(fence.lane, from, fence)) {
-    lane->mailbox().receive(from, fence);
+void Node::handle(Rank from, const PredictionStop& predictionStop, Time /*now*/) {
+  if (Lane* lane = addressee(predictionStop.lane, from, predictionStop)) {
+    lane->matcher().receive(from, predictionStop);
   }
-  if (!fence.heard) {
-    Mailbox::noteFenced(environment_, from, fence);
+  if (!predictionStop.heard) {
+    P2pMatcher::noteStopped(environment_, from, predictionStop);
   }
 }
 
@@ -343,11 +340,11 @@ void Node::attachBoard(Id id, std::shared_ptr<void> memory, std::size_t bytes, T
 
 void Node::peerGone(Rank rank, const Departure& departure) {
   peers_.noteGone(rank, departure);
-  escalation_.hurry();
+  escalation_.checkSoon();
 }
 
 void Node::tick(Time now) {
-  constexpr Time kDeciderLag = std::chrono::seconds(1);  // Its last word can trail its end.
+  constexpr Time kCoordinatorLag = std::chrono::seconds(1);  // Its last word can trail its end.
   for (auto& [id, lane] : lanes_) {
     lane.tick(now);
   }
@@ -359,12 +356,12 @@ void Node::tick(Time now) {
     failGroup(lane, lane.lostTrack(), now);
     failGroup(lane, lane.replicas().takeFailure(), now);
     const Departure* gone = peers_.departure(lane.spec().members.front());
-    if (gone != nullptr && now >= gone->at + kDeciderLag && !lane.failed()) {
+    if (gone != nullptr && now >= gone->at + kCoordinatorLag && !lane.failed()) {
       lane.valueChecker().clear(lane.collectives().next() - 1);
     }
   }
   escalation_.tick(now);
-  survey_.advance(now);
+  jobStatusGather_.advance(now);
   abortBarrier_.tick(now);
 }
 

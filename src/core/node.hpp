@@ -2,7 +2,7 @@
 
 #include "core/failure/abort_barrier.hpp"
 #include "core/failure/escalation.hpp"
-#include "core/failure/survey.hpp"
+#include "core/failure/job_status_gather.hpp"
 
 namespace checked_nccl {
 
@@ -19,7 +19,7 @@ class Node {
   Lanes& lanes() { return lanes_; }
   OwnStatus& own() { return own_; }
   AbortBarrier& abortBarrier() { return abortBarrier_; }
-  Survey& survey() { return survey_; }
+  JobStatusGather& jobStatusGather() { return jobStatusGather_; }
   Announcer& announcer() { return announcer_; }
   /// At the job's end: the suppressions that have applied on any rank.
   Gather& usedRules();
@@ -28,15 +28,16 @@ class Node {
 
   Lane& open(const LaneSpec& spec, Time now);
 
-  /// Returns false for a transfer that is invalid or does not fit its message. A report follows.
-  bool post(Lane& lane, const StepCall& call, Time now, std::optional<Time> timeout);
+  /// Returns false for a send or recv that is invalid or does not fit its message. A report
+  /// follows.
+  bool submit(Lane& lane, const StepCall& call, Time now, std::optional<Time> timeout);
   void finish(Lane& lane, const CallId& id, Time now);
 
-  /// The inner backend has run a value-checked call. `ValuesCleared` or a report follows.
+  /// The inner backend has run a value-checked call. `ValuesPassed` or a report follows.
   void checkValues(Lane& lane, const CallId& id, SummaryPtr summary, Time now);
 
-  /// A null sample ends the series. See `ReplicaChecker`.
-  void submitSample(Lane& lane, Id series, SamplePtr sample, Time now);
+  /// A null sample ends the model's sampling. See `ReplicaChecker`.
+  void submitSample(Lane& lane, Id model, SamplePtr sample, Time now);
 
   /// The program has dropped the Work of this send, which has not ended.
   void warnOfDroppedSend(const Lane& lane, const CallId& id);
@@ -46,7 +47,7 @@ class Node {
   /// Brings about `Event::Type::Connect` on every member.
   void askToConnect(Lane& lane);
 
-  /// Fails a sound lane from `id` on, since that call's input depends on one that has failed.
+  /// Fails a healthy lane from `id` on, since that call's input depends on one that has failed.
   void failBehind(const Lane& lane, const CallId& id, const ReportPtr& report, Time now);
 
   /// The checker is at fault, or has lost a message. Fails every group on every rank.
@@ -63,26 +64,26 @@ class Node {
   template <typename Sent>
   Lane* addressee(Id id, Rank from, const Sent& message);
   void handle(Rank from, const MergedVotes& votes, Time now);
-  void handle(Rank from, const Hurry& hurry, Time now);
+  void handle(Rank from, const Flush& flushVotes, Time now);
   void handle(Rank from, const PermitRequest& request, Time now);
   void handle(Rank from, const Offer& offer, Time now);
   void handle(Rank from, const Accept& accept, Time now);
-  void handle(Rank from, const Fence& fence, Time now);
+  void handle(Rank from, const PredictionStop& predictionStop, Time now);
   void handle(Rank from, const Question& question, Time now);
   void handle(Rank from, const Answer& answer, Time now);
   void handle(Rank from, const Decision& decision, Time now);
   void handle(Rank from, const Connect& connect, Time now);
-  void handle(Rank from, const Farewell& farewell, Time now) {
-    peerGone(from, {now, farewell.status});
+  void handle(Rank from, const FinalStatus& finalStatus, Time now) {
+    peerGone(from, {now, finalStatus.status});
   }
   void handle(Rank from, const Announcement& announcement, Time now) {
     announcer_.receive(from, announcement, now);
   }
-  [[gnu::noinline]] bool postTransfer(Lane& lane, const StepCall& call, Time now);
+  [[gnu::noinline]] bool submitP2p(Lane& lane, const StepCall& call, Time now);
   void decideValues(Lane& lane, Time now);
   void failGroup(Lane& lane, std::optional<Finding> finding, Time now);
   void reportAlone(Lane& lane, const CallId& id, Finding finding, Time now);
-  void reportMismatch(Lane& lane, const TransferMismatch& mismatch, Time now);
+  void reportMismatch(Lane& lane, const P2pMismatch& mismatch, Time now);
 
   Environment& environment_;
   const Time stall_;
@@ -92,7 +93,7 @@ class Node {
   Announcer announcer_{environment_, peers_, lanes_, own_};
   StatusRound round_{environment_, peers_, own_, Topic::Kind::Status};
   Escalation escalation_{environment_, peers_, lanes_, round_, announcer_, stall_};
-  Survey survey_{environment_, peers_, lanes_, own_};
+  JobStatusGather jobStatusGather_{environment_, peers_, lanes_, own_};
   AbortBarrier abortBarrier_{peers_};
   Ranks everyone_;  ///< Empty until the job's end.
   Gather usedRules_{peers_,

@@ -108,7 +108,7 @@ BackendPtr check(BackendPtr inner, c10::intrusive_ptr<c10d::Store> store,
     return settings.enabled == false || !settings.policy.enforced();
   }();
   const std::string backend = inner->getBackendName();
-  const bool nccl = isNccl(dialectOf(backend));
+  const bool nccl = isNccl(backendRulesOf(backend));
   const c10::DeviceType device = options.device.value_or(nccl ? c10::kCUDA : c10::kCPU).type();
   const Time timeout = clampedTime(options.timeout);
   NewGroup group({.name = options.name,
@@ -170,12 +170,12 @@ void onFinding(std::function<void(const std::string&)> callback) {
 
 Scope Scope::label(const std::string& text) {
   return Scope(changeContext([&](Context& context) {
-    context.marks.label += (context.marks.label.empty() ? "" : "/") + text;
+    context.options.label += (context.options.label.empty() ? "" : "/") + text;
   }));
 }
 
 Scope Scope::unchecked() {
-  return Scope(changeContext([](Context& context) { context.marks.unchecked = true; }));
+  return Scope(changeContext([](Context& context) { context.options.unchecked = true; }));
 }
 
 Scope Scope::checkValues(const std::string& checks, std::uint64_t every) {

@@ -11,8 +11,8 @@ namespace checked_nccl {
 struct ThisThread {
   const void* heldMutex = nullptr;
   bool isMonitor = false;
-  bool insideLaunch = false;    ///< Of a call that is followed as an Operation.
-  bool insideCallback = false;  ///< The program's, on an Operation's future.
+  bool insideLaunch = false;    ///< Of a call that is followed as a CpuCall.
+  bool insideCallback = false;  ///< The program's, on a CpuCall's future.
 };
 ThisThread& thisThread();
 

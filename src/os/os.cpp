@@ -50,9 +50,9 @@ SystemCall systemCallOf(std::int64_t thread) {
 
 std::uintptr_t sleepAddress(std::int64_t thread) {
   const SystemCall call = systemCallOf(thread);
-  const auto [address, operation, value, limit] = call.arguments;
-  return call.number == SYS_futex && (operation & FUTEX_PRIVATE_FLAG) != 0 && limit == 0 ? address
-                                                                                         : 0;
+  const auto [address, cpuCall, value, limit] = call.arguments;
+  return call.number == SYS_futex && (cpuCall & FUTEX_PRIVATE_FLAG) != 0 && limit == 0 ? address
+                                                                                       : 0;
 }
 
 void printLine(const std::string& text) {

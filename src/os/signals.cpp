@@ -21,7 +21,7 @@ using Action = struct sigaction;
 /// What a handler reads and writes. It counts only in the `owner`, and not in a forked child.
 struct Watched {
   std::atomic<int> users = 0;
-  std::atomic<int> graces = 0;
+  std::atomic<int> delays = 0;
   std::atomic<std::uint64_t> came = 0;
   std::atomic<std::uint64_t> handled = 0;
   std::atomic<int> untaken = 0;  ///< Graces that have yet to see the latest signal.
@@ -53,11 +53,11 @@ void dieOf(int signal) {
 }
 
 /// Graces may never come to it, if this thread was interrupted with a lock that they need.
-void awaitGraces(Watched& state) {
+void awaitDelays(Watched& state) {
   constexpr int kStepMs = 2;
   constexpr int kUntilTakenMs = 200;
   constexpr int kUntilEndedMs = 1200;
-  state.untaken = state.unended = state.graces.load();
+  state.untaken = state.unended = state.delays.load();
   ++state.came;
   for (int waited = 0;
        state.unended > 0 && waited < (state.untaken > 0 ? kUntilTakenMs : kUntilEndedMs);
@@ -74,7 +74,7 @@ void passOn(const Action& next, Front self, int signal, siginfo_t* details, void
   const bool own = owner == ::getpid();
   const bool held = own && signal == SIGTERM && holding;
   if (own) {
-    awaitGraces(state);
+    awaitDelays(state);
   }
   if (next.sa_handler != SIG_DFL) {
     (next.sa_flags & SA_SIGINFO) != 0 ? next.sa_sigaction(signal, details, context)
@@ -104,7 +104,7 @@ std::unique_lock<std::mutex> lockHandlers() {
   std::unique_lock lock(perProcess<std::mutex>());
   if (owner != ::getpid()) {
     for (Watched& state : watched) {
-      state.users = state.graces = state.unended = 0;
+      state.users = state.delays = state.unended = 0;
       state.fatal = false;
     }
     holding = terminationRequested = false;
@@ -183,20 +183,20 @@ bool InterruptWatch::take() {
   return std::exchange(taken_, count) != count;
 }
 
-SignalGrace::SignalGrace(int signal) : signal_(signal), taken_(stateOf(signal).came) {
+SignalDelay::SignalDelay(int signal) : signal_(signal), taken_(stateOf(signal).came) {
   countUser(signal, 1);
-  ++stateOf(signal).graces;
+  ++stateOf(signal).delays;
   stepInFront(signal, true);
 }
 
-SignalGrace::~SignalGrace() {
-  --stateOf(signal_).graces;
+SignalDelay::~SignalDelay() {
+  --stateOf(signal_).delays;
   take();
   end();
   countUser(signal_, -1);
 }
 
-bool SignalGrace::take() {
+bool SignalDelay::take() {
   stepInFront(signal_, true);
   Watched& state = stateOf(signal_);
   const std::uint64_t count = state.came;
@@ -207,7 +207,7 @@ bool SignalGrace::take() {
   return running_ = true;
 }
 
-void SignalGrace::end() {
+void SignalDelay::end() {
   Watched& state = stateOf(signal_);
   if (std::exchange(running_, false) && --state.unended <= 0 && state.fatal.exchange(false)) {
     dieOf(signal_);

@@ -37,12 +37,12 @@ class InterruptWatch {
 
 /// Gives another thread time to write something before a signal takes effect. The thread that the
 /// signal interrupts waits for that, for about a second at most.
-class SignalGrace {
+class SignalDelay {
  public:
-  explicit SignalGrace(int signal);
-  ~SignalGrace();
-  SignalGrace(const SignalGrace&) = delete;
-  SignalGrace& operator=(const SignalGrace&) = delete;
+  explicit SignalDelay(int signal);
+  ~SignalDelay();
+  SignalDelay(const SignalDelay&) = delete;
+  SignalDelay& operator=(const SignalDelay&) = delete;
 
   /// Whether the signal has come since the last `take`. To be called at every tick, since it also
   /// steps in front of a handler that the program has set meanwhile.

@@ -129,11 +129,11 @@ Blockage blockageOf(std::int64_t thread) {
   const std::uintptr_t command = call.arguments[1];
   if (call.number == SYS_flock ||
       (call.number == SYS_fcntl && (command == F_SETLKW || command == F_OFD_SETLKW))) {
-    return {Obstacle::FileLock};
+    return {BlockedOn::FileLock};
   }
   const int descriptor = awaitedDescriptor(call);
   if (descriptor == STDIN_FILENO || ::isatty(descriptor) != 0) {
-    return {Obstacle::Input};
+    return {BlockedOn::Input};
   }
   sockaddr_in6 peer{};  // The port is at the same place for IPv4.
   socklen_t size = sizeof peer;

@@ -33,7 +33,7 @@ bool liesWithin(std::uintptr_t address, const std::type_info& type, std::size_t 
 // What a thread of this process is blocked on, from the system call that it is in.
 
 struct Blockage {
-  Obstacle obstacle = Obstacle::None;
+  BlockedOn blockedOn = BlockedOn::None;
   int port = 0;  ///< Of the other end, if it waits to read from a TCP connection.
 };
 

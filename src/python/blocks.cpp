@@ -93,10 +93,10 @@ Merged contextOf(const PyThreadState* thread) {
     if (block->isRunning && !block->isRunning()) {
       continue;
     }
-    Marks& marks = context.marks;
-    marks.label += block->label ? (marks.label.empty() ? "" : "/") + *block->label : "";
-    marks.unchecked = marks.unchecked || block->unchecked;
-    std::ranges::copy(block->parameters, std::back_inserter(marks.parameters));
+    CallOptions& options = context.options;
+    options.label += block->label ? (options.label.empty() ? "" : "/") + *block->label : "";
+    options.unchecked = options.unchecked || block->unchecked;
+    std::ranges::copy(block->parameters, std::back_inserter(options.parameters));
     context.values = block->values ? block->values : context.values;
   }
   return {open.blocks.empty() ? nullptr : std::make_shared<const Context>(std::move(context)),

@@ -96,10 +96,10 @@ Feature featureOf(std::span<const Frame> frames) {
 }
 
 /// The outlines of the user's files. Guarded by the GIL.
-class Outlines {
+class ControlFlows {
  public:
   std::vector<Clause> around(const Frame& frame) {
-    return outlines_.get(frame.file, [&] { return Outline(source(frame.file)); })
+    return controlFlows_.get(frame.file, [&] { return ControlFlow(source(frame.file)); })
         .around(frame.line);
   }
 
@@ -118,7 +118,7 @@ class Outlines {
   static constexpr std::size_t kMostKept = 256;
 
   const std::filesystem::file_time_type began_ = std::filesystem::file_time_type::clock::now();
-  BoundedCache<std::map<std::string, Outline>, kMostKept> outlines_;
+  BoundedCache<std::map<std::string, ControlFlow>, kMostKept> controlFlows_;
 };
 
 }  // namespace
@@ -184,7 +184,8 @@ PythonSite classify(const Stack& all) {
   }
   Stack stack = userFrames(all);
   for (Frame& frame : stack) {
-    frame.clauses = frame.library ? std::vector<Clause>{} : perProcess<Outlines>().around(frame);
+    frame.clauses =
+        frame.library ? std::vector<Clause>{} : perProcess<ControlFlows>().around(frame);
   }
   result.site = makeSite(std::move(stack), std::move(origin));
   return result;
@@ -197,7 +198,7 @@ void describeFrames(const Stack& all, ThreadState& thread) {
   if (!all.empty() &&
       ((has(all.front().file, "/filelock/") && has(all.front().function, "acquire")) ||
        (all.front().file.ends_with("/utils/file_baton.py") && all.front().function == "wait"))) {
-    thread.obstacle = Obstacle::FileLock;
+    thread.blockedOn = BlockedOn::FileLock;
   }
 }
 

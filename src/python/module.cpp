@@ -154,7 +154,7 @@ void bindJob(py::module_& module) {
       .def("over", &Job::over, Unlocked())
       .def("compares_replicas",
            [](const Job& job) { return job.settings().policy.replicas != ReplicaPolicy::Off; })
-      .def("meeting_id", &Job::meetingId, Unlocked())
+      .def("rendezvous_id", &Job::rendezvousId, Unlocked())
       .def("gloo_address", &Job::glooAddress, Unlocked())
       .def("stats", &Job::stats, Unlocked())
       .def(
@@ -221,7 +221,7 @@ void bindChannel(py::module_& module) {
              channel.job()->dropModel(model);
            })
       .def("report_unreduced", [](Channel& channel, const py::str& why, const py::object& frames) {
-        Call call{.op = Op::Unreduced, .flaw = {text(why)}};
+        Call call{.op = Op::Unreduced, .argumentError = {text(why)}};
         call.site = frames.is_none() ? interpreter().site() : makeSite(toStack(frames));
         const py::gil_scoped_release released;
         channel.runBlocking(std::make_shared<const Call>(std::move(call)), [] {});
@@ -239,8 +239,8 @@ void bindBackend(py::module_& module) {
       // Backend's own property would hide the fields that the inner class adds.
       .def_property_readonly(
           "options", [](const Checked& self) { return py::object(innerOf(self).attr("options")); })
-      .def_property_readonly("over_nccl",
-                             [](Checked& self) { return isNccl(self.checker().traits().dialect); })
+      .def_property_readonly(
+          "over_nccl", [](Checked& self) { return isNccl(self.checker().traits().backendRules); })
       .def("share_barriers", &Checked::shareBarriers)
       .def_property_readonly("shares_barriers", &Checked::sharesBarriers)
       .def("announce_split", &Checked::announceSplit, Unlocked())

@@ -92,7 +92,7 @@ std::shared_ptr<void> PythonInterpreter::keep(const py::object& object) {
   PythonSite site = currentSite(torch::autograd::get_current_graph_task_id());
   const std::optional<std::string_view> thread = threadName();
   Caller caller{std::move(site.site), currentContext(!thread), nullptr, thread};
-  if (site.warmsUp && !onCpu && isTransfer(op)) [[unlikely]] {
+  if (site.warmsUp && !onCpu && isP2p(op)) [[unlikely]] {
     caller.context = std::make_shared<const Context>(Context{{.unchecked = true}});
   }
   if (anyDdpPass()) {
@@ -128,11 +128,11 @@ std::optional<std::string_view> PythonInterpreter::askThreadName() {
 }
 
 /// Needs the GIL.
-Obstacle PythonInterpreter::obstacleOf(std::int64_t thread) {
+BlockedOn PythonInterpreter::blockedOnOf(std::int64_t thread) {
   const Blockage blockage = blockageOf(thread);
   return blockage.port != 0 && training_.isStore(blockage.port, thread).cast<bool>()
-             ? Obstacle::Store
-             : blockage.obstacle;
+             ? BlockedOn::Store
+             : blockage.blockedOn;
 }
 
 std::vector<std::string> PythonInterpreter::nonFiniteGradients(const std::string& model) {
@@ -220,7 +220,7 @@ std::optional<ThreadSample> PythonInterpreter::sampleThreads() {
   if (!stack) {
     return std::nullopt;
   }
-  ThreadState main{.id = ::getpid(), .main = true, .obstacle = blockageOf(::getpid()).obstacle};
+  ThreadState main{.id = ::getpid(), .main = true, .blockedOn = blockageOf(::getpid()).blockedOn};
   describeFrames(*stack, main);
   return ThreadSample{{std::move(main)}, true};
 }
@@ -244,7 +244,7 @@ std::optional<ThreadSample> PythonInterpreter::listThreads() {
                                   .main = thread[1].cast<bool>(),
                                   .daemon = thread[2].cast<bool>(),
                                   .resting = resting,
-                                  .obstacle = obstacleOf(id)});
+                                  .blockedOn = blockedOnOf(id)});
         describeFrames(allFrames(thread[3]), sample.threads.back());
       }
     }

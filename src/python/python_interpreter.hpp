@@ -66,7 +66,7 @@ class PythonInterpreter final : public Interpreter {
   std::optional<ThreadSample> listThreads();
   std::optional<std::string_view> threadName();
   [[gnu::noinline]] std::optional<std::string_view> askThreadName();
-  Obstacle obstacleOf(std::int64_t thread);
+  BlockedOn blockedOnOf(std::int64_t thread);
 
   Hooks hooks_;
   TrainingHooks training_;  ///< Empty until a group is checked.

@@ -45,9 +45,9 @@ class MemoryStore final : public Store {
   }
 
   /// The most reads and writes that any rank made. Polls for keys that are absent do not count.
-  std::size_t mostTransfers() const {
+  std::size_t mostP2ps() const {
     const std::scoped_lock lock(mutex_);
-    return most_.transfers;
+    return most_.p2ps;
   }
 
   /// The keys' and values' bytes in those reads and writes: the most of any rank, and of all.
@@ -62,14 +62,14 @@ class MemoryStore final : public Store {
 
  private:
   struct Use {
-    std::size_t transfers = 0;
+    std::size_t p2ps = 0;
     std::size_t bytes = 0;
   };
 
   void note(std::size_t bytes) {
     Use& use = uses_[std::this_thread::get_id()];
-    use = {use.transfers + 1, use.bytes + bytes};
-    most_ = {std::max(most_.transfers, use.transfers), std::max(most_.bytes, use.bytes)};
+    use = {use.p2ps + 1, use.bytes + bytes};
+    most_ = {std::max(most_.p2ps, use.p2ps), std::max(most_.bytes, use.bytes)};
     allBytes_ += bytes;
   }
 

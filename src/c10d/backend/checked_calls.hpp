@@ -145,7 +145,7 @@ class CheckedCalls : public ForwardingBackend {
   }
 
   int tagFor(int given) {
-    return isNccl(checker_->traits().dialect) ? checker_->gpuPath().transferTag() : given;
+    return isNccl(checker_->traits().backendRules) ? checker_->gpuPath().p2pTag() : given;
   }
 
   std::optional<Checker> checker_;  ///< Empty only in the destructor.

@@ -60,9 +60,9 @@ void addCaller(Call& call, const Caller& caller, const Settings& settings) {
   call.purpose = caller.purpose ? *caller.purpose : Purpose{};
   call.thread = caller.thread;
   if (caller.context) {
-    call.marks = caller.context->marks;
-    TORCH_CHECK_VALUE(call.marks.label.size() <= kLongestLabel,
-                      "checked_nccl: this call's label is ", call.marks.label.size(),
+    call.options = caller.context->options;
+    TORCH_CHECK_VALUE(call.options.label.size() <= kLongestLabel,
+                      "checked_nccl: this call's label is ", call.options.label.size(),
                       " bytes long, nested labels included, and the limit is ", kLongestLabel);
   }
   if (settings.suppressions) {
@@ -72,11 +72,11 @@ void addCaller(Call& call, const Caller& caller, const Settings& settings) {
 
 }  // namespace
 
-class Checker::CpuAttempt final : public Attempt {
+class Checker::InlineCpuCall final : public InlineCall {
  public:
-  CpuAttempt(Checker& checker, const BackendPtr& backend, const Operands& operands,
-             const Call& call, FunctionRef<WorkPtr()> now, FunctionRef<Start(HeldTensors&)> later,
-             std::unique_ptr<ValueProbe> probe)
+  InlineCpuCall(Checker& checker, const BackendPtr& backend, const Operands& operands,
+                const Call& call, FunctionRef<WorkPtr()> now,
+                FunctionRef<Start(HeldTensors&)> later, std::unique_ptr<ValueProbe> probe)
       : checker_(checker),
         backend_(backend),
         operands_(operands),
@@ -96,18 +96,18 @@ class Checker::CpuAttempt final : public Attempt {
     }
   }
 
-  [[gnu::noinline]] OperationPtr keep() override {
+  [[gnu::noinline]] CpuCallPtr keep() override {
     if (probe_) {
       probe_->pin();
     }
     if (checker_.passesThrough_) {
-      return operation_ =
+      return cpuCall_ =
                  work_ ? std::make_shared<PassThrough>(
                              checker_.completion_->futureOf(call_.op, *work_), std::move(probe_))
                        : std::make_shared<PassThrough>(error_, std::move(probe_));
     }
-    InnerOperation::Launcher launcher;
-    const bool copies = copiesInputs(operands_, checker_.traits_.dialect);
+    InnerCall::Launcher launcher;
+    const bool copies = copiesInputs(operands_, checker_.traits_.backendRules);
     HeldTensors held(copies);
     if (launched_) {
       launcher = [work = work_, error = error_](Rank) {
@@ -124,18 +124,18 @@ class Checker::CpuAttempt final : public Attempt {
     }
     const bool sends = operands_.op == Op::Send;
     constexpr std::uint64_t kSmallMessage = 1 << 20;
-    const bool waitCanMove = operands_.transfer() && call_.bytes <= kSmallMessage && !probe_ &&
-                             checker_.traits_.dialect == Dialect::Gloo;
-    operation_ = std::make_shared<InnerOperation>(
-        std::move(launcher), call_.op, checker_.completion_,
-        (sends ? operands_.inputs : operands_.outputs).vec(), std::move(held),
-        call_.marks.unchecked, std::move(probe_), waitCanMove);
-    return operation_;
+    const bool waitCanMove = operands_.p2p() && call_.bytes <= kSmallMessage && !probe_ &&
+                             checker_.traits_.backendRules == BackendRules::Gloo;
+    cpuCall_ = std::make_shared<InnerCall>(std::move(launcher), call_.op, checker_.completion_,
+                                           (sends ? operands_.inputs : operands_.outputs).vec(),
+                                           std::move(held), call_.options.unchecked,
+                                           std::move(probe_), waitCanMove);
+    return cpuCall_;
   }
 
   /// The inner Work if that was over at once, since nobody can need waking from it.
   WorkPtr work() {
-    if (!operation_ && (work_ || (!operands_.async && !error_))) [[likely]] {
+    if (!cpuCall_ && (work_ || (!operands_.async && !error_))) [[likely]] {
       return std::move(work_);
     }
     return ownWork();
@@ -147,18 +147,19 @@ class Checker::CpuAttempt final : public Attempt {
       std::rethrow_exception(error_);
     } else if (checker_.passesThrough_) {
       return work_ ? passThrough(checker_.channel_, std::move(work_),
-                                 std::static_pointer_cast<PassThrough>(operation_))
+                                 std::static_pointer_cast<PassThrough>(cpuCall_))
                    : nullptr;
-    } else if (!operation_) {
+    } else if (!cpuCall_) {
       const auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
       future->markCompleted(operands_.outputs.vec());
       return c10d::Work::create_from_future(future);
     }
     const bool fromAny = operands_.op == Op::Recv && !operands_.peer;
     const OpType type = fromAny ? OpType::RECVANYSOURCE : opTypeOf(operands_.op);
-    const bool mustBeKept = operands_.op == Op::Send && checker_.traits_.dialect == Dialect::Gloo;
+    const bool mustBeKept =
+        operands_.op == Op::Send && checker_.traits_.backendRules == BackendRules::Gloo;
     return c10::make_intrusive<CheckedWork>(backend_->getRank(), type, checker_.channel_,
-                                            std::static_pointer_cast<InnerOperation>(operation_),
+                                            std::static_pointer_cast<InnerCall>(cpuCall_),
                                             mustBeKept);
   }
 
@@ -181,7 +182,7 @@ class Checker::CpuAttempt final : public Attempt {
   bool launched_ = false;
   WorkPtr work_;
   std::exception_ptr error_;
-  OperationPtr operation_;
+  CpuCallPtr cpuCall_;
 };
 
 Checker::Checker(const BackendPtr& backend, std::shared_ptr<Channel> channel, BackendTraits traits)
@@ -204,7 +205,7 @@ inline Caller Checker::callerOf(const Operands& operands, bool onGpu) const {
   }
   const at::Tensor* sample = operands.sample();
   const c10::DeviceType device = sample != nullptr ? sample->device().type() : traits_.device;
-  const bool onGpu = device != c10::kCPU || isNccl(traits_.dialect);
+  const bool onGpu = device != c10::kCPU || isNccl(traits_.backendRules);
   bool launched = false;
   const auto launch = [&] { return launched = true, now(); };
   WorkPtr work;
@@ -232,9 +233,9 @@ inline Caller Checker::callerOf(const Operands& operands, bool onGpu) const {
       if (probe) [[unlikely]] {
         call = probe->call();
       }
-      CpuAttempt attempt(*this, backend, operands, *call, launch, later, std::move(probe));
-      channel_->cpu().submit(call, attempt, !operands.async, ownTimeout(operands.timeout));
-      work = attempt.work();
+      InlineCpuCall inlineCall(*this, backend, operands, *call, launch, later, std::move(probe));
+      channel_->cpu().submit(call, inlineCall, !operands.async, ownTimeout(operands.timeout));
+      work = inlineCall.work();
     });
   } catch (const std::exception& error) {
     if (launched || !passesThrough_ || interpreter().isInterrupt(error)) {
@@ -253,8 +254,8 @@ Call Checker::describe(const Operands& operands, const Caller& caller, c10::Devi
                        bool onGpu) const {
   requireWithinLimits(operands);
   try {
-    Call call = (isNccl(traits_.dialect) ? describeForNccl : describeForHost)(
-        operands, traits_.dialect, channel_->members(), index_);
+    Call call = (isNccl(traits_.backendRules) ? describeForNccl : describeForHost)(
+        operands, traits_.backendRules, channel_->members(), index_);
     if (operands.reduction != nullptr) {
       describeReduction(call, *operands.reduction);
     }
@@ -265,7 +266,7 @@ Call Checker::describe(const Operands& operands, const Caller& caller, c10::Devi
     call.device = c10::DeviceTypeName(device, true);
     call.onGpu = onGpu;
     call.mayRunAhead = onGpu || (channel_->policy().launch != LaunchPolicy::Defer &&
-                                 !passesThrough_ && !operands.transfer());
+                                 !passesThrough_ && !operands.p2p());
     addCaller(call, caller, settings_);
     return call;
   } catch (const Malformed& error) {
@@ -289,16 +290,16 @@ std::unique_ptr<ValueProbe> Checker::startProbe(const Operands& operands, ValueC
     channel_->noteGap({Check::Values, code, why, cause});
     return nullptr;
   };
-  if (passesThrough_ && (call.onGpu || operands.transfer() || operands.async)) {
+  if (passesThrough_ && (call.onGpu || operands.p2p() || operands.async)) {
     return skip("values_not_held"_finding,
                 "where no call is held back, only those of blocking collectives on the CPU can be");
   }
-  if (runsLater || (call.onGpu && operands.transfer())) {
+  if (runsLater || (call.onGpu && operands.p2p())) {
     return skip("values_on_gpu"_finding,
                 "on a GPU, those of a batch, a graph, a send or a recv cannot be read in time");
   }
   std::uint64_t number = 0;
-  if (operands.transfer()) {
+  if (operands.p2p()) {
     const std::scoped_lock lock(mutex_);
     number = messages_[{call.op, call.peer}]++;
   } else if (checks.every > 1) {
@@ -314,8 +315,8 @@ std::unique_ptr<ValueProbe> Checker::startProbe(const Operands& operands, ValueC
     checks.finite = checks.finite && !rules->exempts("finite", call.site);
   }
   auto probe =
-      ValueProbe::start(operands, traits_.dialect, channel_->members(), index_, checks, call);
-  const bool exempt = call.marks.unchecked || call.isInvalid() || call.form.sharedSlots;
+      ValueProbe::start(operands, traits_.backendRules, channel_->members(), index_, checks, call);
+  const bool exempt = call.options.unchecked || call.isInvalid() || call.form.sharedSlots;
   return probe || exempt
              ? std::move(probe)
              : skip("values_layout"_finding,

@@ -44,7 +44,7 @@ class Checker {
   void setSimulating(bool on) { simulator_ = on ? threadId() : 0; }
 
  private:
-  class CpuAttempt;
+  class InlineCpuCall;
 
   /// Adds who is making a call that moves no tensors.
   void attribute(Call& call) const;

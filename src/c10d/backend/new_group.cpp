@@ -13,8 +13,8 @@ namespace {
 /// The latest world has said that it goes unchecked, which holds for its subgroups.
 std::atomic<bool> worldUnchecked = false;
 
-/// The store outlives an attempt to run the job, so the key names the attempt: by torchrun's count
-/// of restarts, and by this rank's count of its own tries. unchecked.py makes the same one.
+/// The store outlives an attempt to run the job, so the key names the attempt: by torchrun's
+/// count of restarts, and by this rank's count of its own tries. unchecked.py makes the same one.
 std::string optOutKey(Store& store, std::size_t index) {
   const char* restarts = std::getenv("TORCHELASTIC_RESTART_COUNT");
   const std::string stem = cat("checked_nccl/unchecked/", restarts != nullptr ? restarts : "0");
@@ -34,9 +34,9 @@ NewGroup::NewGroup(GroupRequest request, std::shared_ptr<Job> running)
   orGoUnchecked([&] {
     if (!request_.met && (request_.optional || !enforced())) {
       constexpr Time kUsual = std::chrono::seconds(10);
-      const Time patience =
+      const Time maxWait =
           request_.optional ? std::min(settings_.stall, kUsual) : std::max(settings_.stall, kUsual);
-      optOut_ = {std::min(patience, request_.timeout / 2),
+      optOut_ = {std::min(maxWait, request_.timeout / 2),
                  optOutKey(*request_.store, request_.index)};
     }
     if (joined_) {
@@ -88,9 +88,10 @@ bool NewGroup::open(const std::optional<c10::Device>& gpu, bool ready) {
     greet("off (CHECKED_NCCL=0)");
     if (request_.isWorld) {  // A rank that has checking on would wait for this one.
       const Rank self = request_.members.at(request_.index);
-      MeetingRequest meeting = settings_.meetingOf(request_.members, self, request_.timeout);
-      meeting.announce = [&](Finding finding) { announceAlone(settings_, std::move(finding)); };
-      meet(*request_.store, meeting, nullptr);
+      RendezvousRequest rendezvous =
+          settings_.rendezvousOf(request_.members, self, request_.timeout);
+      rendezvous.announce = [&](Finding finding) { announceAlone(settings_, std::move(finding)); };
+      meet(*request_.store, rendezvous, nullptr);
     }
   } else if (job_) {
     orGoUnchecked([&] { meetAndOpen(); });
@@ -111,13 +112,13 @@ bool NewGroup::open(const std::optional<c10::Device>& gpu, bool ready) {
 void NewGroup::meetAndOpen() {
   Carriers carriers{.nccl = false, .gloo = false};
   for (const InnerBackend& backend : request_.backends) {
-    (isNccl(dialectOf(backend.name)) ? carriers.nccl : carriers.gloo) = true;
+    (isNccl(backendRulesOf(backend.name)) ? carriers.nccl : carriers.gloo) = true;
   }
   if (carriers.nccl && !request_.backendsExist && enforced()) {
     watchdog::skipAbortBeforeEnding();
   }
   if (!request_.met) {
-    job_->meet(*request_.store, request_.members, enforced() ? request_.timeout : optOut_->patience,
+    job_->meet(*request_.store, request_.members, enforced() ? request_.timeout : optOut_->maxWait,
                carriers, startup(), optOut_);
     optOut_.reset();
   }
@@ -163,9 +164,10 @@ c10::intrusive_ptr<ProcessGroupChecked> NewGroup::wrap(c10::DeviceType device, B
   const std::string& name = backend->name;
   if (!checkers_.contains(name)) {
     // Not every backend has a name of its own, but "nccl" is registered for different ones.
-    traits.dialect = dialectOf(isNccl(dialectOf(name)) ? inner->getBackendName() : name);
+    traits.backendRules =
+        backendRulesOf(isNccl(backendRulesOf(name)) ? inner->getBackendName() : name);
     traits.device = device;
-    traits.store = isNccl(traits.dialect) ? request_.store : nullptr;
+    traits.store = isNccl(traits.backendRules) ? request_.store : nullptr;
     const bool nameUnclaimed = traits.store && !request_.isWorld && !agreement_ &&
                                !request_.backendsExist && request_.members.size() > 1;
     checkers_.emplace(name, c10::make_intrusive<ProcessGroupChecked>(

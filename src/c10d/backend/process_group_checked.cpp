@@ -43,7 +43,7 @@ ProcessGroupChecked::~ProcessGroupChecked() {
     } catch (const std::exception&) {  // Interrupted, with work still in flight.
       std::ignore = inner_.release();
     }
-    const bool mayBlock = failed && checker_->traits().dialect == Dialect::OldNccl;
+    const bool mayBlock = failed && checker_->traits().backendRules == BackendRules::OldNccl;
     std::shared_ptr<void> owner = checker_->traits().owner;
     checker_.reset();
     if (mayBlock) {
@@ -143,7 +143,7 @@ void ProcessGroupChecked::eagerConnectSingleDevice(at::Device device) {
 
 void ProcessGroupChecked::announceSplit(const std::vector<int>& ranks,
                                         std::chrono::milliseconds timeout) {
-  if (isNccl(checker_->traits().dialect)) {  // Gloo's split concerns only the child's members.
+  if (isNccl(checker_->traits().backendRules)) {  // Gloo's split concerns only the child's members.
     passSettingsInward();
     checker_->agreeOnSplit(Op::SplitGroup, ranks, timeout);
     announcedSplit_ = ranks;
@@ -169,8 +169,8 @@ BackendPtr ProcessGroupChecked::split(const c10::intrusive_ptr<c10d::Store>& sto
     spec.members.push_back(channel()->members().at(static_cast<std::size_t>(index)));
   }
   // Gloo's split blocks until the child's members have connected, and cannot be woken.
-  spec.checkCreation = checker_->traits().dialect == Dialect::Gloo && !glooConnectsLazily() &&
-                       contains(ranks, getRank());
+  spec.checkCreation = checker_->traits().backendRules == BackendRules::Gloo &&
+                       !glooConnectsLazily() && contains(ranks, getRank());
   std::shared_ptr<Channel> childChannel =
       spec.checkCreation ? channel()->job()->open(spec) : nullptr;
   BackendPtr child;

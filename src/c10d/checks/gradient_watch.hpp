@@ -3,7 +3,7 @@
 #include <boost/unordered/unordered_flat_set.hpp>
 #include <mutex>
 
-#include "c10d/checks/tensor_prints.hpp"
+#include "c10d/checks/sample_builder.hpp"
 #include "core/checks/replicas/schedule.hpp"
 #include "runtime/job/job.hpp"
 
@@ -29,20 +29,20 @@ class GradientWatch {
       beginPass(call);
     }
     const auto readable = [&](const at::Tensor& tensor) {
-      return isPrintable(tensor) && canSampleOn(gpu_, tensor.device());
+      return canSummarize(tensor) && canSampleOn(gpu_, tensor.device());
     };
-    if (!prints_ || call.marks.unchecked || !std::ranges::all_of(gradients, readable)) {
-      return prints_.reset();
+    if (!builder_ || call.options.unchecked || !std::ranges::all_of(gradients, readable)) {
+      return builder_.reset();
     }
     try {
       for (const at::Tensor& tensor : gradients) {
-        prints_->add(tensor, {.key = parts_.size()}, false);
+        builder_->add(tensor, {.key = parts_.size()}, false);
       }
-      prints_->send(false);
+      builder_->send(false);
     } catch (const std::exception& error) {
       channel_.noteGap(lostSample("the gradients", error));
       ended_ = true;
-      prints_.reset();
+      builder_.reset();
       channel_.sampling().submit(kGradients, nullptr);
     }
   }
@@ -50,16 +50,16 @@ class GradientWatch {
  private:
   void beginPass(const Call& call) {
     Sampling& sampling = channel_.sampling();
-    prints_ ? sampling.submit(kGradients, std::move(prints_)) : sampling.collect();
+    builder_ ? sampling.submit(kGradients, std::move(builder_)) : sampling.collect();
     parts_.clear();
     parts_.insert(call.purpose.gradients);
     if (isSampled(++passes_) && sampling.wanted(kGradients)) {
       const std::string& model = call.purpose.model;
-      prints_ = std::make_unique<TensorPrints>(gpu_);
-      prints_->sample() = {.occasion = Occasion::Gradients,
-                           .mark = {{passes_}},
-                           .subject = model.empty() ? "an FSDP model" : "DDP model " + model,
-                           .site = call.site};
+      builder_ = std::make_unique<SampleBuilder>(gpu_);
+      builder_->sample() = {.occasion = Occasion::Gradients,
+                            .head = {{passes_}},
+                            .subject = model.empty() ? "an FSDP model" : "DDP model " + model,
+                            .site = call.site};
     }
   }
 
@@ -69,7 +69,7 @@ class GradientWatch {
   bool ended_;
   std::uint64_t passes_ = 0;
   boost::unordered_flat_set<std::uint64_t> parts_;  ///< Those of this pass so far.
-  std::unique_ptr<TensorPrints> prints_;            ///< Null unless this pass is sampled.
+  std::unique_ptr<SampleBuilder> builder_;          ///< Null unless this pass is sampled.
 };
 
 }  // namespace checked_nccl

@@ -11,35 +11,35 @@ namespace {
 constexpr std::uint64_t kMostOptimizers = 256;
 
 /// Names may differ between ranks, as when only some have compiled a layer.
-void addReplica(TensorPrints& prints, const Replica& replica) {
+void addReplica(SampleBuilder& builder, const Replica& replica) {
   const std::uint64_t key = replica.standing == Standing::Added
                                 ? hashOf(replica.name, spell(replica.tensor))
                                 : hashOf(replica.place);
-  prints.add(replica.tensor, {.key = key, .standing = replica.standing, .name = replica.name},
-             true);
+  builder.add(replica.tensor, {.key = key, .standing = replica.standing, .name = replica.name},
+              true);
 }
 
 }  // namespace
 
 void compareReplicas(Channel& channel, Gpu& gpu, Call call, const std::vector<Replica>& replicas) {
-  TensorPrints prints(gpu);
-  prints.sample() = {.occasion = Occasion::Request, .site = call.site};
+  SampleBuilder builder(gpu);
+  builder.sample() = {.occasion = Occasion::Request, .site = call.site};
   interpreter().unlocked([&] {
     try {
       TORCH_CHECK_VALUE(replicas.size() <= kMostTensors, "checked_nccl: check_replicas was given ",
                         replicas.size(), " tensors, and the limit is ", kMostTensors);
       for (const Replica& replica : replicas) {
         const at::Tensor& tensor = replica.tensor;
-        TORCH_CHECK_VALUE(isPrintable(tensor), "checked_nccl: check_replicas cannot read ",
+        TORCH_CHECK_VALUE(canSummarize(tensor), "checked_nccl: check_replicas cannot read ",
                           printable(replica.name),
                           ", which is not a plain, dense tensor with data");
         TORCH_CHECK(
             !tensor.is_cuda() || !gpu.isKnown() || !gpu.capturing(tensor.device()),
             "checked_nccl: check_replicas waits for the GPU, so a CUDA graph cannot hold it");
         call.tensors.push_back(specOf(tensor));
-        addReplica(prints, replica);
+        addReplica(builder, replica);
       }
-      prints.send(true);
+      builder.send(true);
     } catch (const std::exception& error) {
       if (channel.policy().enforced()) {
         throw;
@@ -47,7 +47,7 @@ void compareReplicas(Channel& channel, Gpu& gpu, Call call, const std::vector<Re
       return channel.noteGap(
           {Check::Replicas, "request_unreadable"_finding, std::string(firstLine(error.what()))});
     }
-    channel.sampling().request(std::make_shared<const Call>(std::move(call)), *prints.finish());
+    channel.sampling().request(std::make_shared<const Call>(std::move(call)), *builder.finish());
   });
 }
 
@@ -56,7 +56,7 @@ ReplicaWatch::ReplicaWatch(std::shared_ptr<Channel> channel, Gpu& gpu, std::stri
     : channel_(std::move(channel)),
       gpu_(gpu),
       number_(channel_->sampling().countModel(shapes)),
-      series_(hashOf(shapes, number_)),
+      models_(hashOf(shapes, number_)),
       underDdp_(underDdp),
       policy_(channel_->policy().replicas),
       next_{.subject = std::move(subject)},
@@ -84,11 +84,11 @@ void ReplicaWatch::endPass(bool synced, bool hooked, Look look) {
   if (!reduced) {
     return;
   }
-  if (standIn_) {
-    channel_->sampling().submit(series_, std::move(standIn_));
+  if (fallback_) {
+    channel_->sampling().submit(models_, std::move(fallback_));
   }
-  const std::optional<Moment> moment = schedule_.notePass();
-  standIn_ = moment ? take(Occasion::Pass, *moment, look) : nullptr;
+  const std::optional<SampleStep> sampleStep = schedule_.notePass();
+  fallback_ = sampleStep ? take(Occasion::Pass, *sampleStep, look) : nullptr;
   channel_->sampling().collect();
 }
 
@@ -102,20 +102,20 @@ void ReplicaWatch::beforeStep(std::uint64_t optimizer, const std::vector<double>
   if (!underDdp_) {
     schedule_.noteCalls(sampling.calls());
   }
-  const std::optional<Moment> moment = schedule_.noteStep(optimizer);
-  if (moment) {
-    standIn_.reset();
+  const std::optional<SampleStep> sampleStep = schedule_.noteStep(optimizer);
+  if (sampleStep) {
+    fallback_.reset();
   }
-  if (auto sample = moment ? take(Occasion::Step, *moment, look) : nullptr) {
-    sampling.submit(series_, std::move(sample));
+  if (auto sample = sampleStep ? take(Occasion::Step, *sampleStep, look) : nullptr) {
+    sampling.submit(models_, std::move(sample));
     if (policy_ == ReplicaPolicy::Error) {
-      sampling.await(series_);
+      sampling.await(models_);
     }
   } else if (policy_ == ReplicaPolicy::Error && channel_->hasFailed()) {
     channel_->raiseIfFailed();
   }
   sampling.collect();
-  Training& training = next_.mark.training;
+  Training& training = next_.head.training;
   training.rates = hashOf(training.rates, rates);
 }
 
@@ -126,7 +126,7 @@ void ReplicaWatch::afterStep(std::uint64_t optimizer, std::optional<std::uint64_
     return;
   }
   Stepper& stepper = steppers_[optimizer];
-  Training& training = next_.mark.training;
+  Training& training = next_.head.training;
   training.step = std::max(training.step, ++stepper.steps);
   ++training.updates;
   training.bypasses += forwards && std::exchange(stepper.forwards, *forwards) == forwards ? 1 : 0;
@@ -141,16 +141,17 @@ void ReplicaWatch::afterStep(std::uint64_t optimizer, std::optional<std::uint64_
 void ReplicaWatch::noteLoad(bool intoOptimizer) {
   std::string line = place(interpreter().site()->stack);
   const std::scoped_lock lock(mutex_);
-  ++(intoOptimizer ? next_.mark.training.stateLoads : next_.mark.training.weightLoads);
+  ++(intoOptimizer ? next_.head.training.stateLoads : next_.head.training.weightLoads);
   (intoOptimizer ? next_.stateLoadedAt : next_.weightsLoadedAt) = std::move(line);
 }
 
-std::unique_ptr<TensorPrints> ReplicaWatch::take(Occasion occasion, Moment moment, Look look) {
+std::unique_ptr<SampleBuilder> ReplicaWatch::take(Occasion occasion, SampleStep sampleStep,
+                                                  Look look) {
   const Caller caller = interpreter().caller(channel_->group(), Op::CheckReplicas, false, true);
-  if (caller.context && caller.context->marks.unchecked) {
+  if (caller.context && caller.context->options.unchecked) {
     return nullptr;
   }
-  if (!channel_->sampling().wanted(series_)) {
+  if (!channel_->sampling().wanted(models_)) {
     ended_ = !channel_->hasFailed();
     channel_->noteGap(Gap::off(Check::Replicas, {},
                                next_.subject + " has had its warning, or a member has left",
@@ -158,12 +159,12 @@ std::unique_ptr<TensorPrints> ReplicaWatch::take(Occasion occasion, Moment momen
     return nullptr;
   }
   ModelView view = look();
-  std::erase_if(view.replicas, [](const Replica& each) { return !isPrintable(each.tensor); });
+  std::erase_if(view.replicas, [](const Replica& each) { return !canSummarize(each.tensor); });
   view.replicas.resize(std::min(view.replicas.size(), kMostTensors));
-  auto prints = std::make_unique<TensorPrints>(gpu_);
-  Sample& sample = prints->sample() = next_;
+  auto builder = std::make_unique<SampleBuilder>(gpu_);
+  Sample& sample = builder->sample() = next_;
   sample.occasion = occasion;
-  sample.mark.moment = moment;
+  sample.head.sampleStep = sampleStep;
   sample.site = caller.site;
   // They must fit into a message.
   constexpr std::size_t kMostSettings = 20'000;
@@ -181,21 +182,21 @@ std::unique_ptr<TensorPrints> ReplicaWatch::take(Occasion occasion, Moment momen
         channel_->noteGap({Check::Replicas, {}, "in a CUDA graph", Gap::Cause::Choice});
         return nullptr;
       }
-      addReplica(*prints, replica);
+      addReplica(*builder, replica);
     }
-    prints->send(false);
+    builder->send(false);
   } catch (const std::exception& error) {  // Out of memory, say.
     end(lostSample("the parameters of " + sample.subject, error));
     return nullptr;
   }
-  return prints;
+  return builder;
 }
 
 void ReplicaWatch::end(const Gap& why) {
   channel_->noteGap(why);
   ended_ = true;
-  standIn_.reset();
-  channel_->sampling().submit(series_, nullptr);
+  fallback_.reset();
+  channel_->sampling().submit(models_, nullptr);
 }
 
 }  // namespace checked_nccl

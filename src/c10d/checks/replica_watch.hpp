@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-#include "c10d/checks/tensor_prints.hpp"
+#include "c10d/checks/sample_builder.hpp"
 #include "core/checks/replicas/schedule.hpp"
 #include "runtime/channel/channel.hpp"
 
@@ -60,21 +60,21 @@ class ReplicaWatch {
   };
 
   /// Null if none can be taken now.
-  std::unique_ptr<TensorPrints> take(Occasion occasion, Moment moment, Look look);
+  std::unique_ptr<SampleBuilder> take(Occasion occasion, SampleStep sampleStep, Look look);
   void end(const Gap& why);
   bool isIdle() const { return ended_ || channel_->job()->inherited(); }
 
   const std::shared_ptr<Channel> channel_;
   Gpu& gpu_;
   const std::uint64_t number_;  ///< Among the models of its shapes.
-  const Id series_;
+  const Id models_;
   const bool underDdp_;
   const ReplicaPolicy policy_;
   std::recursive_mutex mutex_;  ///< Guards the rest.
   Schedule schedule_;
   Sample next_;  ///< What the next sample is to say of the training so far.
   std::map<std::uint64_t, Stepper> steppers_;
-  std::unique_ptr<TensorPrints> standIn_;
+  std::unique_ptr<SampleBuilder> fallback_;
   Seq callsBeforePass_ = 0;
   bool passWasLocal_ = false;
   bool ended_;

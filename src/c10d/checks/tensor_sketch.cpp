@@ -109,20 +109,20 @@ Sketch sketchWords(const Span& span, std::size_t longestWord, bool portable) {
   return sketch;
 }
 
-void countNonFinite(const Span& span, NonFinite& flaws) {
+void countNonFinite(const Span& span, NonFinite& nonFinite) {
   for (std::int64_t begin = 0; begin < span.count; begin += kChunk) {
     const at::Tensor block = flat(span).slice(0, begin, begin + kChunk);
     const at::Tensor bad = block.isfinite().logical_not_();
     if (const auto count = bad.count_nonzero().item<std::int64_t>(); count != 0) {
-      if (!flaws.any()) {
-        flaws.first = flaws.total + begin + bad.to(at::kByte).argmax().item<std::int64_t>();
+      if (!nonFinite.any()) {
+        nonFinite.first = nonFinite.total + begin + bad.to(at::kByte).argmax().item<std::int64_t>();
       }
       const auto nans = block.isnan().count_nonzero().item<std::int64_t>();
-      flaws.nans += nans;
-      flaws.infinities += count - nans;
+      nonFinite.nans += nans;
+      nonFinite.infinities += count - nans;
     }
   }
-  flaws.total += span.count;
+  nonFinite.total += span.count;
 }
 
 }  // namespace checked_nccl

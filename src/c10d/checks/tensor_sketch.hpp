@@ -26,7 +26,7 @@ Sketch sketchValues(const Span& span, bool withWords, bool portable = false);
 /// Elements that are longer than `longestWord` bytes count as several words.
 Sketch sketchWords(const Span& span, std::size_t longestWord, bool portable = false);
 
-/// Adds the span's NaNs and infinities, as if it followed the `flaws.total` elements so far.
-void countNonFinite(const Span& span, NonFinite& flaws);
+/// Adds the span's NaNs and infinities, as if it followed the `nonFinite.total` elements so far.
+void countNonFinite(const Span& span, NonFinite& nonFinite);
 
 }  // namespace checked_nccl

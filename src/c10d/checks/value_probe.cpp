@@ -20,15 +20,15 @@ bool allTensors(const Operands& operands, Test test) {
          std::ranges::all_of(operands.outputLists, all);
 }
 
-bool checkable(const Operands& operands, Dialect dialect) {
+bool checkable(const Operands& operands, BackendRules backendRules) {
   const Op op = operands.op;
   const bool several = operands.inputs.size() > 1 &&
                        (op == Op::AllReduce || op == Op::Broadcast || op == Op::AllGather);
   // We read tensors in logical order. So does a backend that copies them or works in place.
-  const bool anyLayout = (dialect == Dialect::Gloo && op != Op::AllToAllSingle) ||
+  const bool anyLayout = (backendRules == BackendRules::Gloo && op != Op::AllToAllSingle) ||
                          operands.inputs.data() == operands.outputs.data();
   return operands.sample() != nullptr && !several &&
-         (op != Op::AllGatherCoalesced || dialect == Dialect::Gloo) &&
+         (op != Op::AllGatherCoalesced || backendRules == BackendRules::Gloo) &&
          allTensors(operands, [&](const at::Tensor& tensor) {
            return !tensor.defined() ||
                   (tensor.layout() == at::kStrided && !tensor.is_meta() && !tensor.is_quantized() &&
@@ -152,11 +152,11 @@ class ValueProbe::Layout {
   std::size_t index_;
 };
 
-std::unique_ptr<ValueProbe> ValueProbe::start(const Operands& operands, Dialect dialect,
+std::unique_ptr<ValueProbe> ValueProbe::start(const Operands& operands, BackendRules backendRules,
                                               const Ranks& members, std::size_t index,
                                               const ValueChecks& checks, const Call& call) {
-  if (call.marks.unchecked || !call.flaw.why.empty() || call.form.sharedSlots ||
-      !checkable(operands, dialect)) {
+  if (call.options.unchecked || !call.argumentError.why.empty() || call.form.sharedSlots ||
+      !checkable(operands, backendRules)) {
     return nullptr;
   }
   auto probe = std::make_unique<ValueProbe>();
@@ -172,9 +172,9 @@ std::unique_ptr<ValueProbe> ValueProbe::start(const Operands& operands, Dialect 
     summary.arithmetic = arithmeticFor(operands, members.size());
   }
   if (summary.arithmetic) {
-    summary.input = probe->sketch(probe->inputs_, false, summary.inputFlaws);
+    summary.input = probe->sketch(probe->inputs_, false, summary.nonFiniteInput);
   }
-  if (summary.inputFlaws.any() && call.purpose.phase == "backward") {
+  if (summary.nonFiniteInput.any() && call.purpose.phase == "backward") {
     summary.parameters = interpreter().nonFiniteGradients(call.purpose.model);
   }
   if (probe->moves_ && checks.result) {
@@ -219,7 +219,7 @@ std::vector<Piece> ValueProbe::pieces(const Parts& parts) {
   return pieces;
 }
 
-Sketch ValueProbe::sketch(const Parts& parts, bool withWords, NonFinite& flaws) const {
+Sketch ValueProbe::sketch(const Parts& parts, bool withWords, NonFinite& nonFinite) const {
   const bool integers = summary_.arithmetic->integerBits != 0;
   Sketch total;
   forEach(parts, [&](const Part&, const Span& span) {
@@ -227,7 +227,7 @@ Sketch ValueProbe::sketch(const Parts& parts, bool withWords, NonFinite& flaws) 
   });
   if (summary_.checks.finite && !summary_.scaled &&
       !std::ranges::all_of(total.sums, [](double sum) { return std::isfinite(sum); })) {
-    forEach(parts, [&](const Part&, const Span& span) { countNonFinite(span, flaws); });
+    forEach(parts, [&](const Part&, const Span& span) { countNonFinite(span, nonFinite); });
   }
   return total;
 }
@@ -278,7 +278,7 @@ SummaryPtr ValueProbe::finish() {
   const bool fused =
       summary_.arithmetic && !outputs_.empty() && outputs_.front().tensor.itemsize() <= kMovedWord;
   if (summary_.arithmetic) {
-    summary_.output = sketch(outputs_, copied && fused, summary_.outputFlaws);
+    summary_.output = sketch(outputs_, copied && fused, summary_.nonFiniteOutput);
     summary_.output.squares.clear();
   }
   if (copied) {

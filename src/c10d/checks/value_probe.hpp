@@ -14,7 +14,7 @@ namespace checked_nccl {
 class ValueProbe {
  public:
   /// Looks at the inputs. Returns null for tensors that it cannot check.
-  static std::unique_ptr<ValueProbe> start(const Operands& operands, Dialect dialect,
+  static std::unique_ptr<ValueProbe> start(const Operands& operands, BackendRules backendRules,
                                            const Ranks& members, std::size_t index,
                                            const ValueChecks& checks, const Call& call);
 
@@ -48,7 +48,7 @@ class ValueProbe {
   static void forEach(const Parts& parts, FunctionRef<void(const Part&, const Span&)> visit);
   static std::uint64_t checksum(const Parts& parts);
   static std::vector<Piece> pieces(const Parts& parts);
-  Sketch sketch(const Parts& parts, bool withWords, NonFinite& flaws) const;
+  Sketch sketch(const Parts& parts, bool withWords, NonFinite& nonFinite) const;
   std::int64_t version() const;
 
   ValueSummary summary_;

@@ -19,7 +19,7 @@ struct LastDump {
 };
 
 void writeDump(const std::string& backendName, Rank rank, bool stacks, bool onlyActive) {
-  if (isNewNccl(dialectOf(backendName))) {
+  if (isNewNccl(backendRulesOf(backendName))) {
 #ifdef HAS_try_dump_fr_trace_file
     c10d::try_dump_fr_trace_file(true, stacks, onlyActive, backendName);
 #endif

@@ -70,7 +70,7 @@ class HostDescriber final : public Describer {
 
   void setPeer(std::int64_t peer) {
     require(peer >= 0 && std::cmp_less(peer, members_.size()),
-            given_.transfer() ? "invalid rank: " : "invalid root rank: ", peer, "; the group has ",
+            given_.p2p() ? "invalid rank: " : "invalid root rank: ", peer, "; the group has ",
             members_.size(), " ranks");
     call_.peer = members_[static_cast<std::size_t>(peer)];
   }
@@ -99,7 +99,7 @@ class HostDescriber final : public Describer {
       call_.tensors.push_back(inPlace(tensor));
     }
     if (members_.size() == 1 && tensors.size() == 1) {
-      call_.flaw.why.clear();  // Nothing is moved.
+      call_.argumentError.why.clear();  // Nothing is moved.
     }
     if (given_.op != Op::AllReduce) {
       requireDense(tensors);
@@ -142,7 +142,7 @@ class HostDescriber final : public Describer {
         call_.tensors.push_back(inPlace(output));
       }
       if (!partsFit(clonedSpec(inputs.front()), call_.tensors[index_])) {
-        call_.flaw.why =
+        call_.argumentError.why =
             cat("the input is ", spell(clonedSpec(inputs.front())),
                 ", but this rank's place in the output list is ", spell(call_.tensors[index_]));
       }
@@ -233,7 +233,7 @@ class HostDescriber final : public Describer {
     }
     call_.tensors[index_] = output;
     if (members_.size() == 1) {
-      call_.flaw.why.clear();
+      call_.argumentError.why.clear();
     }
   }
 
@@ -272,7 +272,7 @@ class HostDescriber final : public Describer {
     TensorSpecs list =
         rowsForEach(call_, inPlace(tensor), tensor.strides(), splits, members_.size());
     if (!gloo_) {
-      call_.flaw.why.clear();  // It is not known how the backend reads them.
+      call_.argumentError.why.clear();  // It is not known how the backend reads them.
     }
     return list;
   }
@@ -291,7 +291,7 @@ class HostDescriber final : public Describer {
     }
   }
 
-  void transfer(List tensors) override {
+  void p2p(List tensors) override {
     call_.tag = given_.tag;
     const std::optional<std::int64_t> peer = given_.peer;
     requireDense(tensors);
@@ -308,7 +308,7 @@ class HostDescriber final : public Describer {
     call_.tensors = {clonedSpec(tensors.front())};
   }
 
-  const bool gloo_ = dialect_ == Dialect::Gloo;
+  const bool gloo_ = backendRules_ == BackendRules::Gloo;
 };
 
 }  // namespace
@@ -347,15 +347,15 @@ void Describer::dispatch() {
       return allToAllSingle(outputs.front(), inputs.front());
     case Op::Send:
     case Op::Recv:
-      return transfer(given_.op == Op::Send ? inputs : outputs);
+      return p2p(given_.op == Op::Send ? inputs : outputs);
     default:  // The others have no tensors.
       return;
   }
 }
 
-Call describeForHost(const Operands& operands, Dialect dialect, const Ranks& members,
+Call describeForHost(const Operands& operands, BackendRules backendRules, const Ranks& members,
                      std::size_t index) {
-  return HostDescriber(operands, dialect, members, index).build();
+  return HostDescriber(operands, backendRules, members, index).build();
 }
 
 }  // namespace checked_nccl

@@ -15,8 +15,13 @@ struct Malformed : std::runtime_error {
 /// Builds one Call, by the rules of one backend for each form of call.
 class Describer {
  public:
-  Describer(const Operands& given, Dialect dialect, const Ranks& members, std::size_t index)
-      : given_(given), dialect_(dialect), members_(members), index_(index), call_{.op = given.op} {}
+  Describer(const Operands& given, BackendRules backendRules, const Ranks& members,
+            std::size_t index)
+      : given_(given),
+        backendRules_(backendRules),
+        members_(members),
+        index_(index),
+        call_{.op = given.op} {}
   virtual ~Describer() = default;
 
  protected:
@@ -27,7 +32,7 @@ class Describer {
   bool isRoot() const { return call_.peer == members_[index_]; }
 
   const Operands& given_;
-  const Dialect dialect_;
+  const BackendRules backendRules_;
   const Ranks& members_;
   const std::size_t index_;
   Call call_;
@@ -46,18 +51,18 @@ class Describer {
   virtual void gatherIntoTensor(const at::Tensor& output, const at::Tensor& input) = 0;
   virtual void allToAll(List outputs, List inputs) = 0;
   virtual void allToAllSingle(const at::Tensor& output, const at::Tensor& input) = 0;
-  virtual void transfer(List tensors) = 0;
+  virtual void p2p(List tensors) = 0;
 };
 
 /// Turns the arguments of a collective into a Call, for any backend but NCCL. It throws Malformed
 /// where the inner backend would refuse them, so that a rejected call takes no sequence number.
-Call describeForHost(const Operands& operands, Dialect dialect, const Ranks& members,
+Call describeForHost(const Operands& operands, BackendRules backendRules, const Ranks& members,
                      std::size_t index);
 
 /// Says what NCCL would do with the arguments if torch's backend passed them on, and whether that
 /// is expected to refuse them instead. It refuses nothing itself, as the backend's checks change
 /// with its version. test/python/gpu/test_oracle.py holds it to what the real backends do.
-Call describeForNccl(const Operands& operands, Dialect dialect, const Ranks& members,
+Call describeForNccl(const Operands& operands, BackendRules backendRules, const Ranks& members,
                      std::size_t index);
 
 }  // namespace checked_nccl

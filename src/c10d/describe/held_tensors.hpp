@@ -20,8 +20,8 @@ inline at::Tensor pinned(const at::Tensor& tensor) {
 }
 
 /// Whether the program may reuse the call's inputs as soon as it returns.
-inline bool copiesInputs(const Operands& operands, Dialect dialect) {
-  return dialect == Dialect::Gloo && operands.async &&
+inline bool copiesInputs(const Operands& operands, BackendRules backendRules) {
+  return backendRules == BackendRules::Gloo && operands.async &&
          info(operands.op).family == Op::ReduceScatter;
 }
 

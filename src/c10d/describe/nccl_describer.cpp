@@ -41,9 +41,11 @@ class NcclDescriber final : public Describer {
     try {
       dispatch();
     } catch (const Meaningless& error) {
-      call_ = {.op = given_.op,
-               .peer = call_.peer,
-               .flaw = {.why = error.what(), .malformed = true, .refusable = call_.flaw.refusable}};
+      call_ = {
+          .op = given_.op,
+          .peer = call_.peer,
+          .argumentError = {
+              .why = error.what(), .malformed = true, .refusable = call_.argumentError.refusable}};
       if (const at::Tensor* sample = given_.sample()) {
         call_.tensors = {specOf(*sample)};
       }
@@ -61,7 +63,8 @@ class NcclDescriber final : public Describer {
 
   /// For a check of the backend's that arguments with a clear meaning can fail.
   void expect(bool condition, CheckedBy by) {
-    call_.flaw.refusable = call_.flaw.refusable || (!condition && (by == Both || isNew_));
+    call_.argumentError.refusable =
+        call_.argumentError.refusable || (!condition && (by == Both || isNew_));
   }
 
   template <typename... Parts>
@@ -119,9 +122,9 @@ class NcclDescriber final : public Describer {
   /// For a tensor whose bytes NCCL moves to or from a contiguous buffer of the backend's.
   TensorSpec besideBuffer(const at::Tensor& tensor) {
     TensorSpec spec = raw(tensor, Both);
-    if (!tensor.is_contiguous() && call_.flaw.why.empty()) {
-      call_.flaw.why = cat("the backend copies between ", spell(spec),
-                           " and a contiguous buffer as the bytes lie");
+    if (!tensor.is_contiguous() && call_.argumentError.why.empty()) {
+      call_.argumentError.why = cat("the backend copies between ", spell(spec),
+                                    " and a contiguous buffer as the bytes lie");
     }
     return spec;
   }
@@ -303,25 +306,25 @@ class NcclDescriber final : public Describer {
     }
   }
 
-  void transfer(List tensors) override {
+  void p2p(List tensors) override {
     const at::Tensor& tensor = only(tensors);
     setPeer();
     call_.tag = given_.tag;
     call_.tensors = {gapless(tensor)};
   }
 
-  const bool isNew_ = isNewNccl(dialect_);
+  const bool isNew_ = isNewNccl(backendRules_);
 };
 
 }  // namespace
 
-Call describeForNccl(const Operands& operands, Dialect dialect, const Ranks& members,
+Call describeForNccl(const Operands& operands, BackendRules backendRules, const Ranks& members,
                      std::size_t index) {
-  Call call = NcclDescriber(operands, dialect, members, index).build();
+  Call call = NcclDescriber(operands, backendRules, members, index).build();
   const bool inPlace = operands.inputs.data() == operands.outputs.data();
   const bool copied = operands.op == Op::Gather || operands.op == Op::Scatter;
-  if (members.size() == 1 && (inPlace || copied) && !call.flaw.malformed) {
-    call.flaw.why.clear();  // NCCL moves nothing.
+  if (members.size() == 1 && (inPlace || copied) && !call.argumentError.malformed) {
+    call.argumentError.why.clear();  // NCCL moves nothing.
   }
   return call;
 }

@@ -34,7 +34,7 @@ struct Operands {
   const c10::Dict<std::string, c10::IValue>* config = nullptr;
   GpuChoice gpuChoice = GpuChoice::Unasked;
 
-  bool transfer() const { return isTransfer(op); }
+  bool p2p() const { return isP2p(op); }
 
   /// Whether the first two outputs of a list all_gather start at one address.
   bool outputsAlias() const {

@@ -66,18 +66,19 @@ inline TensorSpec clonedSpec(const at::Tensor& tensor) {
 /// For a tensor whose memory the backend reads or writes directly. Gaps make the call invalid.
 inline TensorSpec readAsItLies(Call& call, const at::Tensor& tensor, const char* backend) {
   if (!tensor.is_sparse() && !tensor.is_non_overlapping_and_dense()) {
-    call.flaw.why = cat(spell(tensor), " has strides ", bracketed(tensor.strides()), ", but ",
-                        backend, " ignores strides, and would use the ", tensor.numel(),
-                        " adjacent elements that start at the first");
+    call.argumentError.why = cat(spell(tensor), " has strides ", bracketed(tensor.strides()),
+                                 ", but ", backend, " ignores strides, and would use the ",
+                                 tensor.numel(), " adjacent elements that start at the first");
   }
   return clonedSpec(tensor);
 }
 
-/// Makes the call invalid, unless the call has a flaw already.
+/// Makes the call invalid, unless the call has an argument error already.
 inline void noteLayoutsDiffer(Call& call, const TensorSpec& input, const TensorSpec& output) {
-  if (call.flaw.why.empty()) {
-    call.flaw.why = cat("the input is ", spell(input), " and the output is ", spell(output),
-                        ", but the backend copies bytes from one to the other as they lie");
+  if (call.argumentError.why.empty()) {
+    call.argumentError.why =
+        cat("the input is ", spell(input), " and the output is ", spell(output),
+            ", but the backend copies bytes from one to the other as they lie");
   }
 }
 
@@ -92,7 +93,8 @@ inline TensorSpecs rowsForEach(Call& call, const TensorSpec& whole, at::IntArray
     list[i].order = whole.order.empty() ? whole.order : memoryOrder(list[i].shape, strides);
   }
   if (rows > 1 && !whole.order.empty() && whole.order.front() != 0 && members > 1) {
-    call.flaw.why = cat("the rows of ", spell(whole), " do not lie one after another in memory");
+    call.argumentError.why =
+        cat("the rows of ", spell(whole), " do not lie one after another in memory");
   }
   return list;
 }

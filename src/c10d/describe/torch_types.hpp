@@ -23,7 +23,7 @@ inline std::optional<double> scalarPremultiplier(const c10d::ReduceOp& op) {
 }
 
 /// Which inner backend's rules apply: what it rejects, and how it reads a view.
-enum class Dialect : std::uint8_t {
+enum class BackendRules : std::uint8_t {
   Gloo,
   OldNccl,   ///< torch's ProcessGroupNCCL, which "nccl" means up to torch 2.14.
   NewNccl,   ///< `nccl2`, which it means from 2.15.
@@ -31,19 +31,21 @@ enum class Dialect : std::uint8_t {
   Other,
 };
 
-constexpr bool isNewNccl(Dialect dialect) {
-  return dialect == Dialect::NewNccl || dialect == Dialect::LazyNccl;
+constexpr bool isNewNccl(BackendRules backendRules) {
+  return backendRules == BackendRules::NewNccl || backendRules == BackendRules::LazyNccl;
 }
 
-constexpr bool isNccl(Dialect dialect) { return dialect == Dialect::OldNccl || isNewNccl(dialect); }
+constexpr bool isNccl(BackendRules backendRules) {
+  return backendRules == BackendRules::OldNccl || isNewNccl(backendRules);
+}
 
 /// From a backend's own name for itself. The name that it is registered under does not tell.
-constexpr Dialect dialectOf(std::string_view backendName) {
-  return backendName == "gloo"              ? Dialect::Gloo
-         : backendName == "nccl2-lazy"      ? Dialect::LazyNccl
-         : backendName.starts_with("nccl2") ? Dialect::NewNccl
-         : backendName.starts_with("nccl")  ? Dialect::OldNccl
-                                            : Dialect::Other;
+constexpr BackendRules backendRulesOf(std::string_view backendName) {
+  return backendName == "gloo"              ? BackendRules::Gloo
+         : backendName == "nccl2-lazy"      ? BackendRules::LazyNccl
+         : backendName.starts_with("nccl2") ? BackendRules::NewNccl
+         : backendName.starts_with("nccl")  ? BackendRules::OldNccl
+                                            : BackendRules::Other;
 }
 
 }  // namespace checked_nccl

@@ -17,7 +17,7 @@ inline bool glooConnectsLazily() { return c10d::getCvarBool({"TORCH_GLOO_LAZY_IN
 
 /// What has to be known of an inner backend to check it.
 struct BackendTraits {
-  Dialect dialect = Dialect::Other;
+  BackendRules backendRules = BackendRules::Other;
   c10::DeviceType device = c10::kCPU;  ///< The type that it serves; Gloo serves all at once.
   std::shared_ptr<void> owner;         ///< Kept as long as the backend: Python's needs its object.
   std::shared_ptr<Store> store;        ///< For NCCL: where the group's members claim their GPUs.

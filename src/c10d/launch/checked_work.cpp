@@ -29,7 +29,7 @@ c10::intrusive_ptr<Future> Completion::futureOf(Op op, c10d::Work& work) {
   }
 }
 
-void InnerOperation::launch(Rank sender, Done done) {
+void InnerCall::launch(Rank sender, Done done) {
   WorkPtr work;
   // The other members of a collective have started, and would be stuck without this one.
   if (!probe_ || probe_->beforeLaunch() || probe_->call()->op != Op::Send) {
@@ -59,7 +59,7 @@ void InnerOperation::launch(Rank sender, Done done) {
 }
 
 /// Returns false if the wait was aborted.
-bool InnerOperation::waitForInner(std::exception_ptr& error) {
+bool InnerCall::waitForInner(std::exception_ptr& error) {
   try {
     return launched()->wait(innerTimeout_);
   } catch (const std::exception&) {
@@ -68,7 +68,7 @@ bool InnerOperation::waitForInner(std::exception_ptr& error) {
   }
 }
 
-void InnerOperation::waitHere() {
+void InnerCall::waitHere() {
   if (Done done = wait_.begin()) {
     std::exception_ptr error;
     const bool ended = waitForInner(error);
@@ -77,20 +77,20 @@ void InnerOperation::waitHere() {
   }
 }
 
-void InnerOperation::waitElsewhere() {
+void InnerCall::waitElsewhere() {
   if (Done done = wait_.move()) {
     waitOnWorker(std::move(done));
   }
 }
 
-void InnerOperation::waitOnWorker(Done done) {
+void InnerCall::waitOnWorker(Done done) {
   Threads::run(Task::Wait, [self = shared_from_this(), done = std::move(done)] {
     std::exception_ptr error;
     {
       const at::ThreadLocalStateGuard guard(self->threadState_);  // Gloo copies inside `wait`.
       self->waitForInner(error);
     }
-    // A callback may wait for an operation whose own wait is queued here.
+    // A callback may wait for a CPU call whose own wait is queued here.
     if (self->future().empty() && self->resultFuture().empty()) {
       done(error);
     } else {
@@ -99,13 +99,13 @@ void InnerOperation::waitOnWorker(Done done) {
   });
 }
 
-void InnerOperation::interrupt() {
+void InnerCall::interrupt() {
   if (!future().empty() || !resultFuture().empty()) {
     settle(std::make_exception_ptr(std::runtime_error("interrupted by Ctrl-C")), true);
   }
 }
 
-bool InnerOperation::settle(const std::exception_ptr& error, bool mayBlock) {
+bool InnerCall::settle(const std::exception_ptr& error, bool mayBlock) {
   std::unique_lock lock(mutex_);
   if (outcome_) {
     return true;
@@ -133,7 +133,7 @@ bool InnerOperation::settle(const std::exception_ptr& error, bool mayBlock) {
   return true;
 }
 
-void InnerOperation::complete(Future& future, const std::exception_ptr& error) const {
+void InnerCall::complete(Future& future, const std::exception_ptr& error) const {
   if (error) {
     future.setError(error);
   } else {
@@ -141,15 +141,15 @@ void InnerOperation::complete(Future& future, const std::exception_ptr& error) c
   }
 }
 
-c10::IValue InnerOperation::value() const {
+c10::IValue InnerCall::value() const {
   return value_ ? held_.restore(*value_) : c10::IValue(outputs_);
 }
 
-bool InnerOperation::liesInSomeFuture(std::uintptr_t address) const {
+bool InnerCall::liesInSomeFuture(std::uintptr_t address) const {
   return liesWithin(address, typeid(Future), sizeof(Future));
 }
 
-c10::intrusive_ptr<Future> InnerOperation::takeFuture(OpenFutures& count) {
+c10::intrusive_ptr<Future> InnerCall::takeFuture(OpenFutures& count) {
   waitElsewhere();
   std::unique_lock lock(mutex_);
   if (future_) {
@@ -167,7 +167,7 @@ c10::intrusive_ptr<Future> InnerOperation::takeFuture(OpenFutures& count) {
   return future;
 }
 
-c10::intrusive_ptr<Future> InnerOperation::takeResult(OpenFutures& count) {
+c10::intrusive_ptr<Future> InnerCall::takeResult(OpenFutures& count) {
   const std::scoped_lock lock(mutex_);
   if (!result_) {
     result_ = c10::make_intrusive<Future>(c10::AnyEnumType::get());
@@ -180,51 +180,51 @@ c10::intrusive_ptr<Future> InnerOperation::takeResult(OpenFutures& count) {
   return result_;
 }
 
-WorkPtr InnerOperation::launched() const {
+WorkPtr InnerCall::launched() const {
   const std::scoped_lock lock(mutex_);
   return work_;
 }
 
 CheckedWork::~CheckedWork() {
-  if (mustBeKept_ && !operation_->ended() && operation_->future().empty()) {
-    const bool wentOn = operation_->thread() != threadId() || callsOfThread != madeAt_;
-    interpreter().unlocked([&] { channel_->cpu().noteDropped(*operation_, wentOn); });
+  if (mustBeKept_ && !cpuCall_->ended() && cpuCall_->future().empty()) {
+    const bool wentOn = cpuCall_->thread() != threadId() || callsOfThread != madeAt_;
+    interpreter().unlocked([&] { channel_->cpu().noteDropped(*cpuCall_, wentOn); });
   }
 }
 
 bool CheckedWork::isCompleted() {
   // A program that only polls would take a failed call for a finished one, and use its tensors.
-  const bool ended = operation_->ended();
-  if (ended && operation_->report()) {
-    interpreter().unlocked([&] { channel_->cpu().wait(*operation_); });
+  const bool ended = cpuCall_->ended();
+  if (ended && cpuCall_->report()) {
+    interpreter().unlocked([&] { channel_->cpu().wait(*cpuCall_); });
   } else if (!ended) {
-    operation_->waitElsewhere();
-    channel_->indirectWaits().notePoll(*operation_);
+    cpuCall_->waitElsewhere();
+    channel_->indirectWaits().notePoll(*cpuCall_);
   }
   return ended;
 }
 
 bool CheckedWork::wait(std::chrono::milliseconds timeout) {
   mustBeKept_ = false;
-  bool ended = operation_->ended() && !operation_->error();
+  bool ended = cpuCall_->ended() && !cpuCall_->error();
   if (!ended) {
     const std::optional<Time> limit = limitOf(timeout);
-    if (limit && operation_->callId().transfer) {
+    if (limit && cpuCall_->callId().p2p) {
       interpreter().unlocked(
-          [&] { operation_->setInnerTimeout(limit > channel_->timeout() ? timeout : kNoTimeout); });
+          [&] { cpuCall_->setInnerTimeout(limit > channel_->timeout() ? timeout : kNoTimeout); });
     }
     interpreter().unlocked([&] {
       try {
-        ended = channel_->cpu().wait(*operation_, limit);
+        ended = channel_->cpu().wait(*cpuCall_, limit);
       } catch (const std::exception&) {
-        if (operation_->ended() && !operation_->report()) {
+        if (cpuCall_->ended() && !cpuCall_->report()) {
           interpreter().parkIfExiting();
         }
         throw;
       }
     });
   }
-  if (!ended && operation_->takeWaitAborted()) {
+  if (!ended && cpuCall_->takeWaitAborted()) {
     return false;
   }
   TORCH_CHECK(ended, "Operation timed out!");
@@ -233,18 +233,18 @@ bool CheckedWork::wait(std::chrono::milliseconds timeout) {
 }
 
 std::vector<at::Tensor> CheckedWork::result() {
-  TORCH_CHECK(operation_->ended(),
+  TORCH_CHECK(cpuCall_->ended(),
               "Work needs to be completed before calling result(). Call wait() first.");
   wait(kNoTimeout);
-  const c10::IValue value = operation_->value();
+  const c10::IValue value = cpuCall_->value();
   return value.isTensorList() ? value.toTensorVector() : Tensors{};
 }
 
 void CheckedWork::abort() {
   mustBeKept_ = false;
   // The inner wait for a message must go on, or that would seem to have ended.
-  if (operation_->callId().transfer) {
-    interpreter().unlocked([&] { channel_->cpu().abortWait(*operation_); });
+  if (cpuCall_->callId().p2p) {
+    interpreter().unlocked([&] { channel_->cpu().abortWait(*cpuCall_); });
   } else if (const WorkPtr work = launched()) {
     work->abort();
   }

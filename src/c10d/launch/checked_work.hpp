@@ -11,7 +11,7 @@
 #include "c10d/checks/value_probe.hpp"
 #include "c10d/describe/held_tensors.hpp"
 #include "c10d/launch/forwarding_work.hpp"
-#include "runtime/channel/operation.hpp"
+#include "runtime/channel/cpu_call.hpp"
 #include "runtime/job/job.hpp"
 
 namespace checked_nccl {
@@ -20,7 +20,7 @@ namespace checked_nccl {
 /// is moved to a worker. Whoever is given the `Done` must wait, or pass it on to one. Thread-safe.
 class MovableWait {
  public:
-  using Done = Operation::Done;
+  using Done = CpuCall::Done;
 
   explicit MovableWait(bool moved) : moved_(moved) {}
 
@@ -77,15 +77,14 @@ struct Completion {
 };
 
 /// A call on the inner backend that may be launched later, and on another thread.
-class InnerOperation final : public Operation, public std::enable_shared_from_this<InnerOperation> {
+class InnerCall final : public CpuCall, public std::enable_shared_from_this<InnerCall> {
  public:
   using Launcher = std::function<WorkPtr(Rank)>;
 
   /// With `waitCanMove`, aborting the inner Work ends only the wait for it, which may be made
   /// again.
-  InnerOperation(Launcher launcher, Op op, std::shared_ptr<Completion> completion, Tensors outputs,
-                 HeldTensors held, bool unchecked, std::unique_ptr<ValueProbe> probe,
-                 bool waitCanMove)
+  InnerCall(Launcher launcher, Op op, std::shared_ptr<Completion> completion, Tensors outputs,
+            HeldTensors held, bool unchecked, std::unique_ptr<ValueProbe> probe, bool waitCanMove)
       : launcher_(std::move(launcher)),
         op_(op),
         completion_(std::move(completion)),
@@ -155,10 +154,10 @@ class CheckedWork final : public ForwardingWork {
  public:
   /// With `mustBeKept`, the inner backend would give the call up if its Work were dropped.
   CheckedWork(int rank, c10d::OpType type, std::shared_ptr<Channel> channel,
-              std::shared_ptr<InnerOperation> operation, bool mustBeKept)
+              std::shared_ptr<InnerCall> cpuCall, bool mustBeKept)
       : ForwardingWork(rank, type),
         channel_(std::move(channel)),
-        operation_(std::move(operation)),
+        cpuCall_(std::move(cpuCall)),
         mustBeKept_(mustBeKept) {}
   CheckedWork(const CheckedWork&) = delete;
   CheckedWork& operator=(const CheckedWork&) = delete;
@@ -167,26 +166,26 @@ class CheckedWork final : public ForwardingWork {
   bool isCompleted() override;
   bool isSuccess() const override { return exception() == nullptr; }
   std::exception_ptr exception() const override {
-    return operation_->ended() ? operation_->error() : nullptr;
+    return cpuCall_->ended() ? cpuCall_->error() : nullptr;
   }
   bool wait(std::chrono::milliseconds timeout) override;
   std::vector<at::Tensor> result() override;
   void abort() override;
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
-    return operation_->takeFuture(channel_->job()->futures());
+    return cpuCall_->takeFuture(channel_->job()->futures());
   }
   c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override {
-    return operation_->takeResult(channel_->job()->futures());
+    return cpuCall_->takeResult(channel_->job()->futures());
   }
   uint64_t getSequencenumber() const override {
-    return launched() ? launched()->getSequencenumber() : operation_->callId().number;
+    return launched() ? launched()->getSequencenumber() : cpuCall_->callId().number;
   }
 
  private:
-  WorkPtr launched() const override { return operation_->launched(); }
+  WorkPtr launched() const override { return cpuCall_->launched(); }
 
   const std::shared_ptr<Channel> channel_;
-  const std::shared_ptr<InnerOperation> operation_;
+  const std::shared_ptr<InnerCall> cpuCall_;
   std::atomic<bool> mustBeKept_;  ///< Until the program waits for it, or gives it up.
   const std::uint64_t madeAt_ = callsOfThread;
 };

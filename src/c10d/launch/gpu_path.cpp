@@ -47,7 +47,7 @@ class GpuPath::Remote {
   Remote(BackendPtr backend, const BackendTraits& traits, const std::shared_ptr<Job>& job)
       : owner_(traits.owner),
         backend_(std::move(backend)),
-        dialect_(traits.dialect),
+        backendRules_(traits.backendRules),
         gpu_(*traits.gpu),
         settings_(job->settings()),
         rank_(job->rank()) {}
@@ -58,7 +58,7 @@ class GpuPath::Remote {
 
   void abort() {
     attempt("abort its backend", [&] {
-      const NcclGroup group(isNewNccl(dialect_));
+      const NcclGroup group(isNewNccl(backendRules_));
       backend_->abort();
     });
   }
@@ -96,7 +96,7 @@ class GpuPath::Remote {
 
   const std::shared_ptr<void> owner_;
   const BackendPtr backend_;
-  const Dialect dialect_;
+  const BackendRules backendRules_;
   Gpu& gpu_;
   const Settings settings_;
   const Rank rank_;
@@ -109,11 +109,12 @@ GpuPath::GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel,
     : channel_(std::move(channel)),
       traits_(traits),
       remote_(std::make_shared<Remote>(backend, traits, channel_->job())),
-      watched_(isNccl(traits.dialect) && watchdog::exists()),
-      batchesApart_(traits.dialect == Dialect::LazyNccl || traits.dialect == Dialect::OldNccl) {
+      watched_(isNccl(traits.backendRules) && watchdog::exists()),
+      batchesApart_(traits.backendRules == BackendRules::LazyNccl ||
+                    traits.backendRules == BackendRules::OldNccl) {
   BackendHooks hooks{.abort = [remote = remote_] { remote->abort(); }};
   GpuLauncher::BrokenTest isBroken;
-  if (isNccl(traits.dialect)) {
+  if (isNccl(traits.backendRules)) {
     isBroken = std::make_shared<const std::function<bool()>>(
         [remote = remote_] { return remote->broken(); });
     hooks.failed = [remote = remote_](const ReportPtr& report, bool stacks) {
@@ -136,7 +137,7 @@ GpuPath::GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel,
 
 void GpuPath::noteConnected(c10::Device device) {
   remote_->noteDevice(device);
-  batchesApart_ = traits_.dialect == Dialect::LazyNccl;
+  batchesApart_ = traits_.backendRules == BackendRules::LazyNccl;
 }
 
 void GpuPath::claimNameLate(const std::string& name, const std::string& description) {
@@ -172,7 +173,7 @@ WorkPtr GpuPath::run(const Operands& operands, const StepCall& call, FunctionRef
   const auto connectAndLaunch = [&] {
     connect();
     WorkPtr work = now();
-    if (!operands.transfer() && !usedByAll_) {
+    if (!operands.p2p() && !usedByAll_) {
       usedByAll_ = true;
     }
     return work;
@@ -207,7 +208,7 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, StepCall call, Functio
   WorkPtr work;
   const auto launch = [&]() -> GpuLaunch {
     work = now();
-    if (batched || capturing || !isNccl(traits_.dialect)) {
+    if (batched || capturing || !isNccl(traits_.backendRules)) {
       return {.batched = batched};
     }
     if (hasTensors && (!work || !operands.async)) {
@@ -215,11 +216,11 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, StepCall call, Functio
     }
     return work ? launchOf(*work) : GpuLaunch{alreadyDone()};  // A barrier with no Work has waited.
   };
-  if (!nameClaimed_ && !operands.transfer()) {
+  if (!nameClaimed_ && !operands.p2p()) {
     nameClaimed_ = true;
     claimName_();
   }
-  if (call->flaw.refusable) {
+  if (call->argumentError.refusable) {
     // The backend makes its checks on this thread, so a refusal comes in its own words and takes no
     // number. If it takes the call after all, that is counted and checked like any other.
     channel_->raiseIfFailed();
@@ -231,7 +232,7 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, StepCall call, Functio
   if (probe) {
     call = probe->call();
   }
-  if (traits_.store && hasTensors && !operands.transfer() && !gpuClaimed_) {
+  if (traits_.store && hasTensors && !operands.p2p() && !gpuClaimed_) {
     gpuClaimed_ = true;
     const GpuClaim claim{traits_.gpu->identity(*device), device->str()};
     call = claimGpu(*channel_->job(), *traits_.store, channel_->group(), claim, call.whole());
@@ -250,7 +251,8 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, StepCall call, Functio
     }
     return probe->finish();
   };
-  // A peer may be waiting for this rank to go on before it makes the call, so the gate gives way.
+  // A peer may be waiting for this rank to go on before it makes the call, so the gate launches
+  // unagreed.
   channel_->gpu().launch(call, launch, operands.async ? Hold::Briefly : Hold::ForValues, timeout,
                          summarise);
   return work;
@@ -283,7 +285,7 @@ WorkPtr GpuPath::endBatch(FunctionRef<WorkPtr()> now) {
   WorkPtr work;
   const auto launch = [&]() -> GpuLaunch {
     work = now();
-    if (traits_.gpu->capturing(remote_->device()) || !isNccl(traits_.dialect)) {
+    if (traits_.gpu->capturing(remote_->device()) || !isNccl(traits_.backendRules)) {
       return {};
     }
     return work ? launchOf(*work) : traits_.gpu->mark(remote_->device());

@@ -31,7 +31,7 @@ class GpuPath {
   WorkPtr endBatch(FunctionRef<WorkPtr()> now);
 
   /// What pairs a send or recv that is made now.
-  int transferTag() const { return batching_ && batchesApart_ ? kBatchTag : 0; }
+  int p2pTag() const { return batching_ && batchesApart_ ? kBatchTag : 0; }
 
   /// The backend has connected on this device, outside any call.
   void noteConnected(c10::Device device);

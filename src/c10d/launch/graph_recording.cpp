@@ -19,10 +19,10 @@ CallPtr replayed(const Call& captured, const SitePtr& site, const ContextPtr& co
   call.site = site;
   const Stack& stack = captured.site->stack;
   call.purpose = {.text = stack.empty() ? "" : "captured at " + place(stack)};
-  call.marks.anyLabel =
-      call.marks.anyLabel || !call.marks.label.empty();  // It is that of the capture's step.
-  call.marks.label = context ? context->marks.label : "";
-  call.marks.unchecked = call.marks.unchecked || (context && context->marks.unchecked);
+  call.options.anyLabel =
+      call.options.anyLabel || !call.options.label.empty();  // It is that of the capture's step.
+  call.options.label = context ? context->options.label : "";
+  call.options.unchecked = call.options.unchecked || (context && context->options.unchecked);
   return std::make_shared<const Call>(std::move(call));
 }
 

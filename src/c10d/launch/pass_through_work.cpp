@@ -8,29 +8,29 @@ namespace {
 
 using c10::ivalue::Future;
 
-struct Received final : Attempt {
+struct Received final : InlineCall {
   bool launch() noexcept override { return true; }
-  OperationPtr keep() override { return std::make_shared<PassThrough>(); }
+  CpuCallPtr keep() override { return std::make_shared<PassThrough>(); }
 };
 
 class PassThroughWork final : public ForwardingWork {
  public:
-  /// It has either an `operation`, or a `recv` that has yet to be submitted.
+  /// It has either an `cpuCall`, or a `recv` that has yet to be submitted.
   PassThroughWork(std::shared_ptr<Channel> channel, WorkPtr inner,
-                  std::shared_ptr<PassThrough> operation, CallPtr recv)
+                  std::shared_ptr<PassThrough> cpuCall, CallPtr recv)
       : ForwardingWork(-1, inner->retrieveOpType()),
         channel_(std::move(channel)),
         inner_(std::move(inner)),
-        operation_(std::move(operation)),
+        cpuCall_(std::move(cpuCall)),
         recv_(std::move(recv)) {}
   PassThroughWork(const PassThroughWork&) = delete;
   PassThroughWork& operator=(const PassThroughWork&) = delete;
 
   ~PassThroughWork() override {
-    if (isFollowed() && operation_->awaitsProgram()) {
+    if (isFollowed() && cpuCall_->awaitsProgram()) {
       interpreter().unlocked([&] {
-        channel_->cpu().forgetIfRecv(*operation_);
-        operation_->noteWaited(nullptr);
+        channel_->cpu().forgetIfRecv(*cpuCall_);
+        cpuCall_->noteWaited(nullptr);
       });
     }
   }
@@ -54,22 +54,22 @@ class PassThroughWork final : public ForwardingWork {
   bool waitInView(std::chrono::milliseconds timeout) {
     bool ended = false;
     try {
-      channel_->cpu().waitInBackend(*operation_, limitOf(timeout),
+      channel_->cpu().waitInBackend(*cpuCall_, limitOf(timeout),
                                     [&] { ended = inner_->wait(timeout); });
     } catch (const std::exception&) {
-      operation_->noteWaited(std::current_exception());
+      cpuCall_->noteWaited(std::current_exception());
       throw;
     }
     if (ended) {
-      operation_->noteWaited(nullptr);
+      cpuCall_->noteWaited(nullptr);
     }
     return ended;
   }
 
   c10::intrusive_ptr<Future> getFuture() override {
     c10::intrusive_ptr<Future> future = inner_->getFuture();
-    if (operation_) {
-      operation_->noteTaken(future.get());
+    if (cpuCall_) {
+      cpuCall_->noteTaken(future.get());
     }
     return future;
   }
@@ -77,7 +77,7 @@ class PassThroughWork final : public ForwardingWork {
   bool isCompleted() override {
     const bool ended = inner_->isCompleted();
     if (!ended && isFollowed()) {
-      channel_->indirectWaits().notePoll(*operation_);
+      channel_->indirectWaits().notePoll(*cpuCall_);
     }
     return ended;
   }
@@ -93,13 +93,13 @@ class PassThroughWork final : public ForwardingWork {
   WorkPtr launched() const override { return inner_; }
   bool makesFutures() const override { return false; }
   bool isFollowed() const {
-    return operation_ && operation_->stage() != Operation::Stage::Succeeded &&
+    return cpuCall_ && cpuCall_->stage() != CpuCall::Stage::Succeeded &&
            !channel_->job()->inherited();
   }
 
   const std::shared_ptr<Channel> channel_;
   const WorkPtr inner_;
-  const std::shared_ptr<PassThrough> operation_;
+  const std::shared_ptr<PassThrough> cpuCall_;
   const CallPtr recv_;
   std::atomic<bool> submitted_ = false;
 };
@@ -130,10 +130,10 @@ void PassThrough::noteWaited(const std::exception_ptr& error) {
 }
 
 WorkPtr passThrough(std::shared_ptr<Channel> channel, WorkPtr inner,
-                    std::shared_ptr<PassThrough> operation) {
-  const bool readsValues = operation->hasProbe();
+                    std::shared_ptr<PassThrough> cpuCall) {
+  const bool readsValues = cpuCall->hasProbe();
   auto work = c10::make_intrusive<PassThroughWork>(std::move(channel), std::move(inner),
-                                                   std::move(operation), nullptr);
+                                                   std::move(cpuCall), nullptr);
   try {
     if (readsValues) {
       work->waitInView(kNoTimeout);

@@ -12,7 +12,7 @@ namespace checked_nccl {
 
 /// A CPU call that the inner backend has already, and whose Work stays in the program's hands. Its
 /// end is learnt from its future, or else from the program's wait.
-class PassThrough final : public Operation {
+class PassThrough final : public CpuCall {
  public:
   /// A call that is over, or that the backend has refused with `error`.
   explicit PassThrough(std::exception_ptr error = nullptr, std::unique_ptr<ValueProbe> probe = {})
@@ -47,7 +47,7 @@ class PassThrough final : public Operation {
 
 /// A Work that does what `inner` does, and lets the channel see it.
 WorkPtr passThrough(std::shared_ptr<Channel> channel, WorkPtr inner,
-                    std::shared_ptr<PassThrough> operation);
+                    std::shared_ptr<PassThrough> cpuCall);
 
 /// The same for a recv from any source, which takes its number once it is known whose message it
 /// got.

@@ -9,8 +9,8 @@ namespace checked_nccl {
 /// How often `Node::tick` is called.
 inline constexpr Time kTick = std::chrono::milliseconds(50);
 
-/// The longest that a leaving rank waits until its farewell has been heard.
-inline constexpr Time kFarewellLimit = std::chrono::milliseconds(500);
+/// The longest that a leaving rank waits until its final status has been heard.
+inline constexpr Time kFinalStatusLimit = std::chrono::milliseconds(500);
 
 /// The longest that a rank which leaves in error waits for the calls that have started.
 inline constexpr Time kDrainLimit = std::chrono::milliseconds(700);
@@ -18,7 +18,7 @@ inline constexpr Time kDrainLimit = std::chrono::milliseconds(700);
 /// A rank that takes longer than this to answer counts as silent.
 inline constexpr Time kSilence = std::chrono::milliseconds(500);
 
-/// A host that no connection reaches for this long has vanished. An open connection takes up to 20
+/// A host that no connection reaches for this long has died. An open connection takes up to 20
 /// s to notice that it is broken.
 inline constexpr Time kHostLimit = std::chrono::seconds(35);
 
@@ -45,9 +45,10 @@ inline constexpr Time kWatchdogLead = std::chrono::seconds(3);
 /// A process that is blocked behind its GPU is ended this long before torch would act.
 inline constexpr Time kExitLead = std::chrono::seconds(1);
 
-static_assert(kDrainLimit + kFarewellLimit < std::chrono::seconds(2), "leaving after an error");
+static_assert(kDrainLimit + kFinalStatusLimit < std::chrono::seconds(2), "leaving after an error");
 static_assert(kSampleLead + kCoordinatorSilences * kSilence + kExitLead <= kWatchdogLead,
               "a report must precede the watchdog");
-static_assert(kTick + kFarewellLimit < kExitLead, "a process that is ended must say farewell");
+static_assert(kTick + kFinalStatusLimit < kExitLead,
+              "a process that is ended must send its status");
 
 }  // namespace checked_nccl

@@ -246,11 +246,11 @@ Field difference(const Call& a, const Call& b) {
   if (a.creation.members != b.creation.members) {
     return Field::Members;
   }
-  if (!std::ranges::equal(a.marks.parameters, b.marks.parameters, {}, &Parameter::spec,
+  if (!std::ranges::equal(a.options.parameters, b.options.parameters, {}, &Parameter::spec,
                           &Parameter::spec)) {
     return Field::Model;
   }
-  if (a.marks.label != b.marks.label && !a.marks.anyLabel && !b.marks.anyLabel) {
+  if (a.options.label != b.options.label && !a.options.anyLabel && !b.options.anyLabel) {
     return Field::Label;
   }
   const auto shaped = [](const Call& call) {
@@ -288,8 +288,8 @@ std::optional<std::size_t> differingName(const ValueName& a, const ValueName& b)
   return std::nullopt;
 }
 
-Field transferDifference(const Call& send, const Call& recv) {
-  if (send.marks.unchecked || recv.marks.unchecked) {
+Field p2pDifference(const Call& send, const Call& recv) {
+  if (send.options.unchecked || recv.options.unchecked) {
     return Field::None;
   }
   // Labels are not compared: the two ends of a message are different steps of a program.
@@ -335,18 +335,18 @@ Spelling spell(const Call& call, Field marked) {
   }
   if (call.tag == kBatchTag) {
     out.argument("in a batch");
-  } else if (isTransfer(call.op) && !call.onGpu) {
+  } else if (isP2p(call.op) && !call.onGpu) {
     out.argument(cat("tag=", call.tag));
   }
   if (!call.device.empty()) {
     out.argument(call.device, Field::Device);
   }
-  if (!call.marks.label.empty() || marked == Field::Label) {
-    out.argument(
-        call.marks.label.empty() ? "no label" : cat("label=\"", printable(call.marks.label), "\""),
-        Field::Label);
+  if (!call.options.label.empty() || marked == Field::Label) {
+    out.argument(call.options.label.empty() ? "no label"
+                                            : cat("label=\"", printable(call.options.label), "\""),
+                 Field::Label);
   }
-  if (call.marks.unchecked) {
+  if (call.options.unchecked) {
     out.argument("unchecked");
   }
   out.write(")");

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/base/remark.hpp"
+#include "core/base/sentence.hpp"
 #include "core/base/table.hpp"
 #include "core/base/types.hpp"
 #include "core/call/site.hpp"
@@ -24,7 +24,7 @@ BOOST_DEFINE_FIXED_ENUM_CLASS(Op, std::uint8_t, AllReduce, AllReduceCoalesced, B
                               SplitGroup, SplittingNewGroup, Unreduced, CheckReplicas, Send, Recv);
 inline constexpr std::size_t kOpCount = kValueCount<Op>;
 
-constexpr bool isTransfer(Op op) { return op == Op::Send || op == Op::Recv; }
+constexpr bool isP2p(Op op) { return op == Op::Send || op == Op::Recv; }
 
 /// Stands in `Call::tag` for a message in a batch, where NCCL carries batches apart from single
 /// messages. No backend takes a negative tag.
@@ -146,7 +146,7 @@ struct Creation {
 };
 
 /// What the program has marked its thread's calls with.
-struct Marks {
+struct CallOptions {
   std::string label;
   bool anyLabel = false;  ///< Made in a future's callback, whose thread is up to timing.
   bool unchecked = false;
@@ -156,10 +156,11 @@ struct Marks {
 };
 
 /// What is wrong with a call whatever the other ranks do.
-struct Flaw {
-  std::string why;         ///< Empty if nothing is wrong.
-  std::string remedy;      ///< What to do about it, where `why` is a headline of its own.
-  bool malformed = false;  ///< The flaw is about lengths, sizes or types, and not about layout.
+struct ArgumentError {
+  std::string why;     ///< Empty if nothing is wrong.
+  std::string remedy;  ///< What to do about it, where `why` is a headline of its own.
+  bool malformed =
+      false;  ///< The argument error is about lengths, sizes or types, and not about layout.
   bool refusable = false;  ///< The inner backend is expected to refuse the call.
 };
 
@@ -174,10 +175,10 @@ struct Call {
   Rank peer = kAnyRank;  ///< The root, or the other end of a send or recv.
   int tag = 0;           ///< 0 or kBatchTag on NCCL, which ignores the tags that it is given.
   Creation creation;
-  Marks marks;
+  CallOptions options;
   bool mayRunAhead = false;  ///< The launch policy can start the call before the ranks have agreed.
   bool onGpu = false;        ///< The call returns before a GPU has run it; its end is learnt late.
-  Flaw flaw;
+  ArgumentError argumentError;
   SitePtr site = unknownSite();
   Purpose purpose;
   /// The name of the program's thread; empty for the main one. Absent for a thread of torch's.
@@ -186,7 +187,7 @@ struct Call {
   /// Present if this rank checks the call's values: for a send the message's checksum, or else 0.
   std::optional<std::uint64_t> valueCheck;
 
-  bool isInvalid() const { return !flaw.why.empty() && !marks.unchecked; }
+  bool isInvalid() const { return !argumentError.why.empty() && !options.unchecked; }
 };
 using CallPtr = std::shared_ptr<const Call>;
 
@@ -203,7 +204,7 @@ inline std::size_t weightOf(const Call& call) { return 1 + partsOf(call) / 8; }
 struct CallId {
   Id lane = 0;
   Seq number = 0;
-  bool transfer = false;
+  bool p2p = false;
 
   auto operator<=>(const CallId&) const = default;
 };
@@ -245,7 +246,7 @@ inline bool together(const Call& a, const Call& b) {
 inline bool carriesValue(const Call& call) { return call.op != Op::Barrier; }
 
 /// The first difference between a message and the buffer that is to receive it.
-Field transferDifference(const Call& send, const Call& recv);
+Field p2pDifference(const Call& send, const Call& recv);
 
 /// Whether what one rank sends in an all_to_all is what the other expects.
 bool partsFit(const TensorSpec& sent, const TensorSpec& expected);

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "core/base/table.hpp"
-#include "core/call/outline.hpp"
+#include "core/call/control_flow.hpp"
 
 namespace checked_nccl {
 

@@ -71,21 +71,22 @@ Vote voteFor(const Call& call, std::size_t index) {
       .add(call.reduction.name)
       .add(call.config)
       .add(call.peer);
-  for (const Parameter& parameter : call.marks.parameters) {
+  for (const Parameter& parameter : call.options.parameters) {
     fields.add(parameter.spec);
   }
   for (const TensorSpec& tensor : call.tensors) {
     addTensor(fields, tensor);
   }
-  Vote vote{.fields = fields.finish(),
-            .shapes = shapesDigest(call.tensors, moduleOf(call)),
-            .site = call.site->key,
-            .stack = call.site->whole,
-            .lowSite = call.site->hash,
-            .highSite = call.site->hash,
-            .label = call.marks.anyLabel ? 0 : static_cast<std::uint32_t>(hashOf(call.marks.label)),
-            .family = static_cast<std::uint8_t>(op.family),
-            .lacksGpu = call.creation.gpuChoice == GpuChoice::NotChosen};
+  Vote vote{
+      .fields = fields.finish(),
+      .shapes = shapesDigest(call.tensors, moduleOf(call)),
+      .site = call.site->key,
+      .stack = call.site->whole,
+      .lowSite = call.site->hash,
+      .highSite = call.site->hash,
+      .label = call.options.anyLabel ? 0 : static_cast<std::uint32_t>(hashOf(call.options.label)),
+      .family = static_cast<std::uint8_t>(op.family),
+      .lacksGpu = call.creation.gpuChoice == GpuChoice::NotChosen};
   for (std::size_t peer = 0; peer < std::max(call.form.sends.size(), call.form.recvs.size());
        ++peer) {
     vote.balance += balanceWith(call.form, index, peer);
@@ -96,11 +97,11 @@ Vote voteFor(const Call& call, std::size_t index) {
     vote.balance += hashOf(call.creation.child, place) -
                     hashOf(call.creation.child, (place + 1) % call.creation.child.size());
   }
-  vote.raise(Vote::Unchecked, call.marks.unchecked);
-  vote.raise(Vote::AnySite, op.anySite || call.site->origin.exempt || call.marks.anySite);
+  vote.raise(Vote::Unchecked, call.options.unchecked);
+  vote.raise(Vote::AnySite, op.anySite || call.site->origin.exempt || call.options.anySite);
   const auto names = call.purpose.value.kinds();
   for (std::size_t kind = 0; kind < names.size(); ++kind) {
-    if (!names[kind].empty() && carriesValue(call) && !call.marks.anySite) {
+    if (!names[kind].empty() && carriesValue(call) && !call.options.anySite) {
       vote.names[kind] = static_cast<std::uint16_t>((hashOf(names[kind]) % 0xffff) + 1);
     }
   }

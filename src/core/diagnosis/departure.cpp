@@ -12,81 +12,80 @@ namespace {
 using namespace std::chrono_literals;
 
 /// Time for the other ranks to arrive or leave, so that the report names all who are gone. It also
-/// lets an operation end that a rank outlived by only a moment.
-constexpr Time kPatience = 500ms;
+/// lets a call end that a rank outlived by only a moment.
+constexpr Time kTimeout = 500ms;
 
 /// NCCL's watchdog, from which the end of a GPU operation is learnt, can look only once a second.
-constexpr Time kGpuPatience = 1200ms;
+constexpr Time kGpuTimeout = 1200ms;
 
 /// For a running call on the CPU whose departed rank may well have finished its share. If it had
 /// not, the backend nearly always fails at once. Otherwise only time can tell, and this is more
 /// than the call needs at 10 MB/s.
-Time patienceInDoubt(const Evidence& evidence) {
-  const auto copies = evidence.pending.callId.transfer ? 1 : evidence.lane.members.size();
+Time timeoutInDoubt(const StuckCall& stuck) {
+  const auto copies = stuck.pending.callId.p2p ? 1 : stuck.lane.members.size();
   const std::chrono::duration<double> moving(1e-7 * static_cast<double>(copies) *
-                                             static_cast<double>(evidence.pending.call->bytes));
+                                             static_cast<double>(stuck.pending.call->bytes));
   return std::chrono::duration_cast<Time>(
-      std::min<std::chrono::duration<double>>(5s + moving, evidence.pending.timeout));
+      std::min<std::chrono::duration<double>>(5s + moving, stuck.pending.timeout));
 }
 
 /// Whether a rank ended without a word, and nobody could see how far it had got.
-bool isInDoubt(const Evidence& evidence, Rank rank) {
-  const Snapshot& snapshot = evidence.snapshot;
-  return snapshot.presence(rank) == Presence::Vanished &&
-         (evidence.pending.callId.transfer ||
-          std::ranges::none_of(evidence.lane.members, [&](Rank witness) {
-            const LaneStatus* lane = snapshot.lane(witness, evidence.lane.id);
+bool isInDoubt(const StuckCall& stuck, Rank rank) {
+  const Snapshot& snapshot = stuck.snapshot;
+  return snapshot.presence(rank) == Presence::Died &&
+         (stuck.pending.callId.p2p || std::ranges::none_of(stuck.lane.members, [&](Rank example) {
+            const LaneStatus* lane = snapshot.lane(example, stuck.lane.id);
             return lane != nullptr && contains(lane->unfinishedBy, rank);
           }));
 }
 
 /// Whether a departed rank is still finishing the calls that it has made. What it has left on the
 /// GPU in a closed lane will be aborted.
-bool isFinishing(const Evidence& evidence, Rank rank) {
-  const LaneStatus* lane = evidence.snapshot.lane(rank, evidence.lane.id);
-  return evidence.snapshot.presence(rank) == Presence::Answered &&
-         !(evidence.pending.call->onGpu && lane != nullptr &&
+bool isFinishing(const StuckCall& stuck, Rank rank) {
+  const LaneStatus* lane = stuck.snapshot.lane(rank, stuck.lane.id);
+  return stuck.snapshot.presence(rank) == Presence::Answered &&
+         !(stuck.pending.call->onGpu && lane != nullptr &&
            lane->stage == LaneStatus::Stage::Closed);
 }
 
 /// Whether a departed rank had done its share of a collective.
-bool didItsShare(const Evidence& evidence, Rank rank) {
-  const Snapshot& snapshot = evidence.snapshot;
-  if (const LaneStatus* lane = snapshot.lane(rank, evidence.lane.id)) {
-    const bool madeIsEnough = evidence.pending.finished || isFinishing(evidence, rank);
-    return (madeIsEnough ? lane->posted : lane->finished) > evidence.seq();
+bool didItsShare(const StuckCall& stuck, Rank rank) {
+  const Snapshot& snapshot = stuck.snapshot;
+  if (const LaneStatus* lane = snapshot.lane(rank, stuck.lane.id)) {
+    const bool madeIsEnough = stuck.pending.finished || isFinishing(stuck, rank);
+    return (madeIsEnough ? lane->submitted : lane->finished) > stuck.seq();
   }
-  if (evidence.pending.finished && snapshot.presence(rank) == Presence::Vanished) {
+  if (stuck.pending.finished && snapshot.presence(rank) == Presence::Died) {
     return true;  // Its votes may have been waiting for a batch.
   }
-  if (snapshot.presence(rank) != Presence::Vanished) {
+  if (snapshot.presence(rank) != Presence::Died) {
     // The rank has no record of the lane. If the votes are in, it finished and closed it long ago.
-    return evidence.pending.matched || evidence.pending.finished;
+    return stuck.pending.matched || stuck.pending.finished;
   }
-  return std::ranges::any_of(evidence.lane.members, [&](Rank witness) {
-    const LaneStatus* lane = snapshot.lane(witness, evidence.lane.id);
+  return std::ranges::any_of(stuck.lane.members, [&](Rank example) {
+    const LaneStatus* lane = snapshot.lane(example, stuck.lane.id);
     return lane != nullptr && contains(lane->finishedBy, rank);
   });
 }
 
-/// Whether a departed rank may still be the other end of a transfer.
-bool mayYetTransfer(const Evidence& evidence, Rank rank) {
-  const PendingCall& pending = evidence.pending;
-  const Snapshot& snapshot = evidence.snapshot;
+/// Whether a departed rank may still be the other end of a send or recv.
+bool mayYetSendOrRecv(const StuckCall& stuck, Rank rank) {
+  const PendingCall& pending = stuck.pending;
+  const Snapshot& snapshot = stuck.snapshot;
   const Status* status = snapshot.status(rank);
   if (status == nullptr) {
     return false;
   }
-  if (pending.matched) {  // A rank that leaves in good order finishes its matched transfers first.
-    return isFinishing(evidence, rank) ||
-           !(status->raised || (status->cause && pending.call->onGpu));
+  if (pending.matched) {  // A rank that leaves in good order finishes its matched sends and recvs
+                          // first.
+    return isFinishing(stuck, rank) || !(status->raised || (status->cause && pending.call->onGpu));
   }
-  const LaneStatus* lane = snapshot.lane(rank, evidence.lane.id);
+  const LaneStatus* lane = snapshot.lane(rank, stuck.lane.id);
   if (lane == nullptr || snapshot.presence(rank) == Presence::Left) {
     return false;
   }
   // The rank's answer follows all its earlier messages, so only our offer can still be in transit.
-  const auto listens = [&](const OpenTransfer& open) {
+  const auto listens = [&](const OpenP2p& open) {
     return open.from == rank && open.call->op == Op::Recv &&
            (open.call->peer == snapshot.self || open.call->peer == kAnyRank) &&
            open.call->tag == pending.call->tag;
@@ -95,53 +94,50 @@ bool mayYetTransfer(const Evidence& evidence, Rank rank) {
          (lane->openCut || std::ranges::any_of(lane->open, listens));
 }
 
-Ranks missedRanks(const Evidence& evidence) {
-  const PendingCall& pending = evidence.pending;
-  const Ranks needed = without(neededRanks(evidence.lane, pending), {evidence.snapshot.self});
+Ranks missedRanks(const StuckCall& stuck) {
+  const PendingCall& pending = stuck.pending;
+  const Ranks needed = without(neededRanks(stuck.lane, pending), {stuck.snapshot.self});
   const Ranks missed = where(needed, [&](Rank rank) {
-    return evidence.snapshot.departed(rank, evidence.lane.id) &&
-           !(pending.callId.transfer ? mayYetTransfer(evidence, rank)
-                                     : didItsShare(evidence, rank));
+    return stuck.snapshot.departed(rank, stuck.lane.id) &&
+           !(pending.callId.p2p ? mayYetSendOrRecv(stuck, rank) : didItsShare(stuck, rank));
   });
   // Any one sender would do for an any-source recv.
-  return pending.callId.transfer && missed.size() < needed.size() ? Ranks{} : sorted(missed);
+  return pending.callId.p2p && missed.size() < needed.size() ? Ranks{} : sorted(missed);
 }
 
-void describeLoss(const Evidence& evidence, const Ranks& lost, Finding& finding) {
-  const Ranks raised = where(lost, [&](Rank rank) { return evidence.snapshot.status(rank); });
-  const Ranks cutOff = where(lost, [&](Rank rank) { return evidence.snapshot.hostLost(rank); });
-  const Ranks vanished = without(without(lost, raised), cutOff);
+void describeLoss(const StuckCall& stuck, const Ranks& lost, Finding& finding) {
+  const Ranks raised = where(lost, [&](Rank rank) { return stuck.snapshot.status(rank); });
+  const Ranks cutOff = where(lost, [&](Rank rank) { return stuck.snapshot.hostLost(rank); });
+  const Ranks died = without(without(lost, raised), cutOff);
   finding.kind = Kind::RankLost;
   finding.suspects = lost;
-  finding.summary = rankList(lost) + (!cutOff.empty()    ? agree(lost, " is lost", " are lost")
-                                      : vanished.empty() ? " raised an exception"
-                                                         : " died");
+  finding.summary = rankList(lost) + (!cutOff.empty() ? agree(lost, " is lost", " are lost")
+                                      : died.empty()  ? " raised an exception"
+                                                      : " died");
   adviseOnHosts(cutOff, finding);
   if (!raised.empty()) {
     finding.help("fix_the_exception"_code, "Fix the exception on ", rankList(raised),
                  "; the other ranks are only waiting for it.");
   }
-  if (!vanished.empty()) {
+  if (!died.empty()) {
     finding.help("read_the_log"_code, "The cause is not known here. Read the end of the log of ",
-                 rankList(vanished), ", and look in dmesg on ",
-                 agree(vanished, "its host", "their hosts"),
+                 rankList(died), ", and look in dmesg on ", agree(died, "its host", "their hosts"),
                  " for an out-of-memory kill or a segfault.");
   }
 }
 
-void describeSkip(const Evidence& evidence, const Ranks& missed, const Ranks& callers,
+void describeSkip(const StuckCall& stuck, const Ranks& missed, const Ranks& callers,
                   Finding& finding) {
-  const std::string_view op = info(evidence.pending.call->op).name;
-  if (evidence.pending.callId.transfer) {
+  const std::string_view op = info(stuck.pending.call->op).name;
+  if (stuck.pending.callId.p2p) {
     finding.suspects = missed;
-    finding.summary =
-        cat(rankList(missed), " left without the ",
-            evidence.pending.call->op == Op::Send ? "recv" : "send", " for this ", op);
+    finding.summary = cat(rankList(missed), " left without the ",
+                          stuck.pending.call->op == Op::Send ? "recv" : "send", " for this ", op);
     finding.help("one_recv_for_each_send"_code,
                  "Every send needs one recv, with the same peer and tag.");
     return;
   }
-  if (evidence.pending.matched) {
+  if (stuck.pending.matched) {
     finding.suspects = missed;
     finding.summary = cat(rankList(missed), " left before this ", op, " had finished");
     finding.help(
@@ -150,7 +146,7 @@ void describeSkip(const Evidence& evidence, const Ranks& missed, const Ranks& ca
         "exception is on its way out. Look for either.");
     return;
   }
-  const bool mostLeft = 2 * missed.size() > evidence.lane.members.size();
+  const bool mostLeft = 2 * missed.size() > stuck.lane.members.size();
   finding.suspects = mostLeft ? callers : missed;
   finding.summary = mostLeft ? cat("only ", rankList(callers), " made this ", op, "; ",
                                    rankList(missed), " left without it")
@@ -163,10 +159,10 @@ void describeSkip(const Evidence& evidence, const Ranks& missed, const Ranks& ca
 
 }  // namespace
 
-std::optional<Diagnosis> diagnoseDeparture(const Evidence& evidence) {
-  const Snapshot& snapshot = evidence.snapshot;
-  const PendingCall& pending = evidence.pending;
-  Ranks missed = missedRanks(evidence);
+std::optional<Diagnosis> diagnoseDeparture(const StuckCall& stuck) {
+  const Snapshot& snapshot = stuck.snapshot;
+  const PendingCall& pending = stuck.pending;
+  Ranks missed = missedRanks(stuck);
   // Where nothing holds a backend's error back, a rank can leave with the mere echo of another's
   // end.
   const Ranks echoes = where(missed, [&](Rank rank) {
@@ -181,7 +177,7 @@ std::optional<Diagnosis> diagnoseDeparture(const Evidence& evidence) {
   if (missed.empty()) {
     return std::nullopt;
   }
-  Diagnosis diagnosis{.finding = evidence.finding(Kind::Skipped)};
+  Diagnosis diagnosis{.finding = stuck.finding(Kind::Skipped)};
   Finding& finding = diagnosis.finding;
   Ranks lost;
   for (const Rank rank : missed) {
@@ -197,33 +193,32 @@ std::optional<Diagnosis> diagnoseDeparture(const Evidence& evidence) {
 
   Ranks callers = {snapshot.self};
   Ranks absent = missed;
-  if (pending.callId.transfer) {
+  if (pending.callId.p2p) {
     finding.rows = {{.ranks = callers, .call = pending.call}};
   } else {
-    callers = sorted(without(evidence.lane.members, missed));
-    std::erase_if(callers,
-                  [&](Rank r) { return !snapshot.call(r, evidence.lane.id, evidence.seq()); });
-    finding.rows = evidence.rows(evidence.seq(), missed);
-    absent = pending.matched ? missed : without(evidence.lane.members, callers);
+    callers = sorted(without(stuck.lane.members, missed));
+    std::erase_if(callers, [&](Rank r) { return !snapshot.call(r, stuck.lane.id, stuck.seq()); });
+    finding.rows = stuck.rows(stuck.seq(), missed);
+    absent = pending.matched ? missed : without(stuck.lane.members, callers);
   }
-  append(finding.rows, evidence.absences(absent));
+  append(finding.rows, stuck.absences(absent));
   if (lost.empty()) {
-    describeSkip(evidence, missed, callers, finding);
+    describeSkip(stuck, missed, callers, finding);
   } else {
-    describeLoss(evidence, lost, finding);
+    describeLoss(stuck, lost, finding);
   }
-  // A predicted call may be running with a rank that has vanished, whose vote was never passed on.
+  // A predicted call may be running with a rank that has died, whose vote was never passed on.
   const bool running =
       pending.matched || (pending.predicted && std::ranges::none_of(missed, [&](Rank rank) {
-                            const LaneStatus* lane = snapshot.lane(rank, evidence.lane.id);
-                            return lane != nullptr && lane->posted <= evidence.seq();
+                            const LaneStatus* lane = snapshot.lane(rank, stuck.lane.id);
+                            return lane != nullptr && lane->submitted <= stuck.seq();
                           }));
   if (absent.size() > missed.size() || (running && !pending.broken)) {
-    diagnosis.patience = running && pending.call->onGpu ? kGpuPatience : kPatience;
+    diagnosis.maxWait = running && pending.call->onGpu ? kGpuTimeout : kTimeout;
   }
   if (running && !pending.broken && !pending.call->onGpu &&
-      std::ranges::all_of(missed, [&](Rank rank) { return isInDoubt(evidence, rank); })) {
-    diagnosis.patience = patienceInDoubt(evidence);
+      std::ranges::all_of(missed, [&](Rank rank) { return isInDoubt(stuck, rank); })) {
+    diagnosis.maxWait = timeoutInDoubt(stuck);
   }
   return diagnosis;
 }

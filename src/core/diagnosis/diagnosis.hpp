@@ -12,25 +12,25 @@ namespace checked_nccl {
 Ranks neededRanks(const LaneSpec& lane, const PendingCall& pending);
 
 /// A fault that no waiting can mend, or the report that a member already has for the lane.
-std::optional<Diagnosis> diagnoseFault(const Evidence& evidence);
+std::optional<Diagnosis> diagnoseFault(const StuckCall& stuck);
 
 /// The members' calls differ, or one is wrong by itself.
-std::optional<Diagnosis> diagnoseMismatch(const Evidence& evidence);
+std::optional<Diagnosis> diagnoseMismatch(const StuckCall& stuck);
 
 /// The call was made from different lines.
-std::optional<Diagnosis> diagnoseSites(const Evidence& evidence, bool warning);
+std::optional<Diagnosis> diagnoseSites(const StuckCall& stuck, bool warning);
 
 /// Some members' outputs share memory.
-std::optional<Diagnosis> diagnoseSharedSlots(const Evidence& evidence);
+std::optional<Diagnosis> diagnoseSharedSlots(const StuckCall& stuck);
 
 /// The members list different ranks for a group that they are making.
-std::optional<Diagnosis> diagnoseCreation(const Evidence& evidence);
+std::optional<Diagnosis> diagnoseCreation(const StuckCall& stuck);
 
 /// The inner backend refused on some ranks a call that it is running on the others.
-std::optional<Diagnosis> diagnoseRefusal(const Evidence& evidence);
+std::optional<Diagnosis> diagnoseRefusal(const StuckCall& stuck);
 
 /// A rank that the call needs has left or died.
-std::optional<Diagnosis> diagnoseDeparture(const Evidence& evidence);
+std::optional<Diagnosis> diagnoseDeparture(const StuckCall& stuck);
 
 /// How sure it is that a cycle of waits will never be broken.
 enum class Proof : std::uint8_t {
@@ -47,28 +47,27 @@ struct Cycle {
 };
 
 /// The pending call is held up by ranks that wait for each other.
-std::optional<Cycle> diagnoseCycle(const Evidence& evidence);
+std::optional<Cycle> diagnoseCycle(const StuckCall& stuck);
 
 /// For a cycle that is reported after `waited`, and may not have been proven.
 void noteDoubt(Cycle& cycle, Time waited);
 
 /// The pending call is held up by a cycle that runs through the queues of GPUs.
-std::optional<Cycle> diagnoseQueues(const Evidence& evidence);
+std::optional<Cycle> diagnoseQueues(const StuckCall& stuck);
 
 /// Whether the pending call is a recv in a daemon thread, which the program may end without.
-bool isBackgroundRecv(const Evidence& evidence);
+bool isBackgroundRecv(const StuckCall& stuck);
 
 /// Whether `rank` is blocked until the asker does something, directly or through other ranks.
 bool waitsForAsker(const Snapshot& snapshot, Rank rank);
 
 /// Says who is late and where they are. This always has an answer.
-Diagnosis diagnoseLateness(const Evidence& evidence, Time waited);
+Diagnosis diagnoseLateness(const StuckCall& stuck, Time waited);
 
 /// A send or recv is wrong by itself.
-std::optional<Finding> describeInvalidTransfer(Rank rank, const CallPtr& call);
+std::optional<Finding> describeInvalidP2p(Rank rank, const CallPtr& call);
 
-Finding describeTransferMismatch(const LaneSpec& lane, Rank receiver,
-                                 const TransferMismatch& mismatch);
+Finding describeP2pMismatch(const LaneSpec& lane, Rank receiver, const P2pMismatch& mismatch);
 
 /// The program has dropped the Work of a send that is under way.
 Finding describeDroppedSend(Rank sender, const CallPtr& call);
@@ -77,19 +76,19 @@ Finding describeDroppedSend(Rank sender, const CallPtr& call);
 Finding describeInternalError(Rank rank, const std::string& what);
 
 /// Adds the calls before this one, and where the ranks parted.
-void addHistory(const Evidence& evidence, Finding& finding);
+void addHistory(const StuckCall& stuck, Finding& finding);
 
 /// Says who is in the group, if that is not all of the job's ranks.
-void addMembers(const Evidence& evidence, std::size_t jobSize, Finding& finding);
+void addMembers(const StuckCall& stuck, std::size_t jobSize, Finding& finding);
 
 /// Adds the cause, where the evidence shows one.
-void addCause(const Evidence& evidence, Finding& finding);
+void addCause(const StuckCall& stuck, Finding& finding);
 
 /// Rewrites what a finding says of its effect, for a checker that only observes.
 void describeAsObserved(Finding& finding);
 
 /// A report's last sentence, which says what has become of the call and its tensors.
-std::string outcomeOf(const Evidence& evidence, const Finding& finding);
+std::string outcomeOf(const StuckCall& stuck, const Finding& finding);
 
 // What a report says of calls that have been found to differ.
 
@@ -103,6 +102,6 @@ struct Classes {
 std::string apartSummary(const Classes& classes, const Ranks& suspects);
 
 /// Adds the notes and the general advice for the finding's marked field.
-void explainDifference(const Evidence& evidence, const Classes& classes, Finding& finding);
+void explainDifference(const StuckCall& stuck, const Classes& classes, Finding& finding);
 
 }  // namespace checked_nccl

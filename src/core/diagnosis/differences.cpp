@@ -1,5 +1,5 @@
 #include "core/diagnosis/diagnosis.hpp"
-#include "core/diagnosis/parting.hpp"
+#include "core/diagnosis/split_point.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -21,10 +21,10 @@ void noteFirstDifference(const Classes& classes, Finding& finding) {
             : "this NCCL backend moves a list one tensor at a time, so a list cannot meet a flat "
               "tensor");
   } else if (finding.marked == Field::Model) {
-    const auto [x, y] = std::ranges::mismatch(a.marks.parameters, b.marks.parameters, {},
+    const auto [x, y] = std::ranges::mismatch(a.options.parameters, b.options.parameters, {},
                                               &Parameter::spec, &Parameter::spec);
     const auto shown = [](auto at, const Call& call) {
-      return at == call.marks.parameters.end() ? "missing" : at->name + " " + at->spec;
+      return at == call.options.parameters.end() ? "missing" : at->name + " " + at->spec;
     };
     contrast("parameter", shown(x, a), shown(y, b));
   } else if (a.tensors.size() > 1 && lengthOf(a.tensors) == lengthOf(b.tensors)) {
@@ -43,11 +43,11 @@ bool torchChose(const CallPtr& call) {
 }
 
 /// Whether each of the calls that differ has tensors that its line has been given shortly before.
-bool takesTurns(const Evidence& evidence, const Classes& classes) {
-  const LaneStatus* own = evidence.snapshot.lane(evidence.snapshot.self, evidence.lane.id);
+bool takesTurns(const StuckCall& stuck, const Classes& classes) {
+  const LaneStatus* own = stuck.snapshot.lane(stuck.snapshot.self, stuck.lane.id);
   return own != nullptr && std::ranges::all_of(classes.calls, [&](const CallPtr& call) {
            return std::ranges::any_of(own->calls, [&](const Numbered& past) {
-             return past.seq < evidence.seq() && past.call->site->path == call->site->path &&
+             return past.seq < stuck.seq() && past.call->site->path == call->site->path &&
                     sameList(past.call->tensors, call->tensors);
            });
          });
@@ -91,7 +91,7 @@ std::string apartSummary(const Classes& classes, const Ranks& suspects) {
 }
 
 // Calls from different lines are different calls, and no change to an argument would mend that.
-void explainDifference(const Evidence& evidence, const Classes& classes, Finding& finding) {
+void explainDifference(const StuckCall& stuck, const Classes& classes, Finding& finding) {
   noteFirstDifference(classes, finding);
   const FieldInfo& field = info(finding.marked);
   const Call& first = *classes.calls.front();
@@ -111,7 +111,7 @@ void explainDifference(const Evidence& evidence, const Classes& classes, Finding
   } else if (inTensors && std::ranges::any_of(classes.calls, torchChose)) {
     finding.help("same_order"_code, kSameOrder);
   } else {
-    if (inTensors && takesTurns(evidence, classes)) {
+    if (inTensors && takesTurns(stuck, classes)) {
       finding.help(
           "same_tensor_order"_code,
           "This line takes several tensors in turn. If the ranks are at different ones, sort "

@@ -8,13 +8,13 @@ namespace checked_nccl {
 namespace {
 
 /// A report that another member has already accepted for this lane.
-std::optional<Diagnosis> existingReport(const Evidence& evidence) {
+std::optional<Diagnosis> existingReport(const StuckCall& stuck) {
   // A running call may be one that the report lets finish.
-  if (evidence.pending.matched && !evidence.pending.broken) {
+  if (stuck.pending.matched && !stuck.pending.broken) {
     return std::nullopt;
   }
-  for (const Rank member : evidence.lane.members) {
-    const LaneStatus* lane = evidence.snapshot.lane(member, evidence.lane.id);
+  for (const Rank member : stuck.lane.members) {
+    const LaneStatus* lane = stuck.snapshot.lane(member, stuck.lane.id);
     if (lane != nullptr && lane->failure) {
       return Diagnosis{.known = lane->failure};
     }
@@ -24,19 +24,19 @@ std::optional<Diagnosis> existingReport(const Evidence& evidence) {
 
 }  // namespace
 
-std::optional<Diagnosis> diagnoseFault(const Evidence& evidence) {
-  const PendingCall& pending = evidence.pending;
-  std::optional<Diagnosis> found = existingReport(evidence);
-  if (!found && !pending.callId.transfer) {
+std::optional<Diagnosis> diagnoseFault(const StuckCall& stuck) {
+  const PendingCall& pending = stuck.pending;
+  std::optional<Diagnosis> found = existingReport(stuck);
+  if (!found && !pending.callId.p2p) {
     if (!pending.matched) {
-      found = evidence.seq() == 0 ? diagnoseCreation(evidence) : diagnoseMismatch(evidence);
+      found = stuck.seq() == 0 ? diagnoseCreation(stuck) : diagnoseMismatch(stuck);
     }
     // A predicted call runs without its votes, which a late rank can withhold for any time.
     if (!found && pending.started() && !pending.finished) {
-      found = diagnoseRefusal(evidence);
+      found = diagnoseRefusal(stuck);
     }
   }
-  return found ? found : diagnoseDeparture(evidence);
+  return found ? found : diagnoseDeparture(stuck);
 }
 
 void describeAsObserved(Finding& finding) {
@@ -49,7 +49,7 @@ void describeAsObserved(Finding& finding) {
   }
 }
 
-std::string outcomeOf(const Evidence& evidence, const Finding& finding) {
+std::string outcomeOf(const StuckCall& stuck, const Finding& finding) {
   if (finding.severity != Severity::Error) {
     return "The call ran, and the job goes on.";
   }
@@ -57,15 +57,14 @@ std::string outcomeOf(const Evidence& evidence, const Finding& finding) {
                           [](auto& row) { return row.call && row.call->op == Op::Unreduced; })) {
     return "The gradients of this step have not been averaged over the ranks.";
   }
-  if ((!evidence.pending.callId.transfer && evidence.seq() == 0) ||
+  if ((!stuck.pending.callId.p2p && stuck.seq() == 0) ||
       std::ranges::all_of(finding.rows,
                           [](auto& row) { return !row.call || info(row.call->op).makesGroup; })) {
     return "The group was not made.";
   }
-  const bool launched =
-      evidence.pending.started() || std::ranges::any_of(finding.rows, [](auto& row) {
-        return row.call && row.call->mayRunAhead;
-      });
+  const bool launched = stuck.pending.started() || std::ranges::any_of(finding.rows, [](auto& row) {
+                          return row.call && row.call->mayRunAhead;
+                        });
   return launched ? "The operation may have started, so do not trust its tensors."
                   : "Nothing was sent, and your tensors are unchanged.";
 }

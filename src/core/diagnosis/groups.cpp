@@ -15,9 +15,9 @@ struct Unmet {
 };
 
 /// Those of the ranks that the finding shows. One rank stands for the rest of its row.
-std::vector<Unmet> unmetCalls(const Evidence& evidence, const Finding& finding) {
+std::vector<Unmet> unmetCalls(const StuckCall& stuck, const Finding& finding) {
   constexpr std::size_t kMostRows = 32;
-  const Snapshot& snapshot = evidence.snapshot;
+  const Snapshot& snapshot = stuck.snapshot;
   std::vector<Unmet> calls;
   for (std::size_t i = 0; i < std::min(finding.rows.size(), kMostRows); ++i) {
     const Rank rank = finding.rows[i].ranks.front();
@@ -30,7 +30,7 @@ std::vector<Unmet> unmetCalls(const Evidence& evidence, const Finding& finding) 
         calls.push_back({rank, id, call, lane});
       }
     };
-    if (const CallId& id = evidence.pending.callId; !id.transfer && !evidence.pending.matched) {
+    if (const CallId& id = stuck.pending.callId; !id.p2p && !stuck.pending.matched) {
       add(id, snapshot.call(rank, id.lane, id.number));
     }
     for (const auto* waits : {&status->waits, &status->queue}) {
@@ -44,18 +44,17 @@ std::vector<Unmet> unmetCalls(const Evidence& evidence, const Finding& finding) 
 
 /// Whether the call needs that rank, which has not made its side of it.
 bool awaits(const Snapshot& snapshot, const Unmet& unmet, Rank rank) {
-  if (unmet.id.transfer) {
+  if (unmet.id.p2p) {
     return unmet.call->peer == rank;
   }
   const LaneStatus* lane = snapshot.lane(rank, unmet.id.lane);
   return contains(snapshot.members(unmet.id.lane), rank) &&
-         (lane == nullptr || lane->posted <= unmet.id.number);
+         (lane == nullptr || lane->submitted <= unmet.id.number);
 }
 
 bool wouldMeet(const Call& a, const Call& b) {
-  if (isTransfer(a.op) || isTransfer(b.op)) {
-    return isTransfer(a.op) && isTransfer(b.op) && a.op != b.op &&
-           transferDifference(a, b) == Field::None;
+  if (isP2p(a.op) || isP2p(b.op)) {
+    return isP2p(a.op) && isP2p(b.op) && a.op != b.op && p2pDifference(a, b) == Field::None;
   }
   return a.device == b.device && !info(a.op).makesGroup && difference(a, b) == Field::None;
 }
@@ -71,23 +70,23 @@ constexpr const char* kMakeEveryGroup =
 
 }  // namespace
 
-void addMembers(const Evidence& evidence, std::size_t jobSize, Finding& finding) {
-  if (evidence.pending.call->op != Op::NewGroup && evidence.lane.members.size() < jobSize) {
+void addMembers(const StuckCall& stuck, std::size_t jobSize, Finding& finding) {
+  if (stuck.pending.call->op != Op::NewGroup && stuck.lane.members.size() < jobSize) {
     finding.note("group_members"_code, "group \"", finding.group, "\" is ",
-                 rankList(evidence.lane.members), "; all ranks here are global");
+                 rankList(stuck.lane.members), "; all ranks here are global");
   }
 }
 
-bool blameGroups(const Evidence& evidence, Finding& finding) {
-  const Snapshot& snapshot = evidence.snapshot;
-  if (finding.kind == Kind::Skipped && evidence.pending.call->op == Op::NewGroup) {
+bool blameGroups(const StuckCall& stuck, Finding& finding) {
+  const Snapshot& snapshot = stuck.snapshot;
+  if (finding.kind == Kind::Skipped && stuck.pending.call->op == Op::NewGroup) {
     finding.help("make_every_group"_code, kMakeEveryGroup);
     return true;
   }
   if (finding.kind != Kind::Deadlock && finding.kind != Kind::Mismatch) {
     return false;
   }
-  const std::vector<Unmet> calls = unmetCalls(evidence, finding);
+  const std::vector<Unmet> calls = unmetCalls(stuck, finding);
   const auto anyPair = [&](auto test) {
     return std::ranges::any_of(calls, [&](const Unmet& a) {
       return std::ranges::any_of(calls, [&](const Unmet& b) {

@@ -14,8 +14,8 @@ namespace {
 using namespace std::chrono_literals;
 
 // The fault is already proven. These only bound the wait for ranks that would complete the picture.
-constexpr Time kPatienceWithMajority = 1s;
-constexpr Time kPatienceForMajority = 3s;
+constexpr Time kTimeoutWithMajority = 1s;
+constexpr Time kTimeoutForMajority = 3s;
 
 Ranks ranksOf(const std::vector<Row>& rows) {
   Ranks ranks;
@@ -26,7 +26,7 @@ Ranks ranksOf(const std::vector<Row>& rows) {
 }
 
 bool anyUnchecked(const std::vector<Row>& rows) {
-  return std::ranges::any_of(rows, [](auto& row) { return row.call->marks.unchecked; });
+  return std::ranges::any_of(rows, [](auto& row) { return row.call->options.unchecked; });
 }
 
 /// Sorts rows into classes that agree. Agreement is not transitive, as a flat tensor fits any shape
@@ -37,7 +37,7 @@ Classes classify(std::vector<Row> rows, Agree agree) {
   std::ranges::stable_sort(rows, std::greater{}, [](const Row& row) {
     const auto shaped = [](const TensorSpec& tensor) { return tensor.shape.size() != 1; };
     return std::tuple(lengthOf(row.call->tensors) == row.call->tensors.size(),
-                      std::ranges::any_of(row.call->tensors, shaped), !row.call->marks.anyLabel,
+                      std::ranges::any_of(row.call->tensors, shaped), !row.call->options.anyLabel,
                       row.call->site->stack.size());
   });
   Classes classes;
@@ -59,26 +59,26 @@ Classes classify(std::vector<Row> rows, Agree agree) {
 }
 
 /// Completes a diagnosis with the members that have not made the call.
-Diagnosis withAbsent(const Evidence& evidence, Finding finding, bool needsMajority) {
+Diagnosis withAbsent(const StuckCall& stuck, Finding finding, bool needsMajority) {
   const Ranks present = ranksOf(finding.rows);
-  const Ranks absent = without(evidence.lane.members, present);
+  const Ranks absent = without(stuck.lane.members, present);
   std::ranges::stable_sort(finding.rows, std::greater{}, [](auto& r) { return r.ranks.size(); });
-  append(finding.rows, evidence.absences(absent));
+  append(finding.rows, stuck.absences(absent));
   Diagnosis diagnosis{.finding = std::move(finding)};
-  if (!std::ranges::all_of(
-          absent, [&](Rank r) { return evidence.snapshot.departed(r, evidence.lane.id); })) {
+  if (!std::ranges::all_of(absent,
+                           [&](Rank r) { return stuck.snapshot.departed(r, stuck.lane.id); })) {
     const Ranks& suspects = diagnosis.finding.suspects;
     const bool decided =
-        !needsMajority || (!suspects.empty() &&
-                           2 * (present.size() - suspects.size()) > evidence.lane.members.size());
-    diagnosis.patience = decided ? kPatienceWithMajority : kPatienceForMajority;
+        !needsMajority ||
+        (!suspects.empty() && 2 * (present.size() - suspects.size()) > stuck.lane.members.size());
+    diagnosis.maxWait = decided ? kTimeoutWithMajority : kTimeoutForMajority;
     diagnosis.finding.note("call_unknown"_code, "it is not known what ", rankList(absent),
                            " would have called");
   }
   return diagnosis;
 }
 
-std::optional<Finding> differingCalls(const Evidence& evidence, const std::vector<Row>& rows) {
+std::optional<Finding> differingCalls(const StuckCall& stuck, const std::vector<Row>& rows) {
   const bool opOnly = anyUnchecked(rows);
   const Classes classes = classify(rows, [&](const Call& a, const Call& b) {
     return opOnly ? info(a.op).family == info(b.op).family : difference(a, b) == Field::None;
@@ -86,7 +86,7 @@ std::optional<Finding> differingCalls(const Evidence& evidence, const std::vecto
   if (classes.calls.size() < 2) {
     return std::nullopt;
   }
-  Finding finding = evidence.finding(Kind::Mismatch);
+  Finding finding = stuck.finding(Kind::Mismatch);
   finding.rows = rows;
   finding.suspects = minority(classes.ranks);
   for (const CallPtr& call : classes.calls) {
@@ -95,21 +95,21 @@ std::optional<Finding> differingCalls(const Evidence& evidence, const std::vecto
   finding.summary =
       cat(finding.suspects.empty() ? "the ranks" : rankList(finding.suspects),
           agree(finding.suspects, " differs in ", " differ in "), name(finding.marked));
-  explainDifference(evidence, classes, finding);
+  explainDifference(stuck, classes, finding);
   return finding;
 }
 
-std::optional<Finding> differingParts(const Evidence& evidence, const std::vector<Row>& rows) {
+std::optional<Finding> differingParts(const StuckCall& stuck, const std::vector<Row>& rows) {
   constexpr std::size_t kMostShown = 4;
   if (anyUnchecked(rows)) {
     return std::nullopt;
   }
-  const Ranks& members = evidence.lane.members;
+  const Ranks& members = stuck.lane.members;
   std::vector<CallPtr> calls;
   for (const Rank member : members) {
-    calls.push_back(evidence.snapshot.call(member, evidence.lane.id, evidence.seq()));
+    calls.push_back(stuck.snapshot.call(member, stuck.lane.id, stuck.seq()));
   }
-  Finding finding = evidence.finding(Kind::Mismatch);
+  Finding finding = stuck.finding(Kind::Mismatch);
   std::map<Rank, std::size_t> involved;
   std::size_t mismatches = 0;
   for (std::size_t from = 0; from < calls.size(); ++from) {
@@ -150,7 +150,7 @@ std::optional<Finding> differingParts(const Evidence& evidence, const std::vecto
 }
 
 /// Every rank that a split lists for a child must list the same ranks itself.
-std::optional<Finding> differingChildren(const Evidence& evidence, const std::vector<Row>& rows) {
+std::optional<Finding> differingChildren(const StuckCall& stuck, const std::vector<Row>& rows) {
   if (anyUnchecked(rows)) {
     return std::nullopt;
   }
@@ -161,7 +161,7 @@ std::optional<Finding> differingChildren(const Evidence& evidence, const std::ve
       const auto listed = std::ranges::find_first_of(other.ranks, child);
       if (own != row.ranks.end() && listed != other.ranks.end() &&
           other.call->creation.child != child) {
-        Finding finding = evidence.finding(Kind::Mismatch);
+        Finding finding = stuck.finding(Kind::Mismatch);
         finding.rows = rows;
         finding.marked = Field::Members;
         finding.summary = "the ranks differ in members";
@@ -181,7 +181,7 @@ std::optional<Finding> differingChildren(const Evidence& evidence, const std::ve
 /// now, where it would wait for ever for another that had been stopped.
 bool cannotForm(const Snapshot& snapshot, const Call& creation) {
   const Ranks& members = creation.creation.members;
-  return !creation.flaw.why.empty() || std::ranges::any_of(members, [&](Rank member) {
+  return !creation.argumentError.why.empty() || std::ranges::any_of(members, [&](Rank member) {
     const Status* status = snapshot.status(member);
     return status != nullptr && status->creation && status->creation->creation.members != members;
   });
@@ -203,21 +203,22 @@ std::optional<Finding> invalidCalls(Finding finding, const std::vector<Row>& row
   if (first->op == Op::Unreduced) {
     finding.kind = Kind::Skipped;
     finding.summary = rankList(finding.suspects) + " did not finish DDP's all_reduce of gradients";
-    finding.note("unreduced"_code, first->flaw.why);
+    finding.note("unreduced"_code, first->argumentError.why);
     return finding;
   }
-  if (!first->flaw.remedy.empty()) {
-    finding.summary = first->flaw.why;
-    finding.help("gpu_for_each_rank"_code, first->flaw.remedy);
+  if (!first->argumentError.remedy.empty()) {
+    finding.summary = first->argumentError.why;
+    finding.help("gpu_for_each_rank"_code, first->argumentError.remedy);
     return finding;
   }
-  finding.summary = cat(rankList(finding.suspects), " passed ", info(first->op).name,
-                        first->flaw.malformed ? " arguments that do not fit together"
-                                              : " a tensor that the backend would misread");
-  finding.note("flaw"_code, first->flaw.why);
+  finding.summary =
+      cat(rankList(finding.suspects), " passed ", info(first->op).name,
+          first->argumentError.malformed ? " arguments that do not fit together"
+                                         : " a tensor that the backend would misread");
+  finding.note("flaw"_code, first->argumentError.why);
   finding.help(
-      first->flaw.malformed ? "correct_the_arguments"_code : "make_contiguous"_code,
-      first->flaw.malformed
+      first->argumentError.malformed ? "correct_the_arguments"_code : "make_contiguous"_code,
+      first->argumentError.malformed
           ? "Correct the arguments. This NCCL backend does not check them, and would move the "
             "wrong bytes."
           : "Pass tensor.contiguous(), and copy the result back if it is needed in the view.");
@@ -226,40 +227,39 @@ std::optional<Finding> invalidCalls(Finding finding, const std::vector<Row>& row
 
 }  // namespace
 
-std::optional<Diagnosis> diagnoseMismatch(const Evidence& evidence) {
-  const auto rows = evidence.rows(evidence.seq());
-  if (auto finding = invalidCalls(evidence.finding(Kind::InvalidCall), rows)) {
-    return withAbsent(evidence, std::move(*finding), false);
+std::optional<Diagnosis> diagnoseMismatch(const StuckCall& stuck) {
+  const auto rows = stuck.rows(stuck.seq());
+  if (auto finding = invalidCalls(stuck.finding(Kind::InvalidCall), rows)) {
+    return withAbsent(stuck, std::move(*finding), false);
   }
-  auto finding = differingCalls(evidence, rows);
+  auto finding = differingCalls(stuck, rows);
   if (!finding) {
-    finding = differingParts(evidence, rows);
+    finding = differingParts(stuck, rows);
   }
   if (!finding) {
-    finding = differingChildren(evidence, rows);
+    finding = differingChildren(stuck, rows);
   }
   if (finding) {
-    return withAbsent(evidence, std::move(*finding), true);
+    return withAbsent(stuck, std::move(*finding), true);
   }
-  if (auto diagnosis = evidence.lane.policy.sites == SitePolicy::Error
-                           ? diagnoseSites(evidence, false)
-                           : std::nullopt) {
+  if (auto diagnosis = stuck.lane.policy.sites == SitePolicy::Error ? diagnoseSites(stuck, false)
+                                                                    : std::nullopt) {
     return diagnosis;
   }
-  if (!evidence.pending.votedDown) {
+  if (!stuck.pending.rejectedByAll) {
     return std::nullopt;
   }
   // The call will never run, so it must end even if the ranks that could say why are silent.
-  Finding unexplained = evidence.finding(Kind::Mismatch);
+  Finding unexplained = stuck.finding(Kind::Mismatch);
   unexplained.rows = rows;
   unexplained.summary = "the calls differ, but it is not known how";
   unexplained.help("same_order"_code, kSameOrder);
-  return withAbsent(evidence, std::move(unexplained), true);
+  return withAbsent(stuck, std::move(unexplained), true);
 }
 
-std::optional<Diagnosis> diagnoseSites(const Evidence& evidence, bool warning) {
-  Finding finding = evidence.finding(Kind::Callsite);
-  finding.rows = evidence.rows(evidence.seq());
+std::optional<Diagnosis> diagnoseSites(const StuckCall& stuck, bool warning) {
+  Finding finding = stuck.finding(Kind::Callsite);
+  finding.rows = stuck.rows(stuck.seq());
   const bool anySite = std::ranges::any_of(
       finding.rows, [](const Row& row) { return voteFor(*row.call, 0).has(Vote::AnySite); });
   const auto misnamed = [](const Call& a, const Call& b) {
@@ -291,23 +291,24 @@ std::optional<Diagnosis> diagnoseSites(const Evidence& evidence, bool warning) {
         "If these calls are meant to meet, put them in checked_nccl.unchecked(). If not, make "
         "the same calls in the same order on every rank.");
   }
-  return withAbsent(evidence, std::move(finding), true);
+  return withAbsent(stuck, std::move(finding), true);
 }
 
-std::optional<Diagnosis> diagnoseCreation(const Evidence& evidence) {
-  const auto made = evidence.rows(0);
-  if (std::ranges::any_of(made, [](const Row& row) { return !row.call->flaw.remedy.empty(); })) {
-    return withAbsent(evidence, *invalidCalls(evidence.finding(Kind::InvalidCall), made), false);
+std::optional<Diagnosis> diagnoseCreation(const StuckCall& stuck) {
+  const auto made = stuck.rows(0);
+  if (std::ranges::any_of(made,
+                          [](const Row& row) { return !row.call->argumentError.remedy.empty(); })) {
+    return withAbsent(stuck, *invalidCalls(stuck.finding(Kind::InvalidCall), made), false);
   }
-  const Call& own = *evidence.pending.call;
+  const Call& own = *stuck.pending.call;
   std::vector<Row> rows;
   // Ranks outside the group may have any idea of it, unless they have made it for themselves.
-  bool proven = !own.flaw.why.empty();
+  bool proven = !own.argumentError.why.empty();
   bool complete = true;
   Diagnosis diagnosis;
-  for (const auto& [rank, entry] : evidence.snapshot.ranks) {
+  for (const auto& [rank, entry] : stuck.snapshot.ranks) {
     if (!entry.status || !entry.status->creation) {
-      complete = complete && evidence.snapshot.departed(rank, evidence.lane.id);
+      complete = complete && stuck.snapshot.departed(rank, stuck.lane.id);
       continue;
     }
     addRow(rows, {.ranks = {rank}, .call = entry.status->creation});
@@ -315,8 +316,8 @@ std::optional<Diagnosis> diagnoseCreation(const Evidence& evidence) {
                         entry.status->creation->creation.members != own.creation.members);
     for (const Wait& wait : entry.status->waits) {
       const LaneStatus* lane = entry.status->lane(wait.callId.lane);
-      if (wait.call->op == Op::NewGroup && lane != nullptr && lane->name == evidence.lane.name &&
-          cannotForm(evidence.snapshot, *wait.call)) {
+      if (wait.call->op == Op::NewGroup && lane != nullptr && lane->name == stuck.lane.name &&
+          cannotForm(stuck.snapshot, *wait.call)) {
         diagnosis.groups.push_back(lane->group);
         diagnosis.audience.push_back(rank);
       }
@@ -325,55 +326,55 @@ std::optional<Diagnosis> diagnoseCreation(const Evidence& evidence) {
   if (!proven) {
     return std::nullopt;
   }
-  if (auto finding = differingCalls(evidence, rows)) {
+  if (auto finding = differingCalls(stuck, rows)) {
     diagnosis.finding = std::move(*finding);
   } else {
-    diagnosis.finding = evidence.finding(Kind::Mismatch);
+    diagnosis.finding = stuck.finding(Kind::Mismatch);
     diagnosis.finding.rows = std::move(rows);
     diagnosis.finding.summary = "the ranks differ in members";
-    diagnosis.finding.note("other_members"_code, own.flaw.why);
+    diagnosis.finding.note("other_members"_code, own.argumentError.why);
     diagnosis.finding.help("same_members"_code, info(Field::Members).help);
   }
-  diagnosis.patience = complete ? Time{} : kPatienceWithMajority;
+  diagnosis.maxWait = complete ? Time{} : kTimeoutWithMajority;
   return diagnosis;
 }
 
-std::optional<Diagnosis> diagnoseRefusal(const Evidence& evidence) {
-  Finding finding = evidence.finding(Kind::InvalidCall);
+std::optional<Diagnosis> diagnoseRefusal(const StuckCall& stuck) {
+  Finding finding = stuck.finding(Kind::InvalidCall);
   std::string reason;
-  for (const Rank member : sorted(evidence.lane.members)) {
-    if (evidence.snapshot.presence(member) == Presence::Vanished) {
+  for (const Rank member : sorted(stuck.lane.members)) {
+    if (stuck.snapshot.presence(member) == Presence::Died) {
       return std::nullopt;  // NCCL throws at the launch if a peer dies while it connects.
     }
-    const LaneStatus* lane = evidence.snapshot.lane(member, evidence.lane.id);
+    const LaneStatus* lane = stuck.snapshot.lane(member, stuck.lane.id);
     if (lane == nullptr) {
       continue;
     }
-    if (const auto refusal = std::ranges::find(lane->refusals, evidence.seq(), &Refusal::seq);
+    if (const auto refusal = std::ranges::find(lane->refusals, stuck.seq(), &Refusal::seq);
         refusal != lane->refusals.end()) {
       finding.suspects.push_back(member);
       reason = refusal->reason;
     }
   }
   // Where every rank's backend refuses a call, as for an op that it lacks, all stay in step.
-  if (finding.suspects.empty() || finding.suspects.size() == evidence.lane.members.size() ||
-      contains(finding.suspects, evidence.snapshot.self)) {
+  if (finding.suspects.empty() || finding.suspects.size() == stuck.lane.members.size() ||
+      contains(finding.suspects, stuck.snapshot.self)) {
     return std::nullopt;
   }
-  finding.rows = evidence.rows(evidence.seq());
+  finding.rows = stuck.rows(stuck.seq());
   const bool allCalled =
-      evidence.pending.matched || ranksOf(finding.rows).size() == evidence.lane.members.size();
+      stuck.pending.matched || ranksOf(finding.rows).size() == stuck.lane.members.size();
   finding.summary =
       cat("the backend refused the call on ", rankList(finding.suspects), allCalled ? " only" : "");
   finding.note("backend_said"_code, "it said: ", reason);
   Diagnosis diagnosis = allCalled ? Diagnosis{.finding = std::move(finding)}
-                                  : withAbsent(evidence, std::move(finding), false);
+                                  : withAbsent(stuck, std::move(finding), false);
   // This rank's backend has failed the call too, and a program that has that error will not stay.
-  diagnosis.patience = evidence.pending.broken ? Time{} : kPatienceWithMajority;
+  diagnosis.maxWait = stuck.pending.broken ? Time{} : kTimeoutWithMajority;
   return diagnosis;
 }
 
-std::optional<Finding> describeInvalidTransfer(Rank rank, const CallPtr& call) {
+std::optional<Finding> describeInvalidP2p(Rank rank, const CallPtr& call) {
   std::optional<Finding> finding =
       invalidCalls({.kind = Kind::InvalidCall}, {{.ranks = {rank}, .call = call}});
   if (finding) {
@@ -382,10 +383,9 @@ std::optional<Finding> describeInvalidTransfer(Rank rank, const CallPtr& call) {
   return finding;
 }
 
-Finding describeTransferMismatch(const LaneSpec& lane, Rank receiver,
-                                 const TransferMismatch& mismatch) {
+Finding describeP2pMismatch(const LaneSpec& lane, Rank receiver, const P2pMismatch& mismatch) {
   Finding finding{.kind = Kind::Mismatch, .group = lane.name};
-  finding.marked = transferDifference(*mismatch.send, *mismatch.recv);
+  finding.marked = p2pDifference(*mismatch.send, *mismatch.recv);
   finding.summary = cat("the send on rank ", mismatch.sender, " and the recv on rank ", receiver,
                         " differ in ", name(finding.marked));
   finding.rows = {{.ranks = {mismatch.sender}, .call = mismatch.send},

@@ -4,12 +4,12 @@
 
 namespace checked_nccl {
 
-std::optional<Diagnosis> diagnoseSharedSlots(const Evidence& evidence) {
-  Finding finding = evidence.finding(Kind::Misuse);
+std::optional<Diagnosis> diagnoseSharedSlots(const StuckCall& stuck) {
+  Finding finding = stuck.finding(Kind::Misuse);
   CallPtr first;
   bool someDoNot = false;
-  for (const Rank member : evidence.lane.members) {
-    const CallPtr call = evidence.snapshot.call(member, evidence.lane.id, evidence.seq());
+  for (const Rank member : stuck.lane.members) {
+    const CallPtr call = stuck.snapshot.call(member, stuck.lane.id, stuck.seq());
     if (call && call->form.sharedSlots) {
       finding.suspects.push_back(member);
       addRow(finding.rows, {.ranks = {member}, .call = call});

@@ -10,9 +10,9 @@ namespace {
 /// A call that is younger shows only that the job is running.
 constexpr Time kNotableWait = std::chrono::seconds(1);
 
-Snapshot withLanes(const Sight& sight) {
-  Snapshot snapshot = sight.snapshot;
-  for (const auto& [id, members] : sight.members) {
+Snapshot withLanes(const JobStatus& jobStatus) {
+  Snapshot snapshot = jobStatus.snapshot;
+  for (const auto& [id, members] : jobStatus.members) {
     snapshot.lanes[id] = &members;
   }
   for (const auto& [rank, entry] : snapshot.ranks) {
@@ -33,10 +33,10 @@ Activity inCall(const Snapshot& snapshot, Rank rank, const Wait& wait, Ranks awa
   const Status& status = *snapshot.status(rank);
   const LaneStatus* lane = status.lane(wait.callId.lane);
   activity.groups[wait.callId.lane] = lane != nullptr ? lane->name : "?";
-  if (!wait.callId.transfer) {
+  if (!wait.callId.p2p) {
     activity.seqs = {wait.callId.number, wait.callId.number};
   }
-  activity.times = {status.now - wait.posted, status.now - wait.posted};
+  activity.times = {status.now - wait.submitted, status.now - wait.submitted};
   return activity;
 }
 
@@ -54,7 +54,7 @@ std::optional<Activity> blocked(const Snapshot& snapshot, Delays& delays, Rank r
   if (!status.waits.empty()) {
     return inCall(snapshot, rank, status.waits.front(), {});
   }
-  if (!onGpu.empty() && status.now >= onGpu.front().posted + kNotableWait) {
+  if (!onGpu.empty() && status.now >= onGpu.front().submitted + kNotableWait) {
     return inCall(snapshot, rank, onGpu.front(), {});
   }
   return std::nullopt;
@@ -141,8 +141,8 @@ const Pace* latestPace(const Status& status) {
   return latest;
 }
 
-Overview overviewOf(const Sight& sight) {
-  const Snapshot snapshot = withLanes(sight);
+Overview overviewOf(const JobStatus& jobStatus) {
+  const Snapshot snapshot = withLanes(jobStatus);
   Delays delays(snapshot);
   Overview overview;
   std::map<Rank, Activity> byRank;
@@ -195,8 +195,8 @@ Overview overviewOf(const Sight& sight) {
   for (const auto& [order, activity] : ordered) {
     overview.activities.push_back(std::move(*activity));
   }
-  overview.summary = sight.job == 0 ? cat("rank ", snapshot.self, " waits for the job to form")
-                                    : summarise(overview);
+  overview.summary = jobStatus.job == 0 ? cat("rank ", snapshot.self, " waits for the job to form")
+                                        : summarise(overview);
   return overview;
 }
 

@@ -6,8 +6,8 @@
 
 namespace checked_nccl {
 
-/// All that a survey has found.
-struct Sight {
+/// All that a job status gather has found.
+struct JobStatus {
   Snapshot snapshot;            ///< Without its `lanes`.
   std::map<Id, Ranks> members;  ///< Of the asker's lanes.
   // The process adds the rest.
@@ -40,9 +40,9 @@ struct Overview {
   std::vector<std::string> errors;  ///< The headlines of the reports that have failed a group.
 };
 
-Overview overviewOf(const Sight& sight);
+Overview overviewOf(const JobStatus& jobStatus);
 
 /// As JSON with the text in it, which docs/tools.md describes.
-std::string renderOverview(const Sight& sight);
+std::string renderOverview(const JobStatus& jobStatus);
 
 }  // namespace checked_nccl

@@ -60,7 +60,7 @@ std::string lengthOf(const std::pair<Time, Time>& times) {
 }
 
 /// Two lines at most.
-std::vector<std::string> linesOf(const Activity& activity, const Sight& sight) {
+std::vector<std::string> linesOf(const Activity& activity, const JobStatus& jobStatus) {
   constexpr std::size_t kWidestArguments = 48;
   const Row& row = activity.row;
   const std::string line = lineOf(row.stack);
@@ -74,8 +74,8 @@ std::vector<std::string> linesOf(const Activity& activity, const Sight& sight) {
   if (activity.times) {
     details.push_back(time + " since the last call");
   }
-  const auto process = std::ranges::find(sight.processes, row.ranks.front(), &Process::rank);
-  if (process != sight.processes.end()) {
+  const auto process = std::ranges::find(jobStatus.processes, row.ranks.front(), &Process::rank);
+  if (process != jobStatus.processes.end()) {
     details.push_back(cat(row.ranks.size() > 1 ? cat("rank ", process->rank, " is ") : "", "pid ",
                           process->pid, " on ", process->host));
   }
@@ -84,9 +84,9 @@ std::vector<std::string> linesOf(const Activity& activity, const Sight& sight) {
 }
 
 /// Of all ranks and lanes, each kind of row once.
-std::vector<CoverageRow> coverageOf(const Sight& sight) {
+std::vector<CoverageRow> coverageOf(const JobStatus& jobStatus) {
   std::map<std::tuple<Check, bool, std::string>, CoverageRow> kinds;
-  for (const auto& [rank, entry] : sight.snapshot.ranks) {
+  for (const auto& [rank, entry] : jobStatus.snapshot.ranks) {
     for (const LaneStatus& lane :
          entry.status ? std::span(entry.status->lanes) : std::span<const LaneStatus>()) {
       for (const CoverageRow& row : lane.coverage) {
@@ -101,7 +101,7 @@ std::vector<CoverageRow> coverageOf(const Sight& sight) {
   return rows;
 }
 
-std::string layOutOverview(const Overview& overview, const Sight& sight) {
+std::string layOutOverview(const Overview& overview, const JobStatus& jobStatus) {
   constexpr std::size_t kMostActivities = 6;
   constexpr std::size_t kWidestRanks = 24;
   constexpr std::size_t kWidestLine = 120;
@@ -112,14 +112,15 @@ std::string layOutOverview(const Overview& overview, const Sight& sight) {
     margin = std::max(margin, std::min(rankList(activity.row.ranks).size(), kWidestRanks) + 5);
   }
   std::vector<std::string> lines = {
-      sight.job == 0
+      jobStatus.job == 0
           ? "a job that is starting"
-          : cat("job ", hex(sight.job), ": ", counted(sight.snapshot.ranks.size(), "rank"), " on ",
-                counted(sight.hosts, "host"), sight.observed ? ", only observed" : ""),
+          : cat("job ", hex(jobStatus.job), ": ", counted(jobStatus.snapshot.ranks.size(), "rank"),
+                " on ", counted(jobStatus.hosts, "host"),
+                jobStatus.observed ? ", only observed" : ""),
       overview.summary, ""};
   for (const Activity& activity : shown) {
     std::string lead = cat("  ", rankList(activity.row.ranks), "   ");
-    for (const std::string& line : linesOf(activity, sight)) {
+    for (const std::string& line : linesOf(activity, jobStatus)) {
       lead.resize(std::max(lead.size(), margin), ' ');
       lines.push_back(std::exchange(lead, {}) + line);
     }
@@ -137,7 +138,7 @@ std::string layOutOverview(const Overview& overview, const Sight& sight) {
     append(lines, {"", overview.errors.front()});
   }
   constexpr std::size_t kMostCoverageLines = 3;
-  std::vector<std::string> coverage = describe(coverageOf(sight));
+  std::vector<std::string> coverage = describe(coverageOf(jobStatus));
   coverage.resize(std::min(coverage.size(), kMostCoverageLines));
   lines.emplace_back();
   append(lines, coverage);
@@ -179,33 +180,33 @@ Json waitingOf(const Status& status) {
 
 }  // namespace
 
-std::string renderOverview(const Sight& sight) {
-  const Overview overview = overviewOf(sight);
+std::string renderOverview(const JobStatus& jobStatus) {
+  const Overview overview = overviewOf(jobStatus);
   Json json = {{"format", kOverviewFormat},
-               {"job", hex(sight.job)},
-               {"rank", sight.snapshot.self},
-               {"world_size", sight.snapshot.ranks.size()},
-               {"hosts", sight.hosts},
-               {"observed", sight.observed},
-               {"time", utc(sight.sinceEpoch)},
+               {"job", hex(jobStatus.job)},
+               {"rank", jobStatus.snapshot.self},
+               {"world_size", jobStatus.snapshot.ranks.size()},
+               {"hosts", jobStatus.hosts},
+               {"observed", jobStatus.observed},
+               {"time", utc(jobStatus.sinceEpoch)},
                {"summary", overview.summary},
-               {"text", layOutOverview(overview, sight)},
+               {"text", layOutOverview(overview, jobStatus)},
                {"held_up_by", overview.heldUpBy},
                {"silent", overview.silent},
                {"errors", overview.errors},
                {"coverage", Json::array()},
                {"rows", Json::array()},
                {"waits", Json::array()},
-               {"processes", toJson(sight.processes)},
+               {"processes", toJson(jobStatus.processes)},
                {"waiting", Json::array()}};
   std::ranges::transform(overview.activities, std::back_inserter(json["rows"]), activityToJson);
-  for (const CoverageRow& row : coverageOf(sight)) {
+  for (const CoverageRow& row : coverageOf(jobStatus)) {
     json["coverage"].push_back(toJson(row));
   }
   for (const auto& [awaited, waiters] : overview.waiters) {
     json["waits"].push_back({{"ranks", waiters}, {"for", awaited}});
   }
-  for (const auto& [rank, entry] : sight.snapshot.ranks) {
+  for (const auto& [rank, entry] : jobStatus.snapshot.ranks) {
     if (entry.presence == Presence::Answered) {
       json["waiting"].push_back(waitingOf(*entry.status));
     }

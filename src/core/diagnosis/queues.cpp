@@ -52,7 +52,7 @@ class Search {
 
  private:
   bool follow(Rank rank, const Wait& wait) {
-    if (wait.bounded || (!wait.callId.transfer && exhausted_.contains(wait.callId))) {
+    if (wait.bounded || (!wait.callId.p2p && exhausted_.contains(wait.callId))) {
       return false;
     }
     path.push_back({rank, &wait});
@@ -72,13 +72,11 @@ class Search {
       return {};
     }
     const auto sameCall = [&](const Wait& other) {
-      return wait.callId.transfer
-                 ? other.callId.lane == wait.callId.lane && other.callId.transfer &&
-                       other.call->op != wait.call->op && other.call->peer == rank
-                 : other.callId == wait.callId;
+      return wait.callId.p2p ? other.callId.lane == wait.callId.lane && other.callId.p2p &&
+                                   other.call->op != wait.call->op && other.call->peer == rank
+                             : other.callId == wait.callId;
     };
-    Ranks ranks =
-        wait.callId.transfer ? Ranks{wait.call->peer} : snapshot_.members(wait.callId.lane);
+    Ranks ranks = wait.callId.p2p ? Ranks{wait.call->peer} : snapshot_.members(wait.callId.lane);
     std::erase_if(ranks, [&](Rank other) {
       const Status* status = snapshot_.status(other);
       if (status == nullptr) {
@@ -100,13 +98,13 @@ class Search {
 
 }  // namespace
 
-std::optional<Cycle> diagnoseQueues(const Evidence& evidence) {
+std::optional<Cycle> diagnoseQueues(const StuckCall& stuck) {
   for (const Proof proof : {Proof::Certain, Proof::Gpu}) {
-    Search search(evidence.snapshot, proof == Proof::Certain);
-    if (!search.visit(evidence.snapshot.self, false)) {
+    Search search(stuck.snapshot, proof == Proof::Certain);
+    if (!search.visit(stuck.snapshot.self, false)) {
       continue;
     }
-    Cycle cycle{describeCycle(evidence, std::move(search.path)), proof};
+    Cycle cycle{describeCycle(stuck, std::move(search.path)), proof};
     cycle.diagnosis.finding.note(
         proof == Proof::Certain ? "crossed_on_stream"_code : "blocked_behind_gpu"_code,
         proof == Proof::Certain

@@ -9,15 +9,15 @@
 namespace checked_nccl {
 namespace {
 
-Remark threadState(const ThreadState& thread, bool holdsGil) {
-  switch (thread.obstacle) {
-    case Obstacle::Input:
+Sentence threadState(const ThreadState& thread, bool holdsGil) {
+  switch (thread.blockedOn) {
+    case BlockedOn::Input:
       return {"waits_for_input"_code, "waits for standard input at"};
-    case Obstacle::FileLock:
+    case BlockedOn::FileLock:
       return {"waits_for_lock"_code, "waits for a file lock at"};
-    case Obstacle::Store:
+    case BlockedOn::Store:
       return {"waits_for_store"_code, "waits for a key in the store at"};
-    case Obstacle::None:
+    case BlockedOn::None:
       break;
   }
   if (holdsGil) {
@@ -50,7 +50,7 @@ Row livingRow(const Snapshot& snapshot, Rank rank) {
 
 Row absenceRow(const Snapshot& snapshot, Rank rank, Id laneId) {
   switch (snapshot.presence(rank)) {
-    case Presence::Vanished:
+    case Presence::Died:
       if (snapshot.hostLost(rank)) {
         return {.state = {"host_lost"_code, cat("is unreachable: its host has not answered for ",
                                                 seconds(kHostLimit))}};
@@ -79,8 +79,8 @@ Row absenceRow(const Snapshot& snapshot, Rank rank, Id laneId) {
   if (lane != nullptr && !lane->closedAt.empty()) {
     return {.state = {"destroyed"_code, "called destroy_process_group"}, .stack = lane->closedAt};
   }
-  return {.state = status.exiting ? Remark{"exited"_code, "exited"}
-                                  : Remark{"destroyed"_code, "destroyed the group"}};
+  return {.state = status.exiting ? Sentence{"exited"_code, "exited"}
+                                  : Sentence{"destroyed"_code, "destroyed the group"}};
 }
 
 const Ranks& Snapshot::members(Id lane) const {
@@ -121,7 +121,7 @@ const ThreadState* Snapshot::leadThread(Rank rank) const {
 }
 
 bool Snapshot::departed(Rank rank, Id laneId) const {
-  if (presence(rank) == Presence::Left || presence(rank) == Presence::Vanished) {
+  if (presence(rank) == Presence::Left || presence(rank) == Presence::Died) {
     return true;
   }
   const Status* found = status(rank);
@@ -131,7 +131,7 @@ bool Snapshot::departed(Rank rank, Id laneId) const {
           std::ranges::count(found->forgotten, laneId) != 0);
 }
 
-std::vector<Row> Evidence::rows(Seq seq, const Ranks& except) const {
+std::vector<Row> StuckCall::rows(Seq seq, const Ranks& except) const {
   std::vector<Row> rows;
   for (const Rank member : sorted(without(lane.members, except))) {
     if (CallPtr made = snapshot.call(member, lane.id, seq)) {
@@ -141,7 +141,7 @@ std::vector<Row> Evidence::rows(Seq seq, const Ranks& except) const {
   return rows;
 }
 
-std::vector<Row> Evidence::absences(const Ranks& absent) const {
+std::vector<Row> StuckCall::absences(const Ranks& absent) const {
   std::vector<Row> rows;
   for (const Rank rank : sorted(absent)) {
     Row row = absenceRow(snapshot, rank, lane.id);
@@ -151,9 +151,9 @@ std::vector<Row> Evidence::absences(const Ranks& absent) const {
   return rows;
 }
 
-Finding Evidence::finding(Kind kind) const {
+Finding StuckCall::finding(Kind kind) const {
   Finding finding{.kind = kind, .group = lane.name};
-  if (!pending.callId.transfer) {
+  if (!pending.callId.p2p) {
     finding.seq = seq();
   }
   return finding;

@@ -13,8 +13,8 @@ namespace checked_nccl {
 enum class Presence : std::uint8_t {
   Unasked,
   Answered,
-  Left,         ///< The rank said farewell, which serves as its status.
-  Vanished,     ///< The rank's process ended without a word.
+  Left,         ///< The rank sent its final status, which serves as its status.
+  Died,         ///< The rank's process ended without a word.
   Frozen,       ///< The rank's machine takes our messages, but the rank does not answer.
   Unreachable,  ///< The rank's machine does not answer either.
 };
@@ -25,7 +25,7 @@ struct Snapshot {
     Presence presence = Presence::Unasked;
     StatusPtr status;
     bool steady = false;    ///< The rank has done nothing since the round before.
-    bool hostLost = false;  ///< The rank has vanished with its host, or with the way to that.
+    bool hostLost = false;  ///< The rank has died with its host, or with the way to that.
   };
 
   Rank self = 0;
@@ -54,7 +54,7 @@ struct Snapshot {
 Row absenceRow(const Snapshot& snapshot, Rank rank, Id lane);
 
 /// A pending call, with its lane and all that is known of the other ranks.
-struct Evidence {
+struct StuckCall {
   const Snapshot& snapshot;
   const LaneSpec& lane;
   const PendingCall& pending;
@@ -76,7 +76,7 @@ struct Diagnosis {
   Finding finding;
   ReportPtr known;  ///< Replaces `finding` where the cause has a report already.
   /// How long to wait for the other ranks, which can add to the report but cannot undo the fault.
-  Time patience{};
+  Time maxWait{};
   std::vector<Id> groups;  ///< Other groups that fail with the pending call's group.
   Ranks audience;          ///< Ranks to tell besides that group's members.
 };

@@ -10,18 +10,18 @@ namespace {
 
 constexpr std::size_t kMostNamed = 4;
 
-void describeTwins(const Attendance& attendance, const Startup& startup, Finding& finding) {
-  finding.suspects = attendance.twice;
-  finding.summary = cat(rankList(attendance.twice), agree(attendance.twice, " is", " are"),
+void describeTwins(const Arrivals& arrivals, const Startup& startup, Finding& finding) {
+  finding.suspects = arrivals.twice;
+  finding.summary = cat(rankList(arrivals.twice), agree(arrivals.twice, " is", " are"),
                         " claimed by more than one process in ", startup.call);
-  for (std::size_t i = 0; i < std::min(attendance.twice.size(), kMostNamed); ++i) {
+  for (std::size_t i = 0; i < std::min(arrivals.twice.size(), kMostNamed); ++i) {
     std::vector<std::string> claimants;
-    for (const Process& process : attendance.processes) {
-      if (process.rank == attendance.twice[i]) {
+    for (const Process& process : arrivals.processes) {
+      if (process.rank == arrivals.twice[i]) {
         claimants.push_back(cat("pid ", process.pid, " on ", process.host));
       }
     }
-    finding.note("claimed_twice"_code, "rank ", attendance.twice[i], " is claimed by ",
+    finding.note("claimed_twice"_code, "rank ", arrivals.twice[i], " is claimed by ",
                  join(claimants, ", and by "));
   }
   finding.help("own_rank"_code,
@@ -30,9 +30,9 @@ void describeTwins(const Attendance& attendance, const Startup& startup, Finding
                "If one of them is of another job, end it or choose another MASTER_PORT.");
 }
 
-void describeSizes(const Attendance& attendance, const Startup& startup, Finding& finding) {
+void describeSizes(const Arrivals& arrivals, const Startup& startup, Finding& finding) {
   std::vector<Ranks> classes;
-  for (const Attendance::Party& party : attendance.parties) {
+  for (const Arrivals::Party& party : arrivals.parties) {
     classes.push_back(party.ranks);
   }
   finding.suspects = minority(classes);
@@ -69,68 +69,66 @@ void describeAbsence(const Ranks& absent, bool hostIsWaiting, const Startup& sta
 
 }  // namespace
 
-Attendance countArrivals(const std::vector<Arrival>& arrivals) {
-  Attendance attendance;
+Arrivals countArrivals(const std::vector<Arrival>& arrived) {
+  Arrivals arrivals;
   std::map<Rank, std::size_t> claims;
-  for (const Arrival& arrival : arrivals) {
+  for (const Arrival& arrival : arrived) {
     ++claims[arrival.process.rank];
   }
   for (const auto& [rank, count] : claims) {
-    append(attendance.twice, count > 1 ? Ranks{rank} : Ranks{});
+    append(arrivals.twice, count > 1 ? Ranks{rank} : Ranks{});
   }
   const Rank lastTwinNamed =
-      attendance.twice.empty()
-          ? -1
-          : attendance.twice[std::min(attendance.twice.size(), kMostNamed) - 1];
-  for (const Arrival& arrival : arrivals) {
+      arrivals.twice.empty() ? -1 : arrivals.twice[std::min(arrivals.twice.size(), kMostNamed) - 1];
+  for (const Arrival& arrival : arrived) {
     const Rank rank = arrival.process.rank;
     auto party =
-        std::ranges::find(attendance.parties, arrival.worldSize, &Attendance::Party::worldSize);
+        std::ranges::find(arrivals.parties, arrival.worldSize, &Arrivals::Party::worldSize);
     Ranks& ranks =
-        (party != attendance.parties.end() ? *party
-                                           : attendance.parties.emplace_back(Attendance::Party{
-                                                 arrival.worldSize, {}, arrival.site}))
+        (party != arrivals.parties.end()
+             ? *party
+             : arrivals.parties.emplace_back(Arrivals::Party{arrival.worldSize, {}, arrival.site}))
             .ranks;
     if (ranks.size() < kMostNamed || (claims[rank] > 1 && rank <= lastTwinNamed)) {
-      attendance.processes.push_back(arrival.process);
+      arrivals.processes.push_back(arrival.process);
     }
     ranks.push_back(rank);
   }
-  for (Attendance::Party& party : attendance.parties) {
+  for (Arrivals::Party& party : arrivals.parties) {
     party.ranks = sorted(std::move(party.ranks));
   }
-  std::ranges::stable_sort(attendance.parties, std::greater{},
+  std::ranges::stable_sort(arrivals.parties, std::greater{},
                            [](auto& party) { return party.ranks.size(); });
-  std::ranges::stable_sort(attendance.processes, {}, &Process::rank);
-  return attendance;
+  std::ranges::stable_sort(arrivals.processes, {}, &Process::rank);
+  return arrivals;
 }
 
-std::optional<Finding> diagnoseStartup(const Attendance& attendance, const Startup& startup) {
+std::optional<Finding> diagnoseStartup(const Arrivals& arrivals, const Startup& startup) {
   Finding finding{.kind = Kind::Startup,
                   .group = "default",
                   .outcome = "The job has not formed.",
-                  .processes = attendance.processes,
-                  .sinceEpoch = Time(attendance.nanosecondsSinceEpoch)};
+                  .processes = arrivals.processes,
+                  .sinceEpoch = Time(arrivals.nanosecondsSinceEpoch)};
   Ranks present;
-  for (const auto& [worldSize, ranks, site] : attendance.parties) {
+  for (const auto& [worldSize, ranks, site] : arrivals.parties) {
     append(present, ranks);
     finding.rows.push_back({.ranks = ranks,
                             .state = {"waits_for_job"_code, cat("waits in ", startup.call,
                                                                 ", with world size ", worldSize)},
                             .stack = site->stack});
   }
-  Ranks absent(static_cast<std::size_t>(attendance.parties.front().worldSize));
+  Ranks absent(static_cast<std::size_t>(arrivals.parties.front().worldSize));
   std::iota(absent.begin(), absent.end(), 0);
   absent = without(absent, present);
-  if (absent.empty() && !attendance.conflicts()) {
+  if (absent.empty() && !arrivals.conflicts()) {
     return std::nullopt;
   }
-  const bool latecomers = attendance.formed != 0 && !attendance.conflicts() &&
-                          (present.size() == 1 || present.front() >= attendance.formed);
+  const bool latecomers = arrivals.formed != 0 && !arrivals.conflicts() &&
+                          (present.size() == 1 || present.front() >= arrivals.formed);
   if (latecomers) {
     finding.summary = cat("no other rank has come to ", startup.call, " with ", rankList(present));
     finding.note("formed_before"_code, "a job of ",
-                 counted(static_cast<std::uint64_t>(attendance.formed), "rank"),
+                 counted(static_cast<std::uint64_t>(arrivals.formed), "rank"),
                  " has formed at this store before");
     finding.help("one_too_many"_code,
                  "If that job is still running, this process is one too many: check its RANK and "
@@ -148,10 +146,10 @@ std::optional<Finding> diagnoseStartup(const Attendance& attendance, const Start
   if (!absent.empty()) {
     finding.rows.push_back({.ranks = absent, .state = {"not_come"_code, "has not come"}});
   }
-  if (!attendance.twice.empty()) {
-    describeTwins(attendance, startup, finding);
-  } else if (attendance.parties.size() > 1) {
-    describeSizes(attendance, startup, finding);
+  if (!arrivals.twice.empty()) {
+    describeTwins(arrivals, startup, finding);
+  } else if (arrivals.parties.size() > 1) {
+    describeSizes(arrivals, startup, finding);
   } else {
     describeAbsence(absent, hostIsWaiting, startup, finding);
   }

@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "core/protocol/attendance.hpp"
+#include "core/protocol/arrivals.hpp"
 
 namespace checked_nccl {
 
@@ -16,11 +16,11 @@ struct Startup {
   SitePtr site = unknownSite();
 };
 
-/// `arrivals` must not be empty.
-Attendance countArrivals(const std::vector<Arrival>& arrivals);
+/// `arrived` must not be empty.
+Arrivals countArrivals(const std::vector<Arrival>& arrived);
 
 /// Nothing if all have come, and agree.
-std::optional<Finding> diagnoseStartup(const Attendance& attendance, const Startup& startup);
+std::optional<Finding> diagnoseStartup(const Arrivals& arrivals, const Startup& startup);
 
 /// This rank cannot connect to the store at `address`.
 Finding describeUnreachableStore(const Process& self, const SitePtr& site,

@@ -13,7 +13,7 @@ Blockers collectiveBlockers(const Snapshot& snapshot, const Wait& wait) {
   Blockers blockers;
   for (const Rank member : snapshot.members(wait.callId.lane)) {
     const LaneStatus* lane = snapshot.lane(member, wait.callId.lane);
-    if (lane == nullptr || lane->posted <= wait.callId.number) {
+    if (lane == nullptr || lane->submitted <= wait.callId.number) {
       blockers.ranks.push_back(member);
     }
   }
@@ -29,7 +29,7 @@ bool haveHeardAll(const Snapshot& snapshot, Id laneId, Rank a, Rank b) {
   return exchange(a, b).told == exchange(b, a).heard && exchange(b, a).told == exchange(a, b).heard;
 }
 
-Blockers transferBlockers(const Snapshot& snapshot, Rank rank, const Wait& wait) {
+Blockers p2pBlockers(const Snapshot& snapshot, Rank rank, const Wait& wait) {
   const Call& call = *wait.call;
   Blockers blockers{call.peer == kAnyRank ? without(snapshot.members(wait.callId.lane), {rank})
                                           : Ranks{call.peer},
@@ -41,7 +41,7 @@ Blockers transferBlockers(const Snapshot& snapshot, Rank rank, const Wait& wait)
     }
     // A send is stuck if the receiver holds its offer and has no recv for it. A recv is stuck if
     // the sender has no send for it. In any other state, a message of ours is still on its way.
-    const bool listed = std::ranges::any_of(lane->open, [&](const OpenTransfer& open) {
+    const bool listed = std::ranges::any_of(lane->open, [&](const OpenP2p& open) {
       const bool sameTag = open.call->op == Op::Send && open.call->tag == call.tag;
       return call.op == Op::Send ? sameTag && open.from == rank && open.number <= wait.callId.number
                                  : sameTag && open.from == peer && open.call->peer == rank;
@@ -88,11 +88,10 @@ const Blockers& WaitGraph::blockers(Rank rank, const Wait& wait) {
   if (wait.matched) {
     return none_;
   }
-  const bool transfer = wait.callId.transfer;
-  const auto [found, fresh] = known_.try_emplace({wait.callId, transfer ? rank : kAnyRank});
+  const bool p2p = wait.callId.p2p;
+  const auto [found, fresh] = known_.try_emplace({wait.callId, p2p ? rank : kAnyRank});
   if (fresh) {
-    found->second =
-        transfer ? transferBlockers(snapshot_, rank, wait) : collectiveBlockers(snapshot_, wait);
+    found->second = p2p ? p2pBlockers(snapshot_, rank, wait) : collectiveBlockers(snapshot_, wait);
   }
   return found->second;
 }
@@ -102,7 +101,7 @@ Ranks Delays::of(Rank rank, const Wait& wait) {
   if (!wait.matched) {
     return graph_.blockers(rank, wait).ranks;
   }
-  const auto [known, fresh] = known_.try_emplace({id, id.transfer ? rank : kAnyRank});
+  const auto [known, fresh] = known_.try_emplace({id, id.p2p ? rank : kAnyRank});
   if (!fresh) {
     return known->second;
   }
@@ -116,10 +115,9 @@ Ranks Delays::of(Rank rank, const Wait& wait) {
     const LaneStatus* lane = snapshot_.lane(other, id.lane);
     if (status == nullptr && snapshot_.presence(other) != Presence::Unasked) {
       delayers.insert(other);
-    } else if (wait.call->onGpu && lane != nullptr &&
-               (id.transfer || lane->finished <= id.number)) {
+    } else if (wait.call->onGpu && lane != nullptr && (id.p2p || lane->finished <= id.number)) {
       for (const Wait& oldest : status->oldestLaunch()) {
-        if (oldest.callId.transfer || followed.insert(oldest.callId).second) {
+        if (oldest.callId.p2p || followed.insert(oldest.callId).second) {
           std::ranges::copy(of(other, oldest), std::inserter(delayers, delayers.end()));
         }
       }
@@ -128,10 +126,9 @@ Ranks Delays::of(Rank rank, const Wait& wait) {
   return known->second = Ranks(delayers.begin(), delayers.end());
 }
 
-Wait ownWait(const Evidence& evidence) {
-  return {.callId = evidence.pending.callId,
-          .call = evidence.pending.call,
-          .matched = evidence.pending.matched};
+Wait ownWait(const StuckCall& stuck) {
+  return {
+      .callId = stuck.pending.callId, .call = stuck.pending.call, .matched = stuck.pending.matched};
 }
 
 Row edgeRow(const Snapshot& snapshot, Rank rank, const Wait& wait, const Ranks& awaited) {
@@ -145,14 +142,14 @@ Row edgeRow(const Snapshot& snapshot, Rank rank, const Wait& wait, const Ranks& 
                     cat(wait.launch != 0 ? "its GPU " : "",
                         wait.manner == Wait::Manner::Polled ? "polls for " : "waits for ",
                         rankList(awaited), " in ",
-                        wait.callId.transfer ? cat("group \"", group, "\"")
-                                             : callName(group, wait.callId.number))}};
+                        wait.callId.p2p ? cat("group \"", group, "\"")
+                                        : callName(group, wait.callId.number))}};
 }
 
-Diagnosis describeCycle(const Evidence& evidence, std::vector<Edge> cycle) {
-  const Snapshot& snapshot = evidence.snapshot;
+Diagnosis describeCycle(const StuckCall& stuck, std::vector<Edge> cycle) {
+  const Snapshot& snapshot = stuck.snapshot;
   std::rotate(cycle.begin(), std::ranges::min_element(cycle, {}, &Edge::rank), cycle.end());
-  Diagnosis diagnosis{.finding = evidence.finding(Kind::Deadlock)};
+  Diagnosis diagnosis{.finding = stuck.finding(Kind::Deadlock)};
   Finding& finding = diagnosis.finding;
   Ranks ranks;
   for (std::size_t i = 0; i < cycle.size(); ++i) {
@@ -167,24 +164,23 @@ Diagnosis describeCycle(const Evidence& evidence, std::vector<Edge> cycle) {
   }
   ranks = sorted(std::move(ranks));  // A rank's thread and its GPU can each be an edge.
   finding.summary = rankList(ranks) + agree(ranks, " waits for itself", " wait for each other");
-  const auto transfers =
-      std::ranges::count_if(cycle, [](auto& e) { return e.wait->callId.transfer; });
+  const auto p2ps = std::ranges::count_if(cycle, [](auto& e) { return e.wait->callId.p2p; });
   const Wait& a = *cycle.front().wait;
   const Wait& b = *cycle.back().wait;
-  if (transfers == 0 && diagnosis.groups.size() == 2 && a.callId.lane != b.callId.lane &&
+  if (p2ps == 0 && diagnosis.groups.size() == 2 && a.callId.lane != b.callId.lane &&
       diagnosis.groups[0] == diagnosis.groups[1] && a.call->device != b.call->device) {
     blameDevices(snapshot, a, b, finding);
-  } else if (transfers == 2 && cycle.size() == 2 && a.call->op != b.call->op &&
+  } else if (p2ps == 2 && cycle.size() == 2 && a.call->op != b.call->op &&
              a.callId.lane == b.callId.lane && a.call->tag != b.call->tag) {
     finding.help("same_tag"_code, "A send and its recv must have the same tag, and these have ",
                  a.call->tag, " and ", b.call->tag, ".");
-  } else if (std::cmp_equal(transfers, cycle.size()) && !a.call->onGpu &&
+  } else if (std::cmp_equal(p2ps, cycle.size()) && !a.call->onGpu &&
              std::ranges::all_of(cycle,
                                  [](auto& e) { return e.wait->call->site->origin.nonBlocking; })) {
     finding.help("start_before_waiting"_code,
                  "Each rank waits for its message before it has started the one that its peer "
                  "needs. Start all of them, and then wait.");
-  } else if (std::cmp_equal(transfers, cycle.size())) {
+  } else if (std::cmp_equal(p2ps, cycle.size())) {
     finding.help(
         "exchange_without_blocking"_code,
         "send and recv both block. Let one rank send first and its peer receive first, or use ",

@@ -50,12 +50,12 @@ struct Edge {
 };
 
 /// The asker's own pending call, as a wait.
-Wait ownWait(const Evidence& evidence);
+Wait ownWait(const StuckCall& stuck);
 
 /// "waits for rank 2 in call 3 of group ..."
 Row edgeRow(const Snapshot& snapshot, Rank rank, const Wait& wait, const Ranks& awaited);
 
 /// A deadlock with a row for each edge. Each rank waits for the next, and the last for the first.
-Diagnosis describeCycle(const Evidence& evidence, std::vector<Edge> cycle);
+Diagnosis describeCycle(const StuckCall& stuck, std::vector<Edge> cycle);
 
 }  // namespace checked_nccl

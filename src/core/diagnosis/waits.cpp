@@ -1,4 +1,4 @@
-// Who is held up by whom, across groups, collectives and transfers.
+// Who is held up by whom, across groups, collectives and sends and recvs.
 
 #include <algorithm>
 #include <deque>
@@ -95,15 +95,15 @@ class StuckRanks {
 };
 
 /// Notes calls that a late rank has made and that nobody has met, which often explain its lateness.
-void noteOpenCalls(const Evidence& evidence, Rank rank, Finding& finding) {
-  const Status* status = evidence.snapshot.status(rank);
+void noteOpenCalls(const StuckCall& stuck, Rank rank, Finding& finding) {
+  const Status* status = stuck.snapshot.status(rank);
   std::set<std::uint64_t> errors;
   for (const LaneStatus& lane : status != nullptr ? status->lanes : std::vector<LaneStatus>{}) {
     const CallPtr open = lane.calls.empty() ? nullptr : lane.calls.back().call;
     if (lane.failure && errors.insert(lane.failure->id).second) {
       finding.note("earlier_error"_code, "rank ", rank,
                    " had an earlier error: ", firstLine(lane.failure->text));
-    } else if (!lane.failure && open && lane.id != evidence.lane.id &&
+    } else if (!lane.failure && open && lane.id != stuck.lane.id &&
                lane.calls.back().seq >= lane.finished) {
       finding.note("open_call"_code, "rank ", rank, " has an open ", spell(*open).text,
                    " in group \"", lane.name, "\", from ", place(open->site->stack));
@@ -114,17 +114,17 @@ void noteOpenCalls(const Evidence& evidence, Rank rank, Finding& finding) {
 }  // namespace
 
 Ranks neededRanks(const LaneSpec& lane, const PendingCall& pending) {
-  return pending.callId.transfer && pending.peer != kAnyRank ? Ranks{pending.peer} : lane.members;
+  return pending.callId.p2p && pending.peer != kAnyRank ? Ranks{pending.peer} : lane.members;
 }
 
-std::optional<Cycle> diagnoseCycle(const Evidence& evidence) {
-  const Snapshot& snapshot = evidence.snapshot;
+std::optional<Cycle> diagnoseCycle(const StuckCall& stuck) {
+  const Snapshot& snapshot = stuck.snapshot;
   WaitGraph graph(snapshot);
   for (const Proof proof :
        {Proof::Certain, Proof::IdleThreads, Proof::OtherThreads, Proof::Polling}) {
-    StuckRanks stuck(snapshot, graph, proof);
-    if (const auto start = stuck.holder(snapshot.self, ownWait(evidence))) {
-      return Cycle{describeCycle(evidence, stuck.cycleFrom(*start)), proof};
+    StuckRanks blocked(snapshot, graph, proof);
+    if (const auto start = blocked.holder(snapshot.self, ownWait(stuck))) {
+      return Cycle{describeCycle(stuck, blocked.cycleFrom(*start)), proof};
     }
   }
   return std::nullopt;
@@ -141,9 +141,9 @@ void noteDoubt(Cycle& cycle, Time waited) {
   }
 }
 
-bool isBackgroundRecv(const Evidence& evidence) {
-  const PendingCall& pending = evidence.pending;
-  const Status* own = evidence.snapshot.status(evidence.snapshot.self);
+bool isBackgroundRecv(const StuckCall& stuck) {
+  const PendingCall& pending = stuck.pending;
+  const Status* own = stuck.snapshot.status(stuck.snapshot.self);
   if (pending.call->op != Op::Recv || pending.call->onGpu || pending.matched || own == nullptr ||
       !own->sample || !own->sample->knowsDaemons) {
     return false;
@@ -181,17 +181,17 @@ bool waitsForAsker(const Snapshot& snapshot, Rank rank) {
   return seen.contains(snapshot.self);
 }
 
-Diagnosis diagnoseLateness(const Evidence& evidence, Time waited) {
+Diagnosis diagnoseLateness(const StuckCall& stuck, Time waited) {
   constexpr std::size_t kMostNotes = 4;
-  const Snapshot& snapshot = evidence.snapshot;
-  const PendingCall& pending = evidence.pending;
-  Finding finding = evidence.finding(Kind::Timeout);
-  finding.rows = pending.callId.transfer
+  const Snapshot& snapshot = stuck.snapshot;
+  const PendingCall& pending = stuck.pending;
+  Finding finding = stuck.finding(Kind::Timeout);
+  finding.rows = pending.callId.p2p
                      ? std::vector<Row>{{.ranks = {snapshot.self}, .call = pending.call}}
-                     : evidence.rows(evidence.seq());
+                     : stuck.rows(stuck.seq());
   Delays delays(snapshot);
-  const Ranks first = delays.of(snapshot.self, ownWait(evidence));
-  if (!without(first, neededRanks(evidence.lane, pending)).empty()) {
+  const Ranks first = delays.of(snapshot.self, ownWait(stuck));
+  if (!without(first, neededRanks(stuck.lane, pending)).empty()) {
     finding.note("gpu_held_up"_code,
                  "a GPU has an earlier call to finish first, and that is held up");
   }
@@ -218,9 +218,9 @@ Diagnosis diagnoseLateness(const Evidence& evidence, Time waited) {
                          [&](Rank next) { return seen.insert(next).second; });
   }
   finding.suspects = sorted(finding.suspects);
-  append(finding.rows, evidence.absences(finding.suspects));
+  append(finding.rows, stuck.absences(finding.suspects));
   for (const Rank rank : finding.suspects) {
-    noteOpenCalls(evidence, rank, finding);
+    noteOpenCalls(stuck, rank, finding);
   }
   // A rank that has an error of its own is a victim, and has only timed out first.
   const auto victim = [&](Rank rank) {
@@ -245,7 +245,7 @@ Diagnosis diagnoseLateness(const Evidence& evidence, Time waited) {
                  "or the network between the ranks is at fault.");
   } else {
     finding.summary = cat("waited ", seconds(waited), " for ", rankList(late));
-    adviseOnLateness(evidence, late, finding);
+    adviseOnLateness(stuck, late, finding);
   }
   return {.finding = std::move(finding), .known = known};
 }

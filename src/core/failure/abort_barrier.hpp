@@ -71,7 +71,7 @@ class AbortBarrier {
     return until;
   }
 
-  /// Whether the peers must hear this rank's second stage even if it says farewell.
+  /// Whether the peers must hear this rank's second stage even if it sends its final status.
   bool holdsAborts() const {
     return std::ranges::count_if(lanes_, [](const auto& entry) {
              return entry.second.hasWork && !entry.second.beyond.isDecided({});
@@ -100,21 +100,21 @@ class AbortBarrier {
 
   Gather& stageOf(const Topic& topic) {
     Progress& progress = progressOf(topic.lane);
-    return topic.series == 0 ? progress.within : progress.beyond;
+    return topic.model == 0 ? progress.within : progress.beyond;
   }
 
   bool isOut(Rank rank, bool beyond) const {
     const Departure* left = peers_.departure(rank);
-    if (left == nullptr || !left->farewell) {
+    if (left == nullptr || !left->finalStatus) {
       return left != nullptr;
     }
-    // A process that is being ended says farewell while its program is still blocked. One that has
-    // only destroyed its groups keeps its GPU.
-    const Status& last = *left->farewell;
+    // A process that is being ended sends its final status while its program is still blocked. One
+    // that has only destroyed its groups keeps its GPU.
+    const Status& last = *left->finalStatus;
     if (beyond && last.holdsAborts && !last.exiting) {
       return false;
     }
-    return !(last.exiting || last.holdsAborts) || now_ > left->at + kFarewellLimit + kTick;
+    return !(last.exiting || last.holdsAborts) || now_ > left->at + kFinalStatusLimit + kTick;
   }
 
   Peers& peers_;

@@ -50,14 +50,15 @@ void Announcer::passUp(const ReportPtr& report) {
         : environment_.notify({Event::Type::Found, {}, report});
 }
 
-void Announcer::propose(Announcement announcement, FunctionRef<bool(Rank)> usable, Time patience,
+void Announcer::propose(Announcement announcement, FunctionRef<bool(Rank)> usable, Time maxWait,
                         Time now) {
   now_ = now;
   // A report that a rank has left with is only being passed on.
   if (failsGroups(announcement) &&
       std::ranges::none_of(peers_.departures(), [&](const auto& entry) {
-        const StatusPtr& farewell = entry.second.farewell;
-        return farewell && farewell->cause && farewell->cause->id == announcement.report->id;
+        const StatusPtr& finalStatus = entry.second.finalStatus;
+        return finalStatus && finalStatus->cause &&
+               finalStatus->cause->id == announcement.report->id;
       })) {
     found_.insert(announcement.report->id);
   }
@@ -65,7 +66,7 @@ void Announcer::propose(Announcement announcement, FunctionRef<bool(Rank)> usabl
   std::erase_if(audience, [&](Rank rank) { return peers_.gone(rank); });
   const auto first = std::ranges::find_if(audience, usable);
   const Rank coordinator = first != audience.end() ? *first : peers_.self();
-  send({std::move(announcement), coordinator, patience});
+  send({std::move(announcement), coordinator, maxWait});
 }
 
 void Announcer::send(Proposal proposal) {
@@ -174,7 +175,7 @@ void Announcer::failGroups(const Announcement& error, bool own) {
   }
   for (auto& [id, lane] : lanes_) {
     // A second error can stop a call that the first let finish, when its values are wrong.
-    const bool subject = id == error.subject.lane && !error.subject.transfer;
+    const bool subject = id == error.subject.lane && !error.subject.p2p;
     const ReportPtr report = failureOf(lane.spec().group);
     if (report && (!lane.failed() || subject || error.wholeJob)) {
       lane.fail(report, subject ? error.subject.number : 0, now_);
@@ -187,7 +188,7 @@ void Announcer::tick(Time now) {
   std::vector<Announcement> overdue;
   for (auto entry = proposals_.begin(); entry != proposals_.end();) {
     Proposal& own = entry->second;
-    own.deadline = own.deadline.value_or(now - kTick + own.patience);
+    own.deadline = own.deadline.value_or(now - kTick + own.maxWait);
     const bool due = own.fate == Fate::Open && now >= *own.deadline;
     if (due) {
       overdue.push_back(own.announcement);

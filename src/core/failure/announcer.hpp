@@ -23,7 +23,7 @@ class Announcer final : public FindingSink {
 
   /// For an error or a stall. The coordinator is the lowest rank of the audience that is `usable`
   /// and not gone, so ranks that find a fault at the same time pick the same.
-  void propose(Announcement announcement, FunctionRef<bool(Rank)> usable, Time patience, Time now);
+  void propose(Announcement announcement, FunctionRef<bool(Rank)> usable, Time maxWait, Time now);
   /// With no coordinator, so that the groups have failed on this rank when it returns.
   void impose(Announcement announcement, bool found, Time now);
 
@@ -38,7 +38,7 @@ class Announcer final : public FindingSink {
 
   /// Whether this rank may yet have to print a warning or notice that it has passed on.
   bool pending() const;
-  /// Null for a sound group.
+  /// Null for a healthy group.
   ReportPtr failureOf(Id group) const;
   const ReportPtr& jobFailure() const { return jobFailure_; }
 
@@ -46,7 +46,7 @@ class Announcer final : public FindingSink {
   struct Proposal {
     Announcement announcement;
     Rank coordinator = 0;
-    Time patience{};
+    Time maxWait{};
     std::optional<Time> deadline;  ///< From the next tick on.
     Fate fate = Fate::Open;
   };

@@ -50,7 +50,7 @@ bool sampled(const Snapshot& snapshot) {
 
 /// Whether another round may find that a suspect is only held up itself: it has not been asked yet,
 /// is in a call that nobody was seen to block, or has an error that it is likely to leave with.
-bool mayBeCleared(const Snapshot& snapshot, const Ranks& suspects) {
+bool mayPass(const Snapshot& snapshot, const Ranks& suspects) {
   return std::ranges::any_of(suspects, [&](Rank rank) {
     const Status* status = snapshot.status(rank);
     return snapshot.presence(rank) == Presence::Unasked ||
@@ -59,25 +59,24 @@ bool mayBeCleared(const Snapshot& snapshot, const Ranks& suspects) {
   });
 }
 
-/// In a large lane, all who kept a rank's farewell may have left too. Unless a keeper is there to
-/// show that some rank had none, the vanished are taken to have left like those.
-void presumeFarewells(Snapshot& snapshot) {
+/// In a large lane, all who kept a rank's final status may have left too. Unless a holder is there
+/// to show that some rank had none, those that died are taken to have left like those.
+void presumeFinalStatuses(Snapshot& snapshot) {
   const auto stays = [&](Rank rank) {
-    return snapshot.presence(rank) != Presence::Left &&
-           snapshot.presence(rank) != Presence::Vanished;
+    return snapshot.presence(rank) != Presence::Left && snapshot.presence(rank) != Presence::Died;
   };
-  Ranks vanished;
+  Ranks died;
   for (const auto& [id, members] : snapshot.lanes) {
     for (const Rank rank : *members) {
-      if (snapshot.presence(rank) == Presence::Vanished) {
-        if (std::ranges::any_of(keepersOf(*members, rank), stays)) {
+      if (snapshot.presence(rank) == Presence::Died) {
+        if (std::ranges::any_of(holdersOf(*members, rank), stays)) {
           return;
         }
-        vanished.push_back(rank);
+        died.push_back(rank);
       }
     }
   }
-  for (const Rank rank : vanished) {
+  for (const Rank rank : died) {
     snapshot.ranks[rank] = {Presence::Left,
                             std::make_shared<const Status>(Status{.rank = rank, .exiting = true})};
   }
@@ -91,7 +90,7 @@ void Escalation::tick(Time now) {
   for (const PendingCall& pending : calls) {
     open.insert(pending.callId);
   }
-  std::erase_if(cases_, [&](const auto& entry) { return !open.contains(entry.first); });
+  std::erase_if(states_, [&](const auto& entry) { return !open.contains(entry.first); });
   stalls_.tick(open, now);
   advance(now);
   std::erase_if(calls, [&](const PendingCall& pending) { return !due(pending, now); });
@@ -108,23 +107,23 @@ bool Escalation::due(const PendingCall& pending, Time now) {
     return false;
   }
   const Time waited = now - pending.since;
-  const auto isGone = [&](Rank member) { return peers_.vanished(member); };
+  const auto isGone = [&](Rank member) { return peers_.died(member); };
   const bool votesLost = pending.finished && !peers_.departures().empty() &&
                          std::ranges::any_of(lane->spec().members, isGone);
-  const bool urgent = votesLost || pending.ruledOut || pending.broken || pending.warning ||
+  const bool urgent = votesLost || pending.rejected || pending.broken || pending.warning ||
                       waited >= pending.timeout;
   const Time delay =
-      pending.callId.transfer || pending.broken ? Time{} : standBy(lane->collectives().index());
+      pending.callId.p2p || pending.broken ? Time{} : standBy(lane->collectives().index());
   const bool usual =
       (pending.started() && pending.call->onGpu) || (pending.finished && !lane->closing());
   const Time first = usual && peers_.departures().empty() ? kFirstQuietRound : kFirstRound;
   if (waited < delay + (urgent ? Time{} : first)) {
     return false;
   }
-  const auto [found, fresh] = cases_.try_emplace(pending.callId);
-  Case& record = found->second;
+  const auto [found, fresh] = states_.try_emplace(pending.callId);
+  StuckState& record = found->second;
   if (fresh || (urgent && !record.urgent)) {
-    hurry();
+    checkSoon();
   }
   record.urgent = urgent;
   const bool deferred =
@@ -135,7 +134,7 @@ bool Escalation::due(const PendingCall& pending, Time now) {
 void Escalation::noteQuery(Rank asker, const StatusQuery& query, Time now) {
   for (const CallId& callId : query.about) {
     const Lane* lane = lanes_.find(callId.lane);
-    if (lane == nullptr || callId.transfer) {
+    if (lane == nullptr || callId.p2p) {
       continue;
     }
     const Ranks& members = lane->spec().members;
@@ -144,7 +143,7 @@ void Escalation::noteQuery(Rank asker, const StatusQuery& query, Time now) {
         static_cast<std::size_t>(std::ranges::find(members, asker) - members.begin());
     if (own > Time{} && std::pair(standBy(place), asker) < std::pair(own, peers_.self())) {
       const auto size = static_cast<long>(members.size());
-      cases_[callId].deferredUntil = now + kLongestPause + kSilence + kPausePerRank * size + own;
+      states_[callId].deferredUntil = now + kLongestPause + kSilence + kPausePerRank * size + own;
     }
   }
 }
@@ -155,31 +154,31 @@ void Escalation::beginRound(const std::vector<PendingCall>& calls, Time now) {
   StatusQuery query;
   Time pause = kLongestPause;
   std::size_t tensors = 0;
-  std::set<Id> lanesWithTransfers;
+  std::set<Id> lanesWithP2ps;
   asked_.clear();
-  lanes_.hurry(now);
+  lanes_.flushVotes(now);
   for (const PendingCall& pending : calls) {
     const LaneSpec& lane = lanes_.find(pending.callId.lane)->spec();
-    Case& record = cases_[pending.callId];
+    StuckState& record = states_[pending.callId];
     if (pending.broken) {
       record.brokenSince = record.brokenSince.value_or(now);
     }
     const Time waited = now - pending.since;
     const bool creating = pending.call->op == Op::NewGroup;
-    const bool membersInDoubt = creating && (pending.ruledOut || record.evidenceSince);
+    const bool membersInDoubt = creating && (pending.rejected || record.evidenceSince);
     const Ranks ranks = membersInDoubt ? peers_.known() : neededRanks(lane, pending);
     scope.insert(ranks.begin(), ranks.end());
-    if (pending.callId.transfer) {
+    if (pending.callId.p2p) {
       // Their answers must follow their offers, on the same connection.
       direct.insert(ranks.begin(), ranks.end());
-      if (peers_.vanished(pending.peer)) {
-        const Ranks keepers = keepersOf(lane.members, pending.peer);
-        scope.insert(keepers.begin(), keepers.end());
+      if (peers_.died(pending.peer)) {
+        const Ranks holders = holdersOf(lane.members, pending.peer);
+        scope.insert(holders.begin(), holders.end());
       }
     }
     asked_.insert(pending.callId);
-    // An answer is the same for all the transfers of a lane.
-    if (!pending.callId.transfer || lanesWithTransfers.insert(lane.id).second) {
+    // An answer is the same for all the sends and recvs of a lane.
+    if (!pending.callId.p2p || lanesWithP2ps.insert(lane.id).second) {
       query.about.push_back(pending.callId);
       tensors += pending.call->tensors.size() + pending.call->form.whole.size();
     }
@@ -210,10 +209,10 @@ void Escalation::advance(Time now) {
   noteLanes(result->snapshot);
   if (!result->complete) {
     RARE_BRANCH("a rank is found gone during a round");
-    hurry();
+    checkSoon();
     return;
   }
-  presumeFarewells(result->snapshot);
+  presumeFinalStatuses(result->snapshot);
   for (const PendingCall& pending : lanes_.pendingCalls()) {
     const Lane* lane = lanes_.find(pending.callId.lane);
     if (asked_.contains(pending.callId) && (pending.warning || !lane->failed())) {
@@ -255,90 +254,90 @@ void Escalation::noteLanes(Snapshot& snapshot) {
   }
 }
 
-void Escalation::assess(const Evidence& evidence, const StatusQuery& query, Time now) {
-  const PendingCall& pending = evidence.pending;
-  Case& record = cases_[pending.callId];
+void Escalation::assess(const StuckCall& stuck, const StatusQuery& query, Time now) {
+  const PendingCall& pending = stuck.pending;
+  StuckState& record = states_[pending.callId];
   if (pending.warning) {
     if (!query.history) {
       return;
     }
-    if (auto diagnosis = pending.warning == Kind::Misuse ? diagnoseSharedSlots(evidence)
-                                                         : diagnoseSites(evidence, true)) {
-      report(evidence, std::move(*diagnosis), now);
+    if (auto diagnosis = pending.warning == Kind::Misuse ? diagnoseSharedSlots(stuck)
+                                                         : diagnoseSites(stuck, true)) {
+      report(stuck, std::move(*diagnosis), now);
     }
     lanes_.find(pending.callId.lane)->dropWarning(pending.callId.number);
-  } else if (auto diagnosis = diagnoseFault(evidence)) {
-    assessFault(evidence, std::move(*diagnosis), query, now);
+  } else if (auto diagnosis = diagnoseFault(stuck)) {
+    assessFault(stuck, std::move(*diagnosis), query, now);
   } else {
     record.evidenceSince.reset();
-    pending.finished ? assessMissingVotes(evidence, query, now) : assessWait(evidence, query, now);
+    pending.finished ? assessMissingVotes(stuck, query, now) : assessWait(stuck, query, now);
   }
 }
 
 /// A predicted call has run to its end, and no fault is known. Only a leaving rank waits for it.
-void Escalation::assessMissingVotes(const Evidence& evidence, const StatusQuery& query, Time now) {
-  const Snapshot& snapshot = evidence.snapshot;
-  Lane& lane = *lanes_.find(evidence.lane.id);
-  const Ranks gone = where(evidence.lane.members, [&](Rank member) {
-    const LaneStatus* theirs = snapshot.lane(member, evidence.lane.id);
-    return snapshot.departed(member, evidence.lane.id) &&
+void Escalation::assessMissingVotes(const StuckCall& stuck, const StatusQuery& query, Time now) {
+  const Snapshot& snapshot = stuck.snapshot;
+  Lane& lane = *lanes_.find(stuck.lane.id);
+  const Ranks gone = where(stuck.lane.members, [&](Rank member) {
+    const LaneStatus* theirs = snapshot.lane(member, stuck.lane.id);
+    return snapshot.departed(member, stuck.lane.id) &&
            (snapshot.presence(member) != Presence::Answered || theirs == nullptr ||
             theirs->stage == LaneStatus::Stage::Closed);
   });
   if (!gone.empty()) {
     RARE_BRANCH("a member has gone with the votes on calls that have finished");
-    lane.writeOff(gone.front());
+    lane.stopWaitingFor(gone.front());
   } else if (lane.closing()) {
-    assessWait(evidence, query, now);
+    assessWait(stuck, query, now);
   }
 }
 
-void Escalation::assessFault(const Evidence& evidence, Diagnosis diagnosis,
-                             const StatusQuery& query, Time now) {
-  Case& record = cases_[evidence.pending.callId];
+void Escalation::assessFault(const StuckCall& stuck, Diagnosis diagnosis, const StatusQuery& query,
+                             Time now) {
+  StuckState& record = states_[stuck.pending.callId];
   const Time since = record.evidenceSince.value_or(now);
   record.evidenceSince = since;
-  if (evidence.pending.droppable) {
-    endWithoutReport(evidence.pending.callId, now);
-  } else if (!diagnosis.known && bearsWith(evidence, diagnosis.finding, now)) {
+  if (stuck.pending.droppable) {
+    endWithoutReport(stuck.pending.callId, now);
+  } else if (!diagnosis.known && bearsWith(stuck, diagnosis.finding, now)) {
     return;
-  } else if (diagnosis.known || (query.history && now >= since + diagnosis.patience)) {
-    report(evidence, std::move(diagnosis), now);
+  } else if (diagnosis.known || (query.history && now >= since + diagnosis.maxWait)) {
+    report(stuck, std::move(diagnosis), now);
   } else {
-    nextRound_ = std::min(nextRound_, now + diagnosis.patience / 8);
+    nextRound_ = std::min(nextRound_, now + diagnosis.maxWait / 8);
     // NCCL may notice the loss too, and torch then ends the process before the report is due.
-    if (evidence.pending.call->onGpu && evidence.pending.started() &&
+    if (stuck.pending.call->onGpu && stuck.pending.started() &&
         diagnosis.finding.kind == Kind::RankLost) {
-      stalls_.ofLoss(evidence, diagnosis.finding);
+      stalls_.ofLoss(stuck, diagnosis.finding);
     }
   }
 }
 
 /// A message will never come, since its sender has left in good order. That is no fault yet if the
 /// program only polls for it, or listens for it in the background.
-bool Escalation::bearsWith(const Evidence& evidence, Finding& finding, Time now) {
-  const PendingCall& pending = evidence.pending;
-  if (finding.kind != Kind::Skipped || !pending.callId.transfer || pending.matched ||
+bool Escalation::bearsWith(const StuckCall& stuck, Finding& finding, Time now) {
+  const PendingCall& pending = stuck.pending;
+  if (finding.kind != Kind::Skipped || !pending.callId.p2p || pending.matched ||
       pending.call->onGpu) {
     return false;
   }
-  Case& record = cases_[pending.callId];
+  StuckState& record = states_[pending.callId];
   const Time waited = now - pending.since;
   const Time limit =
-      pending.polled ? std::min(pending.timeout, evidence.lane.timeout) : pending.timeout;
-  const std::optional<ThreadSample>& sample = evidence.snapshot.status(peers_.self())->sample;
+      pending.polled ? std::min(pending.timeout, stuck.lane.timeout) : pending.timeout;
+  const std::optional<ThreadSample>& sample = stuck.snapshot.status(peers_.self())->sample;
   record.wantsThreads = true;
   if (!pending.polled && pending.call->op == Op::Recv && (!sample || sample->holdsGil)) {
     record.unsampledSince = record.unsampledSince.value_or(now);
     const bool soon = now < *record.unsampledSince + kSampleLead;
     nextRound_ = soon ? Time{} : nextRound_;
     // Where only the main thread is known, a recv on any other may be a daemon's.
-    const Status& own = *evidence.snapshot.status(peers_.self());
+    const Status& own = *stuck.snapshot.status(peers_.self());
     return soon || (sample && waited < limit &&
                     std::ranges::count(own.waits, sample->threads.at(0).id, &Wait::thread) == 0);
   }
   record.unsampledSince.reset();
-  if (pending.polled ? waited >= limit : !isBackgroundRecv(evidence)) {
+  if (pending.polled ? waited >= limit : !isBackgroundRecv(stuck)) {
     return false;
   }
   if (waited >= limit) {  // Gloo too would raise in that thread alone.
@@ -346,22 +345,22 @@ bool Escalation::bearsWith(const Evidence& evidence, Finding& finding, Time now)
   } else if (waited >= stall_ && !stalls_.said(pending.callId).stall) {
     finding.outcome = cat(
         "The program may not need the message, so ",
-        pending.polled ? evidence.lane.policy.timeoutBecomes() : "its daemon thread gets an error ",
+        pending.polled ? stuck.lane.policy.timeoutBecomes() : "its daemon thread gets an error ",
         after(limit), ".");
-    stalls_.ofStall(evidence, finding, now);
+    stalls_.ofStall(stuck, finding, now);
   }
   return true;
 }
 
-void Escalation::assessWait(const Evidence& evidence, const StatusQuery& query, Time now) {
-  const PendingCall& pending = evidence.pending;
+void Escalation::assessWait(const StuckCall& stuck, const StatusQuery& query, Time now) {
+  const PendingCall& pending = stuck.pending;
   const Time waited = now - pending.since;
   const bool expired = waited >= pending.timeout;
-  Case& record = cases_[pending.callId];
+  StuckState& record = states_[pending.callId];
   if (pending.broken && !expired) {
     // Only a round that began after the error shows that the peers have outlived it.
-    const bool allHeard = std::ranges::all_of(neededRanks(evidence.lane, pending), [&](Rank rank) {
-      return evidence.snapshot.status(rank) != nullptr;
+    const bool allHeard = std::ranges::all_of(neededRanks(stuck.lane, pending), [&](Rank rank) {
+      return stuck.snapshot.status(rank) != nullptr;
     });
     if (record.brokenSince && (allHeard || now >= *record.brokenSince + kBrokenHold)) {
       RARE_BRANCH("an inner error has no other cause, and goes to the program");
@@ -372,7 +371,7 @@ void Escalation::assessWait(const Evidence& evidence, const StatusQuery& query, 
 
   // Waiting to deliver a message that nobody has asked for must not become a fault itself.
   if (pending.droppable && !pending.matched) {
-    if (expired || waitsForAsker(evidence.snapshot, pending.peer)) {
+    if (expired || waitsForAsker(stuck.snapshot, pending.peer)) {
       RARE_BRANCH("a leaving rank gives up a send");
       endWithoutReport(pending.callId, now);
     }
@@ -381,16 +380,16 @@ void Escalation::assessWait(const Evidence& evidence, const StatusQuery& query, 
 
   const auto ready = [&](Time deadline) {
     return query.threads && waited >= deadline &&
-           (sampled(evidence.snapshot) || waited >= deadline + kSampleLead);
+           (sampled(stuck.snapshot) || waited >= deadline + kSampleLead);
   };
   const bool timedOut = query.history && ready(pending.timeout);
-  std::optional<Cycle> cycle = diagnoseCycle(evidence);
+  std::optional<Cycle> cycle = diagnoseCycle(stuck);
   // Programs poll and listen for messages while they are at other work.
   if (cycle && !expired && waited < stall_ &&
-      (cycle->proof == Proof::Polling || isBackgroundRecv(evidence))) {
+      (cycle->proof == Proof::Polling || isBackgroundRecv(stuck))) {
     cycle.reset();
   } else if (!cycle) {
-    cycle = diagnoseQueues(evidence);
+    cycle = diagnoseQueues(stuck);
     // Until a stall, one that is not proven is most likely a host that has other work to do first.
     if (cycle && cycle->proof == Proof::Gpu && !expired && waited < stall_) {
       cycle.reset();
@@ -400,13 +399,13 @@ void Escalation::assessWait(const Evidence& evidence, const StatusQuery& query, 
     record.cycleSince.reset();
     record.wantsThreads = false;
     if (timedOut) {
-      Diagnosis late = diagnoseLateness(evidence, pending.timeout);
+      Diagnosis late = diagnoseLateness(stuck, pending.timeout);
       // Short enough to stay ahead of NCCL's watchdog.
       const Time grace = std::min(kSampleLead, pending.timeout / 2);
       if (!late.known && !pending.broken && waited < pending.timeout + grace &&
-          mayBeCleared(evidence.snapshot, late.finding.suspects.empty() && pending.call->onGpu
-                                              ? neededRanks(evidence.lane, pending)
-                                              : late.finding.suspects)) {
+          mayPass(stuck.snapshot, late.finding.suspects.empty() && pending.call->onGpu
+                                      ? neededRanks(stuck.lane, pending)
+                                      : late.finding.suspects)) {
         RARE_BRANCH("a timeout asks again, since its suspect may be held up itself");
         return;
       }
@@ -414,26 +413,26 @@ void Escalation::assessWait(const Evidence& evidence, const StatusQuery& query, 
       // NCCL's watchdog would end the process with no word of where the call is from.
       if (!pending.matched || pending.broken || pending.call->onGpu ||
           !late.finding.suspects.empty()) {
-        report(evidence, std::move(late), now);
+        report(stuck, std::move(late), now);
       }
     } else if (!stalls_.said(pending.callId).stall && !expired && ready(stall_)) {
-      Finding finding = diagnoseLateness(evidence, waited).finding;
-      addCause(evidence, finding);
+      Finding finding = diagnoseLateness(stuck, waited).finding;
+      addCause(stuck, finding);
       finding.helps.clear();
-      finding.outcome = cat("Still waiting; ", evidence.lane.policy.timeoutBecomes(),
-                            after(pending.timeout), ".");
-      stalls_.ofStall(evidence, finding, now);
+      finding.outcome =
+          cat("Still waiting; ", stuck.lane.policy.timeoutBecomes(), after(pending.timeout), ".");
+      stalls_.ofStall(stuck, finding, now);
     }
     return;
   }
-  assessCycle(evidence, std::move(*cycle),
-              timedOut || (pending.polled && waited >= evidence.lane.timeout), now);
+  assessCycle(stuck, std::move(*cycle),
+              timedOut || (pending.polled && waited >= stuck.lane.timeout), now);
 }
 
-void Escalation::assessCycle(const Evidence& evidence, Cycle cycle, bool timedOut, Time now) {
-  const PendingCall& pending = evidence.pending;
+void Escalation::assessCycle(const StuckCall& stuck, Cycle cycle, bool timedOut, Time now) {
+  const PendingCall& pending = stuck.pending;
   const Time waited = now - pending.since;
-  Case& record = cases_[pending.callId];
+  StuckState& record = states_[pending.callId];
   const Time since = record.cycleSince.value_or(now);
   record.cycleSince = since;
   record.wantsThreads = true;
@@ -442,52 +441,51 @@ void Escalation::assessCycle(const Evidence& evidence, Cycle cycle, bool timedOu
   const bool threads = cycle.proof < Proof::Polling;
   if (cycle.proof == Proof::Certain || timedOut || (patient && waited >= stall_)) {
     noteDoubt(cycle, waited);
-    report(evidence, std::move(cycle.diagnosis), now);
-  } else if (!stalls_.said(pending.callId).cycle && (!threads || sampled(evidence.snapshot)) &&
+    report(stuck, std::move(cycle.diagnosis), now);
+  } else if (!stalls_.said(pending.callId).cycle && (!threads || sampled(stuck.snapshot)) &&
              now >= since + kSampleLead) {
-    const Time limit = patient ? stall_ : pending.polled ? evidence.lane.timeout : kForever;
+    const Time limit = patient ? stall_ : pending.polled ? stuck.lane.timeout : kForever;
     finding.outcome = cat(threads ? "Another thread or a callback" : "These ranks",
-                          " may still break the cycle, so ", evidence.lane.policy.timeoutBecomes(),
+                          " may still break the cycle, so ", stuck.lane.policy.timeoutBecomes(),
                           after(std::min(pending.timeout, limit), "only "), ".");
-    addCause(evidence, finding);
-    stalls_.ofCycle(evidence, finding, now);
+    addCause(stuck, finding);
+    stalls_.ofCycle(stuck, finding, now);
   }
 }
 
-void Escalation::report(const Evidence& evidence, Diagnosis diagnosis, Time now) {
-  if (!evidence.pending.warning) {  // The call may still be running, and fail.
-    cases_[evidence.pending.callId].reported = true;
+void Escalation::report(const StuckCall& stuck, Diagnosis diagnosis, Time now) {
+  if (!stuck.pending.warning) {  // The call may still be running, and fail.
+    states_[stuck.pending.callId].reported = true;
   }
   ReportPtr known = diagnosis.known;
   if (!known) {
     Finding& finding = diagnosis.finding;
     if (finding.kind != Kind::Misuse) {  // That is no matter of the ranks' being in step.
-      addHistory(evidence, finding);
-      addCause(evidence, finding);
+      addHistory(stuck, finding);
+      addCause(stuck, finding);
     }
-    addMembers(evidence, peers_.known().size(), finding);
-    finding.outcome = outcomeOf(evidence, finding);
+    addMembers(stuck, peers_.known().size(), finding);
+    finding.outcome = outcomeOf(stuck, finding);
     if (finding.severity != Severity::Error) {
       announcer_.announce(std::move(finding));
       return;
     }
     known = environment_.publish(std::move(finding));
   }
-  const Snapshot& snapshot = evidence.snapshot;
-  Announcement verdict{known, std::move(diagnosis.groups), evidence.pending.callId,
-                       evidence.lane.members};
-  verdict.groups.push_back(evidence.lane.group);
-  verdict.audience.insert(verdict.audience.end(), diagnosis.audience.begin(),
-                          diagnosis.audience.end());
-  std::ranges::copy_if(verdict.audience, std::back_inserter(verdict.silent),
+  const Snapshot& snapshot = stuck.snapshot;
+  Announcement errorReport{known, std::move(diagnosis.groups), stuck.pending.callId,
+                           stuck.lane.members};
+  errorReport.groups.push_back(stuck.lane.group);
+  errorReport.audience.insert(errorReport.audience.end(), diagnosis.audience.begin(),
+                              diagnosis.audience.end());
+  std::ranges::copy_if(errorReport.audience, std::back_inserter(errorReport.silent),
                        [&](Rank rank) { return snapshot.silent(rank); });
   const auto usable = [&](Rank rank) {
-    return snapshot.presence(rank) == Presence::Answered &&
-           !snapshot.departed(rank, evidence.lane.id);
+    return snapshot.presence(rank) == Presence::Answered && !snapshot.departed(rank, stuck.lane.id);
   };
   // The coordinator has just answered, and may now be reading the same answers and writing a
   // report.
-  announcer_.propose(std::move(verdict), usable, kCoordinatorSilences * round_.silence(), now);
+  announcer_.propose(std::move(errorReport), usable, kCoordinatorSilences * round_.silence(), now);
 }
 
 void Escalation::endWithoutReport(const CallId& id, Time now) {

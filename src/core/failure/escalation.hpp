@@ -7,8 +7,8 @@
 namespace checked_nccl {
 
 /// Decides what to do about this rank's pending calls: when to ask the other ranks, and whether
-/// their answers call for waiting on, a notice or a verdict. Any waiting rank does this, so no rank
-/// is indispensable.
+/// their answers call for waiting on, a notice or an error report. Any waiting rank does this, so
+/// no rank is indispensable.
 class Escalation {
  public:
   Escalation(Environment& environment, Peers& peers, Lanes& lanes, StatusRound& round,
@@ -29,11 +29,11 @@ class Escalation {
   void noteQuery(Rank asker, const StatusQuery& query, Time now);
 
   /// Something has happened that may explain a wait, so the next round should not be put off.
-  void hurry() { nextRound_ = {}; }
+  void checkSoon() { nextRound_ = {}; }
 
  private:
   /// What is remembered about a pending call from one round to the next.
-  struct Case {
+  struct StuckState {
     std::optional<Time> evidenceSince;
     std::optional<Time> cycleSince;
     std::optional<Time> brokenSince;
@@ -47,14 +47,13 @@ class Escalation {
   bool due(const PendingCall& pending, Time now);
   void beginRound(const std::vector<PendingCall>& calls, Time now);
   void noteLanes(Snapshot& snapshot);
-  void assess(const Evidence& evidence, const StatusQuery& query, Time now);
-  void assessFault(const Evidence& evidence, Diagnosis diagnosis, const StatusQuery& query,
-                   Time now);
-  bool bearsWith(const Evidence& evidence, Finding& finding, Time now);
-  void assessMissingVotes(const Evidence& evidence, const StatusQuery& query, Time now);
-  void assessWait(const Evidence& evidence, const StatusQuery& query, Time now);
-  void assessCycle(const Evidence& evidence, Cycle cycle, bool timedOut, Time now);
-  void report(const Evidence& evidence, Diagnosis diagnosis, Time now);
+  void assess(const StuckCall& stuck, const StatusQuery& query, Time now);
+  void assessFault(const StuckCall& stuck, Diagnosis diagnosis, const StatusQuery& query, Time now);
+  bool bearsWith(const StuckCall& stuck, Finding& finding, Time now);
+  void assessMissingVotes(const StuckCall& stuck, const StatusQuery& query, Time now);
+  void assessWait(const StuckCall& stuck, const StatusQuery& query, Time now);
+  void assessCycle(const StuckCall& stuck, Cycle cycle, bool timedOut, Time now);
+  void report(const StuckCall& stuck, Diagnosis diagnosis, Time now);
   void endWithoutReport(const CallId& id, Time now);
 
   Environment& environment_;
@@ -64,7 +63,7 @@ class Escalation {
   Announcer& announcer_;
   const Time stall_;
   Stalls stalls_{environment_, peers_, lanes_, announcer_, stall_};
-  std::map<CallId, Case> cases_;
+  std::map<CallId, StuckState> states_;
   std::set<CallId> asked_;  ///< The calls that the latest round is about.
   Time nextRound_{};
   std::set<Rank> implicated_;  ///< Ranks that the awaited ranks were waiting for.

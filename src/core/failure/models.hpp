@@ -48,7 +48,7 @@ class Models {
   std::vector<ModelState> at(const std::vector<CallId>& calls) const {
     const auto covers = [&](const Pass& pass) {
       return std::ranges::any_of(calls, [&](const CallId& call) {
-        return call.lane == pass.end.lane && !call.transfer && call.number < pass.end.number;
+        return call.lane == pass.end.lane && !call.p2p && call.number < pass.end.number;
       });
     };
     std::vector<ModelState> states;

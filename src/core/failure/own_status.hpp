@@ -61,10 +61,10 @@ class OwnStatus {
   /// Returns a handle for `endWait`. A `bounded` wait has a time limit of its own.
   std::uint64_t beginWait(std::int64_t thread, const CallId& id, bool bounded, Time now) {
     Lane* lane = lanes_.find(id.lane);
-    if (lane != nullptr && id.transfer && lane->closing()) {
+    if (lane != nullptr && id.p2p && lane->closing()) {
       bounded = true;  // A closing lane gives up a send that would deadlock it.
-    } else if (lane != nullptr && id.transfer) {
-      lane->mailbox().markWaited(id.number, now);
+    } else if (lane != nullptr && id.p2p) {
+      lane->matcher().markWaited(id.number, now);
     }
     waiters_.push_back({++activity_, thread, id, bounded});
     return activity_;
@@ -76,8 +76,8 @@ class OwnStatus {
     INVARIANT(waiter != waiters_.end());
     const CallId id = waiter->call;
     waiters_.erase(waiter);
-    if (Lane* lane = lanes_.find(id.lane); lane != nullptr && id.transfer) {
-      lane->mailbox().markWaited(id.number, std::nullopt);
+    if (Lane* lane = lanes_.find(id.lane); lane != nullptr && id.p2p) {
+      lane->matcher().markWaited(id.number, std::nullopt);
     }
   }
 
@@ -94,7 +94,7 @@ class OwnStatus {
                 .call = call,
                 .bounded = lane->spec().policy.mayEndEarly(*call),
                 .matched = lane->isMatched(id),
-                .posted = lane->postedAt(id)};
+                .submitted = lane->submittedAt(id)};
   }
 
   StatusPtr answer(const StatusQuery& query) {
@@ -113,7 +113,7 @@ class OwnStatus {
       LaneStatus& described = status.lanes.emplace_back(lane.status(asked(id), query.history));
       status.busy = status.busy || lane.running();
       for (const CallId& subject : query.about) {  // A lane can have several pending calls at once.
-        if (subject.lane == id && !subject.transfer && lane.call(subject)) {
+        if (subject.lane == id && !subject.p2p && lane.call(subject)) {
           Numbered call = lane.numbered(subject.number, query.history);
           const auto given = std::ranges::find(described.calls, subject.number, &Numbered::seq);
           (given != described.calls.end() ? *given : described.calls.emplace_back()) =
@@ -123,9 +123,10 @@ class OwnStatus {
     }
     for (const LaneStatus& lane : lanes_.recentlyClosed()) {
       // Even unasked, or a rank that still waits in this lane would seem to wait for this one.
-      status.lanes.push_back(asked(lane.id) ? lane
-                                            : LaneStatus{lane.id, lane.group, lane.name,
-                                                         lane.posted, lane.finished, lane.stage});
+      status.lanes.push_back(asked(lane.id)
+                                 ? lane
+                                 : LaneStatus{lane.id, lane.group, lane.name, lane.submitted,
+                                              lane.finished, lane.stage});
     }
     if (status.afterBackendError && !status.cause) {  // The report on that call is why it leaves.
       const auto closed = std::ranges::find(lanes_.recentlyClosed(), brokenLane_, &LaneStatus::id);
@@ -164,7 +165,7 @@ class OwnStatus {
           (std::ranges::any_of(status.waits, here) || std::ranges::any_of(status.queue, here))) {
         lane.members = lanes_.find(lane.id)->spec().members;
       }
-      if (const Lane* open = query.survey ? lanes_.find(lane.id) : nullptr) {
+      if (const Lane* open = query.jobStatusGather ? lanes_.find(lane.id) : nullptr) {
         lane.pace = open->pace(status.now);
         lane.coverage = open->coverage().rows();
       }
@@ -172,7 +173,7 @@ class OwnStatus {
     return std::make_shared<const Status>(std::move(status));
   }
 
-  StatusPtr farewell() {
+  StatusPtr finalStatus() {
     StatusQuery everything{.history = true};
     for (const auto& [id, lane] : lanes_) {
       everything.about.push_back({id, lane.collectives().next()});

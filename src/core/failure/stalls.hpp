@@ -35,22 +35,20 @@ class Stalls {
   }
 
   /// These do nothing while it is another rank's turn.
-  void ofStall(const Evidence& evidence, Finding finding, Time now) {
-    offer(evidence,
-          asStall("stall"_finding, "stall at " + subjectOf(evidence).name, std::move(finding)),
+  void ofStall(const StuckCall& stuck, Finding finding, Time now) {
+    offer(stuck, asStall("stall"_finding, "stall at " + subjectOf(stuck).name, std::move(finding)),
           now);
   }
 
-  void ofCycle(const Evidence& evidence, Finding finding, Time now) {
-    const bool offered =
-        offer(evidence,
-              asStall("possible_deadlock"_finding, "possible deadlock", std::move(finding)), now);
-    subjectOf(evidence).said.cycle = offered;
+  void ofCycle(const StuckCall& stuck, Finding finding, Time now) {
+    const bool offered = offer(
+        stuck, asStall("possible_deadlock"_finding, "possible deadlock", std::move(finding)), now);
+    subjectOf(stuck).said.cycle = offered;
   }
 
   /// A rank was lost while the call was on the GPU. This is printed at once, and only once.
-  void ofLoss(const Evidence& evidence, Finding finding) {
-    if (Subject& subject = subjectOf(evidence); !std::exchange(subject.said.loss, true)) {
+  void ofLoss(const StuckCall& stuck, Finding finding) {
+    if (Subject& subject = subjectOf(stuck); !std::exchange(subject.said.loss, true)) {
       finding.kind = Kind::Checker;
       finding.severity = Severity::Notice;
       finding.code = "lost_on_gpu"_finding;
@@ -93,17 +91,16 @@ class Stalls {
     Time since{};
   };
 
-  Subject& subjectOf(const Evidence& evidence) {
-    const CallId& call = evidence.pending.callId;
+  Subject& subjectOf(const StuckCall& stuck) {
+    const CallId& call = stuck.pending.callId;
     Subject& subject = subjects_[call];
-    subject.name =
-        callName(evidence.lane.name, call.transfer ? std::nullopt : std::optional(call.number));
-    subject.since = evidence.pending.since;
+    subject.name = callName(stuck.lane.name, call.p2p ? std::nullopt : std::optional(call.number));
+    subject.since = stuck.pending.since;
     return subject;
   }
 
-  bool offer(const Evidence& evidence, Finding finding, Time now) {
-    Subject& subject = subjectOf(evidence);
+  bool offer(const StuckCall& stuck, Finding finding, Time now) {
+    Subject& subject = subjectOf(stuck);
     Ranks waiting;
     for (const Row& row : finding.rows) {
       append(waiting, row.call ? row.ranks : Ranks{});
@@ -118,7 +115,7 @@ class Stalls {
     }
     subject.said.stall = true;
     announcer_.withdraw(subject.notice);
-    const auto silent = [&](Rank rank) { return evidence.snapshot.silent(rank); };
+    const auto silent = [&](Rank rank) { return stuck.snapshot.silent(rank); };
     Announcement notice{.audience = peers_.known(),
                         .silent = where(peers_.known(), silent),
                         .about = finding.suspects.empty() ? waiting : finding.suspects};

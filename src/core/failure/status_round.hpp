@@ -12,7 +12,8 @@ class StatusRound {
   struct Result {
     StatusQuery query;
     Snapshot snapshot;
-    /// False if a rank was found gone during the round, whose farewell the next round may bring.
+    /// False if a rank was found gone during the round, whose final status the next round may
+    /// bring.
     bool complete = true;
   };
 
@@ -26,8 +27,8 @@ class StatusRound {
   /// See `Gather::ask`.
   void begin(StatusQuery query, std::set<Rank> scope, const std::set<Rank>& direct, Time silence,
              Time now) {
-    std::ranges::copy_if(scope, std::back_inserter(query.vanished),
-                         [&](Rank rank) { return peers_.vanished(rank); });
+    std::ranges::copy_if(scope, std::back_inserter(query.died),
+                         [&](Rank rank) { return peers_.died(rank); });
     query_ = std::move(query);
     silence_ = silence;
     gather_.ask(query_, std::move(scope), direct, silence, now);
@@ -48,11 +49,11 @@ class StatusRound {
     for (const Rank rank : gathered->missing) {
       if (const Departure* gone = peers_.departure(rank); gone == nullptr) {
         ranks[rank] = {environment_.reachable(rank) ? Presence::Frozen : Presence::Unreachable};
-      } else if (gone->farewell) {
-        ranks[rank] = {Presence::Left, gone->farewell};
+      } else if (gone->finalStatus) {
+        ranks[rank] = {Presence::Left, gone->finalStatus};
       } else {
-        ranks[rank] = {.presence = Presence::Vanished, .hostLost = gone->hostLost};
-        result.complete = result.complete && contains(result.query.vanished, rank);
+        ranks[rank] = {.presence = Presence::Died, .hostLost = gone->hostLost};
+        result.complete = result.complete && contains(result.query.died, rank);
       }
     }
     const auto before = std::exchange(activities_, {});
@@ -67,10 +68,10 @@ class StatusRound {
 
   StatusAnswer answer(const StatusQuery& query) {
     StatusAnswer answer{own_.answer(query)};
-    for (const Rank rank : query.vanished) {
-      if (const Departure* gone = peers_.departure(rank); gone != nullptr && gone->farewell) {
+    for (const Rank rank : query.died) {
+      if (const Departure* gone = peers_.departure(rank); gone != nullptr && gone->finalStatus) {
         RARE_BRANCH("a farewell is passed on");
-        answer.farewells.push_back(gone->farewell);
+        answer.finalStatuses.push_back(gone->finalStatus);
       }
     }
     return answer;
@@ -78,8 +79,8 @@ class StatusRound {
 
   /// Returns whether that may have been the round's last answer.
   bool receive(const Answer& answer, Time now) {
-    for (const StatusPtr& farewell : std::get<StatusAnswer>(answer.content).farewells) {
-      peers_.noteGone(farewell->rank, {now, farewell});
+    for (const StatusPtr& finalStatus : std::get<StatusAnswer>(answer.content).finalStatuses) {
+      peers_.noteGone(finalStatus->rank, {now, finalStatus});
     }
     gather_.receive(answer, now);
     return gather_.allAnswered();

@@ -37,7 +37,7 @@ Agreement::Agreement(Environment& environment, const LaneSpec& spec, Rank self, 
     }
   }
   hosts_ = leaders.size();
-  hurried_ = spec.policy.batchesVotes() && hosts_ > 1 ? first : std::numeric_limits<Seq>::max();
+  flushed_ = spec.policy.batchesVotes() && hosts_ > 1 ? first : std::numeric_limits<Seq>::max();
   const auto position = std::ranges::find(members, self) - members.begin();
   if (position < std::numeric_limits<std::uint16_t>::max()) {
     mark_ = static_cast<std::uint16_t>(position + 1);
@@ -60,12 +60,12 @@ void Agreement::attach(std::shared_ptr<void> memory) {
   }
 }
 
-[[gnu::hot]] void Agreement::post(const Vote& vote, bool predicted) {
+[[gnu::hot]] void Agreement::submit(const Vote& vote, bool predicted) {
   Vote own = vote;
   own.raise(Vote::Predicted, predicted);
   own.last = !predicted && board_ && othersHave(written_ + backlog_.size()) ? mark_ : 0;
   if (board_ && backlog_.empty() && written_ < decided_ + window_) [[likely]] {
-    board_->post(board_->row(index_), written_++, own);
+    board_->submit(board_->row(index_), written_++, own);
     wakeReaders();
   } else {
     backlog_.push(own);
@@ -75,7 +75,7 @@ void Agreement::attach(std::shared_ptr<void> memory) {
 void Agreement::flush() {
   const Seq before = written_;
   while (board_ && !backlog_.empty() && written_ < decided_ + window_) {
-    board_->post(board_->row(index_), written_++, backlog_.front());
+    board_->submit(board_->row(index_), written_++, backlog_.front());
     backlog_.pop_front();
   }
   if (written_ != before) {
@@ -83,20 +83,20 @@ void Agreement::flush() {
   }
 }
 
-/// Whoever posts last sees all the others' rows, and wakes those who read the votes.
+/// Whoever submits last sees all the others' rows, and wakes those who read the votes.
 [[gnu::hot]] void Agreement::wakeReaders() {
   for (std::size_t reader = 0; reader < (hosts_ > 1 ? 1 : local_.size()); ++reader) {
     // The rows change all the time, and so are slow to read. This seldom does.
     if (reader != index_ && board_->row(reader).wakeAt.load() != 0) [[unlikely]] {
-      wakeIfDue(reader, postedByHost());
+      wakeIfDue(reader, submittedByHost());
     }
   }
 }
 
-Seq Agreement::postedByHost() const {
+Seq Agreement::submittedByHost() const {
   Seq end = written_;
   for (std::size_t member = 0; member < local_.size(); ++member) {
-    end = std::min(end, board_->row(member).posted.load());
+    end = std::min(end, board_->row(member).submitted.load());
   }
   return end;
 }
@@ -117,7 +117,7 @@ void Agreement::listen(bool promptly) {
     const Seq next = (relays() ? relayed_ : decided_) + 1;
     const Seq soon = written_ - std::min(written_, window_ / 4);
     const Seq due = !relays()             ? (promptly ? next : std::max(next, soon))
-                    : isHurried(relayed_) ? next
+                    : mustFlush(relayed_) ? next
                                           : endOfBatch(relayed_);
     board_->row(index_).wakeAt.store(due);
   }
@@ -143,12 +143,12 @@ std::optional<Vote> Agreement::hostVote(Seq seq) const {
   return vote;
 }
 
-void Agreement::hurry(Seq until, Rank from) {
-  if (until <= hurried_) {
+void Agreement::flushVotes(Seq until, Rank from) {
+  if (until <= flushed_) {
     return;
   }
-  hurried_ = until;
-  const Hurry message{lane_, until};
+  flushed_ = until;
+  const Flush message{lane_, until};
   if (const auto above = relays() ? parent_ : local_.front(); above && above != from) {
     environment_.send(*above, message);
   }
@@ -161,14 +161,14 @@ void Agreement::hurry(Seq until, Rank from) {
 
 /// The end of the votes that this leader has from all below it, and that are due.
 Seq Agreement::relayable() const {
-  if (!board_ || (!isHurried(relayed_) && written_ < endOfBatch(relayed_))) {
+  if (!board_ || (!mustFlush(relayed_) && written_ < endOfBatch(relayed_))) {
     return relayed_;
   }
-  Seq end = postedByHost();
+  Seq end = submittedByHost();
   for (const auto& [child, votes] : children_) {
     end = std::min(end, relayed_ + votes.size());
   }
-  return isHurried(relayed_) ? end : end / kBatch * kBatch;
+  return mustFlush(relayed_) ? end : end / kBatch * kBatch;
 }
 
 void Agreement::relay() {
@@ -208,7 +208,7 @@ void Agreement::announce(const Message& results) {
     environment_.send(child, results);
   }
   for (const Vote& result : merged.votes) {
-    board_->post(board_->results(), first++, result);
+    board_->submit(board_->results(), first++, result);
   }
   for (std::size_t member = 1; member < local_.size(); ++member) {
     wakeIfDue(member, first);
@@ -219,7 +219,7 @@ void Agreement::receive(Rank from, const MergedVotes& merged) {
   // Votes that do not continue the sequence follow a lost message, which fails the job. Taking them
   // would pair the wrong calls.
   if (merged.down && from == parent_ && board_) {
-    if (merged.first == std::max(board_->results().posted.load(), decided_)) {
+    if (merged.first == std::max(board_->results().submitted.load(), decided_)) {
       std::get<MergedVotes>(outgoing_) = merged;
       announce(outgoing_);
     }

@@ -14,7 +14,7 @@ namespace checked_nccl {
 ///
 /// On one host, each member reads all the votes from the board. With several, the first member on
 /// each host is its leader: leaders merge their host's votes, pass them up a tree, and post the
-/// result that comes back down. In a lane that predicts, they do so in batches unless hurried.
+/// result that comes back down. In a lane that predicts, they do so in batches unless flushed.
 class Agreement {
  public:
   /// A leader sends up to nine messages for each batch.
@@ -31,7 +31,7 @@ class Agreement {
   bool attached() const { return board_.has_value(); }
 
   /// Adds this rank's vote for the next call.
-  void post(const Vote& vote, bool predicted);
+  void submit(const Vote& vote, bool predicted);
 
   /// Whether `next` needs calling after a predicted vote. Results are cheaper to read in bulk.
   bool wantsPoll() const {
@@ -43,8 +43,8 @@ class Agreement {
   void receive(Rank from, const MergedVotes& merged);
 
   /// Has all hosts pass on the votes below `until` as they come. `from` is who asks for that.
-  void hurry(Seq until, Rank from = kAnyRank);
-  bool isHurried(Seq seq) const { return seq < hurried_; }
+  void flushVotes(Seq until, Rank from = kAnyRank);
+  bool mustFlush(Seq seq) const { return seq < flushed_; }
 
   /// The result for the next undecided call, once every member has voted on it.
   std::optional<Vote> next();
@@ -63,7 +63,7 @@ class Agreement {
   void listen(bool promptly);
 
   /// Whether the protocol itself needs this rank to be woken, whatever its program wants.
-  bool mustListen() const { return (relays() && isHurried(relayed_)) || !backlog_.empty(); }
+  bool mustListen() const { return (relays() && mustFlush(relayed_)) || !backlog_.empty(); }
 
   /// This rank's vote for `seq`, if it is on the board, merged with those that are there so far.
   std::optional<Vote> visible(Seq seq) const;
@@ -86,7 +86,7 @@ class Agreement {
   std::optional<Vote> hostVote(Seq seq) const;
   void flush();
   void wakeReaders();
-  Seq postedByHost() const;
+  Seq submittedByHost() const;
   Seq relayable() const;
   void relay();
   void announce(const Message& results);
@@ -104,7 +104,7 @@ class Agreement {
   std::optional<Board> board_;
   Message outgoing_ = MergedVotes{};  ///< Kept for its memory.
   RingBuffer<Vote> backlog_;  ///< Own votes from `written_` on, waiting for room on the board.
-  Seq hurried_ = 0;
+  Seq flushed_ = 0;
   Seq written_;
   Seq relayed_;
   Seq decided_;

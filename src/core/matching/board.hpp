@@ -12,12 +12,12 @@ namespace checked_nccl {
 /// The votes of one lane's members on one host, laid out in memory that they all map.
 ///
 /// Each row is written by one process and read by all. There is a row for each member, and one
-/// more in which the host's leader posts the results that come from other hosts.
+/// more in which the host's leader submits the results that come from other hosts.
 class Board {
  public:
-  /// A rank posts at most a window of votes beyond the last result that it has read. Reading result
-  /// k proves that every member has posted k, and so has read k - window. A row of more than two
-  /// windows therefore never overwrites a slot that is still needed.
+  /// A rank submits at most a window of votes beyond the last result that it has read. Reading
+  /// result k proves that every member has submitted k, and so has read k - window. A row of more
+  /// than two windows therefore never overwrites a slot that is still needed.
   static constexpr Seq kWindow = 31;
   static constexpr Seq kWideWindow = 511;  ///< For a lane that predicts.
 
@@ -27,11 +27,11 @@ class Board {
 
   /// Its slots follow it in memory.
   struct Row {
-    alignas(Line) std::atomic<Seq> posted;    ///< Every vote numbered below this is in its slot.
-    alignas(Line) std::atomic<Seq> wakeAt;    ///< Wake the owner once this many are in; 0: do not.
-    alignas(Line) std::atomic<Seq> finished;  ///< Outlives the owner, to say how far it got.
+    alignas(Line) std::atomic<Seq> submitted;  ///< Every vote numbered below this is in its slot.
+    alignas(Line) std::atomic<Seq> wakeAt;     ///< Wake the owner once this many are in; 0: do not.
+    alignas(Line) std::atomic<Seq> finished;   ///< Outlives the owner, to say how far it got.
 
-    bool has(Seq seq) const { return posted.load() > seq; }
+    bool has(Seq seq) const { return submitted.load() > seq; }
   };
   static_assert(std::atomic<Seq>::is_always_lock_free && sizeof(Vote) == sizeof(Line));
 
@@ -52,9 +52,9 @@ class Board {
   Vote& slot(Row& row, Seq seq) const {
     return reinterpret_cast<Vote*>(&row + 1)[seq & (slots_ - 1)];
   }
-  void post(Row& row, Seq seq, const Vote& vote) const {
+  void submit(Row& row, Seq seq, const Vote& vote) const {
     slot(row, seq) = vote;
-    row.posted.store(seq + 1);
+    row.submitted.store(seq + 1);
     __builtin_prefetch(&slot(row, seq + 1), 1);
   }
 

@@ -5,8 +5,8 @@
 #include "core/base/timing.hpp"
 
 namespace checked_nccl {
-Time aheadOfWatchdog(Time timeout, Time posted, Time since) {
-  return std::max(timeout - std::min(kWatchdogLead, timeout / 2) - (since - posted), Time{});
+Time aheadOfWatchdog(Time timeout, Time submitted, Time since) {
+  return std::max(timeout - std::min(kWatchdogLead, timeout / 2) - (since - submitted), Time{});
 }
 
 Collectives::Collectives(Environment& environment, const LaneSpec& spec, Rank self)
@@ -30,49 +30,49 @@ const Collectives::Digests& Collectives::addDigests(const CallPtr& call) {
   return recent_.add(call.get(), {call, vote, digest}, weightOf(*call));
 }
 
-[[gnu::hot]] bool Collectives::post(const StepCall& call, Time now, std::optional<Time> timeout) {
+[[gnu::hot]] bool Collectives::submit(const StepCall& call, Time now, std::optional<Time> timeout) {
   const Seq seq = next();
   const Digests* known = recent_.find(call.shared().get());
   const Digests& digests = known != nullptr ? *known : addDigests(call.shared());
   const bool predicted =
-      trustsAll_ || (predictor_ && !votedDown_ && predictor_->predicts(seq, digests.digest));
+      trustsAll_ || (predictor_ && !rejectedByAll_ && predictor_->predicts(seq, digests.digest));
   parts_ += partsOf(*call);
   entries_.push({call, digests.digest, now, timeout, predicted});
-  agreement_.post(digests.vote, predicted);
+  agreement_.submit(digests.vote, predicted);
   predicted ? void(misses_ = 0) : noteUnpredicted(seq);
   if (trustsAll_ && digests.digest == 0) [[unlikely]] {
-    hurry();
+    flushVotes();
   }
   return predicted;
 }
 
 void Collectives::noteUnpredicted(Seq seq) {
-  constexpr Seq kMostHurriedAhead = 64;
+  constexpr Seq kMostFlushedAhead = 64;
   unpredictedEnd_ = seq + 1;
-  // A job with no routine would otherwise send a Hurry with every vote.
-  if (!agreement_.isHurried(seq)) {
-    agreement_.hurry(seq + 1 + std::min(misses_, kMostHurriedAhead));
+  // A job with no routine would otherwise send a Flush with every vote.
+  if (!agreement_.mustFlush(seq)) {
+    agreement_.flushVotes(seq + 1 + std::min(misses_, kMostFlushedAhead));
   }
   ++misses_;
 }
 
-void Collectives::fence(Seq seq) {
+void Collectives::predictionStop(Seq seq) {
   if (predictor_ && seq >= next()) {
-    predictor_->fence(seq);
+    predictor_->predictionStop(seq);
   }
 }
 
-void Collectives::hurry() {
+void Collectives::flushVotes() {
   if ((predictor_ || trustsAll_) && agreed_ < next()) {
     wanted_ = next();
-    agreement_.hurry(next());
+    agreement_.flushVotes(next());
   }
 }
 
 void Collectives::tick(Time now) {
-  if (agreed_ < next() && (now >= std::max(at(agreed_).posted, lastProgress_) + kBatchLull ||
-                           now >= at(agreed_).posted + kBatchLimit)) {
-    hurry();
+  if (agreed_ < next() && (now >= std::max(at(agreed_).submitted, lastProgress_) + kBatchLull ||
+                           now >= at(agreed_).submitted + kBatchLimit)) {
+    flushVotes();
   }
 }
 
@@ -80,17 +80,17 @@ std::optional<Seq> Collectives::unagreed() const {
   if (agreed_ == next()) {
     return std::nullopt;
   }
-  if (finished_ <= agreed_ || ruledOut(agreed_)) {
+  if (finished_ <= agreed_ || rejected(agreed_)) {
     return agreed_;
   }
   if (finished_ < next()) {
     return finished_;
   }
-  return isWrittenOff() ? std::nullopt : std::optional(agreed_);
+  return stoppedWaitingFor() ? std::nullopt : std::optional(agreed_);
 }
 
 std::optional<Vote> Collectives::agreeOnNext(Time now) {
-  if (votedDown_ || agreed_ == next()) {
+  if (rejectedByAll_ || agreed_ == next()) {
     return std::nullopt;
   }
   std::optional<Vote> result = agreement_.next();
@@ -102,8 +102,8 @@ std::optional<Vote> Collectives::agreeOnNext(Time now) {
     return result;
   }
   lastProgress_ = now;
-  votedDown_ = !result->approves(policy_);
-  if (votedDown_) {
+  rejectedByAll_ = !result->approves(policy_);
+  if (rejectedByAll_) {
     return std::nullopt;
   }
   Entry& approved = entries_[agreed_++ - oldest_];
@@ -118,11 +118,11 @@ std::optional<Vote> Collectives::agreeOnNext(Time now) {
   return result;
 }
 
-bool Collectives::ruledOut(Seq seq) const {
-  if (votedDown_ || seq < agreed_) {
+bool Collectives::rejected(Seq seq) const {
+  if (rejectedByAll_ || seq < agreed_) {
     return seq >= agreed_;
   }
-  // Whatever follows a call that is ruled out would be paired with the wrong partner.
+  // Whatever follows a call that is rejected would be paired with the wrong partner.
   for (Seq open = agreed_; open <= std::min(seq, agreed_ + agreement_.window()); ++open) {
     const std::optional<Vote> visible = agreement_.visible(open);
     if (visible ? visible->conflicts(policy_) : at(open).call->isInvalid()) {
@@ -155,7 +155,7 @@ void Collectives::abandon(Seq seq) {
 void Collectives::markBroken(Seq seq) {
   if (keeps(seq)) {
     entries_[seq - oldest_].broken = true;
-    hurry();
+    flushVotes();
   }
 }
 
@@ -180,19 +180,20 @@ void Collectives::markBroken(Seq seq) {
 PendingCall Collectives::pending(const LaneSpec& spec, Seq seq) const {
   const Entry& open = at(seq);
   // Later calls that finish are no progress for one whose votes are overdue.
-  Time since = std::min(std::max(open.posted, lastProgress_),
-                        open.posted + (seq < finished_ ? kBatchLimit : kForever));
+  Time since = std::min(std::max(open.submitted, lastProgress_),
+                        open.submitted + (seq < finished_ ? kBatchLimit : kForever));
   if (open.broken && open.predicted && seq >= agreed_) {
-    since = open.posted;  // The backend's own timeout, which may be the error, has run from then.
+    since =
+        open.submitted;  // The backend's own timeout, which may be the error, has run from then.
   }
   const Time timeout = open.timeout.value_or(spec.timeout);
   return {.callId = {spec.id, seq},
           .call = open.call.whole(),
           .since = since,
-          .timeout = open.call->onGpu ? aheadOfWatchdog(timeout, open.posted, since) : timeout,
+          .timeout = open.call->onGpu ? aheadOfWatchdog(timeout, open.submitted, since) : timeout,
           .matched = seq < agreed_,
-          .ruledOut = seq == agreed_ && ruledOut(seq),
-          .votedDown = seq == agreed_ && votedDown_,
+          .rejected = seq == agreed_ && rejected(seq),
+          .rejectedByAll = seq == agreed_ && rejectedByAll_,
           .broken = open.broken,
           .predicted = open.predicted && seq >= agreed_,
           .finished = seq < finished_};
@@ -202,17 +203,17 @@ std::vector<TracedCall> Collectives::trace() const {
   using Outcome = TracedCall::Outcome;
   std::vector<TracedCall> calls;
   // A rank that has run far ahead keeps the calls around the first open one, where any fault is.
-  const Seq end =
-      std::min(next(), (votedDown_ ? agreed_ : std::max(agreed_, finished_)) + kTraceLength / 2);
+  const Seq end = std::min(
+      next(), (rejectedByAll_ ? agreed_ : std::max(agreed_, finished_)) + kTraceLength / 2);
   for (Seq seq = std::max({oldest_, Seq{1}, end - std::min(end, Seq{kTraceLength})}); seq < end;
        ++seq) {
     const Entry& made = at(seq);
     TracedCall& call = calls.emplace_back(TracedCall{
-        .call = made.call.whole(), .seq = seq, .peer = made.call->peer, .made = made.posted});
+        .call = made.call.whole(), .seq = seq, .peer = made.call->peer, .made = made.submitted});
     if (seq < agreed_) {
       call.outcome = made.apart ? Outcome::Apart : Outcome::Agreed;
       call.agreed = made.agreedAt;
-    } else if (seq == agreed_ && ruledOut(seq)) {
+    } else if (seq == agreed_ && rejected(seq)) {
       call.outcome = Outcome::Refused;
     }
     call.predicted = made.predicted;

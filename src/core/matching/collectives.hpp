@@ -17,7 +17,7 @@ class Collectives {
   struct Entry {
     StepCall call;
     std::uint64_t digest;  ///< For the predictor.
-    Time posted;
+    Time submitted;
     std::optional<Time> timeout;  ///< In place of the lane's.
     bool predicted = false;
     bool abandoned = false;
@@ -50,16 +50,16 @@ class Collectives {
   Vote voteAt(Seq seq) const { return voteFor(*at(seq).call, index_); }
 
   /// Returns whether the call is predicted.
-  bool post(const StepCall& call, Time now, std::optional<Time> timeout);
+  bool submit(const StepCall& call, Time now, std::optional<Time> timeout);
 
   /// If this call is yet to be made, it will not be predicted.
-  void fence(Seq seq);
+  void predictionStop(Seq seq);
 
   /// Asks to be woken for the results of the calls made so far that were not predicted.
   void listen() { wanted_ = std::max(wanted_, unpredictedEnd_); }
 
   /// Asks for the results of all the calls made so far, which may be waiting for a batch.
-  void hurry();
+  void flushVotes();
 
   /// Hurries if the calls have come to a stop, or a vote has waited long.
   void tick(Time now);
@@ -68,14 +68,14 @@ class Collectives {
   std::optional<Seq> unagreed() const;
 
   /// Stops waiting for the results of calls that have finished, as a member has taken votes along.
-  void writeOff() { writtenOffAt_ = agreed_; }
-  bool isWrittenOff() const { return writtenOffAt_ == agreed_; }
+  void stopWaitingFor() { stoppedWaitingAt_ = agreed_; }
+  bool stoppedWaitingFor() const { return stoppedWaitingAt_ == agreed_; }
 
   /// If every member has voted on call `agreed()` and approves, counts it and returns their votes.
   std::optional<Vote> agreeOnNext(Time now);
 
   /// Whether the call itself, or the votes seen so far, show that it must not run.
-  bool ruledOut(Seq seq) const;
+  bool rejected(Seq seq) const;
 
   void finish(Seq seq, Time now);
   void markBroken(Seq seq);
@@ -107,10 +107,10 @@ class Collectives {
   Seq wanted_ = 0;  ///< A thread is waiting for the results of the calls below this.
   Seq unpredictedEnd_ = 0;
   Seq misses_ = 0;  ///< The latest calls in a row that were not predicted.
-  std::optional<Seq> writtenOffAt_;
+  std::optional<Seq> stoppedWaitingAt_;
   RingBuffer<Entry> entries_;
-  std::size_t parts_ = 0;   ///< The all_to_all parts in `entries_`, which grow with the group.
-  bool votedDown_ = false;  ///< Call `agreed_` was, so no later one is looked at.
+  std::size_t parts_ = 0;       ///< The all_to_all parts in `entries_`, which grow with the group.
+  bool rejectedByAll_ = false;  ///< Call `agreed_` was, so no later one is looked at.
   Time lastProgress_{};
   BoundedCache<boost::unordered_flat_map<const Call*, Digests>, kMostCachedWeight> recent_;
   std::optional<Predictor> predictor_;
@@ -120,7 +120,7 @@ class Collectives {
 /// How many calls before a fault a report can show.
 inline constexpr Seq kHistory = 8;
 
-/// The time that is left from `since` for a GPU call whose own clock began at `posted`.
-Time aheadOfWatchdog(Time timeout, Time posted, Time since);
+/// The time that is left from `since` for a GPU call whose own clock began at `submitted`.
+Time aheadOfWatchdog(Time timeout, Time submitted, Time since);
 
 }  // namespace checked_nccl

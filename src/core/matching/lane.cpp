@@ -11,8 +11,8 @@ Lane::Lane(Environment& environment, LaneSpec spec, Peers& peers, FindingSink& f
       findings_(findings),
       spec_(std::move(spec)),
       collectives_(environment, spec_, peers.self()),
-      clearance_(environment, peers, spec_, collectives_),
-      mailbox_(environment, spec_.id, peers.self(), spec_.policy.predicts()),
+      permits_(environment, peers, spec_, collectives_),
+      matcher_(environment, spec_.id, peers.self(), spec_.policy.predicts()),
       valueChecker_(environment, peers, spec_),
       replicas_(environment, peers, findings, spec_) {
   INVARIANT(contains(spec_.members, peers.self()));
@@ -33,7 +33,7 @@ void Lane::noteGap(const Gap& gap) {
 
 /// Calls are kept until they are agreed, which bounds how far the program may run ahead of that.
 std::optional<Finding> Lane::lostTrack() {
-  const Seq most = collectives_.isWrittenOff() ? 1 << 10 : 1 << 20;
+  const Seq most = collectives_.stoppedWaitingFor() ? 1 << 10 : 1 << 20;
   const Seq agreed = collectives_.agreed();
   if (!spec_.policy.trustsAll() || failed() || collectives_.finished() < agreed + most) {
     return std::nullopt;
@@ -53,29 +53,29 @@ Ranks Lane::watched() const {
 
 void Lane::extendTimeout(Time extra) {
   extension_ = {std::min(kForever, extension_.extra + extra), collectives_.next(),
-                mailbox_.nextNumber()};
+                matcher_.nextNumber()};
 }
 
-[[gnu::hot]] void Lane::post(const StepCall& call, Time now, std::optional<Time> timeout) {
+[[gnu::hot]] void Lane::submit(const StepCall& call, Time now, std::optional<Time> timeout) {
   INVARIANT(!closing_);
   if (extension_.extra != Time{}) [[unlikely]] {
     timeout = timeout.value_or(spec_.timeout) + extension_.extra;
   }
-  if (call->marks.unchecked) [[unlikely]] {
+  if (call->options.unchecked) [[unlikely]] {
     noteGap({Check::Calls, {}, "in unchecked(), or suppressed", Gap::Cause::Choice});
   }
   const bool makesLane = collectives_.next() == 0;
-  const bool predicted = collectives_.post(call, now, timeout);
+  const bool predicted = collectives_.submit(call, now, timeout);
   if (!makesLane) {
     recorder_.count(*call, predicted && spec_.policy.predicts());
   }
 }
 
-std::optional<TransferMismatch> Lane::postTransfer(const StepCall& call, Time now) {
+std::optional<P2pMismatch> Lane::submitP2p(const StepCall& call, Time now) {
   INVARIANT(!closing_);
-  const Seq number = mailbox_.nextNumber();
-  auto mismatch = mailbox_.post(call.whole(), now, extension_.extra);
-  recorder_.count(*call, mailbox_.find(number)->predicted);
+  const Seq number = matcher_.nextNumber();
+  auto mismatch = matcher_.submit(call.whole(), now, extension_.extra);
+  recorder_.count(*call, matcher_.find(number)->predicted);
   return mismatch;
 }
 
@@ -88,25 +88,25 @@ void Lane::poll(Time now, bool listen) {
   }
 }
 
-void Lane::hurry(Time now) {
-  collectives_.hurry();
+void Lane::flushVotes(Time now) {
+  collectives_.flushVotes();
   poll(now, false);
 }
 
 void Lane::tick(Time now) {
   collectives_.tick(now);
   poll(now, false);
-  clearance_.tick();
+  permits_.tick();
 }
 
-void Lane::writeOff(Rank gone) {
+void Lane::stopWaitingFor(Rank gone) {
   // The making of the group is none of the program's calls.
   if (const Seq first = std::max<Seq>(collectives_.agreed(), 1); first < collectives_.finished()) {
     noteGap({Check::Calls, "votes_lost"_finding,
              cat("rank ", gone, " left with the votes from call ", first, " on"), Gap::Cause::Limit,
              collectives_.finished() - first});
   }
-  collectives_.writeOff();
+  collectives_.stopWaitingFor();
   environment_.notify({Event::Type::Progress, {spec_.id}});
 }
 
@@ -121,10 +121,10 @@ void Lane::noteAgreed(Seq seq, const Vote& result, Time now) {
     // Votes that have travelled in a batch do not show who came last.
     const bool known =
         result.last != 0 && result.last <= members.size() && !result.has(Vote::Predicted);
-    recorder_.noteAgreed(entry.posted, known ? members[result.last - 1U] : kAnyRank,
+    recorder_.noteAgreed(entry.submitted, known ? members[result.last - 1U] : kAnyRank,
                          members[collectives_.index()], now);
     if (!waitsInBackend(entry)) {
-      waits_.note(entry.call, entry.posted, now);
+      waits_.note(entry.call, entry.submitted, now);
     }
     if (siteLog_.record(seq, entry.call, result) && collectives_.policy() == SitePolicy::Warn) {
       warnings_.add(Kind::Callsite, id, entry.call, result, first, now);
@@ -152,11 +152,11 @@ void Lane::noteAgreed(Seq seq, const Vote& result, Time now) {
 }
 
 [[gnu::hot]] void Lane::finish(const CallId& id, Time now) {
-  if (id.number >= (id.transfer ? extension_.firstTransfer : extension_.firstCollective)) {
+  if (id.number >= (id.p2p ? extension_.firstP2p : extension_.firstCollective)) {
     extension_.extra = {};
   }
-  if (id.transfer) [[unlikely]] {
-    return finishTransfer(id.number, now);
+  if (id.p2p) [[unlikely]] {
+    return finishP2p(id.number, now);
   }
   if (valueChecker_.owes(id.number)) [[unlikely]] {
     valueChecker_.submit(id.number, nullptr);
@@ -164,22 +164,22 @@ void Lane::noteAgreed(Seq seq, const Vote& result, Time now) {
   if (id.number >= collectives_.finished()) [[likely]] {
     const Collectives::Entry& entry = collectives_.at(id.number);
     if (!entry.call->onGpu && !entry.finished && isTimedByEnd(entry)) {
-      waits_.note(entry.call, entry.posted, now);
+      waits_.note(entry.call, entry.submitted, now);
     }
   }
   collectives_.finish(id.number, now);
 }
 
-void Lane::finishTransfer(Seq number, Time now) {
-  if (const Mailbox::Transfer* transfer = mailbox_.find(number)) {
-    recorder_.noteFinished(*transfer, failed() ? std::nullopt : std::optional(now));
-    mailbox_.finish(number);
+void Lane::finishP2p(Seq number, Time now) {
+  if (const P2pMatcher::P2p* p2p = matcher_.find(number)) {
+    recorder_.noteFinished(*p2p, failed() ? std::nullopt : std::optional(now));
+    matcher_.finish(number);
   }
 }
 
 void Lane::markBroken(const CallId& id, Time now, const std::string& refusal) {
-  if (id.transfer) {
-    mailbox_.markBroken(id.number, now, !refusal.empty());
+  if (id.p2p) {
+    matcher_.markBroken(id.number, now, !refusal.empty());
     return;
   }
   collectives_.markBroken(id.number);
@@ -195,11 +195,11 @@ void Lane::fail(const ReportPtr& report, Seq keep, Time now) {
     Time expiry = now + kForever;
     for (Seq seq = collectives_.finished(); seq < collectives_.next(); ++seq) {
       const Collectives::Entry& open = collectives_.at(seq);
-      expiry = std::min(expiry, open.posted + open.timeout.value_or(spec_.timeout));
+      expiry = std::min(expiry, open.submitted + open.timeout.value_or(spec_.timeout));
     }
-    for (const Seq number : mailbox_.attended()) {
-      if (const Mailbox::Transfer& transfer = *mailbox_.find(number); transfer.waitedSince) {
-        expiry = std::min(expiry, transfer.posted + spec_.timeout + transfer.extension);
+    for (const Seq number : matcher_.waitedFor()) {
+      if (const P2pMatcher::P2p& p2p = *matcher_.find(number); p2p.waitedSince) {
+        expiry = std::min(expiry, p2p.submitted + spec_.timeout + p2p.extension);
       }
     }
     failure_ = {report, now, expiry};
@@ -212,8 +212,8 @@ void Lane::fail(const ReportPtr& report, Seq keep, Time now) {
       environment_.notify({Event::Type::Ended, {spec_.id, seq}, failure_.report});
     }
   }
-  while (!mailbox_.transfers().empty()) {
-    const CallId id{spec_.id, mailbox_.transfers().begin()->first, true};
+  while (!matcher_.p2ps().empty()) {
+    const CallId id{spec_.id, matcher_.p2ps().begin()->first, true};
     finish(id, now);
     environment_.notify({Event::Type::Ended, id, failure_.report});
   }
@@ -222,7 +222,7 @@ void Lane::fail(const ReportPtr& report, Seq keep, Time now) {
 void Lane::beginClose(Stack at, Time now) {
   if (!closing_) {
     closing_ = {now, std::move(at)};
-    hurry(now);
+    flushVotes(now);
   }
 }
 
@@ -241,11 +241,11 @@ std::optional<CallId> Lane::firstUnfinished(bool startedOnly) const {
   if (agreed < collectives_.finished() && !failed() && collectives_.unagreed()) {
     return CallId{spec_.id, agreed};
   }
-  if (!mailbox_.matched().empty()) {
-    return CallId{spec_.id, *mailbox_.matched().begin(), true};
+  if (!matcher_.matched().empty()) {
+    return CallId{spec_.id, *matcher_.matched().begin(), true};
   }
-  if (!startedOnly && !mailbox_.underWay().empty()) {
-    return CallId{spec_.id, *mailbox_.underWay().begin(), true};
+  if (!startedOnly && !matcher_.underWay().empty()) {
+    return CallId{spec_.id, *matcher_.underWay().begin(), true};
   }
   return std::nullopt;
 }
@@ -265,38 +265,38 @@ std::vector<PendingCall> Lane::pendingCalls() const {
   if (const std::optional<Seq> seq = collectives_.unagreed()) {
     calls.push_back(collectives_.pending(spec_, *seq));
   }
-  for (const Seq number : mailbox_.attended()) {
-    calls.push_back(pendingTransfer(number));
+  for (const Seq number : matcher_.waitedFor()) {
+    calls.push_back(pendingP2p(number));
   }
-  for (const std::set<Seq>* open : {&mailbox_.matched(), &mailbox_.underWay()}) {
+  for (const std::set<Seq>* open : {&matcher_.matched(), &matcher_.underWay()}) {
     for (auto number = open->begin(); closing_ && number != open->end(); ++number) {
-      if (!mailbox_.attended().contains(*number)) {
-        calls.push_back(pendingTransfer(*number));
+      if (!matcher_.waitedFor().contains(*number)) {
+        calls.push_back(pendingP2p(*number));
       }
     }
   }
   return calls;
 }
 
-PendingCall Lane::pendingTransfer(Seq number) const {
-  const Mailbox::Transfer& transfer = *mailbox_.find(number);
-  const bool onGpu = transfer.call->onGpu;
-  std::optional<Time> since = transfer.waitedSince ? transfer.waitedSince : transfer.brokenSince;
-  const bool indirect = !since && transfer.indirect;
-  const bool polled = indirect && transfer.indirect->polled && !closing_;
-  const bool launchedRecv = onGpu && transfer.call->op == Op::Recv && !transfer.matched;
+PendingCall Lane::pendingP2p(Seq number) const {
+  const P2pMatcher::P2p& p2p = *matcher_.find(number);
+  const bool onGpu = p2p.call->onGpu;
+  std::optional<Time> since = p2p.waitedSince ? p2p.waitedSince : p2p.brokenSince;
+  const bool indirect = !since && p2p.indirect;
+  const bool polled = indirect && p2p.indirect->polled && !closing_;
+  const bool launchedRecv = onGpu && p2p.call->op == Op::Recv && !p2p.matched;
   const bool droppable = closing_ && (!since || launchedRecv);
-  since = indirect && !closing_ ? transfer.indirect->since : since;
+  since = indirect && !closing_ ? p2p.indirect->since : since;
   // As on Gloo, the group's timeout does not apply to polling.
   const Time timeout =
-      polled ? spec_.longestTimeout : transfer.timeout.value_or(spec_.timeout + transfer.extension);
+      polled ? spec_.longestTimeout : p2p.timeout.value_or(spec_.timeout + p2p.extension);
   return {.callId = {spec_.id, number, true},
-          .call = transfer.call,
-          .peer = transfer.peer,
+          .call = p2p.call,
+          .peer = p2p.peer,
           .since = since.value_or(closing_ ? closing_->since : Time{}),
           .timeout = onGpu ? aheadOfWatchdog(timeout, {}, {}) : timeout,
-          .matched = transfer.matched,
-          .broken = transfer.brokenSince.has_value(),
+          .matched = p2p.matched,
+          .broken = p2p.brokenSince.has_value(),
           .droppable = droppable,
           .polled = polled};
 }
@@ -305,35 +305,35 @@ bool Lane::running() const {
   const Seq agreed = collectives_.agreed();
   return !failed() &&
          ((collectives_.finished() < agreed && !collectives_.at(agreed - 1).call->onGpu) ||
-          mailbox_.running());
+          matcher_.running());
 }
 
 CallPtr Lane::call(const CallId& id) const {
-  if (!id.transfer) {
+  if (!id.p2p) {
     return collectives_.keeps(id.number) ? collectives_.at(id.number).call.whole() : nullptr;
   }
-  const Mailbox::Transfer* transfer = mailbox_.find(id.number);
-  return transfer != nullptr ? transfer->call : nullptr;
+  const P2pMatcher::P2p* p2p = matcher_.find(id.number);
+  return p2p != nullptr ? p2p->call : nullptr;
 }
 
 bool Lane::isMatched(const CallId& id) const {
-  return id.transfer ? isOver(id) || mailbox_.find(id.number)->matched
-                     : id.number < collectives_.agreed();
+  return id.p2p ? isOver(id) || matcher_.find(id.number)->matched
+                : id.number < collectives_.agreed();
 }
 
-Time Lane::postedAt(const CallId& id) const {
-  return id.transfer ? mailbox_.find(id.number)->posted : collectives_.at(id.number).posted;
+Time Lane::submittedAt(const CallId& id) const {
+  return id.p2p ? matcher_.find(id.number)->submitted : collectives_.at(id.number).submitted;
 }
 
 bool Lane::isOver(const CallId& id) const {
-  return id.transfer ? mailbox_.find(id.number) == nullptr
-                     : id.number < collectives_.finished() || collectives_.at(id.number).finished;
+  return id.p2p ? matcher_.find(id.number) == nullptr
+                : id.number < collectives_.finished() || collectives_.at(id.number).finished;
 }
 
 LaneTrace Lane::trace() const {
   LaneTrace trace{spec_.id,      spec_.name, spec_.device,
                   spec_.members, failed(),   collectives_.trace()};
-  recorder_.complete(trace, mailbox_);
+  recorder_.complete(trace, matcher_);
   trace.next = collectives_.next();
   trace.waiting = waits_.whole();
   trace.coverage = coverage_.rows();
@@ -345,12 +345,11 @@ Pace Lane::pace(Time now) const {
   if (const Seq last = collectives_.next() - 1; collectives_.keeps(last)) {
     const Collectives::Entry& entry = collectives_.at(last);
     pace.last = entry.call.whole();
-    pace.lastAt = std::max(entry.posted, entry.finishedAt);
+    pace.lastAt = std::max(entry.submitted, entry.finishedAt);
   }
-  if (const TracedCall* transfer = recorder_.lastTransfer();
-      transfer != nullptr && transfer->ended > pace.lastAt) {
-    pace.last = transfer->call;
-    pace.lastAt = *transfer->ended;
+  if (const TracedCall* p2p = recorder_.lastP2p(); p2p != nullptr && p2p->ended > pace.lastAt) {
+    pace.last = p2p->call;
+    pace.lastAt = *p2p->ended;
   }
   return pace;
 }
@@ -364,13 +363,13 @@ LaneStatus Lane::status(std::optional<CallId> about, bool history) const {
   LaneStatus status{.id = spec_.id,
                     .group = spec_.group,
                     .name = spec_.name,
-                    .posted = next,
+                    .submitted = next,
                     .finished = collectives_.finished(),
                     .stage = closing_ ? LaneStatus::Stage::Closing : LaneStatus::Stage::Open,
                     .closedAt = closing_ ? closing_->at : Stack{},
                     .failure = failure_.report};
-  mailbox_.describe(status);
-  const Seq subject = about && !about->transfer ? std::min(about->number, next) : next;
+  matcher_.describe(status);
+  const Seq subject = about && !about->p2p ? std::min(about->number, next) : next;
   const Seq from = history ? subject - std::min(subject, kHistory) : subject;
   for (Seq seq = std::max(from, collectives_.oldest()); about && seq <= subject && seq < next;
        ++seq) {

@@ -3,8 +3,8 @@
 #include "core/checks/replicas/replica_checker.hpp"
 #include "core/checks/values/value_checker.hpp"
 #include "core/matching/call_warnings.hpp"
-#include "core/matching/clearance.hpp"
 #include "core/matching/lane_recorder.hpp"
+#include "core/matching/launch_permits.hpp"
 #include "core/matching/site_log.hpp"
 #include "core/matching/wait_log.hpp"
 
@@ -14,7 +14,7 @@ namespace checked_nccl {
 class Lane {
  public:
   struct Failure {
-    ReportPtr report;  ///< Null while the lane is sound.
+    ReportPtr report;  ///< Null while the lane is healthy.
     Time at{};
     Time firstExpiry{};  ///< When the first call that was open then reaches its whole timeout.
   };
@@ -26,8 +26,8 @@ class Lane {
   const LaneSpec& spec() const { return spec_; }
   const Collectives& collectives() const { return collectives_; }
   Agreement& agreement() { return collectives_.agreement(); }
-  Clearance& clearance() { return clearance_; }
-  Mailbox& mailbox() { return mailbox_; }
+  LaunchPermits& permits() { return permits_; }
+  P2pMatcher& matcher() { return matcher_; }
   ValueChecker& valueChecker() { return valueChecker_; }
   ReplicaChecker& replicas() { return replicas_; }
 
@@ -47,25 +47,25 @@ class Lane {
 
   /// The id that this call would get.
   CallId nextId(const Call& call) const {
-    const bool transfer = isTransfer(call.op);
-    return {spec_.id, transfer ? mailbox_.nextNumber() : collectives_.next(), transfer};
+    const bool p2p = isP2p(call.op);
+    return {spec_.id, p2p ? matcher_.nextNumber() : collectives_.next(), p2p};
   }
 
   /// Votes on a collective. `timeout` replaces the lane's.
-  void post(const StepCall& call, Time now, std::optional<Time> timeout);
+  void submit(const StepCall& call, Time now, std::optional<Time> timeout);
 
   /// Offers or pairs a send or recv.
-  std::optional<TransferMismatch> postTransfer(const StepCall& call, Time now);
+  std::optional<P2pMismatch> submitP2p(const StepCall& call, Time now);
 
   /// Takes in the results that are ready. With `listen`, asks to be woken for all the rest.
   void poll(Time now, bool listen);
 
   /// Asks for the results that may be waiting for a batch, and takes in those that are ready.
-  void hurry(Time now);
+  void flushVotes(Time now);
   void tick(Time now);
 
-  /// See `Collectives::writeOff`.
-  void writeOff(Rank gone);
+  /// See `Collectives::stopWaitingFor`.
+  void stopWaitingFor(Rank gone);
 
   /// The inner backend has run the call, or there is no more reason to follow it.
   void finish(const CallId& id, Time now);
@@ -102,7 +102,7 @@ class Lane {
   bool isMatched(const CallId& id) const;
 
   /// For a call that `call` knows.
-  Time postedAt(const CallId& id) const;
+  Time submittedAt(const CallId& id) const;
 
   /// Whether the call has finished, or been ended by a failure.
   bool isOver(const CallId& id) const;
@@ -130,24 +130,24 @@ class Lane {
   struct Extension {
     Time extra{};
     Seq firstCollective = 0;
-    Seq firstTransfer = 0;
+    Seq firstP2p = 0;
   };
   struct Closing {
     Time since;
     Stack at;
   };
 
-  [[gnu::noinline]] void finishTransfer(Seq number, Time now);
+  [[gnu::noinline]] void finishP2p(Seq number, Time now);
   void noteAgreed(Seq seq, const Vote& result, Time now);
-  PendingCall pendingTransfer(Seq number) const;
+  PendingCall pendingP2p(Seq number) const;
 
   Environment& environment_;
   FindingSink& findings_;
   LaneSpec spec_;
   Coverage coverage_{Check::Calls, Check::Callsites, Check::Values, Check::Replicas};
   Collectives collectives_;
-  Clearance clearance_;
-  Mailbox mailbox_;
+  LaunchPermits permits_;
+  P2pMatcher matcher_;
   ValueChecker valueChecker_;
   ReplicaChecker replicas_;
   SiteLog siteLog_;

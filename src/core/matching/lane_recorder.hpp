@@ -4,11 +4,12 @@
 #include <utility>
 
 #include "core/matching/collectives.hpp"
-#include "core/matching/mailbox.hpp"
+#include "core/matching/p2p_matcher.hpp"
 
 namespace checked_nccl {
 
-/// Keeps a lane's totals and its finished transfers, for `stats` and traces. No decision uses them.
+/// Keeps a lane's totals and its finished sends and recvs, for `stats` and traces. No decision uses
+/// them.
 class LaneRecorder {
  public:
   void count(const Call& call, bool predicted) {
@@ -17,9 +18,9 @@ class LaneRecorder {
   }
 
   /// `last` is the member that the others were waiting for, or kAnyRank.
-  void noteAgreed(Time posted, Rank last, Rank self, Time now) {
+  void noteAgreed(Time submitted, Rank last, Rank self, Time now) {
     // Calls that were open together have waited together, so that time counts once.
-    const Time waited = now - std::max(posted, std::exchange(lastAgreed_, now));
+    const Time waited = now - std::max(submitted, std::exchange(lastAgreed_, now));
     if (last == self) {
       ++traffic_.arrivedLast;
     } else if (last != kAnyRank) {
@@ -27,46 +28,44 @@ class LaneRecorder {
     }
   }
 
-  void noteFinished(const Mailbox::Transfer& transfer, std::optional<Time> at) {
-    if (transfer.matched && transfer.matchedAt > transfer.posted) {
-      traffic_.waitedFor[transfer.peer] += transfer.matchedAt - transfer.posted;
+  void noteFinished(const P2pMatcher::P2p& p2p, std::optional<Time> at) {
+    if (p2p.matched && p2p.matchedAt > p2p.submitted) {
+      traffic_.waitedFor[p2p.peer] += p2p.matchedAt - p2p.submitted;
     }
-    if (pastTransfers_.size() == kTraceLength) {
-      pastTransfers_.pop_front();
+    if (pastP2ps_.size() == kTraceLength) {
+      pastP2ps_.pop_front();
     }
-    pastTransfers_.push(traced(transfer));
-    pastTransfers_.back().ended = at;
+    pastP2ps_.push(traced(p2p));
+    pastP2ps_.back().ended = at;
   }
 
   /// Null before the first.
-  const TracedCall* lastTransfer() const {
-    return pastTransfers_.empty() ? nullptr : &pastTransfers_.back();
-  }
+  const TracedCall* lastP2p() const { return pastP2ps_.empty() ? nullptr : &pastP2ps_.back(); }
 
-  /// Adds the totals and the transfers to a trace that has the collectives.
-  void complete(LaneTrace& trace, const Mailbox& mailbox) const {
+  /// Adds the totals and the sends and recvs to a trace that has the collectives.
+  void complete(LaneTrace& trace, const P2pMatcher& matcher) const {
     trace.traffic = traffic_;
-    trace.calls.insert(trace.calls.end(), pastTransfers_.begin(), pastTransfers_.end());
+    trace.calls.insert(trace.calls.end(), pastP2ps_.begin(), pastP2ps_.end());
     std::size_t listed = 0;
-    for (auto open = mailbox.transfers().begin();
-         open != mailbox.transfers().end() && ++listed <= kTraceLength; ++open) {
+    for (auto open = matcher.p2ps().begin();
+         open != matcher.p2ps().end() && ++listed <= kTraceLength; ++open) {
       trace.calls.push_back(traced(open->second));
     }
     std::ranges::stable_sort(trace.calls, {}, &TracedCall::made);
   }
 
  private:
-  static TracedCall traced(const Mailbox::Transfer& transfer) {
-    return {.call = transfer.call,
-            .peer = transfer.peer,
-            .outcome = transfer.matched ? TracedCall::Outcome::Agreed : TracedCall::Outcome::Open,
-            .made = transfer.posted,
-            .agreed = transfer.matched ? std::optional(transfer.matchedAt) : std::nullopt,
-            .predicted = transfer.predicted};
+  static TracedCall traced(const P2pMatcher::P2p& p2p) {
+    return {.call = p2p.call,
+            .peer = p2p.peer,
+            .outcome = p2p.matched ? TracedCall::Outcome::Agreed : TracedCall::Outcome::Open,
+            .made = p2p.submitted,
+            .agreed = p2p.matched ? std::optional(p2p.matchedAt) : std::nullopt,
+            .predicted = p2p.predicted};
   }
 
   Traffic traffic_;
-  RingBuffer<TracedCall> pastTransfers_;
+  RingBuffer<TracedCall> pastP2ps_;
   Time lastAgreed_{};
 };
 

@@ -44,7 +44,7 @@ class Lanes {
     status.finishedBy.clear();
     status.unfinishedBy.clear();
     closed_.insert(id);
-    if (lane.mailbox().hasStrayRecv() || !lane.mailbox().underWay().empty()) {
+    if (lane.matcher().hasStrayRecv() || !lane.matcher().underWay().empty()) {
       withStrayRecv_.insert(id);
     }
     if (!lane.spec().device.empty()) {
@@ -70,7 +70,7 @@ class Lanes {
     return entry ? std::move(entry.mapped()) : Early{};
   }
 
-  /// Takes in whatever has been posted on the boards.
+  /// Takes in whatever has been submitted on the boards.
   void poll(Time now) {
     for (auto& [id, lane] : open_) {
       lane.poll(now, false);
@@ -78,9 +78,9 @@ class Lanes {
   }
 
   /// The same, and asks for the votes that are waiting for a batch.
-  void hurry(Time now) {
+  void flushVotes(Time now) {
     for (auto& [id, lane] : open_) {
-      lane.hurry(now);
+      lane.flushVotes(now);
     }
   }
 

@@ -26,7 +26,7 @@ class SiteLog {
     if (result.apart()) {
       part({seq, call.whole()}, result);
       const bool metAtBoth =
-          meetingPlaces_.contains(result.lowSite) && meetingPlaces_.contains(result.highSite);
+          rendezvousPlaces_.contains(result.lowSite) && rendezvousPlaces_.contains(result.highSite);
       return result.sitesMatter() && (metAtBoth || result.has(Vote::NamesDiffer));
     }
     for (auto divergence = divergences_.rbegin(); apart_ && divergence != divergences_.rend();
@@ -37,14 +37,14 @@ class SiteLog {
     lastMetSeq_ = seq;
     lastMet_ = call;
     const std::pair places(result.lowSite, result.highSite);
-    if (std::exchange(lastPlaces_, places) != places && meetingPlaces_.size() < kMostPlaces) {
-      meetingPlaces_.insert(result.lowSite);
-      meetingPlaces_.insert(result.highSite);
+    if (std::exchange(lastPlaces_, places) != places && rendezvousPlaces_.size() < kMostPlaces) {
+      rendezvousPlaces_.insert(result.lowSite);
+      rendezvousPlaces_.insert(result.highSite);
     }
     return false;
   }
 
-  const std::vector<SiteDivergence>& divergences() const { return divergences_; }
+  const std::vector<SiteMismatch>& divergences() const { return divergences_; }
 
  private:
   void part(const Numbered& entry, const Vote& result) {
@@ -65,8 +65,8 @@ class SiteLog {
   StepCall lastMet_;
   bool apart_ = false;
   bool apartWhereItMatters_ = false;
-  std::vector<SiteDivergence> divergences_;
-  std::unordered_set<std::uint32_t> meetingPlaces_;
+  std::vector<SiteMismatch> divergences_;
+  std::unordered_set<std::uint32_t> rendezvousPlaces_;
   std::optional<std::pair<std::uint32_t, std::uint32_t>> lastPlaces_;  ///< Spares looking them up.
 };
 

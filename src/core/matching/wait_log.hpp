@@ -12,9 +12,9 @@ class WaitLog {
  public:
   explicit WaitLog(Time began) : began_(began), periodStart_(began) {}
 
-  void note(const StepCall& call, Time posted, Time end) {
-    if (end - std::max(posted, lastEnd_) > kNoise) [[unlikely]] {
-      add(call, posted, end);
+  void note(const StepCall& call, Time submitted, Time end) {
+    if (end - std::max(submitted, lastEnd_) > kNoise) [[unlikely]] {
+      add(call, submitted, end);
     }
     lastEnd_ = end;
   }
@@ -69,14 +69,14 @@ class WaitLog {
     Time longest{};
   };
 
-  [[gnu::noinline]] void add(const StepCall& call, Time posted, Time end) {
-    Time waited = end - std::max(posted, lastEnd_) - kNoise;
+  [[gnu::noinline]] void add(const StepCall& call, Time submitted, Time end) {
+    Time waited = end - std::max(submitted, lastEnd_) - kNoise;
     // DDP works on while its buckets wait. A rank that is as late at each has cost that time once.
     if (call->purpose.gradients != 0 && call.step() != 0) {
       if (step_.number != call.step()) {
         step_ = {call.step(), lastEnd_};
       }
-      waited = std::min(waited, end - std::max(posted, step_.start) - kNoise - step_.longest);
+      waited = std::min(waited, end - std::max(submitted, step_.start) - kNoise - step_.longest);
       if (waited <= Time{}) {
         return;
       }

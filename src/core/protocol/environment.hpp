@@ -10,17 +10,17 @@ namespace checked_nccl {
 /// What the protocol has decided about a call, about the lane that `call` names, or about the job.
 struct Event {
   enum class Type : std::uint8_t {
-    Matched,        ///< Every rank that the call needs has made a fitting one.
-    Progress,       ///< The lane's board has come, a sample is settled, or an offer is taken.
-    ValuesCleared,  ///< The values of a call that was given to `Node::checkValues` may be used.
-    Compared,       ///< A check_replicas is over. `report` is null unless the replicas differ.
-    Ended,          ///< By `report`, or where that is null, by the inner backend's own error.
-    LaneFailed,     ///< `Ended` follows for the calls that cannot finish.
-    Reported,       ///< Another rank has made `report`.
-    Found,          ///< This rank has, or is the one to print it.
-    Repeated,       ///< This rank has found again what `report` says.
-    Stalled,        ///< Some rank has printed a notice of that.
-    Connect,        ///< A member has asked all to connect the inner backend. Comes once.
+    Matched,       ///< Every rank that the call needs has made a fitting one.
+    Progress,      ///< The lane's board has come, a sample is settled, or an offer is taken.
+    ValuesPassed,  ///< The values of a call that was given to `Node::checkValues` may be used.
+    Compared,      ///< A check_replicas is over. `report` is null unless the replicas differ.
+    Ended,         ///< By `report`, or where that is null, by the inner backend's own error.
+    LaneFailed,    ///< `Ended` follows for the calls that cannot finish.
+    Reported,      ///< Another rank has made `report`.
+    Found,         ///< This rank has, or is the one to print it.
+    Repeated,      ///< This rank has found again what `report` says.
+    Stalled,       ///< Some rank has printed a notice of that.
+    Connect,       ///< A member has asked all to connect the inner backend. Comes once.
   };
 
   Type type;

@@ -87,7 +87,7 @@ bool Gather::allAnswered() const {
 
 std::optional<Gather::Result> Gather::takeAsked(Time now) {
   constexpr Time kRelayLag = std::chrono::milliseconds(100);  // Without answers, a relay is lost.
-  constexpr Time kFarewellLag = std::chrono::milliseconds(100);  // Behind the news of an end.
+  constexpr Time kFinalStatusLag = std::chrono::milliseconds(100);  // Behind the news of an end.
   if (!asking_.relayed.empty() && now >= asking_.heard + kRelayLag) {
     RARE_BRANCH("ranks behind a lost relay are asked again");
     askThroughOthers(now);
@@ -100,7 +100,7 @@ std::optional<Gather::Result> Gather::takeAsked(Time now) {
       continue;
     }
     const auto asked = unanswered_.find(rank);
-    if (gone != nullptr ? !gone->farewell && now < gone->at + kFarewellLag
+    if (gone != nullptr ? !gone->finalStatus && now < gone->at + kFinalStatusLag
                         : now < (asked != unanswered_.end() ? asked->second : asking_.heard) +
                                     asking_.silence) {
       return std::nullopt;

@@ -31,7 +31,7 @@ struct LanePolicy {
   /// Whether the inner backend may end the call without some members, so that a wait for it proves
   /// no deadlock.
   bool mayEndEarly(const Call& call) const {
-    return !enforced() && !isTransfer(call.op) && !call.onGpu && call.op != Op::Barrier &&
+    return !enforced() && !isP2p(call.op) && !call.onGpu && call.op != Op::Barrier &&
            call.op != Op::NewGroup && (!info(call.op).waitsForAll || call.bytes == 0);
   }
 };

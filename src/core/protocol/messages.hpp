@@ -23,12 +23,12 @@ struct MergedVotes {
 };
 
 /// A member needs the results of the calls below `until`, so their votes must not wait for a batch.
-struct Hurry {
+struct Flush {
   Id lane = 0;
   Seq until = 0;
 };
 
-/// A member needs a permit to launch a call that is not agreed. See `Clearance`.
+/// A member needs a permit to launch a call that is not agreed. See `LaunchPermits`.
 struct PermitRequest {
   Id lane = 0;
   Seq seq = 0;
@@ -54,7 +54,7 @@ struct Accept {
 
 /// A GPU recv was not predicted, so its sender must not predict the first `sends` with this tag.
 /// The answer comes behind any offer that it has made by then.
-struct Fence {
+struct PredictionStop {
   Id lane = 0;
   Seq number = 0;  ///< Of the recv.
   int tag = 0;
@@ -68,27 +68,27 @@ struct StatusQuery {
   std::vector<CallId> about;
   bool history = false;
   bool threads = false;
-  std::string creation;  ///< The name of a group that is being made.
-  Ranks vanished;        ///< Ranks whose farewell the asker lacks.
-  bool survey = false;   ///< A person is asking, and no call.
+  std::string creation;          ///< The name of a group that is being made.
+  Ranks died;                    ///< Ranks whose final status the asker lacks.
+  bool jobStatusGather = false;  ///< A person is asking, and no call.
 };
 
-/// The digests of the samples of one moment differ.
+/// The digests of the samples of one sample step differ.
 struct SampleQuery {
-  enum class Stage : std::uint8_t { Marks, Listing, Details };
+  enum class Stage : std::uint8_t { CallOptions, Listing, Details };
 
-  Moment moment;
-  Stage stage = Stage::Marks;
+  SampleStep sampleStep;
+  Stage stage = Stage::CallOptions;
   std::vector<std::uint64_t> keys;  ///< The tensors whose details are wanted.
 };
 
 struct StatusAnswer {
   StatusPtr status;
-  std::vector<StatusPtr> farewells;
+  std::vector<StatusPtr> finalStatuses;
 };
 
 struct SampleAnswer {
-  std::vector<SampleMark> marks;
+  std::vector<SampleHead> heads;
   SamplePtr sample;
 };
 
@@ -100,14 +100,23 @@ struct ShownVotes {
 
 using Subject = std::variant<std::monostate, StatusQuery, SampleQuery, ShownVotes>;
 using Content = std::variant<std::monostate, StatusAnswer, SampleAnswer, ShownVotes, SummaryPtr,
-                             Tally, std::vector<std::uint64_t>>;
+                             MergedDigests, std::vector<std::uint64_t>>;
 
 struct Topic {
-  enum class Kind : std::uint8_t { Status, Survey, Permit, Values, Digests, Samples, Rules, Abort };
+  enum class Kind : std::uint8_t {
+    Status,
+    JobStatusGather,
+    Permit,
+    Values,
+    Digests,
+    Samples,
+    Rules,
+    Abort
+  };
 
   Kind kind = Kind::Status;
   Id lane = 0;
-  Id series = 0;  ///< Tells a lane's gathers of one kind apart.
+  Id model = 0;  ///< Tells a lane's gathers of one kind apart.
 };
 
 struct Round {
@@ -146,7 +155,7 @@ struct Announcement {
 
   ReportPtr report;
   std::vector<Id> groups;  ///< Those that it fails.
-  CallId subject;          ///< Earlier collectives of this lane are sound, and may finish.
+  CallId subject;          ///< Earlier collectives of this lane may finish.
   Ranks audience;          ///< Whom the coordinator is to tell.
   Ranks silent;            ///< Those of them that cannot be relied on to pass it on.
   Ranks about;             ///< For a stall: it is news if no other names all of these.
@@ -162,11 +171,11 @@ struct Connect {
   Ranks onward;  ///< Ranks to pass it on to.
 };
 
-struct Farewell {
+struct FinalStatus {
   StatusPtr status;
 };
 
-using Message = std::variant<MergedVotes, Hurry, PermitRequest, Offer, Accept, Fence, Question,
-                             Answer, Decision, Connect, Farewell, Announcement>;
+using Message = std::variant<MergedVotes, Flush, PermitRequest, Offer, Accept, PredictionStop,
+                             Question, Answer, Decision, Connect, FinalStatus, Announcement>;
 
 }  // namespace checked_nccl

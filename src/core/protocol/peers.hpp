@@ -11,20 +11,22 @@ namespace checked_nccl {
 
 struct Departure {
   Time at{};
-  StatusPtr farewell;  ///< Null for a rank that ended without one, or whose farewell has not come.
+  StatusPtr
+      finalStatus;  ///< Null for a rank that ended without one, or whose final status has not come.
   bool hostLost = false;
 };
 
-/// The members of a lane that get the farewell of one of them, and pass it to any other that asks.
-inline Ranks keepersOf(const Ranks& members, Rank rank) {
-  constexpr std::size_t kKeepers = 64;
+/// The members of a lane that get the final status of one of them, and pass it to any other that
+/// asks.
+inline Ranks holdersOf(const Ranks& members, Rank rank) {
+  constexpr std::size_t kHolders = 64;
   const auto place = static_cast<std::size_t>(std::ranges::find(members, rank) - members.begin());
-  Ranks keepers;
-  for (std::size_t step = 1; place < members.size() && step < members.size() && step <= kKeepers;
+  Ranks holders;
+  for (std::size_t step = 1; place < members.size() && step < members.size() && step <= kHolders;
        ++step) {
-    keepers.push_back(members[(place + step) % members.size()]);
+    holders.push_back(members[(place + step) % members.size()]);
   }
-  return keepers;
+  return holders;
 }
 
 /// A rank sends one message to at most this many others itself.
@@ -64,12 +66,12 @@ class Peers {
 
   void noteGone(Rank rank, const Departure& news) {
     Departure& known = departures_.try_emplace(rank, news).first->second;
-    known.farewell = news.farewell ? news.farewell : known.farewell;
+    known.finalStatus = news.finalStatus ? news.finalStatus : known.finalStatus;
   }
 
   const std::map<Rank, Departure>& departures() const { return departures_; }
   bool gone(Rank rank) const { return departures_.contains(rank); }
-  bool vanished(Rank rank) const { return gone(rank) && !departures_.at(rank).farewell; }
+  bool died(Rank rank) const { return gone(rank) && !departures_.at(rank).finalStatus; }
   const Departure* departure(Rank rank) const {
     return gone(rank) ? &departures_.at(rank) : nullptr;
   }
@@ -80,7 +82,7 @@ class Peers {
     return ranks;
   }
 
-  /// The rank is to get this one's farewell: it is a keeper, or has dealt with this one.
+  /// The rank is to get this one's final status: it is a holder, or has dealt with this one.
   void noteInterested(Rank rank) { interested_.insert(rank); }
 
   void send(Rank to, const Message& message) {
@@ -104,10 +106,10 @@ class Peers {
     return heads;
   }
 
-  void sayFarewell(const StatusPtr& status) {
+  void sendFinalStatus(const StatusPtr& status) {
     for (const Rank rank : interested_) {
       if (rank != self_ && !gone(rank)) {
-        environment_.send(rank, Farewell{status});
+        environment_.send(rank, FinalStatus{status});
       }
     }
   }

@@ -19,15 +19,15 @@ namespace checked_nccl {
 enum class ReplicaPolicy : std::uint8_t { Off, Warn, Error };
 
 /// A point in training that has one name on all ranks, also if one of them has left out a step.
-struct Moment {
+struct SampleStep {
   std::uint64_t progress = 0;  ///< Counts something that the ranks can only do together.
   std::uint64_t steps = 0;     ///< The optimizer's steps with no such progress between them.
 
-  auto operator<=>(const Moment&) const = default;
+  auto operator<=>(const SampleStep&) const = default;
 };
 
 /// Follows a rank's last sample.
-inline constexpr Moment kLastMoment{UINT64_MAX, UINT64_MAX};
+inline constexpr SampleStep kLastStep{UINT64_MAX, UINT64_MAX};
 
 enum class Occasion : std::uint8_t {
   Step,       ///< An optimizer is about to step.
@@ -38,12 +38,12 @@ enum class Occasion : std::uint8_t {
 
 /// A tensor is read as rows of this many elements. It is a prime, so that a tensor's own rows and
 /// columns are spread over all.
-inline constexpr std::int64_t kPrintColumns = 127;
+inline constexpr std::int64_t kSummaryColumns = 127;
 
 /// What has become of a parameter since DDP wrapped its model.
 enum class Standing : std::uint8_t { Wrapped, Added, Unfrozen };
 
-struct TensorPrint {
+struct TensorSummary {
   std::uint64_t key = 0;  ///< The same for the tensor's copies on all ranks.
   std::uint64_t checksum = 0;
   Standing standing = Standing::Wrapped;
@@ -65,8 +65,8 @@ struct Training {
 };
 
 /// The part of a sample that is remembered after it has been compared.
-struct SampleMark {
-  Moment moment;
+struct SampleHead {
+  SampleStep sampleStep;
   std::uint64_t digest = 0;
   Training training;
 };
@@ -78,25 +78,25 @@ struct OptimizerSetting {
 
 struct Sample {
   Occasion occasion = Occasion::Step;
-  SampleMark mark;
+  SampleHead head;
   std::string subject;  ///< "DDP model Net"; empty for a request.
   SitePtr site = unknownSite();
   std::string weightsLoadedAt;  ///< The line of the latest `load_state_dict`.
   std::string stateLoadedAt;
   std::vector<OptimizerSetting> settings;
-  std::vector<TensorPrint> tensors;
+  std::vector<TensorSummary> tensors;
 };
 using SamplePtr = std::shared_ptr<const Sample>;
 
-/// The digests of some ranks' samples of one moment.
-struct Tally {
-  Moment moment;
+/// The digests of some ranks' samples of one sample step.
+struct MergedDigests {
+  SampleStep sampleStep;
   std::uint64_t low = UINT64_MAX;
   std::uint64_t high = 0;
   std::uint64_t ranks = 0;
   bool binding = false;  ///< Some sample was taken where replicas must be equal.
 
-  void merge(const Tally& other) {
+  void merge(const MergedDigests& other) {
     low = std::min(low, other.low);
     high = std::max(high, other.high);
     ranks += other.ranks;

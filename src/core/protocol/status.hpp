@@ -33,24 +33,24 @@ struct LaneSpec {
 struct PendingCall {
   CallId callId;
   CallPtr call;
-  Rank peer = kAnyRank;  ///< For a transfer: the other end, where known.
+  Rank peer = kAnyRank;  ///< For a send or recv: the other end, where known.
   Time since{};
   Time timeout = kForever;
-  bool matched = false;         ///< The peers have made their calls, so it is running.
-  bool ruledOut = false;        ///< The votes so far show that it must not run.
-  bool votedDown = false;       ///< The votes of all members show that, which is final.
-  bool broken = false;          ///< The inner backend failed it.
-  bool droppable = false;       ///< A transfer that a leaving rank gives up if it is not paired.
+  bool matched = false;        ///< The peers have made their calls, so it is running.
+  bool rejected = false;       ///< The votes so far show that it must not run.
+  bool rejectedByAll = false;  ///< The votes of all members show that, which is final.
+  bool broken = false;         ///< The inner backend failed it.
+  bool droppable = false;      ///< A send or recv that a leaving rank gives up if it is not paired.
   std::optional<Kind> warning;  ///< For an agreed call that deserves one.
-  bool polled = false;          ///< A transfer that the program only polls, and so may do without.
-  bool predicted = false;       ///< It is not matched yet, but has been launched on prediction.
-  bool finished = false;        ///< It has even run to its end, and only its votes are missing.
+  bool polled = false;     ///< A send or recv that the program only polls, and so may do without.
+  bool predicted = false;  ///< It is not matched yet, but has been launched on prediction.
+  bool finished = false;   ///< It has even run to its end, and only its votes are missing.
 
   bool started() const { return matched || predicted; }
 };
 
 /// A message and the buffer that was paired with it, which do not fit.
-struct TransferMismatch {
+struct P2pMismatch {
   Rank sender;
   CallPtr send;
   Seq recvNumber;
@@ -64,14 +64,14 @@ struct Numbered {
 };
 
 /// The first of a run of calls that the ranks agreed on but made from different lines.
-struct SiteDivergence {
+struct SiteMismatch {
   Numbered at;
   Numbered lastMet;  ///< The call before it; without a call where there was none.
   Seq end = 0;       ///< The first call at which they met again; 0 while they are apart.
 };
 
 /// A send or recv that has not found its other half.
-struct OpenTransfer {
+struct OpenP2p {
   Seq number = 0;
   Rank from = 0;  ///< The rank that made the call: this one, or a sender whose offer is held.
   CallPtr call;
@@ -107,23 +107,23 @@ struct LaneStatus {
   Id id = 0;
   Id group = 0;
   std::string name;
-  Seq posted = 0;    ///< Calls numbered below this have been made.
-  Seq finished = 0;  ///< Calls numbered below this have run to their end.
+  Seq submitted = 0;  ///< Calls numbered below this have been made.
+  Seq finished = 0;   ///< Calls numbered below this have run to their end.
   Stage stage = Stage::Open;
   Stack closedAt;
   ReportPtr failure;
   Ranks members;  ///< Given where the rank waits in a lane that the asker may not know.
-  // Most of the rest is filled in only where a query asks about this lane, and in a farewell.
+  // Most of the rest is filled in only where a query asks about this lane, and in a final status.
   std::vector<Numbered> calls;
-  std::vector<SiteDivergence> divergences;
+  std::vector<SiteMismatch> divergences;
   std::vector<Numbered> warned;
   std::vector<Refusal> refusals;
   Ranks finishedBy;    ///< Members on this host that have finished the call asked about.
   Ranks unfinishedBy;  ///< Those that have not.
-  std::vector<OpenTransfer> open;
+  std::vector<OpenP2p> open;
   bool openCut = false;  ///< `open` is not the whole list.
   std::vector<Exchange> exchanges;
-  std::optional<Pace> pace;  ///< For a survey, as is the next.
+  std::optional<Pace> pace;  ///< For a job status gather, as is the next.
   std::vector<CoverageRow> coverage;
 
   CallPtr call(Seq seq) const {
@@ -134,7 +134,7 @@ struct LaneStatus {
         }
       }
     }
-    for (const SiteDivergence& divergence : divergences) {
+    for (const SiteMismatch& divergence : divergences) {
       for (const Numbered& entry : {divergence.at, divergence.lastMet}) {
         if (entry.seq == seq && entry.call) {
           return entry.call;
@@ -166,11 +166,11 @@ struct Wait {
   std::uint64_t launch = 0;  ///< On a GPU: counts the rank's launches. A batch is one launch.
   std::uint64_t stream = 0;  ///< On a GPU: launches with the same one run in turn. 0 if not known.
   Manner manner = Manner::Direct;
-  Time posted{};
+  Time submitted{};
 };
 
 /// What a thread is blocked on that no amount of time is sure to clear.
-enum class Obstacle : std::uint8_t { None, Input, FileLock, Store };
+enum class BlockedOn : std::uint8_t { None, Input, FileLock, Store };
 
 struct ThreadState {
   std::int64_t id = 0;
@@ -181,7 +181,7 @@ struct ThreadState {
   bool resting = false;  ///< Asleep with no time limit, until another thread wakes it.
   Stack stack;
   Feature feature = Feature::None;
-  Obstacle obstacle = Obstacle::None;
+  BlockedOn blockedOn = BlockedOn::None;
 };
 
 struct ThreadSample {
@@ -214,11 +214,11 @@ struct Raised {
   bool unrelated = false;  ///< It is known not to have come from a report.
 };
 
-/// One rank's account of itself. It also serves as the rank's farewell.
+/// One rank's account of itself. It also serves as the rank's final status.
 struct Status {
   Rank rank = 0;
   std::uint64_t activity = 0;  ///< Changes whenever the rank makes, ends or waits for a call.
-  bool busy = false;           ///< An operation or a callback is running.
+  bool busy = false;           ///< A CPU call or a callback is running.
   bool exiting = false;
   bool holdsAborts = false;  ///< An abort by a peer could pass through its GPU to another lane.
   std::optional<Raised> raised;

@@ -91,8 +91,8 @@ struct ValueSummary {
   std::optional<Arithmetic> arithmetic;  ///< Present for sums.
   Sketch input;
   Sketch output;
-  NonFinite inputFlaws;
-  NonFinite outputFlaws;
+  NonFinite nonFiniteInput;
+  NonFinite nonFiniteOutput;
   std::vector<std::string> parameters;  ///< Under DDP, those whose gradients are not finite.
   std::optional<std::uint64_t> copy;    ///< The checksum of an all_reduce's result.
 

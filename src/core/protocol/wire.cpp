@@ -43,15 +43,15 @@ void validate(Enum value) {
   require(static_cast<std::size_t>(value) < kValueCount<Enum>);
 }
 void validate(Clause::Type type) { require(type <= Clause::Type::Guard); }
-void validate(Obstacle obstacle) { require(obstacle <= Obstacle::Store); }
+void validate(BlockedOn blockedOn) { require(blockedOn <= BlockedOn::Store); }
 void validate(Heartbeat::Stage stage) { require(stage <= Heartbeat::Stage::Over); }
-void validate(const Attendance& attendance) { require(!attendance.parties.empty()); }
+void validate(const Arrivals& arrivals) { require(!arrivals.parties.empty()); }
 void validate(GpuChoice choice) { require(choice <= GpuChoice::NotChosen); }
 void validate(LaneStatus::Stage stage) { require(stage <= LaneStatus::Stage::Closed); }
-void validate(const OpenTransfer& open) { require(open.call != nullptr); }
+void validate(const OpenP2p& open) { require(open.call != nullptr); }
 void validate(Wait::Manner manner) { require(manner <= Wait::Manner::Polled); }
 void validate(const Wait& wait) { require(wait.call != nullptr); }
-void validate(const SiteDivergence& divergence) { require(divergence.at.call != nullptr); }
+void validate(const SiteMismatch& divergence) { require(divergence.at.call != nullptr); }
 void validate(const ValueSummary& summary) {
   require(summary.call != nullptr && (!summary.arithmetic || !summary.call->tensors.empty()));
 }
@@ -71,11 +71,11 @@ void validate(Severity severity) { require(severity <= Severity::Notice); }
 void validate(Check check) { require(check <= Check::Children); }
 void validate(Announcement::Stage stage) { require(stage <= Announcement::Stage::Withdrawn); }
 void validate(const Announcement& announcement) { require(announcement.report != nullptr); }
-void validate(const Farewell& farewell) { require(farewell.status != nullptr); }
+void validate(const FinalStatus& finalStatus) { require(finalStatus.status != nullptr); }
 void validate(const StatusAnswer& reply) {
   require(reply.status != nullptr);
-  for (const StatusPtr& farewell : reply.farewells) {
-    require(farewell != nullptr);
+  for (const StatusPtr& finalStatus : reply.finalStatuses) {
+    require(finalStatus != nullptr);
   }
 }
 
@@ -379,10 +379,10 @@ std::optional<Record> decodeRecord(std::string_view bytes) {
 }
 
 template std::string encodeRecord(const Arrival&);
-template std::string encodeRecord(const Attendance&);
+template std::string encodeRecord(const Arrivals&);
 template std::string encodeRecord(const Heartbeat&);
 template std::optional<Arrival> decodeRecord(std::string_view);
-template std::optional<Attendance> decodeRecord(std::string_view);
+template std::optional<Arrivals> decodeRecord(std::string_view);
 template std::optional<Heartbeat> decodeRecord(std::string_view);
 
 }  // namespace checked_nccl

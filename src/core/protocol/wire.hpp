@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "core/protocol/attendance.hpp"
+#include "core/protocol/arrivals.hpp"
 #include "core/protocol/messages.hpp"
 
 namespace checked_nccl {

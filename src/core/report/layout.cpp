@@ -13,7 +13,7 @@ constexpr std::size_t kMostRows = 8;
 constexpr std::size_t kMostFrames = 4;
 constexpr std::size_t kMostPastCallsShown = 3;
 constexpr std::size_t kWidestCall = 64;
-constexpr std::size_t kMostPartingFrames = 3;
+constexpr std::size_t kMostSplitFrames = 3;
 constexpr std::size_t kMostLocatedShown = 4;
 
 std::string padded(std::string text, std::size_t width) {
@@ -116,7 +116,7 @@ std::string partings(const std::vector<Row>& rows) {
   std::string text;
   for (std::size_t i = 0; i < shown; ++i) {
     std::string ranks = rankList(rows[i].ranks);
-    for (const Frame& frame : partingOf(rows[i], rows)) {
+    for (const Frame& frame : splitPointOf(rows[i], rows)) {
       const std::string lead = ranks.empty() ? "then " : "";
       text += cat("    ", padded(std::exchange(ranks, {}), width), lead, frameLine(frame), "\n");
     }
@@ -146,13 +146,14 @@ std::string recentCalls(const std::vector<PastCall>& history) {
     const auto& [seq, rows] = history[i];
     for (std::size_t j = 0; j < std::min<std::size_t>(rows.size(), 3); ++j) {
       const Call& call = *rows[j].call;
-      const Stack parting = partingOf(rows[j], rows);
+      const Stack splitPoint = splitPointOf(rows[j], rows);
       const std::string& name = call.purpose.value.best();
-      const bool parts = !parting.empty() && place(call.site->stack) != place(parting.front());
+      const bool parts =
+          !splitPoint.empty() && place(call.site->stack) != place(splitPoint.front());
       text +=
           printable(cat("    ", padded(j == 0 ? cat("call ", seq) : "", 10), spell(call).text,
                         name.empty() ? "" : cat(" of \"", name, "\""), " at ",
-                        parts ? cat(place(call.site->stack), " through ", place(parting.front()))
+                        parts ? cat(place(call.site->stack), " through ", place(splitPoint.front()))
                               : fullPlace(call.site->stack),
                         rows.size() > 1 ? " on " + rankList(rows[j].ranks) : "")) +
           "\n";
@@ -177,7 +178,7 @@ std::string utc(Time sinceEpoch) {
              "Z");
 }
 
-Stack partingOf(const Row& row, const std::vector<Row>& rows) {
+Stack splitPointOf(const Row& row, const std::vector<Row>& rows) {
   std::optional<std::size_t> at;
   // The innermost fork is the one that tells it from the stack most like it.
   for (std::size_t i = 0; row.call && i < std::min(rows.size(), kMostRows); ++i) {
@@ -188,7 +189,7 @@ Stack partingOf(const Row& row, const std::vector<Row>& rows) {
   }
   Stack frames;
   for (std::size_t left = at ? *at + 1 : 0;
-       left > 0 && row.call->site->stack[left - 1].library && frames.size() < kMostPartingFrames;
+       left > 0 && row.call->site->stack[left - 1].library && frames.size() < kMostSplitFrames;
        --left) {
     frames.push_back(row.call->site->stack[left - 1]);
   }
@@ -200,10 +201,10 @@ std::string layOut(const Finding& finding, const std::string& headline, bool wit
   text += finding.rows.empty() ? "" : table(finding) + "\n";
   text += partings(finding.rows);
   text += withHistory ? recentCalls(finding.history) : "";
-  for (const Remark& note : finding.notes) {
+  for (const Sentence& note : finding.notes) {
     text += "  note: " + printable(note.text) + "\n";
   }
-  for (const Remark& help : finding.helps) {
+  for (const Sentence& help : finding.helps) {
     text += "  help: " + printable(help.text) + "\n";
   }
   const bool oneLine = finding.rows.empty() && !info(finding.kind).namesKind;

@@ -52,8 +52,8 @@ bool sameRow(const Row& a, const Row& b) {
          sameList(x.tensors, y.tensors) && sameList(x.form.whole, y.form.whole) &&
          x.form.sends == y.form.sends && x.form.recvs == y.form.recvs && x.tag == y.tag &&
          x.creation.child == y.creation.child && x.reduction.factor == y.reduction.factor &&
-         x.marks.unchecked == y.marks.unchecked && x.flaw.why == y.flaw.why &&
-         x.marks.label == y.marks.label && x.purpose.text == y.purpose.text &&
+         x.options.unchecked == y.options.unchecked && x.argumentError.why == y.argumentError.why &&
+         x.options.label == y.options.label && x.purpose.text == y.purpose.text &&
          difference(x, y) == Field::None;
 }
 
@@ -65,14 +65,14 @@ Json rowsToJson(const std::vector<Row>& rows, bool withCall) {
       list.push_back({{"ranks", row.ranks},
                       {"op", info(row.call->op).name},
                       {"call", spell(*row.call).text},
-                      {"label", row.call->marks.label},
+                      {"label", row.call->options.label},
                       {"purpose", row.call->purpose.text},
                       {"inside", inside(row.call->site->origin)},
                       {"thread", row.call->thread.value_or("")},
                       {"state", row.state.text},
                       {"state_code", row.state.code.name},
                       {"stack", toJson(row.call->site->stack)},
-                      {"parting", toJson(partingOf(row, rows))}});
+                      {"parting", toJson(splitPointOf(row, rows))}});
     } else if (!row.call && !withCall) {
       list.push_back({{"ranks", row.ranks},
                       {"state", row.state.text},
@@ -83,12 +83,12 @@ Json rowsToJson(const std::vector<Row>& rows, bool withCall) {
   return list;
 }
 
-void addRemarks(Json& json, const std::string& noun, const std::vector<Remark>& remarks) {
+void addSentences(Json& json, const std::string& noun, const std::vector<Sentence>& sentences) {
   Json texts = Json::array();
   Json codes = Json::array();
-  for (const Remark& remark : remarks) {
-    texts.push_back(remark.text);
-    codes.push_back(remark.code.name);
+  for (const Sentence& sentence : sentences) {
+    texts.push_back(sentence.text);
+    codes.push_back(sentence.code.name);
   }
   json[noun + "s"] = texts;
   json[noun + "_codes"] = codes;
@@ -111,8 +111,8 @@ std::string toJson(const Finding& finding, const Report& report) {
                {"history", history},
                {"time", finding.sinceEpoch ? Json(utc(*finding.sinceEpoch)) : Json()},
                {"processes", toJson(finding.processes)}};
-  addRemarks(json, "note", finding.notes);
-  addRemarks(json, "help", finding.helps);
+  addSentences(json, "note", finding.notes);
+  addSentences(json, "help", finding.helps);
   json["text"] = report.text;
   return dump(json, 1);
 }

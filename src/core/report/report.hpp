@@ -35,9 +35,9 @@ inline std::string_view name(Kind kind) { return info(kind).name; }
 /// One line of a report's table: what some ranks did, or why they did nothing.
 struct Row {
   Ranks ranks;
-  CallPtr call;  ///< Null where the ranks made no call.
-  Remark state;  ///< Stands in for the call, or follows it.
-  Stack stack;   ///< Where the ranks were, if they made no call.
+  CallPtr call;    ///< Null where the ranks made no call.
+  Sentence state;  ///< Stands in for the call, or follows it.
+  Stack stack;     ///< Where the ranks were, if they made no call.
 };
 
 /// Adds the ranks of `row` to the row that says the same, or else adds `row`.
@@ -69,8 +69,8 @@ struct Finding {
   Field marked = Field::None;
   std::vector<Row> rows;
   std::vector<PastCall> history;
-  std::vector<Remark> notes;
-  std::vector<Remark> helps;
+  std::vector<Sentence> notes;
+  std::vector<Sentence> helps;
   std::string outcome;             ///< What became of the tensors.
   std::vector<Process> processes;  ///< Of `ranksToLocate`.
   std::optional<Time> sinceEpoch;  ///< When it was found.
@@ -130,7 +130,7 @@ std::string layOut(const Finding& finding, const std::string& headline, bool wit
 
 /// The library frames of a row's call from where its stack parts from another row's, outermost
 /// first. Empty unless that is inside a library.
-Stack partingOf(const Row& row, const std::vector<Row>& rows);
+Stack splitPointOf(const Row& row, const std::vector<Row>& rows);
 
 /// "gather_object, for torch.distributed.checkpoint.save"
 std::string inside(const Origin& origin);

@@ -104,11 +104,11 @@ bool Suppressions::count(std::size_t found) {
 }
 
 void Suppressions::mark(Call& call) {
-  call.marks.suppressedBy = call.marks.unchecked ? 0 : find("mismatch", call.site);
-  call.marks.unchecked = call.marks.unchecked || call.marks.suppressedBy != 0;
-  if (strict_ && !call.marks.unchecked) {
-    call.marks.suppressedBy = find("callsite", call.site);
-    call.marks.anySite = call.marks.suppressedBy != 0;
+  call.options.suppressedBy = call.options.unchecked ? 0 : find("mismatch", call.site);
+  call.options.unchecked = call.options.unchecked || call.options.suppressedBy != 0;
+  if (strict_ && !call.options.unchecked) {
+    call.options.suppressedBy = find("callsite", call.site);
+    call.options.anySite = call.options.suppressedBy != 0;
   }
 }
 

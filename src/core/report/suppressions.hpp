@@ -32,8 +32,8 @@ class Suppressions {
 
   /// Counts a call that has been made.
   void noteMade(const Call& call) {
-    if (call.marks.suppressedBy != 0) {
-      ++rules_.at(call.marks.suppressedBy - 1).count;
+    if (call.options.suppressedBy != 0) {
+      ++rules_.at(call.options.suppressedBy - 1).count;
     }
   }
 

@@ -20,7 +20,7 @@ Json callToJson(const TracedCall& traced, std::size_t site, const TraceHeader& h
   return {{"seq", orNull(traced.seq)},
           {"op", info(call.op).name},
           {"call", spell(call).text},
-          {"label", call.marks.label},
+          {"label", call.options.label},
           {"purpose", call.purpose.text},
           {"thread", call.thread.value_or("")},
           {"site", site},
@@ -38,8 +38,8 @@ Json callToJson(const TracedCall& traced, std::size_t site, const TraceHeader& h
 Json waitToJson(const TracedWait& wait) {
   const Call& call = *wait.call;
   return {{"group", hex(wait.id.lane)},
-          {"seq", wait.id.transfer ? Json() : Json(wait.id.number)},
-          {"peer", wait.id.transfer && call.peer != kAnyRank ? Json(call.peer) : Json()},
+          {"seq", wait.id.p2p ? Json() : Json(wait.id.number)},
+          {"peer", wait.id.p2p && call.peer != kAnyRank ? Json(call.peer) : Json()},
           {"op", info(call.op).name},
           {"call", spell(call).text},
           {"stack", toJson(call.site->stack)},

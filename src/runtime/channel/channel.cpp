@@ -17,9 +17,9 @@ Channel::Channel(std::shared_ptr<Job> job, Monitor& monitor, Enforcer* enforcer,
 
 void Channel::runBlocking(CallPtr call, FunctionRef<void()> run, std::optional<Time> timeout) {
   sequencer_.around(run, [&](Lock& lock, const auto& launch) {
-    if (const std::optional<CallId> id = sequencer_.post(lock, std::move(call), timeout)) {
+    if (const std::optional<CallId> id = sequencer_.submit(lock, std::move(call), timeout)) {
       sequencer_.hold(lock, *id, Hold::UntilAgreed);
-      const Sequencer::Turn turn(sequencer_, *id);
+      const Sequencer::LaunchLock launchLock(sequencer_, *id);
       const std::exception_ptr error = sequencer_.waitInBackend(lock, *id, false, launch);
       sequencer_.finish(*id);
       sequencer_.raiseAfterLaunch(lock, error, false);
@@ -29,13 +29,13 @@ void Channel::runBlocking(CallPtr call, FunctionRef<void()> run, std::optional<T
 
 std::shared_ptr<void> Channel::follow(CallPtr call) {
   return monitor().run([&](Lock& lock) -> std::shared_ptr<void> {
-    const CallId id = sequencer_.post(lock, std::move(call), std::nullopt).value_or(CallId{});
+    const CallId id = sequencer_.submit(lock, std::move(call), std::nullopt).value_or(CallId{});
     const std::uint64_t wait =
         monitor().node().own().beginWait(threadId(), id, false, monotonicNow());
     return {this, [this, id, wait, owner = shared_from_this()](void*) {
               monitor().runInBackground([&](Lock&) {
                 monitor().node().own().endWait(wait);
-                sequencer_.sound() ? sequencer_.finish(id) : void();
+                sequencer_.healthy() ? sequencer_.finish(id) : void();
               });
             }};
   });
@@ -48,7 +48,7 @@ void Channel::giveUp(const std::string& why) {
 void Channel::noteGap(const Gap& gap) {
   if (!monitor().inherited()) {
     monitor().runInBackground(
-        [&](Lock&) { sequencer_.sound() ? sequencer_.lane()->noteGap(gap) : void(); });
+        [&](Lock&) { sequencer_.healthy() ? sequencer_.lane()->noteGap(gap) : void(); });
   }
 }
 
@@ -123,7 +123,7 @@ bool Channel::errorSeen() {
 void Channel::handle(const Event& event) {
   const CallId& id = event.call;
   INVARIANT(sequencer_.lane() != nullptr);
-  if (event.type == Event::Type::Matched && !id.transfer) {
+  if (event.type == Event::Type::Matched && !id.p2p) {
     sequencer_.order().noteAgreed(id.number);
   } else if (event.type == Event::Type::Ended && guard_ != nullptr) {
     sequencer_.order().remove(id);
@@ -239,7 +239,7 @@ void Channel::drain(Lock& lock, bool inError) {
     }
   }
   // The inner backend finishes what it has begun, so the peers must not take that for lost.
-  if (const Lane* lane = sequencer_.lane(); !enforced && !inError && sequencer_.sound()) {
+  if (const Lane* lane = sequencer_.lane(); !enforced && !inError && sequencer_.healthy()) {
     for (Seq seq = lane->collectives().finished(); seq < lane->collectives().next(); ++seq) {
       sequencer_.finish({lane->spec().id, seq});
     }

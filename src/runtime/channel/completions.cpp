@@ -5,7 +5,7 @@
 namespace checked_nccl {
 namespace {
 
-using Stage = Operation::Stage;
+using Stage = CpuCall::Stage;
 
 /// Sets a flag of this thread until the result is destroyed.
 auto raiseFlag(bool& flag) {
@@ -14,88 +14,88 @@ auto raiseFlag(bool& flag) {
 
 }  // namespace
 
-void Completions::follow(const CallId& id, const OperationPtr& operation) {
+void Completions::follow(const CallId& id, const CpuCallPtr& cpuCall) {
   constexpr std::size_t kMostStale = 16;
-  operation->begin(id, threadId());
+  cpuCall->begin(id, threadId());
   if (callers_.size() > open_.size() + kMostStale) {
     callers_.clear();
     for (const auto& entry : open_) {
-      callers_.insert(entry.second.operation->thread());
+      callers_.insert(entry.second.cpuCall->thread());
     }
   }
   callers_.insert(threadId());
-  open_.emplace(id, Open{operation});
+  open_.emplace(id, Open{cpuCall});
 }
 
-[[gnu::hot]] OperationPtr Completions::submit(const StepCall& call, Attempt& attempt, bool blocking,
-                                              std::optional<Time> timeout) {
+[[gnu::hot]] CpuCallPtr Completions::submit(const StepCall& call, InlineCall& inlineCall,
+                                            bool blocking, std::optional<Time> timeout) {
   Monitor& monitor = sequencer_.monitor();
   const LaunchOrder& order = sequencer_.order();
-  OperationPtr operation;
-  const auto launchOnce = [&] { return operation || attempt.launch(); };
+  CpuCallPtr cpuCall;
+  const auto launchOnce = [&] { return cpuCall || inlineCall.launch(); };
   sequencer_.around(launchOnce, [&](Lock& lock, const auto& launch) {
-    const std::optional<CallId> id = sequencer_.post(lock, call, timeout);
+    const std::optional<CallId> id = sequencer_.submit(lock, call, timeout);
     if (!id) [[unlikely]] {
       return;
     }
-    std::optional<Sequencer::Turn> turn;
+    std::optional<Sequencer::LaunchLock> launchLock;
     if (sequencer_.holdOrDefer(lock, *id, blocking)) {
-      turn.emplace(sequencer_, *id);
+      launchLock.emplace(sequencer_, *id);
       monitor.log("launching ", *id);
       bool over = false;
-      std::ignore = lock.without([&] { over = launch() && !id->transfer; });  // It throws nothing.
-      if (over && blocking && !order.isTrusted(id->number)) {
+      std::ignore = lock.without([&] { over = launch() && !id->p2p; });  // It throws nothing.
+      if (over && blocking && !order.isAgreedOrPredicted(id->number)) {
         sequencer_.spin(lock, *id);
       }
-      if (over && sequencer_.sound() && order.isTrusted(id->number)) [[likely]] {
+      if (over && sequencer_.healthy() && order.isAgreedOrPredicted(id->number)) [[likely]] {
         return sequencer_.finish(*id);
       }
     }
-    operation = keep(lock, *id, attempt, turn);
+    cpuCall = keep(lock, *id, inlineCall, launchLock);
   });
-  return operation;
+  return cpuCall;
 }
 
-/// Follows a call that is not over. It has been launched if it has its `turn`.
-OperationPtr Completions::keep(Lock& lock, const CallId& id, Attempt& attempt,
-                               std::optional<Sequencer::Turn>& turn) {
+/// Follows a call that is not over. It has been launched if it has its `launchLock`.
+CpuCallPtr Completions::keep(Lock& lock, const CallId& id, InlineCall& inlineCall,
+                             std::optional<Sequencer::LaunchLock>& launchLock) {
   Monitor& monitor = sequencer_.monitor();
-  OperationPtr operation;
-  if (const std::exception_ptr error = lock.without([&] { operation = attempt.keep(); })) {
+  CpuCallPtr cpuCall;
+  if (const std::exception_ptr error = lock.without([&] { cpuCall = inlineCall.keep(); })) {
     // The peers have this rank's vote, and would wait for a call that can never be launched.
     std::string why;
     lock.unlocked([&] { why = firstLineOf(error); });
     sequencer_.raise(lock, monitor.failInternally("a call could not be followed: " + why));
     return nullptr;
   }
-  follow(id, operation);
+  follow(id, cpuCall);
   if (sequencer_.lane() == nullptr || sequencer_.lane()->isOver(id)) {
     RARE_BRANCH("a call ends before it has an operation");
     fail(id, sequencer_.failure());
-  } else if (!turn && (!id.transfer || sequencer_.lane()->isMatched(id))) {
+  } else if (!launchLock && (!id.p2p || sequencer_.lane()->isMatched(id))) {
     sequencer_.order().defer(id);
   }
-  if (turn) {
-    start(lock, operation, kAnyRank);
-    turn.reset();
+  if (launchLock) {
+    start(lock, cpuCall, kAnyRank);
+    launchLock.reset();
   }
   sequencer_.poll(lock, true);
-  return operation;
+  return cpuCall;
 }
 
 std::optional<Time> Completions::ownLimit(const CallId& id, std::optional<Time> limit) {
   Lane* lane = sequencer_.lane();
-  if (lane == nullptr || !id.transfer || limit <= lane->spec().timeout) {
+  if (lane == nullptr || !id.p2p || limit <= lane->spec().timeout) {
     return limit;
   }
-  lane->mailbox().setTimeout(id.number, std::min(*limit, lane->spec().longestTimeout));
+  lane->matcher().setTimeout(id.number, std::min(*limit, lane->spec().longestTimeout));
   return std::nullopt;
 }
 
-void Completions::waitInBackend(const Operation& operation, std::optional<Time> limit,
+void Completions::waitInBackend(const CpuCall& cpuCall, std::optional<Time> limit,
                                 FunctionRef<void()> work) {
   sequencer_.around(work, [&](Lock& lock, const auto& wait) {
-    const CallId& id = operation.callId();
+    const CallId& id = cpuCall.callId();
     if (const auto error =
             sequencer_.waitInBackend(lock, id, ownLimit(id, limit).has_value(), wait)) {
       std::rethrow_exception(error);
@@ -103,56 +103,56 @@ void Completions::waitInBackend(const Operation& operation, std::optional<Time> 
   });
 }
 
-void Completions::forgetIfRecv(const Operation& dropped) {
+void Completions::forgetIfRecv(const CpuCall& dropped) {
   sequencer_.monitor().runInBackground([&](Lock&) {
     const CallId& id = dropped.callId();
-    if (id.transfer && open_.contains(id) &&
-        sequencer_.lane()->mailbox().find(id.number)->call->op == Op::Recv) {
+    if (id.p2p && open_.contains(id) &&
+        sequencer_.lane()->matcher().find(id.number)->call->op == Op::Recv) {
       sequencer_.finish(id);
       fail(id, nullptr);
     }
   });
 }
 
-bool Completions::wait(Operation& operation, std::optional<Time> limit) {
-  return operation.stage() == Stage::Succeeded || sequencer_.monitor().run([&](Lock& lock) {
-    const CallId& id = operation.callId();
+bool Completions::wait(CpuCall& cpuCall, std::optional<Time> limit) {
+  return cpuCall.stage() == Stage::Succeeded || sequencer_.monitor().run([&](Lock& lock) {
+    const CallId& id = cpuCall.callId();
     limit = ownLimit(id, limit);
-    const boost::scope::defer_guard note([&] { givenUp_ = operation.ended() ? givenUp_ : id; });
-    const auto over = [&] { return operation.ended() || operation.waitAborted(); };
+    const boost::scope::defer_guard note([&] { givenUp_ = cpuCall.ended() ? givenUp_ : id; });
+    const auto over = [&] { return cpuCall.ended() || cpuCall.waitAborted(); };
     if (limit) {
-      operation.waitElsewhere();
+      cpuCall.waitElsewhere();
     }
     while (sequencer_.await(lock, id, limit.value_or(kForever), true, [&] {
-      return over() || operation.wantsWaiter();
+      return over() || cpuCall.wantsWaiter();
     }) && !over()) {
-      lock.unlocked([&] { operation.waitHere(); });
+      lock.unlocked([&] { cpuCall.waitHere(); });
     }
-    if (!operation.ended()) {
+    if (!cpuCall.ended()) {
       return false;
     }
-    sequencer_.raise(lock, operation.report());
-    if (operation.error()) {
-      std::rethrow_exception(operation.error());
+    sequencer_.raise(lock, cpuCall.report());
+    if (cpuCall.error()) {
+      std::rethrow_exception(cpuCall.error());
     }
     return true;
   });
 }
 
-void Completions::abortWait(Operation& operation) {
+void Completions::abortWait(CpuCall& cpuCall) {
   sequencer_.monitor().run([&](Lock&) {
-    operation.abortWait();
-    operation.waitElsewhere();
+    cpuCall.abortWait();
+    cpuCall.waitElsewhere();
     sequencer_.notify();
   });
 }
 
-void Completions::noteDropped(const Operation& send, bool wentOn) {
+void Completions::noteDropped(const CpuCall& send, bool wentOn) {
   if (sequencer_.monitor().inherited()) {
     return;
   }
   sequencer_.monitor().runInBackground([&](Lock&) {
-    if (sequencer_.sound() && send.stage() <= (wentOn ? Stage::Posted : Stage::Launched)) {
+    if (sequencer_.healthy() && send.stage() <= (wentOn ? Stage::Submitted : Stage::Launched)) {
       sequencer_.monitor().node().warnOfDroppedSend(*sequencer_.lane(), send.callId());
     }
   });
@@ -160,7 +160,7 @@ void Completions::noteDropped(const Operation& send, bool wentOn) {
 
 void Completions::awaitOwnCalls() {
   const auto own = [](const auto& entry) {
-    return !entry.first.transfer && entry.second.operation->thread() == threadId();
+    return !entry.first.p2p && entry.second.cpuCall->thread() == threadId();
   };
   sequencer_.monitor().run([&](Lock& lock) {
     for (auto open = std::ranges::find_if(open_, own); open != open_.end();) {
@@ -173,17 +173,17 @@ void Completions::awaitOwnCalls() {
 
 void Completions::awaitCallbacks(Lock& lock) {
   const auto hasFuture = [](const auto& entry) {
-    return !entry.first.transfer && !entry.second.operation->future().empty();
+    return !entry.first.p2p && !entry.second.cpuCall->future().empty();
   };
   CallId from;
-  for (Time since = monotonicNow(); sequencer_.sound() && !thisThread().insideCallback;) {
+  for (Time since = monotonicNow(); sequencer_.healthy() && !thisThread().insideCallback;) {
     const Time left = since + sequencer_.lane()->spec().timeout - monotonicNow();
     auto found = std::find_if(open_.lower_bound(from), open_.end(), hasFuture);
     found = found != open_.end() ? found : std::ranges::find_if(open_, hasFuture);
     if (found != open_.end()) {
       const CallId id = from = found->first;
       if (!sequencer_.await(lock, id, kForever, true,
-                            [&] { return !sequencer_.sound() || !open_.contains(id); })) {
+                            [&] { return !sequencer_.healthy() || !open_.contains(id); })) {
         return;
       }
       since = monotonicNow();
@@ -198,23 +198,22 @@ void Completions::awaitCallbacks(Lock& lock) {
 void Completions::launch(Lock& lock, const CallId& id) {
   INVARIANT(open_.contains(id));
   sequencer_.monitor().log("launching ", id);
-  const Mailbox::Transfer* transfer =
-      id.transfer ? sequencer_.lane()->mailbox().find(id.number) : nullptr;
-  start(lock, open_.at(id).operation, transfer != nullptr ? transfer->peer : kAnyRank);
+  const P2pMatcher::P2p* p2p = id.p2p ? sequencer_.lane()->matcher().find(id.number) : nullptr;
+  start(lock, open_.at(id).cpuCall, p2p != nullptr ? p2p->peer : kAnyRank);
 }
 
-void Completions::start(Lock& lock, OperationPtr operation, Rank sender) {
+void Completions::start(Lock& lock, CpuCallPtr cpuCall, Rank sender) {
   ++inBackend_;
-  if (operation->callId().transfer) {
-    sinceTick_.push_back(operation->callId());
+  if (cpuCall->callId().p2p) {
+    sinceTick_.push_back(cpuCall->callId());
   }
-  if (!operation->ended()) {
-    operation->advance(Stage::Launched);
+  if (!cpuCall->ended()) {
+    cpuCall->advance(Stage::Launched);
   }
   lock.unlocked([&] {
     // Callbacks must not run in here: one that waited for a later call would block its launch.
     const auto inside = raiseFlag(thisThread().insideLaunch);
-    const OperationPtr own = std::move(operation);
+    const CpuCallPtr own = std::move(cpuCall);
     try {
       own->launch(sender, [this, own, owner = sequencer_.keepAlive()](const auto& error) {
         returned(own, error, false);
@@ -226,32 +225,32 @@ void Completions::start(Lock& lock, OperationPtr operation, Rank sender) {
 }
 
 /// Called without the lock, on any thread. `refused` says that the launch itself threw.
-void Completions::returned(const OperationPtr& operation, const std::exception_ptr& error,
+void Completions::returned(const CpuCallPtr& cpuCall, const std::exception_ptr& error,
                            bool refused) {
   const std::string refusal = refused ? firstLineOf(error) : "";
   SummaryPtr summary;
   std::string unread;
   try {
-    summary = error ? nullptr : operation->summarise();
+    summary = error ? nullptr : cpuCall->summarise();
   } catch (const std::exception&) {  // Out of memory for the copy of a view, say.
     unread = "a call's could not be read: " + firstLineOf(std::current_exception());
   }
   sequencer_.monitor().runInBackground([&](Lock& lock) {
-    const CallId& id = operation->callId();
+    const CallId& id = cpuCall->callId();
     --inBackend_;
     sequencer_.notify();
-    if (operation->ended()) {
+    if (cpuCall->ended()) {
       return;
     }
     if (!unread.empty()) {
       sequencer_.lane()->noteGap(
           {Check::Values, "values_unreadable"_finding, unread, Gap::Cause::Fault});
     }
-    operation->advance(Stage::Returned);
+    cpuCall->advance(Stage::Returned);
     open_.at(id).summary = std::move(summary);
     if (error) {
       // The inner backend's error is often the echo of a peer's death, which has a better report.
-      operation->noteBackendError(error);
+      cpuCall->noteBackendError(error);
       sequencer_.lane()->markBroken(id, monotonicNow(), refusal);
       if (!refused) {
         sequencer_.monitor().node().own().noteBackendError(id.lane);
@@ -263,8 +262,8 @@ void Completions::returned(const OperationPtr& operation, const std::exception_p
     } else if (isConfirmed(id) && succeed(id)) {
       ++settling_;
       sequencer_.monitor().node().own().countCallbacks(1);
-      if (!settle(lock, *operation, !thisThread().insideLaunch)) {
-        settleLater(operation);
+      if (!settle(lock, *cpuCall, !thisThread().insideLaunch)) {
+        settleLater(cpuCall);
       }
     }
   });
@@ -272,23 +271,23 @@ void Completions::returned(const OperationPtr& operation, const std::exception_p
 
 /// Whether a call that has run needs no more word from its peers than that on its values.
 bool Completions::isConfirmed(const CallId& id) {
-  return id.transfer || open_.at(id).summary ? sequencer_.lane()->isMatched(id)
-                                             : sequencer_.order().isTrusted(id.number);
+  return id.p2p || open_.at(id).summary ? sequencer_.lane()->isMatched(id)
+                                        : sequencer_.order().isAgreedOrPredicted(id.number);
 }
 
 /// Takes on a call that is agreed and has run. Returns it if it is to be settled, and null if its
 /// values have to be cleared first.
-OperationPtr Completions::succeed(const CallId& id) {
+CpuCallPtr Completions::succeed(const CallId& id) {
   Open& open = open_.at(id);
   if (open.summary) {
-    open.operation->advance(Stage::CheckingValues);
+    open.cpuCall->advance(Stage::CheckingValues);
     sequencer_.monitor().node().checkValues(*sequencer_.lane(), id, std::move(open.summary),
                                             monotonicNow());
     return nullptr;
   }
-  open.operation->advance(Stage::Settling);
+  open.cpuCall->advance(Stage::Settling);
   sequencer_.finish(id);
-  return std::move(open_.extract(id).mapped().operation);
+  return std::move(open_.extract(id).mapped().cpuCall);
 }
 
 void Completions::handle(const Event& event) {
@@ -296,40 +295,40 @@ void Completions::handle(const Event& event) {
   if (found == open_.end()) {
     return;
   }
-  const Operation& operation = *found->second.operation;
+  const CpuCall& cpuCall = *found->second.cpuCall;
   const bool matched = event.type == Event::Type::Matched;
   if (event.type == Event::Type::Ended) {
     fail(event.call, event.report);
-  } else if (matched && event.call.transfer && operation.stage() == Stage::Posted) {
+  } else if (matched && event.call.p2p && cpuCall.stage() == Stage::Submitted) {
     sequencer_.order().defer(event.call);
-  } else if ((matched && operation.stage() == Stage::Returned && !operation.backendError()) ||
-             (event.type == Event::Type::ValuesCleared &&
-              operation.stage() == Stage::CheckingValues)) {
-    if (OperationPtr succeeded = succeed(event.call)) {
+  } else if ((matched && cpuCall.stage() == Stage::Returned && !cpuCall.backendError()) ||
+             (event.type == Event::Type::ValuesPassed &&
+              cpuCall.stage() == Stage::CheckingValues)) {
+    if (CpuCallPtr succeeded = succeed(event.call)) {
       settleLater(std::move(succeeded));
     }
   }
 }
 
 void Completions::fail(const CallId& id, const ReportPtr& report) {
-  Operation& operation = *open_.at(id).operation;
+  CpuCall& cpuCall = *open_.at(id).cpuCall;
   sequencer_.order().remove(id);
-  operation.waitElsewhere();
-  const bool unsent = id.transfer && sequencer_.lane() != nullptr && !sequencer_.lane()->closing();
-  operation.fail(
+  cpuCall.waitElsewhere();
+  const bool unsent = id.p2p && sequencer_.lane() != nullptr && !sequencer_.lane()->closing();
+  cpuCall.fail(
       report, report && sequencer_.enforcer() != nullptr ? Enforcer::errorOf(report)
-              : operation.backendError()                 ? operation.backendError()
+              : cpuCall.backendError()                   ? cpuCall.backendError()
               : unsent ? std::make_exception_ptr(std::runtime_error(
                              "checked_nccl: the ranks that could have sent this message have left"))
                        : Sequencer::destroyedError());
-  settleLater(std::move(open_.extract(id).mapped().operation));
+  settleLater(std::move(open_.extract(id).mapped().cpuCall));
   sequencer_.notify();
 }
 
-void Completions::settleLater(OperationPtr operation) {
+void Completions::settleLater(CpuCallPtr cpuCall) {
   ++settling_;
   sequencer_.monitor().node().own().countCallbacks(1);
-  unsettled_.push_back(std::move(operation));
+  unsettled_.push_back(std::move(cpuCall));
   if (settlers_ == 0) {
     addSettler();
   }
@@ -338,7 +337,7 @@ void Completions::settleLater(OperationPtr operation) {
 void Completions::tick() {
   for (const CallId& id : sinceTick_) {
     if (const auto found = open_.find(id); found != open_.end()) {
-      found->second.operation->waitElsewhere();
+      found->second.cpuCall->waitElsewhere();
     }
   }
   sinceTick_.clear();
@@ -352,27 +351,27 @@ void Completions::addSettler() {
   ++settlers_;
   sequencer_.runOnWorker(Task::Callback, [this](Lock& lock) {
     while (!unsettled_.empty()) {
-      OperationPtr operation = std::move(unsettled_.front());
+      CpuCallPtr cpuCall = std::move(unsettled_.front());
       unsettled_.pop_front();
-      settle(lock, *operation, true);
-      lock.unlocked([&] { operation.reset(); });
+      settle(lock, *cpuCall, true);
+      lock.unlocked([&] { cpuCall.reset(); });
     }
     --settlers_;
   });
 }
 
 /// Runs the program's callbacks. As on Gloo, a wait for a call that succeeded returns after them.
-bool Completions::settle(Lock& lock, Operation& operation, bool mayBlock) {
-  if (operation.report() && !operation.future().empty() && sequencer_.enforcer() != nullptr) {
-    sequencer_.enforcer()->deliver(lock, operation.report());
+bool Completions::settle(Lock& lock, CpuCall& cpuCall, bool mayBlock) {
+  if (cpuCall.report() && !cpuCall.future().empty() && sequencer_.enforcer() != nullptr) {
+    sequencer_.enforcer()->deliver(lock, cpuCall.report());
   }
   bool settled = true;
   lock.unlocked([&] {
     const auto inside = raiseFlag(thisThread().insideCallback);
-    settled = operation.settle(operation.error(), mayBlock);
+    settled = cpuCall.settle(cpuCall.error(), mayBlock);
   });
-  if (settled && !operation.ended()) {
-    operation.advance(Stage::Succeeded);
+  if (settled && !cpuCall.ended()) {
+    cpuCall.advance(Stage::Succeeded);
   }
   --settling_;
   sequencer_.monitor().node().own().countCallbacks(-1);

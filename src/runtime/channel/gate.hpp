@@ -7,9 +7,9 @@
 
 namespace checked_nccl {
 
-/// Finds the sites at which a lane's gate keeps giving way: where a peer comes only once this rank
-/// has gone on, so that every wait is lost time.
-class GiveWays {
+/// Finds the sites at which a lane's gate keeps launching unagreed: where a peer comes only once
+/// this rank has gone on, so that every wait is lost time.
+class UnagreedLaunches {
  public:
   bool any() const { return !sites_.empty(); }
 
@@ -19,7 +19,7 @@ class GiveWays {
     return found != sites_.end() && found->second.isHabit();
   }
 
-  /// The gate has given way after `waited`. Returns whether that makes a habit.
+  /// The gate has launched unagreed after `waited`. Returns whether that makes a habit.
   bool note(std::uint32_t site, Time waited, Time now) {
     constexpr Time kRecent = std::chrono::seconds(10);
     Run& run = sites_[site];
@@ -54,35 +54,37 @@ class Sequencer;
 /// What a call waits for at its gate.
 enum class Hold : std::uint8_t {
   ForBoard,   ///< Only until its vote can be seen by its host's other ranks.
-  Briefly,    ///< `kGatePatience`
-  ForValues,  ///< `kValuePatience`
+  Briefly,    ///< `kGateTimeout`
+  ForValues,  ///< `kValueTimeout`
   UntilAgreed,
 };
 
-/// How long a gate waits for the peers before it gives way.
-inline constexpr Time kGatePatience = std::chrono::seconds(1);
+/// How long a gate waits for the peers before it launches unagreed.
+inline constexpr Time kGateTimeout = std::chrono::seconds(1);
 
-/// The same before a blocking call whose values are checked, which they are not if it gives way.
-inline constexpr Time kValuePatience = std::chrono::seconds(3);
+/// The same before a blocking call whose values are checked, which they are not if it launches
+/// unagreed.
+inline constexpr Time kValueTimeout = std::chrono::seconds(3);
 
-/// Holds a thread whose collective is neither agreed nor predicted, and decides when to give way.
+/// Holds a thread whose collective is neither agreed nor predicted, and decides when to launch
+/// unagreed.
 class Gate {
  public:
   explicit Gate(Sequencer& sequencer) : sequencer_(sequencer) {}
 
-  /// Returns once the collective is agreed or predicted, or when it gives way. Throws if the lane
-  /// fails.
+  /// Returns once the collective is agreed or predicted, or when it launches unagreed. Throws if
+  /// the lane fails.
   [[gnu::noinline]] void pass(Lock& lock, const CallId& id, Hold hold);
 
  private:
   Lane& lane() const;
   std::uint32_t siteOf(const CallId& id) const;
   void awaitPeers(Lock& lock, const CallId& id, Hold hold);
-  bool mayGiveWay(Lock& lock, const CallId& id, bool atOnce);
+  bool mayLaunchUnagreed(Lock& lock, const CallId& id, bool atOnce);
 
   Sequencer& sequencer_;
-  GiveWays giveWays_;
-  Seq agreedAtGiveWay_ = 0;
+  UnagreedLaunches unagreed_;
+  Seq agreedAtLast_ = 0;
 };
 
 }  // namespace checked_nccl

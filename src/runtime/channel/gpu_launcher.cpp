@@ -4,7 +4,7 @@ namespace checked_nccl {
 namespace {
 
 /// How long the backend's error at a launch waits for a report of its cause.
-constexpr Time kCausePatience = std::chrono::seconds(3);
+constexpr Time kCauseTimeout = std::chrono::seconds(3);
 
 }  // namespace
 
@@ -12,28 +12,28 @@ void GpuLauncher::launch(const StepCall& call, Launch launcher, Hold hold,
                          std::optional<Time> timeout,
                          std::optional<FunctionRef<SummaryPtr()>> summarise) {
   sequencer_.around(launcher, [&](Lock& lock, const auto& launch) {
-    const std::optional<CallId> posted = sequencer_.post(lock, call, timeout);
-    if (!posted) {
+    const std::optional<CallId> submitted = sequencer_.submit(lock, call, timeout);
+    if (!submitted) {
       return;
     }
-    const CallId id = *posted;
+    const CallId id = *submitted;
     sequencer_.hold(lock, id, hold);
-    std::optional<Sequencer::Turn> turn;
-    if (!id.transfer) {
-      turn.emplace(sequencer_, id);
+    std::optional<Sequencer::LaunchLock> launchLock;
+    if (!id.p2p) {
+      launchLock.emplace(sequencer_, id);
     }
     const std::uint64_t number = nextLaunch();
     enter(id, number);
     const bool ahead = !sequencer_.lane()->isMatched(id);
     // NCCL blocks in a group's first collective until the peers come, which is a wait like any.
-    const bool blocks = !id.transfer && !std::exchange(connected_, true) && ahead;
+    const bool blocks = !id.p2p && !std::exchange(connected_, true) && ahead;
     GpuLaunch launched;
     const auto start = [&] { launched = launch(); };
     const std::exception_ptr error =
         blocks ? sequencer_.waitInBackend(lock, id, false, start) : lock.without(start);
-    turn.reset();
+    launchLock.reset();
     if (error) {
-      refused(lock, id, error, kCausePatience);
+      refused(lock, id, error, kCauseTimeout);
     } else if (Lane* lane = sequencer_.lane();
                summarise && lane != nullptr && lane->valueChecker().owes(id.number)) {
       checkValues(lock, id, *summarise);
@@ -56,14 +56,14 @@ void GpuLauncher::launch(const StepCall& call, Launch launcher, Hold hold,
 /// For a call that is launched outside its turn.
 void GpuLauncher::passGate(Lock& lock, const CallId& id) {
   sequencer_.hold(lock, id, usualHold());
-  if (!id.transfer) {
-    const Sequencer::Turn turn(sequencer_, id);
+  if (!id.p2p) {
+    const Sequencer::LaunchLock launchLock(sequencer_, id);
   }
 }
 
 void GpuLauncher::follow(CallPtr call, const GpuLaunch& launched) {
   sequencer_.monitor().run([&](Lock& lock) {
-    if (const std::optional<CallId> id = sequencer_.post(lock, std::move(call), std::nullopt)) {
+    if (const std::optional<CallId> id = sequencer_.submit(lock, std::move(call), std::nullopt)) {
       const std::uint64_t number = nextLaunch();
       enter(*id, number);
       track(number, 1, launched);
@@ -81,7 +81,7 @@ void GpuLauncher::endBatch(Launch launcher) {
     GpuLaunch launched;
     const std::exception_ptr error = lock.without([&] { launched = launch(); });
     if (error && !batch.empty()) {
-      refused(lock, batch.front(), error, kCausePatience);
+      refused(lock, batch.front(), error, kCauseTimeout);
     }
     track(number, batch.size(), launched);
     sequencer_.raiseAfterLaunch(lock, error, true);
@@ -112,26 +112,26 @@ void GpuLauncher::replay(std::span<const Replayed> calls, Launch launch) {
     }
     std::map<GpuLauncher*, std::size_t> counts;
     // All votes go out before any gate, since a peer may make these calls one by one.
-    Posted posted;
+    Submitted submitted;
     for (const auto& [launcher, call] : calls) {
-      if (const std::optional<CallId> id = launcher->sequencer_.post(lock, call, std::nullopt)) {
-        posted.emplace_back(launcher.get(), *id);
+      if (const std::optional<CallId> id = launcher->sequencer_.submit(lock, call, std::nullopt)) {
+        submitted.emplace_back(launcher.get(), *id);
         ++counts[launcher.get()];
       }
     }
     try {
-      std::ranges::for_each(posted, [&](auto& own) { own.first->passGate(lock, own.second); });
-      std::ranges::for_each(posted, [&](auto& own) { own.first->sequencer_.raiseIfOver(lock); });
+      std::ranges::for_each(submitted, [&](auto& own) { own.first->passGate(lock, own.second); });
+      std::ranges::for_each(submitted, [&](auto& own) { own.first->sequencer_.raiseIfOver(lock); });
     } catch (const std::exception&) {
-      withdraw(posted);
+      withdraw(submitted);
       throw;
     }
     const std::uint64_t number = first.nextLaunch();
-    std::ranges::for_each(posted, [&](auto& own) { own.first->enter(own.second, number); });
+    std::ranges::for_each(submitted, [&](auto& own) { own.first->enter(own.second, number); });
     GpuLaunch launched;
     const std::exception_ptr error = lock.without([&] { launched = launchAll(); });
     if (error) {
-      std::ranges::for_each(posted,
+      std::ranges::for_each(submitted,
                             [&](auto& own) { own.first->refused(lock, own.second, error, {}); });
     }
     for (const auto& [launcher, count] : counts) {
@@ -143,18 +143,18 @@ void GpuLauncher::replay(std::span<const Replayed> calls, Launch launch) {
   });
 }
 
-/// The graph will not run. Peers in its sound lanes have been promised its calls, so those fail
+/// The graph will not run. Peers in its healthy lanes have been promised its calls, so those fail
 /// too.
-void GpuLauncher::withdraw(const Posted& posted) {
+void GpuLauncher::withdraw(const Submitted& submitted) {
   const auto failed = std::ranges::find_if(
-      posted, [](auto& own) { return own.first->sequencer_.failure() != nullptr; });
-  for (const auto& [launcher, id] : posted) {
+      submitted, [](auto& own) { return own.first->sequencer_.failure() != nullptr; });
+  for (const auto& [launcher, id] : submitted) {
     Sequencer& sequencer = launcher->sequencer_;
     Lane* lane = sequencer.lane();
     if (lane == nullptr || lane->failed()) {
       continue;
     }
-    if (failed != posted.end()) {
+    if (failed != submitted.end()) {
       RARE_BRANCH("a graph that will not run fails its other groups");
       sequencer.monitor().node().failBehind(*lane, id, failed->first->sequencer_.failure(),
                                             monotonicNow());
@@ -173,8 +173,8 @@ void GpuLauncher::enter(const CallId& id, std::uint64_t launch) {
 }
 
 void GpuLauncher::markWaited(const CallId& id, bool waited) {
-  if (Lane* lane = sequencer_.lane(); lane != nullptr && id.transfer) {
-    lane->mailbox().markWaited(id.number, waited ? std::optional(monotonicNow()) : std::nullopt);
+  if (Lane* lane = sequencer_.lane(); lane != nullptr && id.p2p) {
+    lane->matcher().markWaited(id.number, waited ? std::optional(monotonicNow()) : std::nullopt);
   }
 }
 
@@ -183,7 +183,7 @@ void GpuLauncher::track(std::uint64_t launch, std::size_t calls, const GpuLaunch
   if (launched.progress && launched.stream != 0 && lane != nullptr && !queue_.entries().empty()) {
     const GpuQueue::Entry& last = queue_.entries().back();
     if (const Collectives& made = lane->collectives();
-        last.launch == launch && !last.call.transfer && made.keeps(last.call.number) &&
+        last.launch == launch && !last.call.p2p && made.keeps(last.call.number) &&
         lane->isTimedByEnd(made.at(last.call.number))) {
       waits_.add(made.at(last.call.number), launched.progress);
     }
@@ -218,7 +218,7 @@ void GpuLauncher::noteReduced(Launch mark) {
 }
 
 void GpuLauncher::left(const CallId& id) {
-  if (Lane* lane = sequencer_.lane(); id.transfer && lane != nullptr && !lane->isMatched(id)) {
+  if (Lane* lane = sequencer_.lane(); id.p2p && lane != nullptr && !lane->isMatched(id)) {
     markWaited(id, false);
     unmatched_.insert(id);
   } else {
@@ -227,16 +227,16 @@ void GpuLauncher::left(const CallId& id) {
 }
 
 /// The inner backend has thrown, and launched nothing. That is often the echo of a peer's death,
-/// which has a better report, so this waits `patience` for one.
+/// which has a better report, so this waits `maxWait` for one.
 void GpuLauncher::refused(Lock& lock, const CallId& id, const std::exception_ptr& error,
-                          Time patience) {
+                          Time maxWait) {
   std::string refusal;
   lock.unlocked([&] { refusal = firstLineOf(error); });
   queue_.remove(id);
   if (Lane* lane = sequencer_.lane()) {
     lane->markBroken(id, monotonicNow(), refusal);
-    if (sequencer_.await(lock, id, patience, false,
-                         [&] { return !sequencer_.sound() || lane->isOver(id); })) {
+    if (sequencer_.await(lock, id, maxWait, false,
+                         [&] { return !sequencer_.healthy() || lane->isOver(id); })) {
       sequencer_.finish(id);
     }
   }
@@ -246,12 +246,12 @@ void GpuLauncher::checkValues(Lock& lock, const CallId& id, FunctionRef<SummaryP
   SummaryPtr summary;
   const std::exception_ptr error = lock.without([&] { summary = summarise(); });
   queue_.remove(id);
-  if (sequencer_.sound()) {
+  if (sequencer_.healthy()) {
     checkingValues_.insert(id);
     sequencer_.monitor().node().checkValues(*sequencer_.lane(), id, std::move(summary),
                                             monotonicNow());
     sequencer_.await(lock, id, kForever, false,
-                     [&] { return !sequencer_.sound() || !checkingValues_.contains(id); });
+                     [&] { return !sequencer_.healthy() || !checkingValues_.contains(id); });
   }
   sequencer_.finish(id);
   if (error && !sequencer_.failure()) {
@@ -261,13 +261,13 @@ void GpuLauncher::checkValues(Lock& lock, const CallId& id, FunctionRef<SummaryP
 
 void GpuLauncher::handle(const Event& event) {
   const CallId& id = event.call;
-  if (event.type == Event::Type::Matched && id.transfer && unmatched_.erase(id) != 0) {
+  if (event.type == Event::Type::Matched && id.p2p && unmatched_.erase(id) != 0) {
     RARE_BRANCH("a send has left the GPU before its recv is made");
     sequencer_.finish(id);
-  } else if (event.type == Event::Type::ValuesCleared || event.type == Event::Type::Ended) {
+  } else if (event.type == Event::Type::ValuesPassed || event.type == Event::Type::Ended) {
     checkingValues_.erase(id);
     unmatched_.erase(id);
-    // A transfer that a closing lane has given up is still on the GPU.
+    // A send or recv that a closing lane has given up is still on the GPU.
     if (event.type == Event::Type::Ended && !event.report && !sequencer_.lane()->closing()) {
       queue_.remove(id);
     }
@@ -293,9 +293,9 @@ void GpuLauncher::poll(Lock& lock) {
   queue_.poll(
       lock, [&] { return test && (*std::exchange(test, nullptr))(); },
       [&](const CallId& id) { left(id); }, broken);
-  waits_.poll(lock, [&](const StepCall& call, Time posted) {
+  waits_.poll(lock, [&](const StepCall& call, Time submitted) {
     if (Lane* lane = sequencer_.lane()) {
-      lane->waits().note(call, posted, monotonicNow());
+      lane->waits().note(call, submitted, monotonicNow());
     }
   });
   polling_ = false;

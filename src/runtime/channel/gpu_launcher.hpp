@@ -57,12 +57,12 @@ class GpuLauncher {
   void enter(const CallId& id, std::uint64_t launch);
   void markWaited(const CallId& id, bool waited);
   void track(std::uint64_t launch, std::size_t calls, const GpuLaunch& launched);
-  using Posted = std::vector<std::pair<GpuLauncher*, CallId>>;
+  using Submitted = std::vector<std::pair<GpuLauncher*, CallId>>;
 
-  static void withdraw(const Posted& posted);
+  static void withdraw(const Submitted& submitted);
   void passGate(Lock& lock, const CallId& id);
   void left(const CallId& id);
-  void refused(Lock& lock, const CallId& id, const std::exception_ptr& error, Time patience);
+  void refused(Lock& lock, const CallId& id, const std::exception_ptr& error, Time maxWait);
   void checkValues(Lock& lock, const CallId& id, FunctionRef<SummaryPtr()> summarise);
   void poll(Lock& lock);
 
@@ -72,7 +72,7 @@ class GpuLauncher {
   BrokenTest isBroken_;
   std::set<CallId> checkingValues_;
   std::set<CallId>
-      unmatched_;  ///< Transfers that have left the GPU, as a small send can, unpaired.
+      unmatched_;  ///< Sends and recvs that have left the GPU, as a small send can, unpaired.
   std::size_t sincePoll_ = 0;
   bool polling_ = false;
   bool connected_ = false;  ///< A collective has been launched.

@@ -9,8 +9,8 @@ bool holds(std::span<const std::byte> memory, std::uintptr_t address) {
   return address - reinterpret_cast<std::uintptr_t>(memory.data()) < memory.size();
 }
 
-bool hasFutureAround(const Operation& operation, std::uintptr_t address) {
-  return holds(operation.future(), address) || holds(operation.resultFuture(), address);
+bool hasFutureAround(const CpuCall& cpuCall, std::uintptr_t address) {
+  return holds(cpuCall.future(), address) || holds(cpuCall.resultFuture(), address);
 }
 
 /// Of many calls, the oldest collective and the oldest message to and from each peer stand for all.
@@ -19,7 +19,7 @@ class Representatives {
   explicit Representatives(const Lane& lane) : lane_(lane) {}
 
   bool admit(const CallId& id) {
-    const CallPtr call = id.transfer ? lane_.call(id) : nullptr;
+    const CallPtr call = id.p2p ? lane_.call(id) : nullptr;
     return seen_.emplace(call ? call->op : Op::Barrier, call ? call->peer : kAnyRank).second;
   }
 
@@ -30,18 +30,18 @@ class Representatives {
 
 }  // namespace
 
-void IndirectWaits::notePoll(Operation& operation) {
-  Operation::Polls& polls = operation.polls();
+void IndirectWaits::notePoll(CpuCall& cpuCall) {
+  CpuCall::Polls& polls = cpuCall.polls();
   polls.previous = polls.last.exchange(monotonicNow());
   if (polls.thread.exchange(threadId()) == 0) {
     interpreter().unlocked(
-        [&] { sequencer_.monitor().run([&](Lock&) { polled_.insert(operation.callId()); }); });
+        [&] { sequencer_.monitor().run([&](Lock&) { polled_.insert(cpuCall.callId()); }); });
   }
 }
 
 bool IndirectWaits::hasFutureAt(std::uintptr_t address) const {
   return std::ranges::any_of(completions_.open(), [&](const auto& entry) {
-    return hasFutureAround(*entry.second.operation, address);
+    return hasFutureAround(*entry.second.cpuCall, address);
   });
 }
 
@@ -49,8 +49,8 @@ std::vector<IndirectWaits::Found> IndirectWaits::withFutures(std::int64_t thread
   std::vector<Found> found;
   Representatives representatives(*sequencer_.lane());
   for (const auto& [id, open] : completions_.open()) {
-    const Operation& operation = *open.operation;
-    if ((!operation.future().empty() || !operation.resultFuture().empty()) &&
+    const CpuCall& cpuCall = *open.cpuCall;
+    if ((!cpuCall.future().empty() || !cpuCall.resultFuture().empty()) &&
         representatives.admit(id)) {
       found.push_back({thread, id, Wait::Manner::Derived});
     }
@@ -64,7 +64,7 @@ void IndirectWaits::findSleeper(std::int64_t thread, std::vector<Found>& found) 
     return;
   }
   for (const auto& [id, open] : completions_.open()) {
-    if (hasFutureAround(*open.operation, address)) {
+    if (hasFutureAround(*open.cpuCall, address)) {
       found.push_back({thread, id, Wait::Manner::Direct});
       return;
     }
@@ -72,7 +72,7 @@ void IndirectWaits::findSleeper(std::int64_t thread, std::vector<Found>& found) 
   const std::vector<Found> sources = withFutures(thread);
   // Nothing says which futures one was made from by `then` or `wait_all`, so it may be any.
   if (!sources.empty() &&
-      completions_.open().at(sources.front().call).operation->liesInSomeFuture(address) &&
+      completions_.open().at(sources.front().call).cpuCall->liesInSomeFuture(address) &&
       std::ranges::none_of(sequencer_.monitor().listeners(),
                            [&](const auto& entry) { return entry.second->hasFutureAt(address); })) {
     found.insert(found.end(), sources.begin(), sources.end());
@@ -104,7 +104,7 @@ std::vector<IndirectWaits::Found> IndirectWaits::pollers(Time now) const {
     if (open == completions_.open().end()) {
       continue;
     }
-    const Operation::Polls& polls = open->second.operation->polls();
+    const CpuCall::Polls& polls = open->second.cpuCall->polls();
     const Time previous = polls.previous;
     const Time last = polls.last;
     if (previous > lastCall_ && now < last + 2 * (last - previous) + kSlack &&
@@ -132,7 +132,7 @@ void IndirectWaits::describe(Status& status) {
   list(pollers(monotonicNow()), status.waits);
   list(withFutures(0), status.futures);
   const std::int64_t launched = std::ranges::count_if(completions_.open(), [](const auto& entry) {
-    return !entry.first.transfer && entry.second.operation->stage() == Operation::Stage::Launched;
+    return !entry.first.p2p && entry.second.cpuCall->stage() == CpuCall::Stage::Launched;
   });
   // Each launched collective keeps one of Gloo's threads at work. That can do nothing until the
   // call ends, so only the threads of other groups count.
@@ -163,19 +163,19 @@ void IndirectWaits::markMessages(const std::vector<Found>& found, Time now) {
   if (sequencer_.lane() == nullptr) {
     return;
   }
-  Mailbox& mailbox = sequencer_.lane()->mailbox();
+  P2pMatcher& matcher = sequencer_.lane()->matcher();
   std::set<Seq> before = std::exchange(marked_, {});
   for (const auto& [thread, id, manner] : found) {
-    const Mailbox::Transfer* transfer = id.transfer ? mailbox.find(id.number) : nullptr;
-    if (transfer != nullptr && marked_.insert(id.number).second) {
+    const P2pMatcher::P2p* p2p = id.p2p ? matcher.find(id.number) : nullptr;
+    if (p2p != nullptr && marked_.insert(id.number).second) {
       const bool polled = manner == Wait::Manner::Polled;
-      const bool goesOn = transfer->indirect && transfer->indirect->polled == polled;
-      mailbox.markIndirect(id.number, {{goesOn ? transfer->indirect->since : now, polled}});
+      const bool goesOn = p2p->indirect && p2p->indirect->polled == polled;
+      matcher.markIndirect(id.number, {{goesOn ? p2p->indirect->since : now, polled}});
       before.erase(id.number);
     }
   }
   for (const Seq number : before) {
-    mailbox.markIndirect(number, std::nullopt);
+    matcher.markIndirect(number, std::nullopt);
   }
 }
 
@@ -183,8 +183,8 @@ void IndirectWaits::watchForInterrupt(const std::vector<Found>& found, Time now)
   const auto main = std::ranges::find(found, ::getpid(), &Found::thread);
   if (main == found.end() || sequencer_.enforcer() == nullptr) {
     // Any signal wakes it for a moment, Ctrl-C too, so the watch lasts until it has gone on.
-    constexpr Time kLongestMoment = std::chrono::seconds(2);
-    if (lastCall_ > mainSeenAsleep_ || now > mainSeenAsleep_ + kLongestMoment ||
+    constexpr Time kLongestStep = std::chrono::seconds(2);
+    if (lastCall_ > mainSeenAsleep_ || now > mainSeenAsleep_ + kLongestStep ||
         !completions_.open().contains(mainSleepsOn_)) {
       interrupts_.reset();
     }
@@ -199,15 +199,15 @@ void IndirectWaits::watchForInterrupt(const std::vector<Found>& found, Time now)
     return;
   }
   const bool derived = main->manner == Wait::Manner::Derived;
-  std::vector<OperationPtr> operations;
+  std::vector<CpuCallPtr> cpuCalls;
   for (const auto& [id, open] : completions_.open()) {
     if (derived || id == main->call) {
-      operations.push_back(open.operation);
+      cpuCalls.push_back(open.cpuCall);
     }
   }
-  Threads::run(Task::Python, [operations = std::move(operations)] {
+  Threads::run(Task::Python, [cpuCalls = std::move(cpuCalls)] {
     if (interpreter().interruptRaises()) {
-      std::ranges::for_each(operations, &Operation::interrupt);
+      std::ranges::for_each(cpuCalls, &CpuCall::interrupt);
     }
   });
 }

@@ -14,7 +14,7 @@ class IndirectWaits {
       : sequencer_(sequencer), completions_(completions) {}
 
   /// The program has found that a call has not ended. Only the first time takes the job's lock.
-  void notePoll(Operation& operation);
+  void notePoll(CpuCall& cpuCall);
 
   // The rest needs it.
 

@@ -96,8 +96,9 @@ class LateConnection {
 
   bool possible() {
     const Peers& peers = sequencer_.monitor().node().peers();
-    return sequencer_.sound() && std::ranges::none_of(sequencer_.lane()->spec().members,
-                                                      [&](Rank rank) { return peers.gone(rank); });
+    return sequencer_.healthy() &&
+           std::ranges::none_of(sequencer_.lane()->spec().members,
+                                [&](Rank rank) { return peers.gone(rank); });
   }
 
   Sequencer& sequencer_;

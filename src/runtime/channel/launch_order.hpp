@@ -10,18 +10,18 @@
 
 namespace checked_nccl {
 
-/// Says which of a lane's calls may be launched next: collectives in call order, and transfers as
-/// they are matched, one at a time. It knows no lock and no thread.
+/// Says which of a lane's calls may be launched next: collectives in call order, and sends and
+/// recvs as they are matched, one at a time. It knows no lock and no thread.
 class LaunchOrder {
  public:
   /// The collective's own thread is to launch it, unless `defer` follows.
   void add(Seq seq) { collectives_.push({seq}); }
 
-  /// Any thread may launch this call: a collective once it is allowed, and a transfer at once.
+  /// Any thread may launch this call: a collective once it is allowed, and a send or recv at once.
   void defer(const CallId& id) {
     anyDeferred_ = true;
-    if (id.transfer) {
-      transfers_.push_back(id.number);
+    if (id.p2p) {
+      p2ps_.push_back(id.number);
     } else {
       INVARIANT(find(id.number) != collectives_.end());
       find(id.number)->deferred = true;
@@ -30,8 +30,8 @@ class LaunchOrder {
 
   /// The call will not be launched.
   void remove(const CallId& id) {
-    if (id.transfer) {
-      removedTransfers_.insert(id.number);
+    if (id.p2p) {
+      removedP2ps_.insert(id.number);
     } else if (const auto found = find(id.number); found != collectives_.end()) {
       found->removed = true;
     }
@@ -44,18 +44,18 @@ class LaunchOrder {
   void notePredicted(Seq seq) { predicted_ = seq + 1; }
 
   /// Whether the collective is agreed or predicted, so that it can only end with a right result.
-  bool isTrusted(Seq seq) const { return seq < std::max(agreed_, predicted_); }
+  bool isAgreedOrPredicted(Seq seq) const { return seq < std::max(agreed_, predicted_); }
 
   /// Allows the collectives up to `seq`, agreed or not.
   void allow(Seq seq) { allowed_ = std::max(allowed_, seq + 1); }
-  bool isAllowed(Seq seq) const { return isTrusted(seq) || seq < allowed_; }
+  bool isAllowed(Seq seq) const { return isAgreedOrPredicted(seq) || seq < allowed_; }
 
   /// Whether each collective before this one has been launched or allowed.
   bool followsAllowed(Seq seq) const {
     return collectives_.empty() || collectives_.front().seq == seq || isAllowed(seq - 1);
   }
 
-  /// Whether a gate has given way, and the peers have yet to catch up.
+  /// Whether a gate has launched unagreed, and the peers have yet to catch up.
   bool gaveWay() const { return allowed_ > std::max(agreed_, predicted_); }
   bool runsAhead() const { return std::max(allowed_, predicted_) > agreed_; }
 
@@ -69,11 +69,11 @@ class LaunchOrder {
 
   /// The deferred call that may be launched now, without its lane.
   std::optional<CallId> ready() const {
-    if (launching_ || (transfers_.empty() && collectives_.empty())) {
+    if (launching_ || (p2ps_.empty() && collectives_.empty())) {
       return std::nullopt;
     }
-    if (!transfers_.empty()) {
-      return CallId{.number = transfers_.front(), .transfer = true};
+    if (!p2ps_.empty()) {
+      return CallId{.number = p2ps_.front(), .p2p = true};
     }
     const Collective& next = collectives_.front();
     return next.deferred && isAllowed(next.seq) ? std::optional(CallId{.number = next.seq})
@@ -81,8 +81,8 @@ class LaunchOrder {
   }
 
   void beginLaunch(const CallId& id) {
-    INVARIANT(id.transfer ? !launching_ && transfers_.front() == id.number : isNext(id.number));
-    id.transfer ? transfers_.pop_front() : collectives_.pop_front();
+    INVARIANT(id.p2p ? !launching_ && p2ps_.front() == id.number : isNext(id.number));
+    id.p2p ? p2ps_.pop_front() : collectives_.pop_front();
     if (!collectives_.empty() || anyDeferred_) [[unlikely]] {
       skipRemoved();
     }
@@ -102,14 +102,13 @@ class LaunchOrder {
     while (!collectives_.empty() && collectives_.front().removed) {
       collectives_.pop_front();
     }
-    while (!removedTransfers_.empty() && !transfers_.empty() &&
-           removedTransfers_.erase(transfers_.front()) != 0) {
-      transfers_.pop_front();
+    while (!removedP2ps_.empty() && !p2ps_.empty() && removedP2ps_.erase(p2ps_.front()) != 0) {
+      p2ps_.pop_front();
     }
-    if (transfers_.empty()) {
-      removedTransfers_.clear();
+    if (p2ps_.empty()) {
+      removedP2ps_.clear();
     }
-    anyDeferred_ = anyDeferred_ && !(transfers_.empty() && collectives_.empty());
+    anyDeferred_ = anyDeferred_ && !(p2ps_.empty() && collectives_.empty());
   }
 
   RingBuffer<Collective>::iterator find(Seq seq) {
@@ -118,8 +117,8 @@ class LaunchOrder {
   }
 
   RingBuffer<Collective> collectives_;
-  std::deque<Seq> transfers_;
-  std::set<Seq> removedTransfers_;
+  std::deque<Seq> p2ps_;
+  std::set<Seq> removedP2ps_;
   Seq agreed_ = 0;
   Seq predicted_ = 0;
   Seq allowed_ = 0;

@@ -32,7 +32,7 @@ class Sampling {
   /// The number of the lane's next collective.
   Seq calls() {
     return sequencer_.monitor().run(
-        [&](Lock&) { return sequencer_.sound() ? sequencer_.lane()->collectives().next() : 0; });
+        [&](Lock&) { return sequencer_.healthy() ? sequencer_.lane()->collectives().next() : 0; });
   }
 
   /// Counts the models that have had this description, this one included.
@@ -41,16 +41,16 @@ class Sampling {
   }
 
   /// See `ReplicaChecker::wanted`.
-  bool wanted(Id series) {
+  bool wanted(Id model) {
     return sequencer_.monitor().run(
-        [&](Lock&) { return sequencer_.sound() && sequencer_.lane()->replicas().wanted(series); });
+        [&](Lock&) { return sequencer_.healthy() && sequencer_.lane()->replicas().wanted(model); });
   }
 
-  /// A null sample ends the series.
-  void submit(Id series, PendingSamplePtr sample) {
+  /// A null sample ends the model's sampling.
+  void submit(Id model, PendingSamplePtr sample) {
     sequencer_.monitor().run([&](Lock& lock) {
-      if (sequencer_.sound()) {
-        pending_.emplace_back(series, std::move(sample));
+      if (sequencer_.healthy()) {
+        pending_.emplace_back(model, std::move(sample));
         collect(lock);
       }
     });
@@ -63,10 +63,10 @@ class Sampling {
     }
   }
 
-  /// Waits a while for the series' samples to be compared, and throws if the lane has failed.
-  void await(Id series) {
+  /// Waits a while for the model's samples to be compared, and throws if the lane has failed.
+  void await(Id model) {
     sequencer_.monitor().run([&](Lock& lock) {
-      awaitSettled(lock, series);
+      awaitSettled(lock, model);
       if (sequencer_.failure()) {
         sequencer_.raiseIfOver(lock);
       }
@@ -77,21 +77,21 @@ class Sampling {
   void request(CallPtr call, Sample sample) {
     Monitor& monitor = sequencer_.monitor();
     monitor.run([&](Lock& lock) {
-      const std::optional<CallId> id = sequencer_.post(lock, std::move(call), std::nullopt);
+      const std::optional<CallId> id = sequencer_.submit(lock, std::move(call), std::nullopt);
       if (!id) {
         return;
       }
       sequencer_.hold(lock, *id, Hold::UntilAgreed);
       std::optional<ReportPtr>& answer = awaited_[id->number];
       const boost::scope::defer_guard forget([&] { awaited_.erase(id->number); });
-      sample.mark.moment = {id->number};
+      sample.head.sampleStep = {id->number};
       {
-        const Sequencer::Turn turn(sequencer_, *id);
+        const Sequencer::LaunchLock launchLock(sequencer_, *id);
         monitor.node().submitSample(*sequencer_.lane(), kRequests,
                                     std::make_shared<const Sample>(std::move(sample)),
                                     monotonicNow());
       }
-      sequencer_.await(lock, *id, kForever, false, [&] { return answer || !sequencer_.sound(); });
+      sequencer_.await(lock, *id, kForever, false, [&] { return answer || !sequencer_.healthy(); });
       answer ? sequencer_.raise(lock, *answer) : sequencer_.raiseIfOver(lock);
     });
   }
@@ -130,11 +130,11 @@ class Sampling {
       return;
     }
     while (!pending_.empty()) {
-      const Id series = pending_.front().first;
+      const Id model = pending_.front().first;
       PendingSamplePtr pending = std::move(pending_.front().second);
-      const bool wanted = sequencer_.sound();
+      const bool wanted = sequencer_.healthy();
       const bool given = pending != nullptr;
-      SamplePtr sample;  // It stays null after an error, and then ends the series.
+      SamplePtr sample;  // It stays null after an error, and then ends the model's sampling.
       std::ignore = lock.without([&] {
         PendingSamplePtr own = std::move(pending);
         const auto state = own && wanted ? own->poll() : GpuProgress::State::Failed;
@@ -146,12 +146,12 @@ class Sampling {
         break;
       }
       pending_.pop_front();
-      if (sequencer_.sound() && given && !sample) {
+      if (sequencer_.healthy() && given && !sample) {
         sequencer_.lane()->noteGap(Gap::off(Check::Replicas, "sample_lost"_finding,
                                             "a sample did not come back from its device"));
       }
-      if (sequencer_.sound()) {
-        sequencer_.monitor().node().submitSample(*sequencer_.lane(), series, std::move(sample),
+      if (sequencer_.healthy()) {
+        sequencer_.monitor().node().submitSample(*sequencer_.lane(), model, std::move(sample),
                                                  monotonicNow());
       }
     }
@@ -160,16 +160,16 @@ class Sampling {
   }
 
   /// A rank that has left out this step has no sample of it, and says so only with its next.
-  void awaitSettled(Lock& lock, std::optional<Id> series) {
+  void awaitSettled(Lock& lock, std::optional<Id> model) {
     constexpr Time kGpuPoll = std::chrono::milliseconds(1);
     const Time start = monotonicNow();
-    while (collect(lock), sequencer_.monitor().dispatch(), sequencer_.sound()) {
+    while (collect(lock), sequencer_.monitor().dispatch(), sequencer_.healthy()) {
       ReplicaChecker& replicas = sequencer_.lane()->replicas();
-      if (!series && pending_.empty()) {
+      if (!model && pending_.empty()) {
         replicas.endAll(monotonicNow());
       }
-      const Time limit = kSampleWait + (replicas.disputed() ? 3 * kInquirySilence : Time{});
-      if ((pending_.empty() && !replicas.unsettled(series)) || monotonicNow() >= start + limit) {
+      const Time limit = kSampleWait + (replicas.differing() ? 3 * kInquirySilence : Time{});
+      if ((pending_.empty() && !replicas.unsettled(model)) || monotonicNow() >= start + limit) {
         return;
       }
       sequencer_.sleep(lock, pending_.empty() ? kTick : kGpuPoll);

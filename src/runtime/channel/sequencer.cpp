@@ -38,9 +38,9 @@ void Sequencer::raiseAfterLaunch(Lock& lock, const std::exception_ptr& error, bo
   }
 }
 
-[[gnu::hot]] std::optional<CallId> Sequencer::post(Lock& lock, const StepCall& call,
-                                                   std::optional<Time> timeout) {
-  if (!sound() || lane_->closing()) [[unlikely]] {
+[[gnu::hot]] std::optional<CallId> Sequencer::submit(Lock& lock, const StepCall& call,
+                                                     std::optional<Time> timeout) {
+  if (!healthy() || lane_->closing()) [[unlikely]] {
     raiseIfClosing(lock);
     return std::nullopt;
   }
@@ -50,8 +50,8 @@ void Sequencer::raiseAfterLaunch(Lock& lock, const std::exception_ptr& error, bo
     timeout = std::min(*timeout, monitor_.settings().longestTimeout);
   }
   const Time now = monotonicNow();
-  reportDue_ = !monitor_.node().post(*lane_, call, now, timeout) || reportDue_;
-  if (id.transfer) [[unlikely]] {
+  reportDue_ = !monitor_.node().submit(*lane_, call, now, timeout) || reportDue_;
+  if (id.p2p) [[unlikely]] {
     return id;
   }
   if (enforcer_ != nullptr) {
@@ -75,14 +75,14 @@ void Sequencer::raiseAfterLaunch(Lock& lock, const std::exception_ptr& error, bo
 }
 
 [[gnu::hot]] void Sequencer::gate(Lock& lock, const CallId& id, Hold hold) {
-  if (!sound() || !order_.isTrusted(id.number)) {
+  if (!healthy() || !order_.isAgreedOrPredicted(id.number)) {
     gate_.pass(lock, id, hold);
   }
   launchReady(lock);
 }
 
 [[gnu::hot]] bool Sequencer::holdOrDefer(Lock& lock, const CallId& id, bool blocking) {
-  if (enforcer_ == nullptr || id.transfer) {
+  if (enforcer_ == nullptr || id.p2p) {
     return enforcer_ == nullptr;
   }
   // A caller that is about to wait gains nothing at a gate. And its signal handlers would run
@@ -90,32 +90,32 @@ void Sequencer::raiseAfterLaunch(Lock& lock, const std::exception_ptr& error, bo
   if (policy_.launch != LaunchPolicy::Defer && !(policy_.predicts() && blocking)) {
     gate(lock, id, usualHold());
   } else {
-    if (blocking && !order_.isTrusted(id.number)) {
+    if (blocking && !order_.isAgreedOrPredicted(id.number)) {
       spin(lock, id);
     }
     launchReady(lock);
   }
-  return sound() && order_.isNext(id.number) && order_.isAllowed(id.number);
+  return healthy() && order_.isNext(id.number) && order_.isAllowed(id.number);
 }
 
 void Sequencer::hold(Lock& lock, const CallId& id, Hold hold) {
   if (enforcer_ == nullptr) {
     return;
   }
-  if (!id.transfer) {
+  if (!id.p2p) {
     gate(lock, id, hold);
     if (!order_.isNext(id.number)) {
-      await(lock, id, kForever, false, [&] { return !sound() || order_.isNext(id.number); });
+      await(lock, id, kForever, false, [&] { return !healthy() || order_.isNext(id.number); });
     }
   } else {
     // It waits for the other end's monitor, never for its program. If that end is made by then, the
     // two are compared before this launch, and else before that one.
     if (hold != Hold::ForBoard && !reportDue_) {
-      await(lock, id, kGatePatience, false,
-            [&] { return !sound() || lane_->mailbox().mayLaunch(id.number); });
+      await(lock, id, kGateTimeout, false,
+            [&] { return !healthy() || lane_->matcher().mayLaunch(id.number); });
     }
     await(lock, id, kForever, false,
-          [&] { return !sound() || !(reportDue_ || lane_->mailbox().isStopped(id.number)); });
+          [&] { return !healthy() || !(reportDue_ || lane_->matcher().isStopped(id.number)); });
   }
   raiseIfOver(lock);
 }
@@ -142,17 +142,18 @@ void Sequencer::spin(Lock& lock, const CallId& id) {
   using namespace std::chrono_literals;
   constexpr int kBusyTurns = 300;  // A few microseconds.
   const auto open = [&] { return !isDecided(id); };
-  if (id.transfer || !open()) {
+  if (id.p2p || !open()) {
     return;
   }
   const Agreement& agreement = lane_->agreement();
-  for (int turn = 0; turn < kBusyTurns && agreement.oneHost() && !agreement.ready(); ++turn) {
+  for (int launchLock = 0; launchLock < kBusyTurns && agreement.oneHost() && !agreement.ready();
+       ++launchLock) {
     relaxCore();
   }
-  const Time patience = agreement.oneHost() ? 30us : 200us;
+  const Time maxWait = agreement.oneHost() ? 30us : 200us;
   poll(lock, false);
   // The peer, or the monitor that brings its vote, may need this very core.
-  for (const Time end = open() ? monotonicNow() + patience : Time{};
+  for (const Time end = open() ? monotonicNow() + maxWait : Time{};
        open() && monotonicNow() < end;) {
     lock.unlocked([] { yieldCore(); });
     poll(lock, false);
@@ -214,7 +215,7 @@ void Sequencer::launchDeferred(Lock& lock) {
   }
 }
 
-[[gnu::hot, gnu::flatten]] void Sequencer::endTurn() {
+[[gnu::hot, gnu::flatten]] void Sequencer::unlockLaunch() {
   order_.endLaunch();
   notify();
   launchSoon();

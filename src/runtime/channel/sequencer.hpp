@@ -7,22 +7,22 @@
 
 namespace checked_nccl {
 
-/// Takes a lane's calls from the program's threads. Each call is posted, held, launched and
+/// Takes a lane's calls from the program's threads. Each call is submitted, held, launched and
 /// tracked. With no `Enforcer`, nothing here waits or throws. Its methods need the job's lock.
 class Sequencer {
  public:
   /// The right to launch. Its end wakes the threads that wait for theirs, and has the deferred
   /// calls launched that have become ready meanwhile.
-  class Turn {
+  class LaunchLock {
    public:
-    Turn(Sequencer& sequencer, const CallId& id) : sequencer_(sequencer) {
+    LaunchLock(Sequencer& sequencer, const CallId& id) : sequencer_(sequencer) {
       if (sequencer.enforcer() != nullptr) {
         sequencer.order().beginLaunch(id);
       }
     }
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
-    ~Turn() { sequencer_.endTurn(); }
+    LaunchLock(const LaunchLock&) = delete;
+    LaunchLock& operator=(const LaunchLock&) = delete;
+    ~LaunchLock() { sequencer_.unlockLaunch(); }
 
    private:
     Sequencer& sequencer_;
@@ -48,10 +48,12 @@ class Sequencer {
   /// Null once closed.
   Lane* lane() { return lane_; }
   const ReportPtr& failure() const { return failure_; }
-  bool sound() const { return lane_ != nullptr && !failure_; }
+  bool healthy() const { return lane_ != nullptr && !failure_; }
 
   /// Whether a collective has nothing more to wait for at the gate.
-  bool isDecided(const CallId& id) const { return !sound() || order_.isTrusted(id.number); }
+  bool isDecided(const CallId& id) const {
+    return !healthy() || order_.isAgreedOrPredicted(id.number);
+  }
   void noteFailure(const ReportPtr& report) { failure_ = report; }
   void noteClosed() { lane_ = nullptr; }
 
@@ -69,7 +71,7 @@ class Sequencer {
   }
 
   /// Numbers a call and votes on it. Nothing for a call that is not followed, as the lane is over.
-  std::optional<CallId> post(Lock& lock, const StepCall& call, std::optional<Time> timeout);
+  std::optional<CallId> submit(Lock& lock, const StepCall& call, std::optional<Time> timeout);
 
   Hold usualHold() const {
     return policy_.launch == LaunchPolicy::Watch ? Hold::ForBoard : Hold::Briefly;
@@ -130,7 +132,7 @@ class Sequencer {
   [[gnu::noinline]] void launchDeferred(Lock& lock);
   [[gnu::noinline]] void scheduleLaunch();
   void gate(Lock& lock, const CallId& id, Hold hold);
-  void endTurn();
+  void unlockLaunch();
 
   Monitor& monitor_;
   Enforcer* const enforcer_;
@@ -146,7 +148,7 @@ class Sequencer {
   std::size_t awaiters_ = 0;  ///< Those in `await`, which launch what is ready when they wake.
   bool launchScheduled_ = false;
   bool reportDue_ =
-      false;  ///< A transfer is invalid or does not fit, so the lane is about to fail.
+      false;  ///< A send or recv is invalid or does not fit, so the lane is about to fail.
 };
 
 }  // namespace checked_nccl

@@ -80,9 +80,9 @@ void Enforcer::failLaterLaunches(const Guard& guard, bool leaving) {
 
 void Enforcer::advance(Guard& guard, bool leaving, Time now) {
   // Added to `exitAfter` before this rank aborts without a peer's word. It covers the delay until
-  // the peer has the verdict, and the time that its process takes to end.
+  // the peer has the error report, and the time that its process takes to end.
   constexpr Time kPeerLag = std::chrono::seconds(2);
-  // The peers of a rank that leaves a sound lane have yet to ask, and to find out what is wrong.
+  // The peers of a rank that leaves a healthy lane have yet to ask, and to find out what is wrong.
   constexpr Time kDiscovery = std::chrono::seconds(8);
   failLaterLaunches(guard, leaving);
   const Lane& lane = guard.lane;

@@ -63,8 +63,8 @@ void Enforcer::endProcess(const ReportPtr& report, const std::string& when, Time
                  process_exit::kStatus, " ", when)));
   node.own().noteDelivered(report);
   node.own().noteExiting();
-  node.peers().sayFarewell(node.own().farewell());
-  exitBy_ = now + kFarewellLimit;
+  node.peers().sendFinalStatus(node.own().finalStatus());
+  exitBy_ = now + kFinalStatusLimit;
   // The interpreter will not be taken apart now, so a worker may enter it.
   for (const Dump& dump : lackingStacks_) {
     dumpOnWorker(dump, true);

@@ -101,7 +101,7 @@ class Enforcer final : public JobListener {
 
   std::vector<std::function<void()>> aborts_;  ///< Waiting for the peers.
   ReportPtr abortCause_;  ///< The first error whose work blocks the GPU until then.
-  Strand dumps_{Task::Gpu};
+  SerialQueue dumps_{Task::Gpu};
   std::vector<Dump> lackingStacks_;
 
   std::optional<Time> exitBy_;

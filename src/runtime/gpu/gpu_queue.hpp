@@ -82,7 +82,7 @@ class GpuQueue {
     std::ranges::copy_if(entries_, std::back_inserter(polled_),
                          [](auto& e) { return e.progress != nullptr; });
     Seq collectivesDone = 0;
-    std::set<CallId> transfersDone;
+    std::set<CallId> p2psDone;
     std::set<CallId> failed;
     bool allBroken = false;
     const auto isDone = [&](const Entry& entry) {
@@ -95,10 +95,10 @@ class GpuQueue {
     lock.unlocked([&] {
       allBroken = backendBroken();
       std::erase_if(polled_, [&](const Entry& entry) {
-        if (entry.call.transfer && isDone(entry)) {
-          transfersDone.insert(entry.call);
+        if (entry.call.p2p && isDone(entry)) {
+          p2psDone.insert(entry.call);
         }
-        return entry.call.transfer;
+        return entry.call.p2p;
       });
       // A communicator runs its collectives in order, so the end of one is that of all before it.
       for (auto low = polled_.begin(), high = polled_.end(); low != high;) {
@@ -115,7 +115,7 @@ class GpuQueue {
     const auto left = [&](Entry& entry) {
       const CallId& id = entry.call;
       if (entry.progress && !failed.contains(id) &&
-          (id.transfer ? transfersDone.contains(id) : id.number < collectivesDone)) {
+          (id.p2p ? p2psDone.contains(id) : id.number < collectivesDone)) {
         done(id);
         return true;
       }
@@ -148,8 +148,8 @@ class GpuWaits {
     constexpr Time kClosest = std::chrono::milliseconds(5);  // One mark serves a burst of calls.
     constexpr std::size_t kMostKept = 1024;
     if (marks_.empty() ||
-        (entry.posted >= marks_.back().posted + kClosest && marks_.size() < kMostKept)) {
-      marks_.push({entry.call, entry.posted, mark});
+        (entry.submitted >= marks_.back().submitted + kClosest && marks_.size() < kMostKept)) {
+      marks_.push({entry.call, entry.submitted, mark});
     } else {
       marks_.back().progress = mark;
     }
@@ -165,7 +165,7 @@ class GpuWaits {
       if (state == GpuProgress::State::Pending) {
         return;
       }
-      ended(marks_.front().call, marks_.front().posted);
+      ended(marks_.front().call, marks_.front().submitted);
       marks_.pop_front();
     }
   }
@@ -173,7 +173,7 @@ class GpuWaits {
  private:
   struct Mark {
     StepCall call;
-    Time posted{};
+    Time submitted{};
     std::shared_ptr<GpuProgress> progress;
   };
 

@@ -21,9 +21,10 @@ inline CallPtr claim(Job& job, Store& store, const CallPtr& creation) {
   const std::string value =
       cat(hashOf(creation->creation.members), " ", rankList(creation->creation.members));
   Call call = *creation;
-  const std::string key = cat("checked_nccl/", job.meetingId(), "/members");
+  const std::string key = cat("checked_nccl/", job.rendezvousId(), "/members");
   if (const std::string first = store.claim(key, value); first != value) {
-    call.flaw.why = cat("other ranks made this group of ", first.substr(first.find(' ') + 1));
+    call.argumentError.why =
+        cat("other ranks made this group of ", first.substr(first.find(' ') + 1));
   }
   return std::make_shared<const Call>(std::move(call));
 }
@@ -31,7 +32,7 @@ inline CallPtr claim(Job& job, Store& store, const CallPtr& creation) {
 /// Makes that claim late, for a group whose backend looks in the store only when it is first
 /// used. If it fails, this throws the report that the group's making would have had.
 inline void claimLate(Job& job, Store& store, const ChannelSpec& spec, const CallPtr& creation) {
-  if (CallPtr call = claim(job, store, creation); !call->flaw.why.empty()) {
+  if (CallPtr call = claim(job, store, creation); !call->argumentError.why.empty()) {
     const std::shared_ptr<Channel> channel = job.open(spec);
     try {
       channel->runBlocking(std::move(call), [] {});
@@ -56,9 +57,9 @@ inline CallPtr claimGpu(Job& job, Store& store, Id group, const GpuClaim& gpu, C
     return call;
   }
   Call clash = *call;
-  clash.flaw.why =
+  clash.argumentError.why =
       cat("rank ", job.rank(), " uses the same GPU as rank ", first, ", its ", gpu.name);
-  clash.flaw.remedy =
+  clash.argumentError.remedy =
       "NCCL needs a GPU for each rank. Call torch.cuda.set_device(local_rank) before making "
       "tensors, and start no more ranks on a host than it has GPUs.";
   return std::make_shared<const Call>(std::move(clash));

@@ -58,13 +58,13 @@ std::shared_ptr<Job> Job::start(Rank self, Settings settings) {
 
 void Job::meet(Store& store, const Ranks& members, Time timeout, Carriers carriers,
                std::optional<Startup> startup, std::optional<OptOut> optOut) {
-  MeetingRequest request = settings().meetingOf(members, rank_, timeout, carriers);
+  RendezvousRequest request = settings().rendezvousOf(members, rank_, timeout, carriers);
   request.startup = std::move(startup);
   request.optOut = std::move(optOut);
   request.announce = [this](Finding finding) { announceAlone(settings(), std::move(finding)); };
-  Meeting meeting;
+  Rendezvous rendezvous;
   try {
-    meeting = checked_nccl::meet(store, request, &monitor_.network());
+    rendezvous = checked_nccl::meet(store, request, &monitor_.network());
   } catch (const StartupFailure& failure) {
     if (!hasEnforcer()) {
       throw NotAllCame(failure.what());
@@ -72,11 +72,11 @@ void Job::meet(Store& store, const Ranks& members, Time timeout, Carriers carrie
     raiseStartupFailure(settings(), failure);
   }
   const Lock lock(monitor_);
-  for (const Rank rank : std::exchange(meeting.newcomers, {})) {
+  for (const Rank rank : std::exchange(rendezvous.newcomers, {})) {
     monitor_.node().peers().meet(rank);
   }
-  monitor_.noteMeeting(meeting.id);
-  meeting_ = std::move(meeting);
+  monitor_.noteRendezvous(rendezvous.id);
+  rendezvous_ = std::move(rendezvous);
   timesOpened_.clear();
 }
 
@@ -104,11 +104,11 @@ std::shared_ptr<Channel> Job::open(const ChannelSpec& spec) {
     }
     // torch reuses some names once their groups are destroyed.
     const std::uint64_t count = timesOpened_[hashOf(spec.name, spec.members, spec.device)]++;
-    const Id group = hashOf(meeting_.id, spec.name, spec.members, count);
+    const Id group = hashOf(rendezvous_.id, spec.name, spec.members, count);
     Lane& lane = monitor_.node().open(
         {hashOf(group, spec.device), group, shownName(spec), spec.members,
          std::min(spec.timeout, settings().longestTimeout), spec.checkCreation ? spec.name : "",
-         spec.device, settings().longestTimeout, policyOf(spec), monitor_.evidence().began()},
+         spec.device, settings().longestTimeout, policyOf(spec), monitor_.traces().began()},
         monotonicNow());
     auto channel = std::make_shared<Channel>(shared_from_this(), monitor_,
                                              enforcer_ ? &*enforcer_ : nullptr, lane, spec.timeout);

@@ -45,13 +45,13 @@ class Job final : public std::enable_shared_from_this<Job> {
             std::optional<Startup> startup = {}, std::optional<OptOut> optOut = {});
 
   /// The same on every rank, and new each time that the ranks meet.
-  std::uint64_t meetingId() {
-    return monitor_.run([&](Lock&) { return meeting_.id; });
+  std::uint64_t rendezvousId() {
+    return monitor_.run([&](Lock&) { return rendezvous_.id; });
   }
 
   /// Where a Gloo beside NCCL is to listen. Empty if that is left to it.
   std::string glooAddress() {
-    return monitor_.run([&](Lock&) { return meeting_.glooAddress; });
+    return monitor_.run([&](Lock&) { return rendezvous_.glooAddress; });
   }
 
   /// Throws if the job is over.
@@ -67,7 +67,7 @@ class Job final : public std::enable_shared_from_this<Job> {
 
   /// This rank's recent calls, and its totals as JSON.
   TraceFile trace() {
-    return monitor_.run([&](Lock&) { return monitor_.evidence().onRequest(); });
+    return monitor_.run([&](Lock&) { return monitor_.traces().onRequest(); });
   }
   std::string stats();
   OpenFutures& futures() { return monitor_.futures(); }
@@ -82,7 +82,7 @@ class Job final : public std::enable_shared_from_this<Job> {
   std::optional<Enforcer> enforcer_;  ///< Before the monitor, whose thread must stop first.
   Monitor monitor_;
   // Guarded by the monitor's lock.
-  Meeting meeting_;
+  Rendezvous rendezvous_;
   std::unordered_map<std::uint64_t, std::uint64_t> timesOpened_;
 };
 

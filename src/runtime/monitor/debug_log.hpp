@@ -11,7 +11,7 @@
 namespace checked_nccl {
 
 inline std::string logText(const CallId& id) {
-  return cat(id.transfer ? "transfer " : "call ", id.number, " of lane ", std::hex, id.lane);
+  return cat(id.p2p ? "transfer " : "call ", id.number, " of lane ", std::hex, id.lane);
 }
 
 inline std::string logText(const Message& message) {
@@ -51,7 +51,7 @@ inline std::string logText(const Event& event) {
                                  "asked to connect "};
   static_assert(kNames.size() == static_cast<std::size_t>(Event::Type::Connect) + 1);
   const bool ofLane = event.type >= Event::Type::LaneFailed ||
-                      (event.type == Event::Type::Progress && !event.call.transfer);
+                      (event.type == Event::Type::Progress && !event.call.p2p);
   return kNames.at(static_cast<std::size_t>(event.type)) +
          (event.type == Event::Type::Stalled ? ""
           : event.call.lane == 0             ? hex(event.report->id)

@@ -67,7 +67,7 @@ Monitor::Monitor(Rank self, Settings settings)
 Network::Handlers Monitor::handlers() {
   const auto message = [this](Rank from, const Message& content) {
     onMonitor([&](Time now) {
-      if (enforcer_ != nullptr && std::holds_alternative<Farewell>(content)) {
+      if (enforcer_ != nullptr && std::holds_alternative<FinalStatus>(content)) {
         enforcer_->notePeerLeft();
       }
       log("got ", content, " from rank ", from);
@@ -95,7 +95,7 @@ Network::Handlers Monitor::handlers() {
       .lost = [this](const std::string& what) { onMonitor([&](Time) { failInternally(what); }); },
       .asked =
           [this](const Network::Visitor& visitor) {
-            onMonitor([&](Time now) { desk_.admit(visitor, now); });
+            onMonitor([&](Time now) { statusServer_.admit(visitor, now); });
           }};
 }
 
@@ -103,7 +103,7 @@ void Monitor::onMonitor(FunctionRef<void(Time)> step) {
   thisThread().isMonitor = true;
   runInBackground([&](Lock&) {
     step(monotonicNow());
-    desk_.serve(evidence_.job(), !settings_.policy.enforced());
+    statusServer_.serve(traces_.job(), !settings_.policy.enforced());
   });
 }
 
@@ -138,8 +138,8 @@ void Monitor::tick(Time now) {
     finding.key = hashOf(finding.code.name);
     node_.announcer().announce(std::move(finding));
   }
-  attempt([&] { evidence_.tick(now); });
-  if (!evidence_.isBeingStopped()) {
+  attempt([&] { traces_.tick(now); });
+  if (!traces_.isBeingStopped()) {
     attempt([&] { node_.tick(now); });
   }
   dispatch();
@@ -170,7 +170,7 @@ void Monitor::handleEvents(const LaneListener* active) {
       reporter_->countRepeat(*event.report);
     } else if (event.type == Event::Type::Stalled) {
       reporter_->noteStall();
-      attempt([&] { evidence_.noteStall(); });
+      attempt([&] { traces_.noteStall(); });
     } else if (LaneListener* target = listener(event)) {
       attempt([&] { target->handle(event); });
     }
@@ -183,7 +183,7 @@ void Monitor::handleEvents(const LaneListener* active) {
   }
   events_.clear();
   if (anyReport) {
-    attempt([&] { evidence_.noteFinding(); });
+    attempt([&] { traces_.noteFinding(); });
   }
 }
 
@@ -234,12 +234,12 @@ Time Monitor::drainDeadline(Time now) {
   return *(drainDeadline_ = drainDeadline_.value_or(now + kDrainLimit));
 }
 
-void Monitor::noteMeeting(std::uint64_t id) {
-  if (evidence_.job() == 0) {
+void Monitor::noteRendezvous(std::uint64_t id) {
+  if (traces_.job() == 0) {
     const Ranks known = node_.peers().known();
     const auto firstHere =
         std::ranges::find(known, hostOf(rank()), [&](Rank other) { return hostOf(other); });
-    evidence_.begin(id, *firstHere == rank(), monotonicNow());
+    traces_.begin(id, *firstHere == rank(), monotonicNow());
     network_.nameJob(id);
     reporter_->nameJob(id);
   }
@@ -284,13 +284,13 @@ void Monitor::remove(Lock& lock, Id lane) {
   listeners_.erase(lane);
   if (listeners_.empty() && !std::exchange(over_, true)) {
     accountForRules(lock);
-    node_.peers().sayFarewell(node_.own().farewell());
-    lock.pollUntil(kFarewellLimit, [&] {
+    node_.peers().sendFinalStatus(node_.own().finalStatus());
+    lock.pollUntil(kFinalStatusLimit, [&] {
       return network_.flushed() && (enforcer_ == nullptr || !enforcer_->hasAborts());
     });
-    evidence_.noteEnd();
+    traces_.noteEnd();
     lock.unlocked([&] { network_.stop(); });
-    desk_.close();
+    statusServer_.close();
     threads_.reset();
   }
   lock.unlocked([&] { reporter_->await(); });
@@ -298,7 +298,7 @@ void Monitor::remove(Lock& lock, Id lane) {
     if (enforcer_ != nullptr) {
       enforcer_->end(lock);
     }
-    evidence_.letSignalsPass();
+    traces_.letSignalsPass();
   }
 }
 

@@ -2,12 +2,12 @@
 
 #include "os/mutex.hpp"
 #include "runtime/monitor/debug_log.hpp"
-#include "runtime/monitor/evidence_keeper.hpp"
-#include "runtime/monitor/status_desk.hpp"
+#include "runtime/monitor/status_server.hpp"
 #include "runtime/monitor/thread_sampler.hpp"
+#include "runtime/monitor/trace_saver.hpp"
 #include "runtime/process/open_futures.hpp"
+#include "runtime/process/serial_queue.hpp"
 #include "runtime/process/settings.hpp"
-#include "runtime/process/strand.hpp"
 
 namespace checked_nccl {
 
@@ -112,14 +112,14 @@ class Monitor final : private Environment {
     return node_;
   }
   Reporter& reporter() { return *reporter_; }
-  EvidenceKeeper& evidence() { return evidence_; }
+  TraceSaver& traces() { return traces_; }
   const std::map<Id, std::shared_ptr<LaneListener>>& listeners() const { return listeners_; }
   bool over() const { return over_; }
 
   void attach(JobListener& enforcer) { enforcer_ = &enforcer; }
   void add(Lane& lane, std::shared_ptr<LaneListener> listener);
 
-  /// After the last lane, this says farewell and ends the job.
+  /// After the last lane, this sends its final status and ends the job.
   void remove(Lock& lock, Id lane);
 
   /// Passes on the node's events. The caller of `active` will launch that lane's ready calls.
@@ -138,8 +138,8 @@ class Monitor final : private Environment {
   /// Runs a step of the checker's own, where an exception is an internal error.
   void attempt(FunctionRef<void()> step);
 
-  /// The job is named after its first meeting.
-  void noteMeeting(std::uint64_t id);
+  /// The job is named after its first rendezvous.
+  void noteRendezvous(std::uint64_t id);
 
   /// For CHECKED_NCCL_DEBUG. It writes at once, so that a crash loses no line.
   template <typename... Parts>
@@ -188,8 +188,8 @@ class Monitor final : private Environment {
   ThreadSampler sampler_;
   OpenFutures futures_;
   JobListener* enforcer_ = nullptr;
-  EvidenceKeeper evidence_{settings_, node_, *reporter_};
-  StatusDesk desk_{node_, network_};
+  TraceSaver traces_{settings_, node_, *reporter_};
+  StatusServer statusServer_{node_, network_};
   std::optional<Time> drainDeadline_;
   bool over_ = false;
   Network network_;  ///< Last, so that its thread starts after the rest and stops before it.

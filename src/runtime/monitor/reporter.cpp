@@ -12,7 +12,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr Time kOutputPatience = std::chrono::seconds(10);
+constexpr Time kOutputTimeout = std::chrono::seconds(10);
 
 }  // namespace
 
@@ -56,7 +56,7 @@ void Reporter::write(std::string name, Text text, ReportPtr report) {
       self->announce(std::move(finding));
     }
   };
-  files_.run(std::move(task), kOutputPatience);
+  files_.run(std::move(task), kOutputTimeout);
 }
 
 ReportPtr Reporter::render(Finding finding) const {
@@ -113,7 +113,7 @@ void Reporter::record(const ReportPtr& report, bool prints) {
   if (prints && !std::exchange(own.printed, true)) {
     lines_.run(
         [report, fresh] { Log::current().load()->show(report->text, report->isError(), fresh); },
-        kOutputPatience);
+        kOutputTimeout);
   }
   if (!fresh) {
     return;

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "core/report/trace.hpp"
-#include "runtime/process/strand.hpp"
+#include "runtime/process/serial_queue.hpp"
 #include "transport/link/host.hpp"
 
 namespace checked_nccl {
@@ -85,9 +85,9 @@ class Reporter : public std::enable_shared_from_this<Reporter> {
   const std::string folder_;
   std::atomic<std::uint64_t> job_ = randomNumber();  ///< One that has not formed has no name.
   std::atomic<bool> stalled_ = false;
-  Strand lines_{Task::Output};
-  Strand files_{Task::Output};
-  Strand listeners_{Task::Python};
+  SerialQueue lines_{Task::Output};
+  SerialQueue files_{Task::Output};
+  SerialQueue listeners_{Task::Python};
 
   mutable std::recursive_mutex mutex_;  ///< Guards the rest.
   std::map<std::uint64_t, Record> records_;

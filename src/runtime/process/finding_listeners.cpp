@@ -8,7 +8,7 @@ namespace {
 
 using Listener = std::function<void(const Report&)>;
 
-constexpr Time kListenerPatience = std::chrono::seconds(5);
+constexpr Time kListenerTimeout = std::chrono::seconds(5);
 
 /// A forked child keeps its parent's.
 struct Listeners {
@@ -26,7 +26,7 @@ thread_local bool runsListener = false;
 void tell(const Listener& listener, const ReportPtr& report,
           const std::function<void(Finding)>& complain) {
   const auto done = std::make_shared<std::atomic<bool>>(false);
-  Strand own(Task::Python);
+  SerialQueue own(Task::Python);
   own.run(
       [listener, report, done, complain] {
         runsListener = true;
@@ -45,14 +45,14 @@ void tell(const Listener& listener, const ReportPtr& report,
         runsListener = false;
         *done = true;
       },
-      kListenerPatience);
+      kListenerTimeout);
   own.await();
   if (!*done) {
     // If it keeps the interpreter to itself, the report can never be raised.
     const bool hogs = interpreter().sampleThreads().value_or(ThreadSample{}).holdsGil;
-    Finding finding = warning("callback_slow"_finding,
-                              cat("an on_finding callback has not returned after ",
-                                  seconds(kListenerPatience), ", and is not waited for"));
+    Finding finding =
+        warning("callback_slow"_finding, cat("an on_finding callback has not returned after ",
+                                             seconds(kListenerTimeout), ", and is not waited for"));
     finding.outcome = hogs ? report->text : "";
     complain(std::move(finding));
   }
@@ -65,13 +65,13 @@ void addFindingListener(Listener listener) {
   listeners().all.push_back(std::move(listener));
 }
 
-void tellListeners(Strand& strand, const Strand& files, const ReportPtr& report, bool shown,
-                   const std::function<void(Finding)>& complain) {
+void tellListeners(SerialQueue& queue, const SerialQueue& files, const ReportPtr& report,
+                   bool shown, const std::function<void(Finding)>& complain) {
   std::unique_lock lock(listeners().mutex);
   const std::vector<Listener> all =
       report->code.starts_with("callback_") ? std::vector<Listener>{} : listeners().all;
   lock.unlock();
-  strand.run(
+  queue.run(
       [all, files, report, shown, complain] {
         Log::current().load()->keep(report->text, report->isError(), shown);
         for (const Listener& listener : all) {
@@ -79,7 +79,7 @@ void tellListeners(Strand& strand, const Strand& files, const ReportPtr& report,
           tell(listener, report, complain);
         }
       },
-      (kListenerPatience + std::chrono::seconds(1)) * (std::ssize(all) + 1));
+      (kListenerTimeout + std::chrono::seconds(1)) * (std::ssize(all) + 1));
 }
 
 bool insideListener() { return runsListener; }

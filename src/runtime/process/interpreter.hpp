@@ -18,7 +18,7 @@ namespace checked_nccl {
 
 /// What a thread's calls are marked with.
 struct Context {
-  Marks marks;
+  CallOptions options;
   std::optional<ValueChecks> values;  ///< In place of those of the settings.
 };
 using ContextPtr = std::shared_ptr<const Context>;

@@ -265,8 +265,8 @@ void Settings::readSuppressions() {
   }
 }
 
-MeetingRequest Settings::meetingOf(const Ranks& members, Rank self, Time timeout,
-                                   Carriers carriers) const {
+RendezvousRequest Settings::rendezvousOf(const Ranks& members, Rank self, Time timeout,
+                                         Carriers carriers) const {
   std::vector<std::string> checks;
   for (const auto& [on, name] : {std::pair(values.finite, "finite"),
                                  {values.result, "result"},

@@ -43,9 +43,9 @@ struct Settings {
     return suppressions ? suppressions->counts() : std::vector<Suppressed>{};
   }
 
-  /// For meeting `members` under these settings, which the meeting compares.
-  MeetingRequest meetingOf(const Ranks& members, Rank self, Time timeout,
-                           Carriers carriers = {}) const;
+  /// For a rendezvous with `members` under these settings, which the rendezvous compares.
+  RendezvousRequest rendezvousOf(const Ranks& members, Rank self, Time timeout,
+                                 Carriers carriers = {}) const;
 };
 
 /// From "1", "0" or a list such as "finite,result". Returns nothing for any other text.

@@ -70,7 +70,7 @@ class Network {
   void wake(Rank rank);
   std::shared_ptr<void> shareBoard(Id lane, std::size_t bytes, const Ranks& others);
 
-  /// For a meeting: sends bytes over a connection of their own, whose end is no news. The result
+  /// For a rendezvous: sends bytes over a connection of their own, whose end is no news. The result
   /// tells whether they have arrived. It holds that connection, and must not outlive the Network.
   std::function<bool()> deliver(Rank rank, const Contact& contact, Id key, std::string_view bytes);
   /// Takes what another rank has delivered under `key`, if that has arrived.

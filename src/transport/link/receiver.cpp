@@ -163,7 +163,7 @@ SocketError Receiver::drain(Incoming& incoming) {
         deliveries_[hello.id] = *payload;
         incoming.urgent = true;
       } else if (const std::optional<Message> message = decode(*payload)) {
-        incoming.urgent = incoming.urgent || std::holds_alternative<Farewell>(*message);
+        incoming.urgent = incoming.urgent || std::holds_alternative<FinalStatus>(*message);
         context_.handlers.message(hello.from, *message);
       } else {
         context_.handlers.lost(cat("a message from rank ", hello.from, " could not be decoded"));

@@ -63,8 +63,8 @@ void StatusSocket::receive(int descriptor) {
     return sendAll(descriptor, R"({"error":"a job answers only the user that runs it"})",
                    MSG_DONTWAIT);
   }
-  const timeval patience{.tv_sec = 2};
-  ::setsockopt(descriptor, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
+  const timeval maxWait{.tv_sec = 2};
+  ::setsockopt(descriptor, SOL_SOCKET, SO_SNDTIMEO, &maxWait, sizeof maxWait);
   context_.handlers.asked(
       [descriptor, open](std::string_view answer) { sendAll(descriptor, answer, 0); });
 }

@@ -6,7 +6,8 @@
 //   sockets   leave to go on comes down
 //
 // Only members that disagree read each other's entries, to say who has what. Every build must keep
-// the keys "meeting", "1/..." and "2/...", and their form, so that any two can refuse each other.
+// the keys "meeting", "1/..." and "2/...", and their form, so that any two can refuse each
+// other.
 
 #include "transport/startup/rendezvous.hpp"
 
@@ -19,7 +20,7 @@
 #include "core/base/hash.hpp"
 #include "core/base/ranks.hpp"
 #include "transport/link/host.hpp"
-#include "transport/startup/roll_call.hpp"
+#include "transport/startup/arrival_check.hpp"
 
 namespace checked_nccl {
 
@@ -30,7 +31,7 @@ namespace {
 using Json = nlohmann::json;
 using namespace std::chrono_literals;
 
-constexpr const char* kMeetingKey = "checked_nccl/meeting";
+constexpr const char* kRendezvousKey = "checked_nccl/meeting";
 constexpr const char* kVersion = "the version of checked_nccl";
 constexpr const char* kSize = "the number of ranks";
 
@@ -77,10 +78,10 @@ std::string disagreement(const Ranks& members, const Json& entries) {
   return "checked_nccl: the ranks disagree on which settings there are.";
 }
 
-/// One member's part in one meeting.
+/// One member's part in one rendezvous.
 class Member {
  public:
-  Member(Store& store, const MeetingRequest& request, Network* network)
+  Member(Store& store, const RendezvousRequest& request, Network* network)
       : store_(store), request_(request), network_(network) {
     const Ranks& members = request.members;
     INVARIANT(contains(members, request.self));
@@ -105,7 +106,7 @@ class Member {
   /// Throws if the members' settings differ.
   Alike compare() {
     if (first() && !children_.empty()) {
-      store_.set(kMeetingKey, id_);
+      store_.set(kRendezvousKey, id_);
     }
     std::optional<Alike> all;
     pollStore([&] {
@@ -190,12 +191,12 @@ class Member {
   bool first() const { return parent_ == kAnyRank; }
   Ranks others() const { return without(request_.members, {request_.self}); }
 
-  /// Writes this member's entry for the meeting that the store names. That may be an earlier
-  /// meeting, so the name is read again from time to time. Returns false while there is no name.
+  /// Writes this member's entry for the rendezvous that the store names. That may be an earlier
+  /// rendezvous, so the name is read again from time to time. Returns false while there is no name.
   bool enter() {
     constexpr Time kLookAgain = 500ms;
     if (!lookedAt_ || monotonicNow() > *lookedAt_ + kLookAgain) {
-      const auto named = store_.tryGet({kMeetingKey});
+      const auto named = store_.tryGet({kRendezvousKey});
       if (!named) {
         return false;
       }
@@ -235,7 +236,7 @@ class Member {
     }
   }
 
-  /// What all have in common. Only an answer with this member's nonce is of the present meeting.
+  /// What all have in common. Only an answer with this member's nonce is of the present rendezvous.
   std::optional<Alike> answer() {
     const auto given = tryGet("answer", {parent_});
     if (given && holds(given->at(0).at(0), nonce_)) {
@@ -261,7 +262,7 @@ class Member {
       return std::ranges::all_of(
           allEntries_, [&](const Json& other) { return valueIn(other) == valueIn(entry_); });
     };
-    if (roll_ && alike(kVersion) && !alike(kSize)) {  // The roll call has the better report.
+    if (roll_ && alike(kVersion) && !alike(kSize)) {  // The arrival check has the better report.
       const Time end = monotonicNow() + 10s;
       pollStore([&] { return monotonicNow() > end; });
     }
@@ -304,7 +305,8 @@ class Member {
     return *values;
   }
 
-  /// Returns only when the bytes have arrived, since the program may end right after the meeting.
+  /// Returns only when the bytes have arrived, since the program may end right after the
+  /// rendezvous.
   void send(std::string_view step, const Ranks& ranks, std::string_view bytes) {
     const Id key = hashOf(id_, step, request_.self);
     std::map<Rank, std::function<bool()>> left;
@@ -358,9 +360,9 @@ class Member {
   }
 
   void leaveUnlessAwaited(Time waited) const {
-    if (!allCame_ && waited >= request_.optOut->patience) {
+    if (!allCame_ && waited >= request_.optOut->maxWait) {
       throw NotAllCame(cat(roll_ ? roll_->absentees() : "not all its members have come",
-                           " with the checker within ", seconds(request_.optOut->patience)));
+                           " with the checker within ", seconds(request_.optOut->maxWait)));
     }
     if (store_.tryGet({request_.optOut->key})) {
       throw NotAllCame("another rank has given it up");
@@ -373,7 +375,7 @@ class Member {
     bool noticed = false;
     while (!done()) {
       const Time waited = monotonicNow() - start;
-      if (request_.optOut && waited >= std::min<Time>(100ms, request_.optOut->patience)) {
+      if (request_.optOut && waited >= std::min<Time>(100ms, request_.optOut->maxWait)) {
         leaveUnlessAwaited(waited);
       }
       if (waited >= request_.timeout) {
@@ -392,48 +394,48 @@ class Member {
     }
   }
 
-  /// How far `summarise` has got in the meeting `id_`.
+  /// How far `summarise` has got in the rendezvous `id_`.
   struct Progress {
     std::optional<Json> childEntries;
     std::optional<Alike> below;
   };
 
   Store& store_;
-  const MeetingRequest& request_;
+  const RendezvousRequest& request_;
   Network* network_;
   Rank parent_ = kAnyRank;
   Ranks children_;
   std::map<Rank, Contact> contacts_;  ///< Of the parent and the children.
   std::uint64_t nonce_ = randomNumber();
-  std::string id_ = cat(nonce_);  ///< The first member's nonce names the meeting.
+  std::string id_ = cat(nonce_);  ///< The first member's nonce names the rendezvous.
   std::optional<Time> lookedAt_;
   Json entry_;
   Json allEntries_;  ///< Only where the members disagree.
   Progress progress_;
   bool allCame_ = false;
-  std::optional<RollCall> roll_;  ///< Until all members are known to have come.
+  std::optional<ArrivalCheck> roll_;  ///< Until all members are known to have come.
 };
 
 }  // namespace
 
-Meeting meet(Store& store, const MeetingRequest& request, Network* network) {
+Rendezvous meet(Store& store, const RendezvousRequest& request, Network* network) {
   Member member(store, request, network);
   const Alike alike = member.compare();
-  Meeting meeting{.id = member.id()};
+  Rendezvous rendezvous{.id = member.id()};
   const InterfaceChoice choice(networkInterfaces(), request.interfaces, request.carriers,
                                alike.network);
   const auto resolve = [] { return hostNameAddresses(); };
   if (choice.overridesGloo()) {
-    meeting.glooAddress = choice.address(resolve);
+    rendezvous.glooAddress = choice.address(resolve);
   }
   if (network != nullptr) {
     if (!alike.host) {
       network->listenOnTcp(choice.address(resolve));
     }
-    meeting.newcomers = member.exchangeContacts();
+    rendezvous.newcomers = member.exchangeContacts();
   }
   member.finish();
-  return meeting;
+  return rendezvous;
 }
 
 }  // namespace checked_nccl

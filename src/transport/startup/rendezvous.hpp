@@ -13,18 +13,18 @@
 
 namespace checked_nccl {
 
-/// For a meeting that the members can do without, since some may run without the checker.
+/// For a rendezvous that the members can do without, since some may run without the checker.
 struct OptOut {
-  Time patience{};  ///< For the others to come.
+  Time maxWait{};   ///< For the others to come.
   std::string key;  ///< Set by a member that has given up, so that no other waits for it.
 };
 
-/// Thrown under an `OptOut`. No member can finish a meeting that one has left.
+/// Thrown under an `OptOut`. No member can finish a rendezvous that one has left.
 struct NotAllCame : std::runtime_error {
   using runtime_error::runtime_error;
 };
 
-struct MeetingRequest {
+struct RendezvousRequest {
   Ranks members;
   Rank self = 0;
   std::map<std::string, std::string> shared;  ///< Settings that must be equal on all, by name.
@@ -38,7 +38,7 @@ struct MeetingRequest {
   std::function<void(Finding)> announce = [](const Finding&) {};
 };
 
-struct Meeting {
+struct Rendezvous {
   std::uint64_t id = 0;     ///< The same on every member, and new each time.
   Ranks newcomers;          ///< The members that the network did not know under their contacts.
   std::string glooAddress;  ///< Where Gloo is to listen. Empty if that is left to it.
@@ -53,6 +53,6 @@ const char* buildIdentity();
 ///
 /// Keys left in the store by an earlier job, as torchrun's are after a restart, do no harm.
 /// Throws StartupFailure if a job cannot form.
-Meeting meet(Store& store, const MeetingRequest& request, Network* network);
+Rendezvous meet(Store& store, const RendezvousRequest& request, Network* network);
 
 }  // namespace checked_nccl

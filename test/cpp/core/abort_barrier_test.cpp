@@ -14,7 +14,7 @@ class AbortBarrierTest : public testing::Test, private LoneEnvironment {
  protected:
   static constexpr Id kLane = 1;
   static constexpr Time kDeadline = std::chrono::hours(1);
-  static constexpr Time kLater = 2 * kFarewellLimit;
+  static constexpr Time kLater = 2 * kFinalStatusLimit;
 
   AbortBarrierTest() {
     peers_.meet(1);
@@ -53,7 +53,7 @@ TEST_F(AbortBarrierTest, WaitsForAPeerThatHasLeftItsGroupsWhileItsGpuJoinsTwoLan
 
 TEST_F(AbortBarrierTest, WaitsOnlyBrieflyForAPeerWhoseProcessIsEnding) {
   peerLeaves({.exiting = true, .holdsAborts = true});
-  EXPECT_TRUE(holdsAt(kFarewellLimit));
+  EXPECT_TRUE(holdsAt(kFinalStatusLimit));
   EXPECT_FALSE(holdsAt(kLater));
 }
 

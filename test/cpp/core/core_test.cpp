@@ -33,13 +33,13 @@ Call randomCall(std::mt19937& random) {
               .sparseDims = rarely() ? 1 : -1};
   }
   call.reduction.name = rarely() ? "MAX" : "SUM";
-  call.marks.label = rarely() ? "loss" : "";
-  call.marks.anyLabel = rarely();
+  call.options.label = rarely() ? "loss" : "";
+  call.options.anyLabel = rarely();
   call.purpose.module = rarely() ? "layers.0" : rarely() ? "layers.1" : "";
   call.form.perRank = rarely();
   call.peer = rarely() ? 1 : 0;
   call.creation.members = rarely() ? Ranks{0, 1} : Ranks{};
-  call.marks.parameters.resize(rarely() ? 1 : 0, {rarely() ? "a" : "b", "float32[2]"});
+  call.options.parameters.resize(rarely() ? 1 : 0, {rarely() ? "a" : "b", "float32[2]"});
   return call;
 }
 
@@ -117,8 +117,8 @@ TEST(Vote, ValuesOfOneKindOfNameMustAgreeInAnyOrderOfMerging) {
   EXPECT_TRUE(merged({named({}), named({.metric = "SumMetric"}), loss}).sitesMatter());
 }
 
-TEST(Outline, FindsWhatGovernsALineWhateverTheTextAroundIt) {
-  const Outline outline(
+TEST(ControlFlow, FindsWhatGovernsALineWhateverTheTextAroundIt) {
+  const ControlFlow controlFlow(
       "def train():\r\n"
       "\tif done: return\r\n"
       "\tfor batch in (loader,  # if not this:\r\n"
@@ -135,7 +135,7 @@ TEST(Outline, FindsWhatGovernsALineWhateverTheTextAroundIt) {
       "run()");
   const auto around = [&](int line) {
     std::vector<std::string> clauses;
-    for (const Clause& clause : outline.around(line)) {
+    for (const Clause& clause : controlFlow.around(line)) {
       clauses.push_back(cat(clause.first, "-", clause.last, " ", clause.text, " ", clause.escape));
     }
     return join(clauses, "; ");

@@ -40,46 +40,46 @@ testing::AssertionResult finds(const std::optional<Cycle>& found, Proof proof,
 TEST(DiagnoseMismatch, BlamesTheMinority) {
   Scene scene(3);
   scene.make({0, 1}, sum());
-  EXPECT_FALSE(diagnoseMismatch(scene.evidence()));
+  EXPECT_FALSE(diagnoseMismatch(scene.stuck()));
   scene.make({2}, sum(1, 5));
-  const auto found = diagnoseMismatch(scene.evidence());
+  const auto found = diagnoseMismatch(scene.stuck());
   ASSERT_TRUE(finds(found, Kind::Mismatch, {2}, "rank 2 differs in shape"));
   EXPECT_THAT(textOf(found->finding), HasSubstr("Pad or resize"));
-  EXPECT_EQ(found->patience, 0s);
+  EXPECT_EQ(found->maxWait, 0s);
 }
 
 TEST(DiagnoseMismatch, WaitsForTheRankThatWouldBreakATie) {
   Scene scene(3);
   scene.make({0}, sum());
   scene.make({1}, sum(2, 5));
-  const auto found = diagnoseMismatch(scene.evidence());
+  const auto found = diagnoseMismatch(scene.stuck());
   ASSERT_TRUE(finds(found, Kind::Mismatch, {}, "not known what rank 2 would have called"));
   EXPECT_THAT(textOf(found->finding), HasSubstr(kSameOrder));
-  EXPECT_GT(found->patience, 0s);
+  EXPECT_GT(found->maxWait, 0s);
   scene.leave(2);
-  EXPECT_EQ(diagnoseMismatch(scene.evidence())->patience, 0s);
+  EXPECT_EQ(diagnoseMismatch(scene.stuck())->maxWait, 0s);
 }
 
 TEST(DiagnoseMismatch, EndsAVotedDownCallThatNobodyExplains) {
   Scene scene(2);
   scene.make({0}, sum());
   scene.silence(1, Presence::Frozen);
-  EXPECT_FALSE(diagnoseMismatch(scene.evidence()));
-  scene.pending.votedDown = true;
-  EXPECT_TRUE(finds(diagnoseMismatch(scene.evidence()), Kind::Mismatch, {}, "not known how"));
+  EXPECT_FALSE(diagnoseMismatch(scene.stuck()));
+  scene.pending.rejectedByAll = true;
+  EXPECT_TRUE(finds(diagnoseMismatch(scene.stuck()), Kind::Mismatch, {}, "not known how"));
 }
 
 TEST(DiagnoseMismatch, BlamesAFlawUnlessTheCallIsUnchecked) {
   Scene scene(2);
   Call flawed = sum();
-  flawed.flaw.why = "it has gaps";
+  flawed.argumentError.why = "it has gaps";
   scene.make({0}, sum());
   scene.make({1}, flawed);
-  EXPECT_TRUE(finds(diagnoseMismatch(scene.evidence()), Kind::InvalidCall, {1}, "it has gaps"));
-  flawed.marks.unchecked = true;
+  EXPECT_TRUE(finds(diagnoseMismatch(scene.stuck()), Kind::InvalidCall, {1}, "it has gaps"));
+  flawed.options.unchecked = true;
   scene.make({0}, sum(1, 5));
   scene.make({1}, flawed);
-  EXPECT_FALSE(diagnoseMismatch(scene.evidence()));
+  EXPECT_FALSE(diagnoseMismatch(scene.stuck()));
 }
 
 TEST(DiagnoseMismatch, NamesThePartOfAnAllToAllThatDoesNotFit) {
@@ -87,11 +87,11 @@ TEST(DiagnoseMismatch, NamesThePartOfAnAllToAllThatDoesNotFit) {
   const TensorSpec part{"float32", {2}};
   Call call{.op = Op::AllToAll, .form = {.sends = {part, part}, .recvs = {part, part}}};
   scene.make({0, 1}, call);
-  EXPECT_FALSE(diagnoseMismatch(scene.evidence()));
+  EXPECT_FALSE(diagnoseMismatch(scene.stuck()));
   scene.make({0}, call);
   call.form.sends[0].shape = {3};
   scene.make({1}, call);
-  EXPECT_TRUE(finds(diagnoseMismatch(scene.evidence()), Kind::Mismatch, {},
+  EXPECT_TRUE(finds(diagnoseMismatch(scene.stuck()), Kind::Mismatch, {},
                     "rank 1 sends float32[3] to rank 0, which expects float32[2]"));
 }
 
@@ -99,14 +99,14 @@ TEST(DiagnoseSites, BlamesAnotherLineUnlessTheOpAllowsAny) {
   Scene scene(3);
   scene.make({0, 1}, sum(1));
   scene.make({2}, sum(2));
-  EXPECT_TRUE(finds(diagnoseSites(scene.evidence(), true), Kind::Callsite, {2},
+  EXPECT_TRUE(finds(diagnoseSites(scene.stuck(), true), Kind::Callsite, {2},
                     "rank 2 called from a different line"));
-  EXPECT_TRUE(finds(diagnoseMismatch(scene.evidence(SitePolicy::Error)), Kind::Callsite, {2},
+  EXPECT_TRUE(finds(diagnoseMismatch(scene.stuck(SitePolicy::Error)), Kind::Callsite, {2},
                     "callsite at call 1"));
-  EXPECT_FALSE(diagnoseMismatch(scene.evidence(SitePolicy::Warn)));
+  EXPECT_FALSE(diagnoseMismatch(scene.stuck(SitePolicy::Warn)));
   scene.make({0, 1}, makeCall(Op::Barrier, {}, 1));
   scene.make({2}, makeCall(Op::Barrier, {}, 2));
-  EXPECT_FALSE(diagnoseSites(scene.evidence(), true));
+  EXPECT_FALSE(diagnoseSites(scene.stuck(), true));
 }
 
 TEST(DiagnoseCreation, HeedsOnlyTheListsOfMembers) {
@@ -117,9 +117,9 @@ TEST(DiagnoseCreation, HeedsOnlyTheListsOfMembers) {
   scene.pending = {.callId = {Scene::kDefault, 0}, .call = listing({0, 1, 2})};
   scene.status(0).creation = scene.status(1).creation = scene.pending.call;
   scene.status(3).creation = listing({2, 3});
-  EXPECT_FALSE(diagnoseCreation(scene.evidence()));
+  EXPECT_FALSE(diagnoseCreation(scene.stuck()));
   scene.status(2).creation = listing({1, 2});
-  EXPECT_TRUE(finds(diagnoseCreation(scene.evidence()), Kind::Mismatch, {2, 3},
+  EXPECT_TRUE(finds(diagnoseCreation(scene.stuck()), Kind::Mismatch, {2, 3},
                     "ranks 2-3 differ in members"));
 }
 
@@ -132,13 +132,13 @@ TEST(DiagnoseCreation, SparesAGroupOfTheSameNameThatItsMembersMayHaveAgreedOn) {
     scene.lane(rank, Scene::kOther).name = "default";
   };
   scene.status(0).creation = scene.status(1).creation =
-      shared({.op = Op::NewGroup, .creation = {{0, 1}}, .flaw = {"the name is taken"}});
+      shared({.op = Op::NewGroup, .creation = {{0, 1}}, .argumentError = {"the name is taken"}});
   scene.pending = {.callId = {Scene::kDefault, 0}, .call = scene.status(0).creation};
   waitsFor(2, {2, 3});
   waitsFor(3, {2, 3});
-  EXPECT_EQ(diagnoseCreation(scene.evidence())->audience, Ranks{});
+  EXPECT_EQ(diagnoseCreation(scene.stuck())->audience, Ranks{});
   waitsFor(3, {1, 3});
-  EXPECT_EQ(diagnoseCreation(scene.evidence())->audience, (Ranks{2, 3}));
+  EXPECT_EQ(diagnoseCreation(scene.stuck())->audience, (Ranks{2, 3}));
 }
 
 TEST(DiagnoseRefusal, NeedsARankWhoseBackendTookTheCall) {
@@ -146,56 +146,56 @@ TEST(DiagnoseRefusal, NeedsARankWhoseBackendTookTheCall) {
   scene.make({0, 1, 2}, sum());
   scene.lane(1).refusals = {{1, "no such dtype"}, {2, "a later error"}};
   EXPECT_TRUE(
-      finds(diagnoseRefusal(scene.evidence()), Kind::InvalidCall, {1}, "it said: no such dtype"));
+      finds(diagnoseRefusal(scene.stuck()), Kind::InvalidCall, {1}, "it said: no such dtype"));
   scene.lane(0).refusals = scene.lane(2).refusals = {{1}};
-  EXPECT_FALSE(diagnoseRefusal(scene.evidence()));
+  EXPECT_FALSE(diagnoseRefusal(scene.stuck()));
 }
 
 TEST(DiagnoseRefusal, GivesWayToADeath) {
   Scene scene(3);
   scene.make({0, 1, 2}, sum());
   scene.lane(1).refusals = {{1}};
-  EXPECT_TRUE(diagnoseRefusal(scene.evidence()));
-  scene.silence(2, Presence::Vanished);
-  EXPECT_FALSE(diagnoseRefusal(scene.evidence()));
+  EXPECT_TRUE(diagnoseRefusal(scene.stuck()));
+  scene.silence(2, Presence::Died);
+  EXPECT_FALSE(diagnoseRefusal(scene.stuck()));
 }
 
 TEST(DiagnoseDeparture, TellsASkipFromAnException) {
   Scene scene(3);
   scene.make({0, 1}, sum());
-  EXPECT_FALSE(diagnoseDeparture(scene.evidence()));
+  EXPECT_FALSE(diagnoseDeparture(scene.stuck()));
   scene.leave(2);
-  EXPECT_TRUE(finds(diagnoseDeparture(scene.evidence()), Kind::Skipped, {2},
+  EXPECT_TRUE(finds(diagnoseDeparture(scene.stuck()), Kind::Skipped, {2},
                     "rank 2 left without making this all_reduce"));
   scene.status(2).raised = Raised{"KeyError"};
-  EXPECT_TRUE(finds(diagnoseDeparture(scene.evidence()), Kind::RankLost, {2}, "raised KeyError"));
+  EXPECT_TRUE(finds(diagnoseDeparture(scene.stuck()), Kind::RankLost, {2}, "raised KeyError"));
 }
 
 TEST(DiagnoseDeparture, BlamesTheCallerIfMostRanksHaveLeft) {
   Scene scene(3);
   scene.make({0}, sum());
   scene.leave(1);
-  EXPECT_TRUE(finds(diagnoseDeparture(scene.evidence()), Kind::Skipped, {1}, "rank 1 left"));
+  EXPECT_TRUE(finds(diagnoseDeparture(scene.stuck()), Kind::Skipped, {1}, "rank 1 left"));
   scene.leave(2);
-  EXPECT_TRUE(finds(diagnoseDeparture(scene.evidence()), Kind::Skipped, {0}, "only rank 0 made"));
+  EXPECT_TRUE(finds(diagnoseDeparture(scene.stuck()), Kind::Skipped, {0}, "only rank 0 made"));
 }
 
 TEST(DiagnoseDeparture, ExcusesADeadRankThatWasSeenToFinish) {
   Scene scene(2);
   scene.make({0, 1}, sum());
-  scene.silence(1, Presence::Vanished);
-  EXPECT_TRUE(finds(diagnoseDeparture(scene.evidence()), Kind::RankLost, {1}, "rank 1 died"));
+  scene.silence(1, Presence::Died);
+  EXPECT_TRUE(finds(diagnoseDeparture(scene.stuck()), Kind::RankLost, {1}, "rank 1 died"));
   scene.lane(0).finishedBy = {1};
-  EXPECT_FALSE(diagnoseDeparture(scene.evidence()));
+  EXPECT_FALSE(diagnoseDeparture(scene.stuck()));
 }
 
 TEST(DiagnoseDeparture, LetsAnAnySourceRecvWaitForItsLastSender) {
   Scene scene(3);
   scene.make({0}, recvFrom(kAnyRank));
   scene.leave(1);
-  EXPECT_FALSE(diagnoseDeparture(scene.evidence()));
+  EXPECT_FALSE(diagnoseDeparture(scene.stuck()));
   scene.leave(2);
-  EXPECT_TRUE(finds(diagnoseDeparture(scene.evidence()), Kind::Skipped, {1, 2},
+  EXPECT_TRUE(finds(diagnoseDeparture(scene.stuck()), Kind::Skipped, {1, 2},
                     "left without the send for this recv"));
 }
 
@@ -203,15 +203,15 @@ TEST(DiagnoseCycle, IsOnlyAsSureAsTheRanksAreStill) {
   Scene scene(2);
   scene.block(0, sum());
   scene.block(1, sum(), Scene::kOther);
-  EXPECT_TRUE(finds(diagnoseCycle(scene.evidence()), Proof::Certain,
+  EXPECT_TRUE(finds(diagnoseCycle(scene.stuck()), Proof::Certain,
                     "waits for rank 0 in call 1 of group \"other\""));
   scene.status(1).sample->threads = {{.id = 7, .daemon = true}};
-  EXPECT_TRUE(finds(diagnoseCycle(scene.evidence()), Proof::IdleThreads, "wait for each other"));
+  EXPECT_TRUE(finds(diagnoseCycle(scene.stuck()), Proof::IdleThreads, "wait for each other"));
   scene.status(1).sample->threads[0].madeCalls = true;
-  EXPECT_TRUE(finds(diagnoseCycle(scene.evidence()), Proof::OtherThreads, "wait for each other"));
+  EXPECT_TRUE(finds(diagnoseCycle(scene.stuck()), Proof::OtherThreads, "wait for each other"));
   EXPECT_TRUE(waitsForAsker(scene.snapshot, 1));
   scene.snapshot.ranks[1].steady = false;
-  EXPECT_FALSE(diagnoseCycle(scene.evidence()));
+  EXPECT_FALSE(diagnoseCycle(scene.stuck()));
   EXPECT_FALSE(waitsForAsker(scene.snapshot, 1));
 }
 
@@ -219,11 +219,11 @@ TEST(DiagnoseCycle, NamesTagsOnceTheOfferHasArrived) {
   Scene scene(2);
   scene.block(0, recvFrom(1, 5));
   scene.block(1, sendTo(0, 6));
-  EXPECT_FALSE(diagnoseCycle(scene.evidence()));
+  EXPECT_FALSE(diagnoseCycle(scene.stuck()));
   scene.lane(0).open.push_back(scene.lane(1).open.front());
-  EXPECT_TRUE(finds(diagnoseCycle(scene.evidence()), Proof::Certain, "these have 5 and 6"));
+  EXPECT_TRUE(finds(diagnoseCycle(scene.stuck()), Proof::Certain, "these have 5 and 6"));
   scene.status(1).waits[0].bounded = true;
-  EXPECT_FALSE(diagnoseCycle(scene.evidence()));
+  EXPECT_FALSE(diagnoseCycle(scene.stuck()));
 }
 
 TEST(DiagnoseQueues, ProvesACycleOnlyOnOneStreamAndForOpsThatWaitForAll) {
@@ -233,7 +233,7 @@ TEST(DiagnoseQueues, ProvesACycleOnlyOnOneStreamAndForOpsThatWaitForAll) {
     scene.launch(0, call, Scene::kOther, secondStream);
     scene.launch(1, call, swapped ? Scene::kOther : Scene::kDefault, 1);
     scene.launch(1, call, swapped ? Scene::kDefault : Scene::kOther, secondStream);
-    return diagnoseQueues(scene.evidence());
+    return diagnoseQueues(scene.stuck());
   };
   EXPECT_TRUE(finds(crossed(sum(), 1), Proof::Certain, "on the same stream"));
   EXPECT_TRUE(finds(crossed(sum(), 2), Proof::Gpu, "its GPU waits for rank 1"));
@@ -245,26 +245,26 @@ TEST(DiagnoseQueues, ProvesACycleOnlyOnOneStreamAndForOpsThatWaitForAll) {
 TEST(DiagnoseLateness, FollowsWaitsToTheRankThatIsLate) {
   Scene scene(3);
   scene.block(0, recvFrom(1));
-  EXPECT_TRUE(finds(diagnoseLateness(scene.evidence(), 2s), Kind::Timeout, {1}, "2 s for rank 1"));
+  EXPECT_TRUE(finds(diagnoseLateness(scene.stuck(), 2s), Kind::Timeout, {1}, "2 s for rank 1"));
   scene.block(1, recvFrom(2));
   scene.silence(2, Presence::Frozen);
-  EXPECT_TRUE(finds(diagnoseLateness(scene.evidence(), 2s), Kind::Timeout, {2}, "is frozen"));
+  EXPECT_TRUE(finds(diagnoseLateness(scene.stuck(), 2s), Kind::Timeout, {2}, "is frozen"));
 }
 
 TEST(DiagnoseLateness, BlamesOnlySilentRanksForARunningCall) {
   Scene scene(2);
   scene.make({0, 1}, sum());
   scene.pending.matched = true;
-  EXPECT_TRUE(finds(diagnoseLateness(scene.evidence(), 2s), Kind::Timeout, {}, "every rank made"));
+  EXPECT_TRUE(finds(diagnoseLateness(scene.stuck(), 2s), Kind::Timeout, {}, "every rank made"));
   scene.silence(1, Presence::Unreachable);
-  EXPECT_TRUE(finds(diagnoseLateness(scene.evidence(), 2s), Kind::Timeout, {1}, "is unreachable"));
+  EXPECT_TRUE(finds(diagnoseLateness(scene.stuck(), 2s), Kind::Timeout, {1}, "is unreachable"));
 }
 
 TEST(NeededRanks, AreTheMembersUnlessAMessageHasOnePeer) {
   const LaneSpec lane{.members = {4, 2, 6}};
   EXPECT_EQ(neededRanks(lane, {.peer = 2}), lane.members);
-  EXPECT_EQ(neededRanks(lane, {.callId = {.transfer = true}}), lane.members);
-  EXPECT_EQ(neededRanks(lane, {.callId = {.transfer = true}, .peer = 2}), Ranks{2});
+  EXPECT_EQ(neededRanks(lane, {.callId = {.p2p = true}}), lane.members);
+  EXPECT_EQ(neededRanks(lane, {.callId = {.p2p = true}, .peer = 2}), Ranks{2});
 }
 
 TEST(InternalError, IsUrgentAndBlamesNobody) {

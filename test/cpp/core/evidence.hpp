@@ -14,21 +14,21 @@ namespace checked_nccl::test {
 /// What a rank would report of the scene.
 inline Finding findingIn(const Scene& scene, SitePolicy policy = SitePolicy::Warn) {
   constexpr Time kWaited = std::chrono::seconds(2);
-  const Evidence evidence = scene.evidence(policy);
+  const StuckCall stuck = scene.stuck(policy);
   std::optional<Diagnosis> found;
-  if (!scene.pending.callId.transfer) {
-    found = scene.pending.matched ? diagnoseRefusal(evidence) : diagnoseMismatch(evidence);
+  if (!scene.pending.callId.p2p) {
+    found = scene.pending.matched ? diagnoseRefusal(stuck) : diagnoseMismatch(stuck);
   }
-  found = found ? found : diagnoseDeparture(evidence);
+  found = found ? found : diagnoseDeparture(stuck);
   for (const auto diagnose : {diagnoseCycle, diagnoseQueues}) {
-    if (std::optional<Cycle> cycle = found ? std::nullopt : diagnose(evidence)) {
+    if (std::optional<Cycle> cycle = found ? std::nullopt : diagnose(stuck)) {
       noteDoubt(*cycle, kWaited);
       found = cycle->diagnosis;
     }
   }
-  Finding finding = (found ? *found : diagnoseLateness(evidence, kWaited)).finding;
-  addHistory(evidence, finding);
-  addCause(evidence, finding);
+  Finding finding = (found ? *found : diagnoseLateness(stuck, kWaited)).finding;
+  addHistory(stuck, finding);
+  addCause(stuck, finding);
   return finding;
 }
 
@@ -41,9 +41,9 @@ inline void needs(std::initializer_list<std::string_view> codes,
     for (const Row& row : finding.rows) {
       said.push_back(row.state.code.name);
     }
-    for (const auto* remarks : {&finding.notes, &finding.helps}) {
-      for (const Remark& remark : *remarks) {
-        said.push_back(remark.code.name);
+    for (const auto* sentences : {&finding.notes, &finding.helps}) {
+      for (const Sentence& sentence : *sentences) {
+        said.push_back(sentence.code.name);
       }
     }
     for (const std::string_view code : codes) {

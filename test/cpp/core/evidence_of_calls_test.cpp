@@ -33,7 +33,7 @@ for name, value in metrics.items():
 
 Call at(int line, Op op = Op::AllReduce, Feature feature = Feature::None) {
   Call call = makeCall(op, {4});
-  call.site = makeSite({{"/src/train.py", line, "main", false, Outline(kProgram).around(line)}},
+  call.site = makeSite({{"/src/train.py", line, "main", false, ControlFlow(kProgram).around(line)}},
                        {.feature = feature});
   return call;
 }
@@ -50,7 +50,7 @@ ModelState& train(Scene& scene, int line = 2) {
   return scene.status(1).models.front();
 }
 
-TEST(Evidence, AdviceOnAnArgumentNeedsOneLine) {
+TEST(StuckCall, AdviceOnAnArgumentNeedsOneLine) {
   const std::vector<std::pair<const char*, void (*)(Call&)>> changes = {
       {"same_shape", [](Call& c) { c.tensors[0].shape = {5}; }},
       {"same_dtype", [](Call& c) { c.tensors[0].dtype = "int32"; }},
@@ -92,24 +92,26 @@ TEST(Evidence, AdviceOnAnArgumentNeedsOneLine) {
   });
 }
 
-TEST(Evidence, AdviceThatHoldsAtAnyLineNeedsItsField) {
+TEST(StuckCall, AdviceThatHoldsAtAnyLineNeedsItsField) {
   const auto differs = [](std::initializer_list<std::string_view> codes, void (*change)(Call&)) {
     needs(codes, 2, [&](Scene& s, bool given) {
       s.make({0}, sum());
       s.make({1}, given ? with(sum(2), change) : sum(2, 5));
     });
   };
-  differs({"same_label"}, [](Call& c) { c.marks.label = "loss"; });
+  differs({"same_label"}, [](Call& c) { c.options.label = "loss"; });
   differs({"same_members"}, [](Call& c) { c.creation.members = {1}; });
-  differs({"same_model", "first_difference"}, [](Call& c) { c.marks.parameters = {{"w", "[1]"}}; });
+  differs({"same_model", "first_difference"},
+          [](Call& c) { c.options.parameters = {{"w", "[1]"}}; });
   differs({"same_form", "nccl_form"}, [](Call& c) { c.form.piecewise = true; });
-  differs({"flaw", "make_contiguous"}, [](Call& c) { c.flaw.why = "it has gaps"; });
-  differs({"correct_the_arguments"}, [](Call& c) { c.flaw = {.why = "short", .malformed = true}; });
-  differs({"gpu_for_each_rank"}, [](Call& c) { c.flaw = {"one GPU", "Take two."}; });
-  differs({"unreduced"}, [](Call& c) { c = {.op = Op::Unreduced, .flaw = {"step 1"}}; });
+  differs({"flaw", "make_contiguous"}, [](Call& c) { c.argumentError.why = "it has gaps"; });
+  differs({"correct_the_arguments"},
+          [](Call& c) { c.argumentError = {.why = "short", .malformed = true}; });
+  differs({"gpu_for_each_rank"}, [](Call& c) { c.argumentError = {"one GPU", "Take two."}; });
+  differs({"unreduced"}, [](Call& c) { c = {.op = Op::Unreduced, .argumentError = {"step 1"}}; });
 }
 
-TEST(Evidence, OtherMismatches) {
+TEST(StuckCall, OtherMismatches) {
   needs({"call_unknown"}, 3, [](Scene& s, bool absent) {
     s.make(absent ? Ranks{0} : Ranks{0, 2}, sum());
     s.make({1}, sum(1, 5));
@@ -135,26 +137,27 @@ TEST(Evidence, OtherMismatches) {
     s.make({1}, sum());
   });
   needs({"fit_the_buffer"}, [](bool differs) {
-    const CallPtr send = shared(
-        with(makeCall(Op::Send, {4}), [&](Call& c) { c.flaw.why = differs ? "" : "it has gaps"; }));
-    return differs ? describeTransferMismatch({}, 0, {1, send, 0, shared(makeCall(Op::Recv, {5}))})
-                   : *describeInvalidTransfer(1, send);
+    const CallPtr send = shared(with(makeCall(Op::Send, {4}), [&](Call& c) {
+      c.argumentError.why = differs ? "" : "it has gaps";
+    }));
+    return differs ? describeP2pMismatch({}, 0, {1, send, 0, shared(makeCall(Op::Recv, {5}))})
+                   : *describeInvalidP2p(1, send);
   });
   needs({"group_members"}, [](bool subgroup) {
     Scene s(2);
     s.make({0}, sum());
     Finding finding;
-    addMembers(s.evidence(), subgroup ? 3 : 2, finding);
+    addMembers(s.stuck(), subgroup ? 3 : 2, finding);
     return finding;
   });
 }
 
-TEST(Evidence, LookAlikes) {
+TEST(StuckCall, LookAlikes) {
   const auto meet = [](const char* name, bool warning) {
     Scene s(2);
     s.make({0}, with(sum(1), [](Call& c) { c.purpose.value.logged = "loss"; }));
     s.make({1}, with(sum(2), [&](Call& c) { c.purpose.value.logged = name; }));
-    return diagnoseSites(s.evidence(), warning)->finding;
+    return diagnoseSites(s.stuck(), warning)->finding;
   };
   needs({"same_names"}, [&](bool given) { return meet(given ? "tokens" : "loss", true); });
   needs({"same_line", "both_lines_known"},
@@ -162,7 +165,7 @@ TEST(Evidence, LookAlikes) {
   needs({"both_lines_known"}, [&](bool given) { return meet("loss", given); });
 }
 
-TEST(Evidence, History) {
+TEST(StuckCall, History) {
   const auto through = [](int line) {
     return with(sum(), [&](Call& c) {
       c.site = makeSite({{"/site-packages/a/b.py", line, "fit", true}, {"train.py", 1, "main"}});
@@ -204,7 +207,7 @@ TEST(Evidence, History) {
   });
 }
 
-TEST(Evidence, AnOddCall) {
+TEST(StuckCall, AnOddCall) {
   const auto shifted = [](Scene& s, const Ranks& makers, const Ranks& others, int resumesAt = 20) {
     s.make(makers, sum(10));
     s.make(others, sum(20));
@@ -225,7 +228,7 @@ TEST(Evidence, AnOddCall) {
   });
 }
 
-TEST(Evidence, ABranch) {
+TEST(StuckCall, ABranch) {
   needs({"in_branch", "branch_for_all"}, 2, [](Scene& s, bool given) {
     s.make({0}, at(given ? 4 : 9, Op::Barrier));
     s.make({1}, at(2));
@@ -253,7 +256,7 @@ TEST(Evidence, ABranch) {
   });
 }
 
-TEST(Evidence, Threads) {
+TEST(StuckCall, Threads) {
   const auto on = [](const char* thread, Call call) {
     call.thread = thread;
     return call;
@@ -275,7 +278,7 @@ TEST(Evidence, Threads) {
   });
 }
 
-TEST(Evidence, CountsOfPassesNeedThePlaceOfTheRank) {
+TEST(StuckCall, CountsOfPassesNeedThePlaceOfTheRank) {
   needs({"uneven_batches", "pass_counts"}, 2, [](Scene& s, bool afterTheLoop) {
     train(s);
     s.make({1}, at(afterTheLoop ? 10 : 9, Op::Barrier));
@@ -341,7 +344,7 @@ TEST(Evidence, CountsOfPassesNeedThePlaceOfTheRank) {
   });
 }
 
-TEST(Evidence, ParametersNeedACallThatWaitsForThem) {
+TEST(StuckCall, ParametersNeedACallThatWaitsForThem) {
   for (const auto list : {&ModelState::unused, &ModelState::twice}) {
     const auto arrange = [&](Scene& s, bool given) {
       s.make({0}, given ? byDdp(2) : at(2));

@@ -13,23 +13,24 @@ struct Pair {
   std::array<Sample, 2> now{sampleOf(8, {2, 2}), sampleOf(8, {3, 2})};
   bool hasEarlier = true;
 
-  Training& training(std::size_t rank) { return now.at(rank).mark.training; }
-  TensorPrint& tensor(std::size_t rank) { return now.at(rank).tensors.front(); }
+  Training& training(std::size_t rank) { return now.at(rank).head.training; }
+  TensorSummary& tensor(std::size_t rank) { return now.at(rank).tensors.front(); }
 };
 
 Finding judge(const std::function<void(Pair&)>& change) {
   Pair pair;
   change(pair);
-  Dispute dispute{pair.now[0].mark.moment};
+  Difference difference{pair.now[0].head.sampleStep};
   for (const Rank rank : {0, 1}) {
     const auto place = static_cast<std::size_t>(rank);
-    dispute.marks[rank] = {pair.now.at(place).mark};
+    difference.heads[rank] = {pair.now.at(place).head};
     if (pair.hasEarlier) {
-      dispute.marks[rank].insert(dispute.marks[rank].begin(), pair.earlier.at(place).mark);
+      difference.heads[rank].insert(difference.heads[rank].begin(), pair.earlier.at(place).head);
     }
-    dispute.details[rank] = dispute.listings[rank] = std::make_shared<Sample>(pair.now.at(place));
+    difference.details[rank] = difference.listings[rank] =
+        std::make_shared<Sample>(pair.now.at(place));
   }
-  return diagnoseDivergence(dispute).value_or(Finding{});
+  return diagnoseDivergence(difference).value_or(Finding{});
 }
 
 void shows(std::initializer_list<std::string_view> codes, void (*change)(Pair&, bool),
@@ -37,7 +38,7 @@ void shows(std::initializer_list<std::string_view> codes, void (*change)(Pair&, 
   needs(codes, [&](bool given) { return judge([&](Pair& p) { change(p, given); }); }, line);
 }
 
-TEST(Evidence, HowFarReplicasDiffer) {
+TEST(StuckCall, HowFarReplicasDiffer) {
   shows({"holds_copy", "differs_by", "last_equal", "find_local_change"}, [](Pair& p, bool shared) {
     p.tensor(1).key = shared ? 0 : 7;  // Otherwise the ranks differ only in what they have.
   });
@@ -56,10 +57,10 @@ TEST(Evidence, HowFarReplicasDiffer) {
           sampleOf(8, std::vector(kMostDetailed + (given ? 1 : 0), static_cast<float>(rank)));
     }
   });
-  shows({"last_equal"}, [](Pair& p, bool given) { p.earlier[1].mark.digest += given ? 0 : 1; });
+  shows({"last_equal"}, [](Pair& p, bool given) { p.earlier[1].head.digest += given ? 0 : 1; });
 }
 
-TEST(Evidence, WhyReplicasDiffer) {
+TEST(StuckCall, WhyReplicasDiffer) {
   shows({"added_after_wrapping", "wrap_last"}, [](Pair& p, bool differs) {
     p.now[0].tensors.at(differs ? 0 : 1).standing = Standing::Added;
   });
@@ -72,7 +73,7 @@ TEST(Evidence, WhyReplicasDiffer) {
   });
   shows({"step_counts", "step_together"}, [](Pair& p, bool onlyNow) {
     p.training(1).updates -= 2;
-    p.earlier[1].mark.training.updates -= onlyNow ? 0 : 1;
+    p.earlier[1].head.training.updates -= onlyNow ? 0 : 1;
   });
   shows({"setting_differs", "same_settings"}, [](Pair& p, bool given) {
     p.now[0].settings = {{"lr", "0.1"}};
@@ -80,7 +81,7 @@ TEST(Evidence, WhyReplicasDiffer) {
   });
   shows({"rates_differed", "same_settings"}, [](Pair& p, bool onlyNow) {
     p.training(1).rates = 1;
-    p.earlier[1].mark.training.rates = onlyNow ? 0 : 1;
+    p.earlier[1].head.training.rates = onlyNow ? 0 : 1;
   });
   shows({"weights_loaded", "load_on_all"}, [](Pair& p, bool given) {
     p.training(0).weightLoads = 1;
@@ -89,11 +90,11 @@ TEST(Evidence, WhyReplicasDiffer) {
   shows({"load_on_all"}, [](Pair& p, bool once) { p.training(0).weightLoads = once ? 1 : 2; });
   shows({"state_loaded", "load_on_all"}, [](Pair& p, bool since) {
     p.training(0).stateLoads = 1;
-    p.earlier[0].mark.training.stateLoads = since ? 0 : 1;
+    p.earlier[0].head.training.stateLoads = since ? 0 : 1;
   });
   shows({"wrapper_bypassed", "call_the_wrapper"}, [](Pair& p, bool onlyNow) {
     p.training(0).bypasses = 4;
-    p.earlier[0].mark.training.bypasses = onlyNow ? 0 : 1;
+    p.earlier[0].head.training.bypasses = onlyNow ? 0 : 1;
   });
   shows({"same_start"}, [](Pair& p, bool given) {
     p.hasEarlier = false;
@@ -101,36 +102,39 @@ TEST(Evidence, WhyReplicasDiffer) {
   });
 }
 
-TEST(Evidence, UnshardedDataNeedsALongRunOfChangingGradientsThatAllRanksShare) {
-  const auto run = [](std::uint64_t passes, const std::function<void(Tally&)>& change) {
+TEST(StuckCall, UnshardedDataNeedsALongRunOfChangingGradientsThatAllRanksShare) {
+  const auto run = [](std::uint64_t passes, const std::function<void(MergedDigests&)>& change) {
     GradientRecord record;
     std::optional<Finding> finding;
     for (std::uint64_t pass = 1; pass <= passes && !finding; pass *= 2) {
-      Tally tally{{pass}, pass, pass, 2};
-      change(tally);
-      finding = record.add(tally, {}, {0, 1});
+      MergedDigests mergedDigests{{pass}, pass, pass, 2};
+      change(mergedDigests);
+      finding = record.add(mergedDigests, {}, {0, 1});
     }
     return finding.value_or(Finding{});
   };
-  const auto unless = [&](void (*spoil)(Tally&)) {
+  const auto unless = [&](void (*spoil)(MergedDigests&)) {
     needs({"same_gradients", "passes_alike", "shard_the_data"}, [&](bool given) {
-      return run(32, [&](Tally& tally) { given ? void() : spoil(tally); });
+      return run(32, [&](MergedDigests& mergedDigests) { given ? void() : spoil(mergedDigests); });
     });
   };
-  unless([](Tally& tally) { tally.high += tally.moment.progress == 4 ? 1 : 0; });
-  unless([](Tally& tally) { tally.ranks = 1; });
-  unless([](Tally& tally) { tally.low = tally.high = 0; });
-  needs({"shard_the_data"}, [&](bool given) { return run(given ? 32 : 16, [](Tally&) {}); });
+  unless([](MergedDigests& mergedDigests) {
+    mergedDigests.high += mergedDigests.sampleStep.progress == 4 ? 1 : 0;
+  });
+  unless([](MergedDigests& mergedDigests) { mergedDigests.ranks = 1; });
+  unless([](MergedDigests& mergedDigests) { mergedDigests.low = mergedDigests.high = 0; });
+  needs({"shard_the_data"},
+        [&](bool given) { return run(given ? 32 : 16, [](MergedDigests&) {}); });
 }
 
-TEST(Evidence, SharedSlotsHaveSuspectsOnlyBesideARankThatIsKnownToHaveNone) {
+TEST(StuckCall, SharedSlotsHaveSuspectsOnlyBesideARankThatIsKnownToHaveNone) {
   Scene scene(2);
   Call call = makeCall(Op::AllGather, {4});
   scene.make({1}, call);
   call.form.sharedSlots = SlotPair{0, 1};
   scene.make({0}, call);
   const auto found = [&] {
-    return diagnoseSharedSlots(scene.evidence()).value_or(Diagnosis{}).finding;
+    return diagnoseSharedSlots(scene.stuck()).value_or(Diagnosis{}).finding;
   };
   EXPECT_EQ(found().suspects, Ranks{0});
   scene.silence(1, Presence::Frozen);
@@ -138,20 +142,20 @@ TEST(Evidence, SharedSlotsHaveSuspectsOnlyBesideARankThatIsKnownToHaveNone) {
   EXPECT_EQ(found().suspects, Ranks{});
 }
 
-TEST(Evidence, MisuseOfACall) {
+TEST(StuckCall, MisuseOfACall) {
   needs({"slots_overlap", "own_slots"}, [](bool given) {
     Scene scene(2);
     Call call = makeCall(Op::AllGather, {4});
     scene.make({0}, call);
     call.form.sharedSlots = given ? std::optional(SlotPair{0, 1}) : std::nullopt;
     scene.make({1}, call);
-    return diagnoseSharedSlots(scene.evidence()).value_or(Diagnosis{}).finding;
+    return diagnoseSharedSlots(scene.stuck()).value_or(Diagnosis{}).finding;
   });
   needs({"keep_the_handle"}, [](bool dropped) {
     Call send = makeCall(Op::Send, {4}, 1, 1);
-    send.flaw.why = "it has gaps";
+    send.argumentError.why = "it has gaps";
     return dropped ? describeDroppedSend(0, shared(send))
-                   : describeInvalidTransfer(0, shared(send)).value_or(Finding{});
+                   : describeInvalidP2p(0, shared(send)).value_or(Finding{});
   });
   needs({"same_modules"}, 2, [](Scene& scene, bool named) {
     Call call = makeCall(Op::AllGatherIntoTensor, {4});

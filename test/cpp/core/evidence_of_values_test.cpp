@@ -20,7 +20,7 @@ Finding judge(const std::vector<Values>& inputs, const Values& result, const Cha
   return diagnoseValues(summaries).value_or(Finding{});
 }
 
-TEST(Evidence, AWrongSumIsExplainedOnlyByWhatAddsUpToIt) {
+TEST(StuckCall, AWrongSumIsExplainedOnlyByWhatAddsUpToIt) {
   const std::vector<Values> distinct = {{1, 0, 0, 5}, {0, 1, 0, 7}, {0, 0, 1, 2}};
   const std::vector<Values> alike(3, {1, 2, 3, 4});
   const Values wrong = {1.3, -0.7, 9, 2};
@@ -51,14 +51,14 @@ TEST(Evidence, AWrongSumIsExplainedOnlyByWhatAddsUpToIt) {
   });
 }
 
-TEST(Evidence, NumbersThatAreNotFinite) {
+TEST(StuckCall, NumbersThatAreNotFinite) {
   const auto flawed = [](Rank ranks, double size = 1) {
     return judge(
         {{size}, {size}}, {INFINITY},
         [&](Rank rank, ValueSummary& s) {
           s.checks.finite = true;
-          s.inputFlaws = {.nans = rank < ranks ? 1 : 0, .total = 1};
-          s.outputFlaws = {.infinities = 1, .total = 1};
+          s.nonFiniteInput = {.nans = rank < ranks ? 1 : 0, .total = 1};
+          s.nonFiniteOutput = {.infinities = 1, .total = 1};
         },
         Element::Float16);
   };

@@ -21,7 +21,7 @@ ThreadState& mainThread(Scene& scene) {
   return scene.status(1).sample->threads.front();
 }
 
-TEST(Evidence, AStatusTellsARunningCallAndAnUnknownPlaceFromTheRest) {
+TEST(StuckCall, AStatusTellsARunningCallAndAnUnknownPlaceFromTheRest) {
   const auto seen = [](void (*arrange)(Scene&, bool)) {
     return [=](bool given) {
       Scene scene(2);
@@ -43,16 +43,16 @@ TEST(Evidence, AStatusTellsARunningCallAndAnUnknownPlaceFromTheRest) {
         }));
 }
 
-TEST(Evidence, ARankThatHasGoneWithItsHostIsNotSaidToHaveEnded) {
+TEST(StuckCall, ARankThatHasGoneWithItsHostIsNotSaidToHaveEnded) {
   const auto lost = [](Scene& scene, bool withHost) {
     scene.block(0, makeCall(Op::AllReduce, {4}));
-    scene.snapshot.ranks[1] = {.presence = Presence::Vanished, .hostLost = withHost};
+    scene.snapshot.ranks[1] = {.presence = Presence::Died, .hostLost = withHost};
   };
   needs({"host_lost", "check_the_host"}, 2, lost);
   needs({"vanished", "read_the_log"}, 2, [&](Scene& scene, bool given) { lost(scene, !given); });
 }
 
-TEST(Evidence, EachStateOfAnAbsentRankExcludesTheOthers) {
+TEST(StuckCall, EachStateOfAnAbsentRankExcludesTheOthers) {
   struct State {
     std::vector<std::string_view> codes;
     void (*arrange)(Scene&);
@@ -66,15 +66,15 @@ TEST(Evidence, EachStateOfAnAbsentRankExcludesTheOthers) {
          s.status(1).sample->holdsGil = true;
        }},
       {{"waits_for_input", "answer_the_prompt"},
-       [](Scene& s) { mainThread(s).obstacle = Obstacle::Input; }},
+       [](Scene& s) { mainThread(s).blockedOn = BlockedOn::Input; }},
       {{"waits_for_lock", "find_the_lock"},
-       [](Scene& s) { mainThread(s).obstacle = Obstacle::FileLock; }},
+       [](Scene& s) { mainThread(s).blockedOn = BlockedOn::FileLock; }},
       {{"waits_for_store", "set_the_key"},
-       [](Scene& s) { mainThread(s).obstacle = Obstacle::Store; }},
+       [](Scene& s) { mainThread(s).blockedOn = BlockedOn::Store; }},
       {{"frozen", "look_for_a_stop"}, [](Scene& s) { s.silence(1, Presence::Frozen); }},
       {{"unreachable", "check_the_host"}, [](Scene& s) { s.silence(1, Presence::Unreachable); }},
       {{"state_unknown"}, [](Scene& s) { s.silence(1, Presence::Unasked); }},
-      {{"vanished", "read_the_log"}, [](Scene& s) { s.silence(1, Presence::Vanished); }},
+      {{"vanished", "read_the_log"}, [](Scene& s) { s.silence(1, Presence::Died); }},
       {{"raised", "fix_the_exception"},
        [](Scene& s) {
          s.leave(1);
@@ -103,7 +103,7 @@ TEST(Evidence, EachStateOfAnAbsentRankExcludesTheOthers) {
   }
 }
 
-TEST(Evidence, Timeouts) {
+TEST(StuckCall, Timeouts) {
   const auto limited = [](Scene& s, bool bySetting) {
     s.make({0}, sum());
     s.spec().longestTimeout = std::chrono::seconds(9);
@@ -143,7 +143,7 @@ TEST(Evidence, Timeouts) {
   });
 }
 
-TEST(Evidence, Departures) {
+TEST(StuckCall, Departures) {
   const auto leaves = [](Scene& s, const Call& call, bool running) {
     s.make(running ? Ranks{0, 1} : Ranks{0}, call);
     s.pending.matched = running;
@@ -156,7 +156,7 @@ TEST(Evidence, Departures) {
   needs({"own_fault", "log_the_protocol"}, [](bool given) {
     Scene s(2);
     s.make({0}, sum());
-    s.silence(1, Presence::Vanished);
+    s.silence(1, Presence::Died);
     return given ? describeInternalError(0, "a message was lost") : findingIn(s);
   });
 }
@@ -166,7 +166,7 @@ void cross(Scene& scene, const Call& own, const Call& other, Id lane = Scene::kO
   scene.block(1, other, lane);
 }
 
-TEST(Evidence, CyclesOfCollectives) {
+TEST(StuckCall, CyclesOfCollectives) {
   needs({"alike_on_two_groups", "same_group"}, 2,
         [](Scene& s, bool alike) { cross(s, sum(), sum(alike ? 4 : 5)); });
   needs({"same_blocking_order"}, 2,
@@ -198,7 +198,7 @@ TEST(Evidence, CyclesOfCollectives) {
   needs({"waits"}, 2, [&](Scene& s, bool given) { polls(s, !given); });
 }
 
-TEST(Evidence, CyclesOnGpus) {
+TEST(StuckCall, CyclesOnGpus) {
   const auto crossed = [](Scene& s, std::uint64_t secondStream, bool swapped = true) {
     s.launch(0, sum(), Scene::kDefault, 1);
     s.launch(0, sum(), Scene::kOther, secondStream);
@@ -211,7 +211,7 @@ TEST(Evidence, CyclesOnGpus) {
   needs({"gpu_waits"}, 2, [&](Scene& s, bool given) { crossed(s, 1, given); });
 }
 
-TEST(Evidence, CyclesOfMessages) {
+TEST(StuckCall, CyclesOfMessages) {
   const auto bothReceive = [](Scene& s, const Origin& origin, std::uint64_t before = 0) {
     cross(s, from(origin, recvFrom(1)), from(origin, recvFrom(0)), Scene::kDefault);
     s.lane(0).exchanges = {{.peer = 1, .recvs = before + 1}};
@@ -246,16 +246,16 @@ TEST(Evidence, CyclesOfMessages) {
 /// Each process is a rank and a world size.
 Finding startup(const std::vector<std::pair<Rank, Rank>>& processes, bool hosted = false,
                 Rank formed = 0) {
-  std::vector<Arrival> arrivals;
+  std::vector<Arrival> arrived;
   for (const auto& [rank, size] : processes) {
-    arrivals.push_back({.process = {rank, "host", std::ssize(arrivals)}, .worldSize = size});
+    arrived.push_back({.process = {rank, "host", std::ssize(arrived)}, .worldSize = size});
   }
-  Attendance attendance = countArrivals(arrivals);
-  attendance.formed = formed;
-  return diagnoseStartup(attendance, {"init_process_group", hosted}).value_or(Finding{});
+  Arrivals arrivals = countArrivals(arrived);
+  arrivals.formed = formed;
+  return diagnoseStartup(arrivals, {"init_process_group", hosted}).value_or(Finding{});
 }
 
-TEST(Evidence, Startup) {
+TEST(StuckCall, Startup) {
   needs({"waits_for_job", "not_come", "find_the_absent"},
         [](bool given) { return startup({{0, 2 + given}, {1, 2 + given}}); });
   needs({"claimed_twice", "own_rank"},

@@ -17,7 +17,7 @@ void check(std::string_view payload) {
       std::abort();
     }
     if (const auto* offer = std::get_if<Offer>(&*message)) {
-      spell(*offer->call, transferDifference(*offer->call, {}));
+      spell(*offer->call, p2pDifference(*offer->call, {}));
       voteFor(*offer->call, 0);
     }
   }

@@ -22,7 +22,7 @@ Digests inTurn(std::initializer_list<std::pair<std::size_t, Digests>> parts) {
   return all;
 }
 
-std::size_t missesIn(Routine& routine, const Digests& calls) {
+std::size_t missesIn(CallHistory& routine, const Digests& calls) {
   return static_cast<std::size_t>(std::ranges::count_if(calls, [&](std::uint64_t call) {
     const bool missed = !routine.expects(call);
     routine.add(call, call);
@@ -30,13 +30,13 @@ std::size_t missesIn(Routine& routine, const Digests& calls) {
   }));
 }
 
-TEST(Routine, LearnsAStepInThreeAndComesBackAfterAnEvaluation) {
+TEST(CallHistory, LearnsAStepInThreeAndComesBackAfterAnEvaluation) {
   const Digests evaluation = inTurn({{50, {1, 1, 90}}, {1, {91}}});
   const Digests microbatch = inTurn({{96, {1}}, {1, {2}}, {96, {1}}});
   for (const Digests& step :
        {Digests{1}, Digests{1, 2, 2, 2, 3}, microbatch,
         inTurn({{7, {1, 2, 3}}, {1, {1, 4, 2, 5, 3, 6}}}), inTurn({{32, microbatch}, {3, {7}}})}) {
-    Routine routine(Predictor::kLongestRoutine);
+    CallHistory routine(Predictor::kLongestHistory);
     missesIn(routine, inTurn({{1, {80, 1, 81}}, {3, step}}));
     for (int epoch = 0; epoch < 3; ++epoch) {
       // It may once expect the evaluation, where that came before.
@@ -47,17 +47,17 @@ TEST(Routine, LearnsAStepInThreeAndComesBackAfterAnEvaluation) {
   }
 }
 
-TEST(Routine, ACallThatIsNewEveryTimeCostsOnlyItself) {
-  Routine routine(64);
+TEST(CallHistory, ACallThatIsNewEveryTimeCostsOnlyItself) {
+  CallHistory routine(64);
   missesIn(routine, {1, 2, 100, 3, 1, 2, 101, 3});
   for (std::uint64_t step = 0; step < 100; ++step) {
     EXPECT_EQ(missesIn(routine, {1, 2, 200 + step, 3}), 1);
   }
 }
 
-TEST(Routine, ForgetsWhatIsOlderThanTwiceItsLongest) {
+TEST(CallHistory, ForgetsWhatIsOlderThanTwiceItsLongest) {
   const auto missesInThird = [](std::size_t length) {
-    Routine routine(64);
+    CallHistory routine(64);
     Digests step(length);
     std::iota(step.begin(), step.end(), 1);
     missesIn(routine, inTurn({{2, step}}));
@@ -90,8 +90,8 @@ TEST(Predictor, NothingThatCanStopACallEscapesIt) {
       [](Call& call) { call.tensors[0].dtype = "int32"; },
       [](Call& call) { call.reduction.name = "MAX"; },
       [](Call& call) { call.peer = 1; },
-      [](Call& call) { call.marks.label = "step 2"; },
-      [](Call& call) { call.flaw.why = "it has gaps"; },
+      [](Call& call) { call.options.label = "step 2"; },
+      [](Call& call) { call.argumentError.why = "it has gaps"; },
       [](Call& call) { call.form.sends = {{}, call.tensors[0]}; }};
   for (const auto& change : changes) {
     Call other = usual;
@@ -115,7 +115,7 @@ TEST(Predictor, SomeCallsAlwaysWait) {
   std::vector calls(3, makeCall(Op::AllReduce, {4}));
   calls[0].op = Op::Barrier;
   calls[1].valueCheck = 0;
-  calls[2].marks.unchecked = true;
+  calls[2].options.unchecked = true;
   for (const Call& call : calls) {
     EXPECT_FALSE(predictedAfter(call, call));
   }

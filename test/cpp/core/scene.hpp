@@ -21,8 +21,8 @@ class Scene {
     for (const Rank rank : spec_.members) {
       statuses_.push_back(std::make_shared<Status>(
           Status{.rank = rank,
-                 .lanes = {{.id = kDefault, .group = kDefault, .name = "default", .posted = 1},
-                           {.id = kOther, .group = kOther, .name = "other", .posted = 1}},
+                 .lanes = {{.id = kDefault, .group = kDefault, .name = "default", .submitted = 1},
+                           {.id = kOther, .group = kOther, .name = "other", .submitted = 1}},
                  .sample = ThreadSample{}}));
       snapshot.ranks[rank] = {Presence::Answered, statuses_.back(), true};
     }
@@ -38,11 +38,11 @@ class Scene {
     Wait wait{.call = shared(call)};
     for (const Rank rank : ranks) {
       LaneStatus& own = lane(rank, id);
-      if (isTransfer(call.op)) {
+      if (isP2p(call.op)) {
         wait.callId = {id, own.open.size(), true};
         own.open.push_back({wait.callId.number, rank, wait.call});
       } else {
-        wait.callId = {id, own.posted++};
+        wait.callId = {id, own.submitted++};
         own.calls.push_back({wait.callId.number, wait.call});
       }
       if (rank == 0 && id == kDefault) {
@@ -73,7 +73,7 @@ class Scene {
   /// The rank gives no status.
   void silence(Rank rank, Presence presence) { snapshot.ranks[rank] = {presence}; }
 
-  Evidence evidence(SitePolicy policy = SitePolicy::Warn) const {
+  StuckCall stuck(SitePolicy policy = SitePolicy::Warn) const {
     spec_.policy.sites = policy;
     return {snapshot, spec_, pending};
   }

@@ -15,7 +15,7 @@ std::vector<int> compared(int skipped, const std::function<std::uint64_t(int)>& 
   std::vector<int> steps;
   for (int step = 1; step <= 1000; ++step) {
     total += calls ? calls(step) : 0;
-    const auto take = [&](Schedule& rank, bool makes) -> std::optional<Moment> {
+    const auto take = [&](Schedule& rank, bool makes) -> std::optional<SampleStep> {
       if (!calls) {
         rank.notePass();
       } else if (makes) {
@@ -23,7 +23,7 @@ std::vector<int> compared(int skipped, const std::function<std::uint64_t(int)>& 
       }
       return makes ? rank.noteStep(0) : std::nullopt;
     };
-    const std::optional<Moment> first = take(ranks[0], true);
+    const std::optional<SampleStep> first = take(ranks[0], true);
     if (take(ranks[1], step != skipped) == first && first) {
       steps.push_back(step);
     }
@@ -67,11 +67,11 @@ TEST(Schedule, StepsWithUnevenNumbersOfCallsAreNotSampledMuchMoreOften) {
 TEST(Schedule, StepsWithNoProgressAreCountedOnlyUntilThereIsSome) {
   std::array<Schedule, 2> ranks;
   for (std::uint64_t step = 1; step <= 2; ++step) {
-    EXPECT_EQ(ranks[0].noteStep(0), (Moment{0, step}));
+    EXPECT_EQ(ranks[0].noteStep(0), (SampleStep{0, step}));
   }
   for (Schedule& rank : ranks) {
     rank.notePass();
-    EXPECT_EQ(rank.noteStep(0), Moment{1});
+    EXPECT_EQ(rank.noteStep(0), SampleStep{1});
     EXPECT_EQ(rank.noteStep(1), std::nullopt);  // Another optimizer's share of the same step.
   }
 }

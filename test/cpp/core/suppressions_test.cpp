@@ -27,7 +27,7 @@ TEST(Suppressions, ACallsiteRuleExemptsTheVoteOnlyWhereSitesAreErrors) {
   for (const bool strict : {false, true}) {
     Call call{.site = makeSite({{"/src/train.py", 88, "main"}})};
     Suppressions("callsite:train.py", strict).mark(call);
-    EXPECT_EQ(call.marks.anySite, strict);
+    EXPECT_EQ(call.options.anySite, strict);
   }
 }
 

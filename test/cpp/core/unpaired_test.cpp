@@ -1,14 +1,14 @@
 #include <gtest/gtest.h>
 
 #include "calls.hpp"
-#include "core/matching/mailbox.hpp"
+#include "core/matching/p2p_matcher.hpp"
 
 namespace checked_nccl::test {
 namespace {
 
 Call recvFrom(Rank sender, int tag = 0) { return makeCall(Op::Recv, {1}, 1, sender, tag); }
 
-OpenTransfer offerFrom(Rank sender, Seq number, int tag = 0) {
+OpenP2p offerFrom(Rank sender, Seq number, int tag = 0) {
   return {number, sender, shared(makeCall(Op::Send, {1}, 1, 0, tag))};
 }
 

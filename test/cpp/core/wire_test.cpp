@@ -45,10 +45,10 @@ TEST(Wire, AStatusCutsALongListUnlessItsCallMayDiffer) {
   call.tensors.resize(1000, call.tensors.front());
   Status status;
   status.lanes.emplace_back().calls = {{1, shared(call)}, {2, shared(call), true}};
-  Message message = Farewell{std::make_shared<const Status>(status)};
+  Message message = FinalStatus{std::make_shared<const Status>(status)};
   for (int hop = 0; hop < 2; ++hop) {
     message = decode(encode(message)).value();
-    const LaneStatus& lane = std::get<Farewell>(message).status->lanes.at(0);
+    const LaneStatus& lane = std::get<FinalStatus>(message).status->lanes.at(0);
     EXPECT_EQ(lane.call(1)->tensors.size(), kLongList);
     EXPECT_EQ(lengthOf(lane.call(1)->tensors), 1000U);
     EXPECT_EQ(difference(*lane.call(1), call), Field::None);

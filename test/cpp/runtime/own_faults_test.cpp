@@ -41,8 +41,8 @@ class OwnFault : public testing::Test {
 
   /// Waits for a call that runs `action` when the monitor first looks at it.
   static void onTheMonitor(const Member& member, std::function<void()> action) {
-    struct Watched final : FakeOperation {
-      using FakeOperation::FakeOperation;
+    struct Watched final : FakeCpuCall {
+      using FakeCpuCall::FakeCpuCall;
       std::span<const std::byte> future() const override {
         if (!seen.exchange(true)) {
           action();
@@ -52,10 +52,10 @@ class OwnFault : public testing::Test {
       std::function<void()> action;
       mutable std::atomic<bool> seen = false;
     };
-    const auto operation = std::make_shared<Watched>([] {});
-    operation->action = std::move(action);
-    member.submit(makeCall(Op::AllReduce, {1}), operation);
-    member.channel->cpu().wait(*operation);
+    const auto cpuCall = std::make_shared<Watched>([] {});
+    cpuCall->action = std::move(action);
+    member.submit(makeCall(Op::AllReduce, {1}), cpuCall);
+    member.channel->cpu().wait(*cpuCall);
   }
 };
 
@@ -78,19 +78,19 @@ TEST_F(OwnFault, AnInvariantThatBreaksOnTheProgramsThreadIsAReport) {
 TEST_F(OwnFault, AMessageOverTheCapIsReportedAndNotTakenForAFrozenRank) {
   expectInternalError("bytes long", [](const Member& member) {
     Call call = makeCall(Op::Send, {1}, 1, 1);
-    call.marks.label.assign(17 << 20, 'x');
+    call.options.label.assign(17 << 20, 'x');
     member.run(call);
   });
 }
 
 TEST_F(OwnFault, ACallThatHasVotedAndCannotBeKeptDoesNotBlockTheRest) {
-  struct Failing final : Attempt {
+  struct Failing final : InlineCall {
     bool launch() noexcept override { return false; }
-    OperationPtr keep() override { throw std::bad_alloc(); }
+    CpuCallPtr keep() override { throw std::bad_alloc(); }
   };
   expectInternalError("bad_alloc", [](const Member& member) {
-    Failing attempt;
-    member.channel->cpu().submit(shared(makeCall(Op::AllReduce, {1})), attempt, false,
+    Failing inlineCall;
+    member.channel->cpu().submit(shared(makeCall(Op::AllReduce, {1})), inlineCall, false,
                                  std::nullopt);
   });
 }
@@ -137,8 +137,8 @@ TEST_F(OwnFault, ALackOfThreadsOnlyQueuesTasks) {
     }
     for (int call = 0; call < 5; ++call) {
       std::this_thread::sleep_for(50ms * member.rank);
-      const OperationPtr operation = member.start(makeCall(Op::AllReduce, {1}));
-      EXPECT_TRUE(eventually([&] { return operation->stage() == Operation::Stage::Succeeded; }));
+      const CpuCallPtr cpuCall = member.start(makeCall(Op::AllReduce, {1}));
+      EXPECT_TRUE(eventually([&] { return cpuCall->stage() == CpuCall::Stage::Succeeded; }));
     }
   });
   released.set_value();
@@ -215,8 +215,8 @@ TEST_F(OwnFault, AFullStderrDoesNotStopTheRelayOfVotes) {
     }
     // The call must come after rank 0's notice, which is due once the two have talked for a while.
     std::this_thread::sleep_for(3s);
-    const OperationPtr operation = member.start(makeCall(Op::AllReduce, {1}));
-    EXPECT_TRUE(member.channel->cpu().wait(*operation, 10s));
+    const CpuCallPtr cpuCall = member.start(makeCall(Op::AllReduce, {1}));
+    EXPECT_TRUE(member.channel->cpu().wait(*cpuCall, 10s));
     ::fcntl(pipe[0], F_SETFL, O_NONBLOCK);
     EXPECT_TRUE(eventually([&] {
       std::array<char, 65536> bytes{};

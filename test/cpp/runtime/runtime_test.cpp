@@ -23,18 +23,18 @@ TEST_P(Runtime, LaunchesInCallOrderUnderEveryPolicy) {
   const auto program = [](const Member& member) {
     constexpr int kCalls = 600;
     std::atomic<int> launched = 0;
-    std::vector<OperationPtr> operations;
+    std::vector<CpuCallPtr> cpuCalls;
     for (int i = 0; i < kCalls; ++i) {
       const auto launch = [&launched, i] { EXPECT_EQ(launched++, i); };
       if ((i / 100 + member.rank) % 3 ==
           0) {  // Its own thread launches it, behind any that are deferred.
         member.launchOnGpu(makeCall(Op::AllReduce, {i}), launch, Hold::Briefly);
       } else {
-        operations.push_back(member.start(makeCall(Op::AllReduce, {i}), launch));
+        cpuCalls.push_back(member.start(makeCall(Op::AllReduce, {i}), launch));
       }
     }
-    for (const OperationPtr& operation : operations) {
-      member.channel->cpu().wait(*operation);
+    for (const CpuCallPtr& cpuCall : cpuCalls) {
+      member.channel->cpu().wait(*cpuCall);
     }
     EXPECT_EQ(launched, kCalls);
   };
@@ -47,12 +47,12 @@ TEST_P(Runtime, EveryRankGetsOneReportAndNoneLaunches) {
   std::mutex mutex;
   std::set<std::string> errors;
   runJob(4, GetParam(), [&](const Member& member) {
-    const OperationPtr sound = member.start(makeCall(Op::AllReduce, {1}));
+    const CpuCallPtr healthy = member.start(makeCall(Op::AllReduce, {1}));
     const std::string error = errorOf([&] {
       member.channel->cpu().wait(*member.start(makeCall(Op::AllReduce, {member.rank == 2 ? 3 : 4}),
                                                [] { ADD_FAILURE() << "launched"; }));
     });
-    EXPECT_TRUE(member.channel->cpu().wait(*sound));
+    EXPECT_TRUE(member.channel->cpu().wait(*healthy));
     EXPECT_EQ(errorOf([&] { member.run(makeCall(Op::Barrier, {})); }), error);
     const std::scoped_lock lock(mutex);
     errors.insert(error);
@@ -264,21 +264,21 @@ TEST_P(Runtime, ARankThatLeavesFinishesItsCallsAndSkipsTheRest) {
 TEST_P(Runtime, ACallThatOnlyOneRanksBackendRefusesFailsTheOthers) {
   runJob(2, GetParam(), [](const Member& member) {
     const Call call = makeCall(Op::AllReduce, {1});
-    OperationPtr operation = std::make_shared<FakeOperation>([] {}, kForever);
+    CpuCallPtr cpuCall = std::make_shared<FakeCpuCall>([] {}, kForever);
     if (member.rank == 1) {
-      operation = member.start(call, [] { throw std::runtime_error("no memory"); });
+      cpuCall = member.start(call, [] { throw std::runtime_error("no memory"); });
     } else {
-      member.submit(call, operation);
+      member.submit(call, cpuCall);
     }
-    EXPECT_THAT(errorOf([&] { member.channel->cpu().wait(*operation); }), HasSubstr("no memory"));
+    EXPECT_THAT(errorOf([&] { member.channel->cpu().wait(*cpuCall); }), HasSubstr("no memory"));
   });
 }
 
 TEST(LongOperation, IsNoTimeoutWhileEveryRankIsInIt) {
   runJob(2, 1, [](const Member& member) {
-    const auto operation = std::make_shared<FakeOperation>([] {}, 3s);
-    member.submit(makeCall(Op::AllReduce, {1}), operation, 1s);
-    EXPECT_TRUE(member.channel->cpu().wait(*operation));
+    const auto cpuCall = std::make_shared<FakeCpuCall>([] {}, 3s);
+    member.submit(makeCall(Op::AllReduce, {1}), cpuCall, 1s);
+    EXPECT_TRUE(member.channel->cpu().wait(*cpuCall));
   });
 }
 

@@ -19,9 +19,9 @@ namespace checked_nccl::test {
 using namespace std::chrono_literals;
 
 /// An inner operation that ends on another thread, some time after its launch.
-class FakeOperation : public Operation {
+class FakeCpuCall : public CpuCall {
  public:
-  explicit FakeOperation(std::function<void()> onLaunch, Time duration = {})
+  explicit FakeCpuCall(std::function<void()> onLaunch, Time duration = {})
       : onLaunch_(std::move(onLaunch)), duration_(duration) {}
   void launch(Rank /*sender*/, Done done) override {
     onLaunch_();
@@ -45,17 +45,17 @@ struct Member {
   std::shared_ptr<Job> job;
   std::shared_ptr<Channel> channel;
 
-  OperationPtr submit(Call call, OperationPtr operation, std::optional<Time> timeout = {}) const {
-    struct Kept final : Attempt {
+  CpuCallPtr submit(Call call, CpuCallPtr cpuCall, std::optional<Time> timeout = {}) const {
+    struct Kept final : InlineCall {
       bool launch() noexcept override { return false; }
-      OperationPtr keep() override { return operation; }
-      OperationPtr operation;
-    } attempt;
-    attempt.operation = std::move(operation);
-    return channel->cpu().submit(shared(std::move(call)), attempt, false, timeout);
+      CpuCallPtr keep() override { return cpuCall; }
+      CpuCallPtr cpuCall;
+    } inlineCall;
+    inlineCall.cpuCall = std::move(cpuCall);
+    return channel->cpu().submit(shared(std::move(call)), inlineCall, false, timeout);
   }
-  OperationPtr start(Call call, std::function<void()> onLaunch = [] {}) const {
-    return submit(std::move(call), std::make_shared<FakeOperation>(std::move(onLaunch)));
+  CpuCallPtr start(Call call, std::function<void()> onLaunch = [] {}) const {
+    return submit(std::move(call), std::make_shared<FakeCpuCall>(std::move(onLaunch)));
   }
   void launchOnGpu(Call call, const std::function<void()>& launch, Hold hold) const {
     const auto untracked = [&] {

@@ -14,7 +14,7 @@ using Type = Step::Type;
 
 Author::Author(std::uint64_t seed, const std::vector<Fault>& faults)
     : random_(seed), correct_(faults.empty()), gpuShare_(below(3)) {
-  // With two faults, the sound ranks are still the majority.
+  // With two faults, the healthy ranks are still the majority.
   const std::size_t size =
       (faults.size() > 1 ? 5 : 3) + below(below(50) == 0 ? below(8) == 0 ? 90 : 22 : 4);
   const bool needsHosts = std::ranges::count(faults, Fault::Partition) != 0;
@@ -89,7 +89,7 @@ Step Author::callStep(std::size_t group, Call call, bool blocking) const {
     call.onGpu = true;
     call.tag = 0;
   }
-  call.mayRunAhead = call.onGpu || (scenario.policy && !isTransfer(call.op));
+  call.mayRunAhead = call.onGpu || (scenario.policy && !isP2p(call.op));
   return {.group = group, .call = shared(std::move(call)), .blocking = blocking};
 }
 
@@ -173,7 +173,8 @@ void Author::writeSteps() {
       for (std::size_t burst = 3 * Board::kWindow; burst > 0; --burst) {
         collective(group, false);
       }
-    } else if (choice < 6) {  // A slow rank is not a faulty one, even if a gate gives way to it.
+    } else if (choice <
+               6) {  // A slow rank is not a faulty one, even if a gate launches unagreed to it.
       const std::size_t most = !correct_ ? 100 : choice == 1 ? 1500 : 700;
       add(one, {.type = Type::Sleep, .duration = std::chrono::milliseconds(below(most))});
     } else if (choice == 6 && correct_) {

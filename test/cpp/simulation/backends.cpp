@@ -25,9 +25,9 @@ bool predicts(const Scenario& scenario, const Group& group) {
 
 void LaunchLog::note(Rank rank, const Pairing& pairing, const CallPtr& call) {
   const Group& group = world_.scenario.groups[pairing.group];
-  const bool transfer = isTransfer(call->op);
-  if (!predicts(world_.scenario, group) || (transfer && !world_.scenario.checksMessages) ||
-      call->marks.unchecked) {
+  const bool p2p = isP2p(call->op);
+  if (!predicts(world_.scenario, group) || (p2p && !world_.scenario.checksMessages) ||
+      call->options.unchecked) {
     return;
   }
   const auto place = [&](Rank member) {
@@ -37,11 +37,11 @@ void LaunchLog::note(Rank rank, const Pairing& pairing, const CallPtr& call) {
   for (const auto& [other, theirs] : launched_[pairing]) {
     // A message's end waits for a second at most, which only a rank that is gone leaves unanswered.
     const bool fits =
-        transfer ? call->tensors == theirs->tensors || world_.at(other).ended
-                 : difference(*call, *theirs) == Field::None &&
-                       (call->form.sends.empty() ||
-                        (call->form.sends[place(other)] == theirs->form.recvs[place(rank)] &&
-                         call->form.recvs[place(other)] == theirs->form.sends[place(rank)]));
+        p2p ? call->tensors == theirs->tensors || world_.at(other).ended
+            : difference(*call, *theirs) == Field::None &&
+                  (call->form.sends.empty() ||
+                   (call->form.sends[place(other)] == theirs->form.recvs[place(rank)] &&
+                    call->form.recvs[place(other)] == theirs->form.sends[place(rank)]));
     if (!fits) {
       world_.violate(cat("ranks ", other, " and ", rank, " launched different calls as number ",
                          pairing.number + 1));
@@ -50,7 +50,7 @@ void LaunchLog::note(Rank rank, const Pairing& pairing, const CallPtr& call) {
   launched_[pairing].emplace_back(rank, call);
 }
 
-void CpuBackend::launch(Rank rank, const Pairing& pairing, Operation::Done done) {
+void CpuBackend::launch(Rank rank, const Pairing& pairing, CpuCall::Done done) {
   running_[pairing][rank] = std::move(done);
   const std::size_t parties =
       pairing.from == kAnyRank ? world_.scenario.groups[pairing.group].members.size() : 2;
@@ -137,23 +137,23 @@ void GpuBackend::advance(Rank rank) {
 void GpuBackend::endKernel(Rank rank, Taints taints) {
   Scheduler& scheduler = world_.scheduler;
   gpuOf(rank).stream.front().ending = true;
-  scheduler.post(Scheduler::kNoRank, scheduler.now() + scheduler.delay(),
-                 [this, rank, taints = std::move(taints)] {
-                   Gpu& gpu = gpuOf(rank);
-                   const std::size_t group = gpu.stream.front().pairing.group;
-                   for (auto [aborter, crossed] : taints) {
-                     crossed.insert(group);
-                     gpu.spoilt = gpu.spoilt || crossed.size() <= 2 ||
-                                  contains(world_.scenario.groups[group].members, aborter);
-                     gpu.taints.emplace(aborter, std::move(crossed));
-                   }
-                   if (const auto& progress = gpu.stream.front().progress) {
-                     progress->state = GpuProgress::State::Done;
-                   }
-                   gpu.stream.pop_front();
-                   world_.scheduler.notify(rank, &gpu);
-                   advance(rank);
-                 });
+  scheduler.submit(Scheduler::kNoRank, scheduler.now() + scheduler.delay(),
+                   [this, rank, taints = std::move(taints)] {
+                     Gpu& gpu = gpuOf(rank);
+                     const std::size_t group = gpu.stream.front().pairing.group;
+                     for (auto [aborter, crossed] : taints) {
+                       crossed.insert(group);
+                       gpu.spoilt = gpu.spoilt || crossed.size() <= 2 ||
+                                    contains(world_.scenario.groups[group].members, aborter);
+                       gpu.taints.emplace(aborter, std::move(crossed));
+                     }
+                     if (const auto& progress = gpu.stream.front().progress) {
+                       progress->state = GpuProgress::State::Done;
+                     }
+                     gpu.stream.pop_front();
+                     world_.scheduler.notify(rank, &gpu);
+                     advance(rank);
+                   });
 }
 
 void GpuBackend::abort(Rank rank, std::size_t group) {

@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "runtime/channel/operation.hpp"
+#include "runtime/channel/cpu_call.hpp"
 #include "runtime/gpu/gpu_progress.hpp"
 #include "simulation/world.hpp"
 
@@ -35,7 +35,7 @@ class CpuBackend {
  public:
   explicit CpuBackend(World& world) : world_(world) {}
 
-  void launch(Rank rank, const Pairing& pairing, Operation::Done done);
+  void launch(Rank rank, const Pairing& pairing, CpuCall::Done done);
 
   /// Fails the calls that need a rank which has ended.
   void echo();
@@ -47,7 +47,7 @@ class CpuBackend {
   void advance(const Pairing& pairing);
 
   World& world_;
-  std::map<Pairing, std::map<Rank, Operation::Done>> running_;
+  std::map<Pairing, std::map<Rank, CpuCall::Done>> running_;
 };
 
 /// Behaves as NCCL does with one stream on each GPU. Calls that differ hang. An abort ends a rank's

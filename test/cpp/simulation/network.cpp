@@ -65,7 +65,7 @@ std::shared_ptr<void> Network::shareBoard(Id lane, std::size_t bytes, const Rank
   return memory;
 }
 
-Meeting meet(Store& /*store*/, const MeetingRequest& request, Network* /*network*/) {
+Rendezvous meet(Store& /*store*/, const RendezvousRequest& request, Network* /*network*/) {
   return {.id = 1, .newcomers = request.members};
 }
 

@@ -83,9 +83,9 @@ void termination::release() {}
 InterruptWatch::InterruptWatch() : taken_(0) {}
 InterruptWatch::~InterruptWatch() {}  // NOLINT(modernize-use-equals-default)
 bool InterruptWatch::take() { return taken_ != 0; }
-SignalGrace::SignalGrace(int signal) : signal_(signal), taken_(0) {}
-SignalGrace::~SignalGrace() { end(); }
-bool SignalGrace::take() { return taken_ != 0; }
-void SignalGrace::end() { running_ = false; }
+SignalDelay::SignalDelay(int signal) : signal_(signal), taken_(0) {}
+SignalDelay::~SignalDelay() { end(); }
+bool SignalDelay::take() { return taken_ != 0; }
+void SignalDelay::end() { running_ = false; }
 
 }  // namespace checked_nccl

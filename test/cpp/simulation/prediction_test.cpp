@@ -1,4 +1,4 @@
-// `predict`, and gates that keep giving way, on the simulator.
+// `predict`, and gates that keep launching unagreed, on the simulator.
 
 #include <gmock/gmock.h>
 
@@ -75,8 +75,8 @@ TEST(Prediction, ThatFailsIfAGateGivesWayWithoutTheOthersLeave) {
 
 TEST(Prediction, ThatFailsIfARecvDoesNotStopItsSenderFromPredicting) {
   EXPECT_TRUE(breaksPromise([](Message& message) {
-    if (auto* fence = std::get_if<Fence>(&message)) {
-      fence->sends = 0;
+    if (auto* predictionStop = std::get_if<PredictionStop>(&message)) {
+      predictionStop->sends = 0;
     }
   }));
 }
@@ -203,7 +203,7 @@ Scenario dependent(LaunchPolicy policy, Rank perHost, bool checksValues) {
   return scenario;
 }
 
-TEST(GiveWays, AGateThatKeepsGivingWayStopsWaitingWithOneNotice) {
+TEST(UnagreedLaunches, AGateThatKeepsGivingWayStopsWaitingWithOneNotice) {
   for (const LaunchPolicy policy :
        {LaunchPolicy::Defer, LaunchPolicy::Gate, LaunchPolicy::Predict, LaunchPolicy::Watch}) {
     for (const Rank perHost : {1, 2}) {
@@ -222,7 +222,7 @@ TEST(GiveWays, AGateThatKeepsGivingWayStopsWaitingWithOneNotice) {
   }
 }
 
-TEST(GiveWays, AGateThatHasStoppedWaitingStillHoldsBackACallThatDiffers) {
+TEST(UnagreedLaunches, AGateThatHasStoppedWaitingStillHoldsBackACallThatDiffers) {
   Scenario scenario = dependent(LaunchPolicy::Gate, 1, false);
   for (const std::size_t rank : {0U, 1U}) {
     scenario.programs[rank].push_back({Step::Type::WaitAll});
@@ -234,7 +234,7 @@ TEST(GiveWays, AGateThatHasStoppedWaitingStillHoldsBackACallThatDiffers) {
   EXPECT_EQ(outcome.gpuLaunches, 60);
 }
 
-TEST(GiveWays, ARankThatIsLateOnceInAWhileLeavesTheGateAsItIs) {
+TEST(UnagreedLaunches, ARankThatIsLateOnceInAWhileLeavesTheGateAsItIs) {
   Scenario scenario = steadyJob(2, 0, 2);
   scenario.untilRaised = false;
   for (int step = 0; step < 120; ++step) {
@@ -249,7 +249,7 @@ TEST(GiveWays, ARankThatIsLateOnceInAWhileLeavesTheGateAsItIs) {
   EXPECT_THAT(outcome.notices, IsEmpty());
 }
 
-TEST(GiveWays, ARankThatKeepsAskingForLeaveIsSeenToWaitThroughout) {
+TEST(UnagreedLaunches, ARankThatKeepsAskingForLeaveIsSeenToWaitThroughout) {
   // Rank 0 waits for rank 1, and keeps questioning it. That one's gate asks the frozen rank 2 once
   // a second. The starts cover one tick of the monitors, so some questions fall between two tries.
   for (Time start = 1s; start < 1050ms; start += 2 * kHop) {

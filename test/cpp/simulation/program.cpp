@@ -27,9 +27,9 @@ void refuseIfDue(const Step& step) {
   }
 }
 
-class CpuCall final : public Operation {
+class SimulatedCpuCall final : public CpuCall {
  public:
-  CpuCall(Cluster& cluster, Rank rank, const Step& made, Pairing paired)
+  SimulatedCpuCall(Cluster& cluster, Rank rank, const Step& made, Pairing paired)
       : step(made), pairing(paired), cluster_(cluster), rank_(rank) {}
 
   void launch(Rank sender, Done done) override {
@@ -58,8 +58,8 @@ class CpuCall final : public Operation {
 };
 
 /// Under `observe`: the backend has it at once, and the program waits there.
-class PassedCall final : public Operation,
-                         public Attempt,
+class PassedCall final : public CpuCall,
+                         public InlineCall,
                          public std::enable_shared_from_this<PassedCall> {
  public:
   PassedCall(Cluster& cluster, Rank rank, const Step& made, Pairing pairing)
@@ -79,7 +79,7 @@ class PassedCall final : public Operation,
     }
     return false;
   }
-  OperationPtr keep() override { return shared_from_this(); }
+  CpuCallPtr keep() override { return shared_from_this(); }
   void launch(Rank /*sender*/, Done done) override {
     refuseIfDue(step);
     outcome_ ? done(*outcome_) : void(done_ = std::move(done));
@@ -109,14 +109,14 @@ class PassedCall final : public Operation,
 };
 
 /// Leaves the launch to the operation, as a call does that is not over at once.
-class CpuAttempt final : public Attempt {
+class InlineCpuCall final : public InlineCall {
  public:
-  explicit CpuAttempt(OperationPtr operation) : operation_(std::move(operation)) {}
+  explicit InlineCpuCall(CpuCallPtr cpuCall) : cpuCall_(std::move(cpuCall)) {}
   bool launch() noexcept override { return false; }
-  OperationPtr keep() override { return operation_; }
+  CpuCallPtr keep() override { return cpuCall_; }
 
  private:
-  OperationPtr operation_;
+  CpuCallPtr cpuCall_;
 };
 
 class ReadySample final : public PendingSample {
@@ -235,7 +235,7 @@ class Program {
   Pairing pair(const Step& step) {
     const Call& call = *step.call;
     Pairing pairing{step.group};
-    if (isTransfer(call.op)) {
+    if (isP2p(call.op)) {
       pairing.from = call.op == Op::Send ? rank_ : call.peer;
       pairing.to = call.op == Op::Send ? call.peer : rank_;
     }
@@ -269,7 +269,7 @@ class Program {
     return cluster_.gpu.launch(rank_, {{pairing, step.call}});
   }
 
-  void await(CpuCall& call) {
+  void await(SimulatedCpuCall& call) {
     try {
       channels_.at(call.step.group)->cpu().wait(call);
     } catch (const BackendError&) {
@@ -285,9 +285,9 @@ class Program {
 
   void callOnCpu(const Step& step) {
     Completions& cpu = channels_.at(step.group)->cpu();
-    const auto call =
-        unwaited_.emplace_back(std::make_shared<CpuCall>(cluster_, rank_, step, pair(step)));
-    CpuAttempt attempt(call);
+    const auto call = unwaited_.emplace_back(
+        std::make_shared<SimulatedCpuCall>(cluster_, rank_, step, pair(step)));
+    InlineCpuCall attempt(call);
     cpu.submit(step.call, attempt, step.blocking, std::nullopt);
     if (step.blocking) {
       await(*call);
@@ -318,9 +318,9 @@ class Program {
         throw;
       }
     }
-    // A call whose gate has given way is not checked.
+    // A call whose gate has launched unagreed is not checked.
     if (job_->hasEnforcer() && cluster_.spoilt.contains(pairing) &&
-        monotonicNow() < start + kValuePatience) {
+        monotonicNow() < start + kValueTimeout) {
       world_.violate(cat("rank ", rank_, " was given a wrong result"));
     }
   }
@@ -427,7 +427,7 @@ class Program {
   std::shared_ptr<Job> job_;
   std::map<std::size_t, std::shared_ptr<Channel>> channels_;
   std::map<Pairing, std::uint64_t> counts_;
-  std::vector<std::shared_ptr<CpuCall>> unwaited_;
+  std::vector<std::shared_ptr<SimulatedCpuCall>> unwaited_;
   std::vector<std::pair<Pairing, CallPtr>> held_;  ///< For the end of a batch, or a replay.
   std::vector<GpuLauncher::Replayed> recorded_;
   std::vector<std::function<void()>> passed_;  ///< Each waits for a CPU call.

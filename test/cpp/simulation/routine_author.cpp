@@ -132,7 +132,7 @@ void RoutineAuthor::writeUnchecked(const Item& item) {
     Item own = item;
     own.size += rank == odd && !scenario.groups[item.group].onGpu ? 1 : 0;
     Call call = callOf(own, rank);
-    call.marks.unchecked = rank == odd;
+    call.options.unchecked = rank == odd;
     add(item, rank, std::move(call));
   }
 }
@@ -172,7 +172,7 @@ void RoutineAuthor::writeDeparture(const Item& item) {
 }
 
 void RoutineAuthor::delay(Rank rank) {
-  // Often just as long as a gate's patience, so that the rank comes while it is giving way.
+  // Often just as long as a gate's timeout, so that the rank comes while it is launching unagreed.
   const Time duration = below(2) == 0 ? Time(1s + std::chrono::microseconds(below(2000)))
                                       : Time(std::chrono::milliseconds(below(2500)));
   programOf(rank).push_back({.type = Step::Type::Sleep, .duration = duration});

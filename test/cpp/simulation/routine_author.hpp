@@ -7,8 +7,8 @@
 namespace checked_nccl::test {
 
 /// Writes a job under `predict` that repeats a step, with interludes that all ranks make and with
-/// ranks that are late enough for a gate to give way. Near its end some ranks may make another call
-/// than the rest, and one may die at any moment.
+/// ranks that are late enough for a gate to launch unagreed. Near its end some ranks may make
+/// another call than the rest, and one may die at any moment.
 class RoutineAuthor {
  public:
   explicit RoutineAuthor(std::uint64_t seed);

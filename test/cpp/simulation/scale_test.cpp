@@ -46,27 +46,27 @@ TEST(Scale, TheStatusOfAThousandRanksComesInTwoSecondsAndFitsOneScreen) {
   EXPECT_THAT(text, HasSubstr("ranks 903-939 at 37 other places"));
 }
 
-struct Case {
+struct StuckState {
   const char* name;
   Rank culprit;
   Step step;
-  const char* verdict;
+  const char* errorReport;
 };
 
-class ScaleFault : public testing::TestWithParam<Case> {};
+class ScaleFault : public testing::TestWithParam<StuckState> {};
 
-// Rank 0 is the root of the tree and the arbiter. Rank 17 is a relay of its questions.
+// Rank 0 is the root of the tree and the coordinator. Rank 17 is a relay of its questions.
 INSTANTIATE_TEST_SUITE_P(
     Faults, ScaleFault,
-    testing::Values(Case{"shape", 417, otherShape(), "rank 417 differs in shape"},
-                    Case{"exit", 417, {Step::Type::Exit}, "rank 417 left without"},
-                    Case{"deathOfRoot", 0, {Step::Type::Die}, "rank 0 died"},
-                    Case{"deathOfRelay", 17, {Step::Type::Die}, "rank 17 died"}),
+    testing::Values(StuckState{"shape", 417, otherShape(), "rank 417 differs in shape"},
+                    StuckState{"exit", 417, {Step::Type::Exit}, "rank 417 left without"},
+                    StuckState{"deathOfRoot", 0, {Step::Type::Die}, "rank 0 died"},
+                    StuckState{"deathOfRelay", 17, {Step::Type::Die}, "rank 17 died"}),
     [](const auto& info) { return info.param.name; });
 
 TEST_P(ScaleFault, IsDiagnosedInTwoSecondsOverFewConnectionsAndFitsOneScreen) {
   constexpr Rank kSize = 512;
-  const Case& planted = GetParam();
+  const StuckState& planted = GetParam();
   const Outcome outcome = simulateFault(kSize, planted.culprit, planted.step);
   EXPECT_THAT(outcome.violations, testing::IsEmpty());
   EXPECT_GE(outcome.raisers, kSize - 1);
@@ -74,7 +74,7 @@ TEST_P(ScaleFault, IsDiagnosedInTwoSecondsOverFewConnectionsAndFitsOneScreen) {
   EXPECT_LE(outcome.mostPeers, kSize / 3);
   ASSERT_EQ(outcome.reports.size(), 1);
   const std::string& text = outcome.reports.begin()->second->text;
-  EXPECT_THAT(text, HasSubstr(planted.verdict));
+  EXPECT_THAT(text, HasSubstr(planted.errorReport));
   EXPECT_LE(std::ranges::count(text, '\n'), 24);
 }
 

@@ -154,7 +154,7 @@ TEST(Simulation, ARankThatAbandonsAGroupAbortsOnlyAfterItsPeersHaveTheError) {
   }
 }
 
-constexpr std::size_t kLargeJob = 110;  ///< More ranks than get each one's farewell.
+constexpr std::size_t kLargeJob = 110;  ///< More ranks than get each one's final status.
 
 Scenario largeJob() {
   Scenario scenario = gpuJob({{Ranks(kLargeJob)}}, std::vector<std::vector<Step>>(kLargeJob));
@@ -307,7 +307,7 @@ TEST(Simulation, AStallIsNoticedThoughTheArbiterIsFrozen) {
   EXPECT_THAT(simulate(scenario, 1).notices, testing::Contains(testing::EndsWith("for rank 2")));
 }
 
-// Ranks 1 and 2 find the fault while rank 0, their arbiter, is busy with the same answers.
+// Ranks 1 and 2 find the fault while rank 0, their coordinator, is busy with the same answers.
 TEST(Simulation, ABusyArbiterLeavesOneReport) {
   for (const auto& [tensors, busy] : {std::pair<std::size_t, Time>(1, 900ms), {20'000, 1500ms}}) {
     Call call = makeCall(Op::AllReduce, {1});

@@ -55,7 +55,7 @@ std::vector<Scheduler::Fiber*>& Scheduler::idleFibers() {
   return *fibers;
 }
 
-void Scheduler::transfer(Fiber& from, Fiber& to) {
+void Scheduler::p2p(Fiber& from, Fiber& to) {
   void* const exceptions = abi::__cxa_get_globals();
   std::memcpy(&from.exceptions, exceptions, sizeof from.exceptions);
   std::memcpy(exceptions, &to.exceptions, sizeof to.exceptions);
@@ -73,7 +73,7 @@ void Scheduler::enter() {
 #if defined(UNDER_ASAN)
   __sanitizer_finish_switch_fiber(nullptr, &home().stack, &home().stackBytes);
 #endif
-  for (Fiber& fiber = *instance->running_;; transfer(fiber, home())) {
+  for (Fiber& fiber = *instance->running_;; p2p(fiber, home())) {
     std::exchange(fiber.body, nullptr)();
     --instance->threads_;
     idleFibers().push_back(&fiber);
@@ -89,7 +89,7 @@ void Scheduler::queue(Due due) {
   std::push_heap(heap_.begin(), heap_.end());
 }
 
-void Scheduler::post(Rank rank, Time when, Action action) {
+void Scheduler::submit(Rank rank, Time when, Action action) {
   queue({when, ++order_, rank, nullptr, std::move(action)});
 }
 
@@ -136,7 +136,7 @@ bool Scheduler::step() {
   now_ = std::max(now_, due.when);
   rank_ = due.rank;
   if (due.fiber != nullptr) {
-    transfer(home(), *due.fiber);
+    p2p(home(), *due.fiber);
   } else {
     due.action();
   }
@@ -154,7 +154,7 @@ void Scheduler::resumeAll() {
 
 void Scheduler::pause(Rank rank, Time duration) {
   stop(rank);
-  post(kNoRank, now_ + duration, [this, rank] {
+  submit(kNoRank, now_ + duration, [this, rank] {
     ranks_[static_cast<std::size_t>(rank)].stopped = false;
     for (Due& due : std::exchange(parked_, {})) {  // Those of other ranks are parked again.
       queue(std::move(due));
@@ -171,7 +171,7 @@ void Scheduler::sleep(Time limit, const void* condition) {
   auto& sleepers = ranks_[static_cast<std::size_t>(rank_)].sleepers;
   sleepers.emplace_back(condition, &fiber);
   wake(fiber, rank_, now_ + std::max(limit, Time{}));
-  transfer(fiber, home());
+  p2p(fiber, home());
   std::erase(sleepers, std::pair(condition, &fiber));
 }
 

@@ -40,7 +40,7 @@ class Scheduler {
   Time wakeUpDelay() { return hop_ != Time{} ? Time{} : delay(); }
 
   /// Runs an action that never blocks, as the rank's monitor thread does.
-  void post(Rank rank, Time when, Action action);
+  void submit(Rank rank, Time when, Action action);
 
   /// Starts a thread, and returns its id.
   std::int64_t spawn(Rank rank, Time when, Action body);
@@ -87,7 +87,7 @@ class Scheduler {
 
   static void enter();
   static std::vector<Fiber*>& idleFibers();
-  static void transfer(Fiber& from, Fiber& to);
+  static void p2p(Fiber& from, Fiber& to);
   static Fiber& home();
   void queue(Due due);
   void wake(Fiber& fiber, Rank rank, Time when);

@@ -107,7 +107,7 @@ std::string violationOf(std::uint64_t seed) {
   const Author author(seed, faultsOf(seed));
   Scenario scenario = author.scenario;
   for (std::uint64_t question = 0; question < (seed % 7 == 0 ? 3 : 0); ++question) {
-    const std::uint64_t chance = hashOf(seed, question);  // Asking must change no verdict.
+    const std::uint64_t chance = hashOf(seed, question);  // Asking must change no error report.
     scenario.questions.emplace_back(static_cast<Rank>(chance % scenario.hosts.size()),
                                     std::chrono::microseconds(1U << ((chance >> 32U) % 22)));
   }

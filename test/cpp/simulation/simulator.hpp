@@ -82,7 +82,8 @@ struct Scenario {
   bool meetsByGroup = false;    ///< A rank knows only the members of its own groups.
   bool checksMessages = false;  ///< GPU messages whose ends differ must not both be launched.
   std::function<void(Message&)> tamper;  ///< Changes messages on their way.
-  bool untilRaised = false;  ///< Stop once every living rank has raised, without the farewells.
+  bool untilRaised =
+      false;  ///< Stop once every living rank has raised, without the final statuses.
   std::vector<std::pair<Rank, Time>> questions;  ///< Whom `checked-nccl status` asks, and when.
 };
 

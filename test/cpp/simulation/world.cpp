@@ -19,7 +19,7 @@ World::World(const Scenario& given, std::uint64_t seed, Tap tap)
 }
 
 void World::handle(Rank rank, Time when, std::function<void(const Network::Handlers&)> action) {
-  scheduler.post(rank, when, [this, rank, action = std::move(action)] {
+  scheduler.submit(rank, when, [this, rank, action = std::move(action)] {
     if (const Network::Handlers* handlers = at(rank).handlers) {
       action(*handlers);
     }
@@ -28,7 +28,7 @@ void World::handle(Rank rank, Time when, std::function<void(const Network::Handl
 
 void World::breakLinks(Rank rank, Time duration) {
   outage_ = hostOf(rank);
-  scheduler.post(Scheduler::kNoRank, scheduler.now() + duration, [this] { outage_.reset(); });
+  scheduler.submit(Scheduler::kNoRank, scheduler.now() + duration, [this] { outage_.reset(); });
   for (Rank from = 0; std::cmp_less(from, endpoints_.size()); ++from) {
     for (const auto& [to, link] : at(from).links) {
       if (inOutage(from, to)) {

@@ -42,7 +42,8 @@ inline BackendPtr checkedDoNothing(const c10::intrusive_ptr<c10d::Store>& store,
   return c10::make_intrusive<ProcessGroupChecked>(
       c10::make_intrusive<DoNothing>(rank, size),
       job->open({"0", "", "cpu", members, std::chrono::seconds(60)}),
-      BackendTraits{.dialect = asNccl ? Dialect::OldNccl : Dialect::Other, .gpu = &gpu});
+      BackendTraits{.backendRules = asNccl ? BackendRules::OldNccl : BackendRules::Other,
+                    .gpu = &gpu});
 }
 
 }  // namespace checked_nccl::test

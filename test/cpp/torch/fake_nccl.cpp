@@ -169,25 +169,25 @@ WorkPtr FakeNccl::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opti
   const auto kernel = [fabric = fabric_, aborted = aborted, count = collectives_, size = getSize(),
                        tensor = tensors.front(), error = error] {
     std::unique_lock lock(fabric->mutex);
-    Fabric::Meeting& meeting = fabric->meetings[(*count)++];
-    meeting.tensors.push_back(tensor);
+    Fabric::Rendezvous& rendezvous = fabric->outcomes[(*count)++];
+    rendezvous.tensors.push_back(tensor);
     const auto ready = [&] {  // Different sizes hang. Different types of one size give garbage.
-      return meeting.aborted ||
-             std::ranges::count(meeting.tensors, tensor.nbytes(), &at::Tensor::nbytes) == size;
+      return rendezvous.aborted ||
+             std::ranges::count(rendezvous.tensors, tensor.nbytes(), &at::Tensor::nbytes) == size;
     };
-    if (!spin(*fabric, lock, *aborted, ready) || meeting.aborted) {
-      meeting.aborted = true;
+    if (!spin(*fabric, lock, *aborted, ready) || rendezvous.aborted) {
+      rendezvous.aborted = true;
       fabric->changed.notify_all();
       return;
     }
-    if (!meeting.sum) {
-      meeting.sum = tensor.new_zeros(tensor.sizes());
-      for (const at::Tensor& part : meeting.tensors) {
-        std::ranges::transform(floats(part), floats(*meeting.sum), floats(*meeting.sum).begin(),
-                               std::plus{});
+    if (!rendezvous.sum) {
+      rendezvous.sum = tensor.new_zeros(tensor.sizes());
+      for (const at::Tensor& part : rendezvous.tensors) {
+        std::ranges::transform(floats(part), floats(*rendezvous.sum),
+                               floats(*rendezvous.sum).begin(), std::plus{});
       }
     }
-    std::ranges::copy(floats(*meeting.sum), floats(tensor).begin());
+    std::ranges::copy(floats(*rendezvous.sum), floats(tensor).begin());
     floats(tensor).front() += error;
   };
   return launch(kernel, tensors, options.asyncOp);

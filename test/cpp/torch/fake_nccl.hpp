@@ -57,7 +57,7 @@ class FakeGpu final : public Gpu {
 
 /// What the members of one communicator share.
 struct Fabric {
-  struct Meeting {
+  struct Rendezvous {
     std::vector<at::Tensor> tensors;
     std::optional<at::Tensor> sum;
     bool aborted = false;  ///< One rank's kernel has been, which lets the others end with no sum.
@@ -66,7 +66,7 @@ struct Fabric {
   std::mutex mutex;
   std::condition_variable changed;
   int connected = 0;
-  std::map<int, Meeting> meetings;
+  std::map<int, Rendezvous> outcomes;
   std::map<std::pair<int, int>, std::deque<at::Tensor>> messages;
   std::shared_ptr<Fabric> child;
 };

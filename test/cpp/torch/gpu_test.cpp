@@ -80,7 +80,7 @@ class OverFakeNccl : public testing::Test {
                                                   rank, size);
       group->checked = c10::make_intrusive<ProcessGroupChecked>(
           group->nccl, member.job->open({name, name, "cuda", members, 60s}),
-          BackendTraits{.dialect = Dialect::OldNccl,
+          BackendTraits{.backendRules = BackendRules::OldNccl,
                         .device = c10::kCUDA,
                         .store = adapter,
                         .gpu = &member.gpu});
@@ -349,12 +349,12 @@ TEST_F(OverFakeNccl, ValuesAreJudgedBeforeTheCallReturns) {
       }
       Member& member;
     };
-    const Group group{
-        nullptr,
-        c10::make_intrusive<ProcessGroupChecked>(
-            c10::make_intrusive<Waiting>(member),
-            member.job->open({"c", "c", "cuda", {0, 1, 2}, 60s}),
-            BackendTraits{.dialect = Dialect::OldNccl, .device = c10::kCUDA, .gpu = &member.gpu})};
+    const Group group{nullptr, c10::make_intrusive<ProcessGroupChecked>(
+                                   c10::make_intrusive<Waiting>(member),
+                                   member.job->open({"c", "c", "cuda", {0, 1, 2}, 60s}),
+                                   BackendTraits{.backendRules = BackendRules::OldNccl,
+                                                 .device = c10::kCUDA,
+                                                 .gpu = &member.gpu})};
     group.sum(at::rand({300}));
     group.sum(at::rand({4}), true);
     member.b.nccl->error = member.rank == 1 ? 0.01F : 0;

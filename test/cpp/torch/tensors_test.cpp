@@ -55,10 +55,10 @@ TEST(TensorSketch, NonFiniteValuesAreCountedAcrossTensors) {
   const at::Tensor spoilt = at::ones({600'000});
   spoilt[599'990] = INFINITY;
   spoilt.narrow(0, 599'995, 2).fill_(NAN);
-  NonFinite flaws;
-  countNonFinite({clean, 0, 10, 0}, flaws);
-  countNonFinite({spoilt, 0, 600'000, 0}, flaws);
-  EXPECT_THAT(flaws, testing::FieldsAre(2, 1, 600'000, 600'010));
+  NonFinite nonFinite;
+  countNonFinite({clean, 0, 10, 0}, nonFinite);
+  countNonFinite({spoilt, 0, 600'000, 0}, nonFinite);
+  EXPECT_THAT(nonFinite, testing::FieldsAre(2, 1, 600'000, 600'010));
 }
 
 TEST(NcclRules, UnevenListsAreComparedRankByRank) {
@@ -67,7 +67,7 @@ TEST(NcclRules, UnevenListsAreComparedRankByRank) {
   const auto calls = [&](std::size_t index, const TensorLists& lists) {
     const at::Tensor& own = lists[0][index];
     const auto describe = [&](const Operands& operands) {
-      return describeForNccl(operands, Dialect::OldNccl, {0, 1}, index);
+      return describeForNccl(operands, BackendRules::OldNccl, {0, 1}, index);
     };
     return std::pair(describe({.op = Op::AllGather, .inputs = own, .outputLists = lists}),
                      describe({.op = Op::ReduceScatter, .outputs = own, .inputLists = lists}));

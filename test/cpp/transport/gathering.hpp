@@ -31,7 +31,7 @@ struct Gathering {
     std::atomic<int> messages = 0;
     std::atomic<int> alarms = 0;  ///< Deaths and losses.
     Network network;
-    Meeting meeting;
+    Rendezvous rendezvous;
     std::string error;
   };
 
@@ -44,24 +44,25 @@ struct Gathering {
   Attendee& operator[](Rank rank) { return ranks[static_cast<std::size_t>(rank)]; }
 
   /// Runs `part` for each member, with a request that has about as many settings as a real one.
-  void run(const Ranks& members, const std::function<Meeting(MeetingRequest&, Network*)>& part) {
+  void run(const Ranks& members,
+           const std::function<Rendezvous(RendezvousRequest&, Network*)>& part) {
     // The store tells ranks apart by their threads' ids, which ended threads would hand on.
     std::latch ended(std::ssize(members));
     std::vector<std::jthread> threads;
     for (const Rank rank : members) {
       threads.emplace_back([&, rank] {
-        MeetingRequest request{.members = members,
-                               .self = rank,
-                               .shared = {{"CHECKED_NCCL", "1"},
-                                          {"CHECKED_NCCL_CALLSITES", "warn"},
-                                          {"CHECKED_NCCL_LAUNCH", "defer"},
-                                          {"CHECKED_NCCL_VALUES", "off"}},
-                               .stall = kForever,
-                               .timeout = std::chrono::seconds(120),
-                               .checkInterrupt = [] {}};
+        RendezvousRequest request{.members = members,
+                                  .self = rank,
+                                  .shared = {{"CHECKED_NCCL", "1"},
+                                             {"CHECKED_NCCL_CALLSITES", "warn"},
+                                             {"CHECKED_NCCL_LAUNCH", "defer"},
+                                             {"CHECKED_NCCL_VALUES", "off"}},
+                                  .stall = kForever,
+                                  .timeout = std::chrono::seconds(120),
+                                  .checkInterrupt = [] {}};
         Attendee& own = (*this)[rank];
         try {
-          own.meeting = part(request, &own.network);
+          own.rendezvous = part(request, &own.network);
         } catch (const std::exception& error) {
           own.error = error.what();
         }

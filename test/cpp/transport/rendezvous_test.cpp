@@ -44,14 +44,14 @@ void expectErrors(const Gathering& gathering, const testing::Matcher<std::string
   }
 }
 
-TEST(Rendezvous, EveryMemberLearnsEveryHostAndOnlySeveralHostsOpenPorts) {
+TEST(Gathering, EveryMemberLearnsEveryHostAndOnlySeveralHostsOpenPorts) {
   for (const auto& [size, perHost] : {std::pair{1, 1}, {2, 1}, {9, 9}, {20, 20}, {20, 19}}) {
     Gathering gathering(size, perHost);
     gathering.meetAll(firstRanks(size));
     expectErrors(gathering, "");
     for (const auto& rank : gathering.ranks) {
-      EXPECT_EQ(rank.meeting.id, gathering[0].meeting.id);
-      EXPECT_EQ(rank.meeting.newcomers, firstRanks(size));
+      EXPECT_EQ(rank.rendezvous.id, gathering[0].rendezvous.id);
+      EXPECT_EQ(rank.rendezvous.newcomers, firstRanks(size));
       EXPECT_EQ(rank.network.contact().port != 0, size > perHost);
       EXPECT_EQ(rank.network.hostOf(size - 1), (size - 1) / perHost);
       EXPECT_EQ(rank.alarms, 0);
@@ -59,7 +59,7 @@ TEST(Rendezvous, EveryMemberLearnsEveryHostAndOnlySeveralHostsOpenPorts) {
   }
 }
 
-TEST(Rendezvous, NoRanksShareOfTheStoreGrowsWithTheJob) {
+TEST(Gathering, NoRanksShareOfTheStoreGrowsWithTheJob) {
   const auto mostBytes = [](Rank size) {
     Gathering gathering(size, 8);
     gathering.meetAll(firstRanks(size));
@@ -70,21 +70,21 @@ TEST(Rendezvous, NoRanksShareOfTheStoreGrowsWithTheJob) {
   EXPECT_LT(mostBytes(100), mostBytes(17) * 3 / 2);
 }
 
-TEST(Rendezvous, WhenAnyMemberReturnsAllKnowItsContact) {
+TEST(Gathering, WhenAnyMemberReturnsAllKnowItsContact) {
   Gathering gathering(20, 4);
   gathering.run(firstRanks(20), [&](auto& request, Network* network) {
-    Meeting meeting = meet(gathering.store, request, network);
+    Rendezvous rendezvous = meet(gathering.store, request, network);
     for (const auto& other : gathering.ranks) {
       other.network.hostOf(request.self);
     }
     network->send(19, Connect{});
-    return meeting;
+    return rendezvous;
   });
   expectErrors(gathering, "");
   EXPECT_TRUE(eventually([&] { return gathering[19].messages == 20; }));
 }
 
-TEST(Rendezvous, TheFirstMemberMayEndAtOnceAndTakeTheStoreAlong) {
+TEST(Gathering, TheFirstMemberMayEndAtOnceAndTakeTheStoreAlong) {
   for (const bool checking : {true, false}) {
     Gathering gathering(20, 4);
     std::atomic<bool> ended = false;
@@ -93,22 +93,22 @@ TEST(Rendezvous, TheFirstMemberMayEndAtOnceAndTakeTheStoreAlong) {
         std::this_thread::sleep_for(request.self == 19 ? 5ms : 0ms);
         EXPECT_FALSE(ended);
       });
-      Meeting meeting = meet(store, request, checking ? network : nullptr);
+      Rendezvous rendezvous = meet(store, request, checking ? network : nullptr);
       if (request.self == 0) {
         ended = true;
         network->stop();
       }
-      return meeting;
+      return rendezvous;
     });
     expectErrors(gathering, "");
   }
 }
 
-TEST(Rendezvous, AJobMeetsAgainWithOtherMembersOverOldKeys) {
+TEST(Gathering, AJobMeetsAgainWithOtherMembersOverOldKeys) {
   Gathering gathering(14, 4);
   gathering.meetAll(firstRanks(12));
-  const std::uint64_t oldId = gathering[0].meeting.id;
-  // The first member comes last, so the others find the old meeting, with every key in place.
+  const std::uint64_t oldId = gathering[0].rendezvous.id;
+  // The first member comes last, so the others find the old rendezvous, with every key in place.
   std::atomic<int> polls = 0;
   gathering.run(firstRanks(14), [&](auto& request, Network* network) {
     request.checkInterrupt = [&] { ++polls; };
@@ -116,16 +116,16 @@ TEST(Rendezvous, AJobMeetsAgainWithOtherMembersOverOldKeys) {
     return meet(gathering.store, request, network);
   });
   expectErrors(gathering, "");
-  EXPECT_NE(gathering[0].meeting.id, oldId);
-  EXPECT_EQ(gathering[11].meeting.id, gathering[0].meeting.id);
-  EXPECT_EQ(gathering[11].meeting.newcomers, (Ranks{12, 13}));
-  EXPECT_EQ(gathering[13].meeting.newcomers, firstRanks(14));
+  EXPECT_NE(gathering[0].rendezvous.id, oldId);
+  EXPECT_EQ(gathering[11].rendezvous.id, gathering[0].rendezvous.id);
+  EXPECT_EQ(gathering[11].rendezvous.newcomers, (Ranks{12, 13}));
+  EXPECT_EQ(gathering[13].rendezvous.newcomers, firstRanks(14));
   gathering.meetAll({13, 2, 7});
   expectErrors(gathering, "");
-  EXPECT_EQ(gathering[2].meeting.newcomers, Ranks{});
+  EXPECT_EQ(gathering[2].rendezvous.newcomers, Ranks{});
 }
 
-TEST(Rendezvous, AllAreToldWhoHasAnotherSetting) {
+TEST(Gathering, AllAreToldWhoHasAnotherSetting) {
   for (const Rank odd : {0, 1, 19}) {
     Gathering gathering(20, 4);
     gathering.run(firstRanks(20), [&](auto& request, Network* network) {
@@ -137,7 +137,7 @@ TEST(Rendezvous, AllAreToldWhoHasAnotherSetting) {
 }
 
 /// All that a build of any age does when it meets another build. Returns the members' entries.
-nlohmann::json meetAsAnotherBuild(Store& store, const MeetingRequest& request) {
+nlohmann::json meetAsAnotherBuild(Store& store, const RendezvousRequest& request) {
   const auto await = [&](const std::string& key) {
     EXPECT_TRUE(eventually([&] { return store.tryGet({key}).has_value(); }));
     return store.tryGet({key}).value().front();
@@ -162,7 +162,7 @@ nlohmann::json meetAsAnotherBuild(Store& store, const MeetingRequest& request) {
   return entries;
 }
 
-TEST(Rendezvous, AllAreToldWhoHasAnotherBuild) {
+TEST(Gathering, AllAreToldWhoHasAnotherBuild) {
   for (const Rank odd : {0, 1, 19}) {
     Gathering gathering(20, 4);
     gathering.run(firstRanks(20), [&](auto& request, Network* network) {
@@ -170,7 +170,7 @@ TEST(Rendezvous, AllAreToldWhoHasAnotherBuild) {
         return meet(gathering.store, request, network);
       }
       EXPECT_EQ(meetAsAnotherBuild(gathering.store, request).size(), 20);
-      return Meeting{};
+      return Rendezvous{};
     });
     for (Rank rank = 0; rank < 20; ++rank) {
       if (rank != odd) {
@@ -183,14 +183,14 @@ TEST(Rendezvous, AllAreToldWhoHasAnotherBuild) {
   }
 }
 
-TEST(Rendezvous, TheFirstMemberSaysWhoIsAbsent) {
+TEST(Gathering, TheFirstMemberSaysWhoIsAbsent) {
   Gathering gathering(20, 4);
   std::atomic<int> waiting = 0;
   gathering.run(firstRanks(20), [&](auto& request, Network* network) {
     if (request.self == 1 || request.self == 18) {
-      return Meeting{};
+      return Rendezvous{};
     }
-    // A member that polls after it has found the meeting has written its entry.
+    // A member that polls after it has found the rendezvous has written its entry.
     int stage = 0;
     request.checkInterrupt = [&] {
       if (request.self == 0) {
@@ -213,7 +213,7 @@ TEST(Rendezvous, TheFirstMemberSaysWhoIsAbsent) {
   EXPECT_EQ(gathering[19].error, "interrupted");
 }
 
-TEST(Rendezvous, SocketsThatCannotConnectEndInAnErrorAtTheTimeout) {
+TEST(Gathering, SocketsThatCannotConnectEndInAnErrorAtTheTimeout) {
   if (!inOwnNetwork([] {
         Gathering gathering(2, 1, kForever);
         gathering.run({0, 1}, [&](auto& request, Network* network) {

@@ -43,7 +43,7 @@ def new_process_group(original: Original, *args: Any, **kwargs: Any) -> Any:
     native.load()
     from checked_nccl._torch.groups import groups
 
-    new = groups.NewGroup(given, store, inner, optional=groups.is_side_world(given))
+    new = groups.NewGroup(given, store, inner, optional=groups.is_separate_job(given))
     with new.making():
         _making.group = new
         try:

@@ -43,7 +43,7 @@ def keep_store() -> None:
         world.kept_store = dist.distributed_c10d._get_default_store()
 
 
-def is_side_world(given: frames.Given) -> bool:
+def is_separate_job(given: frames.Given) -> bool:
     """Like the default group, it lists no ranks. RL stacks make one to send weights to servers."""
     return not given["global_ranks_in_group"] and given["group_desc"] != "default_pg"
 
@@ -108,7 +108,7 @@ class NewGroup:
         """`inner` has the inner backend's name for each device type.
 
         A group that is `like_nccl` stands in for one made as "nccl", though it may serve the CPU.
-        With `fresh_keys`, the caller puts the job's `meeting_id` into the inner backends' keys.
+        With `fresh_keys`, the caller puts the job's `rendezvous_id` into the inner backends' keys.
         An `optional` group goes unchecked unless all its members have the checker.
         """
         self.losses = patches.apply("checked group")
@@ -147,13 +147,13 @@ class NewGroup:
             optional,
         )
         self.job = self.native.job
-        self.starts_job = self.job is not None and running is None and not is_side_world(given)
+        self.starts_job = self.job is not None and running is None and not is_separate_job(given)
         if self.starts_job:
             world.job, world.kept_store = self.job, None
             world.whole, world.fresh_keys = not listed, fresh_keys
         elif running is None:
             world.side_job = self.job
-            world.job = world.job if listed or is_side_world(given) else None
+            world.job = world.job if listed or is_separate_job(given) else None
         if self.job is not None and running is None:
             _leaving.watch_exit(frames.swallowed_by_spawn())
 
@@ -169,7 +169,7 @@ class NewGroup:
             self.native.finish()
         except BaseException:
             self.native.abandon()
-            # If its meeting failed, the job has no group to end it.
+            # If its rendezvous failed, the job has no group to end it.
             if self.starts_job and self.job and not self.job.over():
                 world.job = None
             raise

@@ -50,11 +50,11 @@ def create(name: str, given: Given, common: Any, options: Any) -> Any:
         _recorders.add(name)
     made: dict[str, Any] = {}
     with new.making():
-        meeting = new.job.meeting_id() if new.job else 0
+        rendezvous = new.job.rendezvous_id() if new.job else 0
         for device, backend in inner.items():
             if backend not in made:
                 # torchrun's store outlives a job, and Gloo would dial the last one's addresses.
-                common.store = dist.PrefixStore(f"{meeting}/{backend}/", store)
+                common.store = dist.PrefixStore(f"{rendezvous}/{backend}/", store)
                 common.timeout = registry.timeout_for(backend, given["timeout"])
                 # pg_options and splitting are for the accelerator's backend, where there is one.
                 main = backend == list(inner.values())[-1]

@@ -78,7 +78,7 @@ def create(
 
     server = None
     if rank == 0 and not _launcher_hosts(port):
-        # The checker's own meeting waits for the others. Stores on one port share their server.
+        # The checker's own rendezvous waits for the others. Stores on one port share their server.
         size = 1
         server = original("127.0.0.1", port, rank, size, timeout, *rest, **named)
     _C.await_store(f"{host}:{port}", rank, timeout, lambda: _connect(host, port))

@@ -14,20 +14,21 @@ using Checksums = std::unordered_map<std::uint64_t, std::uint64_t>;
 
 Checksums checksumsOf(const Sample& sample) {
   Checksums checksums;
-  for (const TensorPrint& tensor : sample.tensors) {
+  for (const TensorSummary& tensor : sample.tensors) {
     checksums[tensor.key] = tensor.checksum;
   }
   return checksums;
 }
 
 /// The classes, less those that differ from an earlier one only in tensors that some ranks lack.
-std::vector<Ranks> joinedClasses(const Dispute& dispute, const std::vector<std::uint64_t>& keys) {
+std::vector<Ranks> joinedClasses(const Difference& difference,
+                                 const std::vector<std::uint64_t>& keys) {
   std::vector<Ranks> joined;
   std::map<std::vector<std::uint64_t>, std::size_t> places;
-  for (const Ranks& ranks : dispute.classes()) {
+  for (const Ranks& ranks : difference.classes()) {
     std::size_t place = joined.size();
-    if (const auto listing = dispute.listings.find(ranks.front());
-        listing != dispute.listings.end()) {
+    if (const auto listing = difference.listings.find(ranks.front());
+        listing != difference.listings.end()) {
       const Checksums all = checksumsOf(*listing->second);
       std::vector<std::uint64_t> own;
       std::ranges::transform(keys, std::back_inserter(own), [&](auto key) { return all.at(key); });
@@ -55,12 +56,12 @@ double widestGap(const std::vector<std::vector<double>>& lists) {
   return widest;
 }
 
-/// `copies` are the witnesses' prints of one tensor. With `ofAll`, no rank has another.
-void noteDistance(const std::vector<const TensorPrint*>& copies, bool ofAll, Finding& finding) {
-  const TensorPrint& first = *copies.front();
+/// `copies` are the example ranks' summaries of one tensor. With `ofAll`, no rank has another.
+void noteDistance(const std::vector<const TensorSummary*>& copies, bool ofAll, Finding& finding) {
+  const TensorSummary& first = *copies.front();
   std::vector<std::vector<double>> elements;
   std::vector<std::vector<double>> sums;
-  for (const TensorPrint* copy : copies) {
+  for (const TensorSummary* copy : copies) {
     if (copy->element) {
       elements.push_back(valuesIn(copy->lastElements, *copy->element));
       sums.push_back(valuesIn(copy->columnSums, copy->element == Element::Float64
@@ -90,13 +91,14 @@ void noteDistance(const std::vector<const TensorPrint*>& copies, bool ofAll, Fin
   }
 }
 
-void noteTensors(const Dispute& dispute, const std::vector<std::uint64_t>& keys, Finding& finding) {
-  const bool ofAll = dispute.details.size() == dispute.classes().size();
+void noteTensors(const Difference& difference, const std::vector<std::uint64_t>& keys,
+                 Finding& finding) {
+  const bool ofAll = difference.details.size() == difference.classes().size();
   std::size_t named = 0;
   for (; named < std::min(keys.size(), kMostDetailed); ++named) {
-    std::vector<const TensorPrint*> copies;
-    for (const auto& [rank, sample] : dispute.details) {
-      const auto found = std::ranges::find(sample->tensors, keys[named], &TensorPrint::key);
+    std::vector<const TensorSummary*> copies;
+    for (const auto& [rank, sample] : difference.details) {
+      const auto found = std::ranges::find(sample->tensors, keys[named], &TensorSummary::key);
       if (found != sample->tensors.end()) {
         copies.push_back(&*found);
       }
@@ -112,34 +114,35 @@ void noteTensors(const Dispute& dispute, const std::vector<std::uint64_t>& keys,
   }
 }
 
-/// The latest earlier moment of which all the disputing ranks have a sample, and the same one.
-std::optional<Moment> lastEqual(const Dispute& dispute, const std::vector<Ranks>& classes) {
-  std::optional<Moment> last;
-  for (const SampleMark& own : dispute.marks.at(classes.front().front())) {
+/// The latest earlier sample step of which all the ranks have a sample, and the same one.
+std::optional<SampleStep> lastEqual(const Difference& difference,
+                                    const std::vector<Ranks>& classes) {
+  std::optional<SampleStep> last;
+  for (const SampleHead& own : difference.heads.at(classes.front().front())) {
     const auto agrees = [&](Rank rank) {
-      const SampleMark* other = dispute.mark(rank, own.moment);
+      const SampleHead* other = difference.head(rank, own.sampleStep);
       return other != nullptr && other->digest == own.digest;
     };
-    if (own.moment < dispute.moment &&
+    if (own.sampleStep < difference.sampleStep &&
         std::ranges::all_of(classes, [&](auto& all) { return std::ranges::all_of(all, agrees); })) {
-      last = own.moment;
+      last = own.sampleStep;
     }
   }
   return last;
 }
 
-std::string afterStep(const Dispute& dispute, Moment moment) {
+std::string afterStep(const Difference& difference, SampleStep sampleStep) {
   std::uint64_t step = 0;
-  for (const auto& entry : dispute.marks) {
-    const SampleMark* mark = dispute.mark(entry.first, moment);
-    step = std::max(step, mark != nullptr ? mark->training.step : 0);
+  for (const auto& entry : difference.heads) {
+    const SampleHead* head = difference.head(entry.first, sampleStep);
+    step = std::max(step, head != nullptr ? head->training.step : 0);
   }
   return step == 0 ? "before the first step" : cat("after step ", step);
 }
 
-Row rowFor(const Dispute& dispute, const Ranks& ranks, std::size_t place, const char* noun) {
-  const auto listing = dispute.listings.find(ranks.front());
-  const bool listed = listing != dispute.listings.end();
+Row rowFor(const Difference& difference, const Ranks& ranks, std::size_t place, const char* noun) {
+  const auto listing = difference.listings.find(ranks.front());
+  const bool listed = listing != difference.listings.end();
   const bool stepping = listed && listing->second->occasion == Occasion::Step;
   return {.ranks = sorted(ranks),
           .state = {"holds_copy"_code, cat("copy ", place + 1, " of the ", noun,
@@ -149,20 +152,20 @@ Row rowFor(const Dispute& dispute, const Ranks& ranks, std::size_t place, const 
 
 }  // namespace
 
-const SampleMark* Dispute::mark(Rank rank, Moment at) const {
-  const auto all = marks.find(rank);
-  if (all == marks.end()) {
+const SampleHead* Difference::head(Rank rank, SampleStep at) const {
+  const auto all = heads.find(rank);
+  if (all == heads.end()) {
     return nullptr;
   }
-  const auto found = std::ranges::find(all->second, at, &SampleMark::moment);
+  const auto found = std::ranges::find(all->second, at, &SampleHead::sampleStep);
   return found == all->second.end() ? nullptr : &*found;
 }
 
-std::vector<Ranks> Dispute::classes() const {
+std::vector<Ranks> Difference::classes() const {
   std::vector<Ranks> all;
   std::unordered_map<std::uint64_t, std::size_t> places;
-  for (const auto& entry : marks) {
-    if (const SampleMark* own = mark(entry.first, moment)) {
+  for (const auto& entry : heads) {
+    if (const SampleHead* own = head(entry.first, sampleStep)) {
       const std::size_t place = places.try_emplace(own->digest, all.size()).first->second;
       all.resize(places.size());
       all[place].push_back(entry.first);
@@ -172,17 +175,17 @@ std::vector<Ranks> Dispute::classes() const {
   return all;
 }
 
-Ranks Dispute::witnesses() const {
-  constexpr std::size_t kMostWitnesses = 8;
+Ranks Difference::examples() const {
+  constexpr std::size_t kMostExamples = 8;
   Ranks ranks;
   for (const Ranks& equal : classes()) {
     ranks.push_back(equal.front());
   }
-  ranks.resize(std::min(ranks.size(), kMostWitnesses));
+  ranks.resize(std::min(ranks.size(), kMostExamples));
   return ranks;
 }
 
-std::vector<std::uint64_t> Dispute::differingKeys() const {
+std::vector<std::uint64_t> Difference::differingKeys() const {
   std::vector<std::uint64_t> keys;
   if (listings.empty()) {
     return keys;
@@ -191,7 +194,7 @@ std::vector<std::uint64_t> Dispute::differingKeys() const {
   for (const auto& [rank, sample] : listings) {
     all.push_back(checksumsOf(*sample));
   }
-  for (const TensorPrint& own : listings.begin()->second->tensors) {
+  for (const TensorSummary& own : listings.begin()->second->tensors) {
     if (std::ranges::all_of(all, [&](auto& other) { return other.contains(own.key); }) &&
         std::ranges::any_of(all, [&](auto& other) { return other.at(own.key) != own.checksum; })) {
       keys.push_back(own.key);
@@ -200,58 +203,59 @@ std::vector<std::uint64_t> Dispute::differingKeys() const {
   return keys;
 }
 
-std::optional<Finding> diagnoseDivergence(const Dispute& dispute) {
-  const std::vector<std::uint64_t> keys = dispute.differingKeys();
+std::optional<Finding> diagnoseDivergence(const Difference& difference) {
+  const std::vector<std::uint64_t> keys = difference.differingKeys();
   if (keys.empty()) {
     return std::nullopt;
   }
-  const Sample& first = *dispute.listings.begin()->second;
+  const Sample& first = *difference.listings.begin()->second;
   const bool requested = first.occasion == Occasion::Request;
-  const std::vector<Ranks> classes = joinedClasses(dispute, keys);
+  const std::vector<Ranks> classes = joinedClasses(difference, keys);
   Finding finding{.kind = Kind::Divergence, .suspects = minority(classes)};
   for (std::size_t place = 0; place < classes.size(); ++place) {
     finding.rows.push_back(
-        rowFor(dispute, classes[place], place, requested ? "tensors" : "parameters"));
+        rowFor(difference, classes[place], place, requested ? "tensors" : "parameters"));
   }
-  // Ranks that are not witnesses may differ in more.
+  // Ranks that are not example ranks may differ in more.
   const std::string share =
-      cat(classes.size() > dispute.listings.size() ? "at least " : "", keys.size(), " of ");
+      cat(classes.size() > difference.listings.size() ? "at least " : "", keys.size(), " of ");
   const std::string differ =
       cat(keys.size() == 1 ? " differs " : " differ ",
           finding.suspects.empty() ? "between the ranks" : "on " + rankList(finding.suspects));
-  noteTensors(dispute, keys, finding);
+  noteTensors(difference, keys, finding);
   if (requested) {
     finding.summary =
         cat(share, counted(first.tensors.size(), "tensor"), " given to check_replicas", differ);
     return finding;
   }
   finding.summary = cat(share, counted(first.tensors.size(), "parameter"), " of ", first.subject,
-                        differ, " ", afterStep(dispute, dispute.moment));
-  const std::optional<Moment> equal = lastEqual(dispute, classes);
+                        differ, " ", afterStep(difference, difference.sampleStep));
+  const std::optional<SampleStep> equal = lastEqual(difference, classes);
   if (equal) {
     finding.note("last_equal"_code, "the replicas were last seen equal ",
-                 afterStep(dispute, *equal));
+                 afterStep(difference, *equal));
   }
-  explainDrift(dispute, keys, equal, finding);
+  explainDrift(difference, keys, equal, finding);
   return finding;
 }
 
-std::optional<Finding> GradientRecord::add(const Tally& tally, const Sample& own,
+std::optional<Finding> GradientRecord::add(const MergedDigests& mergedDigests, const Sample& own,
                                            const Ranks& members) {
   constexpr std::uint64_t kFewestPasses = 30;
   constexpr std::size_t kFewestSamples = 3;
   // Gradients that stay as they are, such as zeros, say nothing about the data.
-  const bool constant = !alike_.empty() && alike_.back().low == tally.low;
-  const bool alike = tally.ranks == members.size() && tally.low == tally.high;
+  const bool constant = !alike_.empty() && alike_.back().low == mergedDigests.low;
+  const bool alike =
+      mergedDigests.ranks == members.size() && mergedDigests.low == mergedDigests.high;
   if (constant || !alike) {
     alike_.clear();
   }
   if (!alike) {
     return std::nullopt;
   }
-  alike_.push_back(tally);
-  const std::uint64_t first = alike_.front().moment.progress;
-  const std::uint64_t last = tally.moment.progress;
+  alike_.push_back(mergedDigests);
+  const std::uint64_t first = alike_.front().sampleStep.progress;
+  const std::uint64_t last = mergedDigests.sampleStep.progress;
   if (alike_.size() < kFewestSamples || last - first < kFewestPasses) {
     return std::nullopt;
   }

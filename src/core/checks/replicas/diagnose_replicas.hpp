@@ -11,23 +11,23 @@
 
 namespace checked_nccl {
 
-/// What has been collected about a moment at which the ranks' digests differ.
-struct Dispute {
-  Moment moment;
-  std::map<Rank, std::vector<SampleMark>> marks;  ///< Each rank's latest, oldest first.
-  std::map<Rank, SamplePtr> listings;  ///< Of the `witnesses`, with only the tensors' checksums.
+/// What has been collected about a sample step at which the ranks' digests differ.
+struct Difference {
+  SampleStep sampleStep;
+  std::map<Rank, std::vector<SampleHead>> heads;  ///< Each rank's latest, oldest first.
+  std::map<Rank, SamplePtr> listings;  ///< Of the `examples`, with only the tensors' checksums.
   std::map<Rank, SamplePtr> details;   ///< Of the same, with the first of the `differingKeys`.
 
-  /// Null if the rank has no sample of that moment.
-  const SampleMark* mark(Rank rank, Moment at) const;
+  /// Null if the rank has no sample of that sample step.
+  const SampleHead* head(Rank rank, SampleStep at) const;
 
   /// The ranks that have equal digests, largest class first.
   std::vector<Ranks> classes() const;
 
   /// One rank of each of the largest classes.
-  Ranks witnesses() const;
+  Ranks examples() const;
 
-  /// The tensors that all witnesses have, and in which some differ.
+  /// The tensors that all example ranks have, and in which some differ.
   std::vector<std::uint64_t> differingKeys() const;
 };
 
@@ -35,21 +35,22 @@ struct Dispute {
 inline constexpr std::size_t kMostDetailed = 8;
 
 /// Nothing if the ranks differ only in tensors that some of them lack.
-std::optional<Finding> diagnoseDivergence(const Dispute& dispute);
+std::optional<Finding> diagnoseDivergence(const Difference& difference);
 
 /// Adds what the ranks have done differently since `equal`, and the advice that follows from it.
-/// `keys` are the dispute's `differingKeys`.
-void explainDrift(const Dispute& dispute, const std::vector<std::uint64_t>& keys,
-                  std::optional<Moment> equal, Finding& finding);
+/// `keys` are the difference's `differingKeys`.
+void explainDrift(const Difference& difference, const std::vector<std::uint64_t>& keys,
+                  std::optional<SampleStep> equal, Finding& finding);
 
-/// Follows the tallies of a group's gradients, for a sign that all ranks get the same data.
+/// Follows the merged digests of a group's gradients, for a sign that all ranks get the same data.
 class GradientRecord {
  public:
   /// `own` is one member's sample of that pass.
-  std::optional<Finding> add(const Tally& tally, const Sample& own, const Ranks& members);
+  std::optional<Finding> add(const MergedDigests& mergedDigests, const Sample& own,
+                             const Ranks& members);
 
  private:
-  std::vector<Tally> alike_;  ///< The latest, in each of which all ranks had one digest.
+  std::vector<MergedDigests> alike_;  ///< The latest, in each of which all ranks had one digest.
 };
 
 }  // namespace checked_nccl

@@ -11,9 +11,12 @@ using Counter = std::uint64_t Training::*;
 /// Each `note...` method states its evidence, and returns whether there is any.
 class Drift {
  public:
-  Drift(const Dispute& dispute, const std::vector<std::uint64_t>& keys, std::optional<Moment> equal,
-        Finding& finding)
-      : dispute_(dispute), differing_(keys.begin(), keys.end()), equal_(equal), finding_(finding) {}
+  Drift(const Difference& difference, const std::vector<std::uint64_t>& keys,
+        std::optional<SampleStep> equal, Finding& finding)
+      : difference_(difference),
+        differing_(keys.begin(), keys.end()),
+        equal_(equal),
+        finding_(finding) {}
 
   bool beforeAnyStep() const {
     const auto updates = since(&Training::updates);
@@ -23,7 +26,7 @@ class Drift {
   /// It is a cause only if no other parameter differs.
   bool noteStanding(Standing standing, Code code, const char* what) {
     const auto count = static_cast<std::size_t>(
-        std::ranges::count_if(dispute_.listings.begin()->second->tensors, [&](auto& tensor) {
+        std::ranges::count_if(difference_.listings.begin()->second->tensors, [&](auto& tensor) {
           return tensor.standing == standing && differing_.contains(tensor.key);
         }));
     if (count != 0) {
@@ -50,7 +53,7 @@ class Drift {
   bool noteSettings() {
     constexpr std::size_t kMostShown = 4;
     std::map<std::string, std::vector<std::pair<std::string, Ranks>>> values;
-    for (const auto& [rank, sample] : dispute_.listings) {
+    for (const auto& [rank, sample] : difference_.listings) {
       for (const OptimizerSetting& setting : sample->settings) {
         auto& known = values[setting.name];
         const auto same =
@@ -60,7 +63,7 @@ class Drift {
       }
     }
     std::size_t shown = 0;
-    for (const OptimizerSetting& setting : dispute_.listings.begin()->second->settings) {
+    for (const OptimizerSetting& setting : difference_.listings.begin()->second->settings) {
       std::vector<std::string> parts;
       for (const auto& [value, ranks] : values[setting.name]) {
         parts.push_back(cat(value, " on ", rankList(ranks)));
@@ -74,8 +77,8 @@ class Drift {
   }
 
   bool noteEarlierRates() {
-    const bool differ = at(dispute_.moment, &Training::rates).size() > 1 &&
-                        at(dispute_.moment, &Training::updates).size() == 1 &&
+    const bool differ = at(difference_.sampleStep, &Training::rates).size() > 1 &&
+                        at(difference_.sampleStep, &Training::updates).size() == 1 &&
                         !differedWhenEqual(&Training::rates);
     if (differ) {
       finding_.note("rates_differed"_code,
@@ -92,7 +95,7 @@ class Drift {
     }
     const Ranks& most = counts.rbegin()->second;
     std::string where;
-    for (const auto& [rank, sample] : dispute_.listings) {
+    for (const auto& [rank, sample] : difference_.listings) {
       where = contains(most, rank) ? ", at " + *sample.*line : where;
     }
     const bool only = counts.size() == 2 && counts.contains(0);
@@ -119,13 +122,13 @@ class Drift {
   }
 
  private:
-  /// The ranks, by their count at that moment less that at `from`.
-  std::map<std::uint64_t, Ranks> at(Moment moment, Counter counter,
-                                    std::optional<Moment> from = {}) const {
+  /// The ranks, by their count at that sample step less that at `from`.
+  std::map<std::uint64_t, Ranks> at(SampleStep sampleStep, Counter counter,
+                                    std::optional<SampleStep> from = {}) const {
     std::map<std::uint64_t, Ranks> counts;
-    for (const auto& [rank, marks] : dispute_.marks) {
-      const SampleMark* end = dispute_.mark(rank, moment);
-      const SampleMark* start = from ? dispute_.mark(rank, *from) : nullptr;
+    for (const auto& [rank, heads] : difference_.heads) {
+      const SampleHead* end = difference_.head(rank, sampleStep);
+      const SampleHead* start = from ? difference_.head(rank, *from) : nullptr;
       if (end != nullptr) {
         counts[end->training.*counter - (start != nullptr ? start->training.*counter : 0)]
             .push_back(rank);
@@ -135,7 +138,7 @@ class Drift {
   }
 
   std::map<std::uint64_t, Ranks> since(Counter counter) const {
-    return at(dispute_.moment, counter, equal_);
+    return at(difference_.sampleStep, counter, equal_);
   }
 
   /// A difference that did no harm before may be by design.
@@ -143,17 +146,17 @@ class Drift {
     return equal_ && at(*equal_, counter).size() > 1;
   }
 
-  const Dispute& dispute_;
+  const Difference& difference_;
   const std::unordered_set<std::uint64_t> differing_;
-  const std::optional<Moment> equal_;
+  const std::optional<SampleStep> equal_;
   Finding& finding_;
 };
 
 }  // namespace
 
-void explainDrift(const Dispute& dispute, const std::vector<std::uint64_t>& keys,
-                  std::optional<Moment> equal, Finding& finding) {
-  Drift drift(dispute, keys, equal, finding);
+void explainDrift(const Difference& difference, const std::vector<std::uint64_t>& keys,
+                  std::optional<SampleStep> equal, Finding& finding) {
+  Drift drift(difference, keys, equal, finding);
   const bool stepped = !drift.beforeAnyStep();
   const bool added = drift.noteStanding(Standing::Added, "added_after_wrapping"_code, "added");
   const bool unfrozen =

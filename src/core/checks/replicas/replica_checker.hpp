@@ -9,12 +9,12 @@
 
 namespace checked_nccl {
 
-/// Compares the samples of one lane's members, apart from its calls. A series is the samples of one
+/// Compares the samples of one lane's members, apart from its calls. Samples are kept for each
 /// model.
 ///
-/// Digests are merged up a tree to the first member, which settles each moment. Only where they
-/// differ does it ask for more: all ranks for their marks, then a few for their checksums, and then
-/// those for some tensors' prints.
+/// Digests are merged up a tree to the first member, which settles each sample step. Only where
+/// they differ does it ask for more: all ranks for their samples' heads, then a few for their
+/// checksums, and then those for some tensors' summaries.
 class ReplicaChecker {
  public:
   /// `spec` must outlive it.
@@ -22,24 +22,24 @@ class ReplicaChecker {
                  const LaneSpec& spec)
       : environment_(environment), peers_(peers), findings_(findings), spec_(spec) {}
 
-  /// The moments of a series must rise. `Event::Type::Progress` follows when it is settled.
+  /// The sample steps of a model must rise. `Event::Type::Progress` follows when it is settled.
   /// Returns false if the sample is left out, since too many are unsettled.
   bool submit(Id id, SamplePtr sample, Time now);
 
-  /// This rank takes no more samples of the series. Those of the others are still compared.
+  /// This rank takes no more samples of the model. Those of the others are still compared.
   void end(Id id, Time now);
   void endAll(Time now);
   /// This rank is leaving, so those below it must not wait for any more decisions.
   void close();
 
-  /// Whether samples of the series are still compared.
+  /// Whether samples of the model are still compared.
   bool wanted(Id id) const;
 
   /// Whether a sample of this rank's may yet be asked about.
   bool unsettled(std::optional<Id> id = {}) const;
 
   /// Whether such a sample is known to differ from another rank's.
-  bool disputed() const;
+  bool differing() const;
 
   /// On the coordinator, a finding that is to fail the group.
   std::optional<Finding> takeFailure() { return std::exchange(failure_, std::nullopt); }
@@ -50,38 +50,38 @@ class ReplicaChecker {
   void tick(Time now);
 
  private:
-  struct Series {
+  struct SampledModel {
     Gather digests;
     Gather samples;
     std::deque<SamplePtr> open;  ///< This rank's, until they are settled.
-    std::vector<SampleMark> marks;
+    std::vector<SampleHead> heads;
     bool ended = false;  ///< This rank takes no more samples.
-    std::optional<Moment> queried;
+    std::optional<SampleStep> queried;
 
     // Only the coordinator uses the rest.
     std::optional<SampleQuery> query;  ///< What `samples` is gathering.
-    Dispute dispute;
+    Difference difference;
     GradientRecord gradients;
     bool fatal = false;  ///< A report will fail the group, so nothing more is decided.
   };
 
-  Series& seriesOf(Id id);
+  SampledModel& modelOf(Id id);
   void decide(Id id, Time now);
   void ask(Id id, SampleQuery::Stage stage, const Ranks& ranks, Time now);
-  static void note(Series& series, Rank rank, const SampleAnswer& answer);
+  static void note(SampledModel& model, Rank rank, const SampleAnswer& answer);
   void noteAnswers(Id id, const Gather::Result& result, Time now);
-  void conclude(Id id, Moment moment, std::optional<Finding> finding);
+  void conclude(Id id, SampleStep sampleStep, std::optional<Finding> finding);
 
   Environment& environment_;
   Peers& peers_;
   FindingSink& findings_;
   const LaneSpec& spec_;
-  std::map<Id, Series> series_;
+  std::map<Id, SampledModel> models_;
   std::optional<Finding> failure_;
   bool closing_ = false;
 };
 
-/// The series of `Occasion::Request` and of `Occasion::Gradients`. Those of models are odd.
+/// The model ids of `Occasion::Request` and of `Occasion::Gradients`. Those of real models are odd.
 inline constexpr Id kRequests = 2;
 inline constexpr Id kGradients = 4;
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // Which steps are sampled. Each rank decides that alone, so the rules must bring ranks to the same
-// moments even after one of them has left out a step.
+// sample steps even after one of them has left out a step.
 
 #include <map>
 #include <optional>
@@ -21,11 +21,11 @@ inline bool isSampled(std::uint64_t count) {
 /// Follows the steps of one model. Its progress is counted by `notePass` or by `noteCalls`.
 class Schedule {
  public:
-  /// A backward pass has reduced the model's gradients. Returns its moment if it is to be sampled
-  /// too, as a stand-in that counts unless a step is sampled before the next pass.
+  /// A backward pass has reduced the model's gradients. Returns its sample step if it is to be
+  /// sampled too, as a fallback that counts unless a step is sampled before the next pass.
   // A rank whose steps do not come when they are due may be leaving out steps that the others make.
   // It samples the weights of the pass itself too, which are the ones that they sample.
-  std::optional<Moment> notePass() {
+  std::optional<SampleStep> notePass() {
     now_ = {now_.progress + 1};
     if (!isSampled(now_.progress)) {
       return std::nullopt;
@@ -56,8 +56,9 @@ class Schedule {
     dueSince_ = due ? std::optional(calls) : std::nullopt;
   }
 
-  /// Returns the moment of a step that is to be sampled. `optimizer` tells several of them apart.
-  std::optional<Moment> noteStep(std::uint64_t optimizer) {
+  /// Returns the sample step of a step that is to be sampled. `optimizer` tells several of them
+  /// apart.
+  std::optional<SampleStep> noteStep(std::uint64_t optimizer) {
     const bool lone = std::exchange(progressAtStep_[optimizer], now_.progress) == now_.progress;
     if (const std::optional<std::uint64_t> since = std::exchange(dueSince_, std::nullopt)) {
       late_ = since != now_.progress;
@@ -71,7 +72,7 @@ class Schedule {
   }
 
  private:
-  Moment now_;
+  SampleStep now_;
   std::optional<std::uint64_t> dueSince_;
   bool late_ = false;  ///< The last step that was sampled did not follow its pass at once.
   std::uint64_t loneSteps_ = 0;

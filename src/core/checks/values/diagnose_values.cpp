@@ -32,16 +32,17 @@ std::string_view opName(const Summaries& summaries) {
   return info(anyOne(summaries).call->op).name;
 }
 
-std::string describe(const NonFinite& flaws) {
+std::string describe(const NonFinite& nonFinite) {
   std::vector<std::string> kinds;
-  for (const auto& [count, kind] : {std::pair(flaws.nans, " NaN"), {flaws.infinities, " Inf"}}) {
+  for (const auto& [count, kind] :
+       {std::pair(nonFinite.nans, " NaN"), {nonFinite.infinities, " Inf"}}) {
     if (count != 0) {
       kinds.push_back(cat(count, kind));
     }
   }
   return cat(join(kinds, " and "), " in ",
-             counted(static_cast<std::uint64_t>(flaws.total), "element"), ", the first at index ",
-             flaws.first);
+             counted(static_cast<std::uint64_t>(nonFinite.total), "element"),
+             ", the first at index ", nonFinite.first);
 }
 
 std::optional<Finding> touchedBuffers(const Summaries& summaries) {
@@ -61,18 +62,20 @@ std::optional<Finding> touchedBuffers(const Summaries& summaries) {
 }
 
 std::optional<Finding> nonFiniteInputs(const Summaries& summaries) {
-  Finding finding{.suspects = ranksWhere(summaries, [](auto& s) { return s.inputFlaws.any(); })};
+  Finding finding{.suspects =
+                      ranksWhere(summaries, [](auto& s) { return s.nonFiniteInput.any(); })};
   if (finding.suspects.empty()) {
     return std::nullopt;
   }
-  const bool nan = !ranksWhere(summaries, [](auto& s) { return s.inputFlaws.nans != 0; }).empty();
+  const bool nan =
+      !ranksWhere(summaries, [](auto& s) { return s.nonFiniteInput.nans != 0; }).empty();
   finding.summary = cat(rankList(finding.suspects), " brought ", nan ? "NaN" : "Inf", " to this ",
                         opName(summaries));
   for (std::size_t i = 0; i < std::min(finding.suspects.size(), kMostNotes); ++i) {
     const ValueSummary& summary = *summaries.at(finding.suspects[i]);
     const std::vector<std::string>& names = summary.parameters;
     finding.note("input_not_finite"_code, "rank ", finding.suspects[i], " has ",
-                 describe(summary.inputFlaws),
+                 describe(summary.nonFiniteInput),
                  names.empty() ? "" : "; the gradient is not finite for " + joinSome(names, 4));
   }
   if (finding.suspects.size() == summaries.size() && summaries.size() > 1) {
@@ -87,11 +90,12 @@ std::optional<Finding> nonFiniteInputs(const Summaries& summaries) {
 }
 
 Finding overflow(const Summaries& summaries, const ValueSummary& holder) {
-  return {.summary = cat("the sum overflows ", holder.call->tensors.front().dtype,
-                         ", although every rank's input is finite"),
-          .notes = {{"result_not_finite"_code, "the result has " + describe(holder.outputFlaws)}},
-          .helps = {{"scale_first"_code, cat("Divide by the number of ranks before the ",
-                                             opName(summaries), ", or sum in a wider dtype.")}}};
+  return {
+      .summary = cat("the sum overflows ", holder.call->tensors.front().dtype,
+                     ", although every rank's input is finite"),
+      .notes = {{"result_not_finite"_code, "the result has " + describe(holder.nonFiniteOutput)}},
+      .helps = {{"scale_first"_code, cat("Divide by the number of ranks before the ",
+                                         opName(summaries), ", or sum in a wider dtype.")}}};
 }
 
 /// Says which inputs a wrong sum is made of, where that can be told.
@@ -158,7 +162,7 @@ std::optional<Finding> wrongSum(const Summaries& summaries, const SumCheck& chec
     if (!wrong.empty()) {
       Finding account;
       explainSum(summaries, check, summaries.at(wrong.front())->output, account);
-      for (const Remark& note : account.notes) {
+      for (const Sentence& note : account.notes) {
         finding.note(note.code, "on rank ", wrong.front(), ", ", note.text);
       }
     }
@@ -273,7 +277,7 @@ std::optional<Finding> firstFault(const Summaries& summaries) {
       return finding;
     }
     for (const auto& [rank, summary] : summaries) {
-      if (summary->outputFlaws.any() && check->explainsOverflow(summary->output)) {
+      if (summary->nonFiniteOutput.any() && check->explainsOverflow(summary->output)) {
         return overflow(summaries, *summary);
       }
     }

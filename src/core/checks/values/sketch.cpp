@@ -125,7 +125,7 @@ void addColumns(std::vector<T>& total, const std::vector<T>& more) {
 template <typename Word, typename T = void>
 void addRows(const Rows& rows, void* wordSums, void* valueSums) {
   using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
-  constexpr auto kCount = static_cast<std::size_t>(kPrintColumns);
+  constexpr auto kCount = static_cast<std::size_t>(kSummaryColumns);
   Word* __restrict words = static_cast<Word*>(wordSums);
   Sum* __restrict values = static_cast<Sum*>(valueSums);
   for (std::size_t row = 0; row < rows.count; ++row) {

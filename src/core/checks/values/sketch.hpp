@@ -21,7 +21,7 @@ std::vector<double> valuesIn(std::string_view bytes, Element element);
 std::uint64_t rowSigns(std::uint64_t salt, std::uint64_t row);
 std::uint32_t rowWeight(std::uint64_t salt, std::uint64_t row);
 
-/// Rows of `kPrintColumns` elements in the host's memory.
+/// Rows of `kSummaryColumns` elements in the host's memory.
 struct Rows {
   const void* data;
   std::size_t count;
@@ -30,7 +30,7 @@ struct Rows {
 };
 
 /// Adds the rows to the sums of each column, in one pass. `wordSums` are integers as wide as the
-/// elements, and `valueSums` are as in `TensorPrint::columnSums`.
+/// elements, and `valueSums` are as in `TensorSummary::columnSums`.
 void addToColumnSums(const Rows& rows, void* wordSums, void* valueSums);
 
 }  // namespace checked_nccl

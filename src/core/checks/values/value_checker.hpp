@@ -39,10 +39,10 @@ class ValueChecker {
   /// Whether this rank has yet to `submit` for a call.
   bool owes(Seq seq) const { return !owed_.empty() && owed_.contains(seq); }
 
-  /// Passes in this rank's summary, or null. `ValuesCleared` follows unless there is a fault.
+  /// Passes in this rank's summary, or null. `ValuesPassed` follows unless there is a fault.
   void submit(Seq seq, SummaryPtr summary) {
     if (owed_.erase(seq) == 0 || gather_.isDecided({seq})) {
-      return environment_.notify({Event::Type::ValuesCleared, {spec_.id, seq}});
+      return environment_.notify({Event::Type::ValuesPassed, {spec_.id, seq}});
     }
     held_.insert(seq);
     gather_.answer({seq}, std::move(summary));
@@ -55,7 +55,7 @@ class ValueChecker {
     gather_.decide({.round = {last}});
     while (!held_.empty() && *held_.begin() <= last) {
       environment_.notify(
-          {Event::Type::ValuesCleared, {spec_.id, held_.extract(held_.begin()).value()}});
+          {Event::Type::ValuesPassed, {spec_.id, held_.extract(held_.begin()).value()}});
     }
   }
 

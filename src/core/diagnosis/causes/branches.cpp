@@ -1,29 +1,27 @@
 // The commonest cause of a fault: some ranks took a branch with an extra call, or without one.
 
 #include "core/diagnosis/causes/causes.hpp"
-#include "core/diagnosis/causes/course.hpp"
-#include "core/diagnosis/parting.hpp"
+#include "core/diagnosis/causes/path_difference.hpp"
+#include "core/diagnosis/split_point.hpp"
 
 namespace checked_nccl {
 namespace {
 
 constexpr Seq kLongestShift = 8;
 
-/// The camps where the ranks parted. None unless that can explain the finding.
-std::vector<Camp> partedCamps(const Evidence& evidence, const Finding& finding) {
-  if (!info(finding.kind).outOfStep || evidence.pending.callId.transfer ||
-      evidence.pending.matched || anyCall(finding, [](auto& call) {
-        return call.op == Op::Unreduced || call.op == Op::NewGroup;
-      })) {
+/// The ranks, by their stack at the split point. None unless that can explain the finding.
+std::vector<SameStack> stacksAtSplit(const StuckCall& stuck, const Finding& finding) {
+  if (!info(finding.kind).outOfStep || stuck.pending.callId.p2p || stuck.pending.matched ||
+      anyCall(finding,
+              [](auto& call) { return call.op == Op::Unreduced || call.op == Op::NewGroup; })) {
     return {};
   }
-  const std::optional<Parting> parting = findParting(evidence);
-  if (parting && !mayBeApart(evidence.rows(parting->telling))) {
-    return campsAt(evidence, parting->telling);
+  const std::optional<SplitPoint> splitPoint = findSplitPoint(stuck);
+  if (splitPoint && !mayBeApart(stuck.rows(splitPoint->telling))) {
+    return stacksAt(stuck, splitPoint->telling);
   }
-  return finding.kind == Kind::Skipped || finding.marked == Field::Op
-             ? campsAt(evidence, evidence.seq())
-             : std::vector<Camp>{};
+  return finding.kind == Kind::Skipped || finding.marked == Field::Op ? stacksAt(stuck, stuck.seq())
+                                                                      : std::vector<SameStack>{};
 }
 
 /// The call as the user knows it: `all_reduce`, `gather_object` or `reduction of "loss"`.
@@ -38,11 +36,9 @@ std::string nameOf(const Call& call) {
 /// The sequences of two ranks' calls.
 class Sequences {
  public:
-  explicit Sequences(const Evidence& evidence) : evidence_(evidence), now_(evidence.seq()) {}
+  explicit Sequences(const StuckCall& stuck) : traces_(stuck), now_(stuck.seq()) {}
 
-  CallPtr at(Rank rank, Seq seq) const {
-    return evidence_.snapshot.call(rank, evidence_.lane.id, seq);
-  }
+  CallPtr at(Rank rank, Seq seq) const { return traces_.snapshot.call(rank, traces_.lane.id, seq); }
 
   /// By how many calls `late` has been trailing `early` since call `from`; 0 if it has not.
   Seq lag(Rank late, Rank early, Seq from) const {
@@ -95,41 +91,43 @@ class Sequences {
            !differingName(a->purpose.value, b->purpose.value);
   }
 
-  const Evidence& evidence_;
+  const StuckCall& traces_;
   const Seq now_;
 };
 
-/// Whether all ranks have made the camp's call before, so that it is part of their routine.
-bool isRoutine(const Evidence& evidence, const Camp& camp) {
-  const std::optional<Parting> parting = findParting(evidence);
-  return !evidence.pending.callId.transfer &&
-         Sequences(evidence).hasMade(camp.ranks.front(), camp.call,
-                                     parting ? parting->first : evidence.seq());
+/// Whether all ranks have made this call before, so that it is part of their routine.
+bool isUsual(const StuckCall& stuck, const SameStack& sameStack) {
+  const std::optional<SplitPoint> splitPoint = findSplitPoint(stuck);
+  return !stuck.pending.callId.p2p &&
+         Sequences(stuck).hasMade(sameStack.ranks.front(), sameStack.call,
+                                  splitPoint ? splitPoint->first : stuck.seq());
 }
 
-/// The branch that a camp is in and its rival is not. With no rival, the others have left, and only
-/// a new call under a condition on the rank says anything.
-Turn branchOf(const Evidence& evidence, const Camp& camp, const std::vector<Camp>& camps) {
-  const Site& own = *camp.call->site;
+/// The branch that these ranks are in and their rivals are not. With no rival, the others have
+/// left, and only a new call under a condition on the rank says anything.
+ActiveClause branchOf(const StuckCall& stuck, const SameStack& sameStack,
+                      const std::vector<SameStack>& stacks) {
+  const Site& own = *sameStack.call->site;
   const Site& rival =
-      camps.size() == 1 ? *unknownSite() : *camps[&camp == camps.data() ? 1 : 0].call->site;
-  const Turn branch = courseOf(own, rival).branch;
+      stacks.size() == 1 ? *unknownSite() : *stacks[&sameStack == stacks.data() ? 1 : 0].call->site;
+  const ActiveClause branch = comparePaths(own, rival).branch;
   const bool isArm = branch && branch.clause->type == Clause::Type::Branch;
-  if (camps.size() == 1) {
-    return isArm && branch.asksForRank() && !isRoutine(evidence, camp) ? branch : Turn{};
+  if (stacks.size() == 1) {
+    return isArm && branch.asksForRank() && !isUsual(stuck, sameStack) ? branch : ActiveClause{};
   }
-  // If the rival has left this camp's loop, it may well have taken the same branches in there.
-  return branch.asksForRank() || (isArm && !courseOf(rival, own).leftLoop) ? branch : Turn{};
+  // If the rival has left these ranks' loop, it may well have taken the same branches in there.
+  return branch.asksForRank() || (isArm && !comparePaths(rival, own).leftLoop) ? branch
+                                                                               : ActiveClause{};
 }
 
 }  // namespace
 
-void noteBranches(const Evidence& evidence, Finding& finding) {
-  const std::vector<Camp> camps = partedCamps(evidence, finding);
-  for (std::size_t i = 0; i < std::min<std::size_t>(camps.size(), 3); ++i) {
-    if (const Turn branch = branchOf(evidence, camps[i], camps)) {
-      finding.note("in_branch"_code, "the ", nameOf(*camps[i].call), " on ",
-                   rankList(camps[i].ranks),
+void noteBranches(const StuckCall& stuck, Finding& finding) {
+  const std::vector<SameStack> stacks = stacksAtSplit(stuck, finding);
+  for (std::size_t i = 0; i < std::min<std::size_t>(stacks.size(), 3); ++i) {
+    if (const ActiveClause branch = branchOf(stuck, stacks[i], stacks)) {
+      finding.note("in_branch"_code, "the ", nameOf(*stacks[i].call), " on ",
+                   rankList(stacks[i].ranks),
                    branch.clause->type == Clause::Type::Guard ? " comes after the early exit "
                                                               : " is under ",
                    branch.spelt());
@@ -137,29 +135,31 @@ void noteBranches(const Evidence& evidence, Finding& finding) {
   }
 }
 
-bool blameFeature(const Evidence& evidence, Finding& finding) {
-  std::vector<Camp> camps = partedCamps(evidence, finding);
+bool blameFeature(const StuckCall& stuck, Finding& finding) {
+  std::vector<SameStack> stacks = stacksAtSplit(stuck, finding);
   for (const Row& row : finding.kind == Kind::Deadlock ? finding.rows : std::vector<Row>{}) {
-    camps.push_back({row.ranks, row.call});
+    stacks.push_back({row.ranks, row.call});
   }
-  const auto featureOf = [](const Camp& camp) { return camp.call->site->origin.feature; };
-  const auto inBranch = [&](const Camp& camp) {
-    return static_cast<bool>(branchOf(evidence, camp, camps));
+  const auto featureOf = [](const SameStack& sameStack) {
+    return sameStack.call->site->origin.feature;
   };
-  for (auto camp = camps.rbegin(); camp != camps.rend(); ++camp) {
-    const Feature feature = featureOf(*camp);
-    if (feature == Feature::None || isTransfer(camp->call->op) ||
-        std::ranges::count(camps, feature, featureOf) != 1) {
+  const auto inBranch = [&](const SameStack& sameStack) {
+    return static_cast<bool>(branchOf(stuck, sameStack, stacks));
+  };
+  for (auto sameStack = stacks.rbegin(); sameStack != stacks.rend(); ++sameStack) {
+    const Feature feature = featureOf(*sameStack);
+    if (feature == Feature::None || isP2p(sameStack->call->op) ||
+        std::ranges::count(stacks, feature, featureOf) != 1) {
       continue;
     }
     // Otherwise these ranks may be doing just what all should, and the others not.
-    const bool few = finding.suspects.empty() || contains(finding.suspects, camp->ranks.front()) ||
-                     camps.size() == 1;
-    if (inBranch(*camp) ||
+    const bool few = finding.suspects.empty() ||
+                     contains(finding.suspects, sameStack->ranks.front()) || stacks.size() == 1;
+    if (inBranch(*sameStack) ||
         (few && (feature == Feature::Compile ||
-                 (std::ranges::none_of(camps, inBranch) && !isRoutine(evidence, *camp))))) {
-      finding.help("feature_needs_all"_code, rankList(camp->ranks), " entered ", info(feature).name,
-                   " at ", place(camp->call->site->stack),
+                 (std::ranges::none_of(stacks, inBranch) && !isUsual(stuck, *sameStack))))) {
+      finding.help("feature_needs_all"_code, rankList(sameStack->ranks), " entered ",
+                   info(feature).name, " at ", place(sameStack->call->site->stack),
                    ", which communicates, but not all others did. ", info(feature).advice);
       return true;
     }
@@ -167,16 +167,16 @@ bool blameFeature(const Evidence& evidence, Finding& finding) {
   return false;
 }
 
-bool blameOddCall(const Evidence& evidence, Finding& finding) {
-  const std::vector<Camp> camps = partedCamps(evidence, finding);
-  const std::optional<Parting> parting = findParting(evidence);
-  if (camps.size() != 2 || !parting) {
+bool blameOddCall(const StuckCall& stuck, Finding& finding) {
+  const std::vector<SameStack> stacks = stacksAtSplit(stuck, finding);
+  const std::optional<SplitPoint> splitPoint = findSplitPoint(stuck);
+  if (stacks.size() != 2 || !splitPoint) {
     return false;
   }
-  const Sequences calls(evidence);
-  const std::array ranks = {camps[0].ranks.front(), camps[1].ranks.front()};
+  const Sequences calls(stuck);
+  const std::array ranks = {stacks[0].ranks.front(), stacks[1].ranks.front()};
   std::optional<std::size_t> late;
-  for (const Seq from : {parting->first, parting->telling}) {
+  for (const Seq from : {splitPoint->first, splitPoint->telling}) {
     // In a loop, trailing by a little is also leading by the rest of a turn.
     const Seq first = calls.lag(ranks[0], ranks[1], from);
     const Seq second = calls.lag(ranks[1], ranks[0], from);
@@ -185,50 +185,50 @@ bool blameOddCall(const Evidence& evidence, Finding& finding) {
     }
   }
   if (const bool second = calls.jumpsAhead(ranks[0], ranks[1]);
-      parting->first == evidence.seq() && second != calls.jumpsAhead(ranks[1], ranks[0])) {
+      splitPoint->first == stuck.seq() && second != calls.jumpsAhead(ranks[1], ranks[0])) {
     late = second ? 1 : 0;
   }
   if (!late) {
     return false;
   }
-  const Camp& makers = camps[*late];
-  const Camp& others = camps[1 - *late];
+  const SameStack& makers = stacks[*late];
+  const SameStack& others = stacks[1 - *late];
   const bool skipped = makers.ranks.size() != others.ranks.size()
                            ? makers.ranks.size() > others.ranks.size()
-                           : calls.hasMade(others.ranks.front(), makers.call, parting->first);
+                           : calls.hasMade(others.ranks.front(), makers.call, splitPoint->first);
   const Ranks& odd = skipped ? others.ranks : makers.ranks;
   finding.help(skipped ? "skipped_call"_code : "extra_call"_code, rankList(odd),
                agree(odd, " seems", " seem"),
                skipped ? " to have skipped the " : " to have made an extra ", nameOf(*makers.call),
-               " at ", placeAmong(*makers.call, camps), ". Every rank must make it, or none.");
+               " at ", placeAmong(*makers.call, stacks), ". Every rank must make it, or none.");
   return true;
 }
 
-bool blameBranch(const Evidence& evidence, Finding& finding) {
-  const std::vector<Camp> camps = partedCamps(evidence, finding);
-  std::vector<const Camp*> inBranches;
-  for (const Camp& camp : camps) {
-    if (const Turn branch = branchOf(evidence, camp, camps); branch.asksForRank()) {
-      inBranches.insert(inBranches.begin(), &camp);
+bool blameBranch(const StuckCall& stuck, Finding& finding) {
+  const std::vector<SameStack> stacks = stacksAtSplit(stuck, finding);
+  std::vector<const SameStack*> inBranches;
+  for (const SameStack& sameStack : stacks) {
+    if (const ActiveClause branch = branchOf(stuck, sameStack, stacks); branch.asksForRank()) {
+      inBranches.insert(inBranches.begin(), &sameStack);
     } else if (branch) {
-      inBranches.push_back(&camp);
+      inBranches.push_back(&sameStack);
     }
   }
   // Where the values have names, the advice about those is better.
   if (inBranches.empty() ||
       (finding.kind == Kind::Callsite &&
-       differingName(camps.front().call->purpose.value, camps.back().call->purpose.value))) {
+       differingName(stacks.front().call->purpose.value, stacks.back().call->purpose.value))) {
     return false;
   }
-  const Camp& camp = *inBranches.front();
-  if (inBranches.size() > 1 && inBranches.size() == camps.size()) {
+  const SameStack& sameStack = *inBranches.front();
+  if (inBranches.size() > 1 && inBranches.size() == stacks.size()) {
     finding.help("same_in_each_branch"_code,
                  "The ranks took different branches. Make the same calls in each, or let all ranks "
                  "take the same one.");
   } else {
     finding.help(
-        "branch_for_all"_code, "Every rank must make the ", nameOf(*camp.call), " at ",
-        placeAmong(*camp.call, camps),
+        "branch_for_all"_code, "Every rank must make the ", nameOf(*sameStack.call), " at ",
+        placeAmong(*sameStack.call, stacks),
         ", or none. Make it whatever the condition, or give all ranks the same condition.");
   }
   return true;

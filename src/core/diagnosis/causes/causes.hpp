@@ -9,40 +9,40 @@
 namespace checked_nccl {
 
 /// A split needs all of its parent, and batched messages miss single ones.
-bool blameNcclRules(const Evidence& evidence, Finding& finding);
+bool blameNcclRules(const StuckCall& stuck, Finding& finding);
 
 /// Two threads use one group.
-bool blameThreads(const Evidence& evidence, Finding& finding);
+bool blameThreads(const StuckCall& stuck, Finding& finding);
 
 /// DDP's state shows what a rank's training loop has done.
-bool blameTraining(const Evidence& evidence, Finding& finding);
+bool blameTraining(const StuckCall& stuck, Finding& finding);
 
 /// Look-alike calls are on different groups, or a rank has not made a group.
-bool blameGroups(const Evidence& evidence, Finding& finding);
+bool blameGroups(const StuckCall& stuck, Finding& finding);
 
 /// The two ends of a stream of messages disagree on how many there are.
-bool blameMessageCounts(const Evidence& evidence, Finding& finding);
+bool blameMessageCounts(const StuckCall& stuck, Finding& finding);
 
 /// Only some ranks have entered a feature of torch that needs them all.
-bool blameFeature(const Evidence& evidence, Finding& finding);
+bool blameFeature(const StuckCall& stuck, Finding& finding);
 
 /// The ranks' calls line up again if one that only some of them made is left out.
-bool blameOddCall(const Evidence& evidence, Finding& finding);
+bool blameOddCall(const StuckCall& stuck, Finding& finding);
 
 /// A rank has made fewer passes through a DDP model, for a reason that is not known.
-bool blameFewerPasses(const Evidence& evidence, Finding& finding);
+bool blameFewerPasses(const StuckCall& stuck, Finding& finding);
 
 /// A call is in a branch that the other ranks are not in.
-bool blameBranch(const Evidence& evidence, Finding& finding);
+bool blameBranch(const StuckCall& stuck, Finding& finding);
 
 /// A call waits where the plain backend might have let it finish.
-bool blameOwnRules(const Evidence& evidence, Finding& finding);
+bool blameOwnRules(const StuckCall& stuck, Finding& finding);
 
 /// Names the branches that the ranks were in where they parted.
-void noteBranches(const Evidence& evidence, Finding& finding);
+void noteBranches(const StuckCall& stuck, Finding& finding);
 
 /// What to do about the `late` ranks of a timeout.
-void adviseOnLateness(const Evidence& evidence, const Ranks& late, Finding& finding);
+void adviseOnLateness(const StuckCall& stuck, const Ranks& late, Finding& finding);
 void adviseOnHosts(const Ranks& ranks, Finding& finding);
 
 inline bool anyCall(const Finding& finding, FunctionRef<bool(const Call&)> test) {

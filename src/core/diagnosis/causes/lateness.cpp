@@ -11,26 +11,26 @@ void adviseOnHosts(const Ranks& ranks, Finding& finding) {
   }
 }
 
-void adviseOnLateness(const Evidence& evidence, const Ranks& late, Finding& finding) {
-  const Snapshot& snapshot = evidence.snapshot;
-  const auto who = [&](Presence presence, Obstacle obstacle = Obstacle::None) {
+void adviseOnLateness(const StuckCall& stuck, const Ranks& late, Finding& finding) {
+  const Snapshot& snapshot = stuck.snapshot;
+  const auto who = [&](Presence presence, BlockedOn blockedOn = BlockedOn::None) {
     return where(late, [&](Rank rank) {
       const ThreadState* thread = snapshot.leadThread(rank);
       return snapshot.presence(rank) == presence &&
-             (thread != nullptr ? thread->obstacle : Obstacle::None) == obstacle;
+             (thread != nullptr ? thread->blockedOn : BlockedOn::None) == blockedOn;
     });
   };
-  if (const Ranks ranks = who(Presence::Answered, Obstacle::Input); !ranks.empty()) {
+  if (const Ranks ranks = who(Presence::Answered, BlockedOn::Input); !ranks.empty()) {
     finding.help("answer_the_prompt"_code, "More time will not bring ", rankList(ranks),
                  " its input. Look for a prompt or a breakpoint(), and give the answer by an "
                  "argument or a setting.");
   }
-  if (const Ranks ranks = who(Presence::Answered, Obstacle::FileLock); !ranks.empty()) {
+  if (const Ranks ranks = who(Presence::Answered, BlockedOn::FileLock); !ranks.empty()) {
     finding.help("find_the_lock"_code, "Find who holds the lock that keeps ", rankList(ranks),
                  " waiting. If that is a rank in this call, or a process that is gone, more time "
                  "will not help.");
   }
-  if (const Ranks ranks = who(Presence::Answered, Obstacle::Store); !ranks.empty()) {
+  if (const Ranks ranks = who(Presence::Answered, BlockedOn::Store); !ranks.empty()) {
     finding.help("set_the_key"_code, "Find who is to set the key that keeps ", rankList(ranks),
                  " waiting. If that is a rank in this call, more time will not help: set the key "
                  "before the call.");
@@ -43,9 +43,9 @@ void adviseOnLateness(const Evidence& evidence, const Ranks& late, Finding& find
   const Ranks slow =
       where(who(Presence::Answered), [&](Rank rank) { return !snapshot.status(rank)->hasError(); });
   if (!slow.empty() && finding.helps.empty()) {
-    const LaneSpec& lane = evidence.lane;
+    const LaneSpec& lane = stuck.lane;
     const bool cut = lane.longestTimeout < kForever &&
-                     (lane.timeout >= lane.longestTimeout || evidence.pending.polled);
+                     (lane.timeout >= lane.longestTimeout || stuck.pending.polled);
     finding.help(
         cut ? "raise_the_setting"_code : "raise_the_timeout"_code, "If ", rankList(slow),
         agree(slow, " is", " are"), " only slow, raise ",

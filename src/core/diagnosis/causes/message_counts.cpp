@@ -4,23 +4,23 @@
 
 namespace checked_nccl {
 
-bool blameMessageCounts(const Evidence& evidence, Finding& finding) {
+bool blameMessageCounts(const StuckCall& stuck, Finding& finding) {
   constexpr std::size_t kMostNotes = 2;
-  const Snapshot& snapshot = evidence.snapshot;
+  const Snapshot& snapshot = stuck.snapshot;
   if (finding.kind != Kind::Deadlock && finding.kind != Kind::Skipped) {
     return false;
   }
   std::size_t noted = 0;
   std::size_t senders = 0;
   for (const Row& row : finding.rows) {
-    if (!row.call || !isTransfer(row.call->op) || noted == kMostNotes) {
+    if (!row.call || !isP2p(row.call->op) || noted == kMostNotes) {
       continue;
     }
     const Rank rank = row.ranks.front();
     const Rank peer = row.call->peer;
     const std::vector<Wait>& waits = snapshot.status(rank)->waits;
     const auto wait = std::ranges::find(waits, row.call, &Wait::call);
-    const Id lane = wait != waits.end() ? wait->callId.lane : evidence.lane.id;
+    const Id lane = wait != waits.end() ? wait->callId.lane : stuck.lane.id;
     if (snapshot.lane(rank, lane) == nullptr || snapshot.lane(peer, lane) == nullptr) {
       continue;
     }
@@ -40,7 +40,7 @@ bool blameMessageCounts(const Evidence& evidence, Finding& finding) {
     }
   }
   const auto inPipeline = [](const Call& call) {
-    return isTransfer(call.op) && call.site->origin.feature == Feature::Pipeline;
+    return isP2p(call.op) && call.site->origin.feature == Feature::Pipeline;
   };
   if (anyCall(finding, inPipeline)) {
     finding.help(

@@ -9,10 +9,10 @@ namespace {
 
 /// Whether the peer has an unpaired send or recv that would be the other end of `call`, which
 /// `caller` made, if only both or neither were in a batch.
-bool missesByBatching(const Evidence& evidence, Rank caller, const Call& call) {
-  const LaneStatus* lane = evidence.snapshot.lane(call.peer, evidence.lane.id);
-  const LaneStatus* own = evidence.snapshot.lane(caller, evidence.lane.id);
-  const auto misses = [&](const OpenTransfer& open) {
+bool missesByBatching(const StuckCall& stuck, Rank caller, const Call& call) {
+  const LaneStatus* lane = stuck.snapshot.lane(call.peer, stuck.lane.id);
+  const LaneStatus* own = stuck.snapshot.lane(caller, stuck.lane.id);
+  const auto misses = [&](const OpenP2p& open) {
     return open.from == call.peer && open.call->peer == caller && open.call->op != call.op &&
            (open.call->tag == kBatchTag) != (call.tag == kBatchTag);
   };
@@ -26,7 +26,7 @@ bool splits(const Row& row) {
 }
 
 bool endsEarlyUnchecked(const Row& row) {
-  if (!row.call || row.call->onGpu || isTransfer(row.call->op)) {
+  if (!row.call || row.call->onGpu || isP2p(row.call->op)) {
     return false;
   }
   const Call& call = *row.call;
@@ -37,10 +37,9 @@ bool endsEarlyUnchecked(const Row& row) {
 
 }  // namespace
 
-bool blameNcclRules(const Evidence& evidence, Finding& finding) {
+bool blameNcclRules(const StuckCall& stuck, Finding& finding) {
   for (const Row& row : finding.rows) {
-    if (row.call && isTransfer(row.call->op) &&
-        missesByBatching(evidence, row.ranks.front(), *row.call)) {
+    if (row.call && isP2p(row.call->op) && missesByBatching(stuck, row.ranks.front(), *row.call)) {
       const bool batched = row.call->tag == kBatchTag;
       finding.note("batch_at_one_end"_code, "rank ", batched ? row.ranks.front() : row.call->peer,
                    " made its end of a message in a batch and rank ",
@@ -62,7 +61,7 @@ bool blameNcclRules(const Evidence& evidence, Finding& finding) {
 
 // Where the checker makes a call wait, and the plain backend might not.
 
-bool blameOwnRules(const Evidence& /*evidence*/, Finding& finding) {
+bool blameOwnRules(const StuckCall& /*evidence*/, Finding& finding) {
   const auto row = std::ranges::find_if(finding.rows, endsEarlyUnchecked);
   if (finding.kind != Kind::Deadlock || row == finding.rows.end()) {
     return false;

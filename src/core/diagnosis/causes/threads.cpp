@@ -12,11 +12,11 @@ bool offMainThread(const Call& call) { return !call.thread.value_or("").empty();
 
 }  // namespace
 
-bool blameThreads(const Evidence& evidence, Finding& finding) {
-  if (!info(finding.kind).outOfStep || evidence.pending.callId.transfer) {
+bool blameThreads(const StuckCall& stuck, Finding& finding) {
+  if (!info(finding.kind).outOfStep || stuck.pending.callId.p2p) {
     return false;
   }
-  const std::vector<Row> rows = evidence.rows(evidence.seq());
+  const std::vector<Row> rows = stuck.rows(stuck.seq());
   for (const Row& row : rows) {
     const Call& call = *row.call;
     const auto rival = [&](const Row& other) {
@@ -34,14 +34,14 @@ bool blameThreads(const Evidence& evidence, Finding& finding) {
       finding.help("group_for_async_save"_code,
                    "async_save communicates on a thread of its own, whose calls mix with the main "
                    "thread's in group \"",
-                   evidence.lane.name,
+                   stuck.lane.name,
                    "\". Call it on every rank, with a group for the checkpoint alone: "
                    "process_group=dist.new_group(backend=\"gloo\"), made once.");
       return true;
     }
     // Ranks may name their threads differently, so that alone does not show that there are two.
     const auto usesTwo = [&](const Row& any) {
-      const LaneStatus* lane = evidence.snapshot.lane(any.ranks.front(), evidence.lane.id);
+      const LaneStatus* lane = stuck.snapshot.lane(any.ranks.front(), stuck.lane.id);
       return std::ranges::any_of(
           lane->calls, [&](const Numbered& past) { return onOtherThreads(*past.call, *any.call); });
     };
@@ -49,10 +49,9 @@ bool blameThreads(const Evidence& evidence, Finding& finding) {
       return rival(other) && !offMainThread(*other.call);
     };
     if (std::ranges::any_of(rows, usesTwo) ||
-        (evidence.seq() == 1 && std::ranges::any_of(rows, onMain))) {
+        (stuck.seq() == 1 && std::ranges::any_of(rows, onMain))) {
       finding.help(
-          "group_for_thread"_code, "Thread \"", *call.thread, "\" shares group \"",
-          evidence.lane.name,
+          "group_for_thread"_code, "Thread \"", *call.thread, "\" shares group \"", stuck.lane.name,
           "\" with another thread, so the order of their calls is up to timing. Give each thread a "
           "group of its own, from dist.new_group().");
       return true;

@@ -5,7 +5,7 @@
 #include <map>
 
 #include "core/diagnosis/causes/causes.hpp"
-#include "core/diagnosis/causes/course.hpp"
+#include "core/diagnosis/causes/path_difference.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -80,7 +80,7 @@ bool blameParameters(const Replicas& replicas, Finding& finding) {
 /// Ranks that have made fewer passes through a model than one that is in a call of that model.
 class Laggards {
  public:
-  static std::optional<Laggards> find(const Evidence& evidence, const Replicas& replicas,
+  static std::optional<Laggards> find(const StuckCall& stuck, const Replicas& replicas,
                                       const Finding& finding) {
     for (const auto& [phase, count] : {std::pair("backward", &ModelState::steps),
                                        {"forward", &ModelState::steps},
@@ -89,7 +89,7 @@ class Laggards {
       const Ranks behind = groupBy(replicas, count).begin()->second;
       if (row != nullptr && replicas.contains(row->ranks.front()) &&
           !contains(behind, row->ranks.front()) && info(finding.kind).outOfStep) {
-        return Laggards(evidence, replicas, behind, *row);
+        return Laggards(stuck, replicas, behind, *row);
       }
     }
     return std::nullopt;
@@ -103,7 +103,7 @@ class Laggards {
       finding.help("leave_no_sync_together"_code, rankList(ranks_),
                    " stayed in no_sync() for a step that the others reduced. All ranks must leave "
                    "no_sync() on the same micro-batch, also in a short last step.");
-    } else if (const bool gaveUp = own_.armed && (hasLeft() || course_.past);
+    } else if (const bool gaveUp = own_.armed && (hasLeft() || paths_.past);
                sameForwards && own_.dropped + (gaveUp ? 1 : 0) > ahead_.dropped) {
       finding.help("dropped_step"_code, rankList(ranks_),
                    " dropped a step: no backward() reached one of its forward passes. Let all "
@@ -123,12 +123,12 @@ class Laggards {
 
   /// The help where the ranks may be out of batches, and may have gone another way.
   bool doubt(Finding& finding) const {
-    const bool stillInLoop = course_.inUsersCode && !course_.leftLoop && !departed_;
+    const bool stillInLoop = paths_.inUsersCode && !paths_.leftLoop && !departed_;
     if (own_.forwards >= ahead_.forwards || stillInLoop ||
-        (course_.branch.asksForRank() && !departed_)) {
+        (paths_.branch.asksForRank() && !departed_)) {
       return false;
     }
-    const Turn& loop = course_.leftLoop;
+    const ActiveClause& loop = paths_.leftLoop;
     const std::string otherwise = loop && loop.clause->escape != 0
                                       ? cat("alone took a way out of the loop, as at ",
                                             baseName(loop.frame->file), ":", loop.clause->escape)
@@ -143,30 +143,31 @@ class Laggards {
   }
 
  private:
-  Laggards(const Evidence& evidence, const Replicas& replicas, Ranks ranks, const Row& row)
+  Laggards(const StuckCall& stuck, const Replicas& replicas, Ranks ranks, const Row& row)
       : replicas_(replicas),
         ranks_(std::move(ranks)),
         own_(*replicas.at(ranks_.front())),
         ahead_(*replicas.at(row.ranks.front())) {
-    const Snapshot& snapshot = evidence.snapshot;
-    const CallPtr call = snapshot.call(ranks_.front(), evidence.lane.id, evidence.seq());
-    const LaneStatus* lane = snapshot.lane(ranks_.front(), evidence.lane.id);
-    departed_ = !call && snapshot.departed(ranks_.front(), evidence.lane.id);
+    const Snapshot& snapshot = stuck.snapshot;
+    const CallPtr call = snapshot.call(ranks_.front(), stuck.lane.id, stuck.seq());
+    const LaneStatus* lane = snapshot.lane(ranks_.front(), stuck.lane.id);
+    departed_ = !call && snapshot.departed(ranks_.front(), stuck.lane.id);
     site_ = call ? call->site : makeSite(lane != nullptr ? lane->closedAt : Stack{});
     // A rank that has neither made a call nor left may yet make the right one.
-    course_ = call || departed_ ? courseOf(*site_, *row.call->site) : Course{.inUsersCode = true};
-    optional_ = static_cast<bool>(courseOf(*row.call->site, *site_).branch);
+    paths_ = call || departed_ ? comparePaths(*site_, *row.call->site)
+                               : PathDifference{.inUsersCode = true};
+    optional_ = static_cast<bool>(comparePaths(*row.call->site, *site_).branch);
   }
 
   /// Whether they are out of the training loop, and not on an errand of their own.
   bool hasLeft() const {
-    return departed_ || (course_.leftLoop && !course_.branch && !course_.hidden);
+    return departed_ || (paths_.leftLoop && !paths_.branch && !paths_.hidden);
   }
 
   /// Whether nothing but the end of their batches can have kept them from another pass.
   bool ranOut() const {
-    return course_.leftLoop && course_.leftLoop.clause->escape == 0 && !course_.branch &&
-           !course_.hidden && !optional_;
+    return paths_.leftLoop && paths_.leftLoop.clause->escape == 0 && !paths_.branch &&
+           !paths_.hidden && !optional_;
   }
 
   void noteCounts(Finding& finding) const {
@@ -183,7 +184,7 @@ class Laggards {
   bool departed_ = false;
   bool optional_ = false;  ///< The others' pass is in a branch.
   SitePtr site_;
-  Course course_;
+  PathDifference paths_;
 };
 
 /// Whether the ranks of a row may only be the first to reach an evaluation that all would run.
@@ -192,9 +193,9 @@ bool mayBeFirst(const Replicas& replicas, const Finding& finding, const Row& row
   const bool behind = replicas.at(row.ranks.front())->forwards < most;
   return std::ranges::any_of(finding.rows, [&](const Row& other) {
     const SitePtr there = other.call ? other.call->site : makeSite(other.stack);
-    const Course course = courseOf(*row.call->site, *there);
-    return &other != &row && !course.branch.asksForRank() &&
-           (course.leftLoop || (behind && !course.inUsersCode));
+    const PathDifference paths = comparePaths(*row.call->site, *there);
+    return &other != &row && !paths.branch.asksForRank() &&
+           (paths.leftLoop || (behind && !paths.inUsersCode));
   });
 }
 
@@ -212,12 +213,12 @@ bool blameEvaluation(const Replicas& replicas, Finding& finding) {
   return true;
 }
 
-bool anyModel(const Evidence& evidence, FunctionRef<bool(const Replicas&)> blame) {
+bool anyModel(const StuckCall& stuck, FunctionRef<bool(const Replicas&)> blame) {
   std::map<std::string, Replicas> models;
-  for (const Rank member : evidence.lane.members) {
-    if (const Status* status = evidence.snapshot.status(member)) {
+  for (const Rank member : stuck.lane.members) {
+    if (const Status* status = stuck.snapshot.status(member)) {
       for (const ModelState& model : status->models) {
-        if (model.group == evidence.lane.group) {
+        if (model.group == stuck.lane.group) {
           models[model.name][member] = &model;
         }
       }
@@ -228,17 +229,17 @@ bool anyModel(const Evidence& evidence, FunctionRef<bool(const Replicas&)> blame
 
 }  // namespace
 
-bool blameTraining(const Evidence& evidence, Finding& finding) {
-  return anyModel(evidence, [&](const Replicas& replicas) {
-    const std::optional<Laggards> laggards = Laggards::find(evidence, replicas, finding);
+bool blameTraining(const StuckCall& stuck, Finding& finding) {
+  return anyModel(stuck, [&](const Replicas& replicas) {
+    const std::optional<Laggards> laggards = Laggards::find(stuck, replicas, finding);
     return blameParameters(replicas, finding) || (laggards && laggards->blame(finding)) ||
            blameEvaluation(replicas, finding);
   });
 }
 
-bool blameFewerPasses(const Evidence& evidence, Finding& finding) {
-  return anyModel(evidence, [&](const Replicas& replicas) {
-    const std::optional<Laggards> laggards = Laggards::find(evidence, replicas, finding);
+bool blameFewerPasses(const StuckCall& stuck, Finding& finding) {
+  return anyModel(stuck, [&](const Replicas& replicas) {
+    const std::optional<Laggards> laggards = Laggards::find(stuck, replicas, finding);
     return laggards && laggards->doubt(finding);
   });
 }

@@ -8,17 +8,17 @@
 #include "core/base/hash.hpp"
 #include "core/call/call.hpp"
 #include "core/call/vote.hpp"
-#include "core/matching/prediction/routine.hpp"
+#include "core/matching/prediction/call_history.hpp"
 
 namespace checked_nccl {
 
 /// Says which of a lane's collectives may be launched before the ranks have agreed on them.
 ///
-/// All members feed their routines the same common digests, so they expect the same earlier call.
+/// All members feed their histories the same common digests, so they expect the same earlier call.
 /// Those that repeat their own part in it fit each other, as they did then.
 class Predictor {
  public:
-  static constexpr std::size_t kLongestRoutine = 8192;
+  static constexpr std::size_t kLongestHistory = 8192;
 
   Predictor(SitePolicy policy, Seq first) : policy_(policy), learnt_(first) {}
 
@@ -33,11 +33,11 @@ class Predictor {
 
   /// Takes this rank's next call, and returns whether it is predicted.
   [[gnu::hot]] bool predicts(Seq seq, std::uint64_t digest) {
-    const bool fenced = !fenced_.empty() && fenced_.erase(seq) != 0;
-    if (fenced || seq != learnt_ || !routine_.expects(digest)) {
+    const bool stopped = !stopped_.empty() && stopped_.erase(seq) != 0;
+    if (stopped || seq != learnt_ || !history_.expects(digest)) {
       return false;
     }
-    routine_.repeat(digest);
+    history_.repeat(digest);
     ++learnt_;
     return true;
   }
@@ -51,11 +51,11 @@ class Predictor {
     // An unchecked call was let through without fitting, so to repeat it proves nothing.
     const std::uint64_t own = result.has(Vote::Unchecked) ? 0 : digest;
     // A member that has predicted the call has gone on without this result.
-    result.has(Vote::Predicted) ? routine_.repeat(own) : routine_.add(digestOf(result), own);
+    result.has(Vote::Predicted) ? history_.repeat(own) : history_.add(digestOf(result), own);
   }
 
   /// This call, which is yet to be made, will not be predicted.
-  void fence(Seq seq) { fenced_.insert(seq); }
+  void predictionStop(Seq seq) { stopped_.insert(seq); }
 
  private:
   std::uint64_t digestOf(const Vote& vote) const {
@@ -70,9 +70,9 @@ class Predictor {
   }
 
   SitePolicy policy_;
-  Routine routine_{kLongestRoutine};
-  Seq learnt_;  ///< The routine has the calls below this, and can speak only of the next.
-  std::set<Seq> fenced_;
+  CallHistory history_{kLongestHistory};
+  Seq learnt_;  ///< The history has the calls below this, and can speak only of the next.
+  std::set<Seq> stopped_;
 };
 
 /// Says which of a lane's GPU sends and recvs may be launched without a word with the other end.
@@ -81,45 +81,45 @@ class Predictor {
 /// same earlier message. If both repeat their part in it, they fit as they did then.
 class MessagePredictor {
  public:
-  static constexpr std::size_t kLongestRoutine = 256;
+  static constexpr std::size_t kLongestHistory = 256;
 
   /// Takes this rank's next send or recv, and returns whether it is predicted.
   bool predicts(const Call& call) {
     const Vote vote = voteFor(call, 0);
-    const std::uint64_t own = call.marks.unchecked ? 0 : hashOf(vote.fields, vote.shapes);
-    Series& series = seriesOf(call.op, call.peer, call.tag);
-    const bool predicted = series.made++ >= series.fenced && series.routine.expects(own);
-    series.routine.add(call.bytes, own);
+    const std::uint64_t own = call.options.unchecked ? 0 : hashOf(vote.fields, vote.shapes);
+    SampledModel& model = modelOf(call.op, call.peer, call.tag);
+    const bool predicted = model.made++ >= model.stopped && model.routine.expects(own);
+    model.routine.add(call.bytes, own);
     return predicted;
   }
 
   /// How many of its sender's messages must not be predicted, for this recv to be launched.
-  Seq fenceFor(const Call& recv) { return seriesOf(Op::Recv, recv.peer, recv.tag).made; }
+  Seq stopFor(const Call& recv) { return modelOf(Op::Recv, recv.peer, recv.tag).made; }
 
   /// The first `count` sends to this rank will not be predicted, unless they have been.
-  void fence(Rank receiver, int tag, Seq count) {
-    Seq& fenced = seriesOf(Op::Send, receiver, tag).fenced;
-    fenced = std::max(fenced, count);
+  void predictionStop(Rank receiver, int tag, Seq count) {
+    Seq& stopped = modelOf(Op::Send, receiver, tag).stopped;
+    stopped = std::max(stopped, count);
   }
 
   /// The recv has ended unpaired, so that the two ends no longer count alike.
   void noteDropped(const Call& recv) {
     constexpr Seq kNever = std::numeric_limits<Seq>::max();
-    Series& series = seriesOf(Op::Recv, recv.peer, recv.tag);
-    series.made = kNever / 2;  // Its next fence then covers all the sends to come.
-    series.fenced = kNever;
+    SampledModel& model = modelOf(Op::Recv, recv.peer, recv.tag);
+    model.made = kNever / 2;  // Its next prediction stop then covers all the sends to come.
+    model.stopped = kNever;
   }
 
  private:
-  struct Series {
-    Routine routine{kLongestRoutine};
+  struct SampledModel {
+    CallHistory routine{kLongestHistory};
     Seq made = 0;
-    Seq fenced = 0;
+    Seq stopped = 0;
   };
 
-  Series& seriesOf(Op op, Rank peer, int tag) { return series_[{op, peer, tag}]; }
+  SampledModel& modelOf(Op op, Rank peer, int tag) { return models_[{op, peer, tag}]; }
 
-  std::map<std::tuple<Op, Rank, int>, Series> series_;
+  std::map<std::tuple<Op, Rank, int>, SampledModel> models_;
 };
 
 }  // namespace checked_nccl

@@ -15,7 +15,7 @@ struct Arrival {
 };
 
 /// The processes that have come, as one of them has counted.
-struct Attendance {
+struct Arrivals {
   /// Ranks that were given one world size.
   struct Party {
     Rank worldSize = 0;
@@ -40,7 +40,7 @@ struct Heartbeat {
   std::uint64_t round = 0;    ///< Names the keys under which the others are to sign.
   Rank worldSize = 0;
   std::uint64_t beats = 0;
-  std::uint64_t version = 0;  ///< Changes with the round's `Attendance`; 0 while there is none.
+  std::uint64_t version = 0;  ///< Changes with the round's `Arrivals`; 0 while there is none.
   Stage stage = Stage::Counting;
 };
 

@@ -1,4 +1,4 @@
-#include "transport/startup/roll_call.hpp"
+#include "transport/startup/arrival_check.hpp"
 
 #include <unistd.h>
 
@@ -34,8 +34,8 @@ std::string rollKey(std::string_view name) {
 
 }  // namespace
 
-RollCall::RollCall(Store& store, Startup startup, Rank self, Rank worldSize, Time stall,
-                   std::function<void(Finding)> announce)
+ArrivalCheck::ArrivalCheck(Store& store, Startup startup, Rank self, Rank worldSize, Time stall,
+                           std::function<void(Finding)> announce)
     : store_(store),
       startup_(std::move(startup)),
       stall_(stall),
@@ -44,17 +44,17 @@ RollCall::RollCall(Store& store, Startup startup, Rank self, Rank worldSize, Tim
       start_(monotonicNow()),
       nextPoll_(start_ + scaled(2 * kBeat, worldSize)) {}
 
-std::string RollCall::key(const auto&... parts) const {
+std::string ArrivalCheck::key(const auto&... parts) const {
   return rollKey(cat(heartbeat_->round, "/", parts...));
 }
 
 template <typename Record>
-std::optional<Record> RollCall::read(const std::string& key) {
+std::optional<Record> ArrivalCheck::read(const std::string& key) {
   const auto bytes = store_.tryGet({key});
   return bytes ? decodeRecord<Record>(bytes->front()) : std::nullopt;
 }
 
-void RollCall::poll() {
+void ArrivalCheck::poll() {
   if (monotonicNow() < nextPoll_) {
     return;
   }
@@ -70,7 +70,7 @@ void RollCall::poll() {
   nextPoll_ = monotonicNow() + scaled(kBeat, self_.worldSize);
 }
 
-void RollCall::readHeartbeat() {
+void ArrivalCheck::readHeartbeat() {
   const std::optional<Heartbeat> latest = read<Heartbeat>(rollKey("heartbeat"));
   if (!latest || !heartbeat_ || latest->round != heartbeat_->round ||
       latest->beats != heartbeat_->beats) {
@@ -83,19 +83,19 @@ void RollCall::readHeartbeat() {
   }
 }
 
-void RollCall::beginRound(bool confirming) {
+void ArrivalCheck::beginRound(bool confirming) {
   count_ = {.since = monotonicNow(), .confirming = confirming};
   heartbeat_ = {.counter = self_.nonce, .round = randomNumber(), .worldSize = self_.worldSize};
   publish();
 }
 
-void RollCall::publish() {
+void ArrivalCheck::publish() {
   ++heartbeat_->beats;
   heardAt_ = monotonicNow();
   store_.set(rollKey("heartbeat"), encodeRecord(*heartbeat_));
 }
 
-void RollCall::sign() {
+void ArrivalCheck::sign() {
   if (std::exchange(signedRound_, heartbeat_->round) == heartbeat_->round) {
     return;
   }
@@ -115,15 +115,15 @@ void RollCall::sign() {
   }
 }
 
-void RollCall::sweep() {
+void ArrivalCheck::sweep() {
   const auto size = static_cast<std::uint64_t>(self_.worldSize);
-  for (std::uint64_t slot = 0; slot < size || count_->arrivals.contains(slot - 1) || slot == size;
+  for (std::uint64_t slot = 0; slot < size || count_->arrived.contains(slot - 1) || slot == size;
        ++slot) {
-    if (count_->arrivals.contains(slot)) {
+    if (count_->arrived.contains(slot)) {
       continue;
     }
     if (std::optional<Arrival> arrival = read<Arrival>(key(slot))) {
-      count_->arrivals.emplace(slot, std::move(*arrival));
+      count_->arrived.emplace(slot, std::move(*arrival));
     }
     if (monotonicNow() > heardAt_ + kLease / 4) {
       publish();
@@ -131,7 +131,7 @@ void RollCall::sweep() {
   }
 }
 
-void RollCall::count() {
+void ArrivalCheck::count() {
   const Time age = monotonicNow() - count_->since;
   if (age < scaled(kSigning, self_.worldSize) || monotonicNow() < count_->nextSweep) {
     publish();
@@ -139,40 +139,40 @@ void RollCall::count() {
   }
   sweep();
   count_->nextSweep = monotonicNow() + scaled(2 * kBeat, 4 * self_.worldSize);
-  std::vector<Arrival> arrivals;
-  for (const auto& [slot, arrival] : count_->arrivals) {
-    arrivals.push_back(arrival);
+  std::vector<Arrival> arrived;
+  for (const auto& [slot, arrival] : count_->arrived) {
+    arrived.push_back(arrival);
   }
-  if (arrivals.empty()) {  // All the slots that it could have had are taken, or cannot be read.
-    arrivals.push_back(self_);
+  if (arrived.empty()) {  // All the slots that it could have had are taken, or cannot be read.
+    arrived.push_back(self_);
   }
-  Attendance attendance = countArrivals(arrivals);
+  Arrivals arrivals = countArrivals(arrived);
   const bool waitedLong = age > scaled(kStragglers, self_.worldSize);
   // A rank that has been started again has signed twice. So a conflict must show in a new round.
-  if (attendance.conflicts() && !count_->confirming) {
+  if (arrivals.conflicts() && !count_->confirming) {
     beginRound(true);
     return;
   }
-  count_->confirming = count_->confirming && (attendance.conflicts() || !waitedLong);
-  const std::uint64_t version = hashOf(heartbeat_->round, arrivals.size());
+  count_->confirming = count_->confirming && (arrivals.conflicts() || !waitedLong);
+  const std::uint64_t version = hashOf(heartbeat_->round, arrived.size());
   if (std::exchange(version_, version) != version) {
     const auto formed = store_.tryGet({rollKey("formed")});
-    attendance.formed = formed ? std::stoi(formed->front()) : 0;
-    attendance.nanosecondsSinceEpoch = sinceEpoch().count();
-    store_.set(key("attendance"), encodeRecord(attendance));
-    attendance_ = std::move(attendance);
+    arrivals.formed = formed ? std::stoi(formed->front()) : 0;
+    arrivals.nanosecondsSinceEpoch = sinceEpoch().count();
+    store_.set(key("attendance"), encodeRecord(arrivals));
+    arrivals_ = std::move(arrivals);
     heartbeat_->version = version;
   }
-  const std::size_t expected = static_cast<std::size_t>(attendance_->parties.front().worldSize) -
-                               (startup_.firstHostsStore && !count_->arrivals.contains(0) ? 1 : 0);
-  if (attendance_->conflicts() && (arrivals.size() >= expected || waitedLong)) {
+  const std::size_t expected = static_cast<std::size_t>(arrivals_->parties.front().worldSize) -
+                               (startup_.firstHostsStore && !count_->arrived.contains(0) ? 1 : 0);
+  if (arrivals_->conflicts() && (arrived.size() >= expected || waitedLong)) {
     heartbeat_->stage = Heartbeat::Stage::Refusing;
     refuse();
   }
   publish();
   const Time waited = monotonicNow() - start_;
-  if (auto finding = waited >= stall_ && !noticed_ && !attendance_->conflicts()
-                         ? diagnoseStartup(*attendance_, startup_)
+  if (auto finding = waited >= stall_ && !noticed_ && !arrivals_->conflicts()
+                         ? diagnoseStartup(*arrivals_, startup_)
                          : std::nullopt) {
     noticed_ = true;
     finding->outcome =
@@ -181,22 +181,22 @@ void RollCall::count() {
   }
 }
 
-void RollCall::follow() {
+void ArrivalCheck::follow() {
   if (!alive_ || heartbeat_->version == 0) {
     return;
   }
   if (std::exchange(version_, heartbeat_->version) != heartbeat_->version) {
-    attendance_ = read<Attendance>(key("attendance"));
+    arrivals_ = read<Arrivals>(key("attendance"));
   }
-  if (heartbeat_->stage == Heartbeat::Stage::Refusing && attendance_) {
+  if (heartbeat_->stage == Heartbeat::Stage::Refusing && arrivals_) {
     refuse();
   }
 }
 
-bool RollCall::allHaveRead() {
+bool ArrivalCheck::allHaveRead() {
   sweep();
   std::vector<std::string> keys;
-  for (const auto& [slot, arrival] : count_->arrivals) {
+  for (const auto& [slot, arrival] : count_->arrived) {
     keys.push_back(key("read/", arrival.nonce));
   }
   return store_.tryGet(keys).has_value();
@@ -204,7 +204,7 @@ bool RollCall::allHaveRead() {
 
 /// The process that counts stays until all have read the refusal, and rank 0 until it has gone,
 /// since the store usually ends with rank 0.
-void RollCall::linger() {
+void ArrivalCheck::linger() {
   store_.set(key("read/", self_.nonce), "yes");
   const std::uint64_t round = heartbeat_->round;
   const Time end = monotonicNow() + scaled(kStragglers, self_.worldSize);
@@ -222,9 +222,9 @@ void RollCall::linger() {
   }
 }
 
-void RollCall::refuse() {
+void ArrivalCheck::refuse() {
   lastRefusedRound = heartbeat_->round;
-  Finding finding = diagnoseStartup(*attendance_, startup_).value();
+  Finding finding = diagnoseStartup(*arrivals_, startup_).value();
   try {
     linger();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the store has gone first.
@@ -232,29 +232,29 @@ void RollCall::refuse() {
   throw StartupFailure(std::move(finding), version_);
 }
 
-std::string RollCall::absentees() const {
-  const auto finding = attendance_ ? diagnoseStartup(*attendance_, startup_) : std::nullopt;
+std::string ArrivalCheck::absentees() const {
+  const auto finding = arrivals_ ? diagnoseStartup(*arrivals_, startup_) : std::nullopt;
   return finding ? finding->summary : "not all ranks have come";
 }
 
-void RollCall::explain() const {
-  if (!attendance_) {
+void ArrivalCheck::explain() const {
+  if (!arrivals_) {
     return;
   }
-  const Attendance& attendance = *attendance_;
-  const auto lists = [&](const Attendance::Party& party) {
+  const Arrivals& arrivals = *arrivals_;
+  const auto lists = [&](const Arrivals::Party& party) {
     return contains(party.ranks, self_.process.rank);
   };
-  std::optional<Finding> finding = diagnoseStartup(attendance, startup_);
+  std::optional<Finding> finding = diagnoseStartup(arrivals, startup_);
   // A count from before this process had signed is out of date.
-  if (finding && std::ranges::any_of(attendance.parties, lists)) {
+  if (finding && std::ranges::any_of(arrivals.parties, lists)) {
     // Ranks get here at their own times and by either way, and all must say the same.
     finding->outcome = "The job had not formed when the timeout passed or the store went away.";
     throw StartupFailure(std::move(*finding), version_);
   }
 }
 
-void RollCall::finish() {
+void ArrivalCheck::finish() {
   if (self_.process.rank == 0 && self_.worldSize > 1) {
     store_.set(rollKey("formed"), cat(self_.worldSize));
   }

@@ -7,7 +7,7 @@
 namespace checked_nccl {
 
 /// A clause, and the frame that it governs.
-struct Turn {
+struct ActiveClause {
   const Frame* frame = nullptr;
   const Clause* clause = nullptr;
 
@@ -20,16 +20,16 @@ struct Turn {
   std::string spelt() const;
 };
 
-struct Course {
-  Turn branch;               ///< One that this rank is in, and the other is not.
-  Turn leftLoop;             ///< The innermost that the other rank is in, and this one is not.
+struct PathDifference {
+  ActiveClause branch;       ///< One that this rank is in, and the other is not.
+  ActiveClause leftLoop;     ///< The innermost that the other rank is in, and this one is not.
   bool past = false;         ///< This rank is at a later line of a function that both are in.
-  bool inUsersCode = false;  ///< They parted in the user's code, and its outline is known.
+  bool inUsersCode = false;  ///< They parted in the user's code, and its control flow is known.
   bool hidden =
       false;  ///< A library or a loop, such as one over hooks, decided that its line runs.
 };
 
 /// The result points into the sites. Against an unknown site, all of the other's frames count.
-Course courseOf(const Site& own, const Site& other);
+PathDifference comparePaths(const Site& own, const Site& other);
 
 }  // namespace checked_nccl

@@ -2,7 +2,7 @@
 // integers. So a change to any one element changes what is hashed, and every device gets the same
 // result in whatever order it adds. A reduction needs no copy of the tensor.
 
-#include "c10d/checks/tensor_prints.hpp"
+#include "c10d/checks/sample_builder.hpp"
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
@@ -41,8 +41,8 @@ struct ColumnSums {
   void add(const at::Tensor& rows, at::ScalarType word, std::optional<Element> element) {
     const at::ScalarType wide = element == Element::Float64 ? at::kDouble : at::kFloat;
     if (rows.is_cpu()) {  // ATen would take five times as long.
-      words = words.defined() ? words : at::zeros({kPrintColumns}, word);
-      values = values.defined() || !element ? values : at::zeros({kPrintColumns}, wide);
+      words = words.defined() ? words : at::zeros({kSummaryColumns}, word);
+      values = values.defined() || !element ? values : at::zeros({kSummaryColumns}, wide);
       addToColumnSums(
           {rows.const_data_ptr(), static_cast<std::size_t>(rows.size(0)), rows.itemsize(), element},
           words.data_ptr(), element ? values.data_ptr() : nullptr);
@@ -61,7 +61,7 @@ struct ColumnSums {
 
 }  // namespace
 
-bool isPrintable(const at::Tensor& tensor) {
+bool canSummarize(const at::Tensor& tensor) {
   return tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
          !tensor.is_meta() && !tensor.is_quantized() &&
          !tensor.unsafeGetTensorImpl()->is_python_dispatch() &&
@@ -75,27 +75,28 @@ Gap lostSample(const std::string& subject, const std::exception& error) {
                   cat(subject, " could not be read: ", firstLine(error.what())), Gap::Cause::Fault);
 }
 
-void TensorPrints::add(const at::Tensor& tensor, TensorPrint print, bool values) {
+void SampleBuilder::add(const at::Tensor& tensor, TensorSummary summary, bool values) {
   constexpr std::array kWords = {at::kByte, at::kShort, at::kInt, at::kLong};
   constexpr std::int64_t kRowsInCopy = 1 << 11;
   const PlainOps plain;
   at::Tensor own = tensor.resolve_conj().resolve_neg();
   own = own.is_complex() ? at::view_as_real(own) : own;
   const at::ScalarType word = kWords.at(static_cast<std::size_t>(std::countr_zero(own.itemsize())));
-  print.element = values ? elementOf(own.scalar_type()) : std::nullopt;
-  const std::int64_t rows = std::max<std::int64_t>(own.numel() / kPrintColumns - 1, 0);
+  summary.element = values ? elementOf(own.scalar_type()) : std::nullopt;
+  const std::int64_t rows = std::max<std::int64_t>(own.numel() / kSummaryColumns - 1, 0);
   // A GPU widens floats as it sums them. Other types, and other layouts, are copied first.
   const bool inPlace =
-      own.is_contiguous() && (own.is_cpu() || !print.element || own.is_floating_point());
+      own.is_contiguous() && (own.is_cpu() || !summary.element || own.is_floating_point());
   const std::int64_t most = inPlace ? rows : kRowsInCopy;
   ColumnSums sums;
   for (std::int64_t row = 0; row < rows; row += most) {
     const std::int64_t count = std::min(most, rows - row);
-    sums.add(stretch(own, row * kPrintColumns, count * kPrintColumns).view({count, kPrintColumns}),
-             word, print.element);
+    sums.add(
+        stretch(own, row * kSummaryColumns, count * kSummaryColumns).view({count, kSummaryColumns}),
+        word, summary.element);
   }
-  const std::int64_t rest = own.numel() - rows * kPrintColumns;
-  const at::Tensor last = stretch(own, rows * kPrintColumns, rest).as_strided({rest}, {1});
+  const std::int64_t rest = own.numel() - rows * kSummaryColumns;
+  const at::Tensor last = stretch(own, rows * kSummaryColumns, rest).as_strided({rest}, {1});
   if (batches_.empty() || batches_.back().parts.empty() || batches_.back().device != own.device()) {
     batches_.push_back({.device = own.device()});
   }
@@ -104,10 +105,10 @@ void TensorPrints::add(const at::Tensor& tensor, TensorPrint print, bool values)
     return part.defined() ? batch.parts.emplace_back(part.view(at::kByte)).nbytes() : 0;
   };
   batch.extents.push_back({keep(sums.words), keep(sums.values), keep(last)});
-  sample_.tensors.push_back(std::move(print));
+  sample_.tensors.push_back(std::move(summary));
 }
 
-void TensorPrints::send(bool wait) {
+void SampleBuilder::send(bool wait) {
   const PlainOps plain;
   for (Batch& batch : batches_) {
     if (batch.parts.empty()) {
@@ -124,7 +125,7 @@ void TensorPrints::send(bool wait) {
   }
 }
 
-GpuProgress::State TensorPrints::poll() {
+GpuProgress::State SampleBuilder::poll() {
   for (const Batch& batch : batches_) {
     // Freeing pinned memory records an event on its stream, which a capture would swallow.
     const State state = !batch.progress                ? State::Done
@@ -137,7 +138,7 @@ GpuProgress::State TensorPrints::poll() {
   return State::Done;
 }
 
-SamplePtr TensorPrints::finish() {
+SamplePtr SampleBuilder::finish() {
   auto tensor = sample_.tensors.begin();
   for (const Batch& batch : batches_) {
     std::string_view bytes(static_cast<const char*>(batch.bytes.const_data_ptr()),
@@ -151,7 +152,7 @@ SamplePtr TensorPrints::finish() {
       const std::string_view last = take(extent.last);
       tensor->lastElements = tensor->element ? last : "";
       tensor->checksum = hashOf(wordSums, last);
-      sample_.mark.digest += hashOf(tensor->key, tensor->checksum);
+      sample_.head.digest += hashOf(tensor->key, tensor->checksum);
       ++tensor;
     }
   }

@@ -23,9 +23,10 @@ inline void mergeVotes(Content& merged, const Content& content) {
 /// The group's first rank asks all members down a tree. Each shows its vote if it has made the
 /// call, and otherwise undertakes not to predict it. If the votes fit, their ranks may launch. Any
 /// other rank then needs full agreement, or leave of its own, and both show it these votes.
-class Clearance {
+class LaunchPermits {
  public:
-  Clearance(Environment& environment, Peers& peers, const LaneSpec& spec, Collectives& collectives)
+  LaunchPermits(Environment& environment, Peers& peers, const LaneSpec& spec,
+                Collectives& collectives)
       : environment_(environment),
         spec_(spec),
         collectives_(collectives),
@@ -76,7 +77,7 @@ class Clearance {
         own.places = {self};
       }
     }
-    collectives_.fence(seq);
+    collectives_.predictionStop(seq);
     gather_.passDown(question);
     receive(Answer{question.topic, question.round, spec_.members[collectives_.index()], own});
   }

@@ -15,10 +15,10 @@ namespace checked_nccl {
 ///
 /// A call has two digests. The `common` ones alone decide which earlier call is meant, so ranks
 /// that add the same ones mean the same call. `own` says whether this rank repeats its part in it.
-class Routine {
+class CallHistory {
  public:
   /// It finds routines of up to `longest` calls, and keeps at most twice as many.
-  explicit Routine(std::size_t longest) : longest_(longest) {}
+  explicit CallHistory(std::size_t longest) : longest_(longest) {}
 
   /// An `own` of 0 is never expected.
   bool expects(std::uint64_t own) const {

@@ -21,10 +21,12 @@ inline bool owesItsPlace(const Snapshot::Entry& entry) {
 
 /// Asks every rank of the job what it is doing, for a person who wants to know. It has rounds of
 /// its own, so no decision about a call rests on it or waits for it.
-class Survey {
+class JobStatusGather {
  public:
-  Survey(Environment& environment, Peers& peers, Lanes& lanes, OwnStatus& own)
-      : peers_(peers), lanes_(lanes), round_(environment, peers, own, Topic::Kind::Survey) {}
+  JobStatusGather(Environment& environment, Peers& peers, Lanes& lanes, OwnStatus& own)
+      : peers_(peers),
+        lanes_(lanes),
+        round_(environment, peers, own, Topic::Kind::JobStatusGather) {}
 
   /// Does nothing while one is under way.
   void begin(Time now) {
@@ -56,20 +58,20 @@ class Survey {
       return;
     }
     began_.reset();
-    Sight& sight = sight_.emplace(Sight{std::move(result->snapshot)});
+    JobStatus& jobStatus = jobStatus_.emplace(JobStatus{std::move(result->snapshot)});
     for (const auto& [id, lane] : lanes_) {
-      sight.members[id] = lane.spec().members;
+      jobStatus.members[id] = lane.spec().members;
     }
   }
 
   /// The answers, once, when they are all in.
-  std::optional<Sight> take() { return std::exchange(sight_, std::nullopt); }
+  std::optional<JobStatus> take() { return std::exchange(jobStatus_, std::nullopt); }
 
  private:
   void ask(Time now) {
-    StatusQuery query{.threads = true, .survey = true};
+    StatusQuery query{.threads = true, .jobStatusGather = true};
     for (const auto& [id, lane] : lanes_) {  // So that no answer lists these lanes' members.
-      query.about.push_back({.lane = id, .transfer = true});
+      query.about.push_back({.lane = id, .p2p = true});
     }
     const Ranks known = peers_.known();
     round_.begin(std::move(query), {known.begin(), known.end()}, {}, kSilence, now);
@@ -81,7 +83,7 @@ class Survey {
   StatusRound round_;
   std::optional<Time> began_;
   Time nextRound_{};
-  std::optional<Sight> sight_;
+  std::optional<JobStatus> jobStatus_;
 };
 
 }  // namespace checked_nccl

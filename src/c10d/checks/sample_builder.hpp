@@ -10,16 +10,16 @@
 namespace checked_nccl {
 
 /// Whether a tensor's elements can be read.
-bool isPrintable(const at::Tensor& tensor);
+bool canSummarize(const at::Tensor& tensor);
 
-/// Takes the prints of tensors on their own devices and current streams, with no wait for a GPU.
-class TensorPrints final : public PendingSample {
+/// Takes the summaries of tensors on their own devices and current streams, with no wait for a GPU.
+class SampleBuilder final : public PendingSample {
  public:
-  explicit TensorPrints(Gpu& gpu) : gpu_(gpu) {}
+  explicit SampleBuilder(Gpu& gpu) : gpu_(gpu) {}
 
-  /// Adds a printable tensor. `print` has its key and name. With `values`, the print can also say
+  /// Adds a tensor. `summary` has its key and name. With `values`, it can also say
   /// how far copies differ.
-  void add(const at::Tensor& tensor, TensorPrint print, bool values);
+  void add(const at::Tensor& tensor, TensorSummary summary, bool values);
 
   /// Starts the sums of the tensors so far on their way to the host. With `wait`, they get there.
   void send(bool wait);
@@ -55,7 +55,7 @@ class TensorPrints final : public PendingSample {
 /// Whether a tensor can be read now without a wait, and outside any CUDA graph.
 bool canSampleOn(Gpu& gpu, c10::Device device);
 
-/// Says why a series of samples is given up.
+/// Says why sampling is given up.
 Gap lostSample(const std::string& subject, const std::exception& error);
 
 }  // namespace checked_nccl

@@ -22,9 +22,9 @@ inline Stack whereTheProgramIs() {
 
 /// Leaves this rank's trace in the report folder: with a finding, at a stall, before a signal takes
 /// effect, and at the end. Guarded by the job's lock.
-class EvidenceKeeper {
+class TraceSaver {
  public:
-  EvidenceKeeper(const Settings& settings, Node& node, Reporter& reporter)
+  TraceSaver(const Settings& settings, Node& node, Reporter& reporter)
       : settings_(settings), node_(node), reporter_(reporter) {}
 
   /// The job has formed. One rank of each host `tidies` the folder.
@@ -32,19 +32,19 @@ class EvidenceKeeper {
     job_ = job;
     began_ = now;
     if (!settings_.policy.enforced()) {
-      graces_.emplace_back(SIGABRT);
+      delays_.emplace_back(SIGABRT);
     }
     if (settings_.reportDir.empty()) {
       return;
     }
-    graces_.emplace_back(SIGTERM);
-    graces_.emplace_back(SIGINT);
+    delays_.emplace_back(SIGTERM);
+    delays_.emplace_back(SIGINT);
     if (tidies) {
       Threads::run(Task::Output, [folder = settings_.reportDir] { pruneEvidence(folder); });
     }
   }
 
-  /// Its first meeting; 0 until then.
+  /// Its first rendezvous; 0 until then.
   std::uint64_t job() const { return job_; }
   Time began() const { return began_; }
 
@@ -57,9 +57,9 @@ class EvidenceKeeper {
   void noteStall() { save("stall"); }
 
   void tick(Time now) {
-    for (SignalGrace& grace : graces_) {
-      if (grace.running() && (now >= graceEnd_ || !(reporter_.pending() || mayYetReport(grace)))) {
-        grace.end();
+    for (SignalDelay& delay : delays_) {
+      if (delay.running() && (now >= delayEnd_ || !(reporter_.pending() || mayYetReport(delay)))) {
+        delay.end();
         beingStopped_ = false;
       }
     }
@@ -80,7 +80,7 @@ class EvidenceKeeper {
     }
   }
 
-  void letSignalsPass() { graces_.clear(); }
+  void letSignalsPass() { delays_.clear(); }
 
  private:
   std::string traceName() const {
@@ -105,7 +105,7 @@ class EvidenceKeeper {
     for (const std::span<const Wait> waits : {std::span(status->waits), status->oldestLaunch()}) {
       for (const Wait& wait : waits) {
         made.waits.push_back(
-            {wait.callId, wait.call, status->now - wait.posted, wait.launch != 0, wait.matched});
+            {wait.callId, wait.call, status->now - wait.submitted, wait.launch != 0, wait.matched});
       }
     }
     return made;
@@ -127,23 +127,23 @@ class EvidenceKeeper {
   }
 
   void takeSignals(Time now) {
-    constexpr Time kLongestGrace = std::chrono::seconds(1);
-    for (SignalGrace& grace : graces_) {
-      if (!grace.take()) {
+    constexpr Time kLongestDelay = std::chrono::seconds(1);
+    for (SignalDelay& delay : delays_) {
+      if (!delay.take()) {
         continue;
       }
-      const int signal = grace.signal();
+      const int signal = delay.signal();
       save("signal", signal == SIGTERM ? "SIGTERM" : signal == SIGINT ? "SIGINT" : "SIGABRT");
-      graceEnd_ = now + kLongestGrace;
+      delayEnd_ = now + kLongestDelay;
       callsAtSignal_ = node_.own().calls();
       beingStopped_ = signal != SIGABRT && node_.peers().departures().empty();
-      node_.lanes().hurry(now);
+      node_.lanes().flushVotes(now);
     }
   }
 
   /// Gloo aborts the process at many a mismatch, sooner than the ranks can say what differed.
-  bool mayYetReport(const SignalGrace& grace) {
-    return grace.signal() == SIGABRT && !node_.lanes().pendingCalls().empty();
+  bool mayYetReport(const SignalDelay& delay) {
+    return delay.signal() == SIGABRT && !node_.lanes().pendingCalls().empty();
   }
 
   const Settings& settings_;
@@ -151,8 +151,8 @@ class EvidenceKeeper {
   Reporter& reporter_;
   std::uint64_t job_ = 0;
   Time began_{};
-  std::list<SignalGrace> graces_;
-  Time graceEnd_{};
+  std::list<SignalDelay> delays_;
+  Time delayEnd_{};
   bool beingStopped_ = false;
   std::optional<std::uint64_t> callsAtSignal_;
 };

@@ -16,12 +16,12 @@ namespace checked_nccl {
 ///
 /// It may hold tensors, and dropping one can take the GIL. So it is never destroyed under the
 /// job's lock or on the monitor thread.
-class Operation {
+class CpuCall {
  public:
   /// A stage can be skipped, but never returned to. Under `defer` the ranks agree before the
   /// launch, and under `gate` and `watch` perhaps only after the return.
   enum class Stage : std::uint8_t {
-    Posted,          ///< It has its number, and waits for the peers and for its turn.
+    Submitted,       ///< It has its number, and waits for the peers and for its turn.
     Launched,        ///< The inner backend has it.
     Returned,        ///< It waits for agreement, or for the cause of the inner backend's error.
     CheckingValues,  ///< It waits until its values are cleared.
@@ -33,7 +33,7 @@ class Operation {
   /// Takes the inner backend's error, or null. May be called on any thread, once.
   using Done = std::function<void(std::exception_ptr)>;
 
-  virtual ~Operation() = default;
+  virtual ~CpuCall() = default;
 
   /// Hands the call to the inner backend without waiting for it. For a recv, `sender` is whose
   /// message it was matched with.
@@ -119,25 +119,25 @@ class Operation {
  private:
   CallId id_;
   std::int64_t thread_ = 0;
-  std::atomic<Stage> stage_ = Stage::Posted;
+  std::atomic<Stage> stage_ = Stage::Submitted;
   Polls polls_;
   std::atomic<bool> waitAborted_ = false;
   std::exception_ptr backendError_;
   std::exception_ptr error_;
   ReportPtr report_;
 };
-using OperationPtr = std::shared_ptr<Operation>;
+using CpuCallPtr = std::shared_ptr<CpuCall>;
 
-/// A call whose arguments are still its caller's. It becomes an Operation only if it has to.
-class Attempt {
+/// A call whose arguments are still its caller's. It becomes a CpuCall only if it has to.
+class InlineCall {
  public:
-  virtual ~Attempt() = default;
+  virtual ~InlineCall() = default;
 
   /// Hands it to the inner backend. Returns whether it is over already, and without an error.
   virtual bool launch() noexcept = 0;
 
   /// After `launch`, the operation's own launch only picks up where that left off.
-  virtual OperationPtr keep() = 0;
+  virtual CpuCallPtr keep() = 0;
 };
 
 }  // namespace checked_nccl

@@ -1,4 +1,4 @@
-#include "core/call/outline.hpp"
+#include "core/call/control_flow.hpp"
 
 #include <algorithm>
 #include <cctype>
@@ -39,7 +39,7 @@ std::size_t literalLength(std::string_view text) {
 
 }  // namespace
 
-Outline::Outline(std::string_view source) {
+ControlFlow::ControlFlow(std::string_view source) {
   source.remove_prefix(source.starts_with("\xef\xbb\xbf") ? 3 : 0);
   Statement next;
   int line = 1;
@@ -77,7 +77,7 @@ Outline::Outline(std::string_view source) {
   end();
 }
 
-std::size_t Outline::endOfBody(std::size_t header) const {
+std::size_t ControlFlow::endOfBody(std::size_t header) const {
   std::size_t end = header + 1;
   while (end < statements_.size() && statements_[end].indent > statements_[header].indent) {
     ++end;
@@ -85,7 +85,7 @@ std::size_t Outline::endOfBody(std::size_t header) const {
   return end;
 }
 
-int Outline::escapeFrom(std::size_t loop) const {
+int ControlFlow::escapeFrom(std::size_t loop) const {
   std::size_t innerLoopEnd = 0;
   for (std::size_t i = loop + 1, end = endOfBody(loop); i < end; ++i) {
     const std::string& text = statements_[i].text;
@@ -103,7 +103,7 @@ int Outline::escapeFrom(std::size_t loop) const {
 }
 
 /// Empty for a header that is no branch. An `else` or `elif` is shown with its `if`.
-std::string Outline::branchText(std::size_t header) const {
+std::string ControlFlow::branchText(std::size_t header) const {
   const Statement& own = statements_[header];
   if (!beginsWith(own.text, {"else", "elif"})) {
     return beginsWith(own.text, {"if", "except", "case"}) ? headerText(own.text) : "";
@@ -119,7 +119,7 @@ std::string Outline::branchText(std::size_t header) const {
   return {};
 }
 
-std::vector<Clause> Outline::around(int line) const {
+std::vector<Clause> ControlFlow::around(int line) const {
   const auto after = std::ranges::upper_bound(statements_, line, {}, &Statement::line);
   if (after == statements_.begin()) {
     return {};

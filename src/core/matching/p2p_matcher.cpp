@@ -1,24 +1,24 @@
-#include "core/matching/mailbox.hpp"
+#include "core/matching/p2p_matcher.hpp"
 
 #include <tuple>
 #include <utility>
 
 namespace checked_nccl {
 
-std::optional<TransferMismatch> Mailbox::post(CallPtr call, Time now, Time extension) {
+std::optional<P2pMismatch> P2pMatcher::submit(CallPtr call, Time now, Time extension) {
   const Seq number = next_++;
-  Transfer& transfer = transfers_[number] = {
-      .call = call, .peer = call->peer, .posted = now, .extension = extension};
+  P2p& p2p =
+      p2ps_[number] = {.call = call, .peer = call->peer, .submitted = now, .extension = extension};
   // A GPU recv is launched at once, so a correct program can leave before the sender has come.
   if (call->op == Op::Send || call->onGpu) {
     underWay_.insert(number);
   }
-  if (call->isInvalid() || call->flaw.malformed) {  // It may not even have a peer.
-    transfer.announced = call->op == Op::Recv;
+  if (call->isInvalid() || call->argumentError.malformed) {  // It may not even have a peer.
+    p2p.announced = call->op == Op::Recv;
     return std::nullopt;
   }
   const bool predictable = predicts_ && call->onGpu && call->peer != kAnyRank;
-  transfer.predicted = predictable && predictor_.predicts(*call);
+  p2p.predicted = predictable && predictor_.predicts(*call);
   if (call->op == Op::Send) {
     const Rank receiver = call->peer;
     ++exchanges_[receiver].told;
@@ -29,44 +29,49 @@ std::optional<TransferMismatch> Mailbox::post(CallPtr call, Time now, Time exten
   if (call->peer != kAnyRank) {
     ++exchanges_[call->peer].recvs;
   }
-  if (const std::optional<OpenTransfer> offer = unpaired_.takeOffer(*call)) {
+  if (const std::optional<OpenP2p> offer = unpaired_.takeOffer(*call)) {
     return match(*offer, number, now);
   }
   unpaired_.addRecv(*call, number);
   // Unless sends are predicted, every one waits for its offer to be seen.
-  transfer.announced = !predictable;
-  if (predictable && !transfer.predicted) {
-    environment_.send(call->peer, Fence{lane_, number, call->tag, predictor_.fenceFor(*call)});
+  p2p.announced = !predictable;
+  if (predictable && !p2p.predicted) {
+    environment_.send(call->peer,
+                      PredictionStop{lane_, number, call->tag, predictor_.stopFor(*call)});
   }
   return std::nullopt;
 }
 
-void Mailbox::answerUnmet(Environment& environment, Rank sender, const Offer& offer, bool stop) {
+void P2pMatcher::answerUnmet(Environment& environment, Rank sender, const Offer& offer, bool stop) {
   if (offer.call->onGpu) {
     environment.send(sender, Accept{offer.lane, offer.number,
                                     stop ? Accept::Answer::Stop : Accept::Answer::Held});
   }
 }
 
-void Mailbox::noteFenced(Environment& environment, Rank receiver, const Fence& fence) {
-  environment.send(receiver, Fence{.lane = fence.lane, .number = fence.number, .heard = true});
+void P2pMatcher::noteStopped(Environment& environment, Rank receiver,
+                             const PredictionStop& predictionStop) {
+  environment.send(
+      receiver,
+      PredictionStop{.lane = predictionStop.lane, .number = predictionStop.number, .heard = true});
 }
 
-void Mailbox::receive(Rank from, const Fence& fence) {
-  fence.heard ? noteAnnounced(fence.number, from) : predictor_.fence(from, fence.tag, fence.sends);
+void P2pMatcher::receive(Rank from, const PredictionStop& predictionStop) {
+  predictionStop.heard ? noteAnnounced(predictionStop.number, from)
+                       : predictor_.predictionStop(from, predictionStop.tag, predictionStop.sends);
 }
 
-void Mailbox::noteAnnounced(Seq number, Rank by) {
-  const auto found = transfers_.find(number);
-  if (found != transfers_.end() && found->second.peer == by) {
+void P2pMatcher::noteAnnounced(Seq number, Rank by) {
+  const auto found = p2ps_.find(number);
+  if (found != p2ps_.end() && found->second.peer == by) {
     found->second.announced = true;
     environment_.notify({Event::Type::Progress, {lane_, number, true}});
   }
 }
 
-std::optional<TransferMismatch> Mailbox::receive(Rank from, const Offer& offer, Time now) {
+std::optional<P2pMismatch> P2pMatcher::receive(Rank from, const Offer& offer, Time now) {
   ++exchanges_[from].heard;
-  OpenTransfer open{offer.number, from, offer.call};
+  OpenP2p open{offer.number, from, offer.call};
   if (const std::optional<Seq> recv = unpaired_.takeRecv(open)) {
     return match(open, *recv, now);
   }
@@ -75,15 +80,14 @@ std::optional<TransferMismatch> Mailbox::receive(Rank from, const Offer& offer, 
   return std::nullopt;
 }
 
-std::optional<TransferMismatch> Mailbox::match(const OpenTransfer& offer, Seq recvNumber,
-                                               Time now) {
-  Transfer& recv = transfers_.at(recvNumber);
-  if (transferDifference(*offer.call, *recv.call) != Field::None) {
+std::optional<P2pMismatch> P2pMatcher::match(const OpenP2p& offer, Seq recvNumber, Time now) {
+  P2p& recv = p2ps_.at(recvNumber);
+  if (p2pDifference(*offer.call, *recv.call) != Field::None) {
     recv.stopped = true;
     if (offer.call->onGpu) {
       environment_.send(offer.from, Accept{lane_, offer.number, Accept::Answer::Stop});
     }
-    return TransferMismatch{offer.from, offer.call, recvNumber, recv.call};
+    return P2pMismatch{offer.from, offer.call, recvNumber, recv.call};
   }
   recv.peer = offer.from;
   recv.sent = offer.call;
@@ -95,18 +99,18 @@ std::optional<TransferMismatch> Mailbox::match(const OpenTransfer& offer, Seq re
   return std::nullopt;
 }
 
-void Mailbox::noteMatched(Seq number, Transfer& transfer, Time now) {
-  transfer.matched = true;
-  transfer.matchedAt = now;
+void P2pMatcher::noteMatched(Seq number, P2p& p2p, Time now) {
+  p2p.matched = true;
+  p2p.matchedAt = now;
   underWay_.erase(number);
   matched_.insert(number);
-  runningOnCpu_ += transfer.call->onGpu ? 0 : 1;
+  runningOnCpu_ += p2p.call->onGpu ? 0 : 1;
 }
 
-void Mailbox::receive(Rank from, const Accept& accept, Time now) {
+void P2pMatcher::receive(Rank from, const Accept& accept, Time now) {
   exchanges_[from].heard += accept.answer == Accept::Answer::Matched ? 1 : 0;
-  const auto found = transfers_.find(accept.number);
-  if (found == transfers_.end() || found->second.peer != from || found->second.matched) {
+  const auto found = p2ps_.find(accept.number);
+  if (found == p2ps_.end() || found->second.peer != from || found->second.matched) {
     return;
   }
   if (accept.answer == Accept::Answer::Stop) {
@@ -119,13 +123,13 @@ void Mailbox::receive(Rank from, const Accept& accept, Time now) {
   }
 }
 
-void Mailbox::finish(Seq number) {
-  const auto finished = transfers_.extract(number);
+void P2pMatcher::finish(Seq number) {
+  const auto finished = p2ps_.extract(number);
   if (!finished) {
     return;
   }
   const Call& call = *finished.mapped().call;
-  attended_.erase(number);
+  waitedFor_.erase(number);
   if (matched_.erase(number) != 0) {
     runningOnCpu_ -= call.onGpu ? 0 : 1;
   } else {
@@ -138,56 +142,55 @@ void Mailbox::finish(Seq number) {
   }
 }
 
-const Mailbox::Transfer* Mailbox::find(Seq number) const {
-  const auto found = transfers_.find(number);
-  return found == transfers_.end() ? nullptr : &found->second;
+const P2pMatcher::P2p* P2pMatcher::find(Seq number) const {
+  const auto found = p2ps_.find(number);
+  return found == p2ps_.end() ? nullptr : &found->second;
 }
 
 template <typename Change>
-void Mailbox::attend(Seq number, Change change) {
-  if (const auto found = transfers_.find(number); found != transfers_.end()) {
-    Transfer& transfer = found->second;
-    change(transfer);
-    if (transfer.waitedSince || transfer.indirect || transfer.brokenSince) {
-      attended_.insert(number);
+void P2pMatcher::attend(Seq number, Change change) {
+  if (const auto found = p2ps_.find(number); found != p2ps_.end()) {
+    P2p& p2p = found->second;
+    change(p2p);
+    if (p2p.waitedSince || p2p.indirect || p2p.brokenSince) {
+      waitedFor_.insert(number);
     } else {
-      attended_.erase(number);
+      waitedFor_.erase(number);
     }
   }
 }
 
-void Mailbox::markWaited(Seq number, std::optional<Time> since) {
-  attend(number, [&](Transfer& own) {
-    own.waitedSince = since && own.waitedSince ? own.waitedSince : since;
-  });
+void P2pMatcher::markWaited(Seq number, std::optional<Time> since) {
+  attend(number,
+         [&](P2p& own) { own.waitedSince = since && own.waitedSince ? own.waitedSince : since; });
 }
 
-void Mailbox::markIndirect(Seq number, std::optional<IndirectWait> wait) {
-  attend(number, [&](Transfer& own) { own.indirect = wait; });
+void P2pMatcher::markIndirect(Seq number, std::optional<IndirectWait> wait) {
+  attend(number, [&](P2p& own) { own.indirect = wait; });
 }
 
-void Mailbox::markBroken(Seq number, Time now, bool refused) {
-  attend(number, [&](Transfer& own) {
+void P2pMatcher::markBroken(Seq number, Time now, bool refused) {
+  attend(number, [&](P2p& own) {
     own.brokenSince = own.brokenSince.value_or(now);
     own.refused = own.refused || refused;
   });
 }
 
-void Mailbox::setTimeout(Seq number, Time timeout) {
-  attend(number, [&](Transfer& own) { own.timeout = timeout; });
+void P2pMatcher::setTimeout(Seq number, Time timeout) {
+  attend(number, [&](P2p& own) { own.timeout = timeout; });
 }
 
-bool Mailbox::isStopped(Seq number) const {
-  const Transfer* transfer = find(number);
-  return transfer != nullptr && transfer->stopped && !transfer->matched;
+bool P2pMatcher::isStopped(Seq number) const {
+  const P2p* p2p = find(number);
+  return p2p != nullptr && p2p->stopped && !p2p->matched;
 }
 
-bool Mailbox::mayLaunch(Seq number) const {
-  const Transfer* transfer = find(number);
-  return transfer == nullptr || transfer->predicted || transfer->announced || transfer->matched;
+bool P2pMatcher::mayLaunch(Seq number) const {
+  const P2p* p2p = find(number);
+  return p2p == nullptr || p2p->predicted || p2p->announced || p2p->matched;
 }
 
-void Mailbox::describe(LaneStatus& status) const {
+void P2pMatcher::describe(LaneStatus& status) const {
   constexpr std::size_t kMostListed = 256;
   constexpr std::size_t kMostRead = 4096;
   for (const auto& [peer, exchange] : exchanges_) {
@@ -201,12 +204,12 @@ void Mailbox::describe(LaneStatus& status) const {
     status.openCut = status.open.size() == kMostListed || ++read > kMostRead;
     return !status.openCut;
   };
-  const auto list = [&](const OpenTransfer& open) {
+  const auto list = [&](const OpenP2p& open) {
     if (seen.emplace(open.call->op, open.from, open.call->peer, open.call->tag).second) {
       status.open.push_back(open);
     }
   };
-  for (auto own = transfers_.begin(); own != transfers_.end() && hasRoom(); ++own) {
+  for (auto own = p2ps_.begin(); own != p2ps_.end() && hasRoom(); ++own) {
     if (!own->second.matched) {
       list({own->first, self_, own->second.call});
     }

@@ -18,7 +18,7 @@ consteval Code operator""_code(const char* name, std::size_t size) { return {{na
 consteval Code operator""_finding(const char* name, std::size_t size) { return {{name, size}}; }
 
 /// A sentence of a report: a rank's state, a note or a help.
-struct Remark {
+struct Sentence {
   Code code;
   std::string text;
 };

@@ -19,12 +19,12 @@ class Unpaired {
   void dropRecv(const Call& recv, Seq number) { recvs_.erase({recv.tag, recv.peer, number}); }
 
   /// The oldest recv that names this sender, or else the oldest from any source, as on Gloo.
-  std::optional<Seq> takeRecv(const OpenTransfer& offer) {
+  std::optional<Seq> takeRecv(const OpenP2p& offer) {
     const std::optional<Seq> named = take(recvs_, offer.call->tag, offer.from);
     return named ? named : take(recvs_, offer.call->tag, kAnyRank);
   }
 
-  void addOffer(OpenTransfer offer) {
+  void addOffer(OpenP2p offer) {
     for (const Rank source : {offer.from, kAnyRank}) {
       offerKeys_.emplace(offer.call->tag, source, arrivals_);
     }
@@ -32,18 +32,18 @@ class Unpaired {
   }
 
   /// The offer that came first among those that this recv would take.
-  std::optional<OpenTransfer> takeOffer(const Call& recv) {
+  std::optional<OpenP2p> takeOffer(const Call& recv) {
     const std::optional<Seq> arrival = take(offerKeys_, recv.tag, recv.peer);
     if (!arrival) {
       return std::nullopt;
     }
-    OpenTransfer offer = std::move(offers_.extract(*arrival).mapped());
+    OpenP2p offer = std::move(offers_.extract(*arrival).mapped());
     offerKeys_.erase({recv.tag, recv.peer == kAnyRank ? offer.from : kAnyRank, *arrival});
     return offer;
   }
 
   /// In the order of their arrival.
-  const std::map<Seq, OpenTransfer>& offers() const { return offers_; }
+  const std::map<Seq, OpenP2p>& offers() const { return offers_; }
 
  private:
   /// A tag, a source and an age.
@@ -59,7 +59,7 @@ class Unpaired {
 
   Index recvs_;
   Index offerKeys_;  ///< Each offer is here twice: under its sender, and under kAnyRank.
-  std::map<Seq, OpenTransfer> offers_;
+  std::map<Seq, OpenP2p> offers_;
   Seq arrivals_ = 0;
 };
 
@@ -67,15 +67,15 @@ class Unpaired {
 ///
 /// The receiver does the pairing: a sender offers a description of its message, and is told once a
 /// fitting recv exists.
-class Mailbox {
+class P2pMatcher {
  public:
-  /// A thread waits for a transfer outside the checker: on a future, or by polling.
+  /// A thread waits for a send or recv outside the checker: on a future, or by polling.
   struct IndirectWait {
     Time since{};
     bool polled = false;
   };
 
-  struct Transfer {
+  struct P2p {
     CallPtr call;
     Rank peer = kAnyRank;  ///< For an any-source recv, known once it is matched.
     bool matched = false;
@@ -83,7 +83,7 @@ class Mailbox {
     bool predicted = false;
     bool refused = false;    ///< The inner backend threw, and launched nothing.
     bool announced = false;  ///< Whichever end is made later will be compared before its launch.
-    Time posted{};
+    Time submitted{};
     Time extension{};  ///< Of the lane's timeout.
     Time matchedAt{};
     CallPtr sent;  ///< For a recv that is matched: the send.
@@ -93,14 +93,14 @@ class Mailbox {
     std::optional<Time> brokenSince;  ///< The inner backend failed it.
   };
 
-  Mailbox(Environment& environment, Id lane, Rank self, bool predicts)
+  P2pMatcher(Environment& environment, Id lane, Rank self, bool predicts)
       : environment_(environment), lane_(lane), self_(self), predicts_(predicts) {}
 
   Seq nextNumber() const { return next_; }
-  std::optional<TransferMismatch> post(CallPtr call, Time now, Time extension);
-  std::optional<TransferMismatch> receive(Rank from, const Offer& offer, Time now);
+  std::optional<P2pMismatch> submit(CallPtr call, Time now, Time extension);
+  std::optional<P2pMismatch> receive(Rank from, const Offer& offer, Time now);
   void receive(Rank from, const Accept& accept, Time now);
-  void receive(Rank from, const Fence& fence);
+  void receive(Rank from, const PredictionStop& predictionStop);
 
   /// Answers an offer that no recv has met, if its sender waits for that.
   static void answerUnmet(Environment& environment, Rank sender, const Offer& offer, bool stop);
@@ -108,32 +108,34 @@ class Mailbox {
   /// Whether a recv may be on the GPU that is no longer compared, so that no send must meet it.
   bool hasStrayRecv() const { return strayRecv_; }
 
-  /// Answers a fence, which is in force or will be once its lane opens.
-  static void noteFenced(Environment& environment, Rank receiver, const Fence& fence);
+  /// Answers a prediction stop, which is in force or will be once its lane opens.
+  static void noteStopped(Environment& environment, Rank receiver,
+                          const PredictionStop& predictionStop);
   void finish(Seq number);
 
-  /// A transfer is pending only while a thread or a GPU waits for it.
+  /// A send or recv is pending only while a thread or a GPU waits for it.
   void markWaited(Seq number, std::optional<Time> since);
   void markIndirect(Seq number, std::optional<IndirectWait> wait);
   void markBroken(Seq number, Time now, bool refused);
   void setTimeout(Seq number, Time timeout);
 
-  /// Whether a transfer may be launched without the risk of meeting one that does not fit, unseen.
+  /// Whether a send or recv may be launched without the risk of meeting one that does not fit,
+  /// unseen.
   bool mayLaunch(Seq number) const;
   bool isStopped(Seq number) const;
 
-  /// Transfers are forgotten when they finish.
-  const Transfer* find(Seq number) const;
-  const std::map<Seq, Transfer>& transfers() const { return transfers_; }
+  /// Sends and recvs are forgotten when they finish.
+  const P2p* find(Seq number) const;
+  const std::map<Seq, P2p>& p2ps() const { return p2ps_; }
 
   /// Those that are waited for in any way, or broken.
-  const std::set<Seq>& attended() const { return attended_; }
+  const std::set<Seq>& waitedFor() const { return waitedFor_; }
   const std::set<Seq>& matched() const { return matched_; }
 
   /// Those that are not matched, but for which the peer may depend on this rank staying.
   const std::set<Seq>& underWay() const { return underWay_; }
 
-  /// Whether a transfer on the CPU is matched and has not finished.
+  /// Whether a send or recv on the CPU is matched and has not finished.
   bool running() const { return runningOnCpu_ != 0; }
 
   void describe(LaneStatus& status) const;
@@ -142,8 +144,8 @@ class Mailbox {
   template <typename Change>
   void attend(Seq number, Change change);
   void noteAnnounced(Seq number, Rank by);
-  void noteMatched(Seq number, Transfer& transfer, Time now);
-  std::optional<TransferMismatch> match(const OpenTransfer& offer, Seq recvNumber, Time now);
+  void noteMatched(Seq number, P2p& p2p, Time now);
+  std::optional<P2pMismatch> match(const OpenP2p& offer, Seq recvNumber, Time now);
 
   Environment& environment_;
   Id lane_;
@@ -152,9 +154,9 @@ class Mailbox {
   bool strayRecv_ = false;
   MessagePredictor predictor_;
   Seq next_ = 0;
-  std::map<Seq, Transfer> transfers_;
+  std::map<Seq, P2p> p2ps_;
   Unpaired unpaired_;
-  std::set<Seq> attended_;
+  std::set<Seq> waitedFor_;
   std::set<Seq> matched_;
   std::set<Seq> underWay_;
   std::size_t runningOnCpu_ = 0;

@@ -29,30 +29,30 @@ inline bool mayBeApart(const std::vector<Row>& rows) {
 }
 
 /// The calls at which the ranks have been apart, up to the pending one.
-struct Parting {
+struct SplitPoint {
   Seq first = 0;
   Seq telling = 0;  ///< The first at which they should not have been.
 };
 
-inline std::optional<Parting> findParting(const Evidence& evidence) {
-  const LaneStatus* own = evidence.snapshot.lane(evidence.snapshot.self, evidence.lane.id);
-  const Seq seq = evidence.seq();
-  if (own == nullptr || evidence.pending.callId.transfer || seq == 0) {
+inline std::optional<SplitPoint> findSplitPoint(const StuckCall& stuck) {
+  const LaneStatus* own = stuck.snapshot.lane(stuck.snapshot.self, stuck.lane.id);
+  const Seq seq = stuck.seq();
+  if (own == nullptr || stuck.pending.callId.p2p || seq == 0) {
     return std::nullopt;
   }
   // The log knows of the user's lines however long ago. Only the history shows those of libraries.
   Seq first = seq;
   std::vector<Seq> known;
-  for (const SiteDivergence& divergence : own->divergences) {
+  for (const SiteMismatch& divergence : own->divergences) {
     if (divergence.at.seq < seq && (divergence.end == 0 || divergence.end >= seq)) {
       first = std::min(first, divergence.at.seq);
       known.push_back(divergence.at.seq);
     }
   }
-  while (first > 1 && apart(evidence.rows(first - 1))) {
+  while (first > 1 && apart(stuck.rows(first - 1))) {
     known.push_back(--first);
   }
-  if (apart(evidence.rows(seq))) {
+  if (apart(stuck.rows(seq))) {
     known.push_back(seq);
   }
   if (known.empty()) {
@@ -60,39 +60,42 @@ inline std::optional<Parting> findParting(const Evidence& evidence) {
   }
   std::ranges::sort(known);
   const auto telling =
-      std::ranges::find_if(known, [&](Seq at) { return !mayBeApart(evidence.rows(at)); });
-  return Parting{first, telling != known.end() ? *telling : first};
+      std::ranges::find_if(known, [&](Seq at) { return !mayBeApart(stuck.rows(at)); });
+  return SplitPoint{first, telling != known.end() ? *telling : first};
 }
 
 /// Ranks that made one call through the same lines.
-struct Camp {
+struct SameStack {
   Ranks ranks;
   CallPtr call;
 };
 
-/// The camps at a call, the largest first.
-inline std::vector<Camp> campsAt(const Evidence& evidence, Seq seq) {
-  std::vector<Camp> camps;
-  for (const Row& row : evidence.rows(seq)) {
-    const auto camp = std::ranges::find_if(camps, [&](const Camp& old) {
+/// The ranks by their stack at a call, the most first.
+inline std::vector<SameStack> stacksAt(const StuckCall& stuck, Seq seq) {
+  std::vector<SameStack> stacks;
+  for (const Row& row : stuck.rows(seq)) {
+    const auto sameStack = std::ranges::find_if(stacks, [&](const SameStack& old) {
       return old.call->op == row.call->op && together(*old.call, *row.call);
     });
-    append((camp != camps.end() ? *camp : camps.emplace_back(Camp{{}, row.call})).ranks, row.ranks);
+    append((sameStack != stacks.end() ? *sameStack : stacks.emplace_back(SameStack{{}, row.call}))
+               .ranks,
+           row.ranks);
   }
-  std::ranges::stable_sort(camps, std::greater{}, [](auto& camp) { return camp.ranks.size(); });
-  return camps;
+  std::ranges::stable_sort(stacks, std::greater{},
+                           [](auto& sameStack) { return sameStack.ranks.size(); });
+  return stacks;
 }
 
 /// The line that tells a row's call from the others: the innermost, and the one where they fork.
-inline std::string placeAmong(const Call& call, const std::vector<Camp>& camps) {
+inline std::string placeAmong(const Call& call, const std::vector<SameStack>& stacks) {
   const Site& site = *call.site;
   std::string text = place(site.stack);
-  for (const Camp& camp : camps) {
-    const Site& rival = *camp.call->site;
+  for (const SameStack& sameStack : stacks) {
+    const Site& rival = *sameStack.call->site;
     if (place(rival.stack) != text) {
       continue;
     }
-    if (const auto kind = differingName(call.purpose.value, camp.call->purpose.value)) {
+    if (const auto kind = differingName(call.purpose.value, sameStack.call->purpose.value)) {
       return cat(text, " (for \"", call.purpose.value.kinds()[*kind], "\")");
     }
     if (const auto fork = forkFrom(site, rival);

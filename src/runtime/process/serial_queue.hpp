@@ -12,15 +12,15 @@ namespace checked_nccl {
 
 /// Runs tasks one after another on the workers. They may hang, so nobody waits for them without a
 /// limit. Thread-safe, and its tasks may outlive it.
-class Strand {
+class SerialQueue {
  public:
-  explicit Strand(Task kind) : kind_(kind) {}
+  explicit SerialQueue(Task kind) : kind_(kind) {}
 
-  /// `await` and `pending` give up on the task `patience` from now.
-  void run(std::function<void()> task, Time patience = {}) {
+  /// `await` and `pending` give up on the task `maxWait` from now.
+  void run(std::function<void()> task, Time maxWait = {}) {
     std::unique_lock lock(state_->mutex);
     state_->tasks.push_back(std::move(task));
-    state_->deadline = std::max(state_->deadline, monotonicNow() + patience);
+    state_->deadline = std::max(state_->deadline, monotonicNow() + maxWait);
     if (!std::exchange(state_->draining, true)) {
       lock.unlock();
       Threads::run(kind_, [state = state_] { drain(*state); });

@@ -1,4 +1,4 @@
-#include "core/diagnosis/causes/course.hpp"
+#include "core/diagnosis/causes/path_difference.hpp"
 
 #include <algorithm>
 
@@ -20,9 +20,9 @@ bool isSetUp(const Clause& clause) {
 }
 
 /// The clauses of a stack's frames from `fork` inwards that do not also hold the `other` frame.
-std::vector<Turn> ownTurns(const Stack& stack, std::optional<std::size_t> fork,
-                           const Frame* other) {
-  std::vector<Turn> turns;
+std::vector<ActiveClause> activeClauses(const Stack& stack, std::optional<std::size_t> fork,
+                                        const Frame* other) {
+  std::vector<ActiveClause> turns;
   for (std::size_t i = 0; fork && i <= *fork; ++i) {
     for (const Clause& clause : stack[i].clauses) {
       if (i != *fork || other == nullptr || !clause.holds(other->line)) {
@@ -39,42 +39,43 @@ std::optional<std::size_t> exclusiveFrom(const Site& own, const Site& other) {
 
 }  // namespace
 
-bool Turn::asksForRank() const {
+bool ActiveClause::asksForRank() const {
   // `local_rank != -1` asks whether there is a job at all.
   return clause != nullptr && !mentions(*clause, {"rank != -1", "rank >= 0"}) &&
          mentions(*clause, {"rank", "chief", "leader", "is_main", "main_process", "master",
                             "global_zero", "process_zero", "process_index"});
 }
 
-std::string Turn::spelt() const {
+std::string ActiveClause::spelt() const {
   return cat("`", clause->text, "` at ", baseName(frame->file), ":", clause->first);
 }
 
-Course courseOf(const Site& own, const Site& other) {
+PathDifference comparePaths(const Site& own, const Site& other) {
   const std::optional<std::size_t> ownFork = exclusiveFrom(own, other);
   const std::optional<std::size_t> otherFork = exclusiveFrom(other, own);
   const Frame* here = ownFork ? &own.stack[*ownFork] : nullptr;
   const Frame* there = otherFork ? &other.stack[*otherFork] : nullptr;
   const bool shared = here != nullptr && there != nullptr && sameFunction(*here, *there);
-  Course course{.past = shared && !here->library && here->line > there->line,
-                .inUsersCode = shared && !there->clauses.empty()};
-  for (const Turn& turn : ownTurns(own.stack, ownFork, shared ? there : nullptr)) {
-    course.hidden = course.hidden || turn.clause->type == Clause::Type::Loop;
-    const bool telling = turn.asksForRank() || !isSetUp(*turn.clause);
+  PathDifference paths{.past = shared && !here->library && here->line > there->line,
+                       .inUsersCode = shared && !there->clauses.empty()};
+  for (const ActiveClause& active : activeClauses(own.stack, ownFork, shared ? there : nullptr)) {
+    paths.hidden = paths.hidden || active.clause->type == Clause::Type::Loop;
+    const bool telling = active.asksForRank() || !isSetUp(*active.clause);
     // Of two, the outer is nearer to where the ranks parted.
-    if (turn.clause->type != Clause::Type::Loop && telling && !course.branch.asksForRank()) {
-      course.branch = turn;
+    if (active.clause->type != Clause::Type::Loop && telling && !paths.branch.asksForRank()) {
+      paths.branch = active;
     }
   }
-  for (const Turn& turn : ownTurns(other.stack, otherFork, shared ? here : nullptr)) {
-    if (turn.clause->type == Clause::Type::Loop && !course.leftLoop) {
-      course.leftLoop = turn;
+  for (const ActiveClause& active :
+       activeClauses(other.stack, otherFork, shared ? here : nullptr)) {
+    if (active.clause->type == Clause::Type::Loop && !paths.leftLoop) {
+      paths.leftLoop = active;
     }
   }
   for (std::size_t i = 1; ownFork && i <= *ownFork; ++i) {
-    course.hidden = course.hidden || (own.stack[i].library && !own.stack[i - 1].library);
+    paths.hidden = paths.hidden || (own.stack[i].library && !own.stack[i - 1].library);
   }
-  return course;
+  return paths;
 }
 
 }  // namespace checked_nccl

@@ -11,16 +11,16 @@ namespace checked_nccl {
 ///
 /// One of the waiting processes counts the others, and is replaced if its heartbeat stops. They
 /// sign under a name that it has just chosen, so no key of an earlier job is taken for a process.
-class RollCall {
+class ArrivalCheck {
  public:
-  RollCall(Store& store, Startup startup, Rank self, Rank worldSize, Time stall,
-           std::function<void(Finding)> announce);
+  ArrivalCheck(Store& store, Startup startup, Rank self, Rank worldSize, Time stall,
+               std::function<void(Finding)> announce);
 
   /// To be called often. Throws StartupFailure once it is proven that the job cannot form.
   void poll();
 
   /// Whether it is known that all have come, so that the wait has another cause.
-  bool allCame() const { return attendance_ && !diagnoseStartup(*attendance_, startup_); }
+  bool allCame() const { return arrivals_ && !diagnoseStartup(*arrivals_, startup_); }
 
   /// "rank 1 has not come", as far as that is known.
   std::string absentees() const;
@@ -35,8 +35,8 @@ class RollCall {
   /// What only the process that counts knows.
   struct Count {
     Time since{};
-    bool confirming = false;                    ///< The round before found a conflict.
-    std::map<std::uint64_t, Arrival> arrivals;  ///< By slot.
+    bool confirming = false;                   ///< The round before found a conflict.
+    std::map<std::uint64_t, Arrival> arrived;  ///< By slot.
     Time nextSweep{};
   };
 
@@ -67,8 +67,8 @@ class RollCall {
   bool alive_ = false;  ///< The heartbeat has been seen to change.
   std::uint64_t signedRound_ = 0;
   std::optional<Count> count_;
-  std::optional<Attendance> attendance_;
-  std::uint64_t version_ = 0;  ///< Of `attendance_`.
+  std::optional<Arrivals> arrivals_;
+  std::uint64_t version_ = 0;  ///< Of `arrivals_`.
   bool noticed_ = false;
 };
 

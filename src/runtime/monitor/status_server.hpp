@@ -9,40 +9,42 @@
 
 namespace checked_nccl {
 
-/// Answers `checked-nccl status`. All who ask at one time share a survey, and a worker renders and
-/// writes it. Guarded by the job's lock.
-class StatusDesk {
+/// Answers `checked-nccl status`. All who ask at one time share a job status gather, and a worker
+/// renders and writes it. Guarded by the job's lock.
+class StatusServer {
  public:
-  StatusDesk(Node& node, Network& network) : node_(node), network_(network) {}
+  StatusServer(Node& node, Network& network) : node_(node), network_(network) {}
 
   void admit(const Network::Visitor& visitor, Time now) {
     constexpr std::size_t kMostVisitors = 16;  // Each holds one of the job's descriptors.
     if (visitors_.size() < kMostVisitors) {
       visitors_.push_back(visitor);
     }
-    node_.survey().begin(now);
+    node_.jobStatusGather().begin(now);
   }
 
   void close() { visitors_.clear(); }
 
-  /// Answers them if the survey has ended.
+  /// Answers them if the job status gather has ended.
   void serve(std::uint64_t job, bool observed) {
-    std::optional<Sight> sight = visitors_.empty() ? std::nullopt : node_.survey().take();
-    if (!sight) {
+    std::optional<JobStatus> jobStatus =
+        visitors_.empty() ? std::nullopt : node_.jobStatusGather().take();
+    if (!jobStatus) {
       return;
     }
     std::unordered_set<std::uint64_t> hosts;
     for (const Rank rank : node_.peers().known()) {
       if (std::optional<Process> process = network_.processOf(rank)) {
-        sight->processes.push_back(std::move(*process));
+        jobStatus->processes.push_back(std::move(*process));
         hosts.insert(network_.hostOf(rank));
       }
     }
-    sight->job = job;
-    sight->observed = observed;
-    sight->hosts = hosts.size();
-    sight->sinceEpoch = sinceEpoch();
-    Threads::run(Task::Output, [seen = std::move(*sight), visitors = std::exchange(visitors_, {})] {
+    jobStatus->job = job;
+    jobStatus->observed = observed;
+    jobStatus->hosts = hosts.size();
+    jobStatus->sinceEpoch = sinceEpoch();
+    Threads::run(Task::Output, [seen = std::move(*jobStatus),
+                                visitors = std::exchange(visitors_, {})] {
       std::string answer;
       try {
         answer = renderOverview(seen);

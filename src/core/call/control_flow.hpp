@@ -27,9 +27,9 @@ struct Clause {
   bool holds(int line) const { return first <= line && line <= last; }
 };
 
-class Outline {
+class ControlFlow {
  public:
-  explicit Outline(std::string_view source);
+  explicit ControlFlow(std::string_view source);
 
   /// The clauses that govern a line within its function, innermost first.
   std::vector<Clause> around(int line) const;
