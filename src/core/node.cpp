@@ -263,7 +263,7 @@ void Node::handle(Rank from, const Answer& answer, Time now) {
       lanes_.poll(now);
       escalation_.advance(now);
     }
-  } else if (kind == Topic::Kind::JobStatusGather) {
+  } else if (kind == Topic::Kind::JobStatus) {
     jobStatusGather_.receive(answer, now);
   } else if (kind == Topic::Kind::Rules) {
     usedRules_.receive(answer);

@@ -2,7 +2,7 @@
 
 #include "core/failure/abort_barrier.hpp"
 #include "core/failure/escalation.hpp"
-#include "core/failure/job_status_gather.hpp"
+#include "core/failure/status_round.hpp"
 
 namespace checked_nccl {
 

@@ -11,7 +11,7 @@
 #include "core/base/text.hpp"
 #include "cpp_api/sites.hpp"
 #include "os/thread_states.hpp"
-#include "runtime/process/finding_listeners.hpp"
+#include "runtime/monitor/reporter.hpp"
 
 namespace checked_nccl {
 namespace {

@@ -10,7 +10,7 @@
 #include <span>
 #include <string_view>
 
-#include "core/base/bounded_cache.hpp"
+#include "core/base/containers.hpp"
 #include "core/base/text.hpp"
 #include "os/fork_guard.hpp"
 

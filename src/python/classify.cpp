@@ -8,7 +8,7 @@
 #include <span>
 #include <utility>
 
-#include "core/base/bounded_cache.hpp"
+#include "core/base/containers.hpp"
 #include "os/fork_guard.hpp"
 
 namespace checked_nccl {

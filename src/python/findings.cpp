@@ -2,10 +2,9 @@
 
 #include "os/fork_guard.hpp"
 #include "os/os.hpp"
-#include "python/bindings.hpp"
 #include "python/python_interpreter.hpp"
 #include "python/sites.hpp"
-#include "runtime/process/finding_listeners.hpp"
+#include "runtime/monitor/reporter.hpp"
 
 namespace checked_nccl {
 namespace {

@@ -1,10 +1,9 @@
-#include "python/purposes.hpp"
 
 #include <boost/unordered/unordered_flat_map.hpp>
 #include <map>
 #include <mutex>
 
-#include "core/base/bounded_cache.hpp"
+#include "core/base/containers.hpp"
 #include "core/base/hash.hpp"
 #include "core/base/text.hpp"
 #include "os/fork_guard.hpp"

@@ -16,7 +16,6 @@
 #include "os/thread_states.hpp"
 #include "os/threads.hpp"
 #include "python/blocks.hpp"
-#include "python/purposes.hpp"
 #include "python/sites.hpp"
 
 namespace checked_nccl {

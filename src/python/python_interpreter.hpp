@@ -75,4 +75,10 @@ class PythonInterpreter final : public Interpreter {
   std::atomic<bool> retired_ = false;
 };
 
+/// The way from reports and notices to Python's logging, and to `on_finding` callbacks.
+void bindFindings(pybind11::module_& module);
+
+/// `ReplicaWatch` and `compare_replicas`.
+void bindReplicas(pybind11::module_& module);
+
 }  // namespace checked_nccl

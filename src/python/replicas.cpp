@@ -3,7 +3,7 @@
 
 #include "c10d/backend/process_group_checked.hpp"
 #include "c10d/checks/replica_watch.hpp"
-#include "python/bindings.hpp"
+#include "python/python_interpreter.hpp"
 #include "python/sites.hpp"
 
 namespace checked_nccl {

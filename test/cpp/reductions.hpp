@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "calls.hpp"
-#include "core/checks/values/diagnose_values.hpp"
+#include "core/checks/values/value_checker.hpp"
 #include "core/diagnosis/diagnosis.hpp"
 
 namespace checked_nccl::test {

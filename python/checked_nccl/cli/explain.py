@@ -10,8 +10,7 @@ from pathlib import Path
 
 from checked_nccl._reports.saved import Saved, own_frame
 from checked_nccl._reports.wording import counted, printable, rank_list
-from checked_nccl.cli import page, perfetto
-from checked_nccl.cli.job_notes import straggler_lines, suppression_lines
+from checked_nccl.cli import job_notes, page, perfetto
 from checked_nccl.cli.sources import Sources
 from checked_nccl.cli.standstill import Standstill, notice_text, standstills
 from checked_nccl.cli.text import (
@@ -138,7 +137,7 @@ def _print(saved: Saved, last: int, *, whole: bool) -> None:
         print("There are no reports, only traces.")
     for standstill in standstills(saved):
         _print_standstill(standstill, whole=whole)
-    if notes := straggler_lines(saved) + suppression_lines(saved):
+    if notes := job_notes.lines(saved):
         show("\n" + "\n".join(map(printable, notes)), sys.stdout)
     every = timelines(saved, last)
     shown = every if whole else every[:_MOST_TIMELINES]

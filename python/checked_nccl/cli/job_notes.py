@@ -9,7 +9,7 @@ from checked_nccl._reports.wording import counted
 _MOST_GAPS = 8
 
 
-def straggler_lines(saved: Saved) -> list[str]:
+def _straggler_lines(saved: Saved) -> list[str]:
     return [
         line + f" (job {job})" * (len(saved.jobs) > 1)
         for job, traces in saved.jobs.items()
@@ -17,7 +17,7 @@ def straggler_lines(saved: Saved) -> list[str]:
     ]
 
 
-def suppression_lines(saved: Saved) -> list[str]:
+def _suppression_lines(saved: Saved) -> list[str]:
     counts: Counter[tuple[int, str, str]] = Counter()
     for each in (each for trace in saved.traces for each in trace.suppressed):
         counts[each.line, each.rule, each.unit] += each.count
@@ -29,7 +29,7 @@ def suppression_lines(saved: Saved) -> list[str]:
     ]
 
 
-def repeat_lines(saved: Saved) -> list[str]:
+def _repeat_lines(saved: Saved) -> list[str]:
     most: Counter[str] = Counter()
     for trace in saved.traces:
         most |= Counter({each.report: each.count for each in trace.repeats})
@@ -40,11 +40,16 @@ def repeat_lines(saved: Saved) -> list[str]:
     ]
 
 
-def coverage_lines(saved: Saved) -> list[str]:
+def _coverage_lines(saved: Saved) -> list[str]:
     rows = [row for trace in saved.traces for row in trace.coverage]
     on = dict.fromkeys(row.check for row in rows if row.on)
     gaps: dict[str, dict[str, None]] = {}
     for row in (row for row in rows if row.why):
         gaps.setdefault(row.why, {})["some " * (row.check in on) + row.check] = None
-    lines = [f"not checked: {', '.join(checks)} ({why})" for why, checks in gaps.items()]
-    return [f"checked: {', '.join(on) or 'nothing'}", *lines[:_MOST_GAPS]] if rows else []
+    off = [f"not checked: {', '.join(checks)} ({why})" for why, checks in gaps.items()]
+    return [f"checked: {', '.join(on) or 'nothing'}", *off[:_MOST_GAPS]] if rows else []
+
+
+def lines(saved: Saved) -> list[str]:
+    notes = _straggler_lines(saved) + _suppression_lines(saved) + _repeat_lines(saved)
+    return notes + (_coverage_lines(saved) if all(r.warning for r in saved.reports) else [])

@@ -10,7 +10,7 @@ from checked_nccl._reports import stragglers
 from checked_nccl._reports.saved import Call, Frame, Saved, Stack, Trace, own_frame
 from checked_nccl._reports.stragglers import RankWaiting
 from checked_nccl._reports.wording import counted, duration, printable, printable_lines, rank_list
-from checked_nccl.cli.job_notes import straggler_lines, suppression_lines
+from checked_nccl.cli import job_notes
 from checked_nccl.cli.sources import Sources
 from checked_nccl.cli.standstill import Line, Standstill, notice_text, standstills
 from checked_nccl.cli.timeline import Cell, Step, Timeline, Track
@@ -221,7 +221,7 @@ def render(saved: Saved, timelines: list[Timeline], sources: Sources, whole: boo
     by_weight = sorted(saved.reports, key=lambda report: report.warning)
     texts = [report.text for report in by_weight] + [notice_text(n, saved) for n in saved.notices]
     title = texts[0].partition("\n")[0] if texts else "checked_nccl: traces, and no reports"
-    notes = [_element("p", line) for line in straggler_lines(saved) + suppression_lines(saved)]
+    notes = [_element("p", line) for line in job_notes.lines(saved)]
     states = [page.standstill(each) for each in standstills(saved)]
     shown = timelines if whole else timelines[:_MOST_TIMELINES]
     tables: list[str] = [

@@ -17,13 +17,7 @@ from checked_nccl import _observing
 from checked_nccl._reports.following import SEVERITIES, NewReports
 from checked_nccl._reports.saved import Saved
 from checked_nccl._reports.wording import counted, ending
-from checked_nccl.cli import ci
-from checked_nccl.cli.job_notes import (
-    coverage_lines,
-    repeat_lines,
-    straggler_lines,
-    suppression_lines,
-)
+from checked_nccl.cli import ci, job_notes
 from checked_nccl.cli.processes import Family, keyboard_reaches_children
 from checked_nccl.cli.relay import Relay
 from checked_nccl.cli.text import (
@@ -207,10 +201,7 @@ def _summarise(found: NewReports, traced: Saved, failure: str | None, *, github:
     for problem in found.problems + traced.problems:
         say(f"warning: {problem}")
     traced.reports = found.reports
-    for lines in (straggler_lines, suppression_lines, repeat_lines):
-        for line in lines(traced):
-            say(line)
-    for line in [] if found.errors else coverage_lines(traced):
+    for line in job_notes.lines(traced):
         say(line)
     ranks = len({trace.rank for trace in traced.traces})
     if failure:

@@ -3,7 +3,7 @@
 #include <boost/unordered/unordered_flat_set.hpp>
 #include <mutex>
 
-#include "c10d/checks/sample_builder.hpp"
+#include "c10d/checks/tensor_summary.hpp"
 #include "core/checks/replicas/schedule.hpp"
 #include "runtime/job/job.hpp"
 

@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-#include "c10d/checks/sample_builder.hpp"
+#include "c10d/checks/tensor_summary.hpp"
 #include "core/checks/replicas/schedule.hpp"
 #include "runtime/channel/channel.hpp"
 

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "c10d/checks/tensor_sketch.hpp"
+#include "c10d/checks/tensor_summary.hpp"
 #include "c10d/describe/operands.hpp"
 #include "c10d/describe/torch_types.hpp"
 #include "core/base/types.hpp"

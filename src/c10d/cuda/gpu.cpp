@@ -12,8 +12,8 @@
 #include <array>
 #include <mutex>
 
+#include "core/base/containers.hpp"
 #include "core/base/hash.hpp"
-#include "core/base/ring_buffer.hpp"
 #include "core/base/text.hpp"
 #include "os/fork_guard.hpp"
 #include "transport/link/host.hpp"

@@ -9,7 +9,7 @@
 
 #include "c10d/describe/torch_types.hpp"
 #include "core/base/types.hpp"
-#include "runtime/gpu/gpu_progress.hpp"
+#include "runtime/gpu/gpu_queue.hpp"
 
 namespace checked_nccl {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "c10d/describe/operands.hpp"
-#include "core/base/bounded_cache.hpp"
+#include "core/base/containers.hpp"
 #include "runtime/process/interpreter.hpp"
 
 namespace checked_nccl {

@@ -159,8 +159,6 @@ class CheckedWork final : public ForwardingWork {
         channel_(std::move(channel)),
         cpuCall_(std::move(cpuCall)),
         mustBeKept_(mustBeKept) {}
-  CheckedWork(const CheckedWork&) = delete;
-  CheckedWork& operator=(const CheckedWork&) = delete;
   ~CheckedWork() override;
 
   bool isCompleted() override;

@@ -15,7 +15,7 @@ struct Received final : InlineCall {
 
 class PassThroughWork final : public ForwardingWork {
  public:
-  /// It has either an `cpuCall`, or a `recv` that has yet to be submitted.
+  /// It has either a `cpuCall`, or a `recv` that has yet to be submitted.
   PassThroughWork(std::shared_ptr<Channel> channel, WorkPtr inner,
                   std::shared_ptr<PassThrough> cpuCall, CallPtr recv)
       : ForwardingWork(-1, inner->retrieveOpType()),
@@ -23,8 +23,6 @@ class PassThroughWork final : public ForwardingWork {
         inner_(std::move(inner)),
         cpuCall_(std::move(cpuCall)),
         recv_(std::move(recv)) {}
-  PassThroughWork(const PassThroughWork&) = delete;
-  PassThroughWork& operator=(const PassThroughWork&) = delete;
 
   ~PassThroughWork() override {
     if (isFollowed() && cpuCall_->awaitsProgram()) {

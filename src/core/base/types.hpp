@@ -1,7 +1,10 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <boost/compat/function_ref.hpp>
+#include <boost/describe.hpp>
+#include <boost/mp11/list.hpp>
 #include <chrono>
 #include <cstdint>
 #include <vector>
@@ -33,5 +36,22 @@ inline Time clampedTime(std::chrono::milliseconds duration) {
 /// A borrowed callable, for parameters. Unlike std::function it never allocates.
 template <typename Signature>
 using FunctionRef = boost::compat::function_ref<Signature>;
+
+// Tables with one row for each value of an enum, which Boost.Describe counts for the compiler.
+
+template <typename Enum>
+inline constexpr std::size_t kValueCount =
+    boost::mp11::mp_size<boost::describe::describe_enumerators<Enum>>::value;
+
+/// Whether each value of the enum has a row with a name, and the rows are in the enum's order.
+template <typename Row, std::size_t Count, typename Enum>
+consteval bool coversEnum(const std::array<Row, Count>& rows, Enum Row::* key) {
+  for (std::size_t i = 0; i < Count; ++i) {
+    if (rows[i].*key != static_cast<Enum>(i) || rows[i].name.empty()) {
+      return false;
+    }
+  }
+  return Count == kValueCount<Enum>;
+}
 
 }  // namespace checked_nccl

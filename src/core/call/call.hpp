@@ -8,8 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/base/sentence.hpp"
-#include "core/base/table.hpp"
+#include "core/base/text.hpp"
 #include "core/base/types.hpp"
 #include "core/call/site.hpp"
 

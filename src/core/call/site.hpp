@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "core/base/table.hpp"
+#include "core/base/types.hpp"
 #include "core/call/control_flow.hpp"
 
 namespace checked_nccl {

@@ -3,8 +3,11 @@
 // Each function is pure, and looks for one family of faults in the evidence.
 
 #include <optional>
+#include <stdexcept>
+#include <utility>
 
 #include "core/diagnosis/snapshot.hpp"
+#include "core/protocol/messages.hpp"
 
 namespace checked_nccl {
 
@@ -103,5 +106,33 @@ std::string apartSummary(const Classes& classes, const Ranks& suspects);
 
 /// Adds the notes and the general advice for the finding's marked field.
 void explainDifference(const StuckCall& stuck, const Classes& classes, Finding& finding);
+
+// A job that cannot form.
+
+/// What a process knows of how its job is being formed.
+struct Startup {
+  std::string call;              ///< "init_process_group"
+  bool firstHostsStore = false;  ///< So rank 0 is running if the store answers.
+  SitePtr site = unknownSite();
+};
+
+/// `arrived` must not be empty.
+Arrivals countArrivals(const std::vector<Arrival>& arrived);
+
+/// Nothing if all have come, and agree.
+std::optional<Finding> diagnoseStartup(const Arrivals& arrivals, const Startup& startup);
+
+/// This rank cannot connect to the store at `address`.
+Finding describeUnreachableStore(const Process& self, const SitePtr& site,
+                                 const std::string& address, const std::string& why);
+
+/// Thrown for a finding of kind `Startup`. Ranks that have the same finding have the same id.
+struct StartupFailure : std::runtime_error {
+  StartupFailure(Finding found, std::uint64_t reportId)
+      : std::runtime_error(found.summary), finding(std::move(found)), id(reportId) {}
+
+  Finding finding;
+  std::uint64_t id;
+};
 
 }  // namespace checked_nccl

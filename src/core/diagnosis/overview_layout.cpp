@@ -194,15 +194,11 @@ std::string renderOverview(const JobStatus& jobStatus) {
                {"held_up_by", overview.heldUpBy},
                {"silent", overview.silent},
                {"errors", overview.errors},
-               {"coverage", Json::array()},
-               {"rows", Json::array()},
+               {"coverage", listOf(coverageOf(jobStatus), [](auto& row) { return toJson(row); })},
+               {"rows", listOf(overview.activities, activityToJson)},
                {"waits", Json::array()},
                {"processes", toJson(jobStatus.processes)},
                {"waiting", Json::array()}};
-  std::ranges::transform(overview.activities, std::back_inserter(json["rows"]), activityToJson);
-  for (const CoverageRow& row : coverageOf(jobStatus)) {
-    json["coverage"].push_back(toJson(row));
-  }
   for (const auto& [awaited, waiters] : overview.waiters) {
     json["waits"].push_back({{"ranks", waiters}, {"for", awaited}});
   }

@@ -1,9 +1,8 @@
-#include "core/diagnosis/startup.hpp"
-
 #include <map>
 #include <numeric>
 
 #include "core/base/ranks.hpp"
+#include "core/diagnosis/diagnosis.hpp"
 
 namespace checked_nccl {
 namespace {

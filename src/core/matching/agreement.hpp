@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/base/ring_buffer.hpp"
+#include "core/base/containers.hpp"
 #include "core/matching/board.hpp"
 #include "core/protocol/environment.hpp"
 

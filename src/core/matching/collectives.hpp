@@ -2,8 +2,8 @@
 
 #include <boost/unordered/unordered_flat_map.hpp>
 
-#include "core/base/bounded_cache.hpp"
 #include "core/base/check.hpp"
+#include "core/base/containers.hpp"
 #include "core/call/call.hpp"
 #include "core/matching/agreement.hpp"
 #include "core/matching/prediction/predictor.hpp"

@@ -2,11 +2,9 @@
 
 #include "core/checks/replicas/replica_checker.hpp"
 #include "core/checks/values/value_checker.hpp"
-#include "core/matching/call_warnings.hpp"
-#include "core/matching/lane_recorder.hpp"
 #include "core/matching/launch_permits.hpp"
+#include "core/matching/recording.hpp"
 #include "core/matching/site_log.hpp"
-#include "core/matching/wait_log.hpp"
 
 namespace checked_nccl {
 

@@ -13,7 +13,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "core/base/bounded_cache.hpp"
+#include "core/base/containers.hpp"
 
 namespace checked_nccl {
 namespace {

@@ -4,7 +4,6 @@
 #include <string>
 #include <string_view>
 
-#include "core/protocol/arrivals.hpp"
 #include "core/protocol/messages.hpp"
 
 namespace checked_nccl {

@@ -12,23 +12,27 @@ namespace checked_nccl {
 
 using Json = nlohmann::ordered_json;
 
-inline Json toJson(const Stack& stack) {
-  Json frames = Json::array();
-  for (const Frame& frame : stack) {
-    frames.push_back({{"file", frame.file},
-                      {"line", frame.line},
-                      {"function", frame.function},
-                      {"library", frame.library}});
+/// An array of what `convert` makes of each item.
+template <typename Items, typename Convert>
+Json listOf(const Items& items, Convert convert) {
+  Json list = Json::array();
+  for (const auto& item : items) {
+    list.push_back(std::invoke(convert, item));
   }
-  return frames;
+  return list;
+}
+
+inline Json toJson(const Stack& stack) {
+  return listOf(stack, [](const Frame& frame) -> Json {
+    const auto& [file, line, function] = std::tie(frame.file, frame.line, frame.function);
+    return {{"file", file}, {"line", line}, {"function", function}, {"library", frame.library}};
+  });
 }
 
 inline Json toJson(const std::vector<Process>& processes) {
-  Json list = Json::array();
-  for (const auto& [rank, host, pid] : processes) {
-    list.push_back({{"rank", rank}, {"host", host}, {"pid", pid}});
-  }
-  return list;
+  return listOf(processes, [](const Process& process) -> Json {
+    return {{"rank", process.rank}, {"host", process.host}, {"pid", process.pid}};
+  });
 }
 
 inline double inSeconds(Time time) { return std::chrono::duration<double>(time).count(); }

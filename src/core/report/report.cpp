@@ -84,21 +84,14 @@ Json rowsToJson(const std::vector<Row>& rows, bool withCall) {
 }
 
 void addSentences(Json& json, const std::string& noun, const std::vector<Sentence>& sentences) {
-  Json texts = Json::array();
-  Json codes = Json::array();
-  for (const Sentence& sentence : sentences) {
-    texts.push_back(sentence.text);
-    codes.push_back(sentence.code.name);
-  }
-  json[noun + "s"] = texts;
-  json[noun + "_codes"] = codes;
+  json[noun + "s"] = listOf(sentences, &Sentence::text);
+  json[noun + "_codes"] = listOf(sentences, [](const Sentence& own) { return own.code.name; });
 }
 
 std::string toJson(const Finding& finding, const Report& report) {
-  Json history = Json::array();
-  for (const PastCall& past : finding.history) {
-    history.push_back({{"seq", past.seq}, {"calls", rowsToJson(past.rows, true)}});
-  }
+  const Json history = listOf(finding.history, [](const PastCall& past) -> Json {
+    return {{"seq", past.seq}, {"calls", rowsToJson(past.rows, true)}};
+  });
   Json json = {{"format", kReportFormat},
                {"kind", name(finding.kind)},
                {"severity", name(finding.severity)},

@@ -5,7 +5,7 @@
 #include <map>
 #include <mutex>
 
-#include "core/base/bounded_cache.hpp"
+#include "core/base/containers.hpp"
 #include "core/report/report.hpp"
 
 namespace checked_nccl {

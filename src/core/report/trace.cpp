@@ -73,11 +73,9 @@ Json coverageToJson(const std::vector<LaneTrace>& lanes) {
 }
 
 Json repeatsToJson(const Repeats& repeats) {
-  Json list = Json::array();
-  for (const auto& [report, count] : repeats) {
-    list.push_back({{"report", hex(report)}, {"count", count}});
-  }
-  return list;
+  return listOf(repeats, [](const auto& entry) -> Json {
+    return {{"report", hex(entry.first)}, {"count", entry.second}};
+  });
 }
 
 void addTotals(const Traffic& traffic, Json& json) {
@@ -133,12 +131,6 @@ std::string renderTrace(const TraceHeader& header, const std::vector<LaneTrace>&
                       {"waiting", toJson(waiting)},
                       {"calls", calls}});
   }
-  Json waits = Json::array();
-  std::ranges::transform(header.waits, std::back_inserter(waits), waitToJson);
-  Json reports = Json::array();
-  for (const std::uint64_t report : header.reports) {
-    reports.push_back(hex(report));
-  }
   return dump({{"format", kTraceFormat},
                {"job", hex(header.job)},
                {"rank", header.rank},
@@ -147,14 +139,14 @@ std::string renderTrace(const TraceHeader& header, const std::vector<LaneTrace>&
                {"pid", header.pid},
                {"reason", header.reason},
                {"signal", header.signal.empty() ? Json() : Json(header.signal)},
-               {"reports", reports},
+               {"reports", listOf(header.reports, hex)},
                {"saved_ns", header.sinceEpoch.count()},
                {"observed", header.observed},
                {"suppressed", suppressedToJson(header.suppressed, true)},
                {"repeats", repeatsToJson(header.repeats)},
                {"coverage", coverageToJson(lanes)},
                {"at", toJson(header.at)},
-               {"waits", waits},
+               {"waits", listOf(header.waits, waitToJson)},
                {"sites", sites},
                {"groups", groups}},
               -1);

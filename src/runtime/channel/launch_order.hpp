@@ -5,7 +5,7 @@
 #include <set>
 
 #include "core/base/check.hpp"
-#include "core/base/ring_buffer.hpp"
+#include "core/base/containers.hpp"
 #include "core/call/call.hpp"
 
 namespace checked_nccl {

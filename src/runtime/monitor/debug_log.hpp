@@ -11,7 +11,7 @@
 namespace checked_nccl {
 
 inline std::string logText(const CallId& id) {
-  return cat(id.p2p ? "transfer " : "call ", id.number, " of lane ", std::hex, id.lane);
+  return cat(id.p2p ? "p2p call " : "call ", id.number, " of lane ", std::hex, id.lane);
 }
 
 inline std::string logText(const Message& message) {
@@ -21,8 +21,8 @@ inline std::string logText(const Message& message) {
     } else if constexpr (requires { content.lane; }) {
       return cat(" for lane ", std::hex, content.lane);
     } else if constexpr (requires { content.round; }) {
-      constexpr std::array kTopics = {"status",  "survey",  "permit", "values",
-                                      "digests", "samples", "rules",  "abort"};
+      constexpr std::array kTopics = {"status",  "job status", "permit", "values",
+                                      "digests", "samples",    "rules",  "abort"};
       return cat(" on ", kTopics.at(static_cast<std::size_t>(content.topic.kind)), " in round ",
                  content.round.number);
     } else {

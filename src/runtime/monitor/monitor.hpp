@@ -1,15 +1,42 @@
 #pragma once
 
+#include <atomic>
+#include <memory>
+
 #include "os/mutex.hpp"
+#include "os/threads.hpp"
 #include "runtime/monitor/debug_log.hpp"
 #include "runtime/monitor/status_server.hpp"
 #include "runtime/monitor/thread_sampler.hpp"
 #include "runtime/monitor/trace_saver.hpp"
-#include "runtime/process/open_futures.hpp"
-#include "runtime/process/serial_queue.hpp"
 #include "runtime/process/settings.hpp"
 
 namespace checked_nccl {
+
+/// Counts the futures that one job has given out and not completed. A callback on one may make a
+/// call in another job of this process, which that job has no other way to foresee. Thread-safe.
+class OpenFutures {
+ public:
+  /// Counts one for as long as the result is kept.
+  std::shared_ptr<void> add() {
+    ++*own_;
+    ++inProcess();
+    return {own_.get(), [own = own_](void*) {
+              --inProcess();
+              --*own;
+            }};
+  }
+
+  bool anyElsewhere() const { return inProcess() > *own_; }
+
+ private:
+  static std::atomic<long>& inProcess() {
+    static std::atomic<long> count = 0;
+    return count;
+  }
+
+  const std::shared_ptr<std::atomic<long>> own_ = std::make_shared<std::atomic<long>>();
+};
 
 class Monitor;
 

@@ -8,8 +8,9 @@
 #include <string>
 #include <vector>
 
+#include "core/report/report.hpp"
 #include "core/report/trace.hpp"
-#include "runtime/process/serial_queue.hpp"
+#include "os/threads.hpp"
 #include "transport/link/host.hpp"
 
 namespace checked_nccl {
@@ -95,5 +96,17 @@ class Reporter : public std::enable_shared_from_this<Reporter> {
   Repeats repeats_;
   std::map<Severity, std::size_t> counts_;
 };
+
+/// It is called on a worker, with each report that this process gets from now on.
+void addFindingListener(std::function<void(const Report&)> listener);
+
+/// Has `queue` pass the report to the log, and then to each listener in turn once `files` are
+/// written. A listener that raises, or takes too long and is left to itself, is cause to
+/// `complain`.
+void tellListeners(SerialQueue& queue, const SerialQueue& files, const ReportPtr& report,
+                   bool shown, const std::function<void(Finding)>& complain);
+
+/// Whether the calling thread is running a listener, and so must not wait for them.
+bool insideListener();
 
 }  // namespace checked_nccl

@@ -14,7 +14,6 @@
 #include <system_error>
 
 #include "core/base/hash.hpp"
-#include "transport/link/shared_memory.hpp"
 
 namespace checked_nccl {
 namespace {

@@ -16,8 +16,6 @@
 #include "transport/link/host.hpp"
 #include "transport/link/receiver.hpp"
 #include "transport/link/sender.hpp"
-#include "transport/link/shared_memory.hpp"
-#include "transport/link/status_socket.hpp"
 
 namespace checked_nccl {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "core/base/text.hpp"
 #include "core/protocol/wire.hpp"
-#include "transport/link/shared_memory.hpp"
+#include "transport/link/host.hpp"
 
 namespace checked_nccl {
 

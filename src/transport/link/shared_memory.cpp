@@ -1,5 +1,3 @@
-#include "transport/link/shared_memory.hpp"
-
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -8,6 +6,8 @@
 #include <array>
 #include <cstring>
 #include <utility>
+
+#include "transport/link/host.hpp"
 
 namespace checked_nccl {
 namespace {

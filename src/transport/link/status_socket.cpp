@@ -1,5 +1,3 @@
-#include "transport/link/status_socket.hpp"
-
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -7,6 +5,7 @@
 
 #include "core/base/text.hpp"
 #include "transport/link/host.hpp"
+#include "transport/link/receiver.hpp"
 
 namespace checked_nccl {
 namespace {

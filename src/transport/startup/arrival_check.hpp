@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "core/diagnosis/startup.hpp"
-#include "transport/startup/store.hpp"
+#include "core/diagnosis/diagnosis.hpp"
+#include "transport/startup/rendezvous.hpp"
 
 namespace checked_nccl {
 

@@ -1,8 +1,8 @@
-#include "core/base/bounded_cache.hpp"
-
 #include <gtest/gtest.h>
 
 #include <map>
+
+#include "core/base/containers.hpp"
 
 namespace checked_nccl::test {
 namespace {

@@ -1,6 +1,6 @@
 // The sentences of the value checks.
 
-#include "core/checks/values/diagnose_values.hpp"
+#include "core/checks/values/value_checker.hpp"
 #include "core/evidence.hpp"
 #include "reductions.hpp"
 

@@ -1,8 +1,8 @@
 // The sentences about ranks that are gone, late, or waiting for each other, and jobs that never
 // form.
 
+#include "core/diagnosis/diagnosis.hpp"
 #include "core/diagnosis/overview.hpp"
-#include "core/diagnosis/startup.hpp"
 #include "core/evidence.hpp"
 
 namespace checked_nccl::test::evidence_of_waits {

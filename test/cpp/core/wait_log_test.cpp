@@ -1,8 +1,7 @@
-#include "core/matching/wait_log.hpp"
-
 #include <gtest/gtest.h>
 
 #include "calls.hpp"
+#include "core/matching/recording.hpp"
 
 namespace checked_nccl::test::wait_log {
 namespace {

@@ -3,7 +3,7 @@
 #include <deque>
 
 #include "runtime/channel/cpu_call.hpp"
-#include "runtime/gpu/gpu_progress.hpp"
+#include "runtime/gpu/gpu_queue.hpp"
 #include "simulation/world.hpp"
 
 namespace checked_nccl::test {

@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "runtime/process/finding_listeners.hpp"
+#include "runtime/monitor/reporter.hpp"
 #include "simulation/program.hpp"
 
 namespace checked_nccl::test {

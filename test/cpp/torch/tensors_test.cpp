@@ -4,7 +4,7 @@
 
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
-#include "c10d/checks/tensor_sketch.hpp"
+#include "c10d/checks/tensor_summary.hpp"
 #include "c10d/describe/describer.hpp"
 #include "do_nothing.hpp"
 

@@ -1,5 +1,3 @@
-#include "core/checks/values/diagnose_values.hpp"
-
 #include <algorithm>
 #include <cmath>
 #include <deque>
@@ -9,6 +7,7 @@
 #include "core/base/ranks.hpp"
 #include "core/base/text.hpp"
 #include "core/checks/values/sum_check.hpp"
+#include "core/checks/values/value_checker.hpp"
 
 namespace checked_nccl {
 namespace {

@@ -1,13 +1,20 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <set>
 
-#include "core/checks/values/diagnose_values.hpp"
 #include "core/protocol/environment.hpp"
 #include "core/protocol/gather.hpp"
+#include "core/protocol/summary.hpp"
+#include "core/report/report.hpp"
 
 namespace checked_nccl {
+
+using Summaries = std::map<Rank, SummaryPtr>;
+
+/// The values of a call, given every member's summary, are wrong or not what the program meant.
+std::optional<Finding> diagnoseValues(const Summaries& summaries);
 
 /// Holds back the value-checked collectives of one lane until their values have been cleared.
 ///

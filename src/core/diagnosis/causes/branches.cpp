@@ -1,7 +1,6 @@
 // The commonest cause of a fault: some ranks took a branch with an extra call, or without one.
 
 #include "core/diagnosis/causes/causes.hpp"
-#include "core/diagnosis/causes/path_difference.hpp"
 #include "core/diagnosis/split_point.hpp"
 
 namespace checked_nccl {

@@ -1,8 +1,7 @@
-#include "core/diagnosis/causes/path_difference.hpp"
-
 #include <algorithm>
 
 #include "core/base/text.hpp"
+#include "core/diagnosis/causes/causes.hpp"
 
 namespace checked_nccl {
 namespace {

@@ -5,7 +5,6 @@
 #include <map>
 
 #include "core/diagnosis/causes/causes.hpp"
-#include "core/diagnosis/causes/path_difference.hpp"
 
 namespace checked_nccl {
 namespace {
