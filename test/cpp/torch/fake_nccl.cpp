@@ -169,7 +169,7 @@ WorkPtr FakeNccl::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opti
   const auto kernel = [fabric = fabric_, aborted = aborted, count = collectives_, size = getSize(),
                        tensor = tensors.front(), error = error] {
     std::unique_lock lock(fabric->mutex);
-    Fabric::Rendezvous& rendezvous = fabric->outcomes[(*count)++];
+    Fabric::Rendezvous& rendezvous = fabric->calls[(*count)++];
     rendezvous.tensors.push_back(tensor);
     const auto ready = [&] {  // Different sizes hang. Different types of one size give garbage.
       return rendezvous.aborted ||

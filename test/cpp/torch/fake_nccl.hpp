@@ -40,6 +40,7 @@ class FakeStream {
 /// One rank's GPU, with one stream for the program's own work.
 class FakeGpu final : public Gpu {
  public:
+  bool isKnown() override { return known; }
   std::optional<c10::Device> current() override { return c10::kCPU; }
   bool capturing(c10::Device /*device*/) override { return graph.has_value(); }
   GpuLaunch mark(c10::Device device) override;
@@ -52,6 +53,7 @@ class FakeGpu final : public Gpu {
   FakeStream::Flag hold();
 
   std::optional<std::vector<std::function<void()>>> graph;  ///< Present while capturing.
+  bool known = true;
   FakeStream stream;
 };
 
@@ -66,7 +68,7 @@ struct Fabric {
   std::mutex mutex;
   std::condition_variable changed;
   int connected = 0;
-  std::map<int, Rendezvous> outcomes;
+  std::map<int, Rendezvous> calls;
   std::map<std::pair<int, int>, std::deque<at::Tensor>> messages;
   std::shared_ptr<Fabric> child;
 };

@@ -68,6 +68,7 @@ class OverFakeNccl : public testing::Test {
 
   void runRank(int rank, int size, const std::function<void(Member&)>& program) {
     Member member{rank};
+    member.gpu.known = gpusKnown;
     Settings own = settings;
     own.hostLabel = ownHosts ? cat(rank) : "";
     member.job = Job::start(rank, own);
@@ -83,7 +84,8 @@ class OverFakeNccl : public testing::Test {
           BackendTraits{.backendRules = BackendRules::OldNccl,
                         .device = c10::kCUDA,
                         .store = adapter,
-                        .gpu = &member.gpu});
+                        .gpu = &member.gpu,
+                        .barrierWaitsForGpu = barrierWaitsForGpu});
     }
     EXPECT_NO_THROW(program(member));
     member.a.checked.reset();
@@ -127,6 +129,8 @@ class OverFakeNccl : public testing::Test {
   const fs::path folder = fs::path(testing::TempDir()) / cat("checked_nccl-", randomNumber());
   Settings settings{.exitAfter = {}};
   bool ownHosts = false;
+  bool gpusKnown = true;
+  bool barrierWaitsForGpu = false;
   std::optional<std::latch> finished;
   c10::intrusive_ptr<c10d::Store> store = c10::make_intrusive<c10d::HashStore>();
   std::array<std::shared_ptr<Fabric>, 2> fabrics = {std::make_shared<Fabric>(),
@@ -142,6 +146,30 @@ class EachPolicy : public OverFakeNccl, public testing::WithParamInterface<Launc
 };
 INSTANTIATE_TEST_SUITE_P(Policies, EachPolicy,
                          testing::Values(LaunchPolicy::Gate, LaunchPolicy::Watch));
+
+TEST_F(OverFakeNccl, WithoutCudasFunctionsTheCoverageSaysWhatIsOff) {
+  gpusKnown = false;
+  run(2, [](Member& member) {
+    const nlohmann::json stats = nlohmann::json::parse(member.job->stats());
+    std::set<std::string> off;
+    for (const nlohmann::json& row : stats.at("coverage")) {
+      if (!row.at("on") && row.at("why").get<std::string>().find("ROCm") != std::string::npos) {
+        off.insert(row.at("check").get<std::string>());
+      }
+    }
+    EXPECT_THAT(off, testing::ElementsAre("gpu", "replicas", "values"));
+  });
+}
+
+TEST_F(OverFakeNccl, ABarrierWaitsForAStuckGpuOnlyUntilItsTimeout) {
+  barrierWaitsForGpu = true;
+  run(1, [](Member& member) {
+    const FakeStream::Flag released = member.gpu.hold();
+    EXPECT_THAT([&] { member.a.checked->barrier({.timeout = 200ms}); },
+                ThrowsMessage<std::exception>(HasSubstr("the work that is queued on its GPU")));
+    *released = true;
+  });
+}
 
 TEST_P(EachPolicy, WorksGoBackUntouchedAndNoCallWaitsForTheGpu) {
   run(3, [](Member& member) {

@@ -266,3 +266,19 @@ def test_a_death_while_the_values_are_being_judged_is_reported(run):
         3,
         **ON,
     ).report("rank_lost", [0], told=[1, 2])
+
+
+def test_ranks_sample_the_same_calls_whatever_each_has_sampled_before(run):
+    job = run(
+        """
+        import contextlib
+        rank, world = start()
+        with checked_nccl.check_values(every=10**9) if rank else contextlib.nullcontext():
+            dist.all_reduce(torch.ones(1))
+        with checked_nccl.check_values(every=3):
+            for _ in range(60):
+                dist.all_reduce(torch.ones(1))
+        finish()
+        """
+    )
+    job.assert_clean()

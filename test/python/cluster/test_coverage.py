@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 pytestmark = pytest.mark.full_only
 
@@ -142,3 +143,18 @@ def test_a_subgroup_has_its_jobs_settings(run, for_child):
         """
     )
     job.report("mismatch", [], told=[0, 1])
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="its collectives take no config")
+def test_a_calls_config_is_compared_but_for_what_is_each_ranks_own(run):
+    job = run(
+        """
+        from job import start_with_only_the_checkers_sockets
+        rank, world = start_with_only_the_checkers_sockets()
+        dist.all_reduce(torch.ones(1), config={"algorithm": 1, "user_profiler_tag": rank})
+        dist.all_reduce(torch.ones(1), config={"algorithm": 1 + (rank == 2)})  # blame
+        wrong_result_used()
+        """,
+        3,
+    )
+    assert job.report("mismatch", [2], ["call 2", "algorithm=2"])["help_codes"] == ["same_config"]

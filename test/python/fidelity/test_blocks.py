@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -128,7 +129,9 @@ def test_blocks_apply_inside_a_full_graph(tmp_path, compiler):
 @pytest.mark.full_only
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="its Inductor cannot be told the order")
 @pytest.mark.checked_ranks(1, timeout=120)
-def test_inductor_keeps_calls_in_their_blocks(tmp_path):
+def test_inductor_keeps_calls_in_their_blocks_and_its_files_out_of_their_sites(tmp_path):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path / "cache")
+
     @torch.compile(fullgraph=True, options={"cpp.vec_isa_ok": False})  # Probing the CPU is slow.
     def step(first, second, third):
         with checked_nccl.label("x"):
@@ -139,6 +142,8 @@ def test_inductor_keeps_calls_in_their_blocks(tmp_path):
 
     step(torch.ones(1), torch.ones(1), torch.ones(1))
     assert labels(tmp_path) == ["x", "x/y", ""]
+    assert list(tmp_path.glob("cache/??/*.py"))
+    assert str(tmp_path) not in Path(checked_nccl.save_trace(str(tmp_path))).read_text()
 
 
 @pytest.mark.parametrize("compiler", COMPILERS)

@@ -135,3 +135,13 @@ def test_every_sentence_has_its_evidence_written_down_and_a_test_without_it():
     assert "dropped_step" in codes
     assert set(re.findall(r"`(\w+)`", " ".join(rows))) == codes
     assert codes - set(re.findall(r'"(\w+)"', tests)) == set()
+
+
+def test_every_warning_and_notice_has_its_code_written_down():
+    codes = {
+        code for path in sources() for code in re.findall(r'"(\w+)"_finding', path.read_text())
+    }
+    table = (ROOT / "docs/reference.md").read_text().split("## Codes")[1].split("\n## ")[0]
+    cells = re.findall(r"^\| (?:`\w+` )?\| (`.*?) \|", table, re.M)
+    assert "votes_lost" in codes
+    assert set(re.findall(r"`(\w+)`", " ".join(cells))) == codes

@@ -48,16 +48,17 @@ def test_it_can_be_imported_before_torch(first):
 
 
 @pytest.mark.parametrize(
-    ("damage", "message"),
+    ("damage", "text", "message"),
     [
-        ("built_for.txt", "was built for torch 2.1.0, but torch"),
-        ("_C.*.so", "cannot be loaded"),
-        ("_torch/groups/registry.py", "Error"),
+        ("built_for.txt", "2.1.0", "was built for torch 2.1.0, but torch"),
+        ("built_for.txt", f"{torch.__version__}\nabc", "at commit abc, but the installed one"),
+        ("_C.*.so", "2.1.0", "cannot be loaded"),
+        ("_torch/groups/registry.py", "2.1.0", "Error"),
     ],
 )
-def test_a_broken_installation_never_breaks_import_torch(tmp_path, damage, message):
+def test_a_broken_installation_never_breaks_import_torch(tmp_path, damage, text, message):
     shutil.copytree(PACKAGE, tmp_path / "checked_nccl")
-    next((tmp_path / "checked_nccl").glob(damage)).write_text("2.1.0")
+    next((tmp_path / "checked_nccl").glob(damage)).write_text(text)
     source = f"import torch.distributed as dist\nprint('imported')\n{ALONE.format('checked_nccl')}"
     done = python("-c", source, cwd=tmp_path)
     assert done.stdout.startswith("imported\n")

@@ -50,6 +50,8 @@ def test_a_rank_that_holds_the_gil_and_is_then_stopped(launch, tmp_path):
     )
     assert (found["world_size"], found["held_up_by"], found["silent"]) == (4, [3], [])
     assert found["observed"] is False
+    assert {row["check"] for row in found["coverage"] if not row["on"]} == {"values"}
+    assert "not checked: values (CHECKED_NCCL_VALUES is off)" in found["text"]
     assert [process["pid"] for process in found["processes"]] == job.pids
     (row,) = [row for row in found["rows"] if row["ranks"] == [0, 1, 2]]
     assert (row["op"], row["seq"], row["waits_for"]) == ("all_reduce", 2, [3])
