@@ -122,7 +122,7 @@ def stats() -> dict[str, Any]:
         off = {"group": "", "device": "", "check": "calls", "on": False, "failed": True}
         coverage = [off | {"why": "this job is not checked", "since": 0, "skipped": 0}]
         lists = {"suppressed": [], "repeats": [], "coverage": coverage, "groups": []}
-        rest = {"rank": None, "arrived_last": 0, "ops": {}, "waited_for": {}}
+        rest: dict[str, Any] = {"rank": None, "arrived_last": 0, "ops": {}, "waited_for": {}}
         return {**dict.fromkeys(counts, 0), **rest, **lists}
     totals: dict[str, Any] = json.loads(job.stats())
     for part in (totals, *totals["groups"]):
