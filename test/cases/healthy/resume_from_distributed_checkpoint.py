@@ -29,7 +29,8 @@ def state():
 
 
 rank, world = start()
-mesh = dist.init_device_mesh("cpu", (world, 1), mesh_dim_names=("replicate", "shard"))
+device = torch.get_default_device().type
+mesh = dist.init_device_mesh(device, (world, 1), mesh_dim_names=("replicate", "shard"))
 model, optimizer = build(0)
 train(1)
 dcp.save(state(), checkpoint_id="saved")
