@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from checked_nccl import _observing
+from checked_nccl import _policy
 from checked_nccl._torch.base import blocks as _blocks
 from checked_nccl._torch.base import native as _native
 
@@ -141,13 +141,13 @@ def save_trace(folder: str | os.PathLike[str] | None = None) -> "Path":
 
 
 def _latest_job() -> Any:
-    """None for a job that was to be observed, and is not checked."""
+    """None for a job that is neither enforced nor checked."""
     if not _native.is_usable():
         return None
     from checked_nccl._torch.groups import groups
 
     job = groups.running_job() or groups.world.job or groups.world.side_job
-    if job is None and not _observing.is_on():
+    if job is None and _policy.enforced():
         raise RuntimeError("checked_nccl: this process has made no checked group")
     return job
 

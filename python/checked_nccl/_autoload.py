@@ -5,7 +5,7 @@ import os
 import sys
 from typing import NoReturn
 
-from checked_nccl import _observing
+from checked_nccl import _policy
 
 _OFF = ("", "0", "false", "off", "no")
 
@@ -31,7 +31,7 @@ def on_import() -> None:
                 patches.apply("CHECKED_NCCL=1")
     except Exception as error:
         why = f"checked_nccl could not register itself: {error}"
-        if _observing.is_on():
+        if not _policy.enforced():
             why, wanted = f"checked_nccl: warning: this job is not checked: {why}", False
         if any(name.startswith("CHECKED_NCCL") for name in os.environ):
             with contextlib.suppress(Exception):  # A warning could be ignored, or be raised.

@@ -14,7 +14,7 @@ import warnings
 from importlib import metadata
 from pathlib import Path
 
-from checked_nccl import _observing
+from checked_nccl import _policy
 from checked_nccl._reports.wording import ending, printable
 from checked_nccl._torch.base import native
 from checked_nccl.cli.text import GREEN, RED, paint, show
@@ -104,7 +104,7 @@ def _run_ranks(folder: Path, arguments: list[str]) -> str:
     program = shutil.copy(Path(__file__).with_name("selftest.py"), folder)
     # The user's settings stay, since a bad one is what a doctor should find.
     env = os.environ | {"CHECKED_NCCL_REPORT_DIR": "", "CHECKED_NCCL_TRACE": ""}
-    if _observing.is_on():  # The planted mismatch has to be raised.
+    if not _policy.enforced():  # The planted mismatch has to be raised.
         env["CHECKED_NCCL"] = "1"
     ranks = []
     try:

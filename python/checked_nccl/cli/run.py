@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from checked_nccl import _observing
+from checked_nccl import _policy
 from checked_nccl._reports.following import SEVERITIES, NewReports
 from checked_nccl._reports.saved import Saved
 from checked_nccl._reports.wording import counted, ending
@@ -96,8 +96,7 @@ def _command(program: list[str], ranks: int | None, *, module: bool) -> list[str
 
 
 def _environment(options: argparse.Namespace, folder: Path) -> dict[str, str]:
-    mode = "observe" if _observing.is_on() else "1"
-    env = os.environ | {"CHECKED_NCCL": mode, "CHECKED_NCCL_REPORT_DIR": str(folder)}
+    env = os.environ | {"CHECKED_NCCL": _policy.mode(), "CHECKED_NCCL_REPORT_DIR": str(folder)}
     env["CHECKED_NCCL_TRACE"] = "1"  # Traces are the proof that a quiet job was checked at all.
     if options.strict:
         env["CHECKED_NCCL_CALLSITES"] = "error"

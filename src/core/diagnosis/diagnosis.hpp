@@ -87,8 +87,8 @@ void addMembers(const StuckCall& stuck, std::size_t jobSize, Finding& finding);
 /// Adds the cause, where the evidence shows one.
 void addCause(const StuckCall& stuck, Finding& finding);
 
-/// Rewrites what a finding says of its effect, for a checker that only observes.
-void describeAsObserved(Finding& finding);
+/// Rewrites what a finding says of its effect, for a job that is not enforced.
+void describeAsUnenforced(Finding& finding);
 
 /// A report's last sentence, which says what has become of the call and its tensors.
 std::string outcomeOf(const StuckCall& stuck, const Finding& finding);

@@ -39,7 +39,7 @@ std::optional<Diagnosis> diagnoseFault(const StuckCall& stuck) {
   return found ? found : diagnoseDeparture(stuck);
 }
 
-void describeAsObserved(Finding& finding) {
+void describeAsUnenforced(Finding& finding) {
   if (finding.kind == Kind::InternalError) {
     finding.severity = Severity::Warning;
     finding.outcome = "The job goes on unchecked.";

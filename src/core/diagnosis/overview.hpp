@@ -15,7 +15,7 @@ struct JobStatus {
   std::vector<Process> processes;
   std::size_t hosts = 0;
   Time sinceEpoch{};
-  bool observed = false;
+  bool enforced = true;
 };
 
 /// Of the lane with the rank's latest call. Null if it has made none.

@@ -116,7 +116,7 @@ std::string layOutOverview(const Overview& overview, const JobStatus& jobStatus)
           ? "a job that is starting"
           : cat("job ", hex(jobStatus.job), ": ", counted(jobStatus.snapshot.ranks.size(), "rank"),
                 " on ", counted(jobStatus.hosts, "host"),
-                jobStatus.observed ? ", only observed" : ""),
+                jobStatus.enforced ? "" : ", only observed"),
       overview.summary, ""};
   for (const Activity& activity : shown) {
     std::string lead = cat("  ", rankList(activity.row.ranks), "   ");
@@ -187,7 +187,7 @@ std::string renderOverview(const JobStatus& jobStatus) {
                {"rank", jobStatus.snapshot.self},
                {"world_size", jobStatus.snapshot.ranks.size()},
                {"hosts", jobStatus.hosts},
-               {"observed", jobStatus.observed},
+               {"observed", !jobStatus.enforced},
                {"time", utc(jobStatus.sinceEpoch)},
                {"summary", overview.summary},
                {"text", layOutOverview(overview, jobStatus)},

@@ -141,7 +141,7 @@ std::string renderTrace(const TraceHeader& header, const std::vector<LaneTrace>&
                {"signal", header.signal.empty() ? Json() : Json(header.signal)},
                {"reports", listOf(header.reports, hex)},
                {"saved_ns", header.sinceEpoch.count()},
-               {"observed", header.observed},
+               {"observed", !header.enforced},
                {"suppressed", suppressedToJson(header.suppressed, true)},
                {"repeats", repeatsToJson(header.repeats)},
                {"coverage", coverageToJson(lanes)},

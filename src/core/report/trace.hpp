@@ -101,7 +101,7 @@ struct TraceHeader {
   Time now{};
   Time sinceEpoch{};  ///< The same moment as `now`, on the wall clock.
   Time began{};       ///< When the job formed.
-  bool observed = false;
+  bool enforced = true;
   std::vector<Suppressed> suppressed;
   std::vector<TracedWait> waits;
   Stack at;  ///< Where the program was, if that was looked at.

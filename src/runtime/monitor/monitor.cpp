@@ -103,7 +103,7 @@ void Monitor::onMonitor(FunctionRef<void(Time)> step) {
   thisThread().isMonitor = true;
   runInBackground([&](Lock&) {
     step(monotonicNow());
-    statusServer_.serve(traces_.job(), !settings_.policy.enforced());
+    statusServer_.serve(traces_.job(), settings_.policy.enforced());
   });
 }
 
@@ -198,7 +198,7 @@ ReportPtr Monitor::publish(Finding finding) {
     return nullptr;
   }
   if (enforcer_ == nullptr) {
-    describeAsObserved(finding);
+    describeAsUnenforced(finding);
   }
   for (const Rank named : ranksToLocate(finding)) {
     if (std::optional<Process> process = network_.processOf(named)) {

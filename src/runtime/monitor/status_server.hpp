@@ -26,7 +26,7 @@ class StatusServer {
   void close() { visitors_.clear(); }
 
   /// Answers them if the job status gather has ended.
-  void serve(std::uint64_t job, bool observed) {
+  void serve(std::uint64_t job, bool enforced) {
     std::optional<JobStatus> jobStatus =
         visitors_.empty() ? std::nullopt : node_.jobStatusGather().take();
     if (!jobStatus) {
@@ -40,7 +40,7 @@ class StatusServer {
       }
     }
     jobStatus->job = job;
-    jobStatus->observed = observed;
+    jobStatus->enforced = enforced;
     jobStatus->hosts = hosts.size();
     jobStatus->sinceEpoch = sinceEpoch();
     Threads::run(Task::Output, [seen = std::move(*jobStatus),

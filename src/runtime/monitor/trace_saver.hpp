@@ -100,7 +100,7 @@ class TraceSaver {
                      .now = status->now,
                      .sinceEpoch = sinceEpoch(),
                      .began = began_,
-                     .observed = !settings_.policy.enforced(),
+                     .enforced = settings_.policy.enforced(),
                      .suppressed = settings_.suppressed()};
     for (const std::span<const Wait> waits : {std::span(status->waits), status->oldestLaunch()}) {
       for (const Wait& wait : waits) {

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.full_only
 
 PACKAGE = ROOT / "python/checked_nccl"
 LAYERS = [
-    {"_handlers", "_observing", "_reports", "_stacks"},
+    {"_handlers", "_policy", "_reports", "_stacks"},
     {"_C", "_findings"},
     {"_leaving"},
     {"_torch"},
@@ -118,8 +118,8 @@ def test_only_the_enforcer_raises_aborts_exits_or_holds_a_signal():
 
 
 def test_few_files_know_of_observe():
-    python = [path for path in PACKAGE.rglob("*.py") if "cli" not in path.parts]
-    knowing = files_with(r"\bObserve\b|[\"`=]observe\b|_observing\.is_on", [*sources(), *python])
+    """The others may ask whether the job is enforced."""
+    knowing = files_with("(?i)observ", [*sources(), *PACKAGE.rglob("*.py")])
     assert "src/runtime/process/settings.cpp" in knowing
     assert len(knowing) <= 12, knowing
 

@@ -7,7 +7,7 @@ import sysconfig
 import threading
 from pathlib import Path
 
-from checked_nccl import _observing
+from checked_nccl import _policy
 
 _REBUILD = (
     "Build it again for this torch: run `pip install --force-reinstall --no-deps --no-cache-dir .` "
@@ -16,13 +16,13 @@ _REBUILD = (
 
 
 def is_usable() -> bool:
-    """As `load`, but False in place of an error if the job is only to be observed."""
+    """As `load`, but False in place of an error if the job is not enforced."""
     try:
         load()
     except Exception:
-        if _observing.is_on():
-            return False
-        raise
+        if _policy.enforced():
+            raise
+        return False
     return True
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from checked_nccl import _C, _leaving, _observing
+from checked_nccl import _C, _leaving, _policy
 from checked_nccl._torch.base import frames, patches
 from checked_nccl._torch.groups import inner as _inner
 from checked_nccl._torch.groups import registry, stores
@@ -117,7 +117,7 @@ class NewGroup:
         members = listed or list(range(given["group_size"]))  # torch lists none for the world.
         device_id, options = given["device_id"], given["backend_options"]
         self.gpu = _inner.eager_gpu(inner.get("cuda", ""), device_id, options, members[index])
-        may_need_no_gpu = like_nccl and "cpu" in inner and not (device_id or _observing.is_on())
+        may_need_no_gpu = like_nccl and "cpu" in inner and not device_id and _policy.enforced()
         self.may_wait = may_need_no_gpu and options is None and _inner.can_connect_late()
         self.late_gpu: torch.device | None = None
         """NCCL would connect on this as it is made, but not every rank has begun to use a GPU."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from checked_nccl import _observing, _stacks
+from checked_nccl import _policy, _stacks
 from checked_nccl._torch.base import frames, native, patches
 from checked_nccl._torch.groups import registry
 
@@ -71,7 +71,7 @@ def create(
     backend = frames.of_init_process_group("backend")
     served = c10d.BackendConfig(backend).get_device_backend_map().values() if backend else ()
     checked = any(registry.is_built_in(name) or name in registry.registered for name in served)
-    if not checked or _observing.read_for_job() or not 0 < port < 2**16:
+    if not checked or not _policy.read_for_job() or not 0 < port < 2**16:
         return original(host, port, rank, size, timeout, *rest, **named)
     native.load()
     from checked_nccl import _C

@@ -1,4 +1,4 @@
-"""Groups for a job that is only observed, and in which the checker cannot be used."""
+"""Groups for a job that is not enforced, and in which the checker cannot be used."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from checked_nccl import _findings, _observing
+from checked_nccl import _findings, _policy
 from checked_nccl._torch.base import native, patches
 from checked_nccl._torch.base.frames import Given
 from checked_nccl._torch.groups import inner as _inner
@@ -34,8 +34,8 @@ def _obstacle(occasions: list[patches.Occasion]) -> str:
 def must_be(given: Given, store: dist.Store, *occasions: patches.Occasion) -> bool:
     """Whether this group has to go unchecked. One rank of a world says why."""
     if given["group_desc"] == "default_pg":
-        _observing.read_for_job()
-    if not _observing.is_on() or not (why := _obstacle([*occasions, "checked group"])):
+        _policy.read_for_job()
+    if _policy.enforced() or not (why := _obstacle([*occasions, "checked group"])):
         return False
     rank = first = str(given["group_rank"])
     with contextlib.suppress(Exception):  # A store written in Python may lack this.

@@ -16,7 +16,7 @@ import torch
 from torch.nn.parallel import distributed as parallel
 
 from checked_nccl import _C
-from checked_nccl._observing import shielded
+from checked_nccl._policy import shielded
 from checked_nccl._stacks import Frames, Raised
 from checked_nccl._torch.base import blocks, patches
 from checked_nccl._torch.base.errors import CollectiveError

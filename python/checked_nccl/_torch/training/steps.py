@@ -13,7 +13,7 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from checked_nccl._observing import shielded
+from checked_nccl._policy import shielded
 from checked_nccl._torch.base.patches import Original
 from checked_nccl._torch.training import replicas
 from checked_nccl._torch.training.replicas import Replica, Replicated

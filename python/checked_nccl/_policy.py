@@ -1,4 +1,4 @@
-"""CHECKED_NCCL=observe, under which no failure of the checker may reach the program."""
+"""Whether the job is enforced. If not, no failure of the checker may reach the program."""
 
 import functools
 import os
@@ -13,19 +13,20 @@ _Result = TypeVar("_Result")
 _of_job: bool | None = None
 
 
-def _is_set() -> bool:
-    return os.environ.get("CHECKED_NCCL", "").strip().lower() == "observe"
+def mode() -> str:
+    """The value of CHECKED_NCCL that checks every group, and enforces as it is set to."""
+    return "observe" if os.environ.get("CHECKED_NCCL", "").strip().lower() == "observe" else "1"
 
 
 def read_for_job() -> bool:
-    """A job keeps the mode that it began with, whatever the program sets for its children."""
+    """Returns `enforced()`, which a job keeps whatever the program sets for its children."""
     global _of_job
-    _of_job = _is_set()
+    _of_job = mode() == "1"
     return _of_job
 
 
-def is_on() -> bool:
-    return _is_set() if _of_job is None else _of_job
+def enforced() -> bool:
+    return mode() == "1" if _of_job is None else _of_job
 
 
 def shielded(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result | None]:
@@ -36,7 +37,7 @@ def shielded(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            if not is_on():
+            if enforced():
                 raise
             why = f"{function.__qualname__} raised {type(error).__name__}: {error}"
             sys.modules["checked_nccl._C"].give_up(why.partition("\n")[0])
