@@ -4,10 +4,9 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstdlib>
 #include <torch/csrc/distributed/c10d/Utils.hpp>
 
-#include "runtime/enforce/enforcer.hpp"
+#include "runtime/enforce/torch_variables.hpp"
 
 namespace checked_nccl::watchdog {
 
@@ -44,7 +43,7 @@ inline std::chrono::milliseconds grace() {
 /// made from now on get torch's own default, which only ends the process.
 inline void skipAbortBeforeEnding() {
   if (handling() == Handling::AbortAndEnd) {
-    Enforcer::setTorchVariable("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3");
+    setTorchVariable("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3");
   }
 }
 

@@ -11,8 +11,6 @@ std::exception_ptr Enforcer::errorOf(const ReportPtr& report) {
 
 void Enforcer::failExitStatus() { process_exit::fail(); }
 
-void Enforcer::setTorchVariable(const char* name, const char* value) { ::setenv(name, value, 1); }
-
 void Enforcer::runUntilExit(std::function<void()> task) {
   Threads::run(Task::Gpu,
                [task = std::move(task), busy = process_exit::skipTeardown()] { task(); });

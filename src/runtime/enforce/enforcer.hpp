@@ -44,7 +44,6 @@ class Enforcer final : public JobListener {
   static std::exception_ptr errorOf(const ReportPtr& report);
   /// Turns the process's status 0 into 70.
   static void failExitStatus();
-  static void setTorchVariable(const char* name, const char* value);
   /// Runs a task that may never end, and that the end of the process must not wait for.
   static void runUntilExit(std::function<void()> task);
   /// Notes Ctrl-C on its way to the program's handler, for as long as the result lives.

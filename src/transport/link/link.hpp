@@ -55,7 +55,11 @@ class Outbox {
 
 struct Inbox {
   /// False for a packet that an earlier connection has brought.
-  bool admit(std::uint64_t number) { return number == received && ++received != 0; }
+  bool admit(std::uint64_t number) {
+    const bool next = number == received;
+    received += next ? 1 : 0;
+    return next;
+  }
 
   std::uint64_t received = 0;
 };

@@ -68,10 +68,12 @@ class PassedCall final : public CpuCall,
   bool launch() noexcept override {
     refused_ = step.trouble == Trouble::Refused || step.trouble == Trouble::RefusedByAll;
     if (!refused_) {
+      const auto slot = std::make_shared<Done>();
+      done_ = slot;
       cluster_.cpu.launch(rank_, pairing_,
-                          [self = shared_from_this()](const std::exception_ptr& error) {
+                          [self = shared_from_this(), slot](const std::exception_ptr& error) {
                             self->outcome_ = error;
-                            if (const Done done = std::exchange(self->done_, nullptr)) {
+                            if (const Done done = std::exchange(*slot, nullptr)) {
                               done(error);
                             }
                             self->cluster_.world.scheduler.notify(self->rank_, &self->cluster_);
@@ -82,7 +84,11 @@ class PassedCall final : public CpuCall,
   CpuCallPtr keep() override { return shared_from_this(); }
   void launch(Rank /*sender*/, Done done) override {
     refuseIfDue(step);
-    outcome_ ? done(*outcome_) : void(done_ = std::move(done));
+    if (outcome_) {
+      done(*outcome_);
+    } else if (const auto slot = done_.lock()) {
+      *slot = std::move(done);
+    }
   }
   bool settle(const std::exception_ptr& /*error*/, bool /*mayBlock*/) override { return true; }
   std::span<const std::byte> future() const override { return {}; }
@@ -105,7 +111,7 @@ class PassedCall final : public CpuCall,
   Pairing pairing_;
   bool refused_ = false;
   std::optional<std::exception_ptr> outcome_;
-  Done done_;
+  std::weak_ptr<Done> done_;  ///< The backend's, as it holds this call, which may never end.
 };
 
 /// Leaves the launch to the operation, as a call does that is not over at once.
