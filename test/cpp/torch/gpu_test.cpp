@@ -166,7 +166,7 @@ TEST_F(OverFakeNccl, ABarrierWaitsForAStuckGpuOnlyUntilItsTimeout) {
   run(1, [](Member& member) {
     const FakeStream::Flag released = member.gpu.hold();
     EXPECT_THAT([&] { member.a.checked->barrier({.timeout = 200ms}); },
-                ThrowsMessage<std::exception>(HasSubstr("the work that is queued on its GPU")));
+                ThrowsMessage<std::exception>(HasSubstr("checked_nccl: timeout at call 1")));
     *released = true;
   });
 }
