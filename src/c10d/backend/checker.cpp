@@ -75,13 +75,14 @@ void addCaller(Call& call, const Caller& caller, const Settings& settings) {
 class Checker::InlineCpuCall final : public InlineCall {
  public:
   InlineCpuCall(Checker& checker, const BackendPtr& backend, const Operands& operands,
-                const Call& call, FunctionRef<WorkPtr()> now,
+                const Call& call, FunctionRef<WorkPtr()> now, bool& launched,
                 FunctionRef<Start(HeldTensors&)> later, std::unique_ptr<ValueProbe> probe)
       : checker_(checker),
         backend_(backend),
         operands_(operands),
         call_(call),
         now_(now),
+        launched_(launched),
         later_(later),
         probe_(std::move(probe)) {}
 
@@ -177,9 +178,9 @@ class Checker::InlineCpuCall final : public InlineCall {
   const Operands& operands_;
   const Call& call_;
   FunctionRef<WorkPtr()> now_;
+  bool& launched_;
   FunctionRef<Start(HeldTensors&)> later_;
   std::unique_ptr<ValueProbe> probe_;
-  bool launched_ = false;
   WorkPtr work_;
   std::exception_ptr error_;
   CpuCallPtr cpuCall_;
@@ -233,7 +234,8 @@ inline Caller Checker::callerOf(const Operands& operands, bool onGpu) const {
       if (probe) [[unlikely]] {
         call = probe->call();
       }
-      InlineCpuCall inlineCall(*this, backend, operands, *call, launch, later, std::move(probe));
+      InlineCpuCall inlineCall(*this, backend, operands, *call, now, launched, later,
+                               std::move(probe));
       channel_->cpu().submit(call, inlineCall, !operands.async, ownTimeout(operands.timeout));
       work = inlineCall.work();
     });

@@ -219,7 +219,7 @@ void spellTensors(const Call& call, Speller& out) {
 
 }  // namespace
 
-const OpInfo& info(Op op) { return kOps.at(static_cast<std::size_t>(op)); }
+[[gnu::hot]] const OpInfo& info(Op op) { return kOps.at(static_cast<std::size_t>(op)); }
 const FieldInfo& info(Field field) { return kFields.at(static_cast<std::size_t>(field)); }
 
 std::int64_t TensorSpec::numel() const {

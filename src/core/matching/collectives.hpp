@@ -43,7 +43,7 @@ class Collectives {
   Seq next() const { return oldest_ + entries_.size(); }
 
   bool keeps(Seq seq) const { return seq >= oldest_ && seq < next(); }
-  const Entry& at(Seq seq) const {
+  [[gnu::hot]] const Entry& at(Seq seq) const {
     INVARIANT(keeps(seq));
     return entries_[seq - oldest_];
   }

@@ -80,7 +80,7 @@ class LaunchOrder {
                                                 : std::nullopt;
   }
 
-  void beginLaunch(const CallId& id) {
+  [[gnu::hot]] void beginLaunch(const CallId& id) {
     INVARIANT(id.p2p ? !launching_ && p2ps_.front() == id.number : isNext(id.number));
     id.p2p ? p2ps_.pop_front() : collectives_.pop_front();
     if (!collectives_.empty() || anyDeferred_) [[unlikely]] {

@@ -134,7 +134,7 @@ class Monitor final : private Environment {
 
   // These need it.
 
-  Node& node() {
+  [[gnu::hot]] Node& node() {
     INVARIANT(mutex_.held());
     return node_;
   }

@@ -5,7 +5,7 @@
 namespace checked_nccl {
 namespace {
 
-std::atomic<Interpreter*>& currentInterpreter() {
+[[gnu::hot]] std::atomic<Interpreter*>& currentInterpreter() {
   static std::atomic<Interpreter*> current = new Interpreter;
   return current;
 }
