@@ -197,9 +197,9 @@ BackendPtr ProcessGroupChecked::split(const c10::intrusive_ptr<c10d::Store>& sto
   auto checked = c10::make_intrusive<ProcessGroupChecked>(
       std::move(child), childChannel ? childChannel : channel()->job()->open(spec),
       std::move(traits));
-  if (const std::optional<at::Device> device = checked->inner_->getBoundDeviceId()) {
-    checked->checker_->gpuPath().noteConnected(*device);
-  }
+  // A split has connected eagerly, though the old NCCL backend binds no device to it.
+  checked->checker_->gpuPath().noteConnected(
+      checked->inner_->getBoundDeviceId().value_or(checker_->gpuPath().device()));
   return checked;
 }
 

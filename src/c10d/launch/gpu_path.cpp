@@ -140,6 +140,8 @@ void GpuPath::noteConnected(c10::Device device) {
   batchesApart_ = traits_.backendRules == BackendRules::LazyNccl;
 }
 
+c10::Device GpuPath::device() const { return remote_->device(); }
+
 void GpuPath::claimNameLate(const std::string& name, const std::string& description) {
   const ChannelSpec spec{name, description, "", channel_->members(), channel_->timeout(), true};
   claimName_ = [this, spec, creation = channel_->job()->noteCreation(name, spec.members)] {

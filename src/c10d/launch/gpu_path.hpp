@@ -56,6 +56,7 @@ class GpuPath {
 
   /// The backend has connected on this device, outside any call.
   void noteConnected(c10::Device device);
+  c10::Device device() const;  ///< The last that it has been used on.
 
   /// The members have not agreed on making the group, so its first collective is to claim its name.
   /// Call this before any other use.

@@ -244,6 +244,21 @@ def send_differs_from_a_recv_that_is_on_the_gpu():
         use(x)
 
 
+@program(kind="mismatch", mentions=["differ in dtype"], plain="wrong")
+def batch_differs_from_a_single_recv_on_a_split():
+    """A split connects eagerly, so all its messages share one communicator."""
+    rank, _ = start(bind=True)
+    group = dist.split_group(split_ranks=[[0, 1]])
+    warm(group)
+    x = full(1, dtype=torch.float32 if rank else torch.int32)
+    if rank == 0:
+        dist.batch_isend_irecv([dist.P2POp(dist.isend, x, 1, group)])  # blame
+    else:
+        dist.recv(x, 0, group)  # blame
+    dist.barrier(group)
+    use(x)
+
+
 def batch_against_a_single_recv(rank):
     if rank == 0:
         dist.batch_isend_irecv([dist.P2POp(dist.isend, x := full(1), 1)])[0].wait()
