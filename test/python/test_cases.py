@@ -49,7 +49,7 @@ def combinations():
 
 def skip_unless_possible(case):
     if torch.__version__ < case.get("torch", "2.9"):
-        pytest.skip(f"plain Gloo cannot run it before torch {case['torch']}")
+        pytest.skip(f"the plain backend cannot run it before torch {case['torch']}")
     if case.get("as_root") and os.getuid() != 0:
         pytest.skip("only root can become another user")
 

@@ -2,7 +2,7 @@
 
 import pytest
 from jobs import CASES, turn_of
-from test_cases import grade, read_case
+from test_cases import grade, read_case, skip_unless_possible
 
 BLOCKS = "NCCL blocks in a group's first collective, and so hangs"
 LEFT_OUT = {
@@ -34,6 +34,7 @@ SETTINGS = {"both_recv_first": {"CHECKED_NCCL_TIMEOUT_S": "8"}}
 @pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
 def test_case_with_cuda_tensors(on_gpu, path):
     case = read_case(path)
+    skip_unless_possible(case)
     if reason := LEFT_OUT.get(path.stem):
         pytest.skip(reason)
     modes = [("named", "builtin")[turn_of(path.stem)]] + ["plain"] * ("kind" not in case)
