@@ -23,6 +23,7 @@ def test_connections_that_are_reset_every_second(launch, mode):
     calls = int(os.getenv("RESET_CALLS", "20000"))
     job = launch(
         f"""
+        from contextlib import suppress
         from job import reset, tcp_connections
 
         def resident():
@@ -32,9 +33,10 @@ def test_connections_that_are_reset_every_second(launch, mode):
             while True:
                 time.sleep(1)
                 for end in tcp_connections():
-                    if "127.0.0.2" not in (end.getsockname()[0], end.getpeername()[0]):
-                        reset(end)
-                        os.write(1, b"RESET\\n")
+                    with suppress(OSError):  # The other rank may have just reset it.
+                        if "127.0.0.2" not in (end.getsockname()[0], end.getpeername()[0]):
+                            reset(end)
+                            os.write(1, b"RESET\\n")
 
         def make_gloo(store, rank, size, timeout):
             options = dist.ProcessGroupGloo._Options()
@@ -46,7 +48,8 @@ def test_connections_that_are_reset_every_second(launch, mode):
         rank = int(os.environ["RANK"])
         dist.init_process_group("checked_aside", "file://" + os.path.abspath("store"), rank=rank,
                                 world_size=2)
-        threading.Thread(target=keep_resetting, daemon=True).start()
+        resetter = threading.Thread(target=keep_resetting, daemon=True)
+        resetter.start()
         for step in range({calls}):
             if step == {calls // 5}:
                 warm = resident()
@@ -54,6 +57,7 @@ def test_connections_that_are_reset_every_second(launch, mode):
             dist.all_reduce(total)
             assert total.item() == 2 * step + 1
         dist.barrier()
+        assert resetter.is_alive()
         print("GROWTH", resident() - warm, "CALLS", checked_nccl.stats()["calls"])
         finish()
         """,
