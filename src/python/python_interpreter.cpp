@@ -73,6 +73,18 @@ void PythonInterpreter::configure(Hooks hooks) {
   setInterpreter(*this);
 }
 
+// Gloo's threads free a call's tensors after it has ended. That takes the GIL, which aborts the
+// process once Python is shutting down. The wait has a limit, since one may be stuck in a call.
+void PythonInterpreter::retire() {
+  unlocked([] {
+    const Time limit = monotonicNow() + std::chrono::seconds(1);
+    while (std::ranges::any_of(callbackThreads(), &ThreadState::gloo) && monotonicNow() < limit) {
+      sleepFor(std::chrono::milliseconds(1));
+    }
+  });
+  retired_ = true;
+}
+
 std::shared_ptr<void> PythonInterpreter::keep(const py::object& object) {
   return {
       object.inc_ref().ptr(), [this](PyObject* kept) {

@@ -42,7 +42,7 @@ class PythonInterpreter final : public Interpreter {
   void noteExiting() { exiter_ = threadId(); }
 
   /// Python is about to shut down, and must not be called again.
-  void retire() { retired_ = true; }
+  void retire();
   bool retired() const { return retired_; }
 
   /// A reference that any thread may drop, with or without the GIL.

@@ -9,6 +9,7 @@ import textwrap
 import time
 
 import pytest
+import torch
 from jobs import PRELUDE, clean_environment, reports_in
 
 pytestmark = pytest.mark.full_only
@@ -87,6 +88,34 @@ def test_a_child_of_a_callback_gets_its_signals(run):
     """)
     for output in job.outputs:
         assert [int(mask, 16) for mask in re.findall(r"SigBlk:\s(\w+)", output)] == [0, 0], str(job)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="Gloo's threads have no name")
+def test_python_outlasts_what_gloos_thread_is_freeing(run):
+    """A thread that takes the GIL while Python shuts down aborts the process."""
+    program = """
+        freeing = threading.Event()
+
+        class Slow:
+            def __del__(self):
+                freeing.set()
+                time.sleep(0.1)
+                print("FREED")
+
+        rank, world = start()
+        kept = dist.group.WORLD  # As DDP does, so that its threads are not joined.
+        time.sleep(0.5 * rank)
+        tensor = torch.ones(1)
+        if rank == 0:
+            tensor.slow = Slow()
+        dist.all_reduce(tensor, async_op=True)
+        del tensor
+        assert rank == 1 or freeing.wait(10)
+        finish()
+    """
+    job = run(program, QUICK_EXIT="")
+    job.assert_clean()
+    assert "FREED" in job.outputs[0], str(job)
 
 
 def test_an_observed_rank_does_not_hold_sigterm_back_after_a_peers_end(launch):
