@@ -35,6 +35,9 @@ void Enforcer::deliver(Lock& lock, const ReportPtr& report) {
 
 void Enforcer::raise(Lock& lock, const ReportPtr& report) {
   deliver(lock, report);
+  if (exitBy_) {  // A peer's end has unblocked the program, too late: the monitor ends it by then.
+    lock.unlocked([] { sleepFor(4 * kFinalStatusLimit); });
+  }
   std::vector<Dump> dumps = std::exchange(lackingStacks_, {});
   lock.unlocked([&] {
     for (const Dump& dump : std::exchange(dumps, {})) {

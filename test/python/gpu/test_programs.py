@@ -25,6 +25,8 @@ HANG_S = 2
 def assert_ends(job, expected):
     ends = expected.ends or [TOLD if expected.kind else CLEAN] * expected.ranks
     assert all(code in right for code, right in zip(job.codes, ends, strict=True)), str(job)
+    for code, output in zip(job.codes, job.outputs, strict=True):
+        assert code not in (0, 1) or "Ending it with status 70" not in output, str(job)
 
 
 def assert_checked(job, function):

@@ -269,12 +269,14 @@ def batch_against_a_single_recv(rank):
 
 @program(
     kind="deadlock",
-    ends=(ENDED, ENDED),
     mentions=["in a batch", "batch_isend_irecv at both ends"],
     plain="fails",
 )
 def batched_send_against_a_single_recv():
-    """These backends give each pair of ranks a communicator for its single messages."""
+    """These backends give each pair of ranks a communicator for its single messages.
+
+    The first rank to be ended may unblock the other, which then raises.
+    """
     lazy = "nccl-lazy" if NEW_BACKEND else None
     if lazy and os.environ["BACKEND"] != "nccl":
         import checked_nccl
