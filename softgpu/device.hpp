@@ -35,9 +35,12 @@ void touch(int device = currentDevice());
 
 /// Makes `error` this thread's last one, and returns it.
 cudaError_t fail(cudaError_t error);
-/// Every later wait returns this error, as after a kernel has trapped.
+/// A kernel has failed. The error is sticky: `trapped` gives it to every later call of any thread.
 void trap(const std::string& why);
 cudaError_t trapped();
+
+/// A kernel is loaded at its first use, which waits for all that run on the stream's device.
+void load(const std::string& kernel, cudaStream_t stream);
 
 /// Device addresses fault when the host touches them. This gives the address of their bytes.
 void* backing(const void* address);

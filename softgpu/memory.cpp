@@ -88,7 +88,7 @@ cudaError_t cudaMalloc(void** pointer, size_t size) {
   }
   *pointer = memory().addresses + memory().used.fetch_add(rounded);
   memory().add(*pointer, {rounded, currentDevice()});
-  return cudaSuccess;
+  return trapped();
 }
 
 cudaError_t cudaFree(void* pointer) {
@@ -150,7 +150,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
       std::memcpy(backing(to), staged.data(), size);
     });
   }
-  return memory().ownerOf(to) ? cudaSuccess : stream.synchronize();
+  return memory().ownerOf(to) ? trapped() : stream.synchronize();
 }
 
 cudaError_t cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t size,

@@ -14,7 +14,7 @@
 namespace softgpu {
 namespace {
 
-enum Tag : std::uint8_t { kRingTag, kSendTag, kRecvTag, kSplitTag };
+enum Tag : std::uint8_t { kRingTag, kSendTag, kRecvTag, kSplitTag, kEndTag };
 
 struct Call {
   Stream* stream;
@@ -126,6 +126,14 @@ ncclResult_t awaitKernels(Communicator& comm) {
   return ncclSuccess;
 }
 
+ncclResult_t finalize(Communicator& comm) {
+  awaitKernels(comm);
+  if (NCCL_VERSION_CODE >= NCCL_VERSION(2, 31, 2) && !std::exchange(comm.finalized, true)) {
+    comm.meetOnHost(kEndTag);
+  }
+  return ncclSuccess;
+}
+
 }  // namespace
 
 ncclResult_t launch(ncclComm_t handle, cudaStream_t stream, std::vector<Transfer> transfers,
@@ -183,9 +191,7 @@ ncclResult_t ncclGroupEnd() {
       enqueueKernel(comm, calls);
       return ncclSuccess;
     };
-    const bool ready =
-        std::ranges::all_of(calls, [&comm = comm](auto& call) { return connected(*comm, call); });
-    result = worse(result, ready ? job() : comm->perform(job));
+    result = worse(result, comm->perform(job));
   }
   return result;
 }
@@ -256,14 +262,29 @@ ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t* ch
   return inGroup([=] { return parent->perform(job); });
 }
 
+/// Takes only the ranks that stay. The parent's kernels are waited for, or else cut short.
+ncclResult_t ncclCommShrink(ncclComm_t handle, int* excluded, int count, ncclComm_t* childHandle,
+                            ncclConfig_t* config, int flags) {
+  Communicator& parent = communicatorOf(handle);
+  if (flags == NCCL_SHRINK_ABORT) {
+    parent.abort();
+  }
+  awaitKernels(parent);
+  const int rank = parent.rank - static_cast<int>(std::count_if(
+                                     excluded, excluded + count, [&](int r) { return r < parent.rank; }));
+  const int size = parent.size - count;
+  return make(childHandle, rank, size, blocks(config, parent.blocking))
+      ->join(parent.id + "/shrunk", rank, size);
+}
+
 ncclResult_t ncclCommFinalize(ncclComm_t handle) {
   const CommunicatorPtr comm = communicatorOf(handle).self;
-  return inGroup([=] { return comm->perform([=] { return awaitKernels(*comm); }); });
+  return inGroup([=] { return comm->perform([=] { return finalize(*comm); }); });
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t handle) {
   const CommunicatorPtr comm = handle ? std::move(communicatorOf(handle).self) : nullptr;
-  return comm ? inGroup([=] { return awaitKernels(*comm); }) : ncclSuccess;
+  return comm ? inGroup([=] { return finalize(*comm); }) : ncclSuccess;
 }
 
 /// It waits for the communicator's kernels, which may be queued behind another's.

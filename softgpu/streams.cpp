@@ -48,10 +48,10 @@ cudaError_t observe(cudaEvent_t event, bool wait) {
   if (forbiddenByCapture()) {
     return fail(cudaErrorStreamCaptureUnsupported);
   }
-  if (signal && wait) {
+  if (signal && wait && trapped() == cudaSuccess) {
     signal->wait();
   }
-  return signal && !signal->fired() ? cudaErrorNotReady : trapped();
+  return signal && !signal->fired() && trapped() == cudaSuccess ? cudaErrorNotReady : trapped();
 }
 
 }  // namespace
@@ -219,7 +219,7 @@ cudaError_t cudaStreamGetPriority(cudaStream_t stream, int* priority) {
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
   touch();
-  return Stream::of(stream).idle() ? trapped() : cudaErrorNotReady;
+  return Stream::of(stream).idle() || trapped() != cudaSuccess ? trapped() : cudaErrorNotReady;
 }
 
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* data) {
@@ -260,7 +260,7 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t eventHandle, cudaStream_t handl
   record.signal = record.graph ? nullptr : stream.mark();
   const std::scoped_lock lock(event.mutex);
   event.record = std::move(record);
-  return cudaSuccess;
+  return trapped();
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
@@ -275,7 +275,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned
   } else if (!stream.capture()) {
     stream.follow(signal);
   }
-  return cudaSuccess;
+  return trapped();
 }
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
