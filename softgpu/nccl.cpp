@@ -168,7 +168,7 @@ const char* ncclGetLastError(ncclComm_t) { return ""; }
 
 const char* ncclGetErrorString(ncclResult_t result) {
   constexpr std::array kNames{"success",          "CUDA error",    "system error", "internal error",
-                              "invalid argument", "invalid usage", "remote error", "in progress"};
+                              "invalid argument", "invalid usage", "remote error", "NCCL operation in progress"};
   return static_cast<std::size_t>(result) < kNames.size() ? kNames.at(result) : "unknown";
 }
 

@@ -174,6 +174,23 @@ void Node::failBehind(const Lane& lane, const CallId& id, const ReportPtr& repor
   announcer_.impose({report, {lane.spec().group}, id, sorted(lane.spec().members)}, false, now);
 }
 
+ReportPtr Node::describeAbandoned(const Lane& lane, const CallId& id) {
+  const Snapshot snapshot{peers_.self(), {{peers_.self(), {Presence::Answered, own_.answer({})}}}};
+  return environment_.publish(
+      describeAbandonment({snapshot, lane.spec(), {.callId = id, .call = lane.call(id)}}));
+}
+
+void Node::doom(Lane& lane, const ReportPtr& report, Time now) {
+  if (!lane.doom().report) {
+    announcer_.receive(peers_.self(),
+                       {.report = report,
+                        .subject = {lane.spec().id},
+                        .onward = sorted(lane.spec().members),
+                        .stage = Announcement::Stage::InReserve},
+                       now);
+  }
+}
+
 const ReportPtr& Node::failInternally(const std::string& what, Time now) {
   if (!announcer_.jobFailure()) {
     const ReportPtr report = environment_.publish(describeInternalError(peers_.self(), what));
@@ -247,6 +264,8 @@ void Node::handle(Rank from, const Question& question, Time now) {
     Lane* lane = lanes_.find(topic.lane);
     Gather::reply(peers_, from, question,
                   lane != nullptr ? lane->replicas().answer(topic.model, *wanted) : SampleAnswer{});
+  } else if (topic.kind == Topic::Kind::Abort) {
+    abortBarrier_.receive(from, question, lanes_.find(topic.lane) != nullptr);
   } else if (Lane* lane = topic.kind == Topic::Kind::Permit ? addressee(topic.lane, from, question)
                                                             : nullptr) {
     lane->permits().receive(question);
@@ -268,7 +287,7 @@ void Node::handle(Rank from, const Answer& answer, Time now) {
   } else if (kind == Topic::Kind::Rules) {
     usedRules_.receive(answer);
   } else if (kind == Topic::Kind::Abort) {
-    abortBarrier_.receive(answer);
+    abortBarrier_.receive(answer, lanes_.find(answer.topic.lane) != nullptr, now);
   } else if (Lane* lane = addressee(answer.topic.lane, from, answer); lane == nullptr) {
     return;
   } else if (kind == Topic::Kind::Permit) {
@@ -283,10 +302,10 @@ void Node::handle(Rank from, const Answer& answer, Time now) {
   }
 }
 
-void Node::handle(Rank from, const Decision& decision, Time /*now*/) {
+void Node::handle(Rank from, const Decision& decision, Time now) {
   const Topic::Kind kind = decision.topic.kind;
   if (kind == Topic::Kind::Abort) {
-    abortBarrier_.receive(decision);
+    abortBarrier_.receive(decision, now);
   } else if (Lane* lane = addressee(decision.topic.lane, from, decision)) {
     kind == Topic::Kind::Permit   ? lane->permits().receive(decision)
     : kind == Topic::Kind::Values ? lane->valueChecker().clear(decision.round.number)
@@ -362,7 +381,6 @@ void Node::tick(Time now) {
   }
   escalation_.tick(now);
   jobStatusGather_.advance(now);
-  abortBarrier_.tick(now);
 }
 
 }  // namespace checked_nccl

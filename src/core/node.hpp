@@ -50,6 +50,11 @@ class Node {
   /// Fails a healthy lane from `id` on, since that call's input depends on one that has failed.
   void failBehind(const Lane& lane, const CallId& id, const ReportPtr& report, Time now);
 
+  /// This rank leaves the lane in error, and is to abort that call. The report is for `doom`.
+  ReportPtr describeAbandoned(const Lane& lane, const CallId& id);
+  /// Brings about `Lane::doom` on every member.
+  void doom(Lane& lane, const ReportPtr& report, Time now);
+
   /// The checker is at fault, or has lost a message. Fails every group on every rank.
   const ReportPtr& failInternally(const std::string& what, Time now);
 

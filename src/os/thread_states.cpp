@@ -1,5 +1,7 @@
 #include "os/thread_states.hpp"
 
+#include <dlfcn.h>
+#include <execinfo.h>
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <poll.h>
@@ -10,10 +12,13 @@
 
 #include <algorithm>
 #include <array>
+#include <csignal>
 #include <filesystem>
 #include <fstream>
+#include <mutex>
 
 #include "core/base/text.hpp"
+#include "os/fork_guard.hpp"
 #include "os/os.hpp"
 
 namespace checked_nccl {
@@ -61,7 +66,65 @@ int awaitedDescriptor(const SystemCall& call) {
   }
 }
 
+/// A thread's innermost return addresses, which its signal handler writes.
+struct NativeStack {
+  static constexpr std::int64_t kWriting = -1;
+  std::atomic<std::int64_t> asked = 0;
+  std::array<void*, 32> frames{};
+  int size = 0;
+} nativeStack;
+
+struct OneAtATime {
+  std::mutex mutex;
+};
+
+/// Takes a real-time signal that the program does not use. 0 if there is none.
+int stackSignal() {
+  static const int number = [] {
+    ::backtrace(nativeStack.frames.data(), 1);  // Its first use loads a library.
+    struct sigaction action {};
+    int free = SIGRTMAX - 1;
+    while (free >= SIGRTMIN && (::sigaction(free, nullptr, &action), action.sa_handler != SIG_DFL)) {
+      --free;
+    }
+    action.sa_flags = SA_RESTART;
+    action.sa_handler = [](int) {
+      std::int64_t own = ::syscall(SYS_gettid);
+      if (nativeStack.asked.compare_exchange_strong(own, NativeStack::kWriting)) {
+        nativeStack.size = ::backtrace(nativeStack.frames.data(), nativeStack.frames.size());
+        nativeStack.asked = 0;
+      }
+    };
+    return free >= SIGRTMIN && ::sigaction(free, &action, nullptr) == 0 ? free : 0;
+  }();
+  return number;
+}
+
 }  // namespace
+
+bool isInLibrary(std::int64_t thread, std::initializer_list<std::string_view> names, bool insist) {
+  const std::scoped_lock lock(perProcess<OneAtATime>().mutex);
+  const long call = systemCallOf(thread).number;
+  if ((!insist && call != -1 && call != SYS_futex) || stackSignal() == 0) {
+    return false;
+  }
+  nativeStack.asked = thread;
+  const bool sent = ::syscall(SYS_tgkill, ::getpid(), thread, stackSignal()) == 0;
+  for (const Time limit = monotonicNow() + std::chrono::milliseconds(sent ? 100 : 0);
+       nativeStack.asked != 0; sleepFor(std::chrono::microseconds(200))) {
+    if (std::int64_t unanswered = thread;
+        monotonicNow() >= limit && nativeStack.asked.compare_exchange_strong(unanswered, 0)) {
+      return false;
+    }
+  }
+  return std::ranges::any_of(std::span(nativeStack.frames).first(nativeStack.size), [&](void* frame) {
+    Dl_info library{};
+    const std::string file = ::dladdr(frame, &library) != 0
+                                 ? std::filesystem::path(library.dli_fname).filename().string()
+                                 : "";
+    return std::ranges::any_of(names, [&](auto name) { return file.starts_with(name); });
+  });
+}
 
 bool copyFrom(std::uintptr_t address, void* copy, std::size_t size) {
   const iovec to{copy, size};

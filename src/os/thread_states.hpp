@@ -3,6 +3,7 @@
 // What the kernel can tell of this process's other threads.
 
 #include <cstdint>
+#include <string_view>
 #include <typeinfo>
 #include <vector>
 
@@ -29,6 +30,10 @@ void addCallbackThreads(ThreadSample& sample, const std::vector<ThreadState>& wo
 /// Whether an address lies in an object of a polymorphic type that is `size` bytes long. Any
 /// address is safe to ask about.
 bool liesWithin(std::uintptr_t address, const std::type_info& type, std::size_t size);
+
+/// Whether the thread is in a call to a library whose file's name begins with one of these. A
+/// signal asks it, which unless `insist` goes only to a thread that runs, or waits for a lock.
+bool isInLibrary(std::int64_t thread, std::initializer_list<std::string_view> names, bool insist);
 
 // What a thread of this process is blocked on, from the system call that it is in.
 

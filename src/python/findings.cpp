@@ -1,5 +1,3 @@
-#include <cxxabi.h>
-
 #include "os/fork_guard.hpp"
 #include "os/os.hpp"
 #include "python/python_interpreter.hpp"
@@ -11,30 +9,21 @@ namespace {
 
 /// Calls `function(text, flags)` if `wanted` says so once the GIL is there, and returns whether the
 /// result is true. A result that is text goes to `said`.
-///
-/// The function runs the program's code, which may outlast the interpreter. That then ends the
-/// thread by unwinding it, so nothing here has a destructor, and the thread is parked.
 bool callPython(PyObject* function, const std::string& text, int flags, FunctionRef<bool()> wanted,
                 std::string* said = nullptr) {
-  if (PythonInterpreter::instance().retired()) {
-    return false;
-  }
-  try {
-    const PyGILState_STATE state = PyGILState_Ensure();
+  bool agreed = false;
+  // It runs the program's code, so nothing here may have a destructor.
+  PythonInterpreter::instance().enter([&] {
     PyObject* result =
         wanted() ? PyObject_CallFunction(function, "si", text.c_str(), flags) : nullptr;
-    const bool agreed = result == Py_True;
+    agreed = result == Py_True;
     if (said != nullptr && result != nullptr && PyUnicode_Check(result)) {
       *said = utf8(result);
     }
     Py_XDECREF(result);
     PyErr_Clear();
-    PyGILState_Release(state);
-    return agreed;
-  } catch (const abi::__forced_unwind&) {
-    sleepFor(kForever);
-    throw;
-  }
+  });
+  return agreed;
 }
 
 /// Leaves to stderr whatever Python's logging does not print, or does not print in time.

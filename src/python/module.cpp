@@ -348,4 +348,5 @@ PYBIND11_MODULE(_C, module) {
   bindGraphs(module);
   bindReplicas(module);
   bindFindings(module);
+  bindTripwires(module);
 }

@@ -1,5 +1,6 @@
 #include "python/python_interpreter.hpp"
 
+#include <cxxabi.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <unistd.h>
@@ -32,6 +33,11 @@ struct PythonReportError final : torch::PyTorchError {
 struct RaisedReports {
   std::mutex mutex;
   std::deque<ReportPtr> reports;
+};
+
+/// The threads that are in `enter`.
+struct Entrants {
+  std::atomic<int> count = 0;
 };
 
 py::gil_scoped_acquire takeGil() {
@@ -76,23 +82,53 @@ void PythonInterpreter::configure(Hooks hooks) {
 // Gloo's threads free a call's tensors after it has ended. That takes the GIL, which aborts the
 // process once Python is shutting down. The wait has a limit, since one may be stuck in a call.
 void PythonInterpreter::retire() {
-  unlocked([] {
-    const Time limit = monotonicNow() + std::chrono::seconds(1);
-    while (std::ranges::any_of(callbackThreads(), &ThreadState::gloo) && monotonicNow() < limit) {
+  const py::gil_scoped_release released;
+  const auto awaitBriefly = [](FunctionRef<bool()> busy) {
+    for (const Time limit = monotonicNow() + std::chrono::seconds(1);
+         busy() && monotonicNow() < limit;) {
       sleepFor(std::chrono::milliseconds(1));
     }
-  });
+  };
+  awaitBriefly([] { return std::ranges::any_of(callbackThreads(), &ThreadState::gloo); });
   retired_ = true;
+  awaitBriefly([] { return perProcess<Entrants>().count != 0; });
+}
+
+// The program's own code may outlast that wait. Python then ends the thread by unwinding it, so
+// nothing here has a destructor, and the thread is parked.
+bool PythonInterpreter::enter(FunctionRef<void()> work) {
+  std::atomic<int>& entrants = perProcess<Entrants>().count;
+  ++entrants;
+  const bool whole = !retired_;
+  std::exception_ptr error;
+  try {
+    const PyGILState_STATE state = whole ? PyGILState_Ensure() : PyGILState_LOCKED;
+    try {
+      whole ? work() : void();
+    } catch (const py::error_already_set& raised) {  // It would need the GIL again.
+      error = std::make_exception_ptr(std::runtime_error(raised.what()));
+    } catch (const std::exception&) {
+      error = std::current_exception();
+    }
+    whole ? PyGILState_Release(state) : void();
+  } catch (const abi::__forced_unwind&) {
+    sleepFor(kForever);
+    throw;
+  }
+  --entrants;
+  if (error) {
+    std::rethrow_exception(error);
+  }
+  return whole;
 }
 
 std::shared_ptr<void> PythonInterpreter::keep(const py::object& object) {
-  return {
-      object.inc_ref().ptr(), [this](PyObject* kept) {
-        if (!retired_ || (PyGILState_GetThisThreadState() != nullptr && PyGILState_Check() != 0)) {
-          const py::gil_scoped_acquire gil;
-          Py_DECREF(kept);
-        }
-      }};
+  return {object.inc_ref().ptr(), [this](PyObject* kept) {
+            if (!enter([&] { Py_DECREF(kept); }) && PyGILState_GetThisThreadState() != nullptr &&
+                PyGILState_Check() != 0) {
+              Py_DECREF(kept);
+            }
+          }};
 }
 
 [[gnu::hot, gnu::flatten]] Caller PythonInterpreter::caller(Id group, Op op, bool ofIntegers,
@@ -148,12 +184,11 @@ BlockedOn PythonInterpreter::blockedOnOf(std::int64_t thread) {
 
 std::vector<std::string> PythonInterpreter::nonFiniteGradients(const std::string& model) {
   std::vector<std::string> names;
-  if (!retired_) {
-    const auto gil = takeGil();
+  enter([&] {
     for (const py::handle name : training_.nonFiniteGradients(py::bytes(model))) {
       names.push_back(utf8(py::str(name).ptr()));
     }
-  }
+  });
   return names;
 }
 
@@ -237,14 +272,10 @@ std::optional<ThreadSample> PythonInterpreter::sampleThreads() {
 }
 
 std::optional<ThreadSample> PythonInterpreter::listThreads() {
-  if (retired_) {
-    return std::nullopt;
-  }
   // Before and after, since work can pass from one thread to another while they are read.
   const std::vector<ThreadState> working = callbackThreads();
-  try {
-    ThreadSample sample{.knowsDaemons = true};
-    std::optional<py::gil_scoped_acquire> gil(std::in_place);
+  ThreadSample sample{.knowsDaemons = true};
+  const auto list = [&] {
     for (const py::handle item : hooks_.threads()) {
       const auto thread = item.cast<py::tuple>();
       const auto id = thread[0].cast<std::int64_t>();
@@ -259,13 +290,17 @@ std::optional<ThreadSample> PythonInterpreter::listThreads() {
         describeFrames(allFrames(thread[3]), sample.threads.back());
       }
     }
-    gil.reset();
-    addCallbackThreads(sample, working);
-    addCallbackThreads(sample, callbackThreads());
-    return sample;
+  };
+  try {
+    if (!enter(list)) {
+      return std::nullopt;
+    }
   } catch (const std::exception&) {
     return std::nullopt;
   }
+  addCallbackThreads(sample, working);
+  addCallbackThreads(sample, callbackThreads());
+  return sample;
 }
 
 std::exception_ptr PythonInterpreter::error(const ReportPtr& report) {

@@ -43,7 +43,10 @@ class PythonInterpreter final : public Interpreter {
 
   /// Python is about to shut down, and must not be called again.
   void retire();
-  bool retired() const { return retired_; }
+
+  /// The one way into Python for a thread that is not the program's. Runs `work` with the GIL,
+  /// unless Python is about to shut down, and returns whether it did.
+  bool enter(FunctionRef<void()> work);
 
   /// A reference that any thread may drop, with or without the GIL.
   std::shared_ptr<void> keep(const py::object& object);
@@ -62,6 +65,12 @@ class PythonInterpreter final : public Interpreter {
   std::optional<ThreadSample> sampleThreads() override;
   std::exception_ptr error(const ReportPtr& report) override;
 
+  // tripwires.cpp
+  std::vector<ProgramThread> armableThreads(const std::set<std::int64_t>& callers) override;
+  void update(const std::shared_ptr<Tripwire>& wire) override;
+  std::vector<std::int64_t> catchers() override;
+  bool putOff(const std::exception_ptr& error) override;
+
  private:
   std::optional<ThreadSample> listThreads();
   std::optional<std::string_view> threadName();
@@ -77,6 +86,9 @@ class PythonInterpreter final : public Interpreter {
 
 /// The way from reports and notices to Python's logging, and to `on_finding` callbacks.
 void bindFindings(pybind11::module_& module);
+
+/// `raise_put_off`, and `arm` for the tests.
+void bindTripwires(pybind11::module_& module);
 
 /// `ReplicaWatch` and `compare_replicas`.
 void bindReplicas(pybind11::module_& module);

@@ -224,19 +224,34 @@ void ProcessGroupChecked::shutdown() {
   Channel::Closed closed;
   const auto shutdownInner = [&] { inner_->shutdown(); };
   interpreter().unlocked([&] { closed = leave(raised, std::move(at), shutdownInner); });
-  if (closed.unseen) {
+  if (closed.unseen && !interpreter().putOff(closed.unseen)) {
     std::rethrow_exception(closed.unseen);
   }
 }
 
-void ProcessGroupChecked::abort() {
+void ProcessGroupChecked::giveUp(FunctionRef<void()> abortInner) {
   Raised raised = interpreter().raised().value_or(
-      Raised{"no exception, but aborted the group", interpreter().site()->stack});
+      Raised{.stack = interpreter().site()->stack, .aborted = true});
   raised.handled = false;
-  interpreter().unlocked([&] {
-    inner_->abort();
-    leave(raised, {});
-  });
+  interpreter().unlocked([&] { leave(raised, {}, abortInner); });
 }
+
+void ProcessGroupChecked::abort() {
+  giveUp([&] { inner_->abort(); });
+}
+
+#ifdef HAS_Backend_shrink
+BackendPtr ProcessGroupChecked::shrink(const std::vector<int64_t>& excluded, int flags,
+                                       const OptionsPtr& options) {
+  constexpr int kShrinkAbort = 1;
+  noteGap({Check::Children, "shrunk_group"_finding, "a shrunk group renumbers its ranks"});
+  // NCCL cuts the group's kernels short, as an abort does, but needs its communicator for that.
+  if ((flags & kShrinkAbort) != 0 && channel()->policy().enforced()) {
+    interpreter().unlocked([&] { channel()->setHooks({}); });
+    giveUp([] {});
+  }
+  return inner_->shrink(excluded, flags, options);
+}
+#endif
 
 }  // namespace checked_nccl

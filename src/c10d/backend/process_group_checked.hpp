@@ -59,10 +59,7 @@ class ProcessGroupChecked final : public CheckedCalls {
 #ifdef HAS_Backend_shrink
   bool supportsShrinking() const override { return inner_->supportsShrinking(); }
   BackendPtr shrink(const std::vector<int64_t>& excluded, int flags,
-                    const c10::intrusive_ptr<Options>& options) override {
-    noteGap({Check::Children, "shrunk_group"_finding, "a shrunk group renumbers its ranks"});
-    return inner_->shrink(excluded, flags, options);
-  }
+                    const c10::intrusive_ptr<Options>& options) override;
 #endif
 #ifdef HAS_Backend_addEphemeralTimeout
   void addEphemeralTimeout(const std::chrono::milliseconds& extra) override {
@@ -83,6 +80,8 @@ class ProcessGroupChecked final : public CheckedCalls {
  private:
   Channel::Closed leave(const std::optional<Raised>& raised, Stack at,
                         std::optional<FunctionRef<void()>> shutdown = {});
+  /// Leaves as after an exception. `abortInner` runs only if the backend has no work and no error.
+  void giveUp(FunctionRef<void()> abortInner);
 
   void noteGap(const Gap& gap) {
     interpreter().unlocked([&] { channel()->noteGap(gap); });

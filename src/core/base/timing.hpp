@@ -39,6 +39,9 @@ inline constexpr Time kSampleLead = std::chrono::seconds(1);
 inline constexpr Time kBatchLull = std::chrono::seconds(1);
 inline constexpr Time kBatchLimit = std::chrono::seconds(10);
 
+/// How long a call that a peer's abort would spoil waits for a diagnosis of its own.
+inline constexpr Time kDiagnosisLimit = std::chrono::seconds(2);
+
 /// A GPU call times out this much earlier than in NCCL's watchdog, which ends the process.
 inline constexpr Time kWatchdogLead = std::chrono::seconds(3);
 

@@ -106,14 +106,16 @@ Ranks missedRanks(const StuckCall& stuck) {
 }
 
 void describeLoss(const StuckCall& stuck, const Ranks& lost, Finding& finding) {
-  const Ranks raised = where(lost, [&](Rank rank) { return stuck.snapshot.status(rank); });
+  const Ranks left = where(lost, [&](Rank rank) { return stuck.snapshot.status(rank); });
+  const Ranks raised = where(left, [&](Rank r) { return !stuck.snapshot.status(r)->raised->aborted; });
   const Ranks cutOff = where(lost, [&](Rank rank) { return stuck.snapshot.hostLost(rank); });
-  const Ranks died = without(without(lost, raised), cutOff);
+  const Ranks died = without(without(lost, left), cutOff);
   finding.kind = Kind::RankLost;
   finding.suspects = lost;
   finding.summary = rankList(lost) + (!cutOff.empty() ? agree(lost, " is lost", " are lost")
-                                      : died.empty()  ? " raised an exception"
-                                                      : " died");
+                                      : !died.empty() ? " died"
+                                      : raised == left ? " raised an exception"
+                                      : raised.empty() ? " aborted the group" : " left the group");
   adviseOnHosts(cutOff, finding);
   if (!raised.empty()) {
     finding.help("fix_the_exception"_code, "Fix the exception on ", rankList(raised),
@@ -221,6 +223,16 @@ std::optional<Diagnosis> diagnoseDeparture(const StuckCall& stuck) {
     diagnosis.maxWait = timeoutInDoubt(stuck);
   }
   return diagnosis;
+}
+
+Finding describeAbandonment(const StuckCall& stuck) {
+  const Ranks self = {stuck.snapshot.self};
+  Finding finding = stuck.finding(Kind::RankLost);
+  finding.rows = {{.ranks = self, .call = stuck.pending.call}};
+  append(finding.rows, stuck.absences(self));
+  describeLoss(stuck, self, finding);
+  finding.outcome = mayHaveStarted(true);
+  return finding;
 }
 
 Finding describeInternalError(Rank rank, const std::string& what) {

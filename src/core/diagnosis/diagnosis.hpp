@@ -90,6 +90,15 @@ void addCause(const StuckCall& stuck, Finding& finding);
 /// Rewrites what a finding says of its effect, for a job that is not enforced.
 void describeAsUnenforced(Finding& finding);
 
+/// The ranks that wait for NCCL to connect, in a call that their peers have made too.
+Ranks connectingRanks(const Snapshot& snapshot);
+
+/// This rank is leaving in error, and the call is still on its GPU.
+Finding describeAbandonment(const StuckCall& stuck);
+
+/// The outcome of a call that may have run in part. Kernels behind one run on what it has left.
+std::string mayHaveStarted(bool onGpu);
+
 /// A report's last sentence, which says what has become of the call and its tensors.
 std::string outcomeOf(const StuckCall& stuck, const Finding& finding);
 

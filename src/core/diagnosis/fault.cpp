@@ -49,6 +49,12 @@ void describeAsUnenforced(Finding& finding) {
   }
 }
 
+std::string mayHaveStarted(bool onGpu) {
+  return onGpu ? "The operation may have started, so do not trust or save its tensors, or any GPU "
+                 "tensor that was written after it, parameters and optimizer state included."
+               : "The operation may have started, so do not trust its tensors.";
+}
+
 std::string outcomeOf(const StuckCall& stuck, const Finding& finding) {
   if (finding.severity != Severity::Error) {
     return "The call ran, and the job goes on.";
@@ -65,7 +71,7 @@ std::string outcomeOf(const StuckCall& stuck, const Finding& finding) {
   const bool launched = stuck.pending.started() || std::ranges::any_of(finding.rows, [](auto& row) {
                           return row.call && row.call->mayRunAhead;
                         });
-  return launched ? "The operation may have started, so do not trust its tensors."
+  return launched ? mayHaveStarted(stuck.pending.call->onGpu)
                   : "Nothing was sent, and your tensors are unchanged.";
 }
 

@@ -378,7 +378,7 @@ std::optional<Finding> describeInvalidP2p(Rank rank, const CallPtr& call) {
   std::optional<Finding> finding =
       invalidCalls({.kind = Kind::InvalidCall}, {{.ranks = {rank}, .call = call}});
   if (finding) {
-    finding->outcome = "The transfer may have started, so do not trust the buffer.";
+    finding->outcome = mayHaveStarted(call->onGpu);
   }
   return finding;
 }
@@ -395,7 +395,7 @@ Finding describeP2pMismatch(const LaneSpec& lane, Rank receiver, const P2pMismat
       "The buffer must have the size, dtype and layout of the message. If the size varies, send "
       "it first.");
   finding.outcome = mismatch.recv->onGpu
-                        ? "The transfer may have started, so do not trust the buffer."
+                        ? mayHaveStarted(true)
                         : "The buffer was not written.";
   return finding;
 }

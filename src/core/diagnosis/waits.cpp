@@ -181,6 +181,14 @@ bool waitsForAsker(const Snapshot& snapshot, Rank rank) {
   return seen.contains(snapshot.self);
 }
 
+Ranks connectingRanks(const Snapshot& snapshot) {
+  Ranks ranks;
+  for (const auto& [rank, entry] : snapshot.ranks) {
+    entry.presence == Presence::Answered && entry.status->connecting ? ranks.push_back(rank) : void();
+  }
+  return ranks;
+}
+
 Diagnosis diagnoseLateness(const StuckCall& stuck, Time waited) {
   constexpr std::size_t kMostNotes = 4;
   const Snapshot& snapshot = stuck.snapshot;
@@ -194,6 +202,9 @@ Diagnosis diagnoseLateness(const StuckCall& stuck, Time waited) {
   if (!without(first, neededRanks(stuck.lane, pending)).empty()) {
     finding.note("gpu_held_up"_code,
                  "a GPU has an earlier call to finish first, and that is held up");
+  }
+  if (const Ranks connecting = connectingRanks(snapshot); !connecting.empty()) {
+    finding.note("nccl_connecting"_code, "NCCL is still connecting on ", rankList(connecting));
   }
 
   // A rank that is itself waiting, or whose GPU is, is only passing the delay on.

@@ -108,6 +108,12 @@ void Announcer::receive(Rank from, const Announcement& announcement, Time now) {
     case Stage::Accepted:
       peers_.spread(announcement, peers_.presentOf(announcement.onward));
       return apply(announcement);
+    case Stage::InReserve:
+      peers_.spread(announcement, peers_.presentOf(announcement.onward));
+      if (Lane* lane = lanes_.find(announcement.subject.lane)) {
+        lane->doom(announcement.report, now);
+      }
+      return;
     case Stage::Dropped:
       return void(proposals_.erase(announcement.report->id));
     case Stage::Withdrawn:

@@ -116,7 +116,7 @@ bool Escalation::due(const PendingCall& pending, Time now) {
       pending.callId.p2p || pending.broken ? Time{} : standBy(lane->collectives().index());
   const bool usual =
       (pending.started() && pending.call->onGpu) || (pending.finished && !lane->closing());
-  const Time first = usual && peers_.departures().empty() ? kFirstQuietRound : kFirstRound;
+  const Time first = usual && peers_.departures().empty() && !lane->doom().report ? kFirstQuietRound : kFirstRound;
   if (waited < delay + (urgent ? Time{} : first)) {
     return false;
   }
@@ -213,6 +213,11 @@ void Escalation::advance(Time now) {
     return;
   }
   presumeFinalStatuses(result->snapshot);
+  for (const CallId& id : connectingRanks(result->snapshot).empty() ? std::set<CallId>{} : asked_) {
+    if (Lane* lane = lanes_.find(id.lane)) {
+      lane->noteConnecting(now + kLongestPause + kSilence);
+    }
+  }
   for (const PendingCall& pending : lanes_.pendingCalls()) {
     const Lane* lane = lanes_.find(pending.callId.lane);
     if (asked_.contains(pending.callId) && (pending.warning || !lane->failed())) {

@@ -126,6 +126,7 @@ class OwnStatus {
 
   bool leavesInError() const { return raised_.has_value(); }
   void noteExiting() { exiting_ = true; }
+  bool exiting() const { return exiting_; }
 
   /// Returns a handle for `endWait`. A `bounded` wait has a time limit of its own.
   std::uint64_t beginWait(std::int64_t thread, const CallId& id, bool bounded, Time now) {

@@ -195,11 +195,12 @@ void Lane::fail(const ReportPtr& report, Seq keep, Time now) {
     Time expiry = now + kForever;
     for (Seq seq = collectives_.finished(); seq < collectives_.next(); ++seq) {
       const Collectives::Entry& open = collectives_.at(seq);
-      expiry = std::min(expiry, open.submitted + open.timeout.value_or(spec_.timeout));
+      expiry = std::min(expiry, open.submitted + open.timeout.value_or(spec_.timeout) +
+                                    timeConnecting(open.submitted));
     }
     for (const Seq number : matcher_.waitedFor()) {
       if (const P2pMatcher::P2p& p2p = *matcher_.find(number); p2p.waitedSince) {
-        expiry = std::min(expiry, p2p.submitted + spec_.timeout + p2p.extension);
+        expiry = std::min(expiry, p2p.submitted + spec_.timeout + p2p.extension + timeConnecting(p2p.submitted));
       }
     }
     failure_ = {report, now, expiry};
@@ -275,7 +276,17 @@ std::vector<PendingCall> Lane::pendingCalls() const {
       }
     }
   }
+  for (PendingCall& call : calls) {
+    if (call.call->onGpu) {
+      call.timeout = std::min(call.timeout + timeConnecting(call.since), spec_.longestTimeout);
+    }
+  }
   return calls;
+}
+
+/// torch puts no limit on that. This is the one that it has for non-blocking communicators.
+Time Lane::timeConnecting(Time since) const {
+  return std::clamp<Time>(connecting_ - since, {}, std::chrono::minutes(30));
 }
 
 PendingCall Lane::pendingP2p(Seq number) const {

@@ -77,6 +77,14 @@ class Lane {
   bool failed() const { return failure_.report != nullptr; }
   const Failure& failure() const { return failure_; }
 
+  /// A member is to abort work of the lane that is still on its GPU. So no GPU call here can give a
+  /// right result, and `report` is for one that gets no better.
+  void doom(const ReportPtr& report, Time now) { doom_ = doom_.report ? doom_ : Failure{report, now}; }
+  const Failure& doom() const { return doom_; }
+
+  /// NCCL is connecting, here or on a rank that is waited for. The timeouts of GPU calls start again.
+  void noteConnecting(Time now) { connecting_ = now; }
+
   /// Whether a call has been agreed at which every member said that it has chosen a GPU.
   bool allChoseGpu() const { return allChoseGpu_; }
 
@@ -138,6 +146,7 @@ class Lane {
   [[gnu::noinline]] void finishP2p(Seq number, Time now);
   void noteAgreed(Seq seq, const Vote& result, Time now);
   PendingCall pendingP2p(Seq number) const;
+  Time timeConnecting(Time since) const;
 
   Environment& environment_;
   FindingSink& findings_;
@@ -155,6 +164,8 @@ class Lane {
   Extension extension_;
   std::vector<Refusal> refusals_;  ///< The latest.
   Failure failure_;
+  Failure doom_;
+  Time connecting_{};
   std::optional<Closing> closing_;
   bool allChoseGpu_ = false;
   bool connectRequested_ = false;

@@ -73,6 +73,7 @@ class Gather {
   /// Closes this round and all before it, here and below. Returns false if that is no news.
   bool decide(Decision decision);
   bool isDecided(Round round) const { return decided_ && round <= decided_->round; }
+  const std::optional<Decision>& decision() const { return decided_; }
   const Topic& topic() const { return topic_; }
 
  private:

@@ -99,9 +99,20 @@ struct ShownVotes {
   Ranks places;  ///< Where these are in the group, if the call is an all_to_all.
 };
 
+/// What members of a lane know of the ranks that an abort in it would reach. See `AbortBarrier`.
+struct Readiness {
+  bool ready = true;     ///< None of them can read what an abort leaves.
+  bool changed = false;  ///< A rank has gone, or has less work, so less may be reached now.
+  bool agreed = false;
+  std::vector<Id> near;     ///< The lanes with work on the GPUs that have some of this one.
+  std::uint64_t epoch = 0;  ///< Of the next two, which come from other lanes too. The latest counts.
+  std::vector<Id> reached;
+  std::vector<Id> clear;  ///< Lanes whose members are all ready, and whose near ones are reached.
+};
+
 using Subject = std::variant<std::monostate, StatusQuery, SampleQuery, ShownVotes>;
 using Content = std::variant<std::monostate, StatusAnswer, SampleAnswer, ShownVotes, SummaryPtr,
-                             MergedDigests, std::vector<std::uint64_t>>;
+                             MergedDigests, std::vector<std::uint64_t>, Readiness>;
 
 struct Topic {
   enum class Kind : std::uint8_t {
@@ -148,11 +159,13 @@ struct Decision {
   Round round;
   bool granted = false;  ///< For a permit.
   ReportPtr report;      ///< For check_replicas to raise.
+  Content content;       ///< For an abort.
 };
 
 /// A report on its way to a coordinator, and from there. See `Announcer`.
 struct Announcement {
-  enum class Stage : std::uint8_t { Proposed, Accepted, Dropped, Withdrawn };
+  /// One that is `InReserve` fails the subject's lane only where that has a call on a GPU.
+  enum class Stage : std::uint8_t { Proposed, Accepted, InReserve, Dropped, Withdrawn };
 
   ReportPtr report;
   std::vector<Id> groups;  ///< Those that it fails.

@@ -212,6 +212,7 @@ struct Raised {
   Stack stack;
   bool handled = false;    ///< The program is in a handler that will go on normally.
   bool unrelated = false;  ///< It is known not to have come from a report.
+  bool aborted = false;    ///< There is none, but the program has aborted the group.
 };
 
 /// One rank's account of itself. It also serves as the rank's final status.
@@ -220,6 +221,7 @@ struct Status {
   std::uint64_t activity = 0;  ///< Changes whenever the rank makes, ends or waits for a call.
   bool busy = false;           ///< A CPU call or a callback is running.
   bool exiting = false;
+  bool connecting = false;   ///< It is in the launch of a first call, which its peers have made too.
   bool holdsAborts = false;  ///< An abort by a peer could pass through its GPU to another lane.
   std::optional<Raised> raised;
   bool afterBackendError = false;  ///< It has raised since its backend failed a running call.

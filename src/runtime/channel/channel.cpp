@@ -147,7 +147,7 @@ void Channel::handle(const Event& event) {
 
 void Channel::tick(Time now) {
   cpu_.tick();
-  gpu_.tick();
+  gpu_.tick(now);
   indirectWaits_.tick(now);
 }
 
@@ -155,6 +155,7 @@ void Channel::describe(Status& status) {
   constexpr std::size_t kMostListed = 16;
   OwnStatus& own = monitor().node().own();
   indirectWaits_.describe(status);
+  status.connecting = status.connecting || gpu_.isConnecting();
   for (std::size_t i = 0; i < std::min(queue_.entries().size(), kMostListed); ++i) {
     const GpuQueue::Entry& entry = queue_.entries()[i];
     if (auto wait = entry.launch != 0 ? own.describeWait(0, entry.call) : std::nullopt) {
@@ -257,7 +258,7 @@ Channel::Closed Channel::leave(Lock& lock, bool inError, bool endsBackend) {
   }
   const Id id = sequencer_.lane()->spec().id;
   if (enforcer != nullptr) {
-    enforcer->advance(*guard_, true, monotonicNow());
+    enforcer->leave(*guard_, inError);
     monitor().dispatch();
     guard_->ownCallFailed = !inError && (guard_->ownCallFailed || !cpu_.open().empty());
   }

@@ -18,6 +18,7 @@ void GpuLauncher::launch(const StepCall& call, Launch launcher, Hold hold,
     }
     const CallId id = *submitted;
     sequencer_.hold(lock, id, hold);
+    admit(lock, id);
     std::optional<Sequencer::LaunchLock> launchLock;
     if (!id.p2p) {
       launchLock.emplace(sequencer_, id);
@@ -26,12 +27,15 @@ void GpuLauncher::launch(const StepCall& call, Launch launcher, Hold hold,
     enter(id, number);
     const bool ahead = !sequencer_.lane()->isMatched(id);
     // NCCL blocks in a group's first collective until the peers come, which is a wait like any.
-    const bool blocks = !id.p2p && !std::exchange(connected_, true) && ahead;
+    const bool first = !id.p2p && !std::exchange(connected_, true);
+    const bool blocks = first && ahead;
+    mayConnect_ = first || id.p2p ? std::optional(Connecting{id}) : mayConnect_;
     GpuLaunch launched;
     const auto start = [&] { launched = launch(); };
     const std::exception_ptr error =
         blocks ? sequencer_.waitInBackend(lock, id, false, start) : lock.without(start);
     launchLock.reset();
+    mayConnect_ = mayConnect_ && mayConnect_->call == id ? std::nullopt : mayConnect_;
     if (error) {
       refused(lock, id, error, kCauseTimeout);
     } else if (Lane* lane = sequencer_.lane();
@@ -53,9 +57,25 @@ void GpuLauncher::launch(const StepCall& call, Launch launcher, Hold hold,
   });
 }
 
+/// Throws if an abort would spoil the call.
+[[gnu::hot]] void GpuLauncher::admit(Lock& lock, const CallId& id) {
+  Enforcer* enforcer = sequencer_.enforcer();
+  if (const ReportPtr report = enforcer != nullptr ? enforcer->spoils(*sequencer_.lane()) : nullptr)
+      [[unlikely]] {
+    RARE_BRANCH("a call is not launched, since an abort would spoil it");
+    const Time limit = report == sequencer_.lane()->doom().report ? kDiagnosisLimit : Time{};
+    if (!sequencer_.await(lock, id, limit, false, [&] { return !sequencer_.healthy(); })) {
+      sequencer_.monitor().node().failBehind(*sequencer_.lane(), id, report, monotonicNow());
+      sequencer_.monitor().dispatch();
+    }
+    sequencer_.raiseIfOver(lock);
+  }
+}
+
 /// For a call that is launched outside its turn.
 void GpuLauncher::passGate(Lock& lock, const CallId& id) {
   sequencer_.hold(lock, id, usualHold());
+  admit(lock, id);
   if (!id.p2p) {
     const Sequencer::LaunchLock launchLock(sequencer_, id);
   }
@@ -79,7 +99,9 @@ void GpuLauncher::endBatch(Launch launcher) {
     const std::vector<CallId> batch = queue_.endBatch(number);
     std::ranges::for_each(batch, [&](const CallId& id) { markWaited(id, true); });
     GpuLaunch launched;
+    mayConnect_ = batch.empty() ? mayConnect_ : Connecting{batch.front()};
     const std::exception_ptr error = lock.without([&] { launched = launch(); });
+    mayConnect_.reset();
     if (error && !batch.empty()) {
       refused(lock, batch.front(), error, kCauseTimeout);
     }
@@ -169,6 +191,9 @@ void GpuLauncher::withdraw(const Submitted& submitted) {
 void GpuLauncher::enter(const CallId& id, std::uint64_t launch) {
   sequencer_.monitor().log("launching ", id, " on the GPU");
   queue_.add(id, launch);
+  if (Enforcer* enforcer = sequencer_.enforcer()) {
+    enforcer->noteLaunch(launch);
+  }
   markWaited(id, true);
 }
 
@@ -275,7 +300,11 @@ void GpuLauncher::handle(const Event& event) {
 }
 
 /// The GPU's driver can hang, so the monitor leaves the asking to a worker.
-void GpuLauncher::tick() {
+void GpuLauncher::tick(Time now) {
+  if (mayConnect_ && sequencer_.healthy() && sequencer_.lane()->isMatched(mayConnect_->call) &&
+      ++mayConnect_->ticks > 1) {
+    sequencer_.lane()->noteConnecting(now + kTick);
+  }
   if (!(queue_.entries().empty() && waits_.empty()) && !std::exchange(polling_, true)) {
     sequencer_.runOnWorker(Task::Gpu, [this](Lock& lock) { poll(lock); });
   }

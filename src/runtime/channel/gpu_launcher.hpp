@@ -50,9 +50,17 @@ class GpuLauncher {
 
   BrokenTest swapBrokenTest(BrokenTest test) { return std::exchange(isBroken_, std::move(test)); }
   void handle(const Event& event);
-  void tick();
+  void tick(Time now);
+  bool isConnecting() const { return mayConnect_ && mayConnect_->ticks > 1; }
 
  private:
+  /// A launch in which NCCL may connect: of the first collective, a send, a recv or a batch.
+  struct Connecting {
+    CallId call;
+    int ticks = 0;  ///< Since the peers have made their calls too.
+  };
+
+  void admit(Lock& lock, const CallId& id);
   std::uint64_t nextLaunch() { return sequencer_.monitor().node().own().noteActivity(); }
   void enter(const CallId& id, std::uint64_t launch);
   void markWaited(const CallId& id, bool waited);
@@ -73,6 +81,7 @@ class GpuLauncher {
   std::set<CallId> checkingValues_;
   std::set<CallId>
       unmatched_;  ///< Sends and recvs that have left the GPU, as a small send can, unpaired.
+  std::optional<Connecting> mayConnect_;
   std::size_t sincePoll_ = 0;
   bool polling_ = false;
   bool connected_ = false;  ///< A collective has been launched.

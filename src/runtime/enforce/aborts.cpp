@@ -6,11 +6,32 @@
 namespace checked_nccl {
 namespace {
 
+using namespace std::chrono_literals;
+
+bool isLaunched(const GpuQueue::Entry& entry) { return entry.launch != 0; }
+
+bool hasWork(const Enforcer::Guard& guard) {
+  return (guard.queue.untracked() && guard.launchedBeforeFailure) ||
+         std::ranges::any_of(guard.queue.entries(), isLaunched);
+}
+
 /// Whether a call from before the fault is on the GPU, and may yet finish.
 bool runsEarlierCall(const Enforcer::Guard& guard) {
   return std::ranges::any_of(guard.queue.entries(), [&](const GpuQueue::Entry& entry) {
-    return entry.launch != 0 && !guard.lane.isOver(entry.call);
+    return isLaunched(entry) && !guard.lane.isOver(entry.call);
   });
+}
+
+/// The lane's first call of this launch or a later one.
+const GpuQueue::Entry* firstFrom(const Enforcer::Guard& guard, std::uint64_t launch) {
+  const auto found = std::ranges::find_if(
+      guard.queue.entries(), [&](const GpuQueue::Entry& entry) { return entry.launch >= launch; });
+  return found != guard.queue.entries().end() ? &*found : nullptr;
+}
+
+/// How long before the limit the program's threads are armed, whatever they are doing.
+Time armingLead(const Settings& settings) {
+  return settings.exitAfter != Time{} ? std::min<Time>(500ms, settings.exitAfter / 2) : Time{};
 }
 
 }  // namespace
@@ -28,134 +49,230 @@ void Enforcer::noteFailure(Guard& guard, bool ranAhead) {
   guard.ownCallFailed = guard.ownCallFailed || report->ofState;
   guard.launchedBeforeFailure = guard.queue.untracked() && ranAhead;
   if (guard.hooks.failed) {
-    lackingStacks_.emplace_back([failed = std::exchange(guard.hooks.failed, nullptr),
-                                 report](bool stacks) { failed(report, stacks); });
-    dumpOnWorker(lackingStacks_.back(), false);
+    const Dump& dump = lackingStacks_.emplace_back(
+        [failed = std::exchange(guard.hooks.failed, nullptr), report](bool stacks) {
+          failed(report, stacks);
+        });
+    dumps_.run([dump] { dump(false); }, 5s);
   }
 }
 
-void Enforcer::dumpOnWorker(const Dump& dump, bool stacks) {
-  dumps_.run([dump, stacks] { dump(stacks); }, std::chrono::seconds(5));
-}
-
-Enforcer::GpuWork Enforcer::workOf(const Guard& guard) {
-  const auto launched = [](const GpuQueue::Entry& entry) { return entry.launch != 0; };
-  if ((guard.queue.untracked() && guard.launchedBeforeFailure) ||
-      std::ranges::any_of(guard.queue.entries(), launched)) {
-    return GpuWork::Launched;
+/// What a thread launches once it has the error is its own affair.
+ReportPtr Enforcer::spoiler(const Lane& lane) const {
+  for (const auto& [id, abort] : aborts_) {
+    const ReportPtr& report = abort.hazard.report;
+    if (abort.spoilt && report && !arming_.isTold(threadId(), *report) &&
+        !(delivered(report) && !arming_.anyArmed() && arming_.isSafe(abort.hazard, true) == true)) {
+      return report;
+    }
   }
-  return guard.queue.entries().empty() ? GpuWork::None : GpuWork::InOpenBatch;
+  return lane.doom().report;
 }
 
-bool Enforcer::isUnseen(const Guard& guard) const {
-  return guard.launchedBeforeFailure && !delivered(guard.lane.failure().report);
+Enforcer::Abort& Enforcer::join(const Guard& guard, Time now) {
+  monitor_.node().abortBarrier().join(guard.lane.spec(), now);
+  Abort& abort = aborts_[guard.lane.spec().id];
+  const Lane::Failure& failure = guard.lane.failure();
+  abort.group = guard.lane.spec().group;
+  if (failure.report && !abort.hazard.report) {
+    abort.hazard.report = failure.report;
+    // After the backend's own timeout, torch aborts the work or crashes the process.
+    abort.torchActs = failure.firstExpiry + (guard.backendTimeout - guard.lane.spec().timeout) +
+                      guard.hooks.grace - std::min(kExitLead, guard.backendTimeout / 4);
+    abort.failedAt = failure.at;
+  }
+  if (const GpuQueue::Entry* first = firstFrom(guard, 1); first != nullptr && !abort.spoilt) {
+    abort.hazard.firstLaunch = first->launch;
+  }
+  return abort;
 }
 
 /// Fails the groups with unfinished calls that were launched with or after a failed call of this
-/// lane. If this rank is `leaving`, all its calls in a failed lane count as failed.
-void Enforcer::failLaterLaunches(const Guard& guard, bool leaving) {
+/// lane. If this rank is `leaving`, all its calls count as failed. Returns whether there were any.
+bool Enforcer::failLaterLaunches(const Guard& guard, bool leaving) {
   const auto first = std::ranges::find_if(guard.queue.entries(), [&](const GpuQueue::Entry& entry) {
-    return entry.launch != 0 &&
+    return isLaunched(entry) &&
            (leaving || (guard.launchedBeforeFailure && guard.lane.isOver(entry.call)));
   });
-  if (!guard.lane.failed() || first == guard.queue.entries().end()) {
-    return;
-  }
   const ReportPtr report = guard.lane.failure().report;
+  bool any = false;
   for (const auto& [id, other] : guards_) {
-    const auto later = std::ranges::find_if(
-        other.queue.entries(), [&](auto& entry) { return entry.launch >= first->launch; });
-    // What the program has launched since it got the error is its own affair.
-    if (later == other.queue.entries().end() ||
-        (delivered(report) && later->launch > deliveredAt_.at(report->id))) {
-      continue;
-    }
-    monitor_.node().abortBarrier().noteWork(id);
-    if (!other.lane.failed()) {
+    const GpuQueue::Entry* later =
+        first != guard.queue.entries().end() ? firstFrom(other, first->launch) : nullptr;
+    if (later != nullptr && &other != &guard &&
+        !(other.lane.failed() && other.lane.isOver(later->call)) &&
+        !(delivered(report) && later->launch > deliveredAt_.at(report->id))) {
       RARE_BRANCH("a group fails because its call is queued behind a failed one");
       monitor_.node().failBehind(other.lane, later->call, report, monotonicNow());
+      any = true;
+    }
+  }
+  return any;
+}
+
+/// Brings `aborts_` up to date with the open lanes.
+void Enforcer::review(Time now) {
+  for (std::size_t turn = 0, spread = 1; spread != 0 && turn < guards_.size(); ++turn) {
+    spread = 0;
+    for (const auto& entry : guards_) {
+      monitor_.attempt(
+          [&] { spread += entry.second.failed && failLaterLaunches(entry.second, false) ? 1 : 0; });
+    }
+    monitor_.dispatch();
+  }
+  for (auto& entry : guards_) {
+    const Guard& guard = entry.second;
+    if (guard.lane.doom().report || (guard.failed && (guard.onGpu || hasWork(guard)))) {
+      monitor_.attempt([&] { review(entry.second, now); });
     }
   }
 }
 
-void Enforcer::advance(Guard& guard, bool leaving, Time now) {
-  // Added to `exitAfter` before this rank aborts without a peer's word. It covers the delay until
-  // the peer has the error report, and the time that its process takes to end.
-  constexpr Time kPeerLag = std::chrono::seconds(2);
-  // The peers of a rank that leaves a healthy lane have yet to ask, and to find out what is wrong.
-  constexpr Time kDiscovery = std::chrono::seconds(8);
-  failLaterLaunches(guard, leaving);
-  const Lane& lane = guard.lane;
-  AbortBarrier& barrier = monitor_.node().abortBarrier();
-  const Time exitAfter = monitor_.settings().exitAfter;
-  const Time deadline = (lane.failed() ? lane.failure().at : now + kDiscovery) +
-                        (exitAfter != Time{} ? exitAfter + kPeerLag : kForever);
-  const GpuWork work = workOf(guard);
-  if (work == GpuWork::InOpenBatch && !leaving) {
-    RARE_BRANCH("a lane fails while a batch is open, which will yet be launched");
-  } else if (work != GpuWork::Launched) {
-    if (lane.failed() && guard.onGpu) {
-      barrier.markReady(lane, deadline);
+void Enforcer::review(Guard& guard, Time now) {
+  Abort& abort = join(guard, now);
+  Lane& lane = guard.lane;
+  if (!guard.failed) {
+    abort.spoilt = abort.givenUp && hasWork(guard);
+    abort.held = !abort.givenUp && hasWork(guard);
+    if (abort.held && !lane.failed() && now >= lane.doom().at + kDiagnosisLimit) {
+      RARE_BRANCH("a call fails because a peer is to abort what it waits behind");
+      monitor_.node().failBehind(lane, firstFrom(guard, 1)->call, lane.doom().report, now);
     }
-  } else if (leaving ||
-             (guard.launchedBeforeFailure && !isUnseen(guard) && !runsEarlierCall(guard))) {
-    barrier.noteWork(lane.spec().id);
-    barrier.markReady(lane, deadline);
-    if (guard.hooks.abort) {
-      aborts_.emplace_back([abort = std::exchange(guard.hooks.abort, nullptr),
-                            busy = process_exit::skipTeardown()] { abort(); });
-      abortCause_ = abortCause_ ? abortCause_ : lane.failure().report;
-    }
-    guard.queue.noteAborting();
+    return;
   }
-}
-
-/// Ends the process if the error does not reach the program in time.
-void Enforcer::enforceDeadline(Guard& guard, Time now) {
-  const Lane::Failure& failure = guard.lane.failure();
-  const Time exitAfter = monitor_.settings().exitAfter;
   // The peers are about to abort, which would also release the calls from before the fault.
-  if (exitAfter != Time{} && now >= failure.at + exitAfter && runsEarlierCall(guard)) {
-    guard.lane.fail(failure.report, 0, now);
+  if (abort.hazard.overdue && runsEarlierCall(guard)) {
+    lane.fail(lane.failure().report, 0, now);
   }
-  if (!isUnseen(guard)) {
-    return;
+  const bool inBatch = !hasWork(guard) && !guard.queue.entries().empty() && !abort.hazard.overdue;
+  if (inBatch) {
+    RARE_BRANCH("a lane fails while a batch is open, which will yet be launched");
   }
-  monitor_.reporter().print(failure.report);
-  if (exitAfter == Time{} || workOf(guard) != GpuWork::Launched) {
-    return;
+  abort.held = inBatch || runsEarlierCall(guard);
+  abort.spoilt = abort.begunAt ? abort.spoilt : guard.launchedBeforeFailure && hasWork(guard);
+}
+
+void Enforcer::advanceAborts(Time now) {
+  review(now);
+  std::vector<Arming::Hazard> hazards;
+  for (auto& entry : aborts_) {
+    monitor_.attempt([&] { advance(entry.first, entry.second, now); });
+    if (entry.second.spoilt && entry.second.hazard.report) {
+      hazards.push_back(entry.second.hazard);
+    }
   }
-  // After the backend's own timeout, torch aborts the work or crashes the process.
-  const Time torchActs =
-      failure.firstExpiry + (guard.backendTimeout - guard.lane.spec().timeout) + guard.hooks.grace;
-  if (now >= failure.at + exitAfter) {
-    endProcess(failure.report, cat("after ", seconds(exitAfter), " (CHECKED_NCCL_EXIT_S)."), now);
-  } else if (now >= torchActs - std::min(kExitLead, guard.backendTimeout / 4)) {
-    endProcess(failure.report, "before torch's own timeout.", now);
+  std::erase_if(aborts_, [&](const auto& entry) {
+    return !entry.second.spoilt && !guards_.contains(entry.first);
+  });
+  arming_.watch(monitor_, std::move(hazards), owner_.lock(),
+                [this, owner = owner_](const ReportPtr& report) {
+                  const std::shared_ptr<void> alive = owner.lock();
+                  return alive && !monitor_.inherited() ? trip(report) : errorOf(report);
+                });
+  monitor_.attempt([&] { monitor_.node().abortBarrier().tick(now); });
+}
+
+/// When this rank aborts without the word of a member that is silent. By then one that runs has
+/// been ended, since the lag covers the way of the report and the end of its process.
+Time Enforcer::deadlineOf(Id lane, const Abort& abort) {
+  constexpr Time kPeerLag = 2s;
+  constexpr Time kDiscovery = 8s;  // Without a report, the peers have yet to find what is wrong.
+  const Time exitAfter = monitor_.settings().exitAfter;
+  return monitor_.node().abortBarrier().lastHeard(lane) +
+         (exitAfter != Time{} ? exitAfter + kPeerLag : kForever) +
+         (abort.hazard.report ? Time{} : kDiscovery);
+}
+
+void Enforcer::advance(Id lane, Abort& abort, Time now) {
+  AbortBarrier& barrier = monitor_.node().abortBarrier();
+  const Settings& settings = monitor_.settings();
+  Arming::Hazard& hazard = abort.hazard;
+  const auto guard = guards_.find(lane);
+  const bool open = guard != guards_.end();
+  if (!open && !hazard.report) {
+    hazard.report = monitor_.node().announcer().failureOf(abort.group);
+    abort.failedAt = now;
+  }
+  hazard.overdue = hazard.report && settings.exitAfter != Time{} &&
+                   now + armingLead(settings) >=
+                       std::min(abort.failedAt + settings.exitAfter, abort.torchActs);
+  const bool seen = delivered(hazard.report);
+  const bool safe = !abort.spoilt || !hazard.report ||
+                    arming_.isSafe(hazard, seen).value_or(seen && hazard.overdue);
+  const bool ready = safe && !abort.held && !dumps_.pending();
+  abort.allowed = abort.allowed || barrier.agreed(lane) || now >= deadlineOf(lane, abort);
+  barrier.set(lane, abort.spoilt && !abort.allowed, ready);
+  if (abort.spoilt && abort.allowed && ready && !abort.begunAt && (!open || hazard.report)) {
+    monitor_.log("aborting lane ", std::hex, lane);
+    abort.begunAt = now;
+    open ? guard->second.queue.noteAborting() : void();
+    if (auto hook = std::exchange(open ? guard->second.hooks.abort : abort.run, nullptr)) {
+      const auto running = std::make_shared<bool>();
+      abort.running = running;
+      runUntilExit([hook = std::move(hook), running] { hook(); });
+    }
+  }
+  if (abort.spoilt && hazard.report && !seen) {
+    monitor_.reporter().print(hazard.report);
+    enforceLimit(abort, safe, now);
+  }
+  if (abort.begunAt && abort.running.expired() && safe && !arming_.anyBlocked()) {
+    abort.spoilt = abort.spoilt && arming_.anyArmed();
   }
 }
 
-void Enforcer::startAborts(Time delay) {
-  abortCause_.reset();
-  for (std::function<void()>& abort : std::exchange(aborts_, {})) {
-    monitor_.log("aborting a failed backend");
-    if (delay >
-        kForever / 2) {  // It is kept, since the last to let go of a backend would abort it.
-      std::ignore = new std::function<void()>(std::move(abort));
-    } else {
-      Threads::run(Task::Gpu, [delay, abort = std::move(abort)] {
-        sleepFor(delay);
-        abort();
-      });
-    }
+/// Ends the process if the error cannot reach the program.
+void Enforcer::enforceLimit(Abort& abort, bool safe, Time now) {
+  const Settings& settings = monitor_.settings();
+  if (!abort.hazard.overdue) {
+    return;
+  }
+  abort.overdueAt = abort.overdueAt.value_or(now);
+  const bool hadTime = now >= *abort.overdueAt + armingLead(settings);
+  if (hadTime && !abort.begunAt && now >= abort.torchActs) {
+    endProcess(abort.hazard.report, "before torch's own timeout.", now);
+  } else if (abort.begunAt ? arming_.anyBlocked() && now >= *abort.begunAt + settings.exitAfter
+                           : hadTime && !safe) {
+    endProcess(abort.hazard.report,
+               cat("after ", seconds(settings.exitAfter), " (CHECKED_NCCL_EXIT_S)."), now);
   }
 }
 
 void Enforcer::describe(Status& status) {
   status.holdsAborts = monitor_.node().abortBarrier().holdsAborts();
-  status.stuckBehind = abortCause_;
-  for (const auto& [id, guard] : guards_) {
-    status.stuckBehind = isUnseen(guard) ? guard.lane.failure().report : status.stuckBehind;
+  for (const auto& [id, abort] : aborts_) {
+    if (abort.spoilt && abort.hazard.report) {
+      status.stuckBehind = abort.hazard.report;
+    }
+  }
+}
+
+void Enforcer::leave(Guard& guard, bool inError) {
+  const Time now = monotonicNow();
+  Node& node = monitor_.node();
+  const GpuQueue::Entry* first = firstFrom(guard, 1);
+  if (guard.failed) {
+    failLaterLaunches(guard, true);
+  } else if (first != nullptr && inError && !node.own().exiting()) {
+    RARE_BRANCH("a rank gives up work in a sound lane");
+    const ReportPtr report = node.describeAbandoned(guard.lane, first->call);
+    for (auto& [id, other] : guards_) {
+      if (!other.failed && firstFrom(other, first->launch) != nullptr) {
+        node.doom(other.lane, report, now);
+        join(other, now).givenUp = true;
+      }
+    }
+  }
+  review(now);
+  const Id id = guard.lane.spec().id;
+  if (hasWork(guard) || aborts_.contains(id) || node.abortBarrier().knows(id)) {
+    Abort& abort = join(guard, now);
+    abort.held = false;
+    abort.spoilt = abort.begunAt ? abort.spoilt : hasWork(guard);
+    if (abort.spoilt && guard.hooks.abort) {
+      abort.run = [hook = std::exchange(guard.hooks.abort, nullptr),
+                   busy = process_exit::skipTeardown()] { hook(); };
+    }
   }
 }
 
@@ -164,10 +281,13 @@ std::exception_ptr Enforcer::remove(Lock& lock, Id lane, const ReportPtr& failur
   auto removed = guards_.extract(lane);
   const bool onGpu = removed.mapped().onGpu;
   const bool unseen = failure && !delivered(failure) && removed.mapped().ownCallFailed;
+  stayIfEnding(lock);
   if (failure && !delivered(failure)) {
     monitor_.reporter().print(failure);
     deliver(lock, failure);
   }
+  failure ? tell(lock, failure) : void();
+  awaitAbort(lock, lane);
   std::vector<Dump> unraised = std::exchange(lackingStacks_, {});
   lock.unlocked([&] {
     dumps_.await();
@@ -178,6 +298,48 @@ std::exception_ptr Enforcer::remove(Lock& lock, Id lane, const ReportPtr& failur
     removed = {};
   });
   return unseen ? errorOf(failure) : nullptr;
+}
+
+/// The agreement needs this rank's monitor, which stops with its last lane. A process that exits
+/// needs no abort, and stays only briefly.
+void Enforcer::awaitAbort(Lock& lock, Id lane) {
+  constexpr Time kLongestAbort = 2s;  // It waits for its kernels, which may be behind another's.
+  const auto isDue = [&] {
+    const auto found = aborts_.find(lane);
+    const Abort* abort = found != aborts_.end() ? &found->second : nullptr;
+    return abort != nullptr && abort->spoilt && (abort->hazard.report || abort->givenUp) &&
+           (!abort->begunAt ||
+            (!abort->running.expired() && monotonicNow() < *abort->begunAt + kLongestAbort));
+  };
+  const Time start = monotonicNow();
+  const Time longest = 2 * std::max<Time>(monitor_.settings().exitAfter, 10s);
+  while (isDue()) {
+    const bool exiting = monitor_.node().own().exiting();
+    const Time since = exiting ? *(exitingSince_ = exitingSince_.value_or(start)) : start;
+    if (monotonicNow() >= since + (!exiting                                      ? longest
+                                   : monitor_.node().abortBarrier().holdsAborts() ? 3s
+                                                                                  : 500ms)) {
+      return;
+    }
+    tellOfAll(lock);
+    lock.unlocked([] { sleepFor(10ms); });
+  }
+}
+
+/// The job is over, so nothing more will be heard.
+void Enforcer::abortAtDeadlines() {
+  for (auto& [lane, abort] : aborts_) {
+    const Time delay = abort.allowed ? Time{} : deadlineOf(lane, abort) - monotonicNow();
+    if (abort.run && delay > kForever / 2) {
+      // It is kept, since the last to let go of a backend would abort it.
+      std::ignore = new std::function<void()>(std::exchange(abort.run, nullptr));
+    } else if (abort.run) {
+      Threads::run(Task::Gpu, [delay, run = std::exchange(abort.run, nullptr)] {
+        sleepFor(delay);
+        run();
+      });
+    }
+  }
 }
 
 }  // namespace checked_nccl

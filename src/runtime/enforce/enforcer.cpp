@@ -20,31 +20,75 @@ std::unique_ptr<InterruptWatch> Enforcer::watchInterrupts() {
   return std::make_unique<InterruptWatch>();
 }
 
+/// A peer's end may unblock the program too late, when this process has announced its own.
+void Enforcer::stayIfEnding(Lock& lock) const {
+  if (exitBy_) {
+    lock.unlocked([] { sleepFor(4 * kFinalStatusLimit); });
+  }
+}
+
 void Enforcer::deliver(Lock& lock, const ReportPtr& report) {
+  stayIfEnding(lock);
   OwnStatus& own = monitor_.node().own();
   own.noteDelivered(report);
-  for (const auto& [id, guard] : guards_) {
-    if (guard.failed && guard.lane.failure().report->id == report->id) {
-      monitor_.attempt([&, &failed = guard] { failLaterLaunches(failed, false); });
-    }
-  }
+  review(monotonicNow());
   deliveredAt_.try_emplace(report->id, own.activity());
   monitor_.reporter().save(report);
   lock.unlocked([&] { monitor_.reporter().await(); });
 }
 
-void Enforcer::raise(Lock& lock, const ReportPtr& report) {
-  deliver(lock, report);
-  if (exitBy_) {  // A peer's end has unblocked the program, too late: the monitor ends it by then.
-    lock.unlocked([] { sleepFor(4 * kFinalStatusLimit); });
+void Enforcer::tell(Lock& lock, const ReportPtr& report) {
+  std::vector<std::int64_t> threads;
+  const auto disarm = [&](std::int64_t thread) {
+    if (const std::shared_ptr<Tripwire> wire = arming_.tell(thread, *report)) {
+      lock.unlocked([&] { interpreter().update(wire); });
+    }
+  };
+  disarm(threadId());  // First, since the interpreter may run the program's code.
+  lock.unlocked([&] { threads = interpreter().catchers(); });
+  std::ranges::for_each(threads, disarm);
+}
+
+/// One exception, or the program's own abort, stands for all the failed work on the GPU.
+void Enforcer::tellOfAll(Lock& lock) {
+  std::vector<ReportPtr> reports;
+  for (const auto& [lane, abort] : aborts_) {
+    if (const ReportPtr& report = abort.hazard.report;
+        abort.spoilt && report && !arming_.isTold(threadId(), *report)) {
+      reports.push_back(report);
+    }
   }
+  for (const ReportPtr& report : reports) {
+    deliver(lock, report);
+    tell(lock, report);
+  }
+}
+
+std::exception_ptr Enforcer::prepare(Lock& lock, const ReportPtr& report) {
+  const bool wasArmed = arming_.isArmed(threadId());
+  tell(lock, report);
+  wasArmed ? tellOfAll(lock) : void();
+  deliver(lock, report);
   std::vector<Dump> dumps = std::exchange(lackingStacks_, {});
   lock.unlocked([&] {
     for (const Dump& dump : std::exchange(dumps, {})) {
       dump(true);
     }
   });
-  std::rethrow_exception(errorOf(report));
+  return errorOf(report);
+}
+
+void Enforcer::raise(Lock& lock, const ReportPtr& report) {
+  std::rethrow_exception(prepare(lock, report));
+}
+
+std::exception_ptr Enforcer::trip(const ReportPtr& report) {
+  Lock lock(monitor_);
+  RARE_BRANCH("an armed thread raises");
+  if (monitor_.node().own().exiting()) {  // Python only prints what an `atexit` handler raises.
+    failExitStatus();
+  }
+  return prepare(lock, report);
 }
 
 /// Launchers answer one rank's end with SIGTERM, before the others can say what they know.
@@ -59,33 +103,19 @@ void Enforcer::endProcess(const ReportPtr& report, const std::string& when, Time
   monitor_.reporter().announce(
       notice("ending_process"_finding,
              cat("rank ", monitor_.rank(),
-                 " has not seen this error, and is probably blocked behind the operation. "
+                 " cannot be given this error, and is probably blocked behind the operation. "
                  "Ending it with status ",
                  process_exit::kStatus, " ", when)));
   node.own().noteDelivered(report);
   node.own().noteExiting();
   node.peers().sendFinalStatus(node.own().finalStatus());
   exitBy_ = now + kFinalStatusLimit;
-  // The interpreter will not be taken apart now, so a worker may enter it.
-  for (const Dump& dump : lackingStacks_) {
-    dumpOnWorker(dump, true);
-  }
 }
 
 /// A part that throws at every tick must not keep the others from aborting or ending the process.
 void Enforcer::tick(Time now) {
   constexpr Time kTerminationHold = std::chrono::milliseconds(1500);
-  for (auto& entry : guards_) {
-    if (entry.second.failed) {
-      monitor_.attempt([&] {
-        advance(entry.second, false, now);
-        enforceDeadline(entry.second, now);
-      });
-    }
-  }
-  if (hasAborts() && now >= monitor_.node().abortBarrier().heldUntil() && !dumps_.pending()) {
-    startAborts({});
-  }
+  advanceAborts(now);
   if (exitBy_ && (now >= *exitBy_ || (!dumps_.pending() && !monitor_.reporter().pending() &&
                                       monitor_.network().flushed()))) {
     process_exit::now();
@@ -116,7 +146,7 @@ void Enforcer::explainTermination() {
 }
 
 void Enforcer::end(Lock& lock) {
-  startAborts(monitor_.node().abortBarrier().heldUntil() - monotonicNow());
+  abortAtDeadlines();
   explainTermination();
   lock.unlocked([&] { monitor_.reporter().await(); });
   termination::release();

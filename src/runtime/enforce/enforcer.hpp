@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "os/signals.hpp"
+#include "runtime/enforce/arming.hpp"
 #include "runtime/gpu/gpu_queue.hpp"
-#include "runtime/monitor/monitor.hpp"
 
 namespace checked_nccl {
 
@@ -38,6 +38,8 @@ class Enforcer final : public JobListener {
   };
 
   explicit Enforcer(Monitor& monitor) : monitor_(monitor) {}
+  /// Its workers keep `owner` alive.
+  void setOwner(const std::shared_ptr<void>& owner) { owner_ = owner; }
 
   // These need no lock.
 
@@ -61,48 +63,79 @@ class Enforcer final : public JobListener {
   // What becomes of a failed lane's work on the GPU: aborts.cpp.
   //
   // An abort lets that work, all that is queued behind it and the peers' work go on with incomplete
-  // data. So it waits until every program that it can touch has the error, or has been ended.
+  // data. So each rank arms its threads, all that it can reach agree, and only then each aborts.
 
   Guard& add(Lane& lane, GpuQueue& queue, Time backendTimeout);
+  void noteLaunch(std::uint64_t launch) { arming_.noteLaunch(launch); }
+  /// The report for a call that this thread would launch in the lane, if an abort would spoil it.
+  ReportPtr spoils(const Lane& lane) const {
+    return aborts_.empty() ? lane.doom().report : spoiler(lane);
+  }
   /// `ranAhead` says that calls have been launched on which the ranks have not agreed.
   void noteFailure(Guard& guard, bool ranAhead);
-  /// Tells the peers if this rank is ready for their aborts, and asks for its own if that is
-  /// needed.
-  void advance(Guard& guard, bool leaving, Time now);
-  /// Forgets the lane, and aborts its backend at once if asked to. Returns the error if some
-  /// of this rank's work has failed and the program has never asked.
+  /// The lane is about to close, and what it still has on the GPU is to be aborted.
+  void leave(Guard& guard, bool inError);
+  /// Forgets the lane, and waits for that abort. With `abort`, a backend that has no such work is
+  /// aborted at once. Returns the error if some of this rank's work has failed and the program has
+  /// never asked.
   std::exception_ptr remove(Lock& lock, Id lane, const ReportPtr& failure, bool abort);
 
  private:
-  enum class GpuWork : std::uint8_t { None, InOpenBatch, Launched };
   using Dump = std::function<void(bool stacks)>;
+
+  /// This rank's part in the abort of a lane, which may have closed.
+  struct Abort {
+    Id group = 0;
+    Arming::Hazard hazard;  ///< Its report is null until the group fails.
+    bool spoilt = false;    ///< The GPU has work of the lane that an abort would release.
+    bool held = false;      ///< It has some that may yet finish, or get its report.
+    bool givenUp = false;   ///< The program has asked for that.
+    bool allowed = false;   ///< The ranks have agreed, or one has been silent for too long.
+    Time failedAt{};
+    Time torchActs = Time::max();
+    std::optional<Time> overdueAt;
+    std::optional<Time> begunAt;
+    std::function<void()> run;    ///< The hook, once the guard has gone.
+    std::weak_ptr<void> running;  ///< Expires when the backend's abort has returned.
+  };
 
   void notePeerLeft() override;
   void tick(Time now) override;
   void describe(Status& status) override;
-  bool hasAborts() const override { return !aborts_.empty(); }
   void end(Lock& lock) override;
 
+  /// Notes that the calling thread has this report, and so needs no arming.
+  void tell(Lock& lock, const ReportPtr& report);
+  void tellOfAll(Lock& lock);
+  /// What `raise` throws, and what an armed thread does.
+  std::exception_ptr prepare(Lock& lock, const ReportPtr& report);
+  std::exception_ptr trip(const ReportPtr& report);
+  void stayIfEnding(Lock& lock) const;
   void endProcess(const ReportPtr& report, const std::string& when, Time now);
   void explainTermination();
 
-  static GpuWork workOf(const Guard& guard);
-  /// Whether failed work is on the GPU, and the program has yet to be given the error.
-  bool isUnseen(const Guard& guard) const;
-  void failLaterLaunches(const Guard& guard, bool leaving);
-  void enforceDeadline(Guard& guard, Time now);
-  void startAborts(Time delay);
-  void dumpOnWorker(const Dump& dump, bool stacks);
+  ReportPtr spoiler(const Lane& lane) const;
+  void review(Time now);
+  Abort& join(const Guard& guard, Time now);
+  bool failLaterLaunches(const Guard& guard, bool leaving);
+  void review(Guard& guard, Time now);
+  void advanceAborts(Time now);
+  void advance(Id lane, Abort& abort, Time now);
+  void enforceLimit(Abort& abort, bool safe, Time now);
+  Time deadlineOf(Id lane, const Abort& abort);
+  void awaitAbort(Lock& lock, Id lane);
+  void abortAtDeadlines();
 
   Monitor& monitor_;
+  std::weak_ptr<void> owner_;
   std::map<Id, Guard> guards_;
+  std::map<Id, Abort> aborts_;
   std::map<std::uint64_t, std::uint64_t> deliveredAt_;  ///< By report: `OwnStatus::activity`.
-
-  std::vector<std::function<void()>> aborts_;  ///< Waiting for the peers.
-  ReportPtr abortCause_;  ///< The first error whose work blocks the GPU until then.
+  Arming arming_;
   SerialQueue dumps_{Task::Gpu};
   std::vector<Dump> lackingStacks_;
 
+  std::optional<Time> exitingSince_;
   std::optional<Time> exitBy_;
   std::optional<Time> terminateAt_;
   bool explained_ = false;

@@ -49,6 +49,10 @@ std::shared_ptr<Job> Job::start(Rank self, Settings settings) {
       delete made;
     }
   });
+  if (job->enforcer_) {
+    const Lock lock(job->monitor_);
+    job->enforcer_->setOwner(job);
+  }
   auto& live = perProcess<LiveJobs>();
   const std::scoped_lock lock(live.mutex);
   std::erase_if(live.jobs, [](const auto& weak) { return weak.expired(); });

@@ -285,9 +285,7 @@ void Monitor::remove(Lock& lock, Id lane) {
   if (listeners_.empty() && !std::exchange(over_, true)) {
     accountForRules(lock);
     node_.peers().sendFinalStatus(node_.own().finalStatus());
-    lock.pollUntil(kFinalStatusLimit, [&] {
-      return network_.flushed() && (enforcer_ == nullptr || !enforcer_->hasAborts());
-    });
+    lock.pollUntil(kFinalStatusLimit, [&] { return network_.flushed(); });
     traces_.noteEnd();
     lock.unlocked([&] { network_.stop(); });
     statusServer_.close();

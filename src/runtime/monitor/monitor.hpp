@@ -89,8 +89,6 @@ class JobListener {
   virtual void notePeerLeft() = 0;
   virtual void tick(Time now) = 0;
   virtual void describe(Status& status) = 0;
-  /// Whether it needs more from the peers, so that a rank which leaves should stay a moment.
-  virtual bool hasAborts() const = 0;
   virtual void end(Lock& lock) = 0;
 };
 

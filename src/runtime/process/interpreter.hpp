@@ -5,7 +5,9 @@
 #include <atomic>
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <optional>
+#include <set>
 #include <stdexcept>
 #include <string>
 
@@ -50,6 +52,20 @@ class ReportError : public std::runtime_error {
   ReportPtr report_;
 };
 
+/// A thread that is running the program's code.
+struct ProgramThread {
+  std::int64_t id = 0;
+  bool main = false;
+  bool waitsForGpu = false;  ///< It is in CUDA, in NCCL or in a backward pass.
+};
+
+/// Makes a thread raise before it runs any more of the program.
+struct Tripwire {
+  ProgramThread thread;
+  std::function<std::exception_ptr()> raise;  ///< Runs on that thread, and may block.
+  std::atomic<bool> wanted = true;
+};
+
 /// The language runtime that the program is written in. The defaults suit plain C++.
 class Interpreter {
  public:
@@ -85,6 +101,20 @@ class Interpreter {
 
   /// May take a while. Returns nothing if the threads cannot be listed.
   virtual std::optional<ThreadSample> sampleThreads() { return std::nullopt; }
+
+  /// The threads that can be given a tripwire. It may take any time. `callers` have used a GPU.
+  virtual std::vector<ProgramThread> armableThreads(const std::set<std::int64_t>& /*callers*/) {
+    return {};
+  }
+
+  /// Sets it or removes it, as it is wanted by then.
+  virtual void update(const std::shared_ptr<Tripwire>& /*wire*/) {}
+
+  /// The other threads that get an exception which the calling one throws.
+  virtual std::vector<std::int64_t> catchers() { return {}; }
+
+  /// If the calling thread is destroying its groups, it keeps the error until that is done.
+  virtual bool putOff(const std::exception_ptr& /*error*/) { return false; }
 
   virtual std::exception_ptr error(const ReportPtr& report) {
     return std::make_exception_ptr(ReportError(report));

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 from jobs import turn_of
 
-from gpu.programs import corners, faulty, graphs, healthy, named, recovery
-from gpu.programs.common import CLEAN, TOLD
+from gpu.programs import blocked, corners, faulty, graphs, healthy, named, recovery
+from gpu.programs.common import CLEAN, RAISED, TOLD
 
 pytestmark = pytest.mark.hardware
 
 PROGRAMS = [
     pytest.param(function, id=f"{module.__name__.rpartition('.')[2]}.{name}")
-    for module in (healthy, corners, named, graphs, faulty, recovery)
+    for module in (healthy, corners, named, graphs, faulty, blocked, recovery)
     for name, function in vars(module).items()
     if hasattr(function, "expected")
 ]
@@ -23,7 +23,7 @@ HANG_S = 2
 
 
 def assert_ends(job, expected):
-    ends = expected.ends or [TOLD if expected.kind else CLEAN] * expected.ranks
+    ends = expected.ends or [RAISED if expected.kind else CLEAN] * expected.ranks
     assert all(code in right for code, right in zip(job.codes, ends, strict=True)), str(job)
     for code, output in zip(job.codes, job.outputs, strict=True):
         assert code not in (0, 1) or "Ending it with status 70" not in output, str(job)
@@ -53,7 +53,7 @@ def harm_in(job):
 
 
 def skip_if_unfit(expected, gpus):
-    if expected.skip or gpus.count < expected.gpus:
+    if expected.skip or (gpus.count < expected.gpus and not gpus.modelled):
         pytest.skip(expected.skip or f"it needs {expected.gpus} GPUs")
 
 

@@ -89,6 +89,8 @@ PATCHES: dict[Occasion, list[Patch]] = {
             "a group's timeout cannot be changed",
             only_without=f"{_C10D}.set_timeout",
         ),
+        Patch(f"{_C10D}._unregister_all_process_groups", "groups.groups.unregister_all"),
+        Patch(f"{_C10D}._unregister_process_group", "groups.groups.unregister"),
         Patch("torch.cuda.CUDAGraph.capture_begin", "groups.graphs.capture_begin"),
         Patch("torch.cuda.CUDAGraph.replay", "groups.graphs.replay"),
         Patch("torch.cuda.CUDAGraph.reset", "groups.graphs.reset"),

@@ -92,6 +92,21 @@ def set_timeout(original: patches.Original, timeout: Any, group: Any = None) -> 
         original(timeout, group)
 
 
+def unregister(original: patches.Original, name: str) -> None:
+    """The last step of destroy_process_group, which programs often import before any patch."""
+    original(name)
+    _C.raise_put_off()
+
+
+def unregister_all(original: patches.Original) -> None:
+    original()
+    try:
+        _C.raise_put_off()
+    except dist.DistBackendError:
+        dist.distributed_c10d._world.group_count = 0  # All that torch had left to do.
+        raise
+
+
 class NewGroup:
     """Gathers torch's arguments for `_C.NewGroup`. `make` and `attach` backends within `making`."""
 

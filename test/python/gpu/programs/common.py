@@ -13,9 +13,9 @@ from job import take_gpu
 CLEAN = (0,)
 RAISED = (1,)
 ENDED = (70,)
-"""It was blocked behind its GPU."""
+"""No error could reach it."""
 TOLD = RAISED + ENDED
-"""Which of the two depends on whether its peers came before its gate gave way."""
+"""It may be blocked while NCCL connects, which only a peer's end can break off."""
 KILLED = (-9,)
 
 NEW_BACKEND = torch.__version__ >= "2.15"
@@ -27,7 +27,7 @@ class Expected:
     kind: str | None = None
     """That of the report, or several joined by "|". A line that ends in `# blame` must be in it."""
     ends: tuple = ()
-    """The statuses for each rank. By default CLEAN, or TOLD where there is a report."""
+    """The statuses for each rank. By default CLEAN, or RAISED where there is a report."""
     suspects: list | None = None
     mentions: tuple = ()
     plain: str | None = None
@@ -44,6 +44,8 @@ class Expected:
 def program(**expected):
     def mark(function):
         env = {key: expected.pop(key) for key in list(expected) if key.isupper()}
+        if (gpus := expected.get("gpus", 1)) > 1:
+            env |= {"GPUS": str(gpus), "SOFTGPU_DEVICES": str(gpus)}
         function.expected = Expected(**expected, env=env)
         return function
 
@@ -95,7 +97,7 @@ def warm(*groups):
 
 def announce(event):
     """Through a file, since a rank that waits on the store would need rank 0 to stay."""
-    with open(f"{event}.{dist.get_rank()}", "w"):
+    with open(f"{event}.{os.environ['RANK']}", "w"):
         pass
 
 
@@ -118,7 +120,8 @@ def until(condition):
 
 def use(tensor):
     """In a faulty program, no rank may get past this."""
-    print("WRONG-RESULT-USED", tensor.sum().item())
+    total = tensor.sum().item()
+    print("WRONG-RESULT-USED", total)
 
 
 def main(functions):

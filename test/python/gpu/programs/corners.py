@@ -13,6 +13,8 @@ from torch.distributed import distributed_c10d as c10d
 
 from gpu.programs.common import (
     NEW_BACKEND,
+    announce,
+    await_event,
     backend,
     full,
     init,
@@ -36,6 +38,40 @@ def ephemeral_timeout():
         time.sleep(7 * rank)
         call(full(1))
         torch.cuda.synchronize()
+
+
+@program(ranks=3, SOFTGPU_CONNECT_MS="5000")
+def slow_connections():
+    """Rank 2 waits in its first call while the others connect a group of their own."""
+    rank, _ = start(timeout_s=7)
+    pair = dist.new_group([0, 1])
+    if rank < 2:
+        warm(pair)
+    warm()
+    if rank < 2:
+        (dist.recv if rank else dist.send)(full(1), 1 - rank)
+    torch.cuda.synchronize()
+
+
+@program()
+def first_sample_behind_a_call_that_needs_this_host():
+    """Loading the kernels of a sample would wait for that call."""
+    rank, _ = start()
+    other = dist.new_group()
+    warm(other)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(300, 300).cuda())
+    alone = torch.nn.Linear(300, 300).cuda()
+    for each in (alone, model):
+        if each is model and rank == 0:
+            loss = model(full(1, 300)).sum()
+            work = dist.all_reduce(full(1), group=other, async_op=True)
+            loss.backward()
+        else:
+            each(full(1, 300)).sum().backward()
+        torch.optim.SGD(each.parameters(), lr=0.1).step()
+    announce("stepped")
+    await_event("stepped", 0)
+    work.wait() if rank == 0 else dist.all_reduce(full(1), group=other)
 
 
 @program(TORCH_NCCL_ASYNC_ERROR_HANDLING="0", TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="100")

@@ -10,7 +10,6 @@ import torch.distributed as dist
 
 from gpu.programs.common import (
     CLEAN,
-    ENDED,
     KILLED,
     NEW_BACKEND,
     RAISED,
@@ -36,7 +35,7 @@ def shape_differs():
     use(x)
 
 
-@program(kind="mismatch", mentions=["differ in op"], plain="wrong")
+@program(kind="mismatch", mentions=["differ in op"], ends=(TOLD, TOLD), plain="wrong")
 def op_differs_in_first_call():
     rank, _ = start()
     dist.all_reduce(x := full(1)) if rank else dist.broadcast(x := full(1), 1)  # blame
@@ -53,7 +52,7 @@ def differ_late(rank):
     use(x)
 
 
-@program(kind="mismatch", ends=(ENDED, RAISED), mentions=["may have started"], plain="wrong")
+@program(kind="mismatch", mentions=["may have started"], plain="wrong")
 def late_rank_differs():
     rank, _ = start()
     warm()
@@ -66,12 +65,12 @@ def late_rank_differs_in_first_call():
     differ_late(start()[0])
 
 
-@program(kind="mismatch", ends=(ENDED, RAISED), plain="wrong", TORCH_NCCL_BLOCKING_WAIT="1")
+@program(kind="mismatch", plain="wrong", TORCH_NCCL_BLOCKING_WAIT="1")
 def late_rank_differs_with_blocking_wait():
     late_rank_differs()
 
 
-@program(kind="skipped", suspects=[1], ends=(TOLD, CLEAN), plain="hangs")
+@program(kind="skipped", suspects=[1], ends=(RAISED, CLEAN), plain="hangs")
 def skipped_call():
     rank, _ = start()
     warm()
@@ -80,7 +79,7 @@ def skipped_call():
         use(x)
 
 
-@program(kind="skipped", suspects=[1], ends=(ENDED, CLEAN), plain="hangs")
+@program(kind="skipped", suspects=[1], ends=(RAISED, CLEAN), plain="hangs")
 def skipped_call_and_late_exit():
     rank, _ = start()
     warm()
@@ -95,7 +94,7 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-@program(ranks=3, kind="rank_lost", suspects=[1], ends=(TOLD, KILLED, TOLD), plain="hangs")
+@program(ranks=3, kind="rank_lost", suspects=[1], ends=(RAISED, KILLED, RAISED), plain="hangs")
 def killed_rank():
     rank, _ = start()
     warm()
@@ -107,7 +106,7 @@ def killed_rank():
     use(x)
 
 
-@program(ranks=3, kind="rank_lost", suspects=[1], ends=(ENDED, KILLED, ENDED), plain="hangs")
+@program(ranks=3, kind="rank_lost", suspects=[1], ends=(RAISED, KILLED, RAISED), plain="hangs")
 def killed_after_launch():
     rank, _ = start()
     warm()
@@ -120,15 +119,11 @@ def killed_after_launch():
     use(x)
 
 
-CRASHED = (-signal.SIGABRT,)
-"""By torch's watchdog, as on plain NCCL."""
-
-
 @program(
     ranks=3,
     kind="rank_lost",
     suspects=[1],
-    ends=(ENDED + CRASHED, KILLED, ENDED + CRASHED),
+    ends=(RAISED, KILLED, RAISED),
     plain="hangs",
 )
 def killed_after_launch_on_a_network():
@@ -148,7 +143,7 @@ QUICK_WATCHDOG = {
     ranks=3,
     kind="rank_lost",
     suspects=[1],
-    ends=(ENDED + CRASHED, KILLED, ENDED + CRASHED),
+    ends=(RAISED, KILLED, RAISED),
     plain="wrong",
     **QUICK_WATCHDOG,
 )
@@ -160,7 +155,6 @@ def watchdog_aborts_promptly_after_a_death():
     ranks=3,
     kind="timeout",
     suspects=[2],
-    ends=(ENDED, ENDED, RAISED),
     plain="wrong",
     **QUICK_WATCHDOG,
 )
@@ -172,7 +166,7 @@ def watchdog_aborts_promptly():
     use(x)
 
 
-@program(kind="timeout", suspects=[1], ends=(ENDED, CLEAN), plain="hangs")
+@program(kind="timeout", suspects=[1], ends=(RAISED, CLEAN), plain="hangs")
 def item_behind_a_collective():
     rank, _ = start(timeout_s=8)
     warm()
@@ -183,7 +177,7 @@ def item_behind_a_collective():
     use(x)
 
 
-@program(kind="deadlock", ends=(ENDED, ENDED), mentions=["same stream"], plain="hangs")
+@program(kind="deadlock", mentions=["same stream"], plain="hangs")
 def two_groups_in_opposite_order():
     rank, _ = start()
     groups = [dist.new_group(), dist.new_group()]
@@ -193,7 +187,7 @@ def two_groups_in_opposite_order():
     use(x)
 
 
-@program(kind="deadlock", plain="hangs")
+@program(kind="deadlock", ends=(TOLD, TOLD), plain="hangs")
 def two_new_groups_in_opposite_order():
     rank, _ = start()
     for group in [dist.new_group(), dist.new_group()][:: 1 - 2 * rank]:
@@ -201,7 +195,7 @@ def two_new_groups_in_opposite_order():
     use(x)
 
 
-@program(kind="deadlock", ends=(ENDED, ENDED), mentions=[".item()"], plain="hangs")
+@program(kind="deadlock", mentions=[".item()"], plain="hangs")
 def items_behind_different_groups():
     rank, _ = start(timeout_s=8)
     groups = [dist.group.WORLD, dist.new_group(timeout=timedelta(seconds=8))]
@@ -210,7 +204,7 @@ def items_behind_different_groups():
     use(x)
 
 
-@program(kind="deadlock", mentions=["send first"], plain="hangs")
+@program(kind="deadlock", mentions=["send first"], ends=(TOLD, TOLD), plain="hangs")
 def both_receive_first():
     """Both are blocked in connecting. The end of one may break that off for the other."""
     rank, _ = start(timeout_s=8)
@@ -229,7 +223,7 @@ def send_and_recv_differ():
     use(x)
 
 
-@program(kind="mismatch", ends=(RAISED, TOLD), mentions=["differ in dtype"], plain="wrong")
+@program(kind="mismatch", mentions=["differ in dtype"], plain="wrong")
 def send_differs_from_a_recv_that_is_on_the_gpu():
     rank, _ = start()
     warm()
@@ -270,6 +264,7 @@ def batch_against_a_single_recv(rank):
 @program(
     kind="deadlock",
     mentions=["in a batch", "batch_isend_irecv at both ends"],
+    ends=(TOLD, TOLD),
     plain="fails",
 )
 def batched_send_against_a_single_recv():
@@ -298,7 +293,7 @@ def new_group_on_members_only():
     use(x)
 
 
-@program(kind="mismatch", ends=(RAISED, TOLD), mentions=["split_group([0, 1]"], plain="hangs")
+@program(kind="mismatch", mentions=["split_group([0, 1]"], plain="hangs")
 def split_group_on_one_rank():
     rank, _ = start(bind=True)
     if rank == 0:
@@ -307,7 +302,7 @@ def split_group_on_one_rank():
     use(x)
 
 
-@program(ranks=3, kind="mismatch", ends=(RAISED,) * 3, mentions=["split_ranks"], plain="wrong")
+@program(ranks=3, kind="mismatch", mentions=["split_ranks"], plain="wrong")
 def splits_differ():
     rank, _ = start(bind=True)
     group = dist.split_group(split_ranks=[[0, 1], [2]] if rank == 0 else [[0], [1, 2]])  # blame
@@ -368,17 +363,17 @@ def one_learns_and_one_is_blocked(then):
         use(x)
 
 
-@program(ranks=3, kind="mismatch", suspects=[2], ends=(RAISED, ENDED, RAISED), plain="wrong")
+@program(ranks=3, kind="mismatch", suspects=[2], plain="wrong")
 def error_ends_a_rank_beside_a_blocked_one():
     one_learns_and_one_is_blocked(dist.barrier)
 
 
-@program(ranks=3, kind="mismatch", suspects=[2], ends=(RAISED, ENDED, RAISED), plain="wrong")
+@program(ranks=3, kind="mismatch", suspects=[2], plain="wrong")
 def destroy_beside_a_blocked_rank():
     one_learns_and_one_is_blocked(dist.destroy_process_group)
 
 
-@program(kind="invalid_call", ends=(RAISED, RAISED), mentions=["the same GPU"], plain="fails")
+@program(kind="invalid_call", mentions=["the same GPU"], plain="fails")
 def two_ranks_on_one_gpu():
     os.environ["LOCAL_RANK"] = "0"
     torch.cuda.set_device(0)
@@ -387,7 +382,7 @@ def two_ranks_on_one_gpu():
     use(x)
 
 
-@program(kind="mismatch", ends=(RAISED, TOLD), mentions=["differ in op"], plain="wrong")
+@program(kind="mismatch", mentions=["differ in op"], plain="wrong")
 def barrier_on_one_rank():
     rank, _ = start()
     warm()

@@ -1,18 +1,21 @@
 """What is left after an error: the process's status, its GPU, and torch's flight recorder."""
 
+import gc
 import os
 import pickle
+import signal
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import destroy_process_group
 from torch.distributed import distributed_c10d as c10d
 
 import checked_nccl
 from gpu.programs.common import (
     CLEAN,
-    ENDED,
+    KILLED,
     NEW_BACKEND,
     RAISED,
     announce,
@@ -60,7 +63,7 @@ def exit_status_with_async_work_on_the_gpu():
 
 
 @program(
-    kind="timeout", suspects=[1], ends=(ENDED, CLEAN), plain="not run", CHECKED_NCCL_EXIT_S="8"
+    kind="timeout", suspects=[1], ends=(RAISED, CLEAN), plain="not run", CHECKED_NCCL_EXIT_S="8"
 )
 def late_rank_leaves_after_torchs_watchdog_has_fired():
     rank, _ = start(timeout_s=8)
@@ -191,21 +194,69 @@ def abort_after_an_error_inside_a_batch():
     recover(fault, leave=c10d._abort_process_group)
 
 
-@program(ranks=3, kind="mismatch", ends=(CLEAN, CLEAN, RAISED), **RECOVERS)
-def abort_beside_a_blocked_rank():
-    """As documented, the program's own abort waits for nobody, and so frees rank 1."""
+@program(kind="mismatch", ends=(CLEAN, CLEAN), **RECOVERS)
+def destroy_finishes_before_it_raises():
     rank, _ = start()
+    groups = [dist.new_group(), dist.new_group()]
+    warm(None, *groups)
+    if rank == 1:
+        await_event("launched", 0)
+    with pytest.raises(checked_nccl.CollectiveError):
+        dist.all_reduce(full(1, 4 + rank), group=groups[0])
+        announce("launched")
+        destroy_process_group()
+    assert dist.is_initialized() == (rank == 1)
+    if rank == 1:
+        destroy_process_group()
+    start_again()
+    warm(None, dist.new_group())
+
+
+@program(ranks=3, kind="rank_lost", ends=(CLEAN, CLEAN, KILLED), plain="not run")
+def shrink_after_a_death():
+    rank, _ = start(bind=True)
     warm()
     if rank == 2:
         await_event("launched", 0, 1)
-    dist.all_reduce(x := full(1, 4 + (rank == 2)))
+        os.kill(os.getpid(), signal.SIGKILL)
+    dist.all_reduce(full(1))
     announce("launched")
+    await_report()
+    group = dist.shrink_group([2], shrink_flags=c10d.SHRINK_ABORT)
+    time.sleep(3)  # Past CHECKED_NCCL_EXIT_S.
+    dist.all_reduce(x := full(1), group=group)
+    assert x.eq(2).all()
+
+
+@program(kind="skipped", suspects=[1], ends=(RAISED, CLEAN), plain="hangs")
+def destroy_beside_a_peer_that_aborts():
+    """From NCCL 2.31.2, rank 1's destroy waits for that of rank 0, which never comes."""
+    rank, _ = start()
+    warm()
     if rank == 0:
-        await_report()
-        c10d._abort_process_group()
-    else:
-        assert x.sum().item() != 12
-    os._exit(0)
+        try:
+            dist.all_reduce(x := full(1))
+            use(x)
+        finally:
+            dist.destroy_process_group()
+
+
+@program(ends=((5,), (5,)), plain="not run", TORCH_NCCL_RETHROW_CUDA_ERRORS="0")
+def assert_while_a_sample_is_on_its_way():
+    """Freeing the sample's pinned memory would throw in a destructor."""
+    start()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(300, 300).cuda())
+    model(full(1, 300)).sum().backward()
+    torch.cuda.synchronize()
+    time.sleep(1.5)  # For the watchdog to see the calls' ends.
+    torch._assert_async(full(0, 1))
+    with pytest.raises(RuntimeError):
+        torch.cuda.synchronize()
+    with pytest.raises(RuntimeError):
+        torch.cuda.Event().record()
+    del model
+    gc.collect()
+    os._exit(5)
 
 
 def dumped(rank):
@@ -213,7 +264,7 @@ def dumped(rank):
         return pickle.load(file)["entries"]
 
 
-@program(kind="mismatch", ends=(ENDED, CLEAN), plain="not run")
+@program(kind="mismatch", ends=(RAISED, CLEAN), plain="not run")
 def flight_recorder_is_dumped():
     """By a rank that raises, and by one that is blocked behind its GPU."""
     rank, _ = start()
