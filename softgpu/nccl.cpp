@@ -77,6 +77,9 @@ void enqueueKernel(const CommunicatorPtr& comm, const std::vector<Call>& calls) 
     stream.follow(comm->lastKernel);
   }
   stream.push([comm, calls] {
+    if (++comm->kernels == setting("SOFTGPU_BREAK_AT", 0)) {
+      comm->breakLinks();
+    }
     std::vector<Transfer> transfers;
     for (const Call& call : calls) {
       transfers.insert(transfers.end(), call.transfers.begin(), call.transfers.end());

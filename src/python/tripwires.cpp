@@ -118,13 +118,22 @@ void setStandIn(PyThreadState* state) {
 #endif
 }
 
+/// Python lowers its flag for an asynchronous exception only as it raises one. Left up, that slows
+/// every thread, and on 3.11 hangs one that is traced. So a loop is run to raise it.
+void dropStandIns() {
+  PyErr_Clear();
+  const py::dict scope;
+  PyThreadState_SetAsyncExc(PyThreadState_Get()->thread_id, PyExc_RuntimeError);
+  Py_XDECREF(PyRun_String("for _ in (0, 0): pass", Py_file_input, scope.ptr(), scope.ptr()));
+  PyErr_Clear();
+}
+
 int onEvent(PyObject* /*argument*/, PyFrameObject* frame, int event, PyObject* /*detail*/);
 
 void disarm(std::map<std::int64_t, Armed>::iterator entry) {
   const bool own = entry->first == threadId();
   const Armed armed = std::move(armedThreads().extract(entry).mapped());
-  own ? PyErr_Clear() : void();
-  PyThreadState_SetAsyncExc(armed.ident, nullptr);
+  own ? dropStandIns() : void();
   armed.frame.attr("f_trace_opcodes") = armed.tracesOpcodes;
   armed.frame.attr("f_trace") = armed.frameTrace;
   for (PyThreadState* state : threadStates()) {

@@ -4,7 +4,7 @@ import shutil
 import subprocess
 
 import pytest
-from jobs import Job, Zygote
+from jobs import Fresh, Job, Zygote
 
 ABOUT_FRAMES = ("test_sites.py", "test_library_sites.py", "test_peeking.py", "test_exceptions.py")
 
@@ -34,20 +34,22 @@ def launch(zygotes, tmp_path, request):
 
     `loaded_with` has the variables that must be set before torch is imported. A module whose
     tests are not about how a process ends sets QUICK_EXIT, which `zygote.py` explains.
+    `fresh` ranks are not forked.
     """
     jobs = []
     numbers = itertools.count()
     quick = {"QUICK_EXIT": "1"} if getattr(request.module, "QUICK_EXIT", False) else {}
 
-    def start(script, ranks=2, *, hosts=1, builtin=False, loaded_with=None, **env):
+    def start(script, ranks=2, *, hosts=1, builtin=False, fresh=False, loaded_with=None, **env):
         at_import = (loaded_with or {}) | ({"CHECKED_NCCL": "1"} if builtin else {})
         key = tuple(at_import.items())
-        if key not in zygotes:
+        if key not in zygotes and not fresh:
             zygotes[key] = Zygote(**at_import)
         folder = tmp_path / f"job{next(numbers)}"
         folder.mkdir()
         env = {"BACKEND": "gloo" if builtin else "checked_nccl", **quick, **env}
-        jobs.append(Job(zygotes[key], script, ranks, folder, env, hosts))
+        starter = Fresh(**at_import) if fresh else zygotes[key]
+        jobs.append(Job(starter, script, ranks, folder, env, hosts))
         return jobs[-1]
 
     yield start

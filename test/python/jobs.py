@@ -81,6 +81,25 @@ class Zygote(ForkServer):
         super().__init__([str(HERE / "zygote.py")], self.env)
 
 
+class Fresh:
+    """Starts each rank in a new interpreter. A forked one has torch's slowest imports behind it."""
+
+    def __init__(self, **env):
+        self.env, self.processes = clean_environment(**env), {}
+
+    def fork(self, env, cwd, log, task):
+        command = [sys.executable, HERE / "fresh.py", task]
+        with log.open("ab") as file:
+            process = subprocess.Popen(
+                command, env=env, cwd=cwd, stdout=file, stderr=file, start_new_session=True
+            )
+        self.processes[process.pid] = process
+        return process.pid
+
+    def poll(self, pid):
+        return self.processes[pid].poll()
+
+
 class Job:
     def __init__(self, zygote, script, ranks, folder, env, hosts=1):
         if not isinstance(script, Path):
@@ -159,6 +178,7 @@ class Job:
         which the job recovers, are left out.
         """
         assert not any("WRONG-RESULT-USED" in text for text in self.outputs), str(self)
+        assert not any("IMPORTED-BY-THE-CHECKER" in text for text in self.outputs), str(self)
         reports = [report for report in self.reports if report["kind"] != besides]
         assert len(reports) == 1, str(self)
         (report,) = reports

@@ -72,7 +72,7 @@ def grade(job, case, on_gpu=False, gaps=()):
     assert report["severity"] == case.get("severity", report["severity"])
     assert [word for word in case.get("avoids", ()) if word in text] == [], text
     gone = [*stuck, *case.get("dies", [])]
-    # A rank that is blocked behind its GPU cannot be given the error, and is ended.
+    # A rank that is blocked in a first call, while NCCL connects, is ended.
     ended = {70: 1} if on_gpu else {}
     codes = {ended.get(code, code) for rank, code in enumerate(job.codes) if rank not in gone}
     assert codes == {0} if case.get("outcome") == "clean" else {1} <= codes <= {0, 1}, str(job)

@@ -14,6 +14,7 @@ KINDS = (
     "callsite",
     "invalid_call",
     "rank_lost",
+    "link_error",
     "deadlock",
     "timeout",
     "bad_value",

@@ -2,7 +2,6 @@
 
 #include <torch/version.h>
 
-#include "c10d/cuda/watchdog.hpp"
 #include "core/base/text.hpp"
 #include "runtime/job/startup.hpp"
 
@@ -106,7 +105,9 @@ bool NewGroup::open(const std::optional<c10::Device>& gpu, bool ready) {
     creating_ =
         channels_.at("gloo")->follow(request_.isWorld ? call : claim(*job_, *request_.store, call));
   }
-  return !job_ || !enforced() || agree(gpu, ready);
+  const bool allReady = !job_ || !enforced() || agree(gpu, ready);
+  connecting_ = job_ && gpu && allReady ? job_->noteConnecting() : nullptr;
+  return allReady;
 }
 
 void NewGroup::meetAndOpen() {
@@ -116,6 +117,10 @@ void NewGroup::meetAndOpen() {
   }
   if (carriers.nccl && !request_.backendsExist && enforced()) {
     watchdog::skipAbortBeforeEnding();
+    // Without CHECKED_NCCL_EXIT_S, only the watchdog ends a rank that no error can reach.
+    if (watchdog::Takeover::isNeeded() && settings_.exitAfter != Time{}) {
+      takeover_.emplace();
+    }
   }
   if (!request_.met) {
     job_->meet(*request_.store, request_.members, enforced() ? request_.timeout : optOut_->maxWait,
@@ -167,6 +172,7 @@ c10::intrusive_ptr<ProcessGroupChecked> NewGroup::wrap(c10::DeviceType device, B
     traits.backendRules =
         backendRulesOf(isNccl(backendRulesOf(name)) ? inner->getBackendName() : name);
     traits.device = device;
+    traits.takenOver = takeover_ && isNccl(traits.backendRules);
     traits.store = isNccl(traits.backendRules) ? request_.store : nullptr;
     const bool nameUnclaimed = traits.store && !request_.isWorld && !agreement_ &&
                                !request_.backendsExist && request_.members.size() > 1;
@@ -180,6 +186,8 @@ c10::intrusive_ptr<ProcessGroupChecked> NewGroup::wrap(c10::DeviceType device, B
 }
 
 void NewGroup::finish() {
+  takeover_.reset();
+  connecting_.reset();
   creating_.reset();
   orGoUnchecked([&] {
     for (const auto& [name, channel] : channels_) {
@@ -198,6 +206,8 @@ void NewGroup::finish() {
 
 void NewGroup::abandon() {
   const std::optional<Raised> raised = interpreter().raised();
+  takeover_.reset();
+  connecting_.reset();
   creating_.reset();
   if (agreement_) {
     agreement_->close(raised);

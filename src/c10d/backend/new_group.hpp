@@ -3,6 +3,7 @@
 #include <map>
 
 #include "c10d/backend/process_group_checked.hpp"
+#include "c10d/cuda/watchdog.hpp"
 
 namespace checked_nccl {
 
@@ -70,6 +71,8 @@ class NewGroup {
   std::shared_ptr<Channel> agreement_;  ///< Where the members agree to make it, if they do.
   std::optional<OptOut> optOut_;        ///< Until the members have met.
   std::shared_ptr<void> creating_;  ///< This thread's wait in the making, if that is not agreed on.
+  std::optional<watchdog::Takeover> takeover_;  ///< While the backends are made, as is the next.
+  std::shared_ptr<void> connecting_;
   std::map<std::string, std::shared_ptr<Channel>> channels_;  ///< By the backend's name.
   std::map<std::string, c10::intrusive_ptr<ProcessGroupChecked>> checkers_;
 };

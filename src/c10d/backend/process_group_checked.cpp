@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "c10d/cuda/watchdog.hpp"
 #include "core/base/ranks.hpp"
 #include "core/base/timing.hpp"
 #include "os/exit_handler.hpp"
@@ -181,6 +182,15 @@ BackendPtr ProcessGroupChecked::split(const c10::intrusive_ptr<c10d::Store>& sto
       interpreter().unlocked(
           [&] { childChannel->runBlocking(std::make_shared<const Call>(call), [] {}); });
     }
+    std::optional<watchdog::Takeover> takeover;
+    if (checker_->traits().takenOver) {
+      takeover.emplace();
+    }
+    std::shared_ptr<void> connecting;
+    if (isNccl(checker_->traits().backendRules)) {
+      interpreter().unlocked([&] { connecting = channel()->job()->noteConnecting(); });
+    }
+    const auto connected = c10::make_scope_exit([&] { interpreter().unlocked([&] { connecting.reset(); }); });
     child = inner_->split(store, ranks, own);
   } catch (const std::exception& error) {
     if (childChannel) {
@@ -222,7 +232,9 @@ void ProcessGroupChecked::shutdown() {
   const std::optional<Raised> raised = interpreter().raised();
   Stack at = interpreter().site()->stack;
   Channel::Closed closed;
-  const auto shutdownInner = [&] { inner_->shutdown(); };
+  const auto shutdownInner = [&] {
+    checker_->gpuPath().shutDownWithPeers() ? void() : inner_->shutdown();
+  };
   interpreter().unlocked([&] { closed = leave(raised, std::move(at), shutdownInner); });
   if (closed.unseen && !interpreter().putOff(closed.unseen)) {
     std::rethrow_exception(closed.unseen);

@@ -10,6 +10,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros.h>
+#include <ATen/record_function.h>
 
 #include <algorithm>
 #include <bit>
@@ -113,6 +114,32 @@ bool canSampleOn(Gpu& gpu, c10::Device device) { return device.is_cpu() || !gpu.
 Gap lostSample(const std::string& subject, const std::exception& error) {
   return Gap::off(Check::Replicas, "sample_unreadable"_finding,
                   cat(subject, " could not be read: ", firstLine(error.what())), Gap::Cause::Fault);
+}
+
+void loadSampleKernels(Gpu& gpu, c10::Device device) {
+  static std::array<std::atomic<bool>, INT8_MAX> loaded;
+  if (!device.is_cuda() || loaded.at(static_cast<std::size_t>(device.index())).exchange(true)) {
+    return;
+  }
+  try {
+    const PlainOps plain;
+    const at::DisableRecordFunctionGuard unprofiled;
+    SampleBuilder builder(gpu);
+    for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kHalf, at::kDouble}) {
+      builder.add(at::empty({3 * kSummaryColumns + 1}, at::device(device).dtype(type)), {}, true);
+    }
+    builder.send(false);
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a real sample says so.
+  }
+}
+
+// Up to torch 2.14, freeing pinned memory ends the process once a kernel has failed.
+SampleBuilder::~SampleBuilder() {
+  for (Batch& batch : batches_) {
+    if (batch.progress && batch.progress->poll() == State::Failed) {
+      std::ignore = batch.bytes.unsafeReleaseTensorImpl();
+    }
+  }
 }
 
 void SampleBuilder::add(const at::Tensor& tensor, TensorSummary summary, bool values) {

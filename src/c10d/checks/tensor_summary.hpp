@@ -39,6 +39,7 @@ bool canSummarize(const at::Tensor& tensor);
 class SampleBuilder final : public PendingSample {
  public:
   explicit SampleBuilder(Gpu& gpu) : gpu_(gpu) {}
+  ~SampleBuilder() override;
 
   /// Adds a tensor. `summary` has its key and name. With `values`, it can also say
   /// how far copies differ.
@@ -74,6 +75,10 @@ class SampleBuilder final : public PendingSample {
   Sample sample_;
   std::vector<Batch> batches_;
 };
+
+/// CUDA loads a kernel at its first use, which waits for all that run, and so perhaps for a call
+/// whose peers wait for this host. This loads those of samples, before a device's first call.
+void loadSampleKernels(Gpu& gpu, c10::Device device);
 
 /// Whether a tensor can be read now without a wait, and outside any CUDA graph.
 bool canSampleOn(Gpu& gpu, c10::Device device);

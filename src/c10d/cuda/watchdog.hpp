@@ -47,4 +47,21 @@ inline void skipAbortBeforeEnding() {
   }
 }
 
+/// The watchdogs of the backends that are made during its life neither abort nor end the process.
+/// One that had seen a peer's death would do that even after the program has recovered, and on the
+/// new backend hold up the abort until then. The checker ends such calls instead.
+class Takeover {
+ public:
+  /// Whether torch would act otherwise.
+  static bool isNeeded() { return exists() && handling() != Handling::Nothing; }
+
+  Takeover() { setTorchVariable("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"); }
+  Takeover(const Takeover&) = delete;
+  Takeover& operator=(const Takeover&) = delete;
+  ~Takeover() { setTorchVariable("TORCH_NCCL_ASYNC_ERROR_HANDLING", before_.c_str()); }
+
+ private:
+  const std::string before_ = std::to_string(static_cast<int>(handling()));
+};
+
 }  // namespace checked_nccl::watchdog

@@ -1,7 +1,9 @@
 #include "c10d/launch/gpu_path.hpp"
 
+#include <future>
 #include <utility>
 
+#include "c10d/checks/tensor_summary.hpp"
 #include "c10d/cuda/flight_recorder.hpp"
 #include "c10d/cuda/gpu.hpp"
 #include "c10d/cuda/watchdog.hpp"
@@ -63,6 +65,10 @@ class GpuPath::Remote {
     });
   }
 
+  void shutDown(c10::Device device) {
+    gpu_.visit(device, [&] { backend_->shutdown(); });
+  }
+
   bool broken() {
     try {
       return tellsErrors_ && backend_->getError() == c10d::ErrorType::COMM_ERROR;
@@ -111,7 +117,8 @@ GpuPath::GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel,
       remote_(std::make_shared<Remote>(backend, traits, channel_->job())),
       watched_(isNccl(traits.backendRules) && watchdog::exists()),
       batchesApart_(traits.backendRules == BackendRules::LazyNccl ||
-                    traits.backendRules == BackendRules::OldNccl) {
+                    traits.backendRules == BackendRules::OldNccl),
+      samplesLoaded_(channel_->policy().replicas == ReplicaPolicy::Off) {
   BackendHooks hooks{.abort = [remote = remote_] { remote->abort(); }};
   GpuLauncher::BrokenTest isBroken;
   if (isNccl(traits.backendRules)) {
@@ -120,7 +127,7 @@ GpuPath::GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel,
     hooks.failed = [remote = remote_](const ReportPtr& report, bool stacks) {
       remote->dump(*report, stacks);
     };
-    hooks.grace = watchdog::grace();
+    hooks.grace = traits.takenOver ? kForever : watchdog::grace();
     if (!traits.gpu->isKnown()) {
       for (const Check check : {Check::Gpu, Check::Values, Check::Replicas}) {
         channel_->noteGap(Gap::off(check, "no_cuda_functions"_finding,
@@ -128,7 +135,7 @@ GpuPath::GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel,
                                    "also turns values and replicas off"));
       }
     }
-    if (!watchdog::enforcesTimeouts()) {
+    if (!traits.takenOver && !watchdog::enforcesTimeouts()) {
       channel_->dropTimeout();
     }
   }
@@ -163,6 +170,31 @@ void GpuPath::connect() {
   }
 }
 
+bool GpuPath::shutDownWithPeers() {
+  constexpr int kFirstThatWaits = 23102;
+  constexpr Time kLag = std::chrono::seconds(2);  // That member may have come all the same.
+  const auto versionOf = lookUp<int(int*)>("libtorch_cuda.so", "ncclGetVersion");
+  const std::optional<c10::Device> current = traits_.gpu->current();
+  if (int version = 0; !isNccl(traits_.backendRules) || !channel_->policy().enforced() || !current ||
+                       versionOf == nullptr || versionOf(&version) != 0 ||
+                       version < kFirstThatWaits) {
+    return false;
+  }
+  const auto task = std::make_shared<std::packaged_task<void()>>(
+      [remote = remote_, current] { remote->shutDown(*current); });
+  std::future<void> done = task->get_future();
+  Enforcer::runUntilExit([task] { (*task)(); });
+  for (Time hopeful = monotonicNow(); done.wait_for(kTick) != std::future_status::ready;) {
+    hopeful = channel_->mayHaveLostAMember() ? hopeful : monotonicNow();
+    if (monotonicNow() > hopeful + kLag) {
+      return true;
+    }
+    interpreter().checkInterrupt();
+  }
+  done.get();
+  return true;
+}
+
 WorkPtr GpuPath::run(const Operands& operands, const StepCall& call, FunctionRef<WorkPtr()> now,
                      Probe probe) {
   const at::Tensor* sample = operands.sample();
@@ -171,6 +203,10 @@ WorkPtr GpuPath::run(const Operands& operands, const StepCall& call, FunctionRef
   const bool capturing = device && traits_.gpu->capturing(*device);
   if (device) {
     remote_->noteDevice(*device);
+  }
+  if (!samplesLoaded_ && device && !capturing) [[unlikely]] {
+    samplesLoaded_ = true;
+    loadSampleKernels(*traits_.gpu, *device);
   }
   const auto connectAndLaunch = [&] {
     connect();

@@ -28,6 +28,7 @@ struct BackendTraits {
   std::shared_ptr<Store> store;        ///< For NCCL: where the group's members claim their GPUs.
   Gpu* gpu = &Gpu::cuda();
   bool barrierWaitsForGpu = false;  ///< It serves the CPU in a group that stands in for NCCL.
+  bool takenOver = false;           ///< It was made during a `watchdog::Takeover`.
   /// Makes options for the child of a split, in place of those that torch passes. May be empty.
   std::function<OptionsPtr()> childOptions;
 };
@@ -66,6 +67,10 @@ class GpuPath {
   void connectLate(c10::Device device);
   void connect();
 
+  /// Shuts down an NCCL that waits for its peers in there, and stops waiting if one will not come.
+  /// Returns false, and does nothing, for any other backend.
+  bool shutDownWithPeers();
+
   /// Whether this rank has made a call here that all members make, and that connects them.
   bool usedByAll() const { return usedByAll_; }
 
@@ -85,6 +90,7 @@ class GpuPath {
   std::function<void()> claimName_;
   std::atomic<bool> nameClaimed_ = true;
   std::atomic<bool> gpuClaimed_ = false;
+  std::atomic<bool> samplesLoaded_;
   std::atomic<bool> usedByAll_ = false;
   std::atomic<bool> batching_ = false;
   std::atomic<bool> batchHasCalls_ = false;  ///< They are on the device that `remote_` last noted.

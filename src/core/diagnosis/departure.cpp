@@ -225,6 +225,24 @@ std::optional<Diagnosis> diagnoseDeparture(const StuckCall& stuck) {
   return diagnosis;
 }
 
+std::optional<Diagnosis> diagnoseLink(const StuckCall& stuck) {
+  if (!stuck.pending.linkLost) {
+    return std::nullopt;
+  }
+  const Snapshot& snapshot = stuck.snapshot;
+  Finding finding = stuck.finding(Kind::LinkError);
+  finding.summary = cat("NCCL has lost a connection of rank ", snapshot.self);
+  finding.rows = stuck.pending.callId.p2p
+                     ? std::vector<Row>{{.ranks = {snapshot.self}, .call = stuck.pending.call}}
+                     : stuck.rows(stuck.seq());
+  append(finding.rows, stuck.absences(where(neededRanks(stuck.lane, stuck.pending), [&](Rank rank) {
+           return snapshot.silent(rank);
+         })));
+  finding.help("read_nccls_log"_code, "Look for NCCL's own error in the log of rank ",
+               snapshot.self, ". With NCCL_DEBUG=WARN it names the other end.");
+  return Diagnosis{.finding = std::move(finding)};
+}
+
 Finding describeAbandonment(const StuckCall& stuck) {
   const Ranks self = {stuck.snapshot.self};
   Finding finding = stuck.finding(Kind::RankLost);

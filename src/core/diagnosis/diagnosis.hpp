@@ -35,6 +35,9 @@ std::optional<Diagnosis> diagnoseRefusal(const StuckCall& stuck);
 /// A rank that the call needs has left or died.
 std::optional<Diagnosis> diagnoseDeparture(const StuckCall& stuck);
 
+/// NCCL has lost a connection, and no member is known to have left.
+std::optional<Diagnosis> diagnoseLink(const StuckCall& stuck);
+
 /// How sure it is that a cycle of waits will never be broken.
 enum class Proof : std::uint8_t {
   Certain,       ///< The ranks in the cycle have no other threads.

@@ -40,6 +40,7 @@ class Announcer final : public FindingSink {
   bool pending() const;
   /// Null for a healthy group.
   ReportPtr failureOf(Id group) const;
+  bool anyFailure() const { return jobFailure_ || !failedGroups_.empty(); }
   const ReportPtr& jobFailure() const { return jobFailure_; }
 
  private:

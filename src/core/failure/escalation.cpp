@@ -367,7 +367,13 @@ void Escalation::assessWait(const StuckCall& stuck, const StatusQuery& query, Ti
     const bool allHeard = std::ranges::all_of(neededRanks(stuck.lane, pending), [&](Rank rank) {
       return stuck.snapshot.status(rank) != nullptr;
     });
-    if (record.brokenSince && (allHeard || now >= *record.brokenSince + kBrokenHold)) {
+    if (!record.brokenSince || !(allHeard || now >= *record.brokenSince + kBrokenHold)) {
+      return;
+    }
+    if (std::optional<Diagnosis> link = diagnoseLink(stuck)) {
+      RARE_BRANCH("NCCL loses a connection, and its kernel would spin for ever");
+      report(stuck, std::move(*link), now);
+    } else {
       RARE_BRANCH("an inner error has no other cause, and goes to the program");
       endWithoutReport(pending.callId, now);
     }

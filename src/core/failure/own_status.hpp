@@ -108,6 +108,9 @@ class OwnStatus {
   /// Counts the program's callbacks that are due or running, and not blocked in a call.
   void countCallbacks(int change) { callbacks_ += change; }
 
+  /// Counts the threads that are making an NCCL backend which connects at once.
+  void countConnecting(int change) { connecting_ += change; }
+
   /// The program has been given this error. If it now leaves, that is why.
   void noteDelivered(const ReportPtr& report) { cause_ = report; }
 
@@ -172,6 +175,7 @@ class OwnStatus {
                   .activity = activity_,
                   .busy = callbacks_ > 0,
                   .exiting = exiting_,
+                  .connecting = connecting_ > 0,
                   .raised = raised_,
                   .afterBackendError = raised_ && brokenLane_ != 0,
                   .cause = cause_};
@@ -271,6 +275,7 @@ class OwnStatus {
   std::deque<std::pair<std::string, CallPtr>> creations_;  ///< By group name, newest first.
   Models models_;
   int callbacks_ = 0;
+  int connecting_ = 0;
   ReportPtr cause_;
   Id brokenLane_ = 0;
   std::optional<Raised> raised_;

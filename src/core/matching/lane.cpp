@@ -278,6 +278,7 @@ std::vector<PendingCall> Lane::pendingCalls() const {
   }
   for (PendingCall& call : calls) {
     if (call.call->onGpu) {
+      call.linkLost = call.broken && linkLost_;
       call.timeout = std::min(call.timeout + timeConnecting(call.since), spec_.longestTimeout);
     }
   }

@@ -72,6 +72,9 @@ class Lane {
   /// `refusal` is that error's text, if nothing was launched.
   void markBroken(const CallId& id, Time now, const std::string& refusal);
 
+  /// The inner backend has lost a connection, which leaves its calls on the GPU.
+  void noteLinkLost() { linkLost_ = true; }
+
   /// Ends every call with `report`, except for collectives numbered below `keep`.
   void fail(const ReportPtr& report, Seq keep, Time now);
   bool failed() const { return failure_.report != nullptr; }
@@ -167,6 +170,7 @@ class Lane {
   Failure doom_;
   Time connecting_{};
   std::optional<Closing> closing_;
+  bool linkLost_ = false;
   bool allChoseGpu_ = false;
   bool connectRequested_ = false;
 };

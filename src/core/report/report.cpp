@@ -26,6 +26,7 @@ constexpr auto kKinds = std::to_array<KindInfo>({
     {.kind = Kind::Startup, .name = "startup", .namesCall = false},
     {.kind = Kind::Divergence, .name = "divergence", .notesDivergence = false},
     {.kind = Kind::Misuse, .name = "misuse", .notesDivergence = false},
+    {.kind = Kind::LinkError, .name = "link_error", .urgent = true, .notesDivergence = false},
     {.kind = Kind::Stall, .name = "stall", .namesKind = false},
     {.kind = Kind::Unchecked, .name = "unchecked", .namesKind = false},
     {.kind = Kind::Checker, .name = "checker", .namesKind = false},

@@ -109,6 +109,14 @@ bool Channel::hasFailed() {
   return monitor().run([&](Lock&) { return sequencer_.failure() != nullptr; });
 }
 
+bool Channel::mayHaveLostAMember() {
+  return monitor().run([&](Lock&) {
+    Node& node = monitor().node();
+    return node.announcer().anyFailure() ||
+           std::ranges::any_of(members_, [&](Rank member) { return node.peers().gone(member); });
+  });
+}
+
 void Channel::raiseIfFailed() {
   monitor().run([&](Lock& lock) { sequencer_.raiseIfOver(lock); });
 }
@@ -200,13 +208,17 @@ Channel::Closed Channel::close(std::optional<Raised> raised, Stack at,
     }
     drain(lock, raised.has_value());
     sampling_.beforeLeaving(lock, raised.has_value());
-    return leave(lock, raised.has_value(), shutdown.has_value());
+    const std::optional<Id> id =
+        sequencer_.lane() != nullptr ? std::optional(sequencer_.lane()->spec().id) : std::nullopt;
+    const Closed left = leave(lock, raised.has_value(), shutdown.has_value());
+    if (shutdown && !left.failed && !left.backendBusy) {  // It may need to hear from the peers.
+      error = lock.without(*shutdown);
+    }
+    id ? monitor().remove(lock, *id) : void();
+    return left;
   });
   if (error) {
     std::rethrow_exception(error);
-  }
-  if (shutdown && !closed.failed && !closed.backendBusy) {
-    (*shutdown)();
   }
   return closed;
 }
@@ -260,7 +272,7 @@ Channel::Closed Channel::leave(Lock& lock, bool inError, bool endsBackend) {
   if (enforcer != nullptr) {
     enforcer->leave(*guard_, inError);
     monitor().dispatch();
-    guard_->ownCallFailed = !inError && (guard_->ownCallFailed || !cpu_.open().empty());
+    guard_->ownCallFailed = guard_->ownCallFailed || !cpu_.open().empty();
   }
   while (!cpu_.open().empty()) {
     cpu_.fail(CallId(cpu_.open().begin()->first), failure);
@@ -271,12 +283,11 @@ Channel::Closed Channel::leave(Lock& lock, bool inError, bool endsBackend) {
   monitor().node().own().noteActivity();
   queue_.clear();
   if (std::exchange(guard_, nullptr) != nullptr) {  // A clean shutdown would wait for the peers.
-    closed.unseen = enforcer->remove(lock, id, failure, endsBackend && (failure || busy));
+    closed.unseen = enforcer->remove(lock, id, failure, inError, endsBackend && (failure || busy));
   }
   // These hold the inner backend, whose end may take the GIL.
   std::optional unused(std::pair(gpu_.swapBrokenTest(nullptr), connection_.cancel()));
   lock.unlocked([&] { unused.reset(); });
-  monitor().remove(lock, id);
   return closed;
 }
 

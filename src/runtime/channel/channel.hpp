@@ -58,6 +58,8 @@ class Channel final : public LaneListener {
 
   bool hasFailed();
   void raiseIfFailed();
+  /// Whether any of this rank's groups has failed, or a member has left. The lane may have closed.
+  bool mayHaveLostAMember();
 
   /// Whether the lane has failed, and the program has been given the report.
   bool errorSeen();

@@ -313,15 +313,21 @@ void GpuLauncher::tick(Time now) {
 /// The caller has set `polling_`.
 void GpuLauncher::poll(Lock& lock) {
   sincePoll_ = 0;
-  BrokenTest test = isBroken_;  // It holds the backend, so it is dropped without the lock.
+  BrokenTest test = isBroken_;
+  bool linkLost = false;
   const auto broken = [&](const CallId& id) {
     if (Lane* lane = sequencer_.lane(); lane != nullptr && !lane->isOver(id)) {
+      linkLost ? lane->noteLinkLost() : void();
       lane->markBroken(id, monotonicNow(), {});
     }
   };
   queue_.poll(
-      lock, [&] { return test && (*std::exchange(test, nullptr))(); },
+      lock, [&] { return linkLost = test && (*test)(); },
       [&](const CallId& id) { left(id); }, broken);
+  if (test != isBroken_) {  // It holds the backend, so the last one is dropped without the lock.
+    lock.unlocked([&] { test.reset(); });
+  }
+  test.reset();
   waits_.poll(lock, [&](const StepCall& call, Time submitted) {
     if (Lane* lane = sequencer_.lane()) {
       lane->waits().note(call, submitted, monotonicNow());

@@ -134,9 +134,16 @@ void Enforcer::review(Guard& guard, Time now) {
   if (!guard.failed) {
     abort.spoilt = abort.givenUp && hasWork(guard);
     abort.held = !abort.givenUp && hasWork(guard);
-    if (abort.held && !lane.failed() && now >= lane.doom().at + kDiagnosisLimit) {
-      RARE_BRANCH("a call fails because a peer is to abort what it waits behind");
-      monitor_.node().failBehind(lane, firstFrom(guard, 1)->call, lane.doom().report, now);
+    // The peers in the group that was given up may have made a report, which is then the one.
+    const auto ahead = std::ranges::find_if(
+        aborts_, [](auto& other) { return other.second.givenUp && other.second.hazard.report; });
+    const ReportPtr report = abort.spoilt && ahead != aborts_.end() ? ahead->second.hazard.report
+                             : abort.held && now >= lane.doom().at + kDiagnosisLimit
+                                 ? lane.doom().report
+                                 : nullptr;
+    if (const GpuQueue::Entry* first = firstFrom(guard, 1); report && first != nullptr && !lane.failed()) {
+      RARE_BRANCH("a call fails because a rank is to abort what it waits behind");
+      monitor_.node().failBehind(lane, first->call, report, now);
     }
     return;
   }
@@ -276,18 +283,22 @@ void Enforcer::leave(Guard& guard, bool inError) {
   }
 }
 
-std::exception_ptr Enforcer::remove(Lock& lock, Id lane, const ReportPtr& failure, bool abort) {
+std::exception_ptr Enforcer::remove(Lock& lock, Id lane, const ReportPtr& failure, bool inError, bool abort) {
   // The hooks hold the inner backend, whose end may take the GIL.
   auto removed = guards_.extract(lane);
   const bool onGpu = removed.mapped().onGpu;
-  const bool unseen = failure && !delivered(failure) && removed.mapped().ownCallFailed;
+  ReportPtr unseen =
+      !inError && !delivered(failure) && removed.mapped().ownCallFailed ? failure : nullptr;
   stayIfEnding(lock);
   if (failure && !delivered(failure)) {
     monitor_.reporter().print(failure);
     deliver(lock, failure);
   }
   failure ? tell(lock, failure) : void();
-  awaitAbort(lock, lane);
+  // NCCL's shutdown of even a sound group would wait for the GPU, and hold up the aborts.
+  if (const ReportPtr other = onGpu ? awaitAborts(lock) : nullptr; !unseen && !inError) {
+    unseen = other;
+  }
   std::vector<Dump> unraised = std::exchange(lackingStacks_, {});
   lock.unlocked([&] {
     dumps_.await();
@@ -297,33 +308,36 @@ std::exception_ptr Enforcer::remove(Lock& lock, Id lane, const ReportPtr& failur
     unraised.clear();
     removed = {};
   });
-  return unseen ? errorOf(failure) : nullptr;
+  return unseen ? errorOf(unseen) : nullptr;
 }
 
 /// The agreement needs this rank's monitor, which stops with its last lane. A process that exits
-/// needs no abort, and stays only briefly.
-void Enforcer::awaitAbort(Lock& lock, Id lane) {
+/// needs no abort, and stays only briefly. Returns a report that the program had not been given.
+ReportPtr Enforcer::awaitAborts(Lock& lock) {
   constexpr Time kLongestAbort = 2s;  // It waits for its kernels, which may be behind another's.
-  const auto isDue = [&] {
-    const auto found = aborts_.find(lane);
-    const Abort* abort = found != aborts_.end() ? &found->second : nullptr;
-    return abort != nullptr && abort->spoilt && (abort->hazard.report || abort->givenUp) &&
-           (!abort->begunAt ||
-            (!abort->running.expired() && monotonicNow() < *abort->begunAt + kLongestAbort));
+  const auto isDue = [&](const auto& entry) {
+    const Abort& abort = entry.second;
+    const bool wanted = abort.hazard.report || (abort.givenUp && !guards_.contains(entry.first));
+    return abort.spoilt && wanted &&
+           (!abort.begunAt ||
+            (!abort.running.expired() && monotonicNow() < *abort.begunAt + kLongestAbort));
   };
-  const Time start = monotonicNow();
-  const Time longest = 2 * std::max<Time>(monitor_.settings().exitAfter, 10s);
-  while (isDue()) {
-    const bool exiting = monitor_.node().own().exiting();
-    const Time since = exiting ? *(exitingSince_ = exitingSince_.value_or(start)) : start;
-    if (monotonicNow() >= since + (!exiting                                      ? longest
-                                   : monitor_.node().abortBarrier().holdsAborts() ? 3s
-                                                                                  : 500ms)) {
-      return;
+  ReportPtr unseen;
+  while (std::ranges::any_of(aborts_, isDue)) {
+    const Time limit = !monitor_.node().own().exiting()
+                           ? 2 * std::max<Time>(monitor_.settings().exitAfter, 10s)
+                       : monitor_.node().abortBarrier().holdsAborts() ? 3s
+                                                                      : 500ms;
+    const ReportPtr news = tellOfAll(lock);
+    unseen = unseen ? unseen : news;
+    waitingSince_ = waitingSince_.value_or(monotonicNow());
+    if (monotonicNow() >= *waitingSince_ + limit) {
+      return unseen;
     }
-    tellOfAll(lock);
     lock.unlocked([] { sleepFor(10ms); });
   }
+  waitingSince_.reset();
+  return unseen;
 }
 
 /// The job is over, so nothing more will be heard.

@@ -27,13 +27,16 @@ void Enforcer::stayIfEnding(Lock& lock) const {
   }
 }
 
-void Enforcer::deliver(Lock& lock, const ReportPtr& report) {
+void Enforcer::deliver(Lock& lock, const ReportPtr& report, bool toThisThread) {
   stayIfEnding(lock);
   OwnStatus& own = monitor_.node().own();
   own.noteDelivered(report);
   review(monotonicNow());
   deliveredAt_.try_emplace(report->id, own.activity());
   monitor_.reporter().save(report);
+  if (toThisThread) {
+    tell(lock, report);
+  }
   lock.unlocked([&] { monitor_.reporter().await(); });
 }
 
@@ -49,8 +52,9 @@ void Enforcer::tell(Lock& lock, const ReportPtr& report) {
   std::ranges::for_each(threads, disarm);
 }
 
-/// One exception, or the program's own abort, stands for all the failed work on the GPU.
-void Enforcer::tellOfAll(Lock& lock) {
+/// One exception, or the program's own abort, stands for all the failed work on the GPU. Returns
+/// the first report that is news to the program.
+ReportPtr Enforcer::tellOfAll(Lock& lock) {
   std::vector<ReportPtr> reports;
   for (const auto& [lane, abort] : aborts_) {
     if (const ReportPtr& report = abort.hazard.report;
@@ -58,21 +62,30 @@ void Enforcer::tellOfAll(Lock& lock) {
       reports.push_back(report);
     }
   }
+  ReportPtr news;
   for (const ReportPtr& report : reports) {
-    deliver(lock, report);
+    if (!delivered(report)) {
+      news = news ? news : report;
+      monitor_.reporter().print(report);
+      deliver(lock, report);
+    }
     tell(lock, report);
   }
+  return news;
 }
 
 std::exception_ptr Enforcer::prepare(Lock& lock, const ReportPtr& report) {
   const bool wasArmed = arming_.isArmed(threadId());
-  tell(lock, report);
-  wasArmed ? tellOfAll(lock) : void();
-  deliver(lock, report);
+  deliver(lock, report, true);
+  if (wasArmed) {
+    tellOfAll(lock);
+  }
   std::vector<Dump> dumps = std::exchange(lackingStacks_, {});
+  // After an abort, torch would give the stuck calls as completed.
+  const bool intact = std::ranges::none_of(aborts_, [](auto& own) { return own.second.begunAt.has_value(); });
   lock.unlocked([&] {
     for (const Dump& dump : std::exchange(dumps, {})) {
-      dump(true);
+      intact ? dump(true) : void();
     }
   });
   return errorOf(report);

@@ -54,7 +54,7 @@ class Enforcer final : public JobListener {
   // Giving reports to the program: enforcer.cpp.
 
   /// Notes that the program gets this report, and waits until its files are written.
-  void deliver(Lock& lock, const ReportPtr& report);
+  void deliver(Lock& lock, const ReportPtr& report, bool toThisThread = false);
   [[noreturn]] void raise(Lock& lock, const ReportPtr& report) override;
   bool delivered(const ReportPtr& report) const {
     return report && deliveredAt_.contains(report->id);
@@ -78,7 +78,7 @@ class Enforcer final : public JobListener {
   /// Forgets the lane, and waits for that abort. With `abort`, a backend that has no such work is
   /// aborted at once. Returns the error if some of this rank's work has failed and the program has
   /// never asked.
-  std::exception_ptr remove(Lock& lock, Id lane, const ReportPtr& failure, bool abort);
+  std::exception_ptr remove(Lock& lock, Id lane, const ReportPtr& failure, bool inError, bool abort);
 
  private:
   using Dump = std::function<void(bool stacks)>;
@@ -106,7 +106,7 @@ class Enforcer final : public JobListener {
 
   /// Notes that the calling thread has this report, and so needs no arming.
   void tell(Lock& lock, const ReportPtr& report);
-  void tellOfAll(Lock& lock);
+  ReportPtr tellOfAll(Lock& lock);
   /// What `raise` throws, and what an armed thread does.
   std::exception_ptr prepare(Lock& lock, const ReportPtr& report);
   std::exception_ptr trip(const ReportPtr& report);
@@ -123,7 +123,7 @@ class Enforcer final : public JobListener {
   void advance(Id lane, Abort& abort, Time now);
   void enforceLimit(Abort& abort, bool safe, Time now);
   Time deadlineOf(Id lane, const Abort& abort);
-  void awaitAbort(Lock& lock, Id lane);
+  ReportPtr awaitAborts(Lock& lock);
   void abortAtDeadlines();
 
   Monitor& monitor_;
@@ -135,7 +135,7 @@ class Enforcer final : public JobListener {
   SerialQueue dumps_{Task::Gpu};
   std::vector<Dump> lackingStacks_;
 
-  std::optional<Time> exitingSince_;
+  std::optional<Time> waitingSince_;  ///< For aborts, in all the lanes that are being closed.
   std::optional<Time> exitBy_;
   std::optional<Time> terminateAt_;
   bool explained_ = false;

@@ -129,6 +129,7 @@ class GpuQueue {
           high = middle;
         }
       }
+      allBroken = allBroken || (!failed.empty() && backendBroken());  // It may have broken since.
     });
     polled_.clear();
     const auto left = [&](Entry& entry) {

@@ -128,6 +128,14 @@ CallPtr Job::noteCreation(const std::string& name, Ranks members) {
   return call;
 }
 
+std::shared_ptr<void> Job::noteConnecting() {
+  const auto count = [job = shared_from_this()](int change) {
+    job->monitor_.runInBackground([&](Lock&) { job->monitor_.node().own().countConnecting(change); });
+  };
+  count(1);
+  return {this, [count](void*) { count(-1); }};
+}
+
 void Job::announce(Finding finding) {
   monitor_.run([&](Lock&) { monitor_.node().announcer().announce(std::move(finding)); });
 }

@@ -60,6 +60,9 @@ class Job final : public std::enable_shared_from_this<Job> {
   /// Records a `new_group` call, also of a group that this rank is not in.
   CallPtr noteCreation(const std::string& name, Ranks members);
 
+  /// The peers do not count the time for which the result is held, since NCCL is connecting.
+  std::shared_ptr<void> noteConnecting();
+
   void announce(Finding finding);
 
   /// Closes every channel. Returns whether a call failed without the program asking.

@@ -20,6 +20,7 @@ inline Finding findingIn(const Scene& scene, SitePolicy policy = SitePolicy::War
     found = scene.pending.matched ? diagnoseRefusal(stuck) : diagnoseMismatch(stuck);
   }
   found = found ? found : diagnoseDeparture(stuck);
+  found = found ? found : diagnoseLink(stuck);
   for (const auto diagnose : {diagnoseCycle, diagnoseQueues}) {
     if (std::optional<Cycle> cycle = found ? std::nullopt : diagnose(stuck)) {
       noteDoubt(*cycle, kWaited);

@@ -80,6 +80,11 @@ TEST(StuckCall, EachStateOfAnAbsentRankExcludesTheOthers) {
          s.leave(1);
          s.status(1).raised = Raised{"KeyError"};
        }},
+      {{"aborted"},
+       [](Scene& s) {
+         s.leave(1);
+         s.status(1).raised = Raised{.aborted = true};
+       }},
       {{"exited"}, [](Scene& s) { s.leave(1); }},
       {{"destroyed"}, [](Scene& s) { s.lane(1).stage = LaneStatus::Stage::Closed; }},
       {{"waits_elsewhere"}, [](Scene& s) {
@@ -114,6 +119,15 @@ TEST(StuckCall, Timeouts) {
   needs({"call_is_slow"}, 2, [](Scene& s, bool allMadeIt) {
     s.make(allMadeIt ? Ranks{0, 1} : Ranks{0}, sum());
     s.pending.matched = allMadeIt;
+  });
+  needs({"nccl_connecting"}, 2, [](Scene& s, bool given) {
+    s.make({0}, sum());
+    s.status(1).connecting = given;
+  });
+  needs({"read_nccls_log"}, 2, [](Scene& s, bool given) {
+    s.make({0, 1}, sum());
+    s.pending.matched = s.pending.broken = true;
+    s.pending.linkLost = given;
   });
   needs({"earlier_error"}, 2, [](Scene& s, bool given) {
     s.make({0}, sum());

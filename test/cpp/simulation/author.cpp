@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "calls.hpp"
+#include "core/base/hash.hpp"
 #include "core/base/ranks.hpp"
 #include "core/matching/board.hpp"
 
@@ -46,6 +47,8 @@ Author::Author(std::uint64_t seed, const std::vector<Fault>& faults)
   scenario.destroys = below(2) == 0;
   scenario.resets = below(3) == 0;
   scenario.refusesThreads = below(3) == 0;
+
+  scenario.armable = where(all_, [&](Rank rank) { return hashOf(seed, rank) % 4 > seed % 3; });
 
   std::ranges::shuffle(shuffled, random_);
   writeSteps();

@@ -117,43 +117,37 @@ void GpuBackend::advance(Rank rank) {
   const bool alike = std::ranges::all_of(present, [&](Rank party) {
     return gpuOf(party).stream.front().call->tensors == kernel.call->tensors;
   });
-  Taints taints;
-  for (const Rank party : pairing.from == kAnyRank ? present : Ranks{pairing.from}) {
-    taints.insert(gpuOf(party).taints.begin(), gpuOf(party).taints.end());
-  }
+  const bool spoilt = std::ranges::any_of(pairing.from == kAnyRank ? present : Ranks{pairing.from},
+                                          [&](Rank party) { return gpuOf(party).spoilt; });
   if (gpu.aborted.contains(pairing.group)) {
-    std::ranges::for_each(present, [&](Rank party) { endKernel(party, {{rank, {}}}); });
+    sentAhead_[pairing] = true;
+    std::ranges::for_each(present, [&](Rank party) { endKernel(party, true); });
+  } else if (brokenLinks_.contains(pairing.group)) {
+    return;
   } else if (world_.scenario.eagerSends && pairing.from == rank && alike) {
-    eagerlySent_[pairing] = taints;
-    endKernel(rank, {});
+    sentAhead_[pairing] = spoilt;
+    endKernel(rank, false);
     advance(pairing.to);
-  } else if (const auto sent = eagerlySent_.find(pairing); sent != eagerlySent_.end()) {
+  } else if (const auto sent = sentAhead_.find(pairing); sent != sentAhead_.end()) {
     endKernel(rank, sent->second);
   } else if (present.size() == parties.size() && alike) {
-    std::ranges::for_each(present, [&](Rank party) { endKernel(party, taints); });
+    std::ranges::for_each(present, [&](Rank party) { endKernel(party, spoilt); });
   }
 }
 
-void GpuBackend::endKernel(Rank rank, Taints taints) {
+void GpuBackend::endKernel(Rank rank, bool spoilt) {
   Scheduler& scheduler = world_.scheduler;
   gpuOf(rank).stream.front().ending = true;
-  scheduler.submit(Scheduler::kNoRank, scheduler.now() + scheduler.delay(),
-                   [this, rank, taints = std::move(taints)] {
-                     Gpu& gpu = gpuOf(rank);
-                     const std::size_t group = gpu.stream.front().pairing.group;
-                     for (auto [aborter, crossed] : taints) {
-                       crossed.insert(group);
-                       gpu.spoilt = gpu.spoilt || crossed.size() <= 2 ||
-                                    contains(world_.scenario.groups[group].members, aborter);
-                       gpu.taints.emplace(aborter, std::move(crossed));
-                     }
-                     if (const auto& progress = gpu.stream.front().progress) {
-                       progress->state = GpuProgress::State::Done;
-                     }
-                     gpu.stream.pop_front();
-                     world_.scheduler.notify(rank, &gpu);
-                     advance(rank);
-                   });
+  scheduler.submit(Scheduler::kNoRank, scheduler.now() + scheduler.delay(), [this, rank, spoilt] {
+    Gpu& gpu = gpuOf(rank);
+    gpu.spoilt = gpu.spoilt || spoilt;
+    if (const auto& progress = gpu.stream.front().progress) {
+      progress->state = GpuProgress::State::Done;
+    }
+    gpu.stream.pop_front();
+    world_.scheduler.notify(rank, &gpu);
+    advance(rank);
+  });
 }
 
 void GpuBackend::abort(Rank rank, std::size_t group) {
@@ -164,13 +158,18 @@ void GpuBackend::abort(Rank rank, std::size_t group) {
 bool GpuBackend::synchronise(Rank rank) {
   Gpu& gpu = gpuOf(rank);
   while (!gpu.stream.empty() && !world_.over) {
+    world_.at(rank).waitsForGpu = true;
     world_.scheduler.sleep(kForever, &gpu);
   }
+  world_.at(rank).waitsForGpu = false;
   return !gpu.spoilt;
 }
 
 bool GpuBackend::broken(Rank rank, std::size_t group) {
   const std::deque<Kernel>& stream = gpuOf(rank).stream;
+  if (brokenLinks_.contains(group)) {
+    return true;
+  }
   return world_.scenario.echoes && !stream.empty() && stream.front().pairing.group == group &&
          !stream.front().ending &&
          std::ranges::any_of(partiesOf(world_, stream.front().pairing), [&](Rank party) {

@@ -51,7 +51,7 @@ class CpuBackend {
 };
 
 /// Behaves as NCCL does with one stream on each GPU. Calls that differ hang. An abort ends a rank's
-/// kernels, and its peers' with them, as if all were well.
+/// kernels, and its peers' with them, as if all were well, also those that are launched later.
 class GpuBackend {
  public:
   explicit GpuBackend(World& world) : world_(world), gpus_(world.scenario.hosts.size()) {}
@@ -60,13 +60,12 @@ class GpuBackend {
   GpuLaunch launch(Rank rank, const std::vector<std::pair<Pairing, CallPtr>>& calls);
   void abort(Rank rank, std::size_t group);
 
-  /// Blocks until the rank's GPU is idle. Returns false if it has incomplete data from an abort
-  /// that was bound to wait for it: the data has crossed two groups at most, or the aborter is in
-  /// the last.
+  /// Blocks until the rank's GPU is idle. Returns false if it has incomplete data from an abort.
   bool synchronise(Rank rank);
 
   /// Whether the running kernel is of this group, and needs a rank that has crashed.
   bool broken(Rank rank, std::size_t group);
+  void breakLink(std::size_t group) { brokenLinks_.insert(group); }
   void releaseAll();
 
  private:
@@ -80,22 +79,20 @@ class GpuBackend {
     std::shared_ptr<Progress> progress;
     bool ending = false;
   };
-  /// For each abort that has left incomplete data: its rank, and the groups that the data crossed.
-  using Taints = std::set<std::pair<Rank, std::set<std::size_t>>>;
   struct Gpu {
     std::deque<Kernel> stream;
     std::set<std::size_t> aborted;
-    Taints taints;
-    bool spoilt = false;  ///< By a rank that was bound to wait for this one.
+    bool spoilt = false;
   };
 
   Gpu& gpuOf(Rank rank) { return gpus_[static_cast<std::size_t>(rank)]; }
   void advance(Rank rank);
-  void endKernel(Rank rank, Taints taints);
+  void endKernel(Rank rank, bool spoilt);
 
   World& world_;
   std::vector<Gpu> gpus_;
-  std::map<Pairing, Taints> eagerlySent_;
+  std::map<Pairing, bool> sentAhead_;  ///< Small sends and aborted kernels, and whether spoilt.
+  std::set<std::size_t> brokenLinks_;
 };
 
 }  // namespace checked_nccl::test

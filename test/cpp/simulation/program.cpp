@@ -167,6 +167,7 @@ class Program {
           break;
         }
         perform(step);
+        trip();
       }
     } catch (const ReportError& error) {
       world_.outcome.reports[error.report()->id] = error.report();
@@ -188,6 +189,12 @@ class Program {
   }
 
  private:
+  void trip() {
+    if (const auto wire = std::exchange(world_.at(rank_).tripwire, nullptr)) {
+      std::rethrow_exception(wire->raise());
+    }
+  }
+
   void rest() { cluster_.resting += std::exchange(resting_, true) ? 0 : 1; }
 
   void leave(const std::optional<Raised>& raised) {
@@ -217,7 +224,10 @@ class Program {
     channel->setHooks(
         {.abort = [&gpu, group, rank = rank_] { gpu.abort(rank, group); },
          .failed = [&outcome = world_.outcome](const ReportPtr& report,
-                                               bool) { outcome.reports[report->id] = report; }},
+                                               bool) {
+           outcome.reports[report->id] = report;
+           outcome.firstFailure = std::min(outcome.firstFailure, monotonicNow() - Scheduler::kStart);
+         }},
         std::make_shared<const std::function<bool()>>(
             [&gpu, group, rank = rank_] { return gpu.broken(rank, group); }));
     channel->connection().prepare(
@@ -380,7 +390,7 @@ class Program {
         for (const auto& call : std::exchange(unwaited_, {})) {
           await(*call);
         }
-        if (!cluster_.gpu.synchronise(rank_)) {
+        if (const bool right = cluster_.gpu.synchronise(rank_); trip(), !right) {
           world_.violate(cat("rank ", rank_, " read what an abort had left"));
         }
         return;
@@ -408,6 +418,11 @@ class Program {
       case Step::Type::Abandon:
         channels_.at(step.group)->close(Raised{"ValueError: planted"});
         return;
+      case Step::Type::Abort:
+        channels_.at(step.group)->close(Raised{.aborted = true});
+        return;
+      case Step::Type::BreakNccl:
+        return cluster_.gpu.breakLink(step.group);
       case Step::Type::Die:
         world_.end(rank_);
         [[fallthrough]];

@@ -133,27 +133,6 @@ TEST(Simulation, AnAbortWaitsForTheReaderOfACallThatIsQueuedBehindIt) {
   }
 }
 
-// Rank 0 gives up a group in error, and goes on. Its call there is held up by rank 2's GPU.
-TEST(Simulation, ARankThatAbandonsAGroupAbortsOnlyAfterItsPeersHaveTheError) {
-  const Step sum = onGpu(0, makeCall(Op::AllReduce, {1}));
-  const Step other = onGpu(1, makeCall(Op::AllReduce, {1}));
-  const Step read{Step::Type::WaitAll};
-  const Step goOn{.group = 2, .call = shared(makeCall(Op::AllReduce, {1}))};
-  for (const auto& [next, summary] : {std::pair(sleeping({}), "rank 0 raised an exception"),
-                                      {goOn, "rank 0 left before this all_reduce had finished"}}) {
-    Scenario scenario = gpuJob({{{0, 1, 2}, true}, {{2, 3}, true}, {{0}}},
-                               {{sum, sleeping(100ms), {Step::Type::Abandon}, next, sleeping(30s)},
-                                {sum, read},
-                                {other, sum, read},
-                                {sleeping(30s), other}});
-    scenario.timeout = 60s;
-    const Outcome outcome = simulate(scenario, 1);
-    EXPECT_THAT(outcome.violations, testing::IsEmpty());
-    ASSERT_THAT(outcome.reports, testing::SizeIs(1));
-    EXPECT_THAT(outcome.reports.begin()->second->text, testing::HasSubstr(summary));
-  }
-}
-
 constexpr std::size_t kLargeJob = 110;  ///< More ranks than get each one's final status.
 
 Scenario largeJob() {

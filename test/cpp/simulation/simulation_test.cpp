@@ -13,6 +13,7 @@
 #include "core/base/ranks.hpp"
 #include "core/protocol/wire.hpp"
 #include "simulation/author.hpp"
+#include "simulation/chain_author.hpp"
 #include "simulation/routine_author.hpp"
 #include "simulation/scenarios.hpp"
 #include "simulation/seeds.hpp"
@@ -208,6 +209,7 @@ TEST(Simulation, ReachesEveryRareBranch) {
   for (std::uint64_t seed = 0; seed < 20000 && !unreached().empty(); ++seed) {
     ASSERT_EQ(violationOf(seed), "");
     simulate(RoutineAuthor(seed).scenario, seed);
+    simulate(ChainAuthor(seed).scenario, seed);
   }
   EXPECT_THAT(unreached(), testing::IsEmpty());
 }
@@ -239,6 +241,7 @@ TEST(Simulation, EveryKindOfMessageSurvivesTheWire) {
   for (std::uint64_t seed = 0; seed < 20 * kFaultCount; ++seed) {
     simulate(Author(seed, faultsOf(seed)).scenario, seed, check);
     simulate(RoutineAuthor(seed).scenario, seed, check);
+    simulate(ChainAuthor(seed).scenario, seed, check);
   }
   simulate(connecting({5}), 0, check);
   simulate(stalling(3), 0, check);

@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "core/base/ranks.hpp"
 #include "runtime/monitor/reporter.hpp"
 #include "simulation/program.hpp"
 
@@ -14,6 +15,18 @@ class OneThread final : public Interpreter {
   std::optional<ThreadSample> sampleThreads() override {
     World& world = World::current();
     return ThreadSample{{{.id = world.at(world.scheduler.rank()).programThread, .main = true}}};
+  }
+
+  std::vector<ProgramThread> armableThreads(const std::set<std::int64_t>& /*callers*/) override {
+    World& world = World::current();
+    const Rank rank = world.scheduler.rank();
+    const ProgramThread own{world.at(rank).programThread, true, world.at(rank).waitsForGpu};
+    return contains(world.scenario.armable, rank) ? std::vector{own} : std::vector<ProgramThread>{};
+  }
+
+  void update(const std::shared_ptr<Tripwire>& wire) override {
+    World& world = World::current();
+    world.at(world.scheduler.rank()).tripwire = wire->wanted ? wire : nullptr;
   }
 };
 

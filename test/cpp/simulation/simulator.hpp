@@ -32,6 +32,8 @@ struct Step {
     Exit,
     Raise,
     Abandon,  ///< Destroys one group while an exception is being handled.
+    Abort,    ///< Aborts one group.
+    BreakNccl,  ///< The group's kernels never end, and its backend says so.
     Die,
     DieLater,  ///< After `duration`, wherever the program is then.
     Freeze,
@@ -81,6 +83,7 @@ struct Scenario {
   bool destroys = false;        ///< After an error, a program first destroys its groups.
   bool meetsByGroup = false;    ///< A rank knows only the members of its own groups.
   bool checksMessages = false;  ///< GPU messages whose ends differ must not both be launched.
+  Ranks armable;                ///< Their programs are in Python, and the others' in C++.
   std::function<void(Message&)> tamper;  ///< Changes messages on their way.
   bool untilRaised =
       false;  ///< Stop once every living rank has raised, without the final statuses.
@@ -102,6 +105,7 @@ struct Outcome {
   std::size_t predicted = 0;  ///< Among those.
   Time lastCount{};
   Time lastRaise{};                  ///< Times are from the start.
+  Time firstFailure = kForever;
   Time lastLaunch{};                 ///< Of a collective.
   std::size_t mostVoteMessages = 0;  ///< The most that any one rank sent.
   std::size_t mostMessages = 0;      ///< The same for all kinds, wake-ups included.

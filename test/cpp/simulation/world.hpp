@@ -4,6 +4,7 @@
 #include <set>
 
 #include "os/threads.hpp"
+#include "runtime/process/interpreter.hpp"
 #include "simulation/scheduler.hpp"
 #include "simulation/simulator.hpp"
 #include "transport/link/link.hpp"
@@ -37,6 +38,8 @@ class World {
     std::size_t voteMessages = 0;
     std::size_t messages = 0;
     std::int64_t programThread = 0;
+    bool waitsForGpu = false;
+    std::shared_ptr<Tripwire> tripwire;
     bool ended = false;
     bool crashed = false;  ///< It ended without closing its groups.
   };

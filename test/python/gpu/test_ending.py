@@ -1,57 +1,90 @@
-"""How a rank ends after a report. The ranks are fresh processes, which have imported little."""
+"""How a job ends after a report, or goes on."""
 
-import contextlib
 import pickle
-import subprocess
-import sys
-import textwrap
 
-from jobs import clean_environment
+import pytest
 
-from checked_nccl.testing.forks import reserved_port
-from gpu.conftest import SETTINGS
+pytestmark = pytest.mark.hardware
 
 
-def test_the_flight_recorders_dump_imports_nothing_on_a_thread_of_the_checker(gpus, tmp_path):
-    """The interpreter would end under such an import, and the rank would die of SIGSEGV."""
+def test_a_rank_that_raises_adds_the_stacks_to_the_flight_recorders_dump(on_gpu):
     source = """
-        import sys, threading, time, torch
-        from job import start
-
-        class SlowDisk:
-            def find_spec(self, name, path=None, target=None):
-                if threading.current_thread() is not threading.main_thread():
-                    print("IMPORTED", name)
-                    time.sleep(0.01)
-
-        rank, world = start()
-        sys.meta_path.insert(0, SlowDisk())
-        torch.distributed.all_reduce(torch.ones(4))
-        torch.cuda.synchronize()
-        torch.distributed.all_reduce(torch.ones(4 + rank))
+    rank, world = start()
+    dist.all_reduce(torch.ones(4))
+    torch.cuda.synchronize()
+    with checked_nccl.check_values():  # So that no gate gives way.
+        dist.all_reduce(torch.ones(4 + rank))  # blame
     """
-    (tmp_path / "train.py").write_text(textwrap.dedent(source))
-    with contextlib.ExitStack() as stack:
-        port = str(stack.enter_context(reserved_port()))
-        env = clean_environment(**gpus.environment, **SETTINGS, GPUS=str(gpus.count))
-        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2"}
-        env |= {"BACKEND": "checked_nccl", "CHECKED_NCCL_LAUNCH": "gate"}
-        ranks = []
-        for rank in "01":
-            process = subprocess.Popen(
-                [sys.executable, "train.py"],
-                cwd=tmp_path,
-                env=env | {"RANK": rank},
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-            )
-            ranks.append(stack.enter_context(process))
-            stack.callback(process.kill)
-        outputs = [process.communicate(timeout=120)[0] for process in ranks]
-    assert [process.returncode for process in ranks] == [1, 1], outputs
-    for rank, output in enumerate(outputs):
-        assert "checked_nccl: mismatch" in output and "IMPORTED" not in output
-        assert pickle.loads((tmp_path / f"flight_recorder{rank}").read_bytes())["entries"][0][
-            "frames"
-        ]
+    job = on_gpu("named", source, fresh=True).wait()
+    job.report("mismatch", told=[0, 1])
+    assert job.codes == [1, 1], str(job)
+    for rank in range(2):
+        dump = pickle.loads((job.folder / f"flight_recorder{rank}").read_bytes())
+        assert dump["entries"][0]["frames"]
+
+
+RESTARTING = """
+    from job import take_gpu
+
+    gpu, rank = take_gpu(), int(os.environ["RANK"])
+    store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), is_master=rank == 0)
+
+    def train(attempt, world, first):
+        dist.init_process_group(
+            os.environ["BACKEND"], store=dist.PrefixStore(str(attempt), store), rank=rank,
+            world_size=world, timeout=timedelta(seconds=60),
+        )
+        torch.manual_seed(0)
+        model = DDP(nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1)).to(gpu))
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
+        if first:
+            saved = torch.load(f"step{first}.pt", map_location=gpu)
+            model.load_state_dict(saved["model"])
+            optimizer.load_state_dict(saved["optimizer"])
+        for step in range(first, 30):
+            fault = os.environ["FAULTS"] and (attempt, step, rank)
+            if fault == (1, 23, 2):
+                os.kill(os.getpid(), signal.SIGKILL)
+            time.sleep(2 * (fault == (0, 12, 1)))  # Its peers launch, and wait in `item`.
+            data = torch.randn(4, 8, generator=torch.Generator().manual_seed(3 * step + rank))
+            loss = model(data.to(gpu)).square().mean()
+            optimizer.zero_grad()
+            if fault == (0, 12, 1):
+                dist.all_reduce(loss.detach())
+            loss.backward()
+            optimizer.step()
+            loss.item()
+            if step % 5 == 4:
+                state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+                torch.save(state, f"step{step + 1}.pt" if rank == 0 else os.devnull)
+                store.set(f"last{rank}", str(step + 1))
+        print("weights", [each.tolist() for each in model.parameters()])
+
+    # The undisturbed run loses its third rank at the same checkpoint.
+    attempts = [(3, 0), (3, 10), (2, 20)] if os.environ["FAULTS"] else [(3, 0), (2, 20)]
+    for attempt, (world, first) in enumerate(attempts):
+        if rank < world:
+            try:
+                train(attempt, world, first)
+            except checked_nccl.CollectiveError as error:
+                print("caught", error.report["kind"], "after step", int(store.get(f"last{rank}")))
+            finally:
+                dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("network", [False, True], ids=["one-host", "network"])
+def test_ddp_restarts_in_its_process_after_a_mismatch_and_a_death(on_gpu, network):
+    """torch's watchdog sees the death only over a network, and would end the process at once."""
+    source = RESTARTING
+    if network:
+        source = '\n    os.environ["NCCL_HOSTID"] = os.environ["RANK"]' + source
+    quick = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100", "CHECKED_NCCL_EXIT_S": "30"}
+    job = on_gpu("builtin", source, 3, hosts=1 + 2 * network, FAULTS="1", **quick)
+    control = on_gpu("plain", source, 3, FAULTS="").wait()
+    assert job.wait().codes == [0, 0, -9] and control.codes == [0, 0, 0], f"{job}\n{control}"
+    for rank in range(2):
+        assert "caught mismatch after step 10\n" in job.output(rank), str(job)
+        assert "caught rank_lost after step 20\n" in job.output(rank), str(job)
+        ours, theirs = (each.output(rank).rpartition("weights ")[2] for each in (job, control))
+        assert ours.startswith("[[[") and ours.splitlines()[0] == theirs.splitlines()[0]

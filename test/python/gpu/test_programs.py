@@ -53,6 +53,8 @@ def harm_in(job):
 
 
 def skip_if_unfit(expected, gpus):
+    if expected.needs_model and not gpus.modelled:
+        pytest.skip("it needs the software GPU")
     if expected.skip or (gpus.count < expected.gpus and not gpus.modelled):
         pytest.skip(expected.skip or f"it needs {expected.gpus} GPUs")
 
@@ -76,18 +78,20 @@ def test_program(on_gpu, gpus, function):
         assert_ends(control.wait(), expected)
     elif control:
         # Real NCCL may meet a fault in another way than the model does.
-        harms = [expected.plain] if gpus.modelled else ["wrong", "hangs", "fails"]
+        harms = expected.plain.split("|") if gpus.modelled else ["wrong", "hangs", "fails"]
         time.sleep(HANG_S if harm_in(control) == "hangs" else 0)
         control.until(lambda: harm_in(control) in harms or harm_in(control) == "none", 20)
         assert harm_in(control) in harms, str(control)
 
 
-@pytest.mark.parametrize("function", [each for each in PROGRAMS if each.id.startswith("faulty.")])
-def test_faulty_program_under_predict(on_gpu, gpus, function):
+@pytest.mark.parametrize(
+    "function", [each for each in PROGRAMS if each.id.startswith(("faulty.", "blocked."))]
+)
+def test_faulty_program_in_fresh_processes_under_predict(on_gpu, gpus, function):
     expected = function.expected
     skip_if_unfit(expected, gpus)
     if turn_of(function.__name__):
         pytest.skip("its turn is on the other NCCL backend")
     env = expected.env | {"PROGRAM": function.__name__, "WARM_ROUNDS": "4"}
-    job = on_gpu("builtin", Path(inspect.getfile(function)), expected.ranks, hosts=2, **env)
-    assert_checked(job, function)
+    script = Path(inspect.getfile(function))
+    assert_checked(on_gpu("builtin", script, expected.ranks, hosts=2, fresh=True, **env), function)

@@ -52,7 +52,8 @@ def test_a_gpu_sums_as_the_cpu_does_and_copies_no_tensor(on_gpu):
     own[1][350, 500] = 8 * rank
     with pytest.raises(checked_nccl.CollectiveError, match="tensor 1 differs .* up to 8 apart"):
         checked_nccl.check_replicas(own[:4])
-    assert torch.cuda.max_memory_allocated() - before < 0.01 * sum(t.nbytes for t in own[:4])
+    # ATen's sum takes up to 0.7 MB here, to join its blocks. A copy would take 1.4 MB or more.
+    assert torch.cuda.max_memory_allocated() - before < 2**20
     finish()
     """
     job = on_gpu("builtin", source).wait()

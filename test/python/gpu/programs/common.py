@@ -34,6 +34,8 @@ class Expected:
     """On plain NCCL it "hangs", is "wrong", "fails" or is "not run". None: it ends as above."""
     gpus: int = 1
     """How many it needs. Ranks share them where there are fewer than ranks."""
+    needs_model: bool = False
+    """Only the software GPU can bring its fault about."""
     skip: str | bool = False
     """Why it cannot run on this torch."""
     modes: tuple = ("named", "builtin")

@@ -9,7 +9,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from job import take_gpu
+from torch import nn
 from torch.distributed import distributed_c10d as c10d
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 from gpu.programs.common import (
     NEW_BACKEND,
@@ -57,17 +59,14 @@ def slow_connections():
 def first_sample_behind_a_call_that_needs_this_host():
     """Loading the kernels of a sample would wait for that call."""
     rank, _ = start()
-    other = dist.new_group()
+    other, solo = dist.new_group(), dist.new_subgroups(1)[0]
     warm(other)
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(300, 300).cuda())
-    alone = torch.nn.Linear(300, 300).cuda()
-    for each in (alone, model):
+    alone, model = (DDP(nn.Linear(300, 300).cuda(), process_group=each) for each in (solo, None))
+    for each in (alone, model):  # The first takes no samples, and loads the program's own kernels.
+        loss = each(full(1, 300)).sum()
         if each is model and rank == 0:
-            loss = model(full(1, 300)).sum()
             work = dist.all_reduce(full(1), group=other, async_op=True)
-            loss.backward()
-        else:
-            each(full(1, 300)).sum().backward()
+        loss.backward()
         torch.optim.SGD(each.parameters(), lr=0.1).step()
     announce("stepped")
     await_event("stepped", 0)

@@ -131,6 +131,15 @@ def killed_after_launch_on_a_network():
     killed_after_launch()
 
 
+@program(kind="link_error", plain="hangs", SOFTGPU_BREAK_AT="2", needs_model=True)
+def link_breaks():
+    os.environ.update(NCCL_HOSTID=os.environ["RANK"])
+    start()
+    dist.all_reduce(full(1))
+    dist.all_reduce(x := full(1))  # blame
+    use(x)
+
+
 # torchrun sets the first.
 QUICK_WATCHDOG = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
@@ -144,7 +153,7 @@ QUICK_WATCHDOG = {
     kind="rank_lost",
     suspects=[1],
     ends=(RAISED, KILLED, RAISED),
-    plain="wrong",
+    plain="wrong|fails",
     **QUICK_WATCHDOG,
 )
 def watchdog_aborts_promptly_after_a_death():

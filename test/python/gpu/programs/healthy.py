@@ -1,12 +1,14 @@
 """Correct programs. They must end cleanly with and without the checker."""
 
 import copy
+import os
 import pickle
 import tempfile
 import threading
 import time
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -30,7 +32,7 @@ from gpu.programs.common import (
 )
 
 
-def every_collective(rank, world, group=None, **how):
+def every_collective(rank, world, group=None, splits=None, **how):
     def done(work):
         assert (work is not None) == how.get("async_op", False)
         return work and work.wait()
@@ -54,7 +56,7 @@ def every_collective(rank, world, group=None, **how):
     assert x.item() == rank * world
     done(dist.reduce_scatter(x := full(0, 1), list(ranks.clone().split(1)), **how))
     assert x.item() == rank * world
-    done(dist.all_to_all_single(x := full(0, world), full(rank, world), **how))
+    done(dist.all_to_all_single(x := full(0, world), full(rank, world), splits, splits, **how))
     assert x.equal(ranks)
     done(dist.all_to_all(parts, [full(rank, 1) for _ in ranks], **how))
     done(dist.gather(full(rank, 1), parts if rank == world - 1 else None, root, **how))
@@ -396,10 +398,19 @@ def pg_options():
     every_collective(*start(pg_options=options))
 
 
-@program(TORCH_NCCL_USE_COMM_NONBLOCKING="1", SOFTGPU_LAZY_CONNECT="0")
+@program(TORCH_NCCL_USE_COMM_NONBLOCKING="1")
 def nonblocking_communicators():
     rank, world = start(bind=True)
-    every_collective(rank, world, dist.new_group())
+    every_collective(rank, world, dist.new_group(), splits=[1] * world)
+
+
+@program(TORCH_NCCL_USE_COMM_NONBLOCKING="1", skip=NEW_BACKEND and "the new backend waits for it")
+def nonblocking_all_to_all_of_equal_parts():
+    """torch takes NCCL's "in progress" for an error here, with and without the checker."""
+    start(bind=True)
+    with pytest.raises(RuntimeError, match="NCCL operation in progress"):
+        dist.all_to_all_single(full(0, 2), full(1, 2))
+    os._exit(0)
 
 
 @program(TORCH_NCCL_BLOCKING_WAIT="1")
@@ -444,6 +455,10 @@ def set_timeout():
 @program()
 def memory_pool():
     start(bind=True)
+    if not NEW_BACKEND and not backend().supports_tensor_alloc(own_gpu()):  # It needs multicast.
+        with pytest.raises(RuntimeError, match="not supported"):
+            _ = backend().mem_allocator
+        return
     pool = torch.cuda.MemPool(backend().mem_allocator)
     with torch.cuda.use_mem_pool(pool):
         x = full(1)

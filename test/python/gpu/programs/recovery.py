@@ -1,6 +1,5 @@
 """What is left after an error: the process's status, its GPU, and torch's flight recorder."""
 
-import gc
 import os
 import pickle
 import signal
@@ -70,6 +69,8 @@ def late_rank_leaves_after_torchs_watchdog_has_fired():
     warm()
     if rank == 0:
         dist.all_reduce(x := full(1))  # blame
+        await_report()
+        time.sleep(4)
         use(x)
     await_report()
     time.sleep(5)
@@ -212,7 +213,7 @@ def destroy_finishes_before_it_raises():
     warm(None, dist.new_group())
 
 
-@program(ranks=3, kind="rank_lost", ends=(CLEAN, CLEAN, KILLED), plain="not run")
+@program(ranks=3, kind="rank_lost", ends=(CLEAN, CLEAN, KILLED), plain="not run", CHECKED_NCCL_EXIT_S="4")
 def shrink_after_a_death():
     rank, _ = start(bind=True)
     warm()
@@ -222,8 +223,8 @@ def shrink_after_a_death():
     dist.all_reduce(full(1))
     announce("launched")
     await_report()
+    os.environ["SOFTGPU_CONNECT_MS"] = "5000"  # Past CHECKED_NCCL_EXIT_S.
     group = dist.shrink_group([2], shrink_flags=c10d.SHRINK_ABORT)
-    time.sleep(3)  # Past CHECKED_NCCL_EXIT_S.
     dist.all_reduce(x := full(1), group=group)
     assert x.eq(2).all()
 
@@ -241,22 +242,23 @@ def destroy_beside_a_peer_that_aborts():
             dist.destroy_process_group()
 
 
-@program(ends=((5,), (5,)), plain="not run", TORCH_NCCL_RETHROW_CUDA_ERRORS="0")
+@program(kind="unchecked", ends=(CLEAN, CLEAN), plain="not run")
 def assert_while_a_sample_is_on_its_way():
     """Freeing the sample's pinned memory would throw in a destructor."""
     start()
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(300, 300).cuda())
-    model(full(1, 300)).sum().backward()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):  # A pass is sampled once a step has been missed.
+        model(full(1, 300)).sum().backward()
     torch.cuda.synchronize()
     time.sleep(1.5)  # For the watchdog to see the calls' ends.
     torch._assert_async(full(0, 1))
-    with pytest.raises(RuntimeError):
-        torch.cuda.synchronize()
-    with pytest.raises(RuntimeError):
-        torch.cuda.Event().record()
-    del model
-    gc.collect()
-    os._exit(5)
+    for wait in (torch.cuda.synchronize, torch.cuda.current_stream().query, optimizer.step):
+        with pytest.raises(RuntimeError):
+            wait()
+    announce("survived")
+    await_event("survived", 0, 1)
+    os._exit(0)
 
 
 def dumped(rank):

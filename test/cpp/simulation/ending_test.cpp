@@ -1,0 +1,58 @@
+// What follows a fault on the GPU: arm, agree, abort.
+
+#include <gmock/gmock.h>
+
+#include "simulation/chain_author.hpp"
+#include "simulation/seeds.hpp"
+
+namespace checked_nccl::test {
+namespace {
+
+bool wasEnded(const Outcome& outcome) {
+  return std::ranges::any_of(outcome.notices, [](const std::string& notice) {
+    return notice.find("Ending it") != std::string::npos;
+  });
+}
+
+TEST(Simulation, NoRankOfAChainReadsWhatAnAbortLeaves) {
+  forEachSeed([](std::uint64_t seed) -> std::string {
+    const ChainAuthor author(seed);
+    Outcome outcome = simulate(author.scenario, seed);
+    const bool lateRankRaises = author.fault == ChainAuthor::Fault::Abort ||
+                                author.fault == ChainAuthor::Fault::AbortOfAll;
+    if (author.calm && (wasEnded(outcome) || outcome.raisers + 1 < author.scenario.hosts.size())) {
+      outcome.violations.emplace_back("a rank did not get the exception");
+    }
+    if (author.calm && !lateRankRaises && outcome.lastRaise > outcome.firstFailure + 3s) {
+      outcome.violations.push_back(
+          cat("the last exception took ", seconds(outcome.lastRaise - outcome.firstFailure)));
+    }
+    return outcome.violations.empty() ? ""
+                                      : cat("seed ", seed, ", fault ", static_cast<int>(author.fault),
+                                            ": ", outcome.violations.front());
+  });
+}
+
+TEST(Simulation, AnAgreementThatStopsAtTheFirstGroupLetsARankReadIt) {
+  const auto isSpoilt = [](std::uint64_t seed) {
+    Scenario scenario = ChainAuthor(seed).scenario;
+    scenario.tamper = [](Message& message) {
+      if (auto* decision = std::get_if<Decision>(&message)) {
+        if (auto* all = std::get_if<Readiness>(&decision->content)) {
+          all->agreed = all->ready;
+        }
+      }
+    };
+    return std::ranges::any_of(simulate(scenario, seed).violations, [](const std::string& text) {
+      return text.ends_with("read what an abort had left");
+    });
+  };
+  std::uint64_t seed = 0;
+  while (seed < 300 && !isSpoilt(seed)) {
+    ++seed;
+  }
+  EXPECT_LT(seed, 300);
+}
+
+}  // namespace
+}  // namespace checked_nccl::test
