@@ -167,11 +167,12 @@ using namespace softgpu;
 extern "C" {
 
 ncclResult_t ncclGetVersion(int* version) { return *version = NCCL_VERSION_CODE, ncclSuccess; }
-const char* ncclGetLastError(ncclComm_t) { return ""; }
+const char* ncclGetLastError(ncclComm_t) { return lastWarning; }
 
 const char* ncclGetErrorString(ncclResult_t result) {
-  constexpr std::array kNames{"success",          "CUDA error",    "system error", "internal error",
-                              "invalid argument", "invalid usage", "remote error", "NCCL operation in progress"};
+  constexpr std::array kNames{
+      "success",          "CUDA error",    "system error", "internal error",
+      "invalid argument", "invalid usage", "remote error", "NCCL operation in progress"};
   return static_cast<std::size_t>(result) < kNames.size() ? kNames.at(result) : "unknown";
 }
 
@@ -273,8 +274,9 @@ ncclResult_t ncclCommShrink(ncclComm_t handle, int* excluded, int count, ncclCom
     parent.abort();
   }
   awaitKernels(parent);
-  const int rank = parent.rank - static_cast<int>(std::count_if(
-                                     excluded, excluded + count, [&](int r) { return r < parent.rank; }));
+  const int rank =
+      parent.rank - static_cast<int>(std::count_if(excluded, excluded + count,
+                                                   [&](int r) { return r < parent.rank; }));
   const int size = parent.size - count;
   return make(childHandle, rank, size, blocks(config, parent.blocking))
       ->join(parent.id + "/shrunk", rank, size);

@@ -82,9 +82,10 @@ struct OneAtATime {
 int stackSignal() {
   static const int number = [] {
     ::backtrace(nativeStack.frames.data(), 1);  // Its first use loads a library.
-    struct sigaction action {};
+    struct sigaction action{};
     int free = SIGRTMAX - 1;
-    while (free >= SIGRTMIN && (::sigaction(free, nullptr, &action), action.sa_handler != SIG_DFL)) {
+    while (free >= SIGRTMIN &&
+           (::sigaction(free, nullptr, &action), action.sa_handler != SIG_DFL)) {
       --free;
     }
     action.sa_flags = SA_RESTART;
@@ -117,13 +118,14 @@ bool isInLibrary(std::int64_t thread, std::initializer_list<std::string_view> na
       return false;
     }
   }
-  return std::ranges::any_of(std::span(nativeStack.frames).first(nativeStack.size), [&](void* frame) {
-    Dl_info library{};
-    const std::string file = ::dladdr(frame, &library) != 0
-                                 ? std::filesystem::path(library.dli_fname).filename().string()
-                                 : "";
-    return std::ranges::any_of(names, [&](auto name) { return file.starts_with(name); });
-  });
+  return std::ranges::any_of(
+      std::span(nativeStack.frames).first(nativeStack.size), [&](void* frame) {
+        Dl_info library{};
+        const std::string file = ::dladdr(frame, &library) != 0
+                                     ? std::filesystem::path(library.dli_fname).filename().string()
+                                     : "";
+        return std::ranges::any_of(names, [&](auto name) { return file.starts_with(name); });
+      });
 }
 
 bool copyFrom(std::uintptr_t address, void* copy, std::size_t size) {

@@ -333,6 +333,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("printable", &printable);
   module.def("retire", [] { PythonInterpreter::instance().retire(); });
   module.def("announce", [](const py::object& description) {
+    PythonInterpreter::instance().noteMainThreadEnded();
     if (const std::optional<Raised> raised = toRaised(description)) {
       const py::gil_scoped_release released;
       Job::announceAll(*raised);

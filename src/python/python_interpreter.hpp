@@ -38,6 +38,9 @@ class PythonInterpreter final : public Interpreter {
   void configure(Hooks hooks);
   void setTrainingHooks(TrainingHooks hooks) { training_ = std::move(hooks); }
 
+  void noteMainThreadEnded() { mainThreadEnded_ = true; }
+  bool mainThreadEnded() const { return mainThreadEnded_; }
+
   /// The calling thread is closing every job, as the process ends.
   void noteExiting() { exiter_ = threadId(); }
 
@@ -81,6 +84,7 @@ class PythonInterpreter final : public Interpreter {
   TrainingHooks training_;  ///< Empty until a group is checked.
   py::object signals_;      ///< The C module, whose functions run no bytecode, and so no handlers.
   std::atomic<std::int64_t> exiter_ = 0;
+  std::atomic<bool> mainThreadEnded_ = false;
   std::atomic<bool> retired_ = false;
 };
 

@@ -161,6 +161,10 @@ int onEvent(PyObject* /*argument*/, PyFrameObject* frame, int event, PyObject* /
     disarm(entry);
     std::exception_ptr error;
     interpreter().unlocked([&] { error = wire->raise(); });
+    // Python only prints what an `atexit` handler raises.
+    if (PythonInterpreter::instance().mainThreadEnded() && threadId() == ::getpid()) {
+      Enforcer::failExitStatus();
+    }
     if (interpreter().putOff(error)) {
       return 0;
     }
@@ -181,7 +185,11 @@ void arm(const std::shared_ptr<Tripwire>& wire) {
     return;
   }
   const auto& [ident, frame] = found->second;
-  Armed armed{wire, ident, frame, runsBackward(frame), frame.attr("f_trace"),
+  Armed armed{wire,
+              ident,
+              frame,
+              runsBackward(frame),
+              frame.attr("f_trace"),
               frame.attr("f_trace_opcodes")};
   const bool failsAtOnce = !armed.inBackward && !destroysGroups(frame);
   PyThreadState* state = stateOf(ident);
@@ -221,8 +229,9 @@ std::vector<ProgramThread> PythonInterpreter::armableThreads(
   });
   for (ProgramThread& thread : threads) {
     thread.waitsForGpu =
-        thread.waitsForGpu || isInLibrary(thread.id, {"libcuda.", "libcudart.", "libnccl.", "libtorch_cuda."},
-                                          callers.contains(thread.id));
+        thread.waitsForGpu ||
+        isInLibrary(thread.id, {"libcuda.", "libcudart.", "libnccl.", "libtorch_cuda."},
+                    callers.contains(thread.id));
   }
   return threads;
 }
@@ -269,7 +278,9 @@ void bindTripwires(py::module_& module) {
   module.def("arm", [](std::int64_t thread, const std::string& text) {
     const auto wire = std::make_shared<Tripwire>();
     wire->thread = {.id = thread, .waitsForGpu = true};
-    wire->raise = [text] { return Enforcer::errorOf(std::make_shared<Report>(Report{.text = text})); };
+    wire->raise = [text] {
+      return Enforcer::errorOf(std::make_shared<Report>(Report{.text = text}));
+    };
     interpreter().update(wire);
   });
 }

@@ -190,7 +190,8 @@ BackendPtr ProcessGroupChecked::split(const c10::intrusive_ptr<c10d::Store>& sto
     if (isNccl(checker_->traits().backendRules)) {
       interpreter().unlocked([&] { connecting = channel()->job()->noteConnecting(); });
     }
-    const auto connected = c10::make_scope_exit([&] { interpreter().unlocked([&] { connecting.reset(); }); });
+    const auto connected =
+        c10::make_scope_exit([&] { interpreter().unlocked([&] { connecting.reset(); }); });
     child = inner_->split(store, ranks, own);
   } catch (const std::exception& error) {
     if (childChannel) {
@@ -221,8 +222,9 @@ void ProcessGroupChecked::setTimeout(std::chrono::milliseconds timeout) {
 Channel::Closed ProcessGroupChecked::leave(const std::optional<Raised>& raised, Stack at,
                                            std::optional<FunctionRef<void()>> shutdown) {
   Channel::Closed closed = channel()->close(raised, std::move(at), shutdown);
-  if (closed.backendBusy) {
-    // Its destructor would wait for that work, so it is kept until the process ends.
+  // Its destructor would wait for that work, so it is kept until the process ends. So it is for a
+  // program that recovers, whose old graphs use the new NCCL backend as they are freed.
+  if (closed.backendBusy || ((closed.failed || raised) && checker_->gpuPath().wasCaptured())) {
     std::ignore = BackendPtr(inner_).release();
   }
   return closed;

@@ -69,12 +69,16 @@ class GpuPath::Remote {
     gpu_.visit(device, [&] { backend_->shutdown(); });
   }
 
-  bool broken() {
+  const char* broken() {
     try {
-      return tellsErrors_ && backend_->getError() == c10d::ErrorType::COMM_ERROR;
+      if (tellsErrors_ && backend_->getError() == c10d::ErrorType::COMM_ERROR) {
+        const auto lastError = lookUp<const char*(void*)>("libtorch_cuda.so", "ncclGetLastError");
+        return lastError != nullptr ? lastError(nullptr) : "";
+      }
     } catch (const c10::Error&) {
-      return tellsErrors_ = false;
+      tellsErrors_ = false;
     }
+    return nullptr;
   }
 
   void dump(const Report& report, bool stacks) {
@@ -122,7 +126,7 @@ GpuPath::GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel,
   BackendHooks hooks{.abort = [remote = remote_] { remote->abort(); }};
   GpuLauncher::BrokenTest isBroken;
   if (isNccl(traits.backendRules)) {
-    isBroken = std::make_shared<const std::function<bool()>>(
+    isBroken = std::make_shared<const std::function<const char*()>>(
         [remote = remote_] { return remote->broken(); });
     hooks.failed = [remote = remote_](const ReportPtr& report, bool stacks) {
       remote->dump(*report, stacks);
@@ -175,8 +179,8 @@ bool GpuPath::shutDownWithPeers() {
   constexpr Time kLag = std::chrono::seconds(2);  // That member may have come all the same.
   const auto versionOf = lookUp<int(int*)>("libtorch_cuda.so", "ncclGetVersion");
   const std::optional<c10::Device> current = traits_.gpu->current();
-  if (int version = 0; !isNccl(traits_.backendRules) || !channel_->policy().enforced() || !current ||
-                       versionOf == nullptr || versionOf(&version) != 0 ||
+  if (int version = 0; !isNccl(traits_.backendRules) || !channel_->policy().enforced() ||
+                       !current || versionOf == nullptr || versionOf(&version) != 0 ||
                        version < kFirstThatWaits) {
     return false;
   }
@@ -217,6 +221,7 @@ WorkPtr GpuPath::run(const Operands& operands, const StepCall& call, FunctionRef
     return work;
   };
   if (const auto graph = capturing ? GraphRecording::find(*traits_.gpu, *device) : nullptr) {
+    captured_ = true;
     WorkPtr work = connectAndLaunch();
     graph->add(channel_, call.whole(), *device);
     probe(true);

@@ -73,6 +73,7 @@ class GpuPath {
 
   /// Whether this rank has made a call here that all members make, and that connects them.
   bool usedByAll() const { return usedByAll_; }
+  bool wasCaptured() const { return captured_; }
 
  private:
   class Remote;
@@ -92,6 +93,7 @@ class GpuPath {
   std::atomic<bool> gpuClaimed_ = false;
   std::atomic<bool> samplesLoaded_;
   std::atomic<bool> usedByAll_ = false;
+  std::atomic<bool> captured_ = false;
   std::atomic<bool> batching_ = false;
   std::atomic<bool> batchHasCalls_ = false;  ///< They are on the device that `remote_` last noted.
 };

@@ -107,15 +107,17 @@ Ranks missedRanks(const StuckCall& stuck) {
 
 void describeLoss(const StuckCall& stuck, const Ranks& lost, Finding& finding) {
   const Ranks left = where(lost, [&](Rank rank) { return stuck.snapshot.status(rank); });
-  const Ranks raised = where(left, [&](Rank r) { return !stuck.snapshot.status(r)->raised->aborted; });
+  const Ranks raised =
+      where(left, [&](Rank r) { return !stuck.snapshot.status(r)->raised->aborted; });
   const Ranks cutOff = where(lost, [&](Rank rank) { return stuck.snapshot.hostLost(rank); });
   const Ranks died = without(without(lost, left), cutOff);
   finding.kind = Kind::RankLost;
   finding.suspects = lost;
-  finding.summary = rankList(lost) + (!cutOff.empty() ? agree(lost, " is lost", " are lost")
-                                      : !died.empty() ? " died"
+  finding.summary = rankList(lost) + (!cutOff.empty()  ? agree(lost, " is lost", " are lost")
+                                      : !died.empty()  ? " died"
                                       : raised == left ? " raised an exception"
-                                      : raised.empty() ? " aborted the group" : " left the group");
+                                      : raised.empty() ? " aborted the group"
+                                                       : " left the group");
   adviseOnHosts(cutOff, finding);
   if (!raised.empty()) {
     finding.help("fix_the_exception"_code, "Fix the exception on ", rankList(raised),
@@ -235,11 +237,12 @@ std::optional<Diagnosis> diagnoseLink(const StuckCall& stuck) {
   finding.rows = stuck.pending.callId.p2p
                      ? std::vector<Row>{{.ranks = {snapshot.self}, .call = stuck.pending.call}}
                      : stuck.rows(stuck.seq());
-  append(finding.rows, stuck.absences(where(neededRanks(stuck.lane, stuck.pending), [&](Rank rank) {
-           return snapshot.silent(rank);
-         })));
-  finding.help("read_nccls_log"_code, "Look for NCCL's own error in the log of rank ",
-               snapshot.self, ". With NCCL_DEBUG=WARN it names the other end.");
+  append(finding.rows, stuck.absences(where(neededRanks(stuck.lane, stuck.pending),
+                                            [&](Rank rank) { return snapshot.silent(rank); })));
+  if (!stuck.pending.linkLost->empty()) {
+    finding.note("nccls_words"_code, "NCCL's last warning there was: ", *stuck.pending.linkLost);
+  }
+  finding.help("log_nccl"_code, "With NCCL_DEBUG=WARN, NCCL logs each failure on its own rank.");
   return Diagnosis{.finding = std::move(finding)};
 }
 

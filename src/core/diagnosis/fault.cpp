@@ -22,6 +22,20 @@ std::optional<Diagnosis> existingReport(const StuckCall& stuck) {
   return std::nullopt;
 }
 
+constexpr const char* kLater =
+    "or any GPU tensor that was written later, parameters and optimizer state included.";
+
+/// Whether some rank's GPU has a call of the group, which fails with all its lanes.
+bool runsOnGpu(const StuckCall& stuck) {
+  return std::ranges::any_of(stuck.snapshot.ranks, [&](const auto& entry) {
+    const StatusPtr& status = entry.second.status;
+    return status && std::ranges::any_of(status->queue, [&](const Wait& wait) {
+             const LaneStatus* lane = status->lane(wait.callId.lane);
+             return lane != nullptr && lane->group == stuck.lane.group;
+           });
+  });
+}
+
 }  // namespace
 
 std::optional<Diagnosis> diagnoseFault(const StuckCall& stuck) {
@@ -50,9 +64,9 @@ void describeAsUnenforced(Finding& finding) {
 }
 
 std::string mayHaveStarted(bool onGpu) {
-  return onGpu ? "The operation may have started, so do not trust or save its tensors, or any GPU "
-                 "tensor that was written after it, parameters and optimizer state included."
-               : "The operation may have started, so do not trust its tensors.";
+  return onGpu
+             ? cat("The operation may have started, so do not trust or save its tensors, ", kLater)
+             : "The operation may have started, so do not trust its tensors.";
 }
 
 std::string outcomeOf(const StuckCall& stuck, const Finding& finding) {
@@ -71,8 +85,15 @@ std::string outcomeOf(const StuckCall& stuck, const Finding& finding) {
   const bool launched = stuck.pending.started() || std::ranges::any_of(finding.rows, [](auto& row) {
                           return row.call && row.call->mayRunAhead;
                         });
-  return launched ? mayHaveStarted(stuck.pending.call->onGpu)
-                  : "Nothing was sent, and your tensors are unchanged.";
+  const bool onGpu = stuck.pending.call->onGpu || std::ranges::any_of(finding.rows, [](auto& row) {
+                       return row.call && row.call->onGpu;
+                     });
+  if (!onGpu && runsOnGpu(stuck)) {
+    return cat(
+        "The group's unfinished GPU calls are aborted, so do not trust or save their tensors, ",
+        launched ? "those of this call, " : "", kLater);
+  }
+  return launched ? mayHaveStarted(onGpu) : "Nothing was sent, and your tensors are unchanged.";
 }
 
 }  // namespace checked_nccl

@@ -394,9 +394,7 @@ Finding describeP2pMismatch(const LaneSpec& lane, Rank receiver, const P2pMismat
       "fit_the_buffer"_code,
       "The buffer must have the size, dtype and layout of the message. If the size varies, send "
       "it first.");
-  finding.outcome = mismatch.recv->onGpu
-                        ? mayHaveStarted(true)
-                        : "The buffer was not written.";
+  finding.outcome = mismatch.recv->onGpu ? mayHaveStarted(true) : "The buffer was not written.";
   return finding;
 }
 

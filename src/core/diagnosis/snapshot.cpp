@@ -72,8 +72,9 @@ Row absenceRow(const Snapshot& snapshot, Rank rank, Id laneId) {
     return livingRow(snapshot, rank);
   }
   if (status.raised) {
-    return {.state = status.raised->aborted ? Sentence{"aborted"_code, "aborted the group"}
-                                            : Sentence{"raised"_code, "raised " + status.raised->text},
+    return {.state = status.raised->aborted
+                         ? Sentence{"aborted"_code, "aborted the group"}
+                         : Sentence{"raised"_code, "raised " + status.raised->text},
             .stack = status.raised->stack};
   }
   const LaneStatus* lane = status.lane(laneId);

@@ -184,7 +184,8 @@ bool waitsForAsker(const Snapshot& snapshot, Rank rank) {
 Ranks connectingRanks(const Snapshot& snapshot) {
   Ranks ranks;
   for (const auto& [rank, entry] : snapshot.ranks) {
-    entry.presence == Presence::Answered && entry.status->connecting ? ranks.push_back(rank) : void();
+    entry.presence == Presence::Answered&& entry.status->connecting ? ranks.push_back(rank)
+                                                                    : void();
   }
   return ranks;
 }

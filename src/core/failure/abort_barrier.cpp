@@ -149,8 +149,8 @@ void AbortBarrier::answer(Id lane, Progress& progress) {
                  (other.decided.agreed && std::ranges::binary_search(other.decided.clear, lane));
   }
   const auto before = std::exchange(progress.basis, {departures_, own.near});
-  own.changed = progress.round != 0 && (before.first != departures_ ||
-                                        !std::ranges::includes(own.near, before.second));
+  own.changed = progress.round != 0 &&
+                (before.first != departures_ || !std::ranges::includes(own.near, before.second));
   progress.gather.answer({progress.round}, std::move(own));
 }
 

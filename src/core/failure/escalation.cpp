@@ -116,7 +116,8 @@ bool Escalation::due(const PendingCall& pending, Time now) {
       pending.callId.p2p || pending.broken ? Time{} : standBy(lane->collectives().index());
   const bool usual =
       (pending.started() && pending.call->onGpu) || (pending.finished && !lane->closing());
-  const Time first = usual && peers_.departures().empty() && !lane->doom().report ? kFirstQuietRound : kFirstRound;
+  const Time first =
+      usual && peers_.departures().empty() && !lane->doom().report ? kFirstQuietRound : kFirstRound;
   if (waited < delay + (urgent ? Time{} : first)) {
     return false;
   }

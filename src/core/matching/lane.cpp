@@ -200,7 +200,8 @@ void Lane::fail(const ReportPtr& report, Seq keep, Time now) {
     }
     for (const Seq number : matcher_.waitedFor()) {
       if (const P2pMatcher::P2p& p2p = *matcher_.find(number); p2p.waitedSince) {
-        expiry = std::min(expiry, p2p.submitted + spec_.timeout + p2p.extension + timeConnecting(p2p.submitted));
+        expiry = std::min(
+            expiry, p2p.submitted + spec_.timeout + p2p.extension + timeConnecting(p2p.submitted));
       }
     }
     failure_ = {report, now, expiry};
@@ -278,7 +279,7 @@ std::vector<PendingCall> Lane::pendingCalls() const {
   }
   for (PendingCall& call : calls) {
     if (call.call->onGpu) {
-      call.linkLost = call.broken && linkLost_;
+      call.linkLost = call.broken ? linkLost_ : std::nullopt;
       call.timeout = std::min(call.timeout + timeConnecting(call.since), spec_.longestTimeout);
     }
   }

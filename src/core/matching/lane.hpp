@@ -73,7 +73,7 @@ class Lane {
   void markBroken(const CallId& id, Time now, const std::string& refusal);
 
   /// The inner backend has lost a connection, which leaves its calls on the GPU.
-  void noteLinkLost() { linkLost_ = true; }
+  void noteLinkLost(std::string lastWords) { linkLost_ = std::move(lastWords); }
 
   /// Ends every call with `report`, except for collectives numbered below `keep`.
   void fail(const ReportPtr& report, Seq keep, Time now);
@@ -82,10 +82,13 @@ class Lane {
 
   /// A member is to abort work of the lane that is still on its GPU. So no GPU call here can give a
   /// right result, and `report` is for one that gets no better.
-  void doom(const ReportPtr& report, Time now) { doom_ = doom_.report ? doom_ : Failure{report, now}; }
+  void doom(const ReportPtr& report, Time now) {
+    doom_ = doom_.report ? doom_ : Failure{report, now};
+  }
   const Failure& doom() const { return doom_; }
 
-  /// NCCL is connecting, here or on a rank that is waited for. The timeouts of GPU calls start again.
+  /// NCCL is connecting, here or on a rank that is waited for. The timeouts of GPU calls start
+  /// again.
   void noteConnecting(Time now) { connecting_ = now; }
 
   /// Whether a call has been agreed at which every member said that it has chosen a GPU.
@@ -170,7 +173,7 @@ class Lane {
   Failure doom_;
   Time connecting_{};
   std::optional<Closing> closing_;
-  bool linkLost_ = false;
+  std::optional<std::string> linkLost_;
   bool allChoseGpu_ = false;
   bool connectRequested_ = false;
 };

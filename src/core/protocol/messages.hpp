@@ -104,8 +104,9 @@ struct Readiness {
   bool ready = true;     ///< None of them can read what an abort leaves.
   bool changed = false;  ///< A rank has gone, or has less work, so less may be reached now.
   bool agreed = false;
-  std::vector<Id> near;     ///< The lanes with work on the GPUs that have some of this one.
-  std::uint64_t epoch = 0;  ///< Of the next two, which come from other lanes too. The latest counts.
+  std::vector<Id> near;  ///< The lanes with work on the GPUs that have some of this one.
+  std::uint64_t epoch =
+      0;  ///< Of the next two, which come from other lanes too. The latest counts.
   std::vector<Id> reached;
   std::vector<Id> clear;  ///< Lanes whose members are all ready, and whose near ones are reached.
 };

@@ -45,7 +45,8 @@ struct PendingCall {
   bool polled = false;     ///< A send or recv that the program only polls, and so may do without.
   bool predicted = false;  ///< It is not matched yet, but has been launched on prediction.
   bool finished = false;   ///< It has even run to its end, and only its votes are missing.
-  bool linkLost = false;   ///< It is broken, since the inner backend has lost a connection.
+  /// It is broken, since NCCL has lost a connection. These are its last words, if any.
+  std::optional<std::string> linkLost;
 
   bool started() const { return matched || predicted; }
 };
@@ -222,7 +223,8 @@ struct Status {
   std::uint64_t activity = 0;  ///< Changes whenever the rank makes, ends or waits for a call.
   bool busy = false;           ///< A CPU call or a callback is running.
   bool exiting = false;
-  bool connecting = false;   ///< NCCL connects, for a group or a first call that its peers have come to.
+  bool connecting =
+      false;  ///< NCCL connects, for a group or a first call that its peers have come to.
   bool holdsAborts = false;  ///< An abort by a peer could pass through its GPU to another lane.
   std::optional<Raised> raised;
   bool afterBackendError = false;  ///< It has raised since its backend failed a running call.

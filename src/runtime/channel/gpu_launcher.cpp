@@ -314,15 +314,15 @@ void GpuLauncher::tick(Time now) {
 void GpuLauncher::poll(Lock& lock) {
   sincePoll_ = 0;
   BrokenTest test = isBroken_;
-  bool linkLost = false;
+  const char* lastWords = nullptr;
   const auto broken = [&](const CallId& id) {
     if (Lane* lane = sequencer_.lane(); lane != nullptr && !lane->isOver(id)) {
-      linkLost ? lane->noteLinkLost() : void();
+      lastWords != nullptr ? lane->noteLinkLost(std::string(firstLine(lastWords))) : void();
       lane->markBroken(id, monotonicNow(), {});
     }
   };
   queue_.poll(
-      lock, [&] { return linkLost = test && (*test)(); },
+      lock, [&] { return (lastWords = test ? (*test)() : nullptr) != nullptr; },
       [&](const CallId& id) { left(id); }, broken);
   if (test != isBroken_) {  // It holds the backend, so the last one is dropped without the lock.
     lock.unlocked([&] { test.reset(); });

@@ -13,9 +13,9 @@ class GpuLauncher {
  public:
   using Launch = FunctionRef<GpuLaunch()>;
 
-  /// Says whether the backend has lost a connection. It is shared because every poll takes a copy,
-  /// which must not allocate.
-  using BrokenTest = std::shared_ptr<const std::function<bool()>>;
+  /// Null, or the backend's last words once it has lost a connection. It is shared because every
+  /// poll takes a copy, which must not allocate.
+  using BrokenTest = std::shared_ptr<const std::function<const char*()>>;
 
   struct Replayed {
     std::shared_ptr<GpuLauncher> launcher;

@@ -49,10 +49,9 @@ void Enforcer::noteFailure(Guard& guard, bool ranAhead) {
   guard.ownCallFailed = guard.ownCallFailed || report->ofState;
   guard.launchedBeforeFailure = guard.queue.untracked() && ranAhead;
   if (guard.hooks.failed) {
-    const Dump& dump = lackingStacks_.emplace_back(
-        [failed = std::exchange(guard.hooks.failed, nullptr), report](bool stacks) {
-          failed(report, stacks);
-        });
+    const Dump& dump =
+        lackingStacks_.emplace_back([failed = std::exchange(guard.hooks.failed, nullptr),
+                                     report](bool stacks) { failed(report, stacks); });
     dumps_.run([dump] { dump(false); }, 5s);
   }
 }
@@ -141,7 +140,8 @@ void Enforcer::review(Guard& guard, Time now) {
                              : abort.held && now >= lane.doom().at + kDiagnosisLimit
                                  ? lane.doom().report
                                  : nullptr;
-    if (const GpuQueue::Entry* first = firstFrom(guard, 1); report && first != nullptr && !lane.failed()) {
+    if (const GpuQueue::Entry* first = firstFrom(guard, 1);
+        report && first != nullptr && !lane.failed()) {
       RARE_BRANCH("a call fails because a rank is to abort what it waits behind");
       monitor_.node().failBehind(lane, first->call, report, now);
     }
@@ -171,7 +171,7 @@ void Enforcer::advanceAborts(Time now) {
   std::erase_if(aborts_, [&](const auto& entry) {
     return !entry.second.spoilt && !guards_.contains(entry.first);
   });
-  arming_.watch(monitor_, std::move(hazards), owner_.lock(),
+  arming_.watch(monitor_, std::move(hazards), owner_,
                 [this, owner = owner_](const ReportPtr& report) {
                   const std::shared_ptr<void> alive = owner.lock();
                   return alive && !monitor_.inherited() ? trip(report) : errorOf(report);
@@ -200,9 +200,9 @@ void Enforcer::advance(Id lane, Abort& abort, Time now) {
     hazard.report = monitor_.node().announcer().failureOf(abort.group);
     abort.failedAt = now;
   }
-  hazard.overdue = hazard.report && settings.exitAfter != Time{} &&
-                   now + armingLead(settings) >=
-                       std::min(abort.failedAt + settings.exitAfter, abort.torchActs);
+  hazard.overdue =
+      hazard.report && settings.exitAfter != Time{} &&
+      now + armingLead(settings) >= std::min(abort.failedAt + settings.exitAfter, abort.torchActs);
   const bool seen = delivered(hazard.report);
   const bool safe = !abort.spoilt || !hazard.report ||
                     arming_.isSafe(hazard, seen).value_or(seen && hazard.overdue);
@@ -283,7 +283,8 @@ void Enforcer::leave(Guard& guard, bool inError) {
   }
 }
 
-std::exception_ptr Enforcer::remove(Lock& lock, Id lane, const ReportPtr& failure, bool inError, bool abort) {
+std::exception_ptr Enforcer::remove(Lock& lock, Id lane, const ReportPtr& failure, bool inError,
+                                    bool abort) {
   // The hooks hold the inner backend, whose end may take the GIL.
   auto removed = guards_.extract(lane);
   const bool onGpu = removed.mapped().onGpu;

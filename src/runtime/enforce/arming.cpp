@@ -5,9 +5,9 @@ namespace checked_nccl {
 std::shared_ptr<Tripwire> Arming::tell(std::int64_t thread, const Report& report) {
   told_.emplace(report.id, thread);
   const auto armed = armed_.extract(thread);
-  std::shared_ptr<Tripwire> wire = armed                                      ? armed.mapped()
+  std::shared_ptr<Tripwire> wire = armed                                     ? armed.mapped()
                                    : arming_ && arming_->thread.id == thread ? arming_
-                                                                              : nullptr;
+                                                                             : nullptr;
   if (wire) {
     wire->wanted = false;
   }
@@ -25,9 +25,9 @@ bool Arming::isOwner(const ProgramThread& thread, const Hazard& hazard) const {
          std::ranges::max(*threads_, {}, standing).id == thread.id;
 }
 
-void Arming::watch(Monitor& monitor, std::vector<Hazard> hazards,
-                   const std::shared_ptr<void>& owner, const Raise& raise) {
-  if (looking_ || !owner) {
+void Arming::watch(Monitor& monitor, std::vector<Hazard> hazards, const std::weak_ptr<void>& owner,
+                   const Raise& raise) {
+  if (looking_) {
     return;
   }
   if (hazards.empty()) {
@@ -40,7 +40,7 @@ void Arming::watch(Monitor& monitor, std::vector<Hazard> hazards,
   for (const auto& [thread, launch] : launches_) {
     callers.insert(thread);
   }
-  Threads::run(Task::Python, [this, &monitor, owner, hazards = std::move(hazards),
+  Threads::run(Task::Python, [this, &monitor, alive = owner.lock(), hazards = std::move(hazards),
                               callers = std::move(callers), raise] {
     std::vector<ProgramThread> threads = interpreter().armableThreads(callers);
     monitor.runInBackground([&](Lock& lock) {

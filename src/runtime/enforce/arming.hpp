@@ -29,7 +29,8 @@ class Arming {
     latest_->second = launch;
   }
 
-  /// The thread has the report, or has no need of it. Returns its tripwire, which is then to be removed.
+  /// The thread has the report, or has no need of it. Returns its tripwire, which is then to be
+  /// removed.
   std::shared_ptr<Tripwire> tell(std::int64_t thread, const Report& report);
   bool isTold(std::int64_t thread, const Report& report) const {
     return told_.contains({report.id, thread});
@@ -37,7 +38,7 @@ class Arming {
 
   /// Has a worker look at the threads, and arm those that are due. That needs the interpreter, and
   /// so may never end. `owner` keeps this alive.
-  void watch(Monitor& monitor, std::vector<Hazard> hazards, const std::shared_ptr<void>& owner,
+  void watch(Monitor& monitor, std::vector<Hazard> hazards, const std::weak_ptr<void>& owner,
              const Raise& raise);
 
   /// Whether no thread can read that work's results unawares. Nothing until there has been a look.

@@ -82,7 +82,8 @@ std::exception_ptr Enforcer::prepare(Lock& lock, const ReportPtr& report) {
   }
   std::vector<Dump> dumps = std::exchange(lackingStacks_, {});
   // After an abort, torch would give the stuck calls as completed.
-  const bool intact = std::ranges::none_of(aborts_, [](auto& own) { return own.second.begunAt.has_value(); });
+  const bool intact =
+      std::ranges::none_of(aborts_, [](auto& own) { return own.second.begunAt.has_value(); });
   lock.unlocked([&] {
     for (const Dump& dump : std::exchange(dumps, {})) {
       intact ? dump(true) : void();
@@ -98,9 +99,6 @@ void Enforcer::raise(Lock& lock, const ReportPtr& report) {
 std::exception_ptr Enforcer::trip(const ReportPtr& report) {
   Lock lock(monitor_);
   RARE_BRANCH("an armed thread raises");
-  if (monitor_.node().own().exiting()) {  // Python only prints what an `atexit` handler raises.
-    failExitStatus();
-  }
   return prepare(lock, report);
 }
 

@@ -78,7 +78,8 @@ class Enforcer final : public JobListener {
   /// Forgets the lane, and waits for that abort. With `abort`, a backend that has no such work is
   /// aborted at once. Returns the error if some of this rank's work has failed and the program has
   /// never asked.
-  std::exception_ptr remove(Lock& lock, Id lane, const ReportPtr& failure, bool inError, bool abort);
+  std::exception_ptr remove(Lock& lock, Id lane, const ReportPtr& failure, bool inError,
+                            bool abort);
 
  private:
   using Dump = std::function<void(bool stacks)>;

@@ -130,7 +130,8 @@ CallPtr Job::noteCreation(const std::string& name, Ranks members) {
 
 std::shared_ptr<void> Job::noteConnecting() {
   const auto count = [job = shared_from_this()](int change) {
-    job->monitor_.runInBackground([&](Lock&) { job->monitor_.node().own().countConnecting(change); });
+    job->monitor_.runInBackground(
+        [&](Lock&) { job->monitor_.node().own().countConnecting(change); });
   };
   count(1);
   return {this, [count](void*) { count(-1); }};

@@ -124,10 +124,10 @@ TEST(StuckCall, Timeouts) {
     s.make({0}, sum());
     s.status(1).connecting = given;
   });
-  needs({"read_nccls_log"}, 2, [](Scene& s, bool given) {
+  needs({"log_nccl", "nccls_words"}, 2, [](Scene& s, bool given) {
     s.make({0, 1}, sum());
     s.pending.matched = s.pending.broken = true;
-    s.pending.linkLost = given;
+    s.pending.linkLost = given ? std::optional("closed by peer") : std::nullopt;
   });
   needs({"earlier_error"}, 2, [](Scene& s, bool given) {
     s.make({0}, sum());

@@ -18,8 +18,8 @@ TEST(Simulation, NoRankOfAChainReadsWhatAnAbortLeaves) {
   forEachSeed([](std::uint64_t seed) -> std::string {
     const ChainAuthor author(seed);
     Outcome outcome = simulate(author.scenario, seed);
-    const bool lateRankRaises = author.fault == ChainAuthor::Fault::Abort ||
-                                author.fault == ChainAuthor::Fault::AbortOfAll;
+    const bool lateRankRaises =
+        author.fault == ChainAuthor::Fault::Abort || author.fault == ChainAuthor::Fault::AbortOfAll;
     if (author.calm && (wasEnded(outcome) || outcome.raisers + 1 < author.scenario.hosts.size())) {
       outcome.violations.emplace_back("a rank did not get the exception");
     }
@@ -27,9 +27,10 @@ TEST(Simulation, NoRankOfAChainReadsWhatAnAbortLeaves) {
       outcome.violations.push_back(
           cat("the last exception took ", seconds(outcome.lastRaise - outcome.firstFailure)));
     }
-    return outcome.violations.empty() ? ""
-                                      : cat("seed ", seed, ", fault ", static_cast<int>(author.fault),
-                                            ": ", outcome.violations.front());
+    return outcome.violations.empty()
+               ? ""
+               : cat("seed ", seed, ", fault ", static_cast<int>(author.fault), ": ",
+                     outcome.violations.front());
   });
 }
 

@@ -223,13 +223,14 @@ class Program {
     GpuBackend& gpu = cluster_.gpu;
     channel->setHooks(
         {.abort = [&gpu, group, rank = rank_] { gpu.abort(rank, group); },
-         .failed = [&outcome = world_.outcome](const ReportPtr& report,
-                                               bool) {
-           outcome.reports[report->id] = report;
-           outcome.firstFailure = std::min(outcome.firstFailure, monotonicNow() - Scheduler::kStart);
-         }},
-        std::make_shared<const std::function<bool()>>(
-            [&gpu, group, rank = rank_] { return gpu.broken(rank, group); }));
+         .failed =
+             [&outcome = world_.outcome](const ReportPtr& report, bool) {
+               outcome.reports[report->id] = report;
+               outcome.firstFailure =
+                   std::min(outcome.firstFailure, monotonicNow() - Scheduler::kStart);
+             }},
+        std::make_shared<const std::function<const char*()>>(
+            [&gpu, group, rank = rank_] { return gpu.broken(rank, group) ? "" : nullptr; }));
     channel->connection().prepare(
         {[&world = world_, rank = rank_] { world.outcome.connected.push_back(rank); },
          [] { return false; }});

@@ -31,8 +31,8 @@ struct Step {
     Sleep,
     Exit,
     Raise,
-    Abandon,  ///< Destroys one group while an exception is being handled.
-    Abort,    ///< Aborts one group.
+    Abandon,    ///< Destroys one group while an exception is being handled.
+    Abort,      ///< Aborts one group.
     BreakNccl,  ///< The group's kernels never end, and its backend says so.
     Die,
     DieLater,  ///< After `duration`, wherever the program is then.
@@ -104,7 +104,7 @@ struct Outcome {
   std::size_t calls = 0;      ///< Summed over the ranks, at their Count steps.
   std::size_t predicted = 0;  ///< Among those.
   Time lastCount{};
-  Time lastRaise{};                  ///< Times are from the start.
+  Time lastRaise{};  ///< Times are from the start.
   Time firstFailure = kForever;
   Time lastLaunch{};                 ///< Of a collective.
   std::size_t mostVoteMessages = 0;  ///< The most that any one rank sent.

@@ -8,9 +8,9 @@ import threading
 import time
 
 import pytest
-from checked_nccl._torch.base import native
 
 import checked_nccl
+from checked_nccl._torch.base import native
 
 pytestmark = pytest.mark.interpreter
 

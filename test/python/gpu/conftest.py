@@ -17,9 +17,21 @@ MODES = {
 SETTINGS = {
     "DEVICE": "cuda",
     "NCCL_SOCKET_IFNAME": "lo",
-    "CHECKED_NCCL_EXIT_S": "2",
     "TORCH_FR_DUMP_TEMP_FILE": "flight_recorder",
 }
+
+
+MOST_IN_A_PART = 56
+"""At 5 s for each, as on an H100 that the ranks shared, a part and its build take 7 minutes."""
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """With GPU_TEST_PART=2/5, every fifth test is run, from the second."""
+    if part := os.getenv("GPU_TEST_PART"):
+        number, count = map(int, part.split("/"))
+        items[:] = items[number - 1 :: count]
+        assert len(items) <= MOST_IN_A_PART, "scripts/test-gpu needs one more part"
 
 
 @dataclass

@@ -94,4 +94,6 @@ def test_faulty_program_in_fresh_processes_under_predict(on_gpu, gpus, function)
         pytest.skip("its turn is on the other NCCL backend")
     env = expected.env | {"PROGRAM": function.__name__, "WARM_ROUNDS": "4"}
     script = Path(inspect.getfile(function))
-    assert_checked(on_gpu("builtin", script, expected.ranks, hosts=2, fresh=True, **env), function)
+    assert_checked(
+        on_gpu(expected.modes[-1], script, expected.ranks, hosts=2, fresh=True, **env), function
+    )

@@ -1,5 +1,6 @@
 """Ranks that are blocked behind their GPU get the error, and nobody reads what an abort leaves."""
 
+import atexit
 import ctypes
 import os
 import signal
@@ -31,6 +32,7 @@ from gpu.programs.common import (
 
 PATIENT = {"plain": "not run", "CHECKED_NCCL_EXIT_S": "60"}
 """Nothing in these programs may rest on that limit."""
+IMPATIENT = PATIENT | {"CHECKED_NCCL_EXIT_S": "4"}
 
 
 def launch_ahead_of_a_mismatch(rank, world, group=None):
@@ -144,7 +146,7 @@ def a_rank_that_is_busy_gets_the_error_from_its_next_call():
     torch.cuda.synchronize()
 
 
-@program(kind="mismatch", ends=(CLEAN, RAISED), plain="not run")
+@program(kind="mismatch", ends=(CLEAN, RAISED), **IMPATIENT)
 def a_rank_that_polls_gets_the_error_at_the_limit():
     rank, world = start()
     warm()
@@ -156,7 +158,7 @@ def a_rank_that_polls_gets_the_error_at_the_limit():
         use(x)
 
 
-@program(ranks=3, kind="mismatch", ends=(ENDED, RAISED, RAISED), plain="not run")
+@program(ranks=3, kind="mismatch", ends=(ENDED, RAISED, RAISED), **IMPATIENT)
 def a_rank_that_keeps_the_gil_is_ended_and_its_peer_raises():
     rank, world = start()
     warm()
@@ -166,7 +168,7 @@ def a_rank_that_keeps_the_gil_is_ended_and_its_peer_raises():
     use(x)
 
 
-@program(kind="mismatch", ends=(ENDED, RAISED), plain="not run")
+@program(kind="mismatch", ends=(ENDED, RAISED), **IMPATIENT)
 def a_rank_that_no_abort_can_free_is_ended():
     rank, world = start()
     torch.cuda._sleep(1)
@@ -174,6 +176,23 @@ def a_rank_that_no_abort_can_free_is_ended():
     x = launch_ahead_of_a_mismatch(rank, world)
     torch.cuda._sleep(200 * 10**9)
     use(x)
+
+
+@program(kind="mismatch", mentions=["GPU calls are aborted"], modes=["named"], **PATIENT)
+def a_mismatch_on_the_cpu_beside_a_call_on_the_gpu():
+    rank, _ = start()
+    warm()
+    if rank == 0:
+        dist.all_reduce(full(1))
+    dist.all_reduce(torch.ones(4 + rank))
+
+
+@program(kind="mismatch", ends=((70,), RAISED), **PATIENT)
+def an_exit_handler_reads_the_result():
+    rank, world = start()
+    warm()
+    atexit.register(use, launch_ahead_of_a_mismatch(rank, world))
+    raise SystemExit
 
 
 def chain(fault):

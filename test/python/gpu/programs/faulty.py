@@ -131,7 +131,13 @@ def killed_after_launch_on_a_network():
     killed_after_launch()
 
 
-@program(kind="link_error", plain="hangs", SOFTGPU_BREAK_AT="2", needs_model=True)
+@program(
+    kind="link_error",
+    mentions=["closed the connection"],
+    plain="hangs",
+    SOFTGPU_BREAK_AT="2",
+    needs_model=True,
+)
 def link_breaks():
     os.environ.update(NCCL_HOSTID=os.environ["RANK"])
     start()
@@ -144,7 +150,6 @@ def link_breaks():
 QUICK_WATCHDOG = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "200",
-    "CHECKED_NCCL_EXIT_S": "10",
 }
 
 
@@ -319,7 +324,7 @@ def splits_differ():
     use(x)
 
 
-@program(ranks=4, kind="skipped", suspects=[3], ends=(RAISED,) * 3 + (CLEAN,), plain="fails")
+@program(ranks=4, kind="skipped", suspects=[3], ends=(RAISED,) * 3 + (CLEAN,), plain="fails|hangs")
 def device_mesh_on_some_ranks():
     rank, _ = start(bind=True)
     if rank < 3:

@@ -1,5 +1,6 @@
 """What is left after an error: the process's status, its GPU, and torch's flight recorder."""
 
+import ctypes
 import os
 import pickle
 import signal
@@ -156,6 +157,27 @@ def go_on_in_a_group_that_is_split_from_the_failed_one():
     assert x.eq(2).all()
 
 
+@program(kind="mismatch", ends=(CLEAN, CLEAN), **RECOVERS)
+def recover_with_a_graph_that_outlives_its_group():
+    ctypes.CDLL(None).mallopt(-6, 0x55)  # M_PERTURB: overwrite what is freed.
+    graphs = []
+
+    def fault(rank):
+        x = full(1)
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[0]):
+            dist.all_reduce(x)
+        if rank == 1:
+            await_event("launched", 0)
+            dist.broadcast(x, 0)
+        graphs[0].replay()
+        announce("launched")
+        use(x)
+
+    recover(fault)
+    graphs.clear()
+
+
 def fail_inside_a_batch(rank):
     """Rank 1's batch has a sound send, and then a recv that does not fit its message."""
 
@@ -213,7 +235,9 @@ def destroy_finishes_before_it_raises():
     warm(None, dist.new_group())
 
 
-@program(ranks=3, kind="rank_lost", ends=(CLEAN, CLEAN, KILLED), plain="not run", CHECKED_NCCL_EXIT_S="4")
+@program(
+    ranks=3, kind="rank_lost", ends=(CLEAN, CLEAN, KILLED), plain="not run", CHECKED_NCCL_EXIT_S="4"
+)
 def shrink_after_a_death():
     rank, _ = start(bind=True)
     warm()
