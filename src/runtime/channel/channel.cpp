@@ -283,7 +283,7 @@ Channel::Closed Channel::leave(Lock& lock, bool inError, bool endsBackend) {
   monitor().node().own().noteActivity();
   queue_.clear();
   if (std::exchange(guard_, nullptr) != nullptr) {  // A clean shutdown would wait for the peers.
-    closed.unseen = enforcer->remove(lock, id, failure, inError, endsBackend && (failure || busy));
+    closed.unseen = enforcer->remove(lock, id, {failure, inError, endsBackend, busy});
   }
   // These hold the inner backend, whose end may take the GIL.
   std::optional unused(std::pair(gpu_.swapBrokenTest(nullptr), connection_.cancel()));

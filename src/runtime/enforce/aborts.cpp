@@ -234,12 +234,11 @@ void Enforcer::enforceLimit(Abort& abort, bool safe, Time now) {
   if (!abort.hazard.overdue) {
     return;
   }
-  abort.overdueAt = abort.overdueAt.value_or(now);
-  const bool hadTime = now >= *abort.overdueAt + armingLead(settings);
-  if (hadTime && !abort.begunAt && now >= abort.torchActs) {
+  abort.unsafeSince = safe ? std::nullopt : std::optional(abort.unsafeSince.value_or(now));
+  if (!abort.begunAt && now >= abort.torchActs) {
     endProcess(abort.hazard.report, "before torch's own timeout.", now);
   } else if (abort.begunAt ? arming_.anyBlocked() && now >= *abort.begunAt + settings.exitAfter
-                           : hadTime && !safe) {
+                           : !safe && now >= *abort.unsafeSince + armingLead(settings)) {
     endProcess(abort.hazard.report,
                cat("after ", seconds(settings.exitAfter), " (CHECKED_NCCL_EXIT_S)."), now);
   }
@@ -283,8 +282,8 @@ void Enforcer::leave(Guard& guard, bool inError) {
   }
 }
 
-std::exception_ptr Enforcer::remove(Lock& lock, Id lane, const ReportPtr& failure, bool inError,
-                                    bool abort) {
+std::exception_ptr Enforcer::remove(Lock& lock, Id lane, const Closing& closing) {
+  const auto& [failure, inError, endsBackend, busy] = closing;
   // The hooks hold the inner backend, whose end may take the GIL.
   auto removed = guards_.extract(lane);
   const bool onGpu = removed.mapped().onGpu;
@@ -297,7 +296,9 @@ std::exception_ptr Enforcer::remove(Lock& lock, Id lane, const ReportPtr& failur
   }
   failure ? tell(lock, failure) : void();
   // NCCL's shutdown of even a sound group would wait for the GPU, and hold up the aborts.
-  if (const ReportPtr other = onGpu ? awaitAborts(lock) : nullptr; !unseen && !inError) {
+  const bool waits = (onGpu && endsBackend) || (aborts_.contains(lane) && aborts_.at(lane).spoilt);
+  const bool abort = endsBackend && (failure || busy);
+  if (const ReportPtr other = waits ? awaitAborts(lock) : nullptr; !unseen && !inError) {
     unseen = other;
   }
   std::vector<Dump> unraised = std::exchange(lackingStacks_, {});

@@ -75,11 +75,17 @@ class Enforcer final : public JobListener {
   void noteFailure(Guard& guard, bool ranAhead);
   /// The lane is about to close, and what it still has on the GPU is to be aborted.
   void leave(Guard& guard, bool inError);
-  /// Forgets the lane, and waits for that abort. With `abort`, a backend that has no such work is
-  /// aborted at once. Returns the error if some of this rank's work has failed and the program has
-  /// never asked.
-  std::exception_ptr remove(Lock& lock, Id lane, const ReportPtr& failure, bool inError,
-                            bool abort);
+
+  struct Closing {
+    ReportPtr failure;
+    bool inError;
+    bool endsBackend;
+    bool busy;  ///< The backend has work that may never end.
+  };
+  /// Forgets the lane, and waits for that abort. A backend that is to end and has failed or is busy
+  /// is aborted in any case. Returns the error if some of this rank's work has failed and the
+  /// program has never asked.
+  std::exception_ptr remove(Lock& lock, Id lane, const Closing& closing);
 
  private:
   using Dump = std::function<void(bool stacks)>;
@@ -94,7 +100,7 @@ class Enforcer final : public JobListener {
     bool allowed = false;   ///< The ranks have agreed, or one has been silent for too long.
     Time failedAt{};
     Time torchActs = Time::max();
-    std::optional<Time> overdueAt;
+    std::optional<Time> unsafeSince;  ///< Although it is overdue.
     std::optional<Time> begunAt;
     std::function<void()> run;    ///< The hook, once the guard has gone.
     std::weak_ptr<void> running;  ///< Expires when the backend's abort has returned.
