@@ -176,6 +176,9 @@ void Node::failBehind(const Lane& lane, const CallId& id, const ReportPtr& repor
 
 ReportPtr Node::describeAbandoned(const Lane& lane, const CallId& id) {
   const Snapshot snapshot{peers_.self(), {{peers_.self(), {Presence::Answered, own_.answer({})}}}};
+  if (const ReportPtr& cause = snapshot.status(peers_.self())->cause) {
+    return cause;
+  }
   return environment_.publish(
       describeAbandonment({snapshot, lane.spec(), {.callId = id, .call = lane.call(id)}}));
 }

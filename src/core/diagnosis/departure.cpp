@@ -237,8 +237,9 @@ std::optional<Diagnosis> diagnoseLink(const StuckCall& stuck) {
   finding.rows = stuck.pending.callId.p2p
                      ? std::vector<Row>{{.ranks = {snapshot.self}, .call = stuck.pending.call}}
                      : stuck.rows(stuck.seq());
-  append(finding.rows, stuck.absences(where(neededRanks(stuck.lane, stuck.pending),
-                                            [&](Rank rank) { return snapshot.silent(rank); })));
+  append(finding.rows, stuck.absences(where(stuck.lane.members, [&](Rank rank) {
+    return snapshot.silent(rank) || snapshot.departed(rank, stuck.lane.id);
+  })));
   if (!stuck.pending.linkLost->empty()) {
     finding.note("nccls_words"_code, "NCCL's last warning there was: ", *stuck.pending.linkLost);
   }

@@ -35,7 +35,7 @@ std::optional<Diagnosis> diagnoseRefusal(const StuckCall& stuck);
 /// A rank that the call needs has left or died.
 std::optional<Diagnosis> diagnoseDeparture(const StuckCall& stuck);
 
-/// NCCL has lost a connection, and no member is known to have left.
+/// NCCL has lost a connection, whatever has become of the members.
 std::optional<Diagnosis> diagnoseLink(const StuckCall& stuck);
 
 /// How sure it is that a cycle of waits will never be broken.

@@ -35,6 +35,7 @@ constexpr Time kLongestSilence = 30s;
 
 /// The longest that an inner error waits for its cause.
 constexpr Time kBrokenHold = std::chrono::seconds(1);
+constexpr Time kLinkHold = std::chrono::seconds(4);
 
 std::string after(Time timeout, const char* only = "") {
   return timeout > kForever / 2 ? "only at a timeout, and none is in force"
@@ -167,7 +168,9 @@ void Escalation::beginRound(const std::vector<PendingCall>& calls, Time now) {
     const Time waited = now - pending.since;
     const bool creating = pending.call->op == Op::NewGroup;
     const bool membersInDoubt = creating && (pending.rejected || record.evidenceSince);
-    const Ranks ranks = membersInDoubt ? peers_.known() : neededRanks(lane, pending);
+    const Ranks ranks = membersInDoubt     ? peers_.known()
+                        : pending.linkLost ? lane.members
+                                           : neededRanks(lane, pending);
     scope.insert(ranks.begin(), ranks.end());
     if (pending.callId.p2p) {
       // Their answers must follow their offers, on the same connection.
@@ -358,27 +361,39 @@ bool Escalation::bearsWith(const StuckCall& stuck, Finding& finding, Time now) {
   return true;
 }
 
+/// Only a round that began after the backend's error shows that the peers have outlived it.
+void Escalation::assessBroken(const StuckCall& stuck, Time now) {
+  const PendingCall& pending = stuck.pending;
+  std::optional<Diagnosis> link = diagnoseLink(stuck);
+  // Any member's end breaks NCCL for all calls, and one that needs it gets the better report.
+  const bool allHeard =
+      link ? std::ranges::all_of(stuck.lane.members,
+                                 [&](Rank rank) {
+                                   return stuck.snapshot.presence(rank) == Presence::Answered &&
+                                          !stuck.snapshot.departed(rank, stuck.lane.id);
+                                 })
+           : std::ranges::all_of(neededRanks(stuck.lane, pending),
+                                 [&](Rank rank) { return stuck.snapshot.status(rank) != nullptr; });
+  const std::optional<Time>& since = states_[pending.callId].brokenSince;
+  if (!since || (!allHeard && now < *since + (link ? kLinkHold : kBrokenHold))) {
+    return;
+  }
+  if (link) {
+    RARE_BRANCH("NCCL loses a connection, and its kernel would spin for ever");
+    report(stuck, std::move(*link), now);
+  } else {
+    RARE_BRANCH("an inner error has no other cause, and goes to the program");
+    endWithoutReport(pending.callId, now);
+  }
+}
+
 void Escalation::assessWait(const StuckCall& stuck, const StatusQuery& query, Time now) {
   const PendingCall& pending = stuck.pending;
   const Time waited = now - pending.since;
   const bool expired = waited >= pending.timeout;
   StuckState& record = states_[pending.callId];
   if (pending.broken && !expired) {
-    // Only a round that began after the error shows that the peers have outlived it.
-    const bool allHeard = std::ranges::all_of(neededRanks(stuck.lane, pending), [&](Rank rank) {
-      return stuck.snapshot.status(rank) != nullptr;
-    });
-    if (!record.brokenSince || !(allHeard || now >= *record.brokenSince + kBrokenHold)) {
-      return;
-    }
-    if (std::optional<Diagnosis> link = diagnoseLink(stuck)) {
-      RARE_BRANCH("NCCL loses a connection, and its kernel would spin for ever");
-      report(stuck, std::move(*link), now);
-    } else {
-      RARE_BRANCH("an inner error has no other cause, and goes to the program");
-      endWithoutReport(pending.callId, now);
-    }
-    return;
+    return assessBroken(stuck, now);
   }
 
   // Waiting to deliver a message that nobody has asked for must not become a fault itself.

@@ -51,6 +51,7 @@ class Escalation {
   void assessFault(const StuckCall& stuck, Diagnosis diagnosis, const StatusQuery& query, Time now);
   bool bearsWith(const StuckCall& stuck, Finding& finding, Time now);
   void assessMissingVotes(const StuckCall& stuck, const StatusQuery& query, Time now);
+  void assessBroken(const StuckCall& stuck, Time now);
   void assessWait(const StuckCall& stuck, const StatusQuery& query, Time now);
   void assessCycle(const StuckCall& stuck, Cycle cycle, bool timedOut, Time now);
   void report(const StuckCall& stuck, Diagnosis diagnosis, Time now);

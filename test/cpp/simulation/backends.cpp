@@ -128,7 +128,11 @@ void GpuBackend::advance(Rank rank) {
     sentAhead_[pairing] = spoilt;
     endKernel(rank, false);
     advance(pairing.to);
-  } else if (const auto sent = sentAhead_.find(pairing); sent != sentAhead_.end()) {
+  } else if (const auto sent = sentAhead_.find(pairing);
+             sent != sentAhead_.end() &&
+             (!sent->second || std::ranges::all_of(parties, [&](Rank party) {
+               return world_.connected(party, rank);
+             }))) {
     endKernel(rank, sent->second);
   } else if (present.size() == parties.size() && alike) {
     std::ranges::for_each(present, [&](Rank party) { endKernel(party, spoilt); });

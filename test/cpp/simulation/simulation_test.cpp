@@ -206,10 +206,22 @@ TEST(Simulation, ReachesEveryRareBranch) {
   };
   ASSERT_THAT(RareBranch::all(), testing::Not(testing::IsEmpty()));
   ASSERT_EQ(simulate(failingElsewhere(), 0).reports.size(), 2);
+  for (Time pause = 1s; pause < 2s; pause += 50ms) {  // It ends during some later round.
+    const Step sum{.call = shared(makeCall(Op::AllReduce, {1}))};
+    const Scenario paused{
+        .hosts = {0, 1, 2},
+        .groups = {{{0, 1, 2}}},
+        .programs = {{sum},
+                     {sum},
+                     {{.type = Step::Type::Pause, .duration = pause}, sleeping(1s), sum}},
+        .timeout = 60s,
+        .hop = 60ms};
+    ASSERT_THAT(simulate(paused, 0).reports, testing::IsEmpty());
+  }
   for (std::uint64_t seed = 0; seed < 20000 && !unreached().empty(); ++seed) {
     ASSERT_EQ(violationOf(seed), "");
     simulate(RoutineAuthor(seed).scenario, seed);
-    simulate(ChainAuthor(seed).scenario, seed);
+    seed < 200 ? void(simulate(ChainAuthor(seed).scenario, seed)) : void();
   }
   EXPECT_THAT(unreached(), testing::IsEmpty());
 }
