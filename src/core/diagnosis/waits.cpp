@@ -205,7 +205,8 @@ Diagnosis diagnoseLateness(const StuckCall& stuck, Time waited) {
                  "a GPU has an earlier call to finish first, and that is held up");
   }
   if (const Ranks connecting = connectingRanks(snapshot); !connecting.empty()) {
-    finding.note("nccl_connecting"_code, "NCCL is still connecting on ", rankList(connecting));
+    finding.note("nccl_connecting"_code, rankList(connecting), agree(connecting, " is", " are"),
+                 " still in a step in which NCCL connects");
   }
 
   // A rank that is itself waiting, or whose GPU is, is only passing the delay on.

@@ -146,30 +146,6 @@ TEST(Abort, WaitsForEveryMemberOfALargeGroupThatHasLaunched) {
          {.exitAfter = {}});
 }
 
-TEST(Abort, OfARankThatLeavesComesWhenABlockedPeerWouldHaveBeenEnded) {
-  std::promise<Time> aborted;
-  std::latch left(1);
-  runJob(2, 1,
-         [&](const Member& member) {
-           if (member.rank == 1) {
-             left.wait();
-             return;
-           }
-           member.channel->gpu().launch(shared(makeCall(Op::AllReduce, {1})),
-                                        [] { return GpuLaunch{std::make_shared<Stuck>()}; },
-                                        Hold::ForBoard, {});
-           member.channel->setHooks({.abort = [&, start = monotonicNow()] {
-             aborted.set_value(monotonicNow() - start);
-           }});
-           EXPECT_TRUE(member.channel->close(Raised{"an exception"}).backendBusy);
-           left.count_down();
-         },
-         {.exitAfter = 1s});
-  std::future<Time> delay = aborted.get_future();
-  ASSERT_EQ(delay.wait_for(30s), std::future_status::ready);
-  EXPECT_GT(delay.get(), 1s);
-}
-
 TEST(Abort, OfARankWhoseBatchWasOpenAtTheFailureWaitsForThePeers) {
   std::latch launched(2);
   std::atomic<bool> peerHasError = false;

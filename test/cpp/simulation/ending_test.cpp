@@ -37,6 +37,22 @@ TEST(Simulation, NoRankOfAChainReadsWhatAnAbortLeaves) {
   });
 }
 
+TEST(Simulation, AnArmedRankOutwaitsAFrozenPeerUntilThatWouldHaveBeenEnded) {
+  const Step sum = onGpu(0, makeCall(Op::AllReduce, {1}));
+  const Outcome outcome =
+      simulate({.hosts = {0, 1},
+                .groups = {{{0, 1}, true}},
+                .programs = {{sum, {Step::Type::WaitAll}}, {{Step::Type::Freeze}}},
+                .timeout = 60s,
+                .hop = 100us,
+                .policy = LaunchPolicy::Gate,
+                .armable = {0}},
+               1);
+  EXPECT_THAT(outcome.violations, testing::IsEmpty());
+  EXPECT_EQ(outcome.raisers, 1);
+  EXPECT_GE(outcome.lastRaise, outcome.firstFailure + 3s);
+}
+
 TEST(Simulation, AnAgreementThatStopsAtTheFirstGroupLetsARankReadIt) {
   const auto isSpoilt = [](std::uint64_t seed) {
     Scenario scenario = ChainAuthor(seed).scenario;

@@ -228,7 +228,8 @@ class Program {
                outcome.reports[report->id] = report;
                outcome.firstFailure =
                    std::min(outcome.firstFailure, monotonicNow() - Scheduler::kStart);
-             }},
+             },
+         .grace = contains(world_.scenario.armable, rank_) ? kForever : Time{}},
         std::make_shared<const std::function<const char*()>>(
             [&gpu, group, rank = rank_] { return gpu.broken(rank, group) ? "" : nullptr; }));
     channel->connection().prepare(

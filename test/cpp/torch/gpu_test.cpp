@@ -164,9 +164,11 @@ TEST_F(OverFakeNccl, WithoutCudasFunctionsTheCoverageSaysWhatIsOff) {
 TEST_F(OverFakeNccl, ABarrierWaitsForAStuckGpuOnlyUntilItsTimeout) {
   barrierWaitsForGpu = true;
   run(1, [](Member& member) {
+    member.a.connect();
+    ASSERT_EQ(member.gpu.item(at::ones({1})), 1);
     const FakeStream::Flag released = member.gpu.hold();
     EXPECT_THAT([&] { member.a.checked->barrier({.timeout = 200ms}); },
-                ThrowsMessage<std::exception>(HasSubstr("checked_nccl: timeout at call 1")));
+                ThrowsMessage<std::exception>(HasSubstr("checked_nccl: timeout at call 2")));
     *released = true;
   });
 }
