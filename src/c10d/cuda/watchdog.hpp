@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 #include <torch/csrc/distributed/c10d/Utils.hpp>
+#include <torch_features.hpp>
 
 #include "runtime/enforce/torch_variables.hpp"
 
@@ -47,21 +48,23 @@ inline void skipAbortBeforeEnding() {
   }
 }
 
-/// The watchdogs of the backends that are made during its life neither abort nor end the process.
-/// One that had seen a peer's death would do that even after the program has recovered, and on the
-/// new backend hold up the abort until then. The checker ends such calls instead.
+/// The watchdogs of the backends that are made during its life leave a failure to the checker.
+///
+/// One that had seen a peer's death would end the process even after the program has recovered, and
+/// on the new backend hold up the abort until then. And a dump of its own, which any rank can set
+/// off on all, crashes a process that is exiting.
 class Takeover {
  public:
   /// Whether torch would act otherwise.
   static bool isNeeded() { return exists() && handling() != Handling::Nothing; }
 
-  Takeover() { setTorchVariable("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"); }
-  Takeover(const Takeover&) = delete;
-  Takeover& operator=(const Takeover&) = delete;
-  ~Takeover() { setTorchVariable("TORCH_NCCL_ASYNC_ERROR_HANDLING", before_.c_str()); }
-
  private:
-  const std::string before_ = std::to_string(static_cast<int>(handling()));
+  const ScopedTorchVariable handling_{"TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"};
+#ifdef HAS_try_dump_fr_trace_file
+  const ScopedTorchVariable dumps_{"TORCH_FR_DUMP_ON_TIMEOUT", "0"};
+#else
+  const ScopedTorchVariable dumps_{"TORCH_NCCL_DUMP_ON_TIMEOUT", "0"};
+#endif
 };
 
 }  // namespace checked_nccl::watchdog

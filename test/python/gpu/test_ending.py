@@ -86,5 +86,6 @@ def test_ddp_restarts_in_its_process_after_a_mismatch_and_a_death(on_gpu, networ
     for rank in range(2):
         assert "caught mismatch after step 10\n" in job.output(rank), str(job)
         assert "caught rank_lost after step 20\n" in job.output(rank), str(job)
+        assert "preparing to dump" not in job.output(rank), "torch's dump can crash at an exit"
         ours, theirs = (each.output(rank).rpartition("weights ")[2] for each in (job, control))
         assert ours.startswith("[[[") and ours.splitlines()[0] == theirs.splitlines()[0]
