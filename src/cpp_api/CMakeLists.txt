@@ -31,7 +31,8 @@ if(CHECKED_NCCL_CUDA)
   include(${PROJECT_SOURCE_DIR}/third_party/cuda.cmake)
   add_public_library(checked_nccl_nccl nccl nccl.cpp)
   target_link_libraries(checked_nccl_nccl PUBLIC checked_nccl PRIVATE third_party_torch_cuda)
-  target_include_directories(checked_nccl_nccl PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_include_directories(checked_nccl_nccl PRIVATE ${PROJECT_SOURCE_DIR}/src
+                                                       ${CMAKE_BINARY_DIR}/generated)
   target_link_options(checked_nccl_nccl PRIVATE LINKER:--no-undefined)
 endif()
 
