@@ -77,6 +77,7 @@ void PythonInterpreter::configure(Hooks hooks) {
   hooks_ = std::move(hooks);
   signals_ = py::module_::import("_signal");
   setInterpreter(*this);
+  guardSymbolizer();
 }
 
 // Gloo's threads free a call's tensors after it has ended. That takes the GIL, which aborts the

@@ -88,6 +88,9 @@ class PythonInterpreter final : public Interpreter {
   std::atomic<bool> retired_ = false;
 };
 
+/// Makes torch's own threads use `enter` when they name the frames of a recorded stack.
+void guardSymbolizer();
+
 /// The way from reports and notices to Python's logging, and to `on_finding` callbacks.
 void bindFindings(pybind11::module_& module);
 

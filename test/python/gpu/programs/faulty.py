@@ -228,8 +228,9 @@ def both_receive_first():
     use(x)
 
 
-@program(kind="mismatch", mentions=["differ in shape"], plain="hangs")
+@program(kind="mismatch", mentions=["differ in shape"], ends=(TOLD, TOLD), plain="hangs")
 def send_and_recv_differ():
+    """An end that is launched before the other has come is blocked in connecting."""
     rank, _ = start()
     warm()
     (dist.recv if rank else dist.send)(x := full(1, 4 + 4 * rank), 1 - rank)  # blame
