@@ -44,7 +44,7 @@ class NcclGroup {
 }  // namespace
 
 /// The inner backend, for threads that are not the program's and that may outlive its wrapper.
-class GpuPath::Remote {
+class GpuPath::Remote : public std::enable_shared_from_this<Remote> {
  public:
   Remote(BackendPtr backend, const BackendTraits& traits, const std::shared_ptr<Job>& job)
       : owner_(traits.owner),
@@ -63,6 +63,10 @@ class GpuPath::Remote {
       const NcclGroup group(isNewNccl(backendRules_));
       backend_->abort();
     });
+    // Its watchdog sleeps after an error, whatever is aborted, and uses CUDA when it wakes.
+    if (backendRules_ == BackendRules::OldNccl) {
+      Enforcer::runUntilExit([own = shared_from_this()] { own->backend_->waitForPendingWorks(); });
+    }
   }
 
   void shutDown(c10::Device device) {
