@@ -65,7 +65,9 @@ class GpuPath::Remote : public std::enable_shared_from_this<Remote> {
     });
     // Its watchdog sleeps after an error, whatever is aborted, and uses CUDA when it wakes.
     if (backendRules_ == BackendRules::OldNccl) {
-      Enforcer::runUntilExit([own = shared_from_this()] { own->backend_->waitForPendingWorks(); });
+      Enforcer::runUntilExit([this, kept = shared_from_this()] {
+        attempt("wait for torch's watchdog", [&] { backend_->waitForPendingWorks(); });
+      });
     }
   }
 

@@ -83,6 +83,7 @@ class FakeNccl final : public c10d::Backend {
 
   // NOLINTNEXTLINE(readability-const-return-type)
   const std::string getBackendName() const override { return "nccl"; }
+  void waitForPendingWorks() override {}
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr barrier(const c10d::BarrierOptions& options) override;
   WorkPtr send(Tensors& tensors, int destination, int tag) override;
