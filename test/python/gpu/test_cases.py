@@ -10,7 +10,7 @@ LEFT_OUT = {
     "async_on_two_groups_any_order": BLOCKS,
     "coalesced_collectives": "NCCL has no all_gather_coalesced of this form",
     "dataloader_forked_workers": "a DataLoader needs the CPU as the default device",
-    "destroyed_by_a_restart_layer": "its async call waits at the gate, and raises there",
+    "destroyed_by_a_restart_layer": "the thread that launched its call gets the error too",
     "every_collective": "NCCL has no bitwise reductions",
     "gated_groups_in_either_order": BLOCKS,
     "legal_layout_differences": "NCCL refuses its views",
