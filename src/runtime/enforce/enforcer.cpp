@@ -12,8 +12,10 @@ std::exception_ptr Enforcer::errorOf(const ReportPtr& report) {
 void Enforcer::failExitStatus() { process_exit::fail(); }
 
 void Enforcer::runUntilExit(std::function<void()> task) {
-  Threads::run(Task::Gpu,
-               [task = std::move(task), busy = process_exit::skipTeardown()] { task(); });
+  Threads::run(Task::Gpu, [task = std::move(task), busy = process_exit::skipTeardown()]() mutable {
+    task();
+    task = nullptr;  // It may be the last to hold a backend, whose end is part of its work.
+  });
 }
 
 std::unique_ptr<InterruptWatch> Enforcer::watchInterrupts() {
