@@ -149,8 +149,7 @@ void AbortBarrier::answer(Id lane, Progress& progress) {
                  (other.decided.agreed && std::ranges::binary_search(other.decided.clear, lane));
   }
   const auto before = std::exchange(progress.basis, {departures_, own.near});
-  own.changed = progress.round != 0 &&
-                (before.first != departures_ || !std::ranges::includes(own.near, before.second));
+  own.changed = before.first != departures_ || !std::ranges::includes(own.near, before.second);
   progress.gather.answer({progress.round}, std::move(own));
 }
 
@@ -160,14 +159,15 @@ void AbortBarrier::coordinate(Id lane, Progress& progress, Time now) {
     return;
   }
   Readiness all = std::get<Readiness>(progress.gather.merged(result->answers));
-  if (all.changed) {
+  if (all.changed) {  // This round too may have an answer from a member that has gone since.
     RARE_BRANCH("a chain of lanes may have broken, so what was heard of it is dropped");
     takeIn(all, {.epoch = all.epoch + 1});
-  }
-  unite(all.reached, all.near);
-  // It takes two rounds, since a member's readiness may fail a group, which another must then hear.
-  if (all.ready && progress.decided.ready) {
-    unite(all.clear, {lane});
+  } else {
+    unite(all.reached, all.near);
+    // It takes two rounds: a member's readiness may fail a group, which another must then hear.
+    if (all.ready && progress.decided.ready) {
+      unite(all.clear, {lane});
+    }
   }
   all.agreed = all.agreed || (std::ranges::binary_search(all.clear, lane) &&
                               std::ranges::includes(all.clear, all.reached));

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "simulation/chain_author.hpp"
+#include "simulation/scenarios.hpp"
 #include "simulation/seeds.hpp"
 
 namespace checked_nccl::test {
@@ -51,6 +52,25 @@ TEST(Simulation, AnArmedRankOutwaitsAFrozenPeerUntilThatWouldHaveBeenEnded) {
   EXPECT_THAT(outcome.violations, testing::IsEmpty());
   EXPECT_EQ(outcome.raisers, 1);
   EXPECT_GE(outcome.lastRaise, outcome.firstFailure + 3s);
+}
+
+// Rank 1 answers for the abort of both groups as it leaves. The others have work in only one.
+TEST(Simulation, AnAgreementDoesNotWaitForAGroupThatOnlyALeaverHadWorkIn) {
+  const Step sum = onGpu(0, makeCall(Op::AllReduce, {1}));
+  const Step other = onGpu(1, makeCall(Op::AllReduce, {1}));
+  const std::vector stays{sum, other, sum, sleeping(500ms), sum};
+  for (std::uint64_t seed = 0; seed < 100; ++seed) {
+    const Outcome outcome = simulate({.hosts = {0, 1, 2},
+                                      .groups = {{{0, 1, 2}, true}, {{0, 1, 2}, true}},
+                                      .programs = {stays, {sum, other, {Step::Type::Raise}}, stays},
+                                      .timeout = 60s,
+                                      .longestDelay = 100us,
+                                      .policy = LaunchPolicy::Watch,
+                                      .lingers = true},
+                                     seed);
+    ASSERT_THAT(outcome.violations, testing::IsEmpty()) << "seed " << seed;
+    ASSERT_EQ(outcome.raisers, 2);
+  }
 }
 
 TEST(Simulation, AnAgreementThatStopsAtTheFirstGroupLetsARankReadIt) {
