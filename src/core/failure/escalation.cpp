@@ -207,7 +207,7 @@ void Escalation::beginRound(const std::vector<PendingCall>& calls, Time now) {
 
 void Escalation::advance(Time now) {
   std::optional<StatusRound::Result> result = round_.advance(now);
-  if (!result) {
+  if (!result || peers_.hasLeft()) {  // The ranks that stay pick their coordinator without it.
     return;
   }
   noteLanes(result->snapshot);
@@ -507,9 +507,8 @@ void Escalation::report(const StuckCall& stuck, Diagnosis diagnosis, Time now) {
                               diagnosis.audience.end());
   std::ranges::copy_if(errorReport.audience, std::back_inserter(errorReport.silent),
                        [&](Rank rank) { return snapshot.silent(rank); });
-  const auto usable = [&](Rank rank) {
-    return snapshot.presence(rank) == Presence::Answered && !snapshot.departed(rank, stuck.lane.id);
-  };
+  // Also one that is leaving, or ranks that find a fault as they leave would each pick themselves.
+  const auto usable = [&](Rank rank) { return snapshot.presence(rank) == Presence::Answered; };
   // The coordinator has just answered, and may now be reading the same answers and writing a
   // report.
   announcer_.propose(std::move(errorReport), usable, kCoordinatorSilences * round_.silence(), now);

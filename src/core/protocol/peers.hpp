@@ -106,7 +106,10 @@ class Peers {
     return heads;
   }
 
+  /// Whether the others have been told to take this rank for gone.
+  bool hasLeft() const { return hasLeft_; }
   void sendFinalStatus(const StatusPtr& status) {
+    hasLeft_ = true;
     for (const Rank rank : interested_) {
       if (rank != self_ && !gone(rank)) {
         environment_.send(rank, FinalStatus{status});
@@ -120,6 +123,7 @@ class Peers {
   std::vector<bool> known_;  ///< By rank.
   std::set<Rank> interested_;
   std::map<Rank, Departure> departures_;
+  bool hasLeft_ = false;
 };
 
 }  // namespace checked_nccl

@@ -286,6 +286,21 @@ TEST(Simulation, AStallIsNoticedThoughTheArbiterIsFrozen) {
   EXPECT_THAT(simulate(scenario, 1).notices, testing::Contains(testing::EndsWith("for rank 2")));
 }
 
+TEST(Simulation, RanksThatFindAFaultAsTheyLeaveWriteOneReport) {
+  const auto unawaited = [](std::int64_t size) {
+    return Step{.call = shared(makeCall(Op::AllReduce, {size})), .blocking = false};
+  };
+  for (std::uint64_t seed = 0; seed < 200; ++seed) {
+    const Scenario scenario{
+        .hosts = {0, seed % 2, 0},
+        .groups = {{{0, 1, 2}}},
+        .programs = {{unawaited(2), sleeping(seed / 2 * 1ms)}, {unawaited(3)}, {unawaited(2)}},
+        .timeout = 60s,
+        .longestDelay = 5ms};
+    ASSERT_THAT(simulate(scenario, seed).reports, testing::SizeIs(1)) << "seed " << seed;
+  }
+}
+
 // Ranks 1 and 2 find the fault while rank 0, their coordinator, is busy with the same answers.
 TEST(Simulation, ABusyArbiterLeavesOneReport) {
   for (const auto& [tensors, busy] : {std::pair<std::size_t, Time>(1, 900ms), {20'000, 1500ms}}) {

@@ -121,7 +121,14 @@ std::string violationOf(std::uint64_t seed) {
   if (!author.planted.empty() && outcome.reports.empty()) {
     outcome.violations.emplace_back("the fault was not reported");
   }
+  // Each side of a partition has a report of its own, and so may each of two cycles that overlap.
+  const bool oneEach = author.planted.size() == 1 && author.planted[0].fault != Fault::Partition &&
+                       author.planted[0].fault != Fault::Cycle;
+  std::set<std::string> groups;
   for (const auto& entry : outcome.reports) {
+    if (!groups.insert(Json::parse(entry.second->json)["group"].dump()).second && oneEach) {
+      outcome.violations.push_back("a second report: " + entry.second->text);
+    }
     if (std::ranges::none_of(author.planted,
                              [&](auto& p) { return explains(author, p, *entry.second); })) {
       outcome.violations.push_back("a wrong report: " + entry.second->text);
