@@ -72,7 +72,7 @@ void Announcer::propose(Announcement announcement, FunctionRef<bool(Rank)> usabl
 void Announcer::send(Proposal proposal) {
   Announcement sent = proposal.announcement;
   const Rank to = proposal.coordinator;
-  proposals_.insert_or_assign(sent.report->id, std::move(proposal));
+  proposals_.emplace(sent.report->id, std::move(proposal));
   sent.report = isStall(sent) ? stubOf(*sent.report) : sent.report;
   to == peers_.self() ? coordinate(to, std::move(sent)) : peers_.send(to, sent);
 }

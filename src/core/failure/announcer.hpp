@@ -64,7 +64,8 @@ class Announcer final : public FindingSink {
   Lanes& lanes_;
   OwnStatus& own_;
   Time now_{};
-  std::map<std::uint64_t, Proposal> proposals_;  ///< By the report's id.
+  /// By the report's id. One error can be proposed for several groups.
+  std::multimap<std::uint64_t, Proposal> proposals_;
   std::map<Id, ReportPtr> failedGroups_;
   ReportPtr jobFailure_;           ///< Fails every group, also those that are made later.
   std::set<std::uint64_t> found_;  ///< Errors that this rank has found, until they come back.

@@ -507,10 +507,12 @@ void Escalation::report(const StuckCall& stuck, Diagnosis diagnosis, Time now) {
                               diagnosis.audience.end());
   std::ranges::copy_if(errorReport.audience, std::back_inserter(errorReport.silent),
                        [&](Rank rank) { return snapshot.silent(rank); });
-  // Also one that is leaving, or ranks that find a fault as they leave would each pick themselves.
-  const auto usable = [&](Rank rank) { return snapshot.presence(rank) == Presence::Answered; };
-  // The coordinator has just answered, and may now be reading the same answers and writing a
-  // report.
+  // All finders must pick the same, whomever they have asked, and also if they are leaving.
+  const auto usable = [&](Rank rank) {
+    return snapshot.presence(rank) == Presence::Answered ||
+           snapshot.presence(rank) == Presence::Unasked;
+  };
+  // The coordinator may now be reading the same answers and writing a report.
   announcer_.propose(std::move(errorReport), usable, kCoordinatorSilences * round_.silence(), now);
 }
 

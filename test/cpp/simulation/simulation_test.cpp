@@ -144,6 +144,12 @@ std::string violationOf(std::uint64_t seed) {
 
 TEST(Simulation, EveryProgramEndsWithTheRightVerdictOrNone) { forEachSeed(violationOf); }
 
+TEST(Simulation, FindersAgreeOnACoordinatorAndOutliveIt) {
+  EXPECT_EQ(violationOf(9716), "");   // Two finders are being ended.
+  EXPECT_EQ(violationOf(84116), "");  // It leaves with one report proposed for two groups.
+  EXPECT_EQ(violationOf(98235), "");  // One finder has asked only the peer of its message.
+}
+
 /// The model of Gloo needs each recv's source, and finishes nothing for a rank that leaves.
 Scenario observed(Scenario scenario) {
   std::map<std::pair<Op, int>, Rank> ends;  // Every CPU message has a tag of its own.
