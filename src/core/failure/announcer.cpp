@@ -103,8 +103,9 @@ void Announcer::withdraw(std::uint64_t id) {
 void Announcer::receive(Rank from, const Announcement& announcement, Time now) {
   now_ = now;
   switch (announcement.stage) {
-    case Stage::Proposed:
-      return coordinate(from, announcement);
+    case Stage::Proposed:  // Finders that know of this rank's end have picked another.
+      return peers_.hasLeft() && failsGroups(announcement) ? void()
+                                                           : coordinate(from, announcement);
     case Stage::Accepted:
       peers_.spread(announcement, peers_.presentOf(announcement.onward));
       return apply(announcement);

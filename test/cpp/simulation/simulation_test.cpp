@@ -148,6 +148,7 @@ TEST(Simulation, FindersAgreeOnACoordinatorAndOutliveIt) {
   EXPECT_EQ(violationOf(9716), "");   // Two finders are being ended.
   EXPECT_EQ(violationOf(84116), "");  // It leaves with one report proposed for two groups.
   EXPECT_EQ(violationOf(98235), "");  // One finder has asked only the peer of its message.
+  EXPECT_EQ(violationOf(173818), "");  // It is being ended, and only one finder knows that.
 }
 
 /// The model of Gloo needs each recv's source, and finishes nothing for a rank that leaves.
