@@ -145,9 +145,9 @@ std::string violationOf(std::uint64_t seed) {
 TEST(Simulation, EveryProgramEndsWithTheRightVerdictOrNone) { forEachSeed(violationOf); }
 
 TEST(Simulation, FindersAgreeOnACoordinatorAndOutliveIt) {
-  EXPECT_EQ(violationOf(9716), "");   // Two finders are being ended.
-  EXPECT_EQ(violationOf(84116), "");  // It leaves with one report proposed for two groups.
-  EXPECT_EQ(violationOf(98235), "");  // One finder has asked only the peer of its message.
+  EXPECT_EQ(violationOf(9716), "");    // Two finders are being ended.
+  EXPECT_EQ(violationOf(84116), "");   // It leaves with one report proposed for two groups.
+  EXPECT_EQ(violationOf(98235), "");   // One finder has asked only the peer of its message.
   EXPECT_EQ(violationOf(173818), "");  // It is being ended, and only one finder knows that.
 }
 
