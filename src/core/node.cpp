@@ -165,9 +165,8 @@ void Node::reportAlone(Lane& lane, const CallId& id, Finding finding, Time now) 
       self, {{self, {Presence::Answered, own_.answer({.about = {id}, .history = true})}}}};
   finding.group = spec.name;
   addHistory({snapshot, spec, pending}, finding);
-  announcer_.propose(
-      {environment_.publish(std::move(finding)), {spec.group}, id, spec.members},
-      [](Rank) { return true; }, kSilence, now);
+  announcer_.propose({environment_.publish(std::move(finding)), {spec.group}, id, spec.members},
+                     kSilence, now);
 }
 
 void Node::failBehind(const Lane& lane, const CallId& id, const ReportPtr& report, Time now) {

@@ -50,8 +50,7 @@ void Announcer::passUp(const ReportPtr& report) {
         : environment_.notify({Event::Type::Found, {}, report});
 }
 
-void Announcer::propose(Announcement announcement, FunctionRef<bool(Rank)> usable, Time maxWait,
-                        Time now) {
+void Announcer::propose(Announcement announcement, Time maxWait, Time now) {
   now_ = now;
   // A report that a rank has left with is only being passed on.
   if (failsGroups(announcement) &&
@@ -64,8 +63,8 @@ void Announcer::propose(Announcement announcement, FunctionRef<bool(Rank)> usabl
   }
   Ranks& audience = announcement.audience = sorted(std::move(announcement.audience));
   std::erase_if(audience, [&](Rank rank) { return peers_.gone(rank); });
-  const auto first = std::ranges::find_if(audience, usable);
-  const Rank coordinator = first != audience.end() ? *first : peers_.self();
+  const Ranks usable = without(audience, announcement.silent);
+  const Rank coordinator = usable.empty() ? peers_.self() : usable.front();
   send({std::move(announcement), coordinator, maxWait});
 }
 

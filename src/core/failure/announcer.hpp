@@ -21,9 +21,9 @@ class Announcer final : public FindingSink {
 
   ReportPtr announce(Finding finding) override;
 
-  /// For an error or a stall. The coordinator is the lowest rank of the audience that is `usable`
-  /// and not gone, so ranks that find a fault at the same time pick the same.
-  void propose(Announcement announcement, FunctionRef<bool(Rank)> usable, Time maxWait, Time now);
+  /// For an error or a stall. The coordinator is the lowest rank of the audience that is neither
+  /// silent nor gone, even if it is leaving, so ranks that find a fault together pick the same.
+  void propose(Announcement announcement, Time maxWait, Time now);
   /// With no coordinator, so that the groups have failed on this rank when it returns.
   void impose(Announcement announcement, bool found, Time now);
 

@@ -507,13 +507,8 @@ void Escalation::report(const StuckCall& stuck, Diagnosis diagnosis, Time now) {
                               diagnosis.audience.end());
   std::ranges::copy_if(errorReport.audience, std::back_inserter(errorReport.silent),
                        [&](Rank rank) { return snapshot.silent(rank); });
-  // All finders must pick the same, whomever they have asked, and also if they are leaving.
-  const auto usable = [&](Rank rank) {
-    return snapshot.presence(rank) == Presence::Answered ||
-           snapshot.presence(rank) == Presence::Unasked;
-  };
   // The coordinator may now be reading the same answers and writing a report.
-  announcer_.propose(std::move(errorReport), usable, kCoordinatorSilences * round_.silence(), now);
+  announcer_.propose(std::move(errorReport), kCoordinatorSilences * round_.silence(), now);
 }
 
 void Escalation::endWithoutReport(const CallId& id, Time now) {

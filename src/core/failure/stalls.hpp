@@ -121,9 +121,7 @@ class Stalls {
                         .about = finding.suspects.empty() ? waiting : finding.suspects};
     notice.report = environment_.publish(std::move(finding));
     subject.notice = notice.report->id;
-    announcer_.propose(
-        std::move(notice), [&](Rank rank) { return !silent(rank); },
-        kCoordinatorSilences * kSilence, now);
+    announcer_.propose(std::move(notice), kCoordinatorSilences * kSilence, now);
     return true;
   }
 
