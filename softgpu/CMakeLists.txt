@@ -3,6 +3,7 @@
 set(CMAKE_C_VISIBILITY_PRESET default)
 set(CMAKE_CXX_VISIBILITY_PRESET default)
 add_compile_options(-Wno-deprecated-declarations)
+add_compile_options(-fno-optimize-sibling-calls) # A blocked thread's stack names CUDA's function.
 
 list(GET torch_libraries 0 first)
 cmake_path(SET wheels NORMALIZE ${first}/../../nvidia)
@@ -20,7 +21,8 @@ function(add_stand_in name soname pattern status)
   target_link_libraries(${name} PRIVATE Threads::Threads)
 endfunction()
 
-add_stand_in(cudart 13 "_*cuda[A-Z]\\w+" 801 devices.cpp memory.cpp streams.cpp graphs.cpp kernels.cpp)
+add_stand_in(cudart 13 "_*cuda[A-Z]\\w+" 801 devices.cpp memory.cpp streams.cpp graphs.cpp kernels.cpp
+             faults.cpp)
 file(CONFIGURE OUTPUT versions CONTENT "libcudart.so.13 { global: *; };")
 target_link_options(cudart PRIVATE LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/versions)
 add_stand_in(cuda 1 "cu(?!File)[A-Z]\\w+" 801 driver.cpp)

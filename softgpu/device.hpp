@@ -16,6 +16,7 @@
 
 namespace softgpu {
 
+class Stream;
 using Task = std::function<void()>;
 using Clock = std::chrono::steady_clock;
 
@@ -36,8 +37,18 @@ void touch(int device = currentDevice());
 /// Makes `error` this thread's last one, and returns it.
 cudaError_t fail(cudaError_t error);
 /// A kernel has failed. The error is sticky: `trapped` gives it to every later call of any thread.
-void trap(const std::string& why);
+void trap(const std::string& why, cudaError_t error = cudaErrorAssert);
 cudaError_t trapped();
+
+/// What SOFTGPU_FAULT can ask for.
+enum class Fault : std::uint8_t { Hang, Assert, Ecc, Slow, Mute, Reset, Drop };
+/// NCCL has queued a kernel on the device, after which the fault may be due.
+void countCollective(int device);
+/// Goes before any other kernel, and queues a fault that is due.
+void injectFault(Stream& stream);
+/// Whether that fault has begun in this process.
+bool suffers(Fault fault);
+void hangIf(bool condition);
 
 /// A kernel is loaded at its first use, which waits for all that run on the stream's device.
 void load(const std::string& kernel, cudaStream_t stream);

@@ -62,9 +62,9 @@ void touch(int device) { contexts.at(device) = true; }
 
 cudaError_t fail(cudaError_t error) { return error == cudaSuccess ? error : lastError = error; }
 
-void trap(const std::string& why) {
+void trap(const std::string& why, cudaError_t error) {
   std::fprintf(stderr, "softgpu: a kernel failed: %s\n", why.c_str());
-  trapError = cudaErrorAssert;
+  trapError = error;
 }
 
 cudaError_t trapped() { return fail(trapError); }
@@ -154,6 +154,10 @@ cudaError_t cudaGetLastError() {
 }
 
 const char* cudaGetErrorString(cudaError_t error) {
+  if (error == cudaErrorAssert || error == cudaErrorECCUncorrectable) {
+    return error == cudaErrorAssert ? "device-side assert triggered"
+                                    : "uncorrectable ECC error encountered";
+  }
   thread_local std::string text;
   text = "error " + std::to_string(error) + " of softgpu (see driver_types.h)";
   return text.c_str();

@@ -77,9 +77,10 @@ void enqueueKernel(const CommunicatorPtr& comm, const std::vector<Call>& calls) 
     stream.follow(comm->lastKernel);
   }
   stream.push([comm, calls] {
-    if (++comm->kernels == setting("SOFTGPU_BREAK_AT", 0)) {
-      comm->breakLinks();
+    if (trapped() != cudaSuccess) {
+      return;
     }
+    comm->sufferFaults();
     std::vector<Transfer> transfers;
     for (const Call& call : calls) {
       transfers.insert(transfers.end(), call.transfers.begin(), call.transfers.end());
@@ -96,6 +97,7 @@ void enqueueKernel(const CommunicatorPtr& comm, const std::vector<Call>& calls) 
         call.stream->follow(comm->lastKernel);
       }
     }
+    countCollective(comm->device);
   }
 }
 

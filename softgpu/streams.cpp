@@ -48,6 +48,7 @@ cudaError_t observe(cudaEvent_t event, bool wait) {
   if (forbiddenByCapture()) {
     return fail(cudaErrorStreamCaptureUnsupported);
   }
+  hangIf(suffers(Fault::Mute));
   if (signal && wait && trapped() == cudaSuccess) {
     signal->wait();
   }
@@ -219,7 +220,9 @@ cudaError_t cudaStreamGetPriority(cudaStream_t stream, int* priority) {
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
   touch();
-  return Stream::of(stream).idle() || trapped() != cudaSuccess ? trapped() : cudaErrorNotReady;
+  hangIf(suffers(Fault::Mute));
+  const bool idle = stream == cudaStreamPerThread || Stream::of(stream).idle();
+  return idle || trapped() != cudaSuccess ? trapped() : cudaErrorNotReady;
 }
 
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* data) {
