@@ -66,8 +66,9 @@ def warn_unchecked(why: str) -> None:
     """The one finding that cannot count on the compiled module."""
     text = f"{REPORT_MARK}warning: this job is not checked: {why}"
     report = {"format": 1, "kind": "unchecked", "severity": "warning", "code": "not_checked"}
-    lists = ["suspects", "calls", "absent", "history", "processes", "notes", "helps"]
-    document = json.dumps(report | dict.fromkeys(lists, ()) | {"group": "", "text": text})
+    lists = "suspects suspect_hosts calls absent history processes notes helps"
+    rest = {"blame": "program", "group": "", "text": text}
+    document = json.dumps(report | dict.fromkeys(lists.split(), ()) | rest)
     with contextlib.suppress(Exception):  # There may be no stderr.
         if not log(text, _STREAMS | _OTHERS):
             print(text, file=sys.stderr, flush=True)

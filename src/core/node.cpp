@@ -42,7 +42,7 @@ Lane& Node::open(const LaneSpec& spec, Time now) {
 
 [[gnu::hot]] bool Node::submit(Lane& lane, const StepCall& call, Time now,
                                std::optional<Time> timeout) {
-  own_.noteCall();
+  own_.noteCall(lane.spec().id, *call);
   if (isP2p(call->op)) [[unlikely]] {
     return submitP2p(lane, call, now);
   }

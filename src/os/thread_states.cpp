@@ -26,12 +26,6 @@ namespace {
 
 constexpr std::array kNames = {"pt_gloo_runloop", "pt_thread_pool", "TP_UV_loop"};
 
-std::string nameOf(std::int64_t thread) {
-  std::string name;
-  std::ifstream(cat("/proc/self/task/", thread, "/comm")) >> name;
-  return name;
-}
-
 /// 0 if it cannot be read.
 std::uintptr_t wordAt(std::uintptr_t address) {
   std::uintptr_t word = 0;
@@ -66,22 +60,20 @@ int awaitedDescriptor(const SystemCall& call) {
   }
 }
 
-/// A thread's innermost return addresses, which its signal handler writes.
-struct NativeStack {
-  static constexpr std::int64_t kWriting = -1;
-  std::atomic<std::int64_t> asked = 0;
-  std::array<void*, 32> frames{};
-  int size = 0;
-} nativeStack;
+/// What the signal's handler is to run, and on which thread.
+struct Interruption {
+  static constexpr std::int64_t kRunning = -1;
+  std::atomic<std::int64_t> thread = 0;
+  const FunctionRef<void()>* handler = nullptr;
+} interruption;
 
 struct OneAtATime {
   std::mutex mutex;
 };
 
 /// Takes a real-time signal that the program does not use. 0 if there is none.
-int stackSignal() {
+int freeSignal() {
   static const int number = [] {
-    ::backtrace(nativeStack.frames.data(), 1);  // Its first use loads a library.
     struct sigaction action{};
     int free = SIGRTMAX - 1;
     while (free >= SIGRTMIN &&
@@ -91,9 +83,9 @@ int stackSignal() {
     action.sa_flags = SA_RESTART;
     action.sa_handler = [](int) {
       std::int64_t own = ::syscall(SYS_gettid);
-      if (nativeStack.asked.compare_exchange_strong(own, NativeStack::kWriting)) {
-        nativeStack.size = ::backtrace(nativeStack.frames.data(), nativeStack.frames.size());
-        nativeStack.asked = 0;
+      if (interruption.thread.compare_exchange_strong(own, Interruption::kRunning)) {
+        (*interruption.handler)();
+        interruption.thread = 0;
       }
     };
     return free >= SIGRTMIN && ::sigaction(free, &action, nullptr) == 0 ? free : 0;
@@ -103,29 +95,43 @@ int stackSignal() {
 
 }  // namespace
 
-bool isInLibrary(std::int64_t thread, std::initializer_list<std::string_view> names, bool insist) {
+bool interruptThread(std::int64_t thread, FunctionRef<void()> handler) {
   const std::scoped_lock lock(perProcess<OneAtATime>().mutex);
-  const long call = systemCallOf(thread).number;
-  if ((!insist && call != -1 && call != SYS_futex) || stackSignal() == 0) {
-    return false;
-  }
-  nativeStack.asked = thread;
-  const bool sent = ::syscall(SYS_tgkill, ::getpid(), thread, stackSignal()) == 0;
+  interruption.handler = &handler;
+  interruption.thread = thread;
+  const bool sent =
+      freeSignal() != 0 && ::syscall(SYS_tgkill, ::getpid(), thread, freeSignal()) == 0;
   for (const Time limit = monotonicNow() + std::chrono::milliseconds(sent ? 100 : 0);
-       nativeStack.asked != 0; sleepFor(std::chrono::microseconds(200))) {
+       interruption.thread != 0; sleepFor(std::chrono::microseconds(200))) {
     if (std::int64_t unanswered = thread;
-        monotonicNow() >= limit && nativeStack.asked.compare_exchange_strong(unanswered, 0)) {
+        monotonicNow() >= limit && interruption.thread.compare_exchange_strong(unanswered, 0)) {
       return false;
     }
   }
-  return std::ranges::any_of(
-      std::span(nativeStack.frames).first(nativeStack.size), [&](void* frame) {
-        Dl_info library{};
-        const std::string file = ::dladdr(frame, &library) != 0
-                                     ? std::filesystem::path(library.dli_fname).filename().string()
-                                     : "";
-        return std::ranges::any_of(names, [&](auto name) { return file.starts_with(name); });
-      });
+  return sent;
+}
+
+std::vector<NativeFrame> nativeStackOf(std::int64_t thread, bool insist) {
+  std::array<void*, 40> addresses{};
+  int size = 0;
+  ::backtrace(addresses.data(), 1);  // Its first use loads a library.
+  if (const long call = systemCallOf(thread).number; insist || call == -1 || call == SYS_futex) {
+    interruptThread(thread, [&] { size = ::backtrace(addresses.data(), addresses.size()); });
+  }
+  std::vector<NativeFrame> frames;
+  for (void* address : std::span(addresses).first(size)) {
+    if (Dl_info found{}; ::dladdr(address, &found) != 0) {
+      frames.push_back({std::string(baseName(found.dli_fname)),
+                        found.dli_sname != nullptr ? found.dli_sname : ""});
+    }
+  }
+  return frames;
+}
+
+std::string threadNameOf(std::int64_t thread) {
+  std::string name;
+  std::ifstream(cat("/proc/self/task/", thread, "/comm")) >> name;
+  return name;
 }
 
 bool copyFrom(std::uintptr_t address, void* copy, std::size_t size) {
@@ -147,7 +153,7 @@ std::vector<std::int64_t> threadIds() {
 std::vector<ThreadState> callbackThreads() {
   std::vector<ThreadState> working;
   for (const std::int64_t id : threadIds()) {
-    const std::string name = nameOf(id);
+    const std::string name = threadNameOf(id);
     if (std::ranges::count(kNames, name) != 0 && sleepAddress(id) == 0 &&
         std::ifstream(cat("/proc/self/task/", id, "/syscall"))) {
       working.push_back({.id = id, .gloo = name == kNames.front()});
@@ -157,7 +163,7 @@ std::vector<ThreadState> callbackThreads() {
 }
 
 bool isCallbackThread() {
-  thread_local const bool known = std::ranges::count(kNames, nameOf(threadId())) != 0;
+  thread_local const bool known = std::ranges::count(kNames, threadNameOf(threadId())) != 0;
   return known;
 }
 

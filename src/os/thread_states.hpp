@@ -3,7 +3,7 @@
 // What the kernel can tell of this process's other threads.
 
 #include <cstdint>
-#include <string_view>
+#include <string>
 #include <typeinfo>
 #include <vector>
 
@@ -16,6 +16,8 @@ bool copyFrom(std::uintptr_t address, void* copy, std::size_t size);
 
 /// Empty if they cannot be listed.
 std::vector<std::int64_t> threadIds();
+
+std::string threadNameOf(std::int64_t thread);
 
 /// torch's own threads that are at work, and so may yet run a callback of the program's: those of
 /// any Gloo group, checked or not, of its task pools, and of RPC.
@@ -31,9 +33,17 @@ void addCallbackThreads(ThreadSample& sample, const std::vector<ThreadState>& wo
 /// address is safe to ask about.
 bool liesWithin(std::uintptr_t address, const std::type_info& type, std::size_t size);
 
-/// Whether the thread is in a call to a library whose file's name begins with one of these. A
-/// signal asks it, which unless `insist` goes only to a thread that runs, or waits for a lock.
-bool isInLibrary(std::int64_t thread, std::initializer_list<std::string_view> names, bool insist);
+/// Runs `handler` on the thread, in a signal's handler. Returns whether it has.
+bool interruptThread(std::int64_t thread, FunctionRef<void()> handler);
+
+struct NativeFrame {
+  std::string library;   ///< Its file's name.
+  std::string function;  ///< Empty unless the library exports it.
+};
+
+/// The innermost frames. Unless `insist`, only a thread that runs or waits for a lock is
+/// interrupted for that, and any other has none.
+std::vector<NativeFrame> nativeStackOf(std::int64_t thread, bool insist);
 
 // What a thread of this process is blocked on, from the system call that it is in.
 

@@ -198,10 +198,14 @@ void bindChannel(py::module_& module) {
       .def(
           "note_reduced",
           [](Channel& channel) {
-            channel.gpu().noteReduced([] {
+            channel.gpu().noteReduced([](bool timed) {
               Gpu& gpu = Gpu::cuda();
               const std::optional<c10::Device> device = gpu.current();
-              return device && !gpu.capturing(*device) ? gpu.mark(*device) : GpuLaunch{};
+              try {
+                return device && !gpu.capturing(*device) ? gpu.mark(*device, timed) : GpuMark{};
+              } catch (const c10::Error&) {  // The program meets the same error in its next call.
+                return GpuMark{};
+              }
             });
           },
           Unlocked())
@@ -327,7 +331,7 @@ PYBIND11_MODULE(_C, module) {
     Job::giveUpAll(own);
   });
   module.def("cuda_functions_found", [] { return Gpu::cuda().isKnown(); });
-  module.def("gpu_in_use", [] { return Gpu::cuda().inUse(); });
+  module.def("gpu_in_use", [] { return !Gpu::cuda().devicesInUse().empty(); });
   // The command has its own of these two, which tests compare with them.
   module.def("rank_list", &rankList);
   module.def("printable", &printable);

@@ -11,6 +11,7 @@
 #include <future>
 #include <mutex>
 
+#include "c10d/cuda/thread_waits.hpp"
 #include "core/base/text.hpp"
 #include "os/fork_guard.hpp"
 #include "os/mutex.hpp"
@@ -38,6 +39,24 @@ struct RaisedReports {
 /// The threads that are in `enter`.
 struct Entrants {
   std::atomic<int> count = 0;
+};
+
+/// Tells one long wait of the main thread from many, by a call that Python makes when that goes on.
+struct MainThreadWait {
+  std::mutex mutex;
+  std::optional<Time> since;
+  std::atomic<bool> hasRun = true;
+
+  Time length(bool waits) {
+    const std::scoped_lock lock(mutex);
+    const Time now = monotonicNow();
+    since = waits ? std::optional(hasRun ? now : since.value_or(now)) : std::nullopt;
+    const auto note = [](void* flag) { return *static_cast<std::atomic<bool>*>(flag) = true, 0; };
+    if (waits && hasRun.exchange(false) && Py_AddPendingCall(note, &hasRun) != 0) {
+      hasRun = true;
+    }
+    return now - since.value_or(now);
+  }
 };
 
 py::gil_scoped_acquire takeGil() {
@@ -270,6 +289,15 @@ std::optional<ThreadSample> PythonInterpreter::sampleThreads() {
   ThreadState main{.id = ::getpid(), .main = true, .blockedOn = blockageOf(::getpid()).blockedOn};
   describeFrames(*stack, main);
   return ThreadSample{{std::move(main)}, true};
+}
+
+void PythonInterpreter::findGpuWaits(ThreadSample& sample) {
+  checked_nccl::findGpuWaits(sample);
+  for (ThreadState& thread : sample.threads) {
+    if (thread.main && !retired_) {
+      thread.blockedFor = perProcess<MainThreadWait>().length(thread.blockedOn == BlockedOn::Gpu);
+    }
+  }
 }
 
 std::optional<ThreadSample> PythonInterpreter::listThreads() {

@@ -66,6 +66,7 @@ class PythonInterpreter final : public Interpreter {
   bool interruptRaises() override;
   void unlocked(FunctionRef<void()> work) override;
   std::optional<ThreadSample> sampleThreads() override;
+  void findGpuWaits(ThreadSample& sample) override;
   std::exception_ptr error(const ReportPtr& report) override;
 
   // tripwires.cpp

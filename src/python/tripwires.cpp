@@ -12,7 +12,8 @@
 
 #include <map>
 
-#include "os/thread_states.hpp"
+#include "c10d/cuda/thread_waits.hpp"
+#include "python/classify.hpp"
 #include "python/python_interpreter.hpp"
 #include "runtime/enforce/enforcer.hpp"
 
@@ -45,7 +46,7 @@ bool isNamed(const py::handle& frame, const char* name) {
   return py::str(name).equal(frame.attr("f_code").attr("co_name"));
 }
 
-bool runsBackward(const py::handle& frame) { return isNamed(frame, "_engine_run_backward"); }
+bool runsBackward(const py::handle& frame) { return isNamed(frame, kRunsBackward); }
 
 bool destroysGroups(py::object frame) {
   for (; frame && !frame.is_none(); frame = frame.attr("f_back")) {
@@ -229,9 +230,7 @@ std::vector<ProgramThread> PythonInterpreter::armableThreads(
   });
   for (ProgramThread& thread : threads) {
     thread.waitsForGpu =
-        thread.waitsForGpu ||
-        isInLibrary(thread.id, {"libcuda.", "libcudart.", "libnccl.", "libtorch_cuda."},
-                    callers.contains(thread.id));
+        thread.waitsForGpu || isInCuda(nativeStackOf(thread.id, callers.contains(thread.id)));
   }
   return threads;
 }

@@ -59,6 +59,7 @@ class Report:
     group: str
     text: str
     suspects: tuple[int, ...] = ()
+    suspect_hosts: tuple[str, ...] = ()
     seq: int | None = None
     calls: tuple[Row, ...] = ()
     absent: tuple[Row, ...] = ()
@@ -117,7 +118,7 @@ class WaitingSite:
 
 @dataclass
 class Waiting:
-    """How long one rank's collectives in one group waited for the other ranks to make them."""
+    """How long one rank's calls in one group waited for the other ranks to make them."""
 
     span_s: float
     total_s: float
@@ -140,6 +141,8 @@ class Group:
     calls: tuple[Call, ...] = ()
     next_seq: int | None = None
     waiting: Waiting | None = None
+    gpu_waiting: Waiting | None = None
+    peers: tuple[int, ...] = ()
 
 
 @dataclass

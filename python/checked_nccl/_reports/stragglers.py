@@ -1,7 +1,7 @@
 """Finds the ranks that the others keep waiting for: in a group, those that wait least."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from statistics import median_high, median_low
 from typing import NamedTuple
@@ -26,6 +26,21 @@ class GroupWaiting:
     name: str
     size: int
     waiting: Waiting
+    gpu_waiting: Waiting | None = None
+    peers: tuple[int, ...] = ()
+    """The ranks that it regularly sends to or receives from."""
+
+
+def _on_host(group: GroupWaiting) -> Waiting:
+    return group.waiting
+
+
+def _on_gpu(group: GroupWaiting) -> Waiting:
+    return group.gpu_waiting or Waiting(group.waiting.span_s, 0)
+
+
+_Clock = Callable[[GroupWaiting], Waiting]
+_CLOCKS = (_on_host, _on_gpu)
 
 
 @dataclass
@@ -43,6 +58,8 @@ class Straggler:
     span_s: float
     place: str | None
     op: str | None
+    gpu: bool = False
+    """Their GPUs were late, although their hosts were not."""
 
     @property
     def share(self) -> float:
@@ -51,7 +68,9 @@ class Straggler:
     def __str__(self) -> str:
         time = f"{duration(self.seconds)} of {duration(self.span_s)} ({self.share:.0%})"
         site = f", most in {self.op} at {self.place}" if self.place else ""
-        return f'straggler: group "{self.group}" waited {time} for {rank_list(self.ranks)}{site}'
+        gpus = f"the GPU{'s' * (len(self.ranks) > 1)} of " if self.gpu else ""
+        late = gpus + rank_list(self.ranks)
+        return f'straggler: group "{self.group}" waited {time} for {late}{site}'
 
 
 class _Bounds(NamedTuple):
@@ -74,12 +93,11 @@ def _worst_site(late: list[Waiting], others: list[Waiting]) -> tuple[str | None,
     return worst if worst and excess[worst] > 0 else (None, None)
 
 
-def _in_group(members: dict[int, GroupWaiting], shares: dict[int, float]) -> Straggler | None:
+def _among(
+    members: dict[int, GroupWaiting], clock: _Clock, shares: dict[tuple[int, _Clock], float]
+) -> Straggler | None:
     """`shares` has the part of its time that each rank waited in all groups together."""
-    group = next(iter(members.values()))
-    if len(members) < max(group.size * _LEAST_KNOWN, 2):
-        return None
-    waiting = {rank: member.waiting for rank, member in sorted(members.items())}
+    waiting = {rank: clock(member) for rank, member in sorted(members.items())}
     span_s = median_low(each.span_s for each in waiting.values())
     waited = {rank: _within(span_s, each) for rank, each in waiting.items()}
     usual = median_high(each.low for each in waited.values())
@@ -94,33 +112,56 @@ def _in_group(members: dict[int, GroupWaiting], shares: dict[int, float]) -> Str
     if seconds < max(_LEAST_S, _LEAST_SHARE * span_s):
         return None
 
-    def passes_a_delay_on(rank: int) -> bool:
-        return (shares[rank] - waiting[rank].share) * waiting[rank].span_s >= seconds / 2
+    def elsewhere(rank: int, by: _Clock) -> float:
+        return (shares[rank, by] - by(members[rank]).share) * span_s
 
-    ranks = sorted(rank for rank in late if not passes_a_delay_on(rank))
+    # One that waits longer than the others in its other groups only passes a delay on.
+    limits = {by: median_low(elsewhere(r, by) for r in others) + seconds / 2 for by in _CLOCKS}
+    ranks = sorted(r for r in late if all(elsewhere(r, by) < limits[by] for by in _CLOCKS))
     if not ranks:
         return None
-    site = _worst_site([waiting[rank] for rank in ranks], [waiting[rank] for rank in others])
-    return Straggler(ranks, group.name, seconds, span_s, *site)
+    place, op = _worst_site([waiting[rank] for rank in ranks], [waiting[rank] for rank in others])
+    hosts = {rank: member.waiting.share * span_s for rank, member in members.items()}
+    for_hosts = median_low(hosts[rank] for rank in others) - min(hosts[rank] for rank in ranks)
+    # A host's wait for a message is not timed, so it cannot be ruled out.
+    gpu = clock is _on_gpu and for_hosts < seconds / 2 and op not in ("send", "recv")
+    return Straggler(ranks, members[ranks[0]].name, seconds, span_s, place, op, gpu)
+
+
+def _likes(groups: dict[str, dict[int, GroupWaiting]]) -> Iterable[dict[int, GroupWaiting]]:
+    """The members of each group that are at one place in a chain of messages, such as a pipeline."""
+    before: dict[int, int] = {}
+    for rank, member in (each for members in groups.values() for each in members.items()):
+        before[rank] = max([before.get(rank, -1), *(p for p in member.peers if p < rank)])
+    stage: dict[int, int] = {}
+    for rank in sorted(before):
+        stage[rank] = stage.get(before[rank], 0) + 1 if before[rank] >= 0 else 0
+    for members in groups.values():
+        stages: dict[int, dict[int, GroupWaiting]] = defaultdict(dict)
+        for rank, member in members.items():
+            stages[stage[rank]][rank] = member
+        if len(members) >= next(iter(members.values())).size * _LEAST_KNOWN:
+            yield from stages.values()
 
 
 def find(ranks: Iterable[RankWaiting]) -> list[Straggler]:
     """The stragglers of one job, the worst first. A rank is named once, where it costs most."""
     groups: dict[str, dict[int, GroupWaiting]] = defaultdict(dict)
-    shares: dict[int, float] = defaultdict(float)
+    shares: dict[tuple[int, _Clock], float] = defaultdict(float)
     for each in ranks:
         for group in each.groups:
             if group.waiting.span_s > 0:
                 groups[group.id][each.rank] = group
-                shares[each.rank] += group.waiting.share
-    found = filter(None, (_in_group(members, shares) for members in groups.values()))
+                for clock in _CLOCKS:
+                    shares[each.rank, clock] += clock(group).share
+    found = filter(None, (_among(like, by, shares) for like in _likes(groups) for by in _CLOCKS))
     # The groups of one mesh dimension share their name, and a slow host has a rank in each.
-    alike: dict[tuple[str, str | None, str | None], Straggler] = {}
+    alike: dict[tuple[object, ...], Straggler] = {}
     named: set[int] = set()
     for one in sorted(found, key=lambda one: -one.share):
         if fresh := set(one.ranks) - named:
             named |= fresh
-            key = (one.group, one.place, one.op)
+            key = (one.group, one.place, one.op, one.gpu)
             earlier = alike[key].ranks if key in alike else []
             alike[key] = replace(one, ranks=sorted(fresh.union(earlier)))
     return list(alike.values())
@@ -134,7 +175,7 @@ def in_traces(traces: Collection[Trace]) -> list[RankWaiting]:
         RankWaiting(
             trace.rank,
             tuple(
-                GroupWaiting(g.id, g.name, len(g.ranks), g.waiting)
+                GroupWaiting(g.id, g.name, len(g.ranks), g.waiting, g.gpu_waiting, g.peers)
                 for g in trace.groups
                 if g.waiting
             ),

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import os
+import re
 import shutil
 import sys
 import textwrap
@@ -42,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--source", type=Path, metavar="DIR", help="where the job's code is, if it has moved")
     add("--last", type=positive, metavar="N", help="how many calls to show of each group")
     add("--all", action="store_true", help="show every group and every track")
+    add("--suspect-hosts", action="store_true", help="print only the hosts that errors blame")
 
 
 def _read(paths: list[Path]) -> Saved:
@@ -148,13 +150,30 @@ def _print(saved: Saved, last: int, *, whole: bool) -> None:
         print(f"\nnot shown: {counted(len(rest), 'table')}, {troubled} with a divergence (--all)")
 
 
+def _print_suspect_hosts(saved: Saved) -> None:
+    """As `sbatch --exclude` takes them. A script passes this on, so it holds only plain names."""
+    hosts = {host for report in saved.errors for host in report.suspect_hosts}
+    plain = sorted(host for host in hosts if re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]*", host))
+    for host in sorted(hosts.difference(plain)):
+        say(f"warning: {host!r} is left out, as it is not a host's name")
+    if plain:
+        print(",".join(plain))
+
+
 def main(options: argparse.Namespace) -> int:
     if options.source and not options.source.is_dir():
         raise UsageError(f"--source {options.source} is not a folder")
     saved = _read(options.paths)
     for problem in saved.problems:
         say(f"warning: {problem}")
-    if not (saved.reports or saved.notices or saved.jobs):
+    if options.suspect_hosts and (options.html or options.perfetto):
+        raise UsageError(
+            "--suspect-hosts writes no file, so it takes neither --html nor --perfetto"
+        )
+    if options.suspect_hosts and all(path.exists() for path in options.paths):
+        _print_suspect_hosts(saved)
+        return 0
+    if options.suspect_hosts or not (saved.reports or saved.notices or saved.jobs):
         raise UsageError(f"no reports or traces in {', '.join(map(str, options.paths))}")
     # The files come first, as the reader of the text may stop early.
     if options.html:

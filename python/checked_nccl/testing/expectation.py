@@ -15,6 +15,7 @@ KINDS = (
     "invalid_call",
     "rank_lost",
     "link_error",
+    "device_error",
     "deadlock",
     "timeout",
     "bad_value",

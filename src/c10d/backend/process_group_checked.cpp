@@ -77,7 +77,7 @@ WorkPtr ProcessGroupChecked::ownBarrier(const c10d::BarrierOptions& options, Gpu
     return run(operands, &Backend::barrier, options);
   }
   // By the launch every rank has come, and so has made the GPU calls that this one's may need.
-  const auto start = [options, channel = channel(), progress = gpu.mark(*device).progress](
+  const auto start = [options, channel = channel(), progress = gpu.mark(*device, false).progress](
                          Backend& to, Rank) {
     awaitGpu(*channel, *progress, ownTimeout(options.timeout).value_or(channel->timeout()));
     return to.barrier(options);

@@ -186,7 +186,7 @@ void SampleBuilder::send(bool wait) {
     } else {
       batch.bytes = at::empty(joined.sizes(), at::dtype(at::kByte).pinned_memory(true));
       batch.bytes.copy_(joined, /*non_blocking=*/true);
-      batch.progress = gpu_.mark(batch.device).progress;
+      batch.progress = gpu_.mark(batch.device, false).progress;
     }
   }
 }

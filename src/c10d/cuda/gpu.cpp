@@ -16,13 +16,46 @@
 #include "core/base/hash.hpp"
 #include "core/base/text.hpp"
 #include "os/fork_guard.hpp"
+#include "os/hardware.hpp"
+#include "os/threads.hpp"
 #include "transport/link/host.hpp"
 #include "transport/startup/interface_choice.hpp"
 
 namespace checked_nccl {
 namespace {
 
+// From CUDA's driver_types.h.
 constexpr int kRelaxedCaptureMode = 2;
+constexpr int kNotReady = 600;
+constexpr std::uintptr_t kThreadsOwnStream = 2;
+
+/// `TIMING`, which older versions of torch call `BACKEND_DEFAULT`.
+constexpr auto kTimedEvent = c10::EventFlag{1};
+
+/// Of an error after which the process can use the GPU no more. Nothing for any other.
+std::optional<Blame> blameFor(int error) {
+  switch (error) {
+    case 700:  // An illegal address.
+    case 710:  // An assert.
+    case 714:  // From here on: a stack, an instruction or an address that no sound kernel has.
+    case 715:
+    case 716:
+    case 717:
+    case 718:
+      return Blame::Program;
+    case 214:  // ECC.
+    case 220:  // NVLink.
+      return Blame::Gpu;
+    case 46:   // The device is unavailable.
+    case 226:  // A bad access to a peer's memory, or a hardware's error.
+    case 702:  // A kernel has been cut off.
+    case 719:  // A kernel has failed.
+    case 999:
+      return Blame::Unknown;
+    default:
+      return std::nullopt;
+  }
+}
 
 struct Runtime {
   /// c10::cuda::CUDAStream::stream(). That class consists of a c10::Stream.
@@ -35,6 +68,15 @@ struct Runtime {
   CaptureInfo* captureInfo = lookUp<CaptureInfo>("libc10_cuda.so", "cudaStreamGetCaptureInfo");
   int (*exchangeCaptureMode)(int*) = lookUp<int(int*)>("libc10_cuda.so",
                                                        "cudaThreadExchangeStreamCaptureMode");
+  int (*elapsedTime)(float*, void*,
+                     void*) = lookUp<int(float*, void*, void*)>("libc10_cuda.so",
+                                                                "cudaEventElapsedTime");
+  int (*setDevice)(int) = lookUp<int(int)>("libc10_cuda.so", "cudaSetDevice");
+  int (*queryStream)(void*) = lookUp<int(void*)>("libc10_cuda.so", "cudaStreamQuery");
+  int (*takeLastError)() = lookUp<int()>("libc10_cuda.so", "cudaGetLastError");
+  const char* (*errorText)(int) = lookUp<const char*(int)>("libc10_cuda.so", "cudaGetErrorString");
+  int (*pciBusId)(char*, int, int) = lookUp<int(char*, int, int)>("libc10_cuda.so",
+                                                                  "cudaDeviceGetPCIBusId");
 };
 
 const Runtime& runtime() {
@@ -54,11 +96,11 @@ auto onDevice(c10::Device device, const Work& work) {
 }
 
 /// Hands out objects again once all their other users have dropped them, oldest first.
-template <typename T>
+template <typename T, bool kTimed = false>
 class Pool {
  public:
   std::shared_ptr<T> take() {
-    constexpr std::size_t kMostKept = 4096;
+    constexpr std::size_t kMostKept = 8192;
     const std::scoped_lock lock(mutex_);
     std::shared_ptr<T> taken;
     if (!items_.empty() && (items_.front().use_count() == 1 || items_.size() == kMostKept)) {
@@ -82,10 +124,10 @@ class EventProgress final : public GpuProgress {
   EventProgress& operator=(const EventProgress&) = delete;
   ~EventProgress() override { drop(); }
 
-  void record(const c10::Stream& stream) {
+  void record(const c10::Stream& stream, bool timed) {
     if (!event_ || event_->device() != stream.device()) {
       drop();
-      event_.emplace(stream.device_type());
+      event_.emplace(stream.device_type(), timed ? kTimedEvent : c10::EventFlag::PYTORCH_DEFAULT);
     }
     event_->record(stream);
   }
@@ -95,6 +137,23 @@ class EventProgress final : public GpuProgress {
       return onDevice(event_->device(), [&] { return event_->query(); }) ? State::Done
                                                                          : State::Pending;
     } catch (const c10::Error&) {  // The program gets the same error from its next CUDA call.
+      return State::Failed;
+    }
+  }
+
+  State measure(const GpuProgress& from, Time& elapsed) override {
+    float milliseconds = 0;
+    try {
+      const int error = onDevice(event_->device(), [&] {
+        const int result = runtime().elapsedTime(
+            &milliseconds, static_cast<const EventProgress&>(from).event_->eventId(),
+            event_->eventId());
+        return result != 0 ? (runtime().takeLastError(), result) : result;
+      });
+      elapsed = std::chrono::duration_cast<Time>(
+          std::chrono::duration<float, std::milli>(error == 0 ? milliseconds : 0));
+      return error == 0 ? State::Done : error == kNotReady ? State::Pending : State::Failed;
+    } catch (const c10::Error&) {
       return State::Failed;
     }
   }
@@ -127,11 +186,50 @@ struct ResultProgress final : GpuProgress {
   c10::intrusive_ptr<c10::ivalue::Future> result;
 };
 
+/// Asks a `HardwareWatch` on a worker, and waits only a moment for it.
+class HardwareNews {
+ public:
+  std::vector<HardwareFact> of(const std::string& pciBusId) {
+    constexpr Time kLife = std::chrono::milliseconds(50);
+    std::unique_lock lock(mutex_);
+    Latest& latest = latest_[pciBusId];
+    if (monotonicNow() >= latest.at + kLife && !std::exchange(latest.asking, true)) {
+      queue_.run(
+          [this, &latest, pciBusId] {
+            latest.watch ? void() : void(latest.watch.emplace(pciBusId));
+            std::vector<HardwareFact> facts = latest.watch->changes();
+            const std::scoped_lock own(mutex_);
+            latest.facts = std::move(facts);
+            latest.at = monotonicNow();
+            latest.asking = false;
+          },
+          2 * kLife);
+    }
+    lock.unlock();
+    queue_.await();
+    lock.lock();
+    return latest.facts;
+  }
+
+ private:
+  struct Latest {
+    std::optional<HardwareWatch> watch;  ///< The queue's own.
+    std::vector<HardwareFact> facts;
+    Time at{};
+    bool asking = false;
+  };
+
+  std::mutex mutex_;
+  std::map<std::string, Latest> latest_;
+  SerialQueue queue_{Task::Gpu};
+};
+
 class CudaGpu final : public Gpu {
  public:
   bool isKnown() override {
     return runtime().handleOf != nullptr && runtime().isCapturing != nullptr &&
-           runtime().captureInfo != nullptr && runtime().exchangeCaptureMode != nullptr;
+           runtime().captureInfo != nullptr && runtime().exchangeCaptureMode != nullptr &&
+           runtime().elapsedTime != nullptr;
   }
   std::optional<c10::Device> current() override {
     if (!isKnown() || !at::detail::getCUDAHooks().hasCUDA()) {
@@ -150,14 +248,13 @@ class CudaGpu final : public Gpu {
     return meant ? device : std::nullopt;
   }
 
-  bool inUse() override {
+  std::vector<c10::Device> devicesInUse() override {
     const at::CUDAHooksInterface& hooks = at::detail::getCUDAHooks();
+    std::vector<c10::Device> devices;
     for (c10::DeviceIndex index = 0; hooks.hasCUDA() && index < hooks.deviceCount(); ++index) {
-      if (hooks.hasPrimaryContext(index)) {
-        return true;
-      }
+      hooks.hasPrimaryContext(index) ? devices.push_back({c10::kCUDA, index}) : void();
     }
-    return false;
+    return devices;
   }
 
   void visit(c10::Device device, FunctionRef<void()> work) override {
@@ -169,7 +266,7 @@ class CudaGpu final : public Gpu {
       return 0;
     }
     const c10::DeviceGuard guard(device);
-    const c10::Stream stream = currentStream(device);
+    const c10::Stream stream = streamOf(device);
     int status = 0;
     unsigned long long id = 0;
     const int error = runtime().captureInfo(runtime().handleOf(&stream), &status, &id, nullptr,
@@ -182,16 +279,38 @@ class CudaGpu final : public Gpu {
       return true;
     }
     const c10::DeviceGuard guard(device);  // The default stream is that of the current device.
-    const c10::Stream stream = currentStream(device);
+    const c10::Stream stream = streamOf(device);
     int status = 0;
     return runtime().isCapturing(runtime().handleOf(&stream), &status) != 0 || status != 0;
   }
 
-  GpuLaunch mark(c10::Device device) override {
-    const c10::Stream stream = currentStream(device);
-    std::shared_ptr<EventProgress> progress = perProcess<Pool<EventProgress>>().take();
-    progress->record(stream);
+  GpuMark mark(c10::Device device, bool timed) override {
+    const c10::Stream stream = streamOf(device);
+    std::shared_ptr<EventProgress> progress = timed ? perProcess<Pool<EventProgress, true>>().take()
+                                                    : perProcess<Pool<EventProgress>>().take();
+    progress->record(stream, timed);
     return {std::move(progress), stream.hash()};
+  }
+
+  std::uint64_t currentStream(c10::Device device) override { return streamOf(device).hash(); }
+
+  GpuHealth inspect(c10::Device device) override {
+    std::array<char, 32> bus{};
+    runtime().pciBusId(bus.data(), bus.size() - 1, device.index());
+    GpuHealth health{.device = cat(device.str(), bus.front() != 0 ? ", PCI " : "", bus.data())};
+    // The runtime's own function, since torch's would throw the error that is being asked for.
+    int error = runtime().setDevice(device.index());
+    int mode = kRelaxedCaptureMode;
+    runtime().exchangeCaptureMode(&mode);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    error = error != 0 ? error : runtime().queryStream(reinterpret_cast<void*>(kThreadsOwnStream));
+    runtime().exchangeCaptureMode(&mode);
+    runtime().takeLastError();
+    if (const std::optional<Blame> blame = blameFor(error)) {
+      health.fault = {error, runtime().errorText(error), *blame};
+    }
+    health.facts = perProcess<HardwareNews>().of(bus.data());
+    return health;
   }
 
   std::string identity(c10::Device device) override {
@@ -211,7 +330,7 @@ class CudaGpu final : public Gpu {
   }
 
  private:
-  static c10::Stream currentStream(c10::Device device) {
+  static c10::Stream streamOf(c10::Device device) {
     return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
   }
 };

@@ -9,7 +9,7 @@
 
 #include "c10d/describe/torch_types.hpp"
 #include "core/base/types.hpp"
-#include "runtime/gpu/gpu_queue.hpp"
+#include "runtime/gpu/gpu_progress.hpp"
 
 namespace checked_nccl {
 
@@ -37,8 +37,8 @@ class Gpu {
   /// `current`, unless that may be only the default device, which the program has yet to change.
   virtual std::optional<c10::Device> chosen(Rank /*rank*/) { return current(); }
 
-  /// Whether the program has used any GPU.
-  virtual bool inUse() { return current().has_value(); }
+  /// Those that the program has used.
+  virtual std::vector<c10::Device> devicesInUse() { return {}; }
 
   /// Runs `work` on a thread that is not the program's. It leaves no context on another device, and
   /// disturbs no capture.
@@ -51,7 +51,13 @@ class Gpu {
   virtual bool capturing(c10::Device device) = 0;
 
   /// Marks the end of the work that is on the device's current stream. Not while capturing.
-  virtual GpuLaunch mark(c10::Device device) = 0;
+  virtual GpuMark mark(c10::Device device, bool timed) = 0;
+
+  /// Names that stream. It calls nothing of CUDA's.
+  virtual std::uint64_t currentStream(c10::Device /*device*/) { return 1; }
+
+  /// On a thread that is not the program's. The first call notes the state of the hardware.
+  virtual GpuHealth inspect(c10::Device /*device*/) { return {}; }
 
   /// Equal for two ranks that NCCL would refuse to put in one group. Empty if that is not known.
   virtual std::string identity(c10::Device device) = 0;

@@ -50,9 +50,9 @@ inline void skipAbortBeforeEnding() {
 
 /// The watchdogs of the backends that are made during its life leave a failure to the checker.
 ///
-/// One that had seen a peer's death would end the process even after the program has recovered, and
-/// on the new backend hold up the abort until then. And a dump of its own, which any rank can set
-/// off on all, crashes a process that is exiting.
+/// One that had seen a peer's death, or an error of CUDA, would end the process even after the
+/// program has recovered, and on the new backend hold up the abort until then. And a dump of its
+/// own, which any rank can set off on all, crashes a process that is exiting.
 class Takeover {
  public:
   /// Whether torch would act otherwise.
@@ -60,6 +60,7 @@ class Takeover {
 
  private:
   const ScopedTorchVariable handling_{"TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"};
+  const ScopedTorchVariable cudaErrors_{"TORCH_NCCL_RETHROW_CUDA_ERRORS", "0"};
 #ifdef HAS_try_dump_fr_trace_file
   const ScopedTorchVariable dumps_{"TORCH_FR_DUMP_ON_TIMEOUT", "0"};
 #else

@@ -34,4 +34,33 @@ class ForwardingWork : public c10d::Work {
   virtual bool makesFutures() const { return true; }
 };
 
+/// Passes on all the others too, to a Work that has been launched.
+class TransparentWork : public ForwardingWork {
+ public:
+  explicit TransparentWork(WorkPtr inner)
+      : ForwardingWork(-1, inner->retrieveOpType()), inner_(std::move(inner)) {}
+
+  bool isCompleted() override { return inner_->isCompleted(); }
+  bool isSuccess() const override { return inner_->isSuccess(); }
+  std::exception_ptr exception() const override { return inner_->exception(); }
+  std::vector<at::Tensor> result() override { return inner_->result(); }
+  void synchronize() override { inner_->synchronize(); }
+  void blockCurrentStream() override { inner_->blockCurrentStream(); }
+  void abort() override { inner_->abort(); }
+  uint64_t getSequencenumber() const override { return inner_->getSequencenumber(); }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return inner_->getFuture(); }
+  c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override {
+    return inner_->getFutureResult();
+  }
+
+ protected:
+  c10d::Work& inner() const { return *inner_; }
+
+ private:
+  WorkPtr launched() const override { return inner_; }
+  bool makesFutures() const override { return false; }
+
+  const WorkPtr inner_;
+};
+
 }  // namespace checked_nccl

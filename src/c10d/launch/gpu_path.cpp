@@ -7,6 +7,7 @@
 #include "c10d/cuda/flight_recorder.hpp"
 #include "c10d/cuda/gpu.hpp"
 #include "c10d/cuda/watchdog.hpp"
+#include "c10d/launch/awaited_work.hpp"
 #include "c10d/launch/graph_recording.hpp"
 #include "core/base/text.hpp"
 #include "os/exit_handler.hpp"
@@ -44,7 +45,7 @@ class NcclGroup {
 }  // namespace
 
 /// The inner backend, for threads that are not the program's and that may outlive its wrapper.
-class GpuPath::Remote : public std::enable_shared_from_this<Remote> {
+class GpuPath::Remote final : public GpuInspector, public std::enable_shared_from_this<Remote> {
  public:
   Remote(BackendPtr backend, const BackendTraits& traits, const std::shared_ptr<Job>& job)
       : owner_(traits.owner),
@@ -75,7 +76,17 @@ class GpuPath::Remote : public std::enable_shared_from_this<Remote> {
     gpu_.visit(device, [&] { backend_->shutdown(); });
   }
 
-  const char* broken() {
+  GpuHealth health() override {
+    c10::Device device = device_;
+    if (!device.is_cuda() && gpu_.isKnown()) {  // No call has been made yet.
+      const std::vector<c10::Device> used = gpu_.devicesInUse();
+      device = used.size() == 1 ? used.front() : device;
+    }
+    return device.is_cuda() && device.has_index() && gpu_.isKnown() ? gpu_.inspect(device)
+                                                                    : GpuHealth{};
+  }
+
+  const char* lostLink() override {
     try {
       if (tellsErrors_ && backend_->getError() == c10d::ErrorType::COMM_ERROR) {
         const auto lastError = lookUp<const char*(void*)>("libtorch_cuda.so", "ncclGetLastError");
@@ -130,10 +141,7 @@ GpuPath::GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel,
                     traits.backendRules == BackendRules::OldNccl),
       samplesLoaded_(channel_->policy().replicas == ReplicaPolicy::Off) {
   BackendHooks hooks{.abort = [remote = remote_] { remote->abort(); }};
-  GpuLauncher::BrokenTest isBroken;
   if (isNccl(traits.backendRules)) {
-    isBroken = std::make_shared<const std::function<const char*()>>(
-        [remote = remote_] { return remote->broken(); });
     hooks.failed = [remote = remote_](const ReportPtr& report, bool stacks) {
       remote->dump(*report, stacks);
     };
@@ -149,7 +157,7 @@ GpuPath::GpuPath(const BackendPtr& backend, std::shared_ptr<Channel> channel,
       channel_->dropTimeout();
     }
   }
-  channel_->setHooks(std::move(hooks), std::move(isBroken));
+  channel_->setHooks(std::move(hooks), isNccl(traits.backendRules) ? remote_ : nullptr);
 }
 
 void GpuPath::noteConnected(c10::Device device) {
@@ -170,7 +178,7 @@ void GpuPath::claimNameLate(const std::string& name, const std::string& descript
 void GpuPath::connectLate(c10::Device device) {
   unconnected_ = true;
   channel_->connection().prepare({[remote = remote_, device] { remote->connect(device); },
-                                  [gpu = traits_.gpu] { return gpu->inUse(); }});
+                                  [gpu = traits_.gpu] { return !gpu->devicesInUse().empty(); }});
 }
 
 void GpuPath::connect() {
@@ -255,15 +263,16 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, StepCall call, Functio
   const bool hasTensors = operands.sample() != nullptr;
   const bool batched = batching_ && hasTensors;
   WorkPtr work;
-  const auto launch = [&]() -> GpuLaunch {
-    work = now();
+  const auto launch = [&](const GpuTicket& ticket) -> GpuLaunch {
     if (batched || capturing || !isNccl(traits_.backendRules)) {
-      return {.batched = batched};
+      work = now();
+      return {.form = batched ? GpuLaunch::Form::Batched : GpuLaunch::Form::Blocking};
     }
-    if (hasTensors && (!work || !operands.async)) {
-      return traits_.gpu->mark(*device);
+    if (!device) {  // A barrier, which with no Work has waited.
+      work = now();
+      return {.end = work ? endOf(*work) : alreadyDone(), .form = GpuLaunch::Form::Async};
     }
-    return work ? launchOf(*work) : GpuLaunch{alreadyDone()};  // A barrier with no Work has waited.
+    return launchMarked(*device, ticket, operands.async || !hasTensors, now, work);
   };
   if (!nameClaimed_ && !operands.p2p()) {
     nameClaimed_ = true;
@@ -273,7 +282,7 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, StepCall call, Functio
     // The backend makes its checks on this thread, so a refusal comes in its own words and takes no
     // number. If it takes the call after all, that is counted and checked like any other.
     channel_->raiseIfFailed();
-    channel_->gpu().follow(call.whole(), launch());
+    channel_->gpu().follow(call.whole(), launch({}));
     return work;
   }
   const std::unique_ptr<ValueProbe> probe =
@@ -307,8 +316,26 @@ WorkPtr GpuPath::launchAndCheck(const Operands& operands, StepCall call, Functio
   return work;
 }
 
-GpuLaunch GpuPath::launchOf(c10d::Work& work) const {
-  return {watched_ ? progressOf(work) : nullptr};
+std::shared_ptr<GpuProgress> GpuPath::endOf(c10d::Work& work) const {
+  return watched_ ? progressOf(work) : nullptr;
+}
+
+[[gnu::hot]] GpuLaunch GpuPath::launchMarked(c10::Device device, const GpuTicket& ticket,
+                                             bool async, FunctionRef<WorkPtr()> now,
+                                             WorkPtr& work) {
+  GpuLaunch launched{.start = traits_.gpu->mark(device, ticket.timed())};
+  work = now();
+  if (!work || !async) {
+    launched.end = traits_.gpu->mark(device, ticket.timed()).progress;
+    return launched;
+  }
+  launched.form = GpuLaunch::Form::Async;
+  launched.end = endOf(*work);
+  if (launched.end && ticket.launch != 0) {
+    work =
+        c10::make_intrusive<AwaitedWork>(channel_, *traits_.gpu, device, ticket, std::move(work));
+  }
+  return launched;
 }
 
 void GpuPath::agreeOnSplit(CallPtr call, Time timeout) {
@@ -332,12 +359,12 @@ WorkPtr GpuPath::endBatch(FunctionRef<WorkPtr()> now) {
     return now();
   }
   WorkPtr work;
-  const auto launch = [&]() -> GpuLaunch {
-    work = now();
+  const auto launch = [&](const GpuTicket& ticket) -> GpuLaunch {
     if (traits_.gpu->capturing(remote_->device()) || !isNccl(traits_.backendRules)) {
+      work = now();
       return {};
     }
-    return work ? launchOf(*work) : traits_.gpu->mark(remote_->device());
+    return launchMarked(remote_->device(), ticket, true, now, work);
   };
   channel_->gpu().endBatch(launch);
   return work;

@@ -33,8 +33,7 @@ struct BackendTraits {
   std::function<OptionsPtr()> childOptions;
 };
 
-/// The path of calls that are launched on their own thread and stream, and whose Works go back
-/// untouched. Thread-safe.
+/// The path of calls that are launched on their own thread and stream. Thread-safe.
 class GpuPath {
  public:
   /// Is told whether the call runs only later, with its batch or graph.
@@ -80,7 +79,9 @@ class GpuPath {
 
   WorkPtr launchAndCheck(const Operands& operands, StepCall call, FunctionRef<WorkPtr()> now,
                          Probe probe, const std::optional<c10::Device>& device, bool capturing);
-  GpuLaunch launchOf(c10d::Work& work) const;
+  std::shared_ptr<GpuProgress> endOf(c10d::Work& work) const;
+  GpuLaunch launchMarked(c10::Device device, const GpuTicket& ticket, bool async,
+                         FunctionRef<WorkPtr()> now, WorkPtr& work);
 
   const std::shared_ptr<Channel> channel_;
   const BackendTraits& traits_;

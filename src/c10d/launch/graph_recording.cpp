@@ -78,9 +78,14 @@ std::shared_ptr<const GraphRecording::Calls> GraphRecording::callsFor(const Call
 
 void GraphRecording::replay(const Caller& caller, FunctionRef<void()> launch) {
   const std::shared_ptr<const Calls> calls = callsFor(caller);
-  GpuLauncher::replay(*calls, [&] {
+  GpuLauncher::replay(*calls, [&](const GpuTicket&) {
+    if (gpu_.capturing(*device_)) {
+      return launch(), GpuLaunch{};
+    }
+    GpuMark start = gpu_.mark(*device_, false);
     launch();
-    return gpu_.capturing(*device_) ? GpuLaunch{} : gpu_.mark(*device_);
+    return GpuLaunch{gpu_.mark(*device_, false).progress, std::move(start),
+                     GpuLaunch::Form::Replay};
   });
 }
 

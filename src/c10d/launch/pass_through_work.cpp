@@ -13,14 +13,13 @@ struct Received final : InlineCall {
   CpuCallPtr keep() override { return std::make_shared<PassThrough>(); }
 };
 
-class PassThroughWork final : public ForwardingWork {
+class PassThroughWork final : public TransparentWork {
  public:
   /// It has either a `cpuCall`, or a `recv` that has yet to be submitted.
   PassThroughWork(std::shared_ptr<Channel> channel, WorkPtr inner,
                   std::shared_ptr<PassThrough> cpuCall, CallPtr recv)
-      : ForwardingWork(-1, inner->retrieveOpType()),
+      : TransparentWork(std::move(inner)),
         channel_(std::move(channel)),
-        inner_(std::move(inner)),
         cpuCall_(std::move(cpuCall)),
         recv_(std::move(recv)) {}
 
@@ -36,10 +35,10 @@ class PassThroughWork final : public ForwardingWork {
   bool wait(std::chrono::milliseconds timeout) override {
     bool ended = false;
     interpreter().unlocked(
-        [&] { ended = isFollowed() ? waitInView(timeout) : inner_->wait(timeout); });
+        [&] { ended = isFollowed() ? waitInView(timeout) : inner().wait(timeout); });
     if (ended && recv_ && !submitted_.exchange(true)) {
       Call call = *recv_;
-      call.peer = channel_->members().at(static_cast<std::size_t>(inner_->sourceRank()));
+      call.peer = channel_->members().at(static_cast<std::size_t>(inner().sourceRank()));
       Received received;
       interpreter().unlocked([&] {
         channel_->cpu().submit(std::make_shared<const Call>(std::move(call)), received, false, {});
@@ -53,7 +52,7 @@ class PassThroughWork final : public ForwardingWork {
     bool ended = false;
     try {
       channel_->cpu().waitInBackend(*cpuCall_, limitOf(timeout),
-                                    [&] { ended = inner_->wait(timeout); });
+                                    [&] { ended = inner().wait(timeout); });
     } catch (const std::exception&) {
       cpuCall_->noteWaited(std::current_exception());
       throw;
@@ -65,7 +64,7 @@ class PassThroughWork final : public ForwardingWork {
   }
 
   c10::intrusive_ptr<Future> getFuture() override {
-    c10::intrusive_ptr<Future> future = inner_->getFuture();
+    c10::intrusive_ptr<Future> future = inner().getFuture();
     if (cpuCall_) {
       cpuCall_->noteTaken(future.get());
     }
@@ -73,30 +72,20 @@ class PassThroughWork final : public ForwardingWork {
   }
 
   bool isCompleted() override {
-    const bool ended = inner_->isCompleted();
+    const bool ended = inner().isCompleted();
     if (!ended && isFollowed()) {
       channel_->indirectWaits().notePoll(*cpuCall_);
     }
     return ended;
   }
-  bool isSuccess() const override { return inner_->isSuccess(); }
-  std::exception_ptr exception() const override { return inner_->exception(); }
-  std::vector<at::Tensor> result() override { return inner_->result(); }
-  void synchronize() override { inner_->synchronize(); }
-  void abort() override { inner_->abort(); }
-  uint64_t getSequencenumber() const override { return inner_->getSequencenumber(); }
-  c10::intrusive_ptr<Future> getFutureResult() override { return inner_->getFutureResult(); }
 
  private:
-  WorkPtr launched() const override { return inner_; }
-  bool makesFutures() const override { return false; }
   bool isFollowed() const {
     return cpuCall_ && cpuCall_->stage() != CpuCall::Stage::Succeeded &&
            !channel_->job()->inherited();
   }
 
   const std::shared_ptr<Channel> channel_;
-  const WorkPtr inner_;
   const std::shared_ptr<PassThrough> cpuCall_;
   const CallPtr recv_;
   std::atomic<bool> submitted_ = false;

@@ -39,6 +39,16 @@ inline constexpr Time kSampleLead = std::chrono::seconds(1);
 inline constexpr Time kBatchLull = std::chrono::seconds(1);
 inline constexpr Time kBatchLimit = std::chrono::seconds(10);
 
+/// How long after a first question the ranks have looked at their GPUs and hosts.
+inline constexpr Time kHardwareWait = std::chrono::milliseconds(250);
+
+/// A GPU that has finished a call within this time is only behind its host.
+inline constexpr Time kStandstill = std::chrono::milliseconds(500);
+
+/// A call or a thread that has waited this long for a GPU is not about to go on by itself. It is
+/// longer than the end of an async call can take to be seen.
+inline constexpr Time kLingering = std::chrono::milliseconds(1500);
+
 /// How long a call that a peer's abort would spoil waits for a diagnosis of its own.
 inline constexpr Time kDiagnosisLimit = std::chrono::seconds(2);
 

@@ -113,6 +113,7 @@ void describeLoss(const StuckCall& stuck, const Ranks& lost, Finding& finding) {
   const Ranks died = without(without(lost, left), cutOff);
   finding.kind = Kind::RankLost;
   finding.suspects = lost;
+  finding.blame = cutOff == lost ? Blame::Host : left == lost ? Blame::Program : Blame::Unknown;
   finding.summary = rankList(lost) + (!cutOff.empty()  ? agree(lost, " is lost", " are lost")
                                       : !died.empty()  ? " died"
                                       : raised == left ? " raised an exception"
@@ -197,12 +198,10 @@ std::optional<Diagnosis> diagnoseDeparture(const StuckCall& stuck) {
 
   Ranks callers = {snapshot.self};
   Ranks absent = missed;
-  if (pending.callId.p2p) {
-    finding.rows = {{.ranks = callers, .call = pending.call}};
-  } else {
+  finding.rows = stuck.callRows(missed);
+  if (!pending.callId.p2p) {
     callers = sorted(without(stuck.lane.members, missed));
     std::erase_if(callers, [&](Rank r) { return !snapshot.call(r, stuck.lane.id, stuck.seq()); });
-    finding.rows = stuck.rows(stuck.seq(), missed);
     absent = pending.matched ? missed : without(stuck.lane.members, callers);
   }
   append(finding.rows, stuck.absences(absent));
@@ -225,26 +224,6 @@ std::optional<Diagnosis> diagnoseDeparture(const StuckCall& stuck) {
     diagnosis.maxWait = timeoutInDoubt(stuck);
   }
   return diagnosis;
-}
-
-std::optional<Diagnosis> diagnoseLink(const StuckCall& stuck) {
-  if (!stuck.pending.linkLost) {
-    return std::nullopt;
-  }
-  const Snapshot& snapshot = stuck.snapshot;
-  Finding finding = stuck.finding(Kind::LinkError);
-  finding.summary = cat("NCCL has lost a connection of rank ", snapshot.self);
-  finding.rows = stuck.pending.callId.p2p
-                     ? std::vector<Row>{{.ranks = {snapshot.self}, .call = stuck.pending.call}}
-                     : stuck.rows(stuck.seq());
-  append(finding.rows, stuck.absences(where(stuck.lane.members, [&](Rank rank) {
-    return snapshot.silent(rank) || snapshot.departed(rank, stuck.lane.id);
-  })));
-  if (!stuck.pending.linkLost->empty()) {
-    finding.note("nccls_words"_code, "NCCL's last warning there was: ", *stuck.pending.linkLost);
-  }
-  finding.help("log_nccl"_code, "With NCCL_DEBUG=WARN, NCCL logs each failure on its own rank.");
-  return Diagnosis{.finding = std::move(finding)};
 }
 
 Finding describeAbandonment(const StuckCall& stuck) {

@@ -35,6 +35,9 @@ std::optional<Diagnosis> diagnoseRefusal(const StuckCall& stuck);
 /// A rank that the call needs has left or died.
 std::optional<Diagnosis> diagnoseDeparture(const StuckCall& stuck);
 
+/// The GPU of a rank that the call needs has failed.
+std::optional<Diagnosis> diagnoseDevice(const StuckCall& stuck);
+
 /// NCCL has lost a connection, whatever has become of the members.
 std::optional<Diagnosis> diagnoseLink(const StuckCall& stuck);
 
@@ -44,12 +47,13 @@ enum class Proof : std::uint8_t {
   IdleThreads,   ///< The ranks have only daemon threads that never made a call.
   OtherThreads,  ///< The ranks have threads that may yet make the missing calls.
   Polling,       ///< A rank only polls its call, and so may go on without it.
-  Gpu,           ///< The cycle runs through GPUs' queues, so the threads may not be blocked at all.
+  Gpu,           ///< It is not seen that a thread, or a later call, waits for a call on its GPU.
 };
 
 struct Cycle {
   Diagnosis diagnosis;
   Proof proof;
+  bool onGpu = false;  ///< A call on a GPU is part of it.
 };
 
 /// The pending call is held up by ranks that wait for each other.
@@ -57,9 +61,6 @@ std::optional<Cycle> diagnoseCycle(const StuckCall& stuck);
 
 /// For a cycle that is reported after `waited`, and may not have been proven.
 void noteDoubt(Cycle& cycle, Time waited);
-
-/// The pending call is held up by a cycle that runs through the queues of GPUs.
-std::optional<Cycle> diagnoseQueues(const StuckCall& stuck);
 
 /// Whether the pending call is a recv in a daemon thread, which the program may end without.
 bool isBackgroundRecv(const StuckCall& stuck);

@@ -41,6 +41,7 @@ bool runsOnGpu(const StuckCall& stuck) {
 std::optional<Diagnosis> diagnoseFault(const StuckCall& stuck) {
   const PendingCall& pending = stuck.pending;
   std::optional<Diagnosis> found = existingReport(stuck);
+  found = found ? found : diagnoseDevice(stuck);
   if (!found && !pending.callId.p2p) {
     if (!pending.matched) {
       found = stuck.seq() == 0 ? diagnoseCreation(stuck) : diagnoseMismatch(stuck);

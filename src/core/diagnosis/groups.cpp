@@ -2,6 +2,7 @@
 
 #include "core/diagnosis/causes/causes.hpp"
 #include "core/diagnosis/diagnosis.hpp"
+#include "core/diagnosis/wait_graph.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -64,6 +65,20 @@ std::string describe(const Snapshot& snapshot, const Unmet& unmet) {
              unmet.lane->name, "\" (", rankList(snapshot.members(unmet.id.lane)), ")");
 }
 
+/// The rank's latest detour from the call that would have met this one.
+const Detour* detourFrom(const Snapshot& snapshot, const Unmet& unmet, Rank rank) {
+  const Status* status = snapshot.status(rank);
+  const Op op = unmet.call->op;
+  const Detour* latest = nullptr;
+  for (std::size_t i = 0; status != nullptr && i < status->detours.size(); ++i) {
+    const Detour& detour = status->detours[i];
+    const bool meets =
+        isP2p(op) ? isP2p(detour.op) && detour.op != op : info(detour.op).family == info(op).family;
+    latest = detour.lane == unmet.id.lane && meets ? &detour : latest;
+  }
+  return latest;
+}
+
 constexpr const char* kMakeEveryGroup =
     "Every rank must call new_group for every group, in the same order, even for groups that it is "
     "not in. torch pairs those calls by their count, so after a skipped one none fit.";
@@ -75,6 +90,63 @@ void addMembers(const StuckCall& stuck, std::size_t jobSize, Finding& finding) {
     finding.note("group_members"_code, "group \"", finding.group, "\" is ",
                  rankList(stuck.lane.members), "; all ranks here are global");
   }
+}
+
+bool blameRoutine(const StuckCall& stuck, Finding& finding) {
+  const Snapshot& snapshot = stuck.snapshot;
+  const std::vector<Unmet> calls =
+      finding.kind == Kind::Deadlock ? unmetCalls(stuck, finding) : std::vector<Unmet>{};
+  const Unmet* usual = nullptr;
+  Ranks leavers;
+  for (const Unmet& unmet : calls) {
+    const Ranks parties = partiesOf(snapshot, unmet.rank, {.callId = unmet.id, .call = unmet.call});
+    const Ranks absent = sorted(where(parties, [&](Rank rank) {
+      const LaneStatus* lane = snapshot.lane(rank, unmet.id.lane);
+      return unmet.id.p2p ? rank != unmet.rank
+                          : lane == nullptr || lane->submitted <= unmet.id.number;
+    }));
+    const Ranks off =
+        where(absent, [&](Rank rank) { return detourFrom(snapshot, unmet, rank) != nullptr; });
+    // If most have left the routine, or ranks on both sides, it may be that all should have.
+    if (off.size() > parties.size() - absent.size() ||
+        (usual != nullptr && !off.empty() && off != leavers)) {
+      return false;
+    }
+    if (usual == nullptr && !off.empty()) {
+      usual = &unmet;
+      leavers = off;
+    }
+  }
+  if (std::ranges::none_of(calls,
+                           [&](const Unmet& unmet) { return contains(leavers, unmet.rank); })) {
+    return false;
+  }
+  const Detour& detour = *detourFrom(snapshot, *usual, leavers.front());
+  const std::string call =
+      cat("the ", info(detour.op).name, " at ", fullPlace(detour.usual->stack));
+  finding.suspects = leavers;
+  finding.note("left_routine"_code, rankList(leavers), agree(leavers, " has", " have"),
+               " left the routine: ", detour.times, " times before, the next call was ", call,
+               " in group \"", usual->lane->name, "\", and this time one at ",
+               fullPlace(detour.taken->stack));
+  // The other causes have more to say of messages, and of a new call that looks like the usual one.
+  if (usual->id.p2p || detour.taken->path == detour.usual->path ||
+      (detour.isNew && std::ranges::any_of(calls, [&](const Unmet& other) {
+         return other.rank == leavers.front() && wouldMeet(*other.call, *usual->call);
+       }))) {
+    return false;
+  }
+  const ActiveClause branch = detour.isNew ? comparePaths(*detour.taken, *detour.usual).branch
+                                           : comparePaths(*detour.usual, *detour.taken).branch;
+  const std::string odd = detour.isNew ? "the call at " + fullPlace(detour.taken->stack) : call;
+  if (branch) {
+    finding.note("in_branch"_code, odd, branch.relation());
+  }
+  finding.help(detour.isNew ? "extra_call"_code : "skipped_call"_code, rankList(leavers),
+               agree(leavers, " seems", " seem"),
+               detour.isNew ? " to be alone in making " : " to have skipped ", odd,
+               ". Every rank must make it, or none.");
+  return true;
 }
 
 bool blameGroups(const StuckCall& stuck, Finding& finding) {

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "core/diagnosis/wait_graph.hpp"
+#include "core/diagnosis/gpus.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -64,16 +64,25 @@ Activity activityOf(const Snapshot& snapshot, Delays& delays, Rank rank) {
   if (snapshot.presence(rank) != Presence::Answered) {
     return {.row = absenceRow(snapshot, rank, 0)};
   }
+  const Status& status = *snapshot.status(rank);
+  const std::optional<GpuWork> work = delays.gpuWorkOf(rank);
+  const std::string queued =
+      work ? cat(status.gpu.health.device, ": ", describe(status, *work)) : "";
+  if (work && work->before != nullptr) {
+    Activity activity = inCall(snapshot, rank, *work->before, {});
+    activity.row.state.code = "gpu_not_there"_code;
+    activity.gpuWork = queued;
+    return activity;
+  }
   if (std::optional<Activity> activity = blocked(snapshot, delays, rank)) {
     return std::move(*activity);
   }
-  Activity activity{.row = absenceRow(snapshot, rank, 0)};
-  const Status& status = *snapshot.status(rank);
+  Activity activity{.row = absenceRow(snapshot, rank, 0), .gpuWork = queued};
   const Pace* latest = latestPace(status);
   if (latest != nullptr) {
     activity.times = {status.now - latest->lastAt, status.now - latest->lastAt};
   }
-  if (activity.row.stack.empty() && !status.exiting) {
+  if (activity.row.state.code == "not_there_yet"_code) {
     activity.row = {
         .state = {"between_calls"_code,
                   latest != nullptr ? cat("has made its ", info(latest->last->op).name, " at")

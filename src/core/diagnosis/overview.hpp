@@ -29,6 +29,7 @@ struct Activity {
   std::optional<std::pair<Seq, Seq>> seqs;     ///< The least and the greatest.
   std::optional<std::pair<Time, Time>> times;  ///< Since that call; with none, since the last.
   Ranks awaited;
+  std::string gpuWork;  ///< What the first rank's GPU is stuck in, if that is no call.
 };
 
 struct Overview {

@@ -38,6 +38,10 @@ std::string stateOf(const Activity& activity) {
     return row.state.text;
   }
   const Code code = row.state.code;
+  if (code == "gpu_not_there"_code) {
+    return cat(agree(row.ranks, "its GPU has", "their GPUs have"), " not reached ",
+               callsOf(activity));
+  }
   const char* verb = code == "call_runs"_code ? agree(row.ranks, "is", "are")
                      : code == "gpu_waits"_code
                          ? agree(row.ranks, "its GPU waits", "their GPUs wait")
@@ -59,19 +63,13 @@ std::string lengthOf(const std::pair<Time, Time>& times) {
              : cat(seconds(least), " to ", seconds(most));
 }
 
-/// Two lines at most.
 std::vector<std::string> linesOf(const Activity& activity, const JobStatus& jobStatus) {
   constexpr std::size_t kWidestArguments = 48;
   const Row& row = activity.row;
   const std::string line = lineOf(row.stack);
   const std::string time = activity.times ? lengthOf(*activity.times) : "";
-  if (row.call) {
-    return {
-        cat(stateOf(activity), ", made ", time, " ago"),
-        cat(clipped(argumentsOf(activity), kWidestArguments), line.empty() ? "" : " at ", line)};
-  }
   std::vector<std::string> details;
-  if (activity.times) {
+  if (activity.times && !row.call) {
     details.push_back(time + " since the last call");
   }
   const auto process = std::ranges::find(jobStatus.processes, row.ranks.front(), &Process::rank);
@@ -80,7 +78,19 @@ std::vector<std::string> linesOf(const Activity& activity, const JobStatus& jobS
                           process->pid, " on ", process->host));
   }
   const bool leadsToLine = line.empty() || row.state.text.ends_with(" at");
-  return {cat(row.state.text, leadsToLine ? " " : " at ", line), join(details, "; ")};
+  std::vector lines = {cat(row.state.text, leadsToLine ? " " : " at ", line)};
+  if (row.call) {
+    lines = {
+        cat(stateOf(activity), ", made ", time, " ago"),
+        cat(clipped(argumentsOf(activity), kWidestArguments), line.empty() ? "" : " at ", line)};
+  }
+  if (!row.call || !activity.gpuWork.empty()) {
+    lines.push_back(join(details, "; "));
+  }
+  if (!activity.gpuWork.empty()) {
+    lines.push_back(activity.gpuWork);
+  }
+  return lines;
 }
 
 /// Of all ranks and lanes, each kind of row once.
@@ -160,6 +170,7 @@ Json activityToJson(const Activity& activity) {
           {"group", oneGroup ? Json(activity.groups.begin()->second) : Json()},
           {"seq", oneGroup && seqs && seqs->first == seqs->second ? Json(seqs->first) : Json()},
           {"stack", toJson(row.stack)},
+          {"gpu_work", activity.gpuWork.empty() ? Json() : Json(activity.gpuWork)},
           {"waits_for", activity.awaited},
           {"min_s", times ? Json(inSeconds(times->first)) : Json()},
           {"max_s", times ? Json(inSeconds(times->second)) : Json()}};
@@ -169,10 +180,8 @@ Json waitingOf(const Status& status) {
   Json groups = Json::array();
   for (const LaneStatus& lane : status.lanes) {
     if (lane.pace) {
-      groups.push_back({{"id", hex(lane.id)},
-                        {"name", lane.name},
-                        {"size", lane.pace->members},
-                        {"waiting", toJson(lane.pace->waiting)}});
+      groups.push_back({{"id", hex(lane.id)}, {"name", lane.name}, {"size", lane.pace->members}});
+      groups.back().update(toJson(lane.pace->waits));
     }
   }
   return {{"rank", status.rank}, {"groups", groups}};

@@ -17,6 +17,8 @@ Sentence threadState(const ThreadState& thread, bool holdsGil) {
       return {"waits_for_lock"_code, "waits for a file lock at"};
     case BlockedOn::Store:
       return {"waits_for_store"_code, "waits for a key in the store at"};
+    case BlockedOn::Gpu:
+      return {"waits_for_gpu"_code, "waits for its GPU at"};
     case BlockedOn::None:
       break;
   }
@@ -68,6 +70,10 @@ Row absenceRow(const Snapshot& snapshot, Rank rank, Id laneId) {
       break;
   }
   const Status& status = *snapshot.status(rank);
+  if (const std::optional<GpuFault>& fault = status.gpu.health.fault) {
+    return {.state = {"gpu_failed"_code, cat("its GPU has failed: ", fault->text)},
+            .stack = status.raised ? status.raised->stack : Stack{}};
+  }
   if (!snapshot.departed(rank, laneId)) {
     return livingRow(snapshot, rank);
   }
@@ -118,8 +124,14 @@ const ThreadState* Snapshot::leadThread(Rank rank) const {
     return nullptr;
   }
   return &*std::ranges::max_element(found->sample->threads, {}, [](auto& thread) {
-    return std::pair(thread.madeCalls, thread.main);
+    return std::tuple(thread.blockedOn == BlockedOn::Gpu, thread.madeCalls, thread.main);
   });
+}
+
+std::string Snapshot::nameOf(Rank rank, const CallId& id) const {
+  const LaneStatus* own = lane(rank, id.lane);
+  const std::string group = own != nullptr ? own->name : "?";
+  return id.p2p ? cat("group \"", group, "\"") : callName(group, id.number);
 }
 
 bool Snapshot::departed(Rank rank, Id laneId) const {
@@ -141,6 +153,15 @@ std::vector<Row> StuckCall::rows(Seq seq, const Ranks& except) const {
     }
   }
   return rows;
+}
+
+std::vector<Row> StuckCall::callRows(const Ranks& except) const {
+  if (!pending.callId.p2p) {
+    return rows(seq(), except);
+  }
+  return contains(except, snapshot.self)
+             ? std::vector<Row>{}
+             : std::vector<Row>{{.ranks = {snapshot.self}, .call = pending.call}};
 }
 
 std::vector<Row> StuckCall::absences(const Ranks& absent) const {

@@ -43,6 +43,9 @@ struct Snapshot {
   const LaneStatus* lane(Rank rank, Id lane) const;
   CallPtr call(Rank rank, Id lane, Seq seq) const;
 
+  /// `call 3 of group "default"`, or only the group for a send or recv.
+  std::string nameOf(Rank rank, const CallId& id) const;
+
   /// The thread whose whereabouts explain a rank's lateness. Null if it waits in a call.
   const ThreadState* leadThread(Rank rank) const;
 
@@ -66,6 +69,9 @@ struct StuckCall {
 
   /// The members' calls numbered `seq`. Ranks that made one call from one place share a row.
   std::vector<Row> rows(Seq seq, const Ranks& except = {}) const;
+
+  /// Those of the pending call, which for a send or recv is the asker's alone.
+  std::vector<Row> callRows(const Ranks& except = {}) const;
 
   /// Rows that say what these ranks are doing instead of making a call in the lane.
   std::vector<Row> absences(const Ranks& absent) const;

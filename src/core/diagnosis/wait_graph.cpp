@@ -96,6 +96,22 @@ const Blockers& WaitGraph::blockers(Rank rank, const Wait& wait) {
   return found->second;
 }
 
+Ranks partiesOf(const Snapshot& snapshot, Rank rank, const Wait& wait) {
+  const CallId& id = wait.callId;
+  return id.p2p && wait.call->peer != kAnyRank ? Ranks{rank, wait.call->peer}
+                                               : snapshot.members(id.lane);
+}
+
+const Wait* sideOf(const Status& party, Rank rank, const Wait& wait) {
+  const auto found = std::ranges::find_if(party.queue, [&](const Wait& other) {
+    return wait.callId.p2p && party.rank != rank
+               ? other.callId.lane == wait.callId.lane && other.callId.p2p &&
+                     other.call->op != wait.call->op && other.call->peer == rank
+               : other.callId == wait.callId;
+  });
+  return found != party.queue.end() ? &*found : nullptr;
+}
+
 Ranks Delays::of(Rank rank, const Wait& wait) {
   const CallId& id = wait.callId;
   if (!wait.matched) {
@@ -105,25 +121,70 @@ Ranks Delays::of(Rank rank, const Wait& wait) {
   if (!fresh) {
     return known->second;
   }
-  Ranks needed =
-      neededRanks({.members = snapshot_.members(id.lane)}, {.callId = id, .peer = wait.call->peer});
-  needed.push_back(rank);
   std::set<Rank> delayers;
   std::set<CallId> followed;
-  for (const Rank other : needed) {
-    const Status* status = snapshot_.status(other);
-    const LaneStatus* lane = snapshot_.lane(other, id.lane);
-    if (status == nullptr && snapshot_.presence(other) != Presence::Unasked) {
-      delayers.insert(other);
-    } else if (wait.call->onGpu && lane != nullptr && (id.p2p || lane->finished <= id.number)) {
-      for (const Wait& oldest : status->oldestLaunch()) {
-        if (oldest.callId.p2p || followed.insert(oldest.callId).second) {
-          std::ranges::copy(of(other, oldest), std::inserter(delayers, delayers.end()));
-        }
+  std::optional<Edge> inside;
+  bool allInside = !wait.call->options.unchecked;
+  for (const Rank party : partiesOf(snapshot_, rank, wait)) {
+    const Status* status = snapshot_.status(party);
+    const LaneStatus* lane = snapshot_.lane(party, id.lane);
+    if (status == nullptr && snapshot_.presence(party) != Presence::Unasked) {
+      delayers.insert(party);
+    }
+    const Wait* side = lane != nullptr ? sideOf(*status, rank, wait) : nullptr;
+    const bool finished =
+        lane != nullptr && (id.p2p ? side == nullptr : lane->finished > id.number);
+    if (lane != nullptr && lane->failure && side == nullptr && wait.call->onGpu &&
+        (id.p2p || !finished)) {
+      delayers.insert(party);  // Its report is on its way here.
+    }
+    if (finished || lane == nullptr || !wait.call->onGpu || status->queue.empty()) {
+      allInside = allInside && finished;
+      continue;
+    }
+    const Wait& head = side != nullptr ? status->headOf(*side, false) : status->queue.front();
+    // Two communicators on one GPU can keep each other from running.
+    allInside = allInside && &head == side && head.reach == Reach::Inside &&
+                head.launch == status->queue.front().launch;
+    inside = inside.value_or(Edge{party, &head});
+    if (head.reach == Reach::NotYet) {
+      delayers.insert(party);
+      unreached_.emplace(party, &head);
+      continue;
+    }
+    for (const Wait& earlier : status->launchOf(head)) {
+      if (earlier.callId.p2p || followed.insert(earlier.callId).second) {
+        std::ranges::copy(of(party, earlier), std::inserter(delayers, delayers.end()));
       }
     }
   }
+  if (allInside && inside && delayers.empty()) {
+    endless_.push_back(*inside);
+  }
+  if (inside && (allInside || !delayers.empty())) {
+    groups_[id.lane] = snapshot_.lane(inside->rank, id.lane)->group;
+  }
   return known->second = Ranks(delayers.begin(), delayers.end());
+}
+
+std::optional<GpuWork> Delays::gpuWorkOf(Rank rank) const {
+  if (snapshot_.presence(rank) != Presence::Answered) {
+    return std::nullopt;
+  }
+  const Status& status = *snapshot_.status(rank);
+  if (const auto found = unreached_.find(rank); found != unreached_.end()) {
+    return GpuWork{.before = found->second, .standstill = status.standstill(*found->second)};
+  }
+  if (!status.queue.empty()) {
+    const Wait& first = status.queue.front();
+    return first.reach == Reach::NotYet && status.waits.empty()
+               ? std::optional(GpuWork{.before = &first, .standstill = status.standstill(first)})
+               : std::nullopt;
+  }
+  const ThreadState* thread = snapshot_.leadThread(rank);
+  return thread != nullptr && thread->blockedOn == BlockedOn::Gpu
+             ? std::optional(GpuWork{.thread = thread, .standstill = thread->blockedFor})
+             : std::nullopt;
 }
 
 Wait ownWait(const StuckCall& stuck) {
@@ -132,8 +193,6 @@ Wait ownWait(const StuckCall& stuck) {
 }
 
 Row edgeRow(const Snapshot& snapshot, Rank rank, const Wait& wait, const Ranks& awaited) {
-  const LaneStatus* lane = snapshot.lane(rank, wait.callId.lane);
-  const std::string group = lane != nullptr ? lane->name : "?";
   return {.ranks = {rank},
           .call = wait.call,
           .state = {wait.launch != 0                      ? "gpu_waits"_code
@@ -141,9 +200,7 @@ Row edgeRow(const Snapshot& snapshot, Rank rank, const Wait& wait, const Ranks& 
                                                           : "waits"_code,
                     cat(wait.launch != 0 ? "its GPU " : "",
                         wait.manner == Wait::Manner::Polled ? "polls for " : "waits for ",
-                        rankList(awaited), " in ",
-                        wait.callId.p2p ? cat("group \"", group, "\"")
-                                        : callName(group, wait.callId.number))}};
+                        rankList(awaited), " in ", snapshot.nameOf(rank, wait.callId))}};
 }
 
 Diagnosis describeCycle(const StuckCall& stuck, std::vector<Edge> cycle) {

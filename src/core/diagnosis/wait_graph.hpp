@@ -30,23 +30,48 @@ class WaitGraph {
   Blockers none_;
 };
 
+struct Edge {
+  Rank rank;
+  const Wait* wait;
+};
+
+/// The ranks whose GPUs take part in this call of `rank`, which is one of them.
+Ranks partiesOf(const Snapshot& snapshot, Rank rank, const Wait& wait);
+
+/// What is in the queue of `party` of this call of `rank`. Null if it has not been launched there,
+/// has finished, or is too far back to be listed.
+const Wait* sideOf(const Status& party, Rank rank, const Wait& wait);
+
+/// Work that a GPU has not finished, and that is none of its calls.
+struct GpuWork {
+  const Wait* before = nullptr;         ///< The call that waits for it.
+  const ThreadState* thread = nullptr;  ///< Or else the thread that does.
+  Time standstill{};
+};
+
 /// Like `WaitGraph::blockers`, but a running call is held up by silent ranks, and a GPU call also
-/// by whatever holds up the oldest launch on each of its GPUs.
+/// by each GPU that has not reached it, or by whatever holds that one up in an earlier call.
 class Delays {
  public:
   explicit Delays(const Snapshot& snapshot) : snapshot_(snapshot), graph_(snapshot) {}
 
   Ranks of(Rank rank, const Wait& wait);
 
+  /// Nothing unless the rank is held up by its own GPU, and that by no other rank.
+  std::optional<GpuWork> gpuWorkOf(Rank rank) const;
+
+  /// Of the calls that `of` has come upon, those that all their GPUs are inside.
+  const std::vector<Edge>& endless() const { return endless_; }
+  /// The groups of those that are held up at all, by lane.
+  const std::map<Id, Id>& groups() const { return groups_; }
+
  private:
   const Snapshot& snapshot_;
   WaitGraph graph_;
   std::map<std::pair<CallId, Rank>, Ranks> known_;
-};
-
-struct Edge {
-  Rank rank;
-  const Wait* wait;
+  std::map<Rank, const Wait*> unreached_;
+  std::vector<Edge> endless_;
+  std::map<Id, Id> groups_;
 };
 
 /// The asker's own pending call, as a wait.

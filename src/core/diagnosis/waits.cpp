@@ -2,97 +2,17 @@
 
 #include <algorithm>
 #include <deque>
-#include <map>
 #include <set>
 #include <utility>
 
 #include "core/base/text.hpp"
+#include "core/base/timing.hpp"
 #include "core/diagnosis/causes/causes.hpp"
 #include "core/diagnosis/diagnosis.hpp"
-#include "core/diagnosis/wait_graph.hpp"
+#include "core/diagnosis/gpus.hpp"
 
 namespace checked_nccl {
 namespace {
-
-/// How sure it is that nothing but its waits could move this rank.
-Proof proofFor(const Status& status) {
-  if (std::ranges::count(status.waits, Wait::Manner::Polled, &Wait::manner) != 0) {
-    return Proof::Polling;
-  }
-  if (!status.sample || status.sample->holdsGil) {
-    return Proof::OtherThreads;
-  }
-  Proof proof = Proof::Certain;
-  for (const ThreadState& thread : status.sample->threads) {
-    if (std::ranges::count(status.waits, thread.id, &Wait::thread) == 0) {
-      const bool idle = thread.daemon && !thread.madeCalls;
-      proof = std::max(proof, idle ? Proof::IdleThreads : Proof::OtherThreads);
-    }
-  }
-  return proof;
-}
-
-/// The largest set of ranks of which every wait needs a rank in the set. Each has been seen twice
-/// with no activity between, so there was one moment at which all were in these waits together.
-class StuckRanks {
- public:
-  StuckRanks(const Snapshot& snapshot, WaitGraph& graph, Proof proof)
-      : snapshot_(snapshot), graph_(graph) {
-    for (const auto& [rank, entry] : snapshot.ranks) {
-      if (entry.presence == Presence::Answered && entry.steady && !entry.status->busy &&
-          !entry.status->waits.empty() && proofFor(*entry.status) <= proof) {
-        ranks_.insert(rank);
-      }
-    }
-    const auto mayMove = [&](Rank rank) {
-      const Status& status = *snapshot.status(rank);
-      const auto mayEnd = [&](const Wait& wait) { return wait.bounded || !holder(rank, wait); };
-      return std::ranges::any_of(status.waits, mayEnd) ||
-             (proof < Proof::OtherThreads && std::ranges::any_of(status.futures, mayEnd));
-    };
-    for (std::size_t before = 0; before != ranks_.size();) {
-      before = ranks_.size();
-      holders_.clear();
-      for (auto rank = ranks_.begin(); rank != ranks_.end();) {
-        rank = mayMove(*rank) ? ranks_.erase(rank) : std::next(rank);
-      }
-    }
-  }
-
-  /// The first stuck rank that keeps this wait from ending.
-  std::optional<Rank> holder(Rank rank, const Wait& wait) {
-    const Blockers& blockers = graph_.blockers(rank, wait);
-    const auto [known, fresh] = holders_.try_emplace(&blockers);
-    if (fresh) {
-      const auto first =
-          std::ranges::find_if(blockers.ranks, [&](Rank r) { return ranks_.contains(r); });
-      const bool rescuable =
-          blockers.anyOne && std::ranges::any_of(blockers.ranks, [&](Rank r) {
-            return !ranks_.contains(r) && !snapshot_.departed(r, wait.callId.lane);
-          });
-      known->second =
-          first == blockers.ranks.end() || rescuable ? std::nullopt : std::optional(*first);
-    }
-    return known->second;
-  }
-
-  /// Follows waits from `rank` until they close, and returns the loop.
-  std::vector<Edge> cycleFrom(Rank rank) {
-    std::vector<Edge> path;
-    while (std::ranges::count(path, rank, &Edge::rank) == 0) {
-      path.push_back({rank, &snapshot_.status(rank)->waits.front()});
-      rank = holder(rank, *path.back().wait).value_or(rank);
-    }
-    path.erase(path.begin(), std::ranges::find(path, rank, &Edge::rank));
-    return path;
-  }
-
- private:
-  const Snapshot& snapshot_;
-  WaitGraph& graph_;
-  std::set<Rank> ranks_;
-  std::map<const Blockers*, std::optional<Rank>> holders_;
-};
 
 /// Notes calls that a late rank has made and that nobody has met, which often explain its lateness.
 void noteOpenCalls(const StuckCall& stuck, Rank rank, Finding& finding) {
@@ -111,34 +31,39 @@ void noteOpenCalls(const StuckCall& stuck, Rank rank, Finding& finding) {
   }
 }
 
+/// The ranks at which the delay begins. One that is itself waiting, or whose GPU is, only passes it
+/// on, and gets a row.
+Ranks followDelays(const Snapshot& snapshot, Delays& delays, const Ranks& first,
+                   std::vector<Row>& rows) {
+  Ranks ends;
+  std::set<Rank> seen(first.begin(), first.end());
+  for (std::deque<Rank> queue(first.begin(), first.end()); !queue.empty(); queue.pop_front()) {
+    const Rank rank = queue.front();
+    const Status* status = delays.gpuWorkOf(rank) ? nullptr : snapshot.status(rank);
+    const Wait* wait = nullptr;
+    Ranks awaited;
+    for (const auto waits : {&Status::waits, &Status::queue}) {
+      if (awaited.empty() && status != nullptr && !(status->*waits).empty()) {
+        wait = (status->*waits).data();
+        awaited = without(delays.of(rank, *wait), {rank});
+      }
+    }
+    if (!awaited.empty()) {
+      addRow(rows, edgeRow(snapshot, rank, *wait, awaited));
+    } else if (wait == nullptr || wait->reach < Reach::Reached || delays.endless().empty() ||
+               status->standstill(*wait) < kLingering) {
+      ends.push_back(rank);
+    }
+    std::ranges::copy_if(awaited, std::back_inserter(queue),
+                         [&](Rank next) { return seen.insert(next).second; });
+  }
+  return sorted(std::move(ends));
+}
+
 }  // namespace
 
 Ranks neededRanks(const LaneSpec& lane, const PendingCall& pending) {
   return pending.callId.p2p && pending.peer != kAnyRank ? Ranks{pending.peer} : lane.members;
-}
-
-std::optional<Cycle> diagnoseCycle(const StuckCall& stuck) {
-  const Snapshot& snapshot = stuck.snapshot;
-  WaitGraph graph(snapshot);
-  for (const Proof proof :
-       {Proof::Certain, Proof::IdleThreads, Proof::OtherThreads, Proof::Polling}) {
-    StuckRanks blocked(snapshot, graph, proof);
-    if (const auto start = blocked.holder(snapshot.self, ownWait(stuck))) {
-      return Cycle{describeCycle(stuck, blocked.cycleFrom(*start)), proof};
-    }
-  }
-  return std::nullopt;
-}
-
-void noteDoubt(Cycle& cycle, Time waited) {
-  if (cycle.proof != Proof::Certain) {
-    cycle.diagnosis.finding.note(
-        "cycle_unbroken"_code,
-        cycle.proof < Proof::Polling
-            ? "other threads or callbacks might have broken the cycle, but none did"
-            : "nothing broke the cycle",
-        " in ", seconds(waited));
-  }
 }
 
 bool isBackgroundRecv(const StuckCall& stuck) {
@@ -192,12 +117,10 @@ Ranks connectingRanks(const Snapshot& snapshot) {
 
 Diagnosis diagnoseLateness(const StuckCall& stuck, Time waited) {
   constexpr std::size_t kMostNotes = 4;
+  constexpr std::ptrdiff_t kMostRowsBeforeSuspects = 5;
   const Snapshot& snapshot = stuck.snapshot;
   const PendingCall& pending = stuck.pending;
   Finding finding = stuck.finding(Kind::Timeout);
-  finding.rows = pending.callId.p2p
-                     ? std::vector<Row>{{.ranks = {snapshot.self}, .call = pending.call}}
-                     : stuck.rows(stuck.seq());
   Delays delays(snapshot);
   const Ranks first = delays.of(snapshot.self, ownWait(stuck));
   if (!without(first, neededRanks(stuck.lane, pending)).empty()) {
@@ -208,31 +131,21 @@ Diagnosis diagnoseLateness(const StuckCall& stuck, Time waited) {
     finding.note("nccl_connecting"_code, rankList(connecting), agree(connecting, " is", " are"),
                  " still in a step in which NCCL connects");
   }
-
-  // A rank that is itself waiting, or whose GPU is, is only passing the delay on.
-  std::set<Rank> seen(first.begin(), first.end());
-  for (std::deque<Rank> queue(first.begin(), first.end()); !queue.empty(); queue.pop_front()) {
-    const Rank rank = queue.front();
-    const Status* status = snapshot.status(rank);
-    const Wait* wait = nullptr;
-    Ranks awaited;
-    for (const auto waits : {&Status::waits, &Status::queue}) {
-      if (awaited.empty() && status != nullptr && !(status->*waits).empty()) {
-        wait = (status->*waits).data();
-        awaited = without(delays.of(rank, *wait), {rank});
-      }
-    }
-    if (awaited.empty()) {
-      finding.suspects.push_back(rank);
-      continue;
-    }
-    addRow(finding.rows, edgeRow(snapshot, rank, *wait, awaited));
-    std::ranges::copy_if(awaited, std::back_inserter(queue),
-                         [&](Rank next) { return seen.insert(next).second; });
+  std::vector<Row> chain;
+  finding.suspects = followDelays(snapshot, delays, first, chain);
+  const Ranks unreached = where(finding.suspects, [&](Rank rank) {
+    return delays.gpuWorkOf(rank).value_or(GpuWork{}).before != nullptr;
+  });
+  finding.rows = stuck.callRows(unreached);
+  append(finding.rows, chain);
+  std::vector<Row> own = stuck.absences(without(finding.suspects, unreached));
+  for (const Rank rank : unreached) {
+    addRow(own, unreachedRow(snapshot, rank, *delays.gpuWorkOf(rank).value_or(GpuWork{}).before));
   }
-  finding.suspects = sorted(finding.suspects);
-  append(finding.rows, stuck.absences(finding.suspects));
-  for (const Rank rank : finding.suspects) {
+  finding.rows.insert(
+      finding.rows.begin() + std::min(std::ssize(finding.rows), kMostRowsBeforeSuspects),
+      own.begin(), own.end());
+  for (const Rank rank : without(finding.suspects, unreached)) {
     noteOpenCalls(stuck, rank, finding);
   }
   // A rank that has an error of its own is a victim, and has only timed out first.
@@ -250,17 +163,26 @@ Diagnosis diagnoseLateness(const StuckCall& stuck, Time waited) {
       })) {
     known = snapshot.status(finding.suspects.front())->stuckBehind;
   }
-  const Ranks& late = finding.suspects.empty() ? first : finding.suspects;
-  if (late.empty()) {
+  const Ranks late = finding.suspects.empty() ? first : finding.suspects;
+  if (finding.suspects.empty() && blameSilenceOrLinks(stuck, delays, waited, finding)) {
+    // It has its summary and its help.
+  } else if (late.empty()) {
     finding.summary = cat("every rank made the call, but it has not ended after ", seconds(waited));
     finding.help("call_is_slow"_code, "The calls match. Either the operation is this long, ",
                  pending.call->onGpu ? "a GPU is still at earlier work, " : "",
                  "or the network between the ranks is at fault.");
   } else {
     finding.summary = cat("waited ", seconds(waited), " for ", rankList(late));
-    adviseOnLateness(stuck, late, finding);
+    adviseOnLateness(stuck, without(late, blameGpuWork(stuck, delays, waited, finding)), finding);
   }
-  return {.finding = std::move(finding), .known = known};
+  Diagnosis diagnosis{.finding = std::move(finding), .known = known};
+  // The calls in between would only time out in their turn, and keep their ranks blocked till then.
+  for (const auto& [lane, group] :
+       blamesHardware(diagnosis.finding) ? delays.groups() : std::map<Id, Id>{}) {
+    diagnosis.groups.push_back(group);
+    append(diagnosis.audience, snapshot.members(lane));
+  }
+  return diagnosis;
 }
 
 }  // namespace checked_nccl

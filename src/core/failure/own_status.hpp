@@ -1,79 +1,13 @@
 #pragma once
 
 #include <deque>
-#include <map>
 
 #include "core/base/check.hpp"
-#include "core/matching/lane.hpp"
+#include "core/failure/models.hpp"
+#include "core/failure/routine.hpp"
 #include "core/matching/lanes.hpp"
 
 namespace checked_nccl {
-
-/// What this rank's DistributedDataParallel models have done, for its status.
-class Models {
- public:
-  /// `lane` carries the model's calls, unless it is null.
-  void set(ModelState model, const Lane* lane) {
-    Model& slot = models_[model.name];
-    const bool newPass =
-        model.forwards != slot.now.forwards || model.evaluating != slot.now.evaluating;
-    if (lane != nullptr && newPass) {
-      const Collectives& calls = lane->collectives();
-      while (!slot.passes.empty() && slot.passes.front().end.number <= calls.agreed()) {
-        slot.passes.pop_front();
-      }
-      const CallId end{lane->spec().id, calls.next()};
-      if (calls.agreed() < calls.next() && !slot.now.name.empty() &&
-          (slot.passes.empty() || slot.passes.back().end != end)) {
-        slot.passes.push_back({end, std::move(slot.now)});
-      }
-    }
-    slot.now = std::move(model);
-  }
-
-  /// A rank that has left its training function still owes its peers the counts of its model.
-  void drop(const std::string& name) {
-    constexpr std::size_t kMostDroppedKept = 4;
-    if (const auto found = models_.find(name); found != models_.end()) {
-      found->second.now.unused.clear();
-      found->second.now.twice.clear();
-      dropped_.push_back(name);
-    }
-    if (dropped_.size() > kMostDroppedKept) {
-      models_.erase(dropped_.front());
-      dropped_.pop_front();
-    }
-  }
-
-  /// If this rank has run on from one of the calls, its models are given as they were in that
-  /// call's pass. Their later counts would make any rank that holds back look short of batches.
-  std::vector<ModelState> at(const std::vector<CallId>& calls) const {
-    const auto covers = [&](const Pass& pass) {
-      return std::ranges::any_of(calls, [&](const CallId& call) {
-        return call.lane == pass.end.lane && !call.p2p && call.number < pass.end.number;
-      });
-    };
-    std::vector<ModelState> states;
-    for (const auto& [name, model] : models_) {
-      const auto pass = std::ranges::find_if(model.passes, covers);
-      states.push_back(pass != model.passes.end() ? pass->state : model.now);
-    }
-    return states;
-  }
-
- private:
-  struct Pass {
-    CallId end;  ///< The first call after it.
-    ModelState state;
-  };
-  struct Model {
-    ModelState now;
-    std::deque<Pass> passes;  ///< Those that have ended with calls that were not agreed yet.
-  };
-
-  std::map<std::string, Model> models_;
-  std::deque<std::string> dropped_;
-};
 
 /// What this rank's program is doing, and the status that says so to other ranks.
 class OwnStatus {
@@ -86,7 +20,8 @@ class OwnStatus {
   std::uint64_t noteActivity() { return ++activity_; }
 
   /// The program has made a call, so it has got over whatever went wrong before.
-  void noteCall() {
+  void noteCall(Id lane, const Call& call) {
+    routine_.note(lane, call);
     ++activity_;
     ++calls_;
     if (!exiting_) {
@@ -113,9 +48,27 @@ class OwnStatus {
 
   /// The program has been given this error. If it now leaves, that is why.
   void noteDelivered(const ReportPtr& report) { cause_ = report; }
+  bool hasCause() const { return cause_ != nullptr; }
 
   /// The inner backend has failed a running call, as it does when a peer has gone.
   void noteBackendError(Id lane) { brokenLane_ = lane; }
+
+  void noteGpuProgress(Time now) { gpu_.lastEnd = now; }
+
+  /// The first fault stays, with the calls that the GPU had then.
+  void noteGpuHealth(GpuHealth health) {
+    if (health.fault && !gpuHasFailed()) {
+      const StatusPtr status = answer({});
+      gpu_.ended = status->gpu.ended;
+      gpu_.lost = status->queue;
+      for (const auto& [id, lane] : lanes_) {
+        lane.spec().onGpu() ? gpu_.groups.push_back(lane.spec().group) : void();
+      }
+    }
+    health.fault = gpuHasFailed() ? gpu_.health.fault : health.fault;
+    gpu_.health = std::move(health);
+  }
+  bool gpuHasFailed() const { return gpu_.health.fault.has_value(); }
 
   /// The program is leaving a lane or the job, with this exception or with none.
   void noteRaised(std::optional<Raised> raised) {
@@ -167,6 +120,7 @@ class OwnStatus {
                 .call = call,
                 .bounded = lane->spec().policy.mayEndEarly(*call),
                 .matched = lane->isMatched(id),
+                .routine = routine_.includes(id.lane, *call),
                 .submitted = lane->submittedAt(id)};
   }
 
@@ -178,7 +132,9 @@ class OwnStatus {
                   .connecting = connecting_ > 0,
                   .raised = raised_,
                   .afterBackendError = raised_ && brokenLane_ != 0,
-                  .cause = cause_};
+                  .cause = cause_,
+                  .gpu = gpu_,
+                  .detours = query.history ? routine_.detours() : std::vector<Detour>{}};
     const auto asked = [&](Id lane) {
       const auto found = std::ranges::find(query.about, lane, &CallId::lane);
       return found == query.about.end() ? std::nullopt : std::optional(*found);
@@ -274,6 +230,8 @@ class OwnStatus {
   std::vector<Waiter> waiters_;
   std::deque<std::pair<std::string, CallPtr>> creations_;  ///< By group name, newest first.
   Models models_;
+  Routine routine_;
+  GpuStatus gpu_;
   int callbacks_ = 0;
   int connecting_ = 0;
   ReportPtr cause_;

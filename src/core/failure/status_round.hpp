@@ -100,10 +100,15 @@ class StatusRound {
 
 inline constexpr Time kBetweenLooks = std::chrono::milliseconds(120);
 
-/// A rank only begins to look at its threads when it is asked. One that keeps making calls is
-/// placed well enough by the latest.
+/// A rank only begins to look at its threads and its GPU when it is asked. One that keeps making
+/// calls is placed well enough by the latest.
 inline bool owesItsPlace(const Snapshot::Entry& entry) {
   const Status* status = entry.presence == Presence::Answered ? entry.status.get() : nullptr;
+  if (status != nullptr && !status->queue.empty() &&
+      status->queue.front().reach == Reach::Unknown &&
+      status->standstill(status->queue.front()) >= kStandstill) {
+    return true;
+  }
   if (status == nullptr || status->sample || !status->waits.empty() || status->exiting) {
     return false;
   }

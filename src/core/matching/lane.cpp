@@ -172,6 +172,9 @@ void Lane::noteAgreed(Seq seq, const Vote& result, Time now) {
 
 void Lane::finishP2p(Seq number, Time now) {
   if (const P2pMatcher::P2p* p2p = matcher_.find(number)) {
+    if (!p2p->call->onGpu && p2p->waitedSince) {
+      waits_.note(p2p->call, *p2p->waitedSince, now);
+    }
     recorder_.noteFinished(*p2p, failed() ? std::nullopt : std::optional(now));
     matcher_.finish(number);
   }
@@ -279,7 +282,7 @@ std::vector<PendingCall> Lane::pendingCalls() const {
   }
   for (PendingCall& call : calls) {
     if (call.call->onGpu) {
-      call.linkLost = call.broken ? linkLost_ : std::nullopt;
+      call.linkLost = call.broken && linkLost_;
       call.timeout = std::min(call.timeout + timeConnecting(call.since), spec_.longestTimeout);
     }
   }
@@ -321,9 +324,9 @@ bool Lane::running() const {
           matcher_.running());
 }
 
-CallPtr Lane::call(const CallId& id) const {
+StepCall Lane::stepCall(const CallId& id) const {
   if (!id.p2p) {
-    return collectives_.keeps(id.number) ? collectives_.at(id.number).call.whole() : nullptr;
+    return collectives_.keeps(id.number) ? collectives_.at(id.number).call : StepCall();
   }
   const P2pMatcher::P2p* p2p = matcher_.find(id.number);
   return p2p != nullptr ? p2p->call : nullptr;
@@ -348,13 +351,14 @@ LaneTrace Lane::trace() const {
                   spec_.members, failed(),   collectives_.trace()};
   recorder_.complete(trace, matcher_);
   trace.next = collectives_.next();
-  trace.waiting = waits_.whole();
+  trace.waits = {waits_.whole(), gpuWaits_.whole(), matcher_.regularPeers()};
   trace.coverage = coverage_.rows();
   return trace;
 }
 
 Pace Lane::pace(Time now) const {
-  Pace pace{.members = spec_.members.size(), .waiting = waits_.recent(now)};
+  Pace pace{.members = spec_.members.size(),
+            .waits = {waits_.recent(now), gpuWaits_.recent(now), matcher_.regularPeers()}};
   if (const Seq last = collectives_.next() - 1; collectives_.keeps(last)) {
     const Collectives::Entry& entry = collectives_.at(last);
     pace.last = entry.call.whole();
@@ -380,7 +384,8 @@ LaneStatus Lane::status(std::optional<CallId> about, bool history) const {
                     .finished = collectives_.finished(),
                     .stage = closing_ ? LaneStatus::Stage::Closing : LaneStatus::Stage::Open,
                     .closedAt = closing_ ? closing_->at : Stack{},
-                    .failure = failure_.report};
+                    .failure = failure_.report,
+                    .linkLost = linkLost_};
   matcher_.describe(status);
   const Seq subject = about && !about->p2p ? std::min(about->number, next) : next;
   const Seq from = history ? subject - std::min(subject, kHistory) : subject;

@@ -110,7 +110,9 @@ class Lane {
 
   /// Whether a call is running whose end may run the program's code, and so break a deadlock.
   bool running() const;
-  CallPtr call(const CallId& id) const;
+  /// Null once the call is forgotten.
+  CallPtr call(const CallId& id) const { return stepCall(id).whole(); }
+  StepCall stepCall(const CallId& id) const;
   bool isMatched(const CallId& id) const;
 
   /// For a call that `call` knows.
@@ -134,6 +136,7 @@ class Lane {
     return waitsInBackend(entry) && info(entry.call->op).waitsForAll;
   }
   WaitLog& waits() { return waits_; }
+  WaitLog& gpuWaits() { return gpuWaits_; }
 
   /// With `inDetail`, all that it takes to say how the call differs, unless it is agreed.
   Numbered numbered(Seq seq, bool inDetail) const;
@@ -166,6 +169,7 @@ class Lane {
   SiteLog siteLog_;
   LaneRecorder recorder_;
   WaitLog waits_{spec_.began};
+  WaitLog gpuWaits_{spec_.began};
   CallWarnings warnings_;
   Extension extension_;
   std::vector<Refusal> refusals_;  ///< The latest.

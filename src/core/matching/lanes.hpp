@@ -58,6 +58,10 @@ class Lanes {
     }
   }
 
+  bool anyOnGpu() const {
+    return std::ranges::any_of(open_, [](auto& entry) { return entry.second.spec().onGpu(); });
+  }
+
   bool wasClosed(Id id) const { return closed_.contains(id); }
   bool leftStrayRecv(Id id) const { return withStrayRecv_.contains(id); }
   const std::deque<LaneStatus>& recentlyClosed() const { return recentlyClosed_; }

@@ -190,6 +190,15 @@ bool P2pMatcher::mayLaunch(Seq number) const {
   return p2p == nullptr || p2p->predicted || p2p->announced || p2p->matched;
 }
 
+Ranks P2pMatcher::regularPeers() const {
+  constexpr std::uint64_t kFewestMessages = 8;
+  Ranks peers;
+  for (const auto& [peer, exchange] : exchanges_) {
+    exchange.sends + exchange.recvs >= kFewestMessages ? peers.push_back(peer) : void();
+  }
+  return peers;
+}
+
 void P2pMatcher::describe(LaneStatus& status) const {
   constexpr std::size_t kMostListed = 256;
   constexpr std::size_t kMostRead = 4096;

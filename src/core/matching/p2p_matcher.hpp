@@ -139,6 +139,8 @@ class P2pMatcher {
   bool running() const { return runningOnCpu_ != 0; }
 
   void describe(LaneStatus& status) const;
+  /// Those with which it has had more than a few messages, as a pipeline's stage has with the next.
+  Ranks regularPeers() const;
 
  private:
   template <typename Change>

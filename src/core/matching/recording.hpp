@@ -23,6 +23,13 @@ class WaitLog {
     lastEnd_ = end;
   }
 
+  /// For a wait that was timed by itself, and stands for `weight` like it.
+  void noteSample(const Call& call, Time waited, std::uint32_t weight, Time now) {
+    if (waited > kNoise) {
+      count(call, (waited - kNoise) * weight, now);
+    }
+  }
+
   /// Its span is left to the caller.
   Waiting whole() const { return summarise({&whole_}); }
 
@@ -86,13 +93,17 @@ class WaitLog {
       }
       step_.longest += waited;
     }
+    count(*call, waited, end);
+  }
+
+  void count(const Call& call, Time waited, Time end) {
     if (const Time start = periodOf(end); start != periodStart_) {
       periodBefore_ = start == periodStart_ + kPeriod ? std::move(period_) : Totals{};
       period_ = {};
       periodStart_ = start;
     }
-    whole_.add(*call, waited);
-    period_.add(*call, waited);
+    whole_.add(call, waited);
+    period_.add(call, waited);
   }
 
   Time periodOf(Time time) const { return time - (time - began_) % kPeriod; }

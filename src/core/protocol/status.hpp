@@ -27,6 +27,8 @@ struct LaneSpec {
   Time longestTimeout = kForever;  ///< The user's limit on every wait.
   LanePolicy policy;
   Time began{};  ///< When the job formed.
+
+  bool onGpu() const { return !device.empty() && device != "cpu"; }
 };
 
 /// A call that cannot end until other ranks do something.
@@ -45,8 +47,7 @@ struct PendingCall {
   bool polled = false;     ///< A send or recv that the program only polls, and so may do without.
   bool predicted = false;  ///< It is not matched yet, but has been launched on prediction.
   bool finished = false;   ///< It has even run to its end, and only its votes are missing.
-  /// It is broken, since NCCL has lost a connection. These are its last words, if any.
-  std::optional<std::string> linkLost;
+  bool linkLost = false;   ///< It is broken, since NCCL has lost a connection.
 
   bool started() const { return matched || predicted; }
 };
@@ -99,7 +100,7 @@ struct Pace {
   CallPtr last;   ///< Null before the first.
   Time lastAt{};  ///< When that ended, or else was made.
   std::size_t members = 0;
-  Waiting waiting;  ///< Lately.
+  Waits waits;  ///< Lately.
 };
 
 struct LaneStatus {
@@ -114,6 +115,7 @@ struct LaneStatus {
   Stage stage = Stage::Open;
   Stack closedAt;
   ReportPtr failure;
+  std::optional<std::string> linkLost;  ///< NCCL has lost a connection, with these last words.
   Ranks members;  ///< Given where the rank waits in a lane that the asker may not know.
   // Most of the rest is filled in only where a query asks about this lane, and in a final status.
   std::vector<Numbered> calls;
@@ -152,6 +154,20 @@ struct LaneStatus {
   }
 };
 
+/// How far a GPU has got with the work that was queued before a call.
+enum class Reach : std::uint8_t {
+  Unknown,
+  NotYet,
+  Reached,
+  Inside,  ///< It has been at this very call for longer than the call's own data takes.
+};
+
+/// From launch `since` on, what is queued on this stream waits for the end of a call.
+struct StreamWait {
+  std::uint64_t stream = 0;  ///< 0 if none is known to.
+  std::uint64_t since = 0;
+};
+
 /// A thread, or a stream of a GPU, that is blocked until a call ends.
 struct Wait {
   enum class Manner : std::uint8_t {
@@ -166,24 +182,72 @@ struct Wait {
   bool bounded = false;      ///< It has a time limit of its own, so it ends whatever the peers do.
   bool matched = false;      ///< Every rank that it needs has made its call.
   std::uint64_t launch = 0;  ///< On a GPU: counts the rank's launches. A batch is one launch.
-  std::uint64_t stream = 0;  ///< On a GPU: launches with the same one run in turn. 0 if not known.
+  std::uint64_t stream = 0;  ///< On a GPU: the one that it was launched from. 0 if not known.
+  StreamWait heldStream;
+  Reach reach = Reach::Unknown;
+  bool routine = false;  ///< The rank has made it from this line several times before.
   Manner manner = Manner::Direct;
   Time submitted{};
 };
 
+/// An error of CUDA after which the process can use its GPU no more.
+struct GpuFault {
+  int code = 0;
+  std::string text;
+  Blame blame = Blame::Unknown;
+};
+
+/// Something that has changed in a rank's hardware since the job began.
+struct HardwareFact {
+  Blame blame = Blame::Unknown;  ///< `Network` for one of the host, and not of its GPU.
+  std::string text;
+};
+
+/// What a rank's GPU says of itself.
+struct GpuHealth {
+  std::string device;  ///< "cuda:1, PCI 0000:1b:00.0". Empty until it has been asked.
+  std::optional<GpuFault> fault;
+  std::vector<HardwareFact> facts;
+};
+
+struct GpuStatus {
+  GpuHealth health;
+  Time silence{};           ///< How long a query of CUDA has been without an answer.
+  std::vector<Wait> ended;  ///< Of each lane, the last call that the GPU was seen to finish.
+  Time lastEnd{};
+  std::vector<Wait> lost;  ///< After a fault: `Status::queue`, as it was then.
+  std::vector<Id> groups;  ///< After a fault: those that have used the GPU.
+};
+
+/// A rank has gone on from a call in a way that it never had, and has made no call since in the
+/// lane of the one that used to come next.
+struct Detour {
+  Id lane = 0;  ///< Of the usual call, as are the next two.
+  Op op = Op::Barrier;
+  SitePtr usual;
+  std::uint64_t times = 0;  ///< How often that had come next.
+  SitePtr taken;
+  bool isNew = false;  ///< It had never made the call at `taken`.
+};
+
 /// What a thread is blocked on that no amount of time is sure to clear.
-enum class BlockedOn : std::uint8_t { None, Input, FileLock, Store };
+enum class BlockedOn : std::uint8_t { None, Input, FileLock, Store, Gpu };
+
+inline constexpr std::uint64_t kAllStreams = UINT64_MAX;
 
 struct ThreadState {
   std::int64_t id = 0;
   bool main = false;
   bool daemon = false;
   bool madeCalls = false;
-  bool gloo = false;     ///< One of a Gloo group's, and at work.
-  bool resting = false;  ///< Asleep with no time limit, until another thread wakes it.
+  bool gloo = false;        ///< One of a Gloo group's, and at work.
+  bool resting = false;     ///< Asleep with no time limit, until another thread wakes it.
+  bool inBackward = false;  ///< It waits for autograd's threads.
   Stack stack;
   Feature feature = Feature::None;
   BlockedOn blockedOn = BlockedOn::None;
+  std::uint64_t stream = 0;  ///< That it waits for, if it is blocked on its GPU. 0 if not known.
+  Time blockedFor{};         ///< On its GPU, at least, and without running any of the program.
 };
 
 struct ThreadSample {
@@ -235,7 +299,9 @@ struct Status {
   std::vector<Wait> waits;
   std::vector<Wait> futures;  ///< Open calls whose end may run a callback. A few stand for all.
   std::vector<Wait> queue;    ///< The oldest calls that its GPU has not finished, in launch order.
-  CallPtr creation;           ///< Its new_group call for the name asked about.
+  GpuStatus gpu;
+  std::vector<Detour> detours;  ///< Given with the history.
+  CallPtr creation;             ///< Its new_group call for the name asked about.
   std::optional<ThreadSample> sample;
   std::vector<ModelState> models;
   Time now{};  ///< On the rank's own clock, as all its times are.
@@ -249,12 +315,31 @@ struct Status {
     return nullptr;
   }
 
-  /// The calls of `queue` that the GPU is at. A batch or a graph has several, which end together.
-  std::span<const Wait> oldestLaunch() const {
-    return {queue.begin(), std::ranges::find_if(queue, [&](const Wait& wait) {
-              return wait.launch != queue.front().launch;
-            })};
+  /// The calls of `queue` that end together with this one, as those of a batch or a graph do.
+  std::span<const Wait> launchOf(const Wait& call) const {
+    return {std::ranges::lower_bound(queue, call.launch, {}, &Wait::launch),
+            std::ranges::upper_bound(queue, call.launch, {}, &Wait::launch)};
   }
+  std::span<const Wait> oldestLaunch() const {
+    return queue.empty() ? std::span(queue) : launchOf(queue.front());
+  }
+
+  /// The first call of `queue` that must end before this one can start, or else the call itself.
+  /// Unless `proven`, a call that the GPU has not reached is taken to be behind all earlier ones.
+  const Wait& headOf(const Wait& call, bool proven) const {
+    for (auto earlier = queue.begin(); earlier->launch < call.launch; ++earlier) {
+      const auto [stream, since] = earlier->heldStream;
+      if ((stream != 0 && stream == call.stream && since < call.launch) ||
+          (earlier->callId.lane == call.callId.lane && !earlier->callId.p2p && !call.callId.p2p) ||
+          (!proven && call.reach < Reach::Reached)) {
+        return headOf(*earlier, proven);
+      }
+    }
+    return call;
+  }
+
+  /// How long the GPU has had this call, and finished no other.
+  Time standstill(const Wait& call) const { return now - std::max(call.submitted, gpu.lastEnd); }
 
   /// Whether it has just been given an error, is stuck behind one, or is in a failed group.
   bool hasError() const {

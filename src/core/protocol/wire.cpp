@@ -43,7 +43,12 @@ void validate(Enum value) {
   require(static_cast<std::size_t>(value) < kValueCount<Enum>);
 }
 void validate(Clause::Type type) { require(type <= Clause::Type::Guard); }
-void validate(BlockedOn blockedOn) { require(blockedOn <= BlockedOn::Store); }
+void validate(BlockedOn blockedOn) { require(blockedOn <= BlockedOn::Gpu); }
+void validate(Reach reach) { require(reach <= Reach::Inside); }
+void validate(const Detour& detour) { require(detour.usual != nullptr && detour.taken != nullptr); }
+void validate(const Status& status) {
+  require(std::ranges::is_sorted(status.queue, {}, &Wait::launch));
+}
 void validate(Heartbeat::Stage stage) { require(stage <= Heartbeat::Stage::Over); }
 void validate(const Arrivals& arrivals) { require(!arrivals.parties.empty()); }
 void validate(GpuChoice choice) { require(choice <= GpuChoice::NotChosen); }

@@ -47,6 +47,12 @@ inline Json toJson(const Waiting& waiting) {
       {"span_s", inSeconds(waiting.span)}, {"total_s", inSeconds(waiting.total)}, {"sites", sites}};
 }
 
+inline Json toJson(const Waits& waits) {
+  return {{"waiting", toJson(waits.onHost)},
+          {"gpu_waiting", toJson(waits.onGpu)},
+          {"peers", waits.peers}};
+}
+
 inline Json toJson(const CoverageRow& row) {
   return {{"check", name(row.check)}, {"on", row.on},
           {"why", row.why},           {"since", row.why.empty() ? Json() : Json(row.since)},

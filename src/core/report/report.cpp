@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "core/base/hash.hpp"
 #include "core/base/ranks.hpp"
@@ -18,20 +19,57 @@ constexpr auto kKinds = std::to_array<KindInfo>({
     {.kind = Kind::Skipped, .name = "skipped", .outOfStep = true},
     {.kind = Kind::Callsite, .name = "callsite", .outOfStep = true},
     {.kind = Kind::InvalidCall, .name = "invalid_call"},
-    {.kind = Kind::RankLost, .name = "rank_lost", .urgent = true},
+    {.kind = Kind::RankLost, .name = "rank_lost", .blame = Blame::Unknown, .urgent = true},
     {.kind = Kind::Deadlock, .name = "deadlock", .namesCall = false, .notesDivergence = false},
-    {.kind = Kind::Timeout, .name = "timeout"},
-    {.kind = Kind::BadValue, .name = "bad_value", .notesDivergence = false},
-    {.kind = Kind::InternalError, .name = "internal_error", .urgent = true, .namesCall = false},
-    {.kind = Kind::Startup, .name = "startup", .namesCall = false},
-    {.kind = Kind::Divergence, .name = "divergence", .notesDivergence = false},
+    {.kind = Kind::Timeout, .name = "timeout", .blame = Blame::Unknown},
+    {.kind = Kind::BadValue,
+     .name = "bad_value",
+     .blame = Blame::Unknown,
+     .notesDivergence = false},
+    {.kind = Kind::InternalError,
+     .name = "internal_error",
+     .blame = Blame::Unknown,
+     .urgent = true,
+     .namesCall = false},
+    {.kind = Kind::Startup, .name = "startup", .blame = Blame::Unknown, .namesCall = false},
+    {.kind = Kind::Divergence,
+     .name = "divergence",
+     .blame = Blame::Unknown,
+     .notesDivergence = false},
     {.kind = Kind::Misuse, .name = "misuse", .notesDivergence = false},
-    {.kind = Kind::LinkError, .name = "link_error", .urgent = true, .notesDivergence = false},
+    {.kind = Kind::LinkError,
+     .name = "link_error",
+     .blame = Blame::Network,
+     .urgent = true,
+     .notesDivergence = false},
+    {.kind = Kind::DeviceError,
+     .name = "device_error",
+     .blame = Blame::Unknown,
+     .urgent = true,
+     .notesDivergence = false},
     {.kind = Kind::Stall, .name = "stall", .namesKind = false},
     {.kind = Kind::Unchecked, .name = "unchecked", .namesKind = false},
-    {.kind = Kind::Checker, .name = "checker", .namesKind = false},
+    {.kind = Kind::Checker, .name = "checker", .blame = Blame::Unknown, .namesKind = false},
 });
 static_assert(coversEnum(kKinds, &KindInfo::kind), "kKinds needs one row for each Kind, in order");
+
+Blame blameOf(const Finding& finding) { return finding.blame.value_or(info(finding.kind).blame); }
+
+/// The suspects, if it is their machines that are in doubt.
+Ranks ranksToAvoid(const Finding& finding) {
+  return blamesHardware(finding) ? sorted(finding.suspects) : Ranks{};
+}
+
+std::set<std::string> suspectHosts(const Finding& finding) {
+  const Ranks ranks = ranksToAvoid(finding);
+  std::set<std::string> hosts;
+  for (const Process& process : finding.processes) {
+    if (std::ranges::binary_search(ranks, process.rank)) {
+      hosts.insert(process.host);
+    }
+  }
+  return hosts;
+}
 
 bool sameStack(const Stack& a, const Stack& b) {
   return std::ranges::equal(a, b, [](const Frame& x, const Frame& y) {
@@ -93,11 +131,14 @@ std::string toJson(const Finding& finding, const Report& report) {
   const Json history = listOf(finding.history, [](const PastCall& past) -> Json {
     return {{"seq", past.seq}, {"calls", rowsToJson(past.rows, true)}};
   });
+  constexpr std::array kBlames = {"program", "gpu", "network", "host", "unknown"};
   Json json = {{"format", kReportFormat},
                {"kind", name(finding.kind)},
                {"severity", name(finding.severity)},
                {"code", report.code},
                {"suspects", finding.suspects},
+               {"blame", kBlames.at(static_cast<std::size_t>(blameOf(finding)))},
+               {"suspect_hosts", suspectHosts(finding)},
                {"group", finding.group},
                {"seq", orNull(finding.seq)},
                {"calls", rowsToJson(finding.rows, true)},
@@ -115,6 +156,10 @@ std::string toJson(const Finding& finding, const Report& report) {
 
 const KindInfo& info(Kind kind) { return kKinds.at(static_cast<std::size_t>(kind)); }
 
+bool blamesHardware(const Finding& finding) {
+  return blameOf(finding) != Blame::Program && blameOf(finding) != Blame::Unknown;
+}
+
 const char* name(Severity severity) {
   return std::array{"error", "warning", "notice"}.at(static_cast<std::size_t>(severity));
 }
@@ -126,6 +171,7 @@ Finding warning(Code code, std::string text) {
 }
 
 Finding asStall(Code code, const std::string& headline, Finding finding) {
+  finding.blame = blameOf(finding);
   finding.kind = Kind::Stall;
   finding.severity = Severity::Notice;
   finding.code = code;
@@ -149,7 +195,7 @@ Ranks ranksToLocate(const Finding& finding) {
   }
   Ranks ranks = finding.suspects;
   append(ranks, without(sorted(std::move(named)), finding.suspects));
-  ranks.resize(std::min(ranks.size(), kMostLocated));
+  ranks.resize(std::min(ranks.size(), std::max(kMostLocated, ranksToAvoid(finding).size())));
   return ranks;
 }
 
@@ -180,6 +226,12 @@ ReportPtr render(const Finding& finding, std::uint64_t id) {
                 .text = layOut(finding, cat(lead, ": ", finding.summary), kind.namesKind)};
   report.json = toJson(finding, report);
   return std::make_shared<const Report>(std::move(report));
+}
+
+std::string asLauncherError(const Report& error, Time sinceEpoch) {
+  const Json details = {{"py_callstack", error.text},
+                        {"timestamp", cat(sinceEpoch / std::chrono::seconds(1))}};
+  return dump({{"message", {{"message", firstLine(error.text)}, {"extraInfo", details}}}}, -1);
 }
 
 std::string withJob(const Report& notice, std::uint64_t job) {

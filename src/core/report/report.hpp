@@ -14,20 +14,25 @@ namespace checked_nccl {
 /// Each kind has a row in `kKinds`, in report.cpp.
 BOOST_DEFINE_FIXED_ENUM_CLASS(Kind, std::uint8_t, Mismatch, Skipped, Callsite, InvalidCall,
                               RankLost, Deadlock, Timeout, BadValue, InternalError, Startup,
-                              Divergence, Misuse, LinkError, Stall, Unchecked, Checker);
+                              Divergence, Misuse, LinkError, DeviceError, Stall, Unchecked,
+                              Checker);
 
 enum class Severity : std::uint8_t { Error, Warning, Notice };
 
 const char* name(Severity severity);
 
+/// Where the evidence says to look first.
+BOOST_DEFINE_FIXED_ENUM_CLASS(Blame, std::uint8_t, Program, Gpu, Network, Host, Unknown);
+
 struct KindInfo {
   Kind kind;
   std::string_view name;
-  bool urgent = false;          ///< See `Report::urgent`.
-  bool namesCall = true;        ///< The headline says at which call the fault is, if at any.
-  bool notesDivergence = true;  ///< Earlier calls from different lines can explain the fault.
-  bool outOfStep = false;       ///< The ranks' calls differ, so their training loops may too.
-  bool namesKind = true;        ///< Else the headline has only the severity and the summary.
+  Blame blame = Blame::Program;  ///< Unless a finding has its own.
+  bool urgent = false;           ///< See `Report::urgent`.
+  bool namesCall = true;         ///< The headline says at which call the fault is, if at any.
+  bool notesDivergence = true;   ///< Earlier calls from different lines can explain the fault.
+  bool outOfStep = false;        ///< The ranks' calls differ, so their training loops may too.
+  bool namesKind = true;         ///< Else the headline has only the severity and the summary.
 };
 const KindInfo& info(Kind kind);
 inline std::string_view name(Kind kind) { return info(kind).name; }
@@ -63,6 +68,7 @@ struct Finding {
   std::uint64_t key = 0;  ///< Unless 0, a finding with the same one is a repeat.
   bool ofState = false;   ///< It is about what the ranks hold, and not about a call.
   Ranks suspects;
+  std::optional<Blame> blame;
   std::string group;
   std::optional<Seq> seq;  ///< Absent for a send or recv, which has no number.
   std::string summary;     ///< Ends the headline: "rank 2 differs in shape".
@@ -86,6 +92,9 @@ struct Finding {
   }
 };
 
+/// Whether it blames a GPU, the network or a host.
+bool blamesHardware(const Finding& finding);
+
 /// Of the checker itself, in one line.
 inline Finding notice(Code code, std::string text, Severity severity = Severity::Notice) {
   return {.kind = Kind::Checker, .severity = severity, .code = code, .summary = std::move(text)};
@@ -98,6 +107,7 @@ inline Finding withdrawal(std::string text) { return notice("withdrawn"_finding,
 Finding asStall(Code code, const std::string& headline, Finding finding);
 
 /// The ranks whose host and pid a report gives: its suspects, and then the others that it names.
+/// Only those that a scheduler is to avoid have no limit.
 Ranks ranksToLocate(const Finding& finding);
 
 /// A rendered finding. One rank renders it and the others receive it, so all show the same words.
@@ -120,6 +130,9 @@ ReportPtr render(const Finding& finding, std::uint64_t id);
 
 /// Adds the job to the JSON of a notice.
 std::string withJob(const Report& notice, std::uint64_t job);
+
+/// An error as torchelastic's error file has it.
+std::string asLauncherError(const Report& error, Time sinceEpoch);
 
 /// Such as `call 3 of group "default"`.
 std::string callName(const std::string& group, std::optional<Seq> seq);

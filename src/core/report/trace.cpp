@@ -120,16 +120,16 @@ std::string renderTrace(const TraceHeader& header, const std::vector<LaneTrace>&
       }
       calls.push_back(callToJson(traced, site->second, header));
     }
-    Waiting waiting = lane.waiting;
-    waiting.span = header.now - header.began;
+    Waits waits = lane.waits;
+    waits.onHost.span = waits.onGpu.span = header.now - header.began;
     groups.push_back({{"id", hex(lane.id)},
                       {"name", lane.name},
                       {"device", lane.device},
                       {"ranks", lane.members},
                       {"failed", lane.failed},
                       {"next_seq", lane.next},
-                      {"waiting", toJson(waiting)},
                       {"calls", calls}});
+    groups.back().update(toJson(waits));
   }
   return dump({{"format", kTraceFormat},
                {"job", hex(header.job)},

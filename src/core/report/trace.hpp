@@ -14,7 +14,7 @@
 
 namespace checked_nccl {
 
-/// How long a rank was in a lane's collectives until the others had made them too. The member that
+/// How long a rank was in a lane's calls until the others had made them too. The member that
 /// has waited least is the one that was waited for.
 struct Waiting {
   struct AtSite {
@@ -27,6 +27,13 @@ struct Waiting {
   Time span{};  ///< The time in which that was.
   Time total{};
   std::vector<AtSite> sites;  ///< The few with the most, longest first.
+};
+
+/// What it takes to tell a straggler.
+struct Waits {
+  Waiting onHost;
+  Waiting onGpu;  ///< By the GPU's own clock, from when it reached a call until that had ended.
+  Ranks peers;    ///< See `P2pMatcher::regularPeers`.
 };
 
 /// How many collectives, and how many messages, of each lane a trace has.
@@ -72,7 +79,7 @@ struct LaneTrace {
   std::vector<TracedCall> calls;  ///< In the order that they were made.
   Traffic traffic;
   Seq next = 0;  ///< The collectives below this have been made.
-  Waiting waiting;
+  Waits waits;
   std::vector<CoverageRow> coverage;
 };
 

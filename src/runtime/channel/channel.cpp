@@ -12,7 +12,7 @@ Channel::Channel(std::shared_ptr<Job> job, Monitor& monitor, Enforcer* enforcer,
       sequencer_(monitor, enforcer, *this, lane,
                  [this](Lock& lock, const CallId& id) { cpu_.launch(lock, id); }),
       backendTimeout_(timeout) {
-  guard_ = enforcer != nullptr ? &enforcer->add(lane, queue_, timeout) : nullptr;
+  guard_ = enforcer != nullptr ? &enforcer->add(lane, timeline_, timeout) : nullptr;
 }
 
 void Channel::runBlocking(CallPtr call, FunctionRef<void()> run, std::optional<Time> timeout) {
@@ -58,12 +58,12 @@ std::vector<CoverageRow> Channel::coverage() {
                                       : std::vector<CoverageRow>{};
 }
 
-void Channel::setHooks(BackendHooks hooks, GpuLauncher::BrokenTest isBroken) {
+void Channel::setHooks(BackendHooks hooks, GpuLauncher::InspectorPtr inspector) {
   const Lock lock(monitor());
   if (guard_ != nullptr) {
     std::swap(guard_->hooks, hooks);  // The old ones outlive the lock.
   }
-  isBroken = gpu_.swapBrokenTest(std::move(isBroken));
+  inspector = gpu_.swapInspector(std::move(inspector));
 }
 
 void Channel::setTimeout(Time timeout) {
@@ -136,7 +136,8 @@ void Channel::handle(const Event& event) {
   } else if (event.type == Event::Type::Ended && guard_ != nullptr) {
     sequencer_.order().remove(id);
     guard_->ownCallFailed = guard_->ownCallFailed || event.report;
-    if (event.report && !cpu_.open().contains(id) && (queue_.untracked() || queue_.contains(id))) {
+    if (event.report && !cpu_.open().contains(id) &&
+        (timeline_.untracked() || timeline_.contains(id))) {
       guard_->launchedBeforeFailure = true;
     }
   } else if (event.type == Event::Type::LaneFailed) {
@@ -160,18 +161,8 @@ void Channel::tick(Time now) {
 }
 
 void Channel::describe(Status& status) {
-  constexpr std::size_t kMostListed = 16;
-  OwnStatus& own = monitor().node().own();
   indirectWaits_.describe(status);
-  status.connecting = status.connecting || gpu_.isConnecting();
-  for (std::size_t i = 0; i < std::min(queue_.entries().size(), kMostListed); ++i) {
-    const GpuQueue::Entry& entry = queue_.entries()[i];
-    if (auto wait = entry.launch != 0 ? own.describeWait(0, entry.call) : std::nullopt) {
-      wait->launch = entry.launch;
-      wait->stream = entry.stream;
-      status.queue.push_back(std::move(*wait));
-    }
-  }
+  gpu_.describe(status);
 }
 
 void Channel::beginClose(const std::optional<Raised>& raised, Stack at) {
@@ -197,11 +188,12 @@ Channel::Closed Channel::close(std::optional<Raised> raised, Stack at,
       connection_.beforeLeaving(lock);
       cpu_.awaitCallbacks(lock);
     }
+    raised || gpu_.wasUsed() ? gpu_.inspect(lock) : void();
     beginClose(raised, std::move(at));
     if (shutdown && !enforced) {  // NCCL finishes its calls only in there.
       error = lock.without(*std::exchange(shutdown, std::nullopt));
     }
-    for (const GpuQueue::Entry& entry : queue_.entries()) {
+    for (const GpuTimeline::Entry& entry : timeline_.entries()) {
       if (entry.launch == 0) {  // Its batch was never ended, so it will never run.
         sequencer_.finish(entry.call);
       }
@@ -263,7 +255,7 @@ Channel::Closed Channel::leave(Lock& lock, bool inError, bool endsBackend) {
   monitor().dispatch();
   Enforcer* enforcer = sequencer_.enforcer();
   const ReportPtr failure = sequencer_.failure();
-  const bool busy = cpu_.backendBusy() || !queue_.entries().empty() || connection_.backendBusy();
+  const bool busy = cpu_.backendBusy() || !timeline_.entries().empty() || connection_.backendBusy();
   Closed closed = enforcer != nullptr ? Closed{failure != nullptr, busy} : Closed{};
   if (sequencer_.lane() == nullptr) {
     return closed;
@@ -281,12 +273,12 @@ Channel::Closed Channel::leave(Lock& lock, bool inError, bool endsBackend) {
   sequencer_.notify();
   monitor().node().lanes().close(id);
   monitor().node().own().noteActivity();
-  queue_.clear();
+  timeline_.clear();
   if (std::exchange(guard_, nullptr) != nullptr) {  // A clean shutdown would wait for the peers.
     closed.unseen = enforcer->remove(lock, id, {failure, inError, endsBackend, busy});
   }
   // These hold the inner backend, whose end may take the GIL.
-  std::optional unused(std::pair(gpu_.swapBrokenTest(nullptr), connection_.cancel()));
+  std::optional unused(std::pair(gpu_.swapInspector(nullptr), connection_.cancel()));
   lock.unlocked([&] { unused.reset(); });
   return closed;
 }

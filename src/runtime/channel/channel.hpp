@@ -42,7 +42,7 @@ class Channel final : public LaneListener {
   void noteGap(const Gap& gap);
   std::vector<CoverageRow> coverage();
 
-  void setHooks(BackendHooks hooks, GpuLauncher::BrokenTest isBroken = nullptr);
+  void setHooks(BackendHooks hooks, GpuLauncher::InspectorPtr inspector = nullptr);
   void setTimeout(Time timeout);
   void extendTimeout(Time extra);
 
@@ -98,8 +98,8 @@ class Channel final : public LaneListener {
   Sequencer sequencer_;
   Completions cpu_{sequencer_};
   IndirectWaits indirectWaits_{sequencer_, cpu_};
-  GpuQueue queue_;
-  GpuLauncher gpu_{sequencer_, queue_};
+  GpuTimeline timeline_;
+  GpuLauncher gpu_{sequencer_, timeline_};
   Enforcer::Guard* guard_ = nullptr;  ///< Null with no enforcer, and once closed.
   LateConnection connection_{sequencer_};
   Sampling sampling_{sequencer_};

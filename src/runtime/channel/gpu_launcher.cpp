@@ -1,5 +1,7 @@
 #include "runtime/channel/gpu_launcher.hpp"
 
+#include "core/base/timing.hpp"
+
 namespace checked_nccl {
 namespace {
 
@@ -11,50 +13,57 @@ constexpr Time kCauseTimeout = std::chrono::seconds(3);
 void GpuLauncher::launch(const StepCall& call, Launch launcher, Hold hold,
                          std::optional<Time> timeout,
                          std::optional<FunctionRef<SummaryPtr()>> summarise) {
-  sequencer_.around(launcher, [&](Lock& lock, const auto& launch) {
-    const std::optional<CallId> submitted = sequencer_.submit(lock, call, timeout);
-    if (!submitted) {
-      return;
-    }
-    const CallId id = *submitted;
-    sequencer_.hold(lock, id, hold);
-    admit(lock, id);
-    std::optional<Sequencer::LaunchLock> launchLock;
-    if (!id.p2p) {
-      launchLock.emplace(sequencer_, id);
-    }
-    const std::uint64_t number = nextLaunch();
-    enter(id, number);
-    const bool ahead = !sequencer_.lane()->isMatched(id);
-    // NCCL blocks in a group's first collective until the peers come, which is a wait like any.
-    const bool first = !id.p2p && !std::exchange(connected_, true);
-    const bool blocks = first && ahead;
-    mayConnect_ = first || id.p2p ? std::optional(Connecting{id}) : mayConnect_;
-    GpuLaunch launched;
-    const auto start = [&] { launched = launch(); };
-    const std::exception_ptr error =
-        blocks ? sequencer_.waitInBackend(lock, id, false, start) : lock.without(start);
-    launchLock.reset();
-    mayConnect_ = mayConnect_ && mayConnect_->call == id ? std::nullopt : mayConnect_;
-    if (error) {
-      refused(lock, id, error, kCauseTimeout);
-    } else if (Lane* lane = sequencer_.lane();
-               summarise && lane != nullptr && lane->valueChecker().owes(id.number)) {
-      checkValues(lock, id, *summarise);
-    } else {
-      if (summarise && lane != nullptr && !lane->isMatched(id)) {
-        lane->valueChecker().waive(id.number);
-      }
-      track(number, 1, launched);
-      // A tick's worth of calls could be many, and waking a worker costs more than these few
-      // queries.
-      constexpr std::size_t kCallsPerPoll = 128;
-      if (launched.progress && ++sincePoll_ >= kCallsPerPoll && !std::exchange(polling_, true)) {
-        poll(lock);
-      }
-    }
-    sequencer_.raiseAfterLaunch(lock, error, ahead || summarise);
-  });
+  GpuTicket ticket;
+  sequencer_.around(
+      [&] { return launcher(ticket); },
+      [&](Lock& lock, const auto& launch) {
+        const std::optional<CallId> submitted = sequencer_.submit(lock, call, timeout);
+        if (!submitted) {
+          return;
+        }
+        const CallId id = *submitted;
+        sequencer_.hold(lock, id, hold);
+        admit(lock, id);
+        std::optional<Sequencer::LaunchLock> launchLock;
+        if (!id.p2p) {
+          launchLock.emplace(sequencer_, id);
+        }
+        ticket = ticketFor(id, nextLaunch());
+        enter(id, ticket.launch);
+        const bool ahead = !sequencer_.lane()->isMatched(id);
+        // NCCL blocks in a group's first collective, and in the first message each way, until the
+        // peers come. That is a wait like any.
+        const bool first = id.p2p ? connections_.insert({call->op, call->peer}).second
+                                  : !std::exchange(connected_, true);
+        const bool blocks = first && ahead;
+        mayConnect_ = first || id.p2p ? std::optional(Connecting{id}) : mayConnect_;
+        GpuLaunch launched;
+        const auto start = [&] { launched = launch(); };
+        const std::exception_ptr error =
+            blocks ? sequencer_.waitInBackend(lock, id, false, start) : lock.without(start);
+        launchLock.reset();
+        blocks ? markWaited(id, true) : void();
+        mayConnect_ = mayConnect_ && mayConnect_->call == id ? std::nullopt : mayConnect_;
+        if (error) {
+          refused(lock, id, error, kCauseTimeout);
+        } else if (Lane* lane = sequencer_.lane();
+                   summarise && lane != nullptr && lane->valueChecker().owes(id.number)) {
+          checkValues(lock, id, *summarise);
+        } else {
+          if (summarise && lane != nullptr && !lane->isMatched(id)) {
+            lane->valueChecker().waive(id.number);
+          }
+          track(ticket, 1, launched);
+          // A tick's worth of calls could be many, and waking a worker costs more than these few
+          // queries.
+          constexpr std::size_t kCallsPerPoll = 128;
+          if (launched.end && ++sincePoll_ >= kCallsPerPoll && !pollingSince_) {
+            pollingSince_ = monotonicNow();
+            poll(lock, false);
+          }
+        }
+        sequencer_.raiseAfterLaunch(lock, error, ahead || summarise);
+      });
 }
 
 /// Throws if an abort would spoil the call.
@@ -86,7 +95,7 @@ void GpuLauncher::follow(CallPtr call, const GpuLaunch& launched) {
     if (const std::optional<CallId> id = sequencer_.submit(lock, std::move(call), std::nullopt)) {
       const std::uint64_t number = nextLaunch();
       enter(*id, number);
-      track(number, 1, launched);
+      track({number}, 1, launched);
       passGate(lock, *id);
       sequencer_.raiseAfterLaunch(lock, nullptr, true);
     }
@@ -94,20 +103,23 @@ void GpuLauncher::follow(CallPtr call, const GpuLaunch& launched) {
 }
 
 void GpuLauncher::endBatch(Launch launcher) {
-  sequencer_.around(launcher, [&](Lock& lock, const auto& launch) {
-    const std::uint64_t number = nextLaunch();
-    const std::vector<CallId> batch = queue_.endBatch(number);
-    std::ranges::for_each(batch, [&](const CallId& id) { markWaited(id, true); });
-    GpuLaunch launched;
-    mayConnect_ = batch.empty() ? mayConnect_ : Connecting{batch.front()};
-    const std::exception_ptr error = lock.without([&] { launched = launch(); });
-    mayConnect_.reset();
-    if (error && !batch.empty()) {
-      refused(lock, batch.front(), error, kCauseTimeout);
-    }
-    track(number, batch.size(), launched);
-    sequencer_.raiseAfterLaunch(lock, error, true);
-  });
+  GpuTicket ticket;
+  sequencer_.around([&] { return launcher(ticket); },
+                    [&](Lock& lock, const auto& launch) {
+                      const std::uint64_t number = nextLaunch();
+                      const std::vector<CallId> batch = timeline_.endBatch(number);
+                      ticket = batch.empty() ? GpuTicket{number} : ticketFor(batch.back(), number);
+                      std::ranges::for_each(batch, [&](const CallId& id) { markWaited(id, true); });
+                      GpuLaunch launched;
+                      mayConnect_ = batch.empty() ? mayConnect_ : Connecting{batch.front()};
+                      const std::exception_ptr error = lock.without([&] { launched = launch(); });
+                      mayConnect_.reset();
+                      if (error && !batch.empty()) {
+                        refused(lock, batch.front(), error, kCauseTimeout);
+                      }
+                      track(ticket, batch.size(), launched);
+                      sequencer_.raiseAfterLaunch(lock, error, true);
+                    });
 }
 
 void GpuLauncher::replay(std::span<const Replayed> calls, Launch launch) {
@@ -122,47 +134,53 @@ void GpuLauncher::replay(std::span<const Replayed> calls, Launch launch) {
     // NOLINTNEXTLINE(modernize-use-ranges): Clang 14 cannot compile libstdc++'s subrange.
     const auto middle = std::stable_partition(sorted.begin(), sorted.end(), inFirstJob);
     const std::span<const Replayed> others(middle, sorted.end());
-    return replay(std::span(sorted).first(sorted.size() - others.size()), [&] {
+    return replay(std::span(sorted).first(sorted.size() - others.size()), [&](const GpuTicket&) {
       GpuLaunch launched;
-      replay(others, [&] { return launched = launch(); });
+      replay(others, [&](const GpuTicket& ticket) { return launched = launch(ticket); });
       return launched;
     });
   }
-  first.sequencer_.around(launch, [&](Lock& lock, const auto& launchAll) {
-    for (const auto& [launcher, call] : calls) {
-      launcher->sequencer_.raiseIfClosing(lock);
-    }
-    std::map<GpuLauncher*, std::size_t> counts;
-    // All votes go out before any gate, since a peer may make these calls one by one.
-    Submitted submitted;
-    for (const auto& [launcher, call] : calls) {
-      if (const std::optional<CallId> id = launcher->sequencer_.submit(lock, call, std::nullopt)) {
-        submitted.emplace_back(launcher.get(), *id);
-        ++counts[launcher.get()];
-      }
-    }
-    try {
-      std::ranges::for_each(submitted, [&](auto& own) { own.first->passGate(lock, own.second); });
-      std::ranges::for_each(submitted, [&](auto& own) { own.first->sequencer_.raiseIfOver(lock); });
-    } catch (const std::exception&) {
-      withdraw(submitted);
-      throw;
-    }
-    const std::uint64_t number = first.nextLaunch();
-    std::ranges::for_each(submitted, [&](auto& own) { own.first->enter(own.second, number); });
-    GpuLaunch launched;
-    const std::exception_ptr error = lock.without([&] { launched = launchAll(); });
-    if (error) {
-      std::ranges::for_each(submitted,
-                            [&](auto& own) { own.first->refused(lock, own.second, error, {}); });
-    }
-    for (const auto& [launcher, count] : counts) {
-      launcher->track(number, count, launched);
-    }
-    for (const auto& [launcher, call] : calls) {
-      launcher->sequencer_.raiseAfterLaunch(lock, error, true);
-    }
-  });
+  first.sequencer_.around(
+      [&] { return launch({}); },
+      [&](Lock& lock, const auto& launchAll) {
+        for (const auto& [launcher, call] : calls) {
+          launcher->sequencer_.raiseIfClosing(lock);
+        }
+        std::map<GpuLauncher*, std::size_t> counts;
+        // All votes go out before any gate, since a peer may make these calls one by one.
+        Submitted submitted;
+        for (const auto& [launcher, call] : calls) {
+          if (const std::optional<CallId> id =
+                  launcher->sequencer_.submit(lock, call, std::nullopt)) {
+            submitted.emplace_back(launcher.get(), *id);
+            ++counts[launcher.get()];
+          }
+        }
+        try {
+          std::ranges::for_each(submitted,
+                                [&](auto& own) { own.first->passGate(lock, own.second); });
+          std::ranges::for_each(submitted,
+                                [&](auto& own) { own.first->sequencer_.raiseIfOver(lock); });
+        } catch (const std::exception&) {
+          withdraw(submitted);
+          throw;
+        }
+        const std::uint64_t number = first.nextLaunch();
+        std::ranges::for_each(submitted, [&](auto& own) { own.first->enter(own.second, number); });
+        GpuLaunch launched;
+        const std::exception_ptr error = lock.without([&] { launched = launchAll(); });
+        if (error) {
+          std::ranges::for_each(
+              submitted, [&](auto& own) { own.first->refused(lock, own.second, error, {}); });
+        }
+        for (const auto& [launcher, count] : counts) {
+          // The graph's other kernels would count as waiting, so the GPU does not time it.
+          launcher->track({.launch = number, .clocked = true}, count, launched);
+        }
+        for (const auto& [launcher, call] : calls) {
+          launcher->sequencer_.raiseAfterLaunch(lock, error, true);
+        }
+      });
 }
 
 /// The graph will not run. Peers in its healthy lanes have been promised its calls, so those fail
@@ -190,7 +208,7 @@ void GpuLauncher::withdraw(const Submitted& submitted) {
 
 void GpuLauncher::enter(const CallId& id, std::uint64_t launch) {
   sequencer_.monitor().log("launching ", id, " on the GPU");
-  queue_.add(id, launch);
+  timeline_.add(id, launch);
   if (Enforcer* enforcer = sequencer_.enforcer()) {
     enforcer->noteLaunch(launch);
   }
@@ -203,43 +221,37 @@ void GpuLauncher::markWaited(const CallId& id, bool waited) {
   }
 }
 
-void GpuLauncher::track(std::uint64_t launch, std::size_t calls, const GpuLaunch& launched) {
+[[gnu::hot]] GpuTicket GpuLauncher::ticketFor(const CallId& id, std::uint64_t launch) {
   const Lane* lane = sequencer_.lane();
-  if (launched.progress && launched.stream != 0 && lane != nullptr && !queue_.entries().empty()) {
-    const GpuQueue::Entry& last = queue_.entries().back();
-    if (const Collectives& made = lane->collectives();
-        last.launch == launch && !last.call.p2p && made.keeps(last.call.number) &&
-        lane->isTimedByEnd(made.at(last.call.number))) {
-      waits_.add(made.at(last.call.number), launched.progress);
-    }
-  }
-  queue_.noteLaunched(launch, calls, launched, [&](const CallId& id) {
-    launched.batched ? markWaited(id, false) : left(id);
+  // The first inspection notes the state of the hardware, which later ones are compared with.
+  inspectionsWanted_ = std::max<std::uint64_t>(inspectionsWanted_, 1);
+  return lane != nullptr && !lane->isOver(id) ? timeline_.ticketFor(*lane, id, launch)
+                                              : GpuTicket{launch};
+}
+
+void GpuLauncher::track(const GpuTicket& ticket, std::size_t calls, const GpuLaunch& launched) {
+  timeline_.noteLaunched(sequencer_.lane(), ticket, calls, launched, [&](const CallId& id) {
+    launched.form == GpuLaunch::Form::Batched ? markWaited(id, false) : left(id);
   });
 }
 
-void GpuLauncher::noteReduced(Launch mark) {
-  constexpr Seq kMostCallsSince = 4;
-  sequencer_.monitor().run([&](Lock& lock) {
-    const Lane* lane = sequencer_.lane();
-    std::optional<Collectives::Entry> bucket;
-    for (Seq back = 1; lane != nullptr && !bucket && back <= kMostCallsSince; ++back) {
-      const Collectives& made = lane->collectives();
-      if (const Seq seq = made.next() - back;
-          made.keeps(seq) && made.at(seq).call->purpose.gradients != 0) {
-        bucket = made.at(seq);
-      }
-    }
-    if (!bucket || !bucket->call->onGpu || lane->failed() || !lane->isTimedByEnd(*bucket)) {
-      return;
-    }
-    GpuLaunch marked;
-    // The program meets the same error of CUDA in its next call.
-    std::ignore = lock.without([&] { marked = mark(); });
-    if (marked.progress) {
-      waits_.add(*bucket, marked.progress);
+void GpuLauncher::noteAwaited(std::uint64_t launch, std::uint64_t stream,
+                              std::shared_ptr<GpuProgress> from, std::shared_ptr<GpuProgress> to) {
+  sequencer_.monitor().run([&](Lock&) {
+    if (const Lane* lane = sequencer_.lane()) {
+      timeline_.noteAwaited(*lane, launch, {stream, nextLaunch()}, std::move(from), std::move(to));
     }
   });
+}
+
+void GpuLauncher::noteReduced(Mark mark) {
+  const GpuTicket bucket = sequencer_.monitor().run([&](Lock&) {
+    return sequencer_.healthy() ? timeline_.lastBucket(*sequencer_.lane()) : GpuTicket{};
+  });
+  if (bucket.launch != 0) {
+    GpuMark marked = mark(bucket.timed());
+    noteAwaited(bucket.launch, marked.stream, nullptr, std::move(marked.progress));
+  }
 }
 
 void GpuLauncher::left(const CallId& id) {
@@ -257,7 +269,8 @@ void GpuLauncher::refused(Lock& lock, const CallId& id, const std::exception_ptr
                           Time maxWait) {
   std::string refusal;
   lock.unlocked([&] { refusal = firstLineOf(error); });
-  queue_.remove(id);
+  inspect(lock);
+  timeline_.remove(id);
   if (Lane* lane = sequencer_.lane()) {
     lane->markBroken(id, monotonicNow(), refusal);
     if (sequencer_.await(lock, id, maxWait, false,
@@ -270,7 +283,7 @@ void GpuLauncher::refused(Lock& lock, const CallId& id, const std::exception_ptr
 void GpuLauncher::checkValues(Lock& lock, const CallId& id, FunctionRef<SummaryPtr()> summarise) {
   SummaryPtr summary;
   const std::exception_ptr error = lock.without([&] { summary = summarise(); });
-  queue_.remove(id);
+  timeline_.remove(id);
   if (sequencer_.healthy()) {
     checkingValues_.insert(id);
     sequencer_.monitor().node().checkValues(*sequencer_.lane(), id, std::move(summary),
@@ -294,7 +307,7 @@ void GpuLauncher::handle(const Event& event) {
     unmatched_.erase(id);
     // A send or recv that a closing lane has given up is still on the GPU.
     if (event.type == Event::Type::Ended && !event.report && !sequencer_.lane()->closing()) {
-      queue_.remove(id);
+      timeline_.remove(id);
     }
   }
 }
@@ -305,35 +318,72 @@ void GpuLauncher::tick(Time now) {
       ++mayConnect_->ticks > 1) {
     sequencer_.lane()->noteConnecting(now + kTick);
   }
-  if (!(queue_.entries().empty() && waits_.empty()) && !std::exchange(polling_, true)) {
-    sequencer_.runOnWorker(Task::Gpu, [this](Lock& lock) { poll(lock); });
+  pollSoon();
+}
+
+void GpuLauncher::describe(Status& status) {
+  timeline_.describe(sequencer_.monitor().node().own(), status);
+  status.connecting = status.connecting || (mayConnect_ && mayConnect_->ticks > 1);
+  status.gpu.silence =
+      std::max(status.gpu.silence, status.now - pollingSince_.value_or(status.now));
+  inspectionsWanted_ += inspector_ ? 1 : 0;
+}
+
+void GpuLauncher::inspect(Lock& lock) {
+  const std::uint64_t wanted = ++inspectionsWanted_;
+  for (const Time end = monotonicNow() + kHardwareWait;
+       inspector_ && inspections_ < wanted && monotonicNow() < end;) {
+    pollSoon();
+    sequencer_.sleep(lock, end - monotonicNow());
   }
 }
 
-/// The caller has set `polling_`.
-void GpuLauncher::poll(Lock& lock) {
+void GpuLauncher::pollSoon() {
+  if (!pollingSince_ && (!timeline_.idle() || (inspector_ && inspections_ < inspectionsWanted_))) {
+    pollingSince_ = monotonicNow();
+    sequencer_.runOnWorker(Task::Gpu, [this](Lock& lock) { poll(lock, true); });
+  }
+}
+
+/// The caller has set `pollingSince_`.
+void GpuLauncher::poll(Lock& lock, bool inspects) {
   sincePoll_ = 0;
-  BrokenTest test = isBroken_;
+  OwnStatus& own = sequencer_.monitor().node().own();
+  InspectorPtr inspector = inspector_;
+  const std::uint64_t inspections = inspects ? inspectionsWanted_ : inspections_;
   const char* lastWords = nullptr;
+  std::optional<GpuHealth> health;
+  const auto check = [&, due = inspections != inspections_](bool anyFailed) {
+    health = inspector && (due || anyFailed) ? std::optional(inspector->health()) : std::nullopt;
+    lastWords = inspector && !(health && health->fault) ? inspector->lostLink() : nullptr;
+    return lastWords != nullptr;
+  };
   const auto broken = [&](const CallId& id) {
     if (Lane* lane = sequencer_.lane(); lane != nullptr && !lane->isOver(id)) {
       lastWords != nullptr ? lane->noteLinkLost(std::string(firstLine(lastWords))) : void();
       lane->markBroken(id, monotonicNow(), {});
     }
   };
-  queue_.poll(
-      lock, [&] { return (lastWords = test ? (*test)() : nullptr) != nullptr; },
-      [&](const CallId& id) { left(id); }, broken);
-  if (test != isBroken_) {  // It holds the backend, so the last one is dropped without the lock.
-    lock.unlocked([&] { test.reset(); });
+  timeline_.poll(
+      lock, [&] { return sequencer_.lane(); }, check,
+      [&, now = monotonicNow()](const CallId& id) {
+        own.noteGpuProgress(now);
+        left(id);
+      },
+      broken);
+  health ? own.noteGpuHealth(std::move(*health)) : void();
+  // Nothing can be read from a GPU that has failed, so its work needs no abort that peers wait for.
+  if (own.gpuHasFailed()) {
+    std::ranges::for_each(timeline_.entries(), broken, &GpuTimeline::Entry::call);
+    timeline_.clear();
   }
-  test.reset();
-  waits_.poll(lock, [&](const StepCall& call, Time submitted) {
-    if (Lane* lane = sequencer_.lane()) {
-      lane->waits().note(call, submitted, monotonicNow());
-    }
-  });
-  polling_ = false;
+  timeline_.closeSpans(lock, [&] { return sequencer_.lane(); });
+  if (inspector != inspector_) {  // It holds the backend, so the last is dropped without the lock.
+    lock.unlocked([&] { inspector.reset(); });
+  }
+  inspector.reset();
+  inspections_ = inspections;
+  pollingSince_.reset();
   sequencer_.notify();
 }
 

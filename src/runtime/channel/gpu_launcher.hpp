@@ -4,25 +4,25 @@
 #include <span>
 
 #include "runtime/channel/sequencer.hpp"
-#include "runtime/gpu/gpu_queue.hpp"
+#include "runtime/gpu/gpu_timeline.hpp"
 
 namespace checked_nccl {
 
 /// Makes a lane's GPU calls: each is launched on its own thread, and the GPU runs it later.
 class GpuLauncher {
  public:
-  using Launch = FunctionRef<GpuLaunch()>;
-
-  /// Null, or the backend's last words once it has lost a connection. It is shared because every
-  /// poll takes a copy, which must not allocate.
-  using BrokenTest = std::shared_ptr<const std::function<const char*()>>;
+  using Launch = FunctionRef<GpuLaunch(const GpuTicket&)>;
+  /// Marks the current stream, with a timed event or not.
+  using Mark = FunctionRef<GpuMark(bool)>;
+  using InspectorPtr = std::shared_ptr<GpuInspector>;
 
   struct Replayed {
     std::shared_ptr<GpuLauncher> launcher;
     CallPtr call;
   };
 
-  GpuLauncher(Sequencer& sequencer, GpuQueue& queue) : sequencer_(sequencer), queue_(queue) {}
+  GpuLauncher(Sequencer& sequencer, GpuTimeline& timeline)
+      : sequencer_(sequencer), timeline_(timeline) {}
 
   // For the program's threads. These take the job's lock.
 
@@ -43,15 +43,24 @@ class GpuLauncher {
   /// lanes, and there is at least one.
   static void replay(std::span<const Replayed> calls, Launch launch);
 
-  /// DDP has made the current stream wait for its buckets. `mark` marks that, if it is needed.
-  void noteReduced(Launch mark);
+  /// The program has made this stream wait for an async launch. See `GpuTimeline::noteAwaited`.
+  void noteAwaited(std::uint64_t launch, std::uint64_t stream, std::shared_ptr<GpuProgress> from,
+                   std::shared_ptr<GpuProgress> to);
+
+  /// DDP has made the current stream wait for its buckets.
+  void noteReduced(Mark mark);
 
   // For the channel, which holds the lock.
 
-  BrokenTest swapBrokenTest(BrokenTest test) { return std::exchange(isBroken_, std::move(test)); }
+  InspectorPtr swapInspector(InspectorPtr other) {
+    return std::exchange(inspector_, std::move(other));
+  }
+  void describe(Status& status);
+  /// Waits a moment to learn whether the GPU has failed.
+  void inspect(Lock& lock);
+  bool wasUsed() const { return connected_ || !connections_.empty(); }
   void handle(const Event& event);
   void tick(Time now);
-  bool isConnecting() const { return mayConnect_ && mayConnect_->ticks > 1; }
 
  private:
   /// A launch in which NCCL may connect: of the first collective, a send, a recv or a batch.
@@ -64,7 +73,8 @@ class GpuLauncher {
   std::uint64_t nextLaunch() { return sequencer_.monitor().node().own().noteActivity(); }
   void enter(const CallId& id, std::uint64_t launch);
   void markWaited(const CallId& id, bool waited);
-  void track(std::uint64_t launch, std::size_t calls, const GpuLaunch& launched);
+  GpuTicket ticketFor(const CallId& id, std::uint64_t launch);
+  void track(const GpuTicket& ticket, std::size_t calls, const GpuLaunch& launched);
   using Submitted = std::vector<std::pair<GpuLauncher*, CallId>>;
 
   static void withdraw(const Submitted& submitted);
@@ -72,19 +82,22 @@ class GpuLauncher {
   void left(const CallId& id);
   void refused(Lock& lock, const CallId& id, const std::exception_ptr& error, Time maxWait);
   void checkValues(Lock& lock, const CallId& id, FunctionRef<SummaryPtr()> summarise);
-  void poll(Lock& lock);
+  void pollSoon();
+  void poll(Lock& lock, bool inspects);
 
   Sequencer& sequencer_;
-  GpuQueue& queue_;
-  GpuWaits waits_;
-  BrokenTest isBroken_;
+  GpuTimeline& timeline_;
+  InspectorPtr inspector_;
   std::set<CallId> checkingValues_;
   std::set<CallId>
       unmatched_;  ///< Sends and recvs that have left the GPU, as a small send can, unpaired.
   std::optional<Connecting> mayConnect_;
   std::size_t sincePoll_ = 0;
-  bool polling_ = false;
-  bool connected_ = false;  ///< A collective has been launched.
+  std::optional<Time> pollingSince_;
+  std::uint64_t inspectionsWanted_ = 0;
+  std::uint64_t inspections_ = 0;
+  bool connected_ = false;                     ///< A collective has been launched.
+  std::set<std::pair<Op, Rank>> connections_;  ///< The same for sends and recvs, by peer.
 };
 
 }  // namespace checked_nccl

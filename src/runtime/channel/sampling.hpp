@@ -8,7 +8,7 @@
 #include "core/base/hash.hpp"
 #include "core/base/timing.hpp"
 #include "runtime/channel/sequencer.hpp"
-#include "runtime/gpu/gpu_queue.hpp"
+#include "runtime/gpu/gpu_progress.hpp"
 
 namespace checked_nccl {
 

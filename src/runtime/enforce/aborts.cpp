@@ -8,25 +8,26 @@ namespace {
 
 using namespace std::chrono_literals;
 
-bool isLaunched(const GpuQueue::Entry& entry) { return entry.launch != 0; }
+bool isLaunched(const GpuTimeline::Entry& entry) { return entry.launch != 0; }
 
 bool hasWork(const Enforcer::Guard& guard) {
-  return (guard.queue.untracked() && guard.launchedBeforeFailure) ||
-         std::ranges::any_of(guard.queue.entries(), isLaunched);
+  return (guard.timeline.untracked() && guard.launchedBeforeFailure) ||
+         std::ranges::any_of(guard.timeline.entries(), isLaunched);
 }
 
 /// Whether a call from before the fault is on the GPU, and may yet finish.
 bool runsEarlierCall(const Enforcer::Guard& guard) {
-  return std::ranges::any_of(guard.queue.entries(), [&](const GpuQueue::Entry& entry) {
+  return std::ranges::any_of(guard.timeline.entries(), [&](const GpuTimeline::Entry& entry) {
     return isLaunched(entry) && !guard.lane.isOver(entry.call);
   });
 }
 
 /// The lane's first call of this launch or a later one.
-const GpuQueue::Entry* firstFrom(const Enforcer::Guard& guard, std::uint64_t launch) {
-  const auto found = std::ranges::find_if(
-      guard.queue.entries(), [&](const GpuQueue::Entry& entry) { return entry.launch >= launch; });
-  return found != guard.queue.entries().end() ? &*found : nullptr;
+const GpuTimeline::Entry* firstFrom(const Enforcer::Guard& guard, std::uint64_t launch) {
+  const auto found =
+      std::ranges::find_if(guard.timeline.entries(),
+                           [&](const GpuTimeline::Entry& entry) { return entry.launch >= launch; });
+  return found != guard.timeline.entries().end() ? &*found : nullptr;
 }
 
 /// How long before the limit the program's threads are armed, whatever they are doing.
@@ -36,10 +37,8 @@ Time armingLead(const Settings& settings) {
 
 }  // namespace
 
-Enforcer::Guard& Enforcer::add(Lane& lane, GpuQueue& queue, Time backendTimeout) {
-  return guards_
-      .emplace(lane.spec().id, Guard{lane, queue, backendTimeout,
-                                     !lane.spec().device.empty() && lane.spec().device != "cpu"})
+Enforcer::Guard& Enforcer::add(Lane& lane, GpuTimeline& timeline, Time backendTimeout) {
+  return guards_.emplace(lane.spec().id, Guard{lane, timeline, backendTimeout, lane.spec().onGpu()})
       .first->second;
 }
 
@@ -47,7 +46,7 @@ void Enforcer::noteFailure(Guard& guard, bool ranAhead) {
   const ReportPtr& report = guard.lane.failure().report;
   guard.failed = true;
   guard.ownCallFailed = guard.ownCallFailed || report->ofState;
-  guard.launchedBeforeFailure = guard.queue.untracked() && ranAhead;
+  guard.launchedBeforeFailure = guard.timeline.untracked() && ranAhead;
   if (guard.hooks.failed) {
     const Dump& dump =
         lackingStacks_.emplace_back([failed = std::exchange(guard.hooks.failed, nullptr),
@@ -80,7 +79,7 @@ Enforcer::Abort& Enforcer::join(const Guard& guard, Time now) {
                       guard.hooks.grace - std::min(kExitLead, guard.backendTimeout / 4);
     abort.failedAt = failure.at;
   }
-  if (const GpuQueue::Entry* first = firstFrom(guard, 1); first != nullptr && !abort.spoilt) {
+  if (const GpuTimeline::Entry* first = firstFrom(guard, 1); first != nullptr && !abort.spoilt) {
     abort.hazard.firstLaunch = first->launch;
   }
   return abort;
@@ -89,15 +88,16 @@ Enforcer::Abort& Enforcer::join(const Guard& guard, Time now) {
 /// Fails the groups with unfinished calls that were launched with or after a failed call of this
 /// lane. If this rank is `leaving`, all its calls count as failed. Returns whether there were any.
 bool Enforcer::failLaterLaunches(const Guard& guard, bool leaving) {
-  const auto first = std::ranges::find_if(guard.queue.entries(), [&](const GpuQueue::Entry& entry) {
-    return isLaunched(entry) &&
-           (leaving || (guard.launchedBeforeFailure && guard.lane.isOver(entry.call)));
-  });
+  const auto first =
+      std::ranges::find_if(guard.timeline.entries(), [&](const GpuTimeline::Entry& entry) {
+        return isLaunched(entry) &&
+               (leaving || (guard.launchedBeforeFailure && guard.lane.isOver(entry.call)));
+      });
   const ReportPtr report = guard.lane.failure().report;
   bool any = false;
   for (const auto& [id, other] : guards_) {
-    const GpuQueue::Entry* later =
-        first != guard.queue.entries().end() ? firstFrom(other, first->launch) : nullptr;
+    const GpuTimeline::Entry* later =
+        first != guard.timeline.entries().end() ? firstFrom(other, first->launch) : nullptr;
     if (later != nullptr && &other != &guard &&
         !(other.lane.failed() && other.lane.isOver(later->call)) &&
         !(delivered(report) && later->launch > deliveredAt_.at(report->id))) {
@@ -140,7 +140,7 @@ void Enforcer::review(Guard& guard, Time now) {
                              : abort.held && now >= lane.doom().at + kDiagnosisLimit
                                  ? lane.doom().report
                                  : nullptr;
-    if (const GpuQueue::Entry* first = firstFrom(guard, 1);
+    if (const GpuTimeline::Entry* first = firstFrom(guard, 1);
         report && first != nullptr && !lane.failed()) {
       RARE_BRANCH("a call fails because a rank is to abort what it waits behind");
       monitor_.node().failBehind(lane, first->call, report, now);
@@ -151,7 +151,8 @@ void Enforcer::review(Guard& guard, Time now) {
   if (abort.hazard.overdue && runsEarlierCall(guard)) {
     lane.fail(lane.failure().report, 0, now);
   }
-  const bool inBatch = !hasWork(guard) && !guard.queue.entries().empty() && !abort.hazard.overdue;
+  const bool inBatch =
+      !hasWork(guard) && !guard.timeline.entries().empty() && !abort.hazard.overdue;
   if (inBatch) {
     RARE_BRANCH("a lane fails while a batch is open, which will yet be launched");
   }
@@ -212,7 +213,7 @@ void Enforcer::advance(Id lane, Abort& abort, Time now) {
   if (abort.spoilt && abort.allowed && ready && !abort.begunAt && (!open || hazard.report)) {
     monitor_.log("aborting lane ", std::hex, lane);
     abort.begunAt = now;
-    open ? guard->second.queue.noteAborting() : void();
+    open ? guard->second.timeline.noteAborting() : void();
     if (auto hook = std::exchange(open ? guard->second.hooks.abort : abort.run, nullptr)) {
       const auto running = std::make_shared<bool>();
       abort.running = running;
@@ -246,6 +247,11 @@ void Enforcer::enforceLimit(Abort& abort, bool safe, Time now) {
 
 void Enforcer::describe(Status& status) {
   status.holdsAborts = monitor_.node().abortBarrier().holdsAborts();
+  for (const auto& [id, guard] : guards_) {  // Their aborts begin only at the next tick.
+    if (guard.launchedBeforeFailure && hasWork(guard) && !aborts_.contains(id)) {
+      status.stuckBehind = guard.lane.failure().report;
+    }
+  }
   for (const auto& [id, abort] : aborts_) {
     if (abort.spoilt && abort.hazard.report) {
       status.stuckBehind = abort.hazard.report;
@@ -256,7 +262,7 @@ void Enforcer::describe(Status& status) {
 void Enforcer::leave(Guard& guard, bool inError) {
   const Time now = monotonicNow();
   Node& node = monitor_.node();
-  const GpuQueue::Entry* first = firstFrom(guard, 1);
+  const GpuTimeline::Entry* first = firstFrom(guard, 1);
   if (guard.failed) {
     failLaterLaunches(guard, true);
   } else if (first != nullptr && inError && !node.own().exiting()) {

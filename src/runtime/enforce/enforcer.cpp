@@ -36,10 +36,16 @@ void Enforcer::deliver(Lock& lock, const ReportPtr& report, bool toThisThread) {
   review(monotonicNow());
   deliveredAt_.try_emplace(report->id, own.activity());
   monitor_.reporter().save(report);
+  tellLauncher(report);
   if (toThisThread) {
     tell(lock, report);
   }
   lock.unlocked([&] { monitor_.reporter().await(); });
+}
+
+void Enforcer::tellLauncher(const ReportPtr& report) {
+  launcherHasError_ = report != nullptr;
+  monitor_.reporter().tellLauncher(monitor_.settings().errorFile, report);
 }
 
 void Enforcer::tell(Lock& lock, const ReportPtr& report) {
@@ -120,6 +126,7 @@ void Enforcer::endProcess(const ReportPtr& report, const std::string& when, Time
                  "Ending it with status ",
                  process_exit::kStatus, " ", when)));
   node.own().noteDelivered(report);
+  tellLauncher(report);
   node.own().noteExiting();
   node.peers().sendFinalStatus(node.own().finalStatus());
   exitBy_ = now + kFinalStatusLimit;
@@ -129,6 +136,9 @@ void Enforcer::endProcess(const ReportPtr& report, const std::string& when, Time
 void Enforcer::tick(Time now) {
   constexpr Time kTerminationHold = std::chrono::milliseconds(1500);
   advanceAborts(now);
+  if (launcherHasError_ && !monitor_.node().own().hasCause()) {
+    tellLauncher(nullptr);
+  }
   if (exitBy_ && (now >= *exitBy_ || (!dumps_.pending() && !monitor_.reporter().pending() &&
                                       monitor_.network().flushed()))) {
     process_exit::now();

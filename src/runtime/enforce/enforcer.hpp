@@ -6,7 +6,7 @@
 
 #include "os/signals.hpp"
 #include "runtime/enforce/arming.hpp"
-#include "runtime/gpu/gpu_queue.hpp"
+#include "runtime/gpu/gpu_timeline.hpp"
 
 namespace checked_nccl {
 
@@ -28,7 +28,7 @@ class Enforcer final : public JobListener {
   /// What it knows of one lane.
   struct Guard {
     Lane& lane;
-    GpuQueue& queue;
+    GpuTimeline& timeline;
     Time backendTimeout;  ///< The settings may have cut the lane's own.
     bool onGpu;
     BackendHooks hooks;
@@ -37,7 +37,7 @@ class Enforcer final : public JobListener {
     bool launchedBeforeFailure = false;  ///< A call has failed that is on the GPU, or may be.
   };
 
-  explicit Enforcer(Monitor& monitor) : monitor_(monitor) {}
+  explicit Enforcer(Monitor& monitor) : monitor_(monitor) { tellLauncher(nullptr); }
   /// Its workers keep `owner` alive.
   void setOwner(const std::shared_ptr<void>& owner) { owner_ = owner; }
 
@@ -65,7 +65,7 @@ class Enforcer final : public JobListener {
   // An abort lets that work, all that is queued behind it and the peers' work go on with incomplete
   // data. So each rank arms its threads, all that it can reach agree, and only then each aborts.
 
-  Guard& add(Lane& lane, GpuQueue& queue, Time backendTimeout);
+  Guard& add(Lane& lane, GpuTimeline& timeline, Time backendTimeout);
   void noteLaunch(std::uint64_t launch) { arming_.noteLaunch(launch); }
   /// The report for a call that this thread would launch in the lane, if an abort would spoil it.
   ReportPtr spoils(const Lane& lane) const {
@@ -120,6 +120,7 @@ class Enforcer final : public JobListener {
   void stayIfEnding(Lock& lock) const;
   void endProcess(const ReportPtr& report, const std::string& when, Time now);
   void explainTermination();
+  void tellLauncher(const ReportPtr& report);
 
   ReportPtr spoiler(const Lane& lane) const;
   void review(Time now);
@@ -146,6 +147,7 @@ class Enforcer final : public JobListener {
   std::optional<Time> exitBy_;
   std::optional<Time> terminateAt_;
   bool explained_ = false;
+  bool launcherHasError_ = false;
 };
 
 }  // namespace checked_nccl

@@ -24,6 +24,7 @@ inline void announceAlone(const Settings& settings, Finding finding) {
   const ReportPtr report = render(failure.finding, failure.id);
   const auto reporter = std::make_shared<Reporter>(settings.reportDir);
   reporter->save(report);
+  reporter->tellLauncher(settings.errorFile, report);
   reporter->await();
   std::rethrow_exception(Enforcer::errorOf(report));
 }

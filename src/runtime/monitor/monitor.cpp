@@ -249,6 +249,9 @@ void Monitor::add(Lane& lane, std::shared_ptr<LaneListener> listener) {
   log("opened lane ", std::hex, lane.spec().id, " for group \"", lane.spec().name, "\" ",
       lane.spec().device);
   listeners_[lane.spec().id] = std::move(listener);
+  if (lane.spec().onGpu()) {
+    traces_.delayAborts();
+  }
   for (const Rank member : lane.watched()) {
     network_.watch(member);
   }

@@ -192,7 +192,7 @@ class Monitor final : private Environment {
   void notify(Event event) override { events_.push_back(std::move(event)); }
   ReportPtr publish(Finding finding) override;
   std::optional<ThreadSample> sampleThreads() override {
-    return sampler_.recent(node_.own().activity());
+    return sampler_.recent(node_.own().activity(), node_.lanes().anyOnGpu());
   }
   void complete(Status& status) override;
 

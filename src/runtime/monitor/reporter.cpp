@@ -183,6 +183,22 @@ void Reporter::record(const ReportPtr& report, bool prints) {
   });
 }
 
+void Reporter::tellLauncher(const std::string& file, const ReportPtr& error) {
+  static std::atomic<bool> isOurs = false;
+  if (file.empty()) {
+    return;
+  }
+  const auto task = [file, error, now = sinceEpoch()] {
+    std::error_code ignored;
+    if (error && !fs::exists(file, ignored)) {
+      isOurs = !writeAtomically(file, asLauncherError(*error, now));
+    } else if (!error && isOurs.exchange(false)) {
+      fs::remove(file, ignored);
+    }
+  };
+  files_.run(task, kOutputTimeout);
+}
+
 bool Reporter::printAll() {
   const std::scoped_lock lock(mutex_);
   for (const auto& [id, entry] : records_) {

@@ -61,6 +61,10 @@ class Reporter : public std::enable_shared_from_this<Reporter> {
   bool printAll();
   void save(std::string name, Text text) { write(std::move(name), std::move(text), nullptr); }
 
+  /// Leaves the error in the launcher's file, unless the program has written one of its own. With
+  /// null it takes that back, since the program has gone on.
+  void tellLauncher(const std::string& file, const ReportPtr& error);
+
   /// Some rank has printed a notice of a stall, so this one's is not the job's first.
   void noteStall() { stalled_ = true; }
   /// The ids of the saved errors and warnings, oldest first.

@@ -19,13 +19,20 @@ class ThreadSampler {
 
   /// Nothing while a new sample is being taken. One from before the latest `activity` is not used,
   /// since it could lack a thread that was started just then.
-  std::optional<ThreadSample> recent(std::uint64_t activity) {
-    constexpr Time kLife = std::chrono::seconds(1);
+  std::optional<ThreadSample> recent(std::uint64_t activity, bool withGpu) {
+    constexpr Time kLife =
+        std::chrono::seconds(2);  // It must last from one round of a large job to the next.
     const std::scoped_lock lock(latest_->mutex);
     const Time age = latest_->activity == activity ? monotonicNow() - latest_->at : kForever;
-    if (age > kLife / 4 && !std::exchange(latest_->renewing, true)) {
-      Threads::run(Task::Python, [latest = latest_, activity] {
+    if (age > kLife / 8 && !std::exchange(latest_->renewing, true)) {
+      Threads::run(Task::Python, [latest = latest_, activity, withGpu, callers = callers_] {
         std::optional<ThreadSample> sample = interpreter().sampleThreads();
+        if (sample) {
+          for (ThreadState& thread : sample->threads) {
+            thread.madeCalls = callers.contains(thread.id);
+          }
+          withGpu ? interpreter().findGpuWaits(*sample) : void();
+        }
         const std::scoped_lock own(latest->mutex);
         latest->sample = std::move(sample);
         latest->activity = activity;
@@ -33,13 +40,7 @@ class ThreadSampler {
         latest->renewing = false;
       });
     }
-    std::optional<ThreadSample> sample = age < kLife ? latest_->sample : std::nullopt;
-    if (sample) {
-      for (ThreadState& thread : sample->threads) {
-        thread.madeCalls = callers_.contains(thread.id);
-      }
-    }
-    return sample;
+    return age < kLife ? latest_->sample : std::nullopt;
   }
 
  private:

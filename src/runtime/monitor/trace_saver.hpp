@@ -32,7 +32,7 @@ class TraceSaver {
     job_ = job;
     began_ = now;
     if (!settings_.policy.enforced()) {
-      delays_.emplace_back(SIGABRT);
+      delayAborts();
     }
     if (settings_.reportDir.empty()) {
       return;
@@ -41,6 +41,13 @@ class TraceSaver {
     delays_.emplace_back(SIGINT);
     if (tidies) {
       Threads::run(Task::Output, [folder = settings_.reportDir] { pruneEvidence(folder); });
+    }
+  }
+
+  /// Once a GPU has failed, torch aborts the process at many places, and says why to no peer.
+  void delayAborts() {
+    if (std::ranges::count(delays_, SIGABRT, &SignalDelay::signal) == 0) {
+      delays_.emplace_back(SIGABRT);
     }
   }
 
@@ -58,7 +65,15 @@ class TraceSaver {
 
   void tick(Time now) {
     for (SignalDelay& delay : delays_) {
-      if (delay.running() && (now >= delayEnd_ || !(reporter_.pending() || mayYetReport(delay)))) {
+      const bool aborting = delay.running() && delay.signal() == SIGABRT;
+      OwnStatus& own = node_.own();
+      if (aborting && own.gpuHasFailed() && now >= delayEnd_ - kHardwareWait &&
+          !node_.peers().hasLeft()) {
+        own.noteExiting();
+        node_.peers().sendFinalStatus(own.finalStatus());
+      }
+      if (delay.running() &&
+          (now >= delayEnd_ || !(reporter_.pending() || (aborting && mayYetReport(now))))) {
         delay.end();
         beingStopped_ = false;
       }
@@ -83,6 +98,8 @@ class TraceSaver {
   void letSignalsPass() { delays_.clear(); }
 
  private:
+  static constexpr Time kLongestDelay = std::chrono::seconds(1);
+
   std::string traceName() const {
     return cat("trace-", hex(job_), "-rank", node_.peers().self(), ".json");
   }
@@ -127,7 +144,6 @@ class TraceSaver {
   }
 
   void takeSignals(Time now) {
-    constexpr Time kLongestDelay = std::chrono::seconds(1);
     for (SignalDelay& delay : delays_) {
       if (!delay.take()) {
         continue;
@@ -138,12 +154,14 @@ class TraceSaver {
       callsAtSignal_ = node_.own().calls();
       beingStopped_ = signal != SIGABRT && node_.peers().departures().empty();
       node_.lanes().flushVotes(now);
+      std::ignore = node_.own().answer({});  // That has the GPU inspected.
     }
   }
 
   /// Gloo aborts the process at many a mismatch, sooner than the ranks can say what differed.
-  bool mayYetReport(const SignalDelay& delay) {
-    return delay.signal() == SIGABRT && !node_.lanes().pendingCalls().empty();
+  bool mayYetReport(Time now) {
+    return !node_.lanes().pendingCalls().empty() || node_.own().gpuHasFailed() ||
+           (node_.lanes().anyOnGpu() && now < delayEnd_ - kLongestDelay + kHardwareWait);
   }
 
   const Settings& settings_;

@@ -102,6 +102,9 @@ class Interpreter {
   /// May take a while. Returns nothing if the threads cannot be listed.
   virtual std::optional<ThreadSample> sampleThreads() { return std::nullopt; }
 
+  /// Adds which of the sample's threads wait for a GPU. It may hang with the GPU's driver.
+  virtual void findGpuWaits(ThreadSample& /*sample*/) {}
+
   /// The threads that can be given a tripwire. It may take any time. `callers` have used a GPU.
   virtual std::vector<ProgramThread> armableThreads(const std::set<std::int64_t>& /*callers*/) {
     return {};

@@ -175,6 +175,7 @@ void read(Reader& reader, Settings& settings) {
   LanePolicy& policy = settings.policy;
   settings.enabled = !policy.enforced() ? true : reader.boolean("CHECKED_NCCL", ", or observe");
   settings.reportDir = reader.text("CHECKED_NCCL_REPORT_DIR");
+  settings.errorFile = reader.text("TORCHELASTIC_ERROR_FILE");
   policy.sites =
       reader.choice<SitePolicy>("CHECKED_NCCL_CALLSITES", kSeverityNames).value_or(policy.sites);
   policy.replicas = reader.choice<ReplicaPolicy>("CHECKED_NCCL_REPLICAS", kSeverityNames)

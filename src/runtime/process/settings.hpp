@@ -18,6 +18,7 @@ namespace checked_nccl {
 struct Settings {
   std::optional<bool> enabled;
   std::string reportDir;
+  std::string errorFile;  ///< Where torchrun looks for the cause of this process's end.
   LanePolicy policy;
   bool launchIsSet = false;  ///< If not, `Job::open` chooses for each lane.
   Time stall = std::chrono::seconds(30);

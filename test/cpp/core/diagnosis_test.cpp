@@ -226,16 +226,16 @@ TEST(DiagnoseCycle, NamesTagsOnceTheOfferHasArrived) {
   EXPECT_FALSE(diagnoseCycle(scene.stuck()));
 }
 
-TEST(DiagnoseQueues, ProvesACycleOnlyOnOneStreamAndForOpsThatWaitForAll) {
+TEST(DiagnoseCycle, ProvesACycleOnlyOnOneStreamAndForOpsThatWaitForAll) {
   const auto crossed = [](const Call& call, std::uint64_t secondStream, bool swapped = true) {
     Scene scene(2);
     scene.launch(0, call, Scene::kDefault, 1);
     scene.launch(0, call, Scene::kOther, secondStream);
     scene.launch(1, call, swapped ? Scene::kOther : Scene::kDefault, 1);
     scene.launch(1, call, swapped ? Scene::kDefault : Scene::kOther, secondStream);
-    return diagnoseQueues(scene.stuck());
+    return diagnoseCycle(scene.stuck());
   };
-  EXPECT_TRUE(finds(crossed(sum(), 1), Proof::Certain, "on the same stream"));
+  EXPECT_TRUE(finds(crossed(sum(), 1), Proof::Certain, "behind one that cannot end"));
   EXPECT_TRUE(finds(crossed(sum(), 2), Proof::Gpu, "its GPU waits for rank 1"));
   EXPECT_TRUE(finds(crossed(sum(1, 0), 1), Proof::Gpu, ".item()"));
   EXPECT_TRUE(finds(crossed(makeCall(Op::Broadcast, {4}, 1, 0), 1), Proof::Gpu, ".item()"));

@@ -15,17 +15,15 @@ namespace checked_nccl::test {
 inline Finding findingIn(const Scene& scene, SitePolicy policy = SitePolicy::Warn) {
   constexpr Time kWaited = std::chrono::seconds(2);
   const StuckCall stuck = scene.stuck(policy);
-  std::optional<Diagnosis> found;
-  if (!scene.pending.callId.p2p) {
+  std::optional<Diagnosis> found = diagnoseDevice(stuck);
+  if (!found && !scene.pending.callId.p2p) {
     found = scene.pending.matched ? diagnoseRefusal(stuck) : diagnoseMismatch(stuck);
   }
   found = found ? found : diagnoseDeparture(stuck);
   found = found ? found : diagnoseLink(stuck);
-  for (const auto diagnose : {diagnoseCycle, diagnoseQueues}) {
-    if (std::optional<Cycle> cycle = found ? std::nullopt : diagnose(stuck)) {
-      noteDoubt(*cycle, kWaited);
-      found = cycle->diagnosis;
-    }
+  if (std::optional<Cycle> cycle = found ? std::nullopt : diagnoseCycle(stuck)) {
+    noteDoubt(*cycle, kWaited);
+    found = cycle->diagnosis;
   }
   Finding finding = (found ? *found : diagnoseLateness(stuck, kWaited)).finding;
   addHistory(stuck, finding);

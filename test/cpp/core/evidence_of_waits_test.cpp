@@ -127,7 +127,8 @@ TEST(StuckCall, Timeouts) {
   needs({"log_nccl", "nccls_words"}, 2, [](Scene& s, bool given) {
     s.make({0, 1}, sum());
     s.pending.matched = s.pending.broken = true;
-    s.pending.linkLost = given ? std::optional("closed by peer") : std::nullopt;
+    s.pending.linkLost = given;
+    s.lane(0).linkLost = "closed by peer";
   });
   needs({"earlier_error"}, 2, [](Scene& s, bool given) {
     s.make({0}, sum());

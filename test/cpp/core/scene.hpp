@@ -62,6 +62,7 @@ class Scene {
     wait.matched = true;
     wait.launch = status(rank).queue.size() + 1;
     wait.stream = stream;
+    wait.heldStream = {stream, wait.launch};
     status(rank).queue.push_back(std::move(wait));
   }
 

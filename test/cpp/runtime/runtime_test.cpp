@@ -154,15 +154,15 @@ TEST(Abort, OfARankWhoseBatchWasOpenAtTheFailureWaitsForThePeers) {
   const auto program = [&](const Member& member) {
     const auto gpu = member.job->open({"0", "default_pg", "cuda", {0, 1, 2}, 30s});
     const auto call = [&](std::int64_t size, const GpuLaunch& result) {
-      gpu->gpu().launch(shared(makeCall(Op::AllReduce, {size})), [&] { return result; },
-                        Hold::ForBoard, {});
+      gpu->gpu().launch(shared(makeCall(Op::AllReduce, {size})),
+                        [&](const GpuTicket&) { return result; }, Hold::ForBoard, {});
     };
-    const auto stuck = [] { return GpuLaunch{std::make_shared<Stuck>()}; };
+    const auto stuck = [](const GpuTicket&) { return GpuLaunch{std::make_shared<Stuck>()}; };
     if (member.rank == 2) {
       launched.wait();
       EXPECT_THROW(call(2, {}), ReportError);
     } else {
-      call(1, member.rank == 0 ? GpuLaunch{.batched = true} : stuck());
+      call(1, member.rank == 0 ? GpuLaunch{.form = GpuLaunch::Form::Batched} : stuck({}));
       launched.count_down();
       EXPECT_TRUE(eventually([&] { return gpu->hasFailed(); }));
       std::this_thread::sleep_for(member.rank == 0 ? 300ms : 1500ms);  // Leaves room for a fault.

@@ -58,7 +58,7 @@ struct Member {
     return submit(std::move(call), std::make_shared<FakeCpuCall>(std::move(onLaunch)));
   }
   void launchOnGpu(Call call, const std::function<void()>& launch, Hold hold) const {
-    const auto untracked = [&] {
+    const auto untracked = [&](const GpuTicket&) {
       launch();
       return GpuLaunch{};
     };

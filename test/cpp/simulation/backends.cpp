@@ -88,31 +88,67 @@ void CpuBackend::advance(const Pairing& pairing) {
   }
 }
 
+struct GpuBackend::Inspector final : GpuInspector {
+  Inspector(GpuBackend& of, Rank own, std::size_t in) : backend(of), rank(own), group(in) {}
+  const char* lostLink() override { return backend.broken(rank, group) ? "" : nullptr; }
+  GpuHealth health() override {
+    const GpuFault fault{214, "uncorrectable ECC error encountered", Blame::Gpu};
+    return {"cuda:0", backend.gpuOf(rank).failed ? std::optional(fault) : std::nullopt};
+  }
+
+  GpuBackend& backend;
+  Rank rank;
+  std::size_t group;
+};
+
+GpuLauncher::InspectorPtr GpuBackend::inspector(Rank rank, std::size_t group) {
+  return std::make_shared<Inspector>(*this, rank, group);
+}
+
+std::shared_ptr<GpuBackend::Progress> GpuBackend::mark(Rank rank) {
+  Gpu& gpu = gpuOf(rank);
+  if (gpu.failed) {
+    throw std::runtime_error("CUDA error");
+  }
+  auto progress = std::make_shared<Progress>(gpu.failed);
+  gpu.stream.empty() ? void(progress->at = monotonicNow())
+                     : gpu.stream.back().marks.push_back(progress);
+  return progress;
+}
+
 GpuLaunch GpuBackend::launch(Rank rank, const std::vector<std::pair<Pairing, CallPtr>>& calls) {
   ++world_.outcome.gpuLaunches;
-  auto progress = std::make_shared<Progress>();
-  progress->state = calls.empty() ? GpuProgress::State::Done : GpuProgress::State::Pending;
+  GpuLaunch launched{.start = {mark(rank), 1}};
   for (const auto& call : calls) {
-    gpuOf(rank).stream.push_back(
-        {call.first, call.second, &call == &calls.back() ? progress : nullptr});
+    gpuOf(rank).stream.push_back({call.first, call.second});
   }
+  launched.end = mark(rank);
   advance(rank);
-  return {std::move(progress), 1};
+  return launched;
+}
+
+void GpuBackend::compute(Rank rank, Time duration, bool fails) {
+  gpuOf(rank).stream.push_back({.duration = duration, .fails = fails});
+  advance(rank);
 }
 
 void GpuBackend::advance(Rank rank) {
   Gpu& gpu = gpuOf(rank);
-  if (gpu.stream.empty() || gpu.stream.front().ending || world_.at(rank).ended) {
+  if (gpu.stream.empty() || gpu.stream.front().ending || gpu.failed || world_.at(rank).ended) {
     return;
   }
   const Kernel& kernel = gpu.stream.front();
+  if (!kernel.call) {
+    return endKernel(rank, false);
+  }
   const Pairing& pairing = kernel.pairing;
   const Ranks parties = partiesOf(world_, pairing);
   Ranks present;
   std::ranges::copy_if(parties, std::back_inserter(present), [&](Rank party) {
     const std::deque<Kernel>& stream = gpuOf(party).stream;
-    return !stream.empty() && stream.front().pairing == pairing && !stream.front().ending &&
-           !world_.at(party).ended && world_.connected(party, rank);
+    return !stream.empty() && stream.front().call && !gpuOf(party).failed &&
+           stream.front().pairing == pairing && !stream.front().ending && !world_.at(party).ended &&
+           world_.connected(party, rank);
   });
   const bool alike = std::ranges::all_of(present, [&](Rank party) {
     return gpuOf(party).stream.front().call->tensors == kernel.call->tensors;
@@ -141,17 +177,23 @@ void GpuBackend::advance(Rank rank) {
 
 void GpuBackend::endKernel(Rank rank, bool spoilt) {
   Scheduler& scheduler = world_.scheduler;
-  gpuOf(rank).stream.front().ending = true;
-  scheduler.submit(Scheduler::kNoRank, scheduler.now() + scheduler.delay(), [this, rank, spoilt] {
-    Gpu& gpu = gpuOf(rank);
-    gpu.spoilt = gpu.spoilt || spoilt;
-    if (const auto& progress = gpu.stream.front().progress) {
-      progress->state = GpuProgress::State::Done;
-    }
-    gpu.stream.pop_front();
-    world_.scheduler.notify(rank, &gpu);
-    advance(rank);
-  });
+  Kernel& kernel = gpuOf(rank).stream.front();
+  kernel.ending = true;
+  if (kernel.duration == kForever) {
+    return;
+  }
+  scheduler.submit(Scheduler::kNoRank, scheduler.now() + kernel.duration + scheduler.delay(),
+                   [this, rank, spoilt] {
+                     Gpu& gpu = gpuOf(rank);
+                     gpu.spoilt = gpu.spoilt || spoilt;
+                     gpu.failed = gpu.stream.front().fails;
+                     for (const auto& progress : gpu.stream.front().marks) {
+                       progress->at = monotonicNow();
+                     }
+                     gpu.stream.pop_front();
+                     world_.scheduler.notify(rank, &gpu);
+                     advance(rank);
+                   });
 }
 
 void GpuBackend::abort(Rank rank, std::size_t group) {
@@ -161,21 +203,24 @@ void GpuBackend::abort(Rank rank, std::size_t group) {
 
 bool GpuBackend::synchronise(Rank rank) {
   Gpu& gpu = gpuOf(rank);
-  while (!gpu.stream.empty() && !world_.over) {
-    world_.at(rank).waitsForGpu = true;
+  world_.at(rank).waitsForGpuSince = monotonicNow();
+  while (!gpu.stream.empty() && !gpu.failed && !world_.over) {
     world_.scheduler.sleep(kForever, &gpu);
   }
-  world_.at(rank).waitsForGpu = false;
+  world_.at(rank).waitsForGpuSince.reset();
+  if (gpu.failed) {
+    throw std::runtime_error("CUDA error");
+  }
   return !gpu.spoilt;
 }
 
 bool GpuBackend::broken(Rank rank, std::size_t group) {
   const std::deque<Kernel>& stream = gpuOf(rank).stream;
   if (brokenLinks_.contains(group)) {
-    return true;
+    return brokenLinks_.at(group);
   }
-  return world_.scenario.echoes && !stream.empty() && stream.front().pairing.group == group &&
-         !stream.front().ending &&
+  return world_.scenario.echoes && !stream.empty() && stream.front().call &&
+         stream.front().pairing.group == group && !stream.front().ending &&
          std::ranges::any_of(partiesOf(world_, stream.front().pairing), [&](Rank party) {
            return world_.at(party).crashed && world_.connected(party, rank);
          });

@@ -3,7 +3,7 @@
 #include <deque>
 
 #include "runtime/channel/cpu_call.hpp"
-#include "runtime/gpu/gpu_queue.hpp"
+#include "runtime/channel/gpu_launcher.hpp"
 #include "simulation/world.hpp"
 
 namespace checked_nccl::test {
@@ -58,32 +58,49 @@ class GpuBackend {
 
   /// The calls of one launch run in order. The result follows the last.
   GpuLaunch launch(Rank rank, const std::vector<std::pair<Pairing, CallPtr>>& calls);
+  /// Queues a kernel of the program's own. One that `fails` takes the GPU with it at its end.
+  void compute(Rank rank, Time duration, bool fails);
   void abort(Rank rank, std::size_t group);
 
-  /// Blocks until the rank's GPU is idle. Returns false if it has incomplete data from an abort.
+  /// Blocks until the rank's GPU is idle, and throws if it has failed. Returns false if it has
+  /// incomplete data from an abort.
   bool synchronise(Rank rank);
 
-  /// Whether the running kernel is of this group, and needs a rank that has crashed.
-  bool broken(Rank rank, std::size_t group);
-  void breakLink(std::size_t group) { brokenLinks_.insert(group); }
+  GpuLauncher::InspectorPtr inspector(Rank rank, std::size_t group);
+  /// NCCL says so, unless the link only drops everything.
+  void breakLink(std::size_t group, bool drops) { brokenLinks_[group] = !drops; }
   void releaseAll();
 
  private:
   struct Progress final : GpuProgress {
-    State poll() override { return state; }
-    State state = State::Pending;
+    explicit Progress(const bool& gpuFailed) : failed(gpuFailed) {}
+    State poll() override { return failed ? State::Failed : at ? State::Done : State::Pending; }
+    State measure(const GpuProgress& from, Time& elapsed) override {
+      elapsed = at ? *at - static_cast<const Progress&>(from).at.value_or(*at) : Time{};
+      return poll();
+    }
+    const bool& failed;
+    std::optional<Time> at;
   };
+  struct Inspector;
   struct Kernel {
     Pairing pairing;
-    CallPtr call;
-    std::shared_ptr<Progress> progress;
+    CallPtr call;                                  ///< Null for one of the program's own.
+    std::vector<std::shared_ptr<Progress>> marks;  ///< At its end.
+    Time duration{};
+    bool fails = false;
     bool ending = false;
   };
   struct Gpu {
     std::deque<Kernel> stream;
     std::set<std::size_t> aborted;
     bool spoilt = false;
+    bool failed = false;
   };
+
+  std::shared_ptr<Progress> mark(Rank rank);
+  /// Whether the running kernel is of this group, and needs a rank that has crashed.
+  bool broken(Rank rank, std::size_t group);
 
   Gpu& gpuOf(Rank rank) { return gpus_[static_cast<std::size_t>(rank)]; }
   void advance(Rank rank);
@@ -92,7 +109,7 @@ class GpuBackend {
   World& world_;
   std::vector<Gpu> gpus_;
   std::map<Pairing, bool> sentAhead_;  ///< Small sends and aborted kernels, and whether spoilt.
-  std::set<std::size_t> brokenLinks_;
+  std::map<std::size_t, bool> brokenLinks_;
 };
 
 }  // namespace checked_nccl::test

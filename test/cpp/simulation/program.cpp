@@ -221,17 +221,15 @@ class Program {
     const auto channel = channels_[group] = job_->open(
         {cat(group), "", spec.onGpu ? "cuda" : "cpu", spec.members, world_.scenario.timeout});
     GpuBackend& gpu = cluster_.gpu;
-    channel->setHooks(
-        {.abort = [&gpu, group, rank = rank_] { gpu.abort(rank, group); },
-         .failed =
-             [&outcome = world_.outcome](const ReportPtr& report, bool) {
-               outcome.reports[report->id] = report;
-               outcome.firstFailure =
-                   std::min(outcome.firstFailure, monotonicNow() - Scheduler::kStart);
-             },
-         .grace = contains(world_.scenario.armable, rank_) ? kForever : Time{}},
-        std::make_shared<const std::function<const char*()>>(
-            [&gpu, group, rank = rank_] { return gpu.broken(rank, group) ? "" : nullptr; }));
+    channel->setHooks({.abort = [&gpu, group, rank = rank_] { gpu.abort(rank, group); },
+                       .failed =
+                           [&outcome = world_.outcome](const ReportPtr& report, bool) {
+                             outcome.reports[report->id] = report;
+                             outcome.firstFailure =
+                                 std::min(outcome.firstFailure, monotonicNow() - Scheduler::kStart);
+                           },
+                       .grace = contains(world_.scenario.armable, rank_) ? kForever : Time{}},
+                      spec.onGpu ? gpu.inspector(rank_, group) : nullptr);
     channel->connection().prepare(
         {[&world = world_, rank = rank_] { world.outcome.connected.push_back(rank); },
          [] { return false; }});
@@ -282,7 +280,7 @@ class Program {
     cluster_.launches.note(rank_, pairing, step.call);
     if (step.type == Step::Type::Batched) {
       held_.emplace_back(pairing, step.call);
-      return {.batched = true};
+      return {.form = GpuLaunch::Form::Batched};
     }
     return cluster_.gpu.launch(rank_, {{pairing, step.call}});
   }
@@ -315,7 +313,7 @@ class Program {
   void callOnGpu(const Step& step) {
     Channel& channel = *channels_.at(step.group);
     const Pairing pairing = pair(step);
-    const auto launch = [&] {
+    const auto launch = [&](const GpuTicket&) {
       refuseIfDue(step);
       return launchOnGpu(step, pairing);
     };
@@ -346,7 +344,11 @@ class Program {
   void replay(GpuLauncher::Launch launch) {
     const auto recorded = std::exchange(recorded_, {});
     if (!recorded.empty()) {
-      GpuLauncher::replay(recorded, launch);
+      GpuLauncher::replay(recorded, [&](const GpuTicket& ticket) {
+        GpuLaunch launched = launch(ticket);
+        launched.form = GpuLaunch::Form::Replay;
+        return launched;
+      });
     }
   }
 
@@ -366,7 +368,7 @@ class Program {
   }
 
   void perform(const Step& step) {
-    const auto launchHeld = [&] {
+    const auto launchHeld = [&](const GpuTicket&) {
       for (const auto& [pairing, call] : held_) {
         cluster_.launches.note(rank_, pairing, call);
       }
@@ -424,7 +426,11 @@ class Program {
         channels_.at(step.group)->close(Raised{.aborted = true});
         return;
       case Step::Type::BreakNccl:
-        return cluster_.gpu.breakLink(step.group);
+      case Step::Type::DropAll:
+        return cluster_.gpu.breakLink(step.group, step.type == Step::Type::DropAll);
+      case Step::Type::Compute:
+      case Step::Type::FailGpu:
+        return cluster_.gpu.compute(rank_, step.duration, step.type == Step::Type::FailGpu);
       case Step::Type::Die:
         world_.end(rank_);
         [[fallthrough]];

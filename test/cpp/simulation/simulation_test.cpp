@@ -86,9 +86,10 @@ bool explains(const Author& author, const Planted& planted, const Report& report
            report.text.find(rankList(culprits) + " left without it") != std::string::npos;
   }
   // A second fault can hide the ranks that would show which side of a difference is the odd one.
-  return json["kind"] == kind &&
-         (culprits.size() > 1 ? without(suspects, culprits).empty()
-                              : suspects == (namesCulprit ? culprits : Ranks{}));
+  // A cycle has a suspect only if the program had a routine before it.
+  return json["kind"] == kind && (culprits.size() > 1 || planted.fault == Fault::Cycle
+                                      ? without(suspects, culprits).empty()
+                                      : suspects == (namesCulprit ? culprits : Ranks{}));
 }
 
 /// Of ten programs, four are correct, five have one fault and one has two.

@@ -17,10 +17,23 @@ class OneThread final : public Interpreter {
     return ThreadSample{{{.id = world.at(world.scheduler.rank()).programThread, .main = true}}};
   }
 
+  void findGpuWaits(ThreadSample& sample) override {
+    World& world = World::current();
+    const Rank rank = world.scheduler.rank();
+    if (const std::optional<Time> since = world.at(rank).waitsForGpuSince;
+        since && contains(world.scenario.armable, rank)) {
+      ThreadState& thread = sample.threads.front();
+      thread.blockedOn = BlockedOn::Gpu;
+      thread.stream = 1;
+      thread.blockedFor = monotonicNow() - *since;
+    }
+  }
+
   std::vector<ProgramThread> armableThreads(const std::set<std::int64_t>& /*callers*/) override {
     World& world = World::current();
     const Rank rank = world.scheduler.rank();
-    const ProgramThread own{world.at(rank).programThread, true, world.at(rank).waitsForGpu};
+    const ProgramThread own{world.at(rank).programThread, true,
+                            world.at(rank).waitsForGpuSince.has_value()};
     return contains(world.scenario.armable, rank) ? std::vector{own} : std::vector<ProgramThread>{};
   }
 

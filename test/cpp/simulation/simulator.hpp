@@ -34,6 +34,9 @@ struct Step {
     Abandon,    ///< Destroys one group while an exception is being handled.
     Abort,      ///< Aborts one group.
     BreakNccl,  ///< The group's kernels never end, and its backend says so.
+    DropAll,    ///< The same, and it says nothing.
+    Compute,    ///< Queues a kernel of this `duration`.
+    FailGpu,    ///< The same, and at its end the GPU fails.
     Die,
     DieLater,  ///< After `duration`, wherever the program is then.
     Freeze,

@@ -38,7 +38,7 @@ class World {
     std::size_t voteMessages = 0;
     std::size_t messages = 0;
     std::int64_t programThread = 0;
-    bool waitsForGpu = false;
+    std::optional<Time> waitsForGpuSince;
     std::shared_ptr<Tripwire> tripwire;
     bool ended = false;
     bool crashed = false;  ///< It ended without closing its groups.

@@ -26,7 +26,7 @@ class IdleGpu final : public Gpu {
  public:
   std::optional<c10::Device> current() override { return std::nullopt; }
   bool capturing(c10::Device /*device*/) override { return false; }
-  GpuLaunch mark(c10::Device /*device*/) override { return {alreadyDone(), 1}; }
+  GpuMark mark(c10::Device /*device*/, bool /*timed*/) override { return {alreadyDone(), 1}; }
   std::string identity(c10::Device /*device*/) override { return {}; }
 };
 

@@ -106,7 +106,7 @@ void FakeStream::await(const std::atomic<bool>& flag) const {
   }
 }
 
-GpuLaunch FakeGpu::mark(c10::Device /*device*/) {
+GpuMark FakeGpu::mark(c10::Device /*device*/, bool /*timed*/) {
   EXPECT_FALSE(graph) << "an event was recorded during a capture";
   return {std::make_shared<FlagProgress>(stream.push([] {})), kProgramsStream};
 }

@@ -43,7 +43,7 @@ class FakeGpu final : public Gpu {
   bool isKnown() override { return known; }
   std::optional<c10::Device> current() override { return c10::kCPU; }
   bool capturing(c10::Device /*device*/) override { return graph.has_value(); }
-  GpuLaunch mark(c10::Device device) override;
+  GpuMark mark(c10::Device device, bool timed) override;
   std::string identity(c10::Device /*device*/) override { return {}; }
 
   /// As .item() does: waits for the stream, then reads the first element.

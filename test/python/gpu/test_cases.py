@@ -28,8 +28,6 @@ PATHS = [
     for path in sorted(CASES.glob("*/*.py"))
     if read_case(path)["stage"] not in ("fidelity", "causes")
 ]
-# A cycle through a GPU is an error only at the timeout.
-SETTINGS = {"both_recv_first": {"CHECKED_NCCL_TIMEOUT_S": "8"}}
 
 
 @pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
@@ -39,6 +37,6 @@ def test_case_with_cuda_tensors(on_gpu, path):
     if reason := LEFT_OUT.get(path.stem):
         pytest.skip(reason)
     modes = [("named", "builtin")[turn_of(path.stem)]] + ["plain"] * ("kind" not in case)
-    env = {"QUICK_EXIT": "1"} | case.get("env", {}) | SETTINGS.get(path.stem, {})
+    env = {"QUICK_EXIT": "1"} | case.get("env", {})
     for job in [on_gpu(mode, path, case["ranks"], **env) for mode in modes]:
         grade(job, case, on_gpu=True)

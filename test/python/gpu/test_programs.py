@@ -1,20 +1,21 @@
 """The programs in programs/, by name and with CHECKED_NCCL=1, beside plain NCCL as the control."""
 
 import inspect
+import socket
 import time
 from pathlib import Path
 
 import pytest
 from jobs import turn_of
 
-from gpu.programs import blocked, corners, faulty, graphs, healthy, named, recovery
+from gpu.programs import blocked, corners, devices, faulty, graphs, healthy, named, recovery
 from gpu.programs.common import CLEAN, RAISED, TOLD
 
 pytestmark = pytest.mark.hardware
 
 PROGRAMS = [
     pytest.param(function, id=f"{module.__name__.rpartition('.')[2]}.{name}")
-    for module in (healthy, corners, named, graphs, faulty, blocked, recovery)
+    for module in (healthy, corners, named, graphs, faulty, blocked, recovery, devices)
     for name, function in vars(module).items()
     if hasattr(function, "expected")
 ]
@@ -37,7 +38,10 @@ def assert_checked(job, function):
         lines, first = inspect.getsourcelines(function)
         told = [rank for rank, code in enumerate(job.codes) if code in TOLD]
         own = range(first, first + len(lines))
-        job.report(expected.kind, expected.suspects, expected.mentions, told, own)
+        report = job.report(expected.kind, expected.suspects, expected.mentions, told, own)
+        assert expected.blame in (None, report["blame"]), str(job)
+        avoided = report["blame"] in ("gpu", "network", "host") and report["suspects"]
+        assert report["suspect_hosts"] == ([socket.gethostname()] if avoided else []), str(job)
     else:
         assert job.reports == [], str(job)
     assert_ends(job, expected)
@@ -85,7 +89,8 @@ def test_program(on_gpu, gpus, function):
 
 
 @pytest.mark.parametrize(
-    "function", [each for each in PROGRAMS if each.id.startswith(("faulty.", "blocked."))]
+    "function",
+    [each for each in PROGRAMS if each.id.startswith(("faulty.", "blocked.", "devices."))],
 )
 def test_faulty_program_in_fresh_processes_under_predict(on_gpu, gpus, function):
     expected = function.expected

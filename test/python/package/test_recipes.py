@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from gpu.conftest import SOFTGPU
 from jobs import LIMIT_S, ROOT, clean_environment, reports_in
 
 pytestmark = [
@@ -24,6 +25,20 @@ value = torch.ones(1, dtype=torch.int32 if dist.get_rank() else torch.float32)
 dist.all_reduce(value)
 open(f"went-on-{dist.get_rank()}", "w").close()
 dist.destroy_process_group()
+"""
+
+ON_A_BAD_HOST = """\
+import os, socket, torch, torch.distributed as dist
+rank = int(os.environ["RANK"])
+if socket.gethostname() == "b":
+    os.environ["SOFTGPU_FAULT"] = f"ecc {rank} 1"
+torch.cuda.set_device(rank)
+dist.init_process_group("nccl")
+for _ in range(3):
+    dist.all_reduce(value := torch.ones(1, device="cuda"))
+    value.item()
+dist.destroy_process_group()
+open(f"went-on-{socket.gethostname()}", "w").close()
 """
 
 HOST = """
@@ -47,7 +62,8 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 NodeName=a NodeHostname=localhost Port=7001
 NodeName=b NodeHostname=localhost Port=7002
-PartitionName=all Nodes=a,b Default=YES
+NodeName=c NodeHostname=localhost Port=7003
+PartitionName=all Nodes=a,b,c Default=YES
 """
 
 
@@ -57,10 +73,10 @@ def recipe(language: str) -> str:
     return found
 
 
-def isolated(folder: Path, script: str, **env: str) -> str:
+def isolated(folder: Path, script: str, train: str = TRAIN, **env: str) -> str:
     """Run it on a host that has only loopback. Whatever it starts ends with it."""
-    (folder / "train.py").write_text(TRAIN)
-    (folder / "hosts").write_text("127.0.0.1 localhost train-0.train\n")
+    (folder / "train.py").write_text(train)
+    (folder / "hosts").write_text("127.0.0.1 localhost train-0.train a b c\n")
     spaces = ["--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     done = subprocess.run(
@@ -81,24 +97,43 @@ def assert_found(reports: Path, output: str) -> None:
     assert found == [("mismatch", True)], output
 
 
-@pytest.mark.skipif(not shutil.which("slurmd"), reason="needs SLURM")
-def test_a_slurm_job_on_two_nodes_is_stopped_and_explained(tmp_path: Path) -> None:
-    (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(folder=tmp_path))
-    (tmp_path / "train.sbatch").write_text(recipe("bash"))
-    script = """
+def on_slurm(folder: Path, script: str, train: str = TRAIN) -> str:
+    if not shutil.which("slurmd"):
+        pytest.skip("needs SLURM")
+    (folder / "slurm.conf").write_text(SLURM_CONF.format(folder=folder))
+    (folder / "train.sbatch").write_text(recipe("bash"))
+    daemons = """
         slurmctld -D &
-        slurmd -D -N a &
-        slurmd -D -N b &
-        until [[ $(sinfo --noheader --format '%D %t') == '2 idle' ]]; do sleep 0.2; done
+        for node in a b c; do unshare --uts sh -c "hostname $node; exec slurmd -D -N $node" & done
+        until [[ $(sinfo --noheader --format '%D %t') == '3 idle' ]]; do sleep 0.2; done
+    """
+    return isolated(folder, daemons + script, train, SLURM_CONF=str(folder / "slurm.conf"))
+
+
+def test_a_slurm_job_on_two_nodes_is_stopped_and_explained(tmp_path: Path) -> None:
+    script = """
         CHECKED_NCCL=1 sbatch --wait --nodes 2 train.sbatch || echo 'the job failed'
         cat slurm-1.out
         checked-nccl explain reports/1 >explained
     """
-    output = isolated(tmp_path, script, SLURM_CONF=str(tmp_path / "slurm.conf"))
+    output = on_slurm(tmp_path, script)
     assert_found(tmp_path / "reports/1", output)
     assert "the job failed" in output
+    assert "Submitted batch job 2" not in output
     assert not list(tmp_path.glob("went-on-*"))
     assert "the calls differ" in (tmp_path / "explained").read_text()
+
+
+@pytest.mark.skipif(not SOFTGPU.exists(), reason="needs the software GPU")
+def test_a_slurm_job_is_submitted_again_without_the_host_of_a_failed_gpu(tmp_path: Path) -> None:
+    script = f"""
+        env $(cat {SOFTGPU}) CHECKED_NCCL=1 sbatch --wait --nodes 2 train.sbatch || true
+        while [[ $(squeue --noheader) ]]; do sleep 0.2; done
+        cat slurm-*.out
+    """
+    output = on_slurm(tmp_path, script, ON_A_BAD_HOST)
+    assert [each["suspect_hosts"] for each in reports_in(tmp_path / "reports/1")] == [["b"]], output
+    assert sorted(path.name for path in tmp_path.glob("went-on-*")) == ["went-on-a", "went-on-c"]
 
 
 def test_the_pods_of_the_kubernetes_job_observe_a_fault_and_go_on(tmp_path: Path) -> None:

@@ -8,6 +8,7 @@ from jobs import LIMIT_S
 
 from checked_nccl._reports import stragglers
 from checked_nccl._reports.saved import Waiting, WaitingSite
+from checked_nccl._reports.stragglers import GroupWaiting, RankWaiting
 from tools.command import amend, line_of, save_stall, started, status_when, waiting
 from tools.test_explain import assert_shows, explain
 from tools.test_run import FORKER, START
@@ -26,8 +27,8 @@ def find(**groups):
         ).items():
             if time is not None:
                 own = time if isinstance(time, Waiting) else Waiting(100, time)
-                group = stragglers.GroupWaiting(id, id.rstrip("0123456789"), len(members), own)
-                ranks.append(stragglers.RankWaiting(rank, (group,)))
+                group = GroupWaiting(id, id.rstrip("0123456789"), len(members), own)
+                ranks.append(RankWaiting(rank, (group,)))
     return stragglers.find(ranks)
 
 
@@ -59,6 +60,19 @@ def test_the_rule(times, named):
 def test_a_rank_that_passes_a_delay_on_is_not_named():
     found = find(tp0={0: 0, 1: 30}, tp1={2: 1, 3: 1}, dp0={0: 0, 2: 29}, dp1={1: 0, 3: 29})
     assert [(each.ranks, each.group) for each in found] == [([0], "tp")]
+
+
+def test_a_stage_of_a_pipeline_is_compared_only_with_its_like():
+    def found(times, peers):
+        ranks = [
+            RankWaiting(rank, (GroupWaiting("0", "all", 4, Waiting(100, time), None, peers(rank)),))
+            for rank, time in enumerate(times)
+        ]
+        return [each.ranks for each in stragglers.find(ranks)]
+
+    assert found([30, 30, 0, 0], lambda rank: ()) == [[2, 3]]
+    assert found([30, 30, 0, 0], lambda rank: (rank ^ 2,)) == []
+    assert found([50, 50, 20, 0], lambda rank: (rank ^ 2,)) == [[3]]
 
 
 def test_the_line_is_where_the_others_wait_longer_than_the_straggler():

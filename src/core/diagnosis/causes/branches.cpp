@@ -126,10 +126,7 @@ void noteBranches(const StuckCall& stuck, Finding& finding) {
   for (std::size_t i = 0; i < std::min<std::size_t>(stacks.size(), 3); ++i) {
     if (const ActiveClause branch = branchOf(stuck, stacks[i], stacks)) {
       finding.note("in_branch"_code, "the ", nameOf(*stacks[i].call), " on ",
-                   rankList(stacks[i].ranks),
-                   branch.clause->type == Clause::Type::Guard ? " comes after the early exit "
-                                                              : " is under ",
-                   branch.spelt());
+                   rankList(stacks[i].ranks), branch.relation());
     }
   }
 }

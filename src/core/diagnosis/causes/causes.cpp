@@ -108,7 +108,8 @@ bool blameMessageCounts(const StuckCall& stuck, Finding& finding) {
     }
     const Rank rank = row.ranks.front();
     const Rank peer = row.call->peer;
-    const std::vector<Wait>& waits = snapshot.status(rank)->waits;
+    std::vector<Wait> waits = snapshot.status(rank)->waits;
+    append(waits, snapshot.status(rank)->queue);
     const auto wait = std::ranges::find(waits, row.call, &Wait::call);
     const Id lane = wait != waits.end() ? wait->callId.lane : stuck.lane.id;
     if (snapshot.lane(rank, lane) == nullptr || snapshot.lane(peer, lane) == nullptr) {
@@ -189,9 +190,9 @@ bool blameOwnRules(const StuckCall& /*stuck*/, Finding& finding) {
 void addCause(const StuckCall& stuck, Finding& finding) {
   // Those with the strongest evidence come first. One cause is enough, and it replaces the general
   // advice, unless that is about something which the ranks' being out of step cannot explain.
-  constexpr std::array kCauses = {
-      blameNcclRules,     blameThreads, blameTraining,    blameFeature, blameGroups,
-      blameMessageCounts, blameOddCall, blameFewerPasses, blameBranch,  blameOwnRules};
+  constexpr std::array kCauses = {blameNcclRules,   blameThreads, blameTraining,      blameFeature,
+                                  blameRoutine,     blameGroups,  blameMessageCounts, blameOddCall,
+                                  blameFewerPasses, blameBranch,  blameOwnRules};
   noteBranches(stuck, finding);
   const std::vector<Sentence> general = std::exchange(finding.helps, {});
   const bool found =

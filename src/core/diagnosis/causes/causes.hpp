@@ -18,6 +18,9 @@ bool blameThreads(const StuckCall& stuck, Finding& finding);
 /// DDP's state shows what a rank's training loop has done.
 bool blameTraining(const StuckCall& stuck, Finding& finding);
 
+/// A rank has left its routine just where it used to make the call that the others wait in.
+bool blameRoutine(const StuckCall& stuck, Finding& finding);
+
 /// Look-alike calls are on different groups, or a rank has not made a group.
 bool blameGroups(const StuckCall& stuck, Finding& finding);
 
@@ -63,8 +66,8 @@ struct ActiveClause {
   /// Whether its condition names the rank, as `if rank == 0` or `if is_main_process()` do.
   bool asksForRank() const;
 
-  /// "`if rank == 0` at train.py:23"
-  std::string spelt() const;
+  /// " is under `if rank == 0` at train.py:23"
+  std::string relation() const;
 };
 
 struct PathDifference {

@@ -16,8 +16,9 @@ void adviseOnLateness(const StuckCall& stuck, const Ranks& late, Finding& findin
   const auto who = [&](Presence presence, BlockedOn blockedOn = BlockedOn::None) {
     return where(late, [&](Rank rank) {
       const ThreadState* thread = snapshot.leadThread(rank);
+      const bool atWork = thread == nullptr || thread->blockedOn == BlockedOn::Gpu;
       return snapshot.presence(rank) == presence &&
-             (thread != nullptr ? thread->blockedOn : BlockedOn::None) == blockedOn;
+             (atWork ? BlockedOn::None : thread->blockedOn) == blockedOn;
     });
   };
   if (const Ranks ranks = who(Presence::Answered, BlockedOn::Input); !ranks.empty()) {
@@ -40,6 +41,14 @@ void adviseOnLateness(const StuckCall& stuck, const Ranks& late, Finding& findin
                  rankList(ranks), agree(ranks, " runs.", " run."));
   }
   adviseOnHosts(who(Presence::Unreachable), finding);
+  const Ranks living = where(late, [&](Rank rank) {
+    return snapshot.presence(rank) == Presence::Answered && !snapshot.status(rank)->hasError();
+  });
+  if (!late.empty() && late == finding.suspects) {
+    finding.blame = late == living                       ? Blame::Program
+                    : late == who(Presence::Unreachable) ? Blame::Host
+                                                         : Blame::Unknown;
+  }
   const Ranks slow =
       where(who(Presence::Answered), [&](Rank rank) { return !snapshot.status(rank)->hasError(); });
   if (!slow.empty() && finding.helps.empty()) {

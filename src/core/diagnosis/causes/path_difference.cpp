@@ -45,8 +45,9 @@ bool ActiveClause::asksForRank() const {
                             "global_zero", "process_zero", "process_index"});
 }
 
-std::string ActiveClause::spelt() const {
-  return cat("`", clause->text, "` at ", baseName(frame->file), ":", clause->first);
+std::string ActiveClause::relation() const {
+  return cat(clause->type == Clause::Type::Guard ? " comes after the early exit `" : " is under `",
+             clause->text, "` at ", baseName(frame->file), ":", clause->first);
 }
 
 PathDifference comparePaths(const Site& own, const Site& other) {

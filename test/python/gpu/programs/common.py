@@ -30,6 +30,7 @@ class Expected:
     """The statuses for each rank. By default CLEAN, or RAISED where there is a report."""
     suspects: list | None = None
     mentions: tuple = ()
+    blame: str | None = None
     plain: str | None = None
     """On plain NCCL it "hangs", is "wrong", "fails" or is "not run". None: it ends as above."""
     gpus: int = 1

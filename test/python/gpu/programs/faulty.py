@@ -131,21 +131,6 @@ def killed_after_launch_on_a_network():
     killed_after_launch()
 
 
-@program(
-    kind="link_error",
-    mentions=["closed the connection"],
-    plain="hangs",
-    SOFTGPU_BREAK_AT="2",
-    needs_model=True,
-)
-def link_breaks():
-    os.environ.update(NCCL_HOSTID=os.environ["RANK"])
-    start()
-    dist.all_reduce(full(1))
-    dist.all_reduce(x := full(1))  # blame
-    use(x)
-
-
 # torchrun sets the first.
 QUICK_WATCHDOG = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "c10d/cuda/gpu.hpp"
+#include "c10d/launch/forwarding_work.hpp"
+#include "runtime/job/job.hpp"
+
+namespace checked_nccl {
+
+/// Does what an async Work of NCCL does, and tells the channel which stream waits for it.
+class AwaitedWork final : public TransparentWork {
+ public:
+  AwaitedWork(const std::shared_ptr<Channel>& channel, Gpu& gpu, c10::Device device,
+              const GpuTicket& ticket, WorkPtr inner)
+      : TransparentWork(std::move(inner)),
+        channel_(channel),
+        gpu_(gpu),
+        device_(device),
+        ticket_(ticket) {}
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    bool ended = false;
+    follow([&] { ended = inner().wait(timeout); });
+    return ended;
+  }
+  void synchronize() override {
+    follow([&] { inner().synchronize(); });
+  }
+
+ private:
+  void follow(FunctionRef<void()> wait) {
+    const std::shared_ptr<Channel> channel = awaited_.exchange(true) ? nullptr : channel_.lock();
+    const bool marks = channel && (ticket_.timed() || ticket_.clocked) && !gpu_.capturing(device_);
+    GpuMark from = marks && ticket_.timed() ? gpu_.mark(device_, true) : GpuMark{};
+    wait();
+    Work::synchronize();  // Takes this Work out of the registry of functional collectives.
+    if (channel && !channel->job()->inherited()) {
+      GpuMark to = marks ? gpu_.mark(device_, ticket_.timed())
+                         : GpuMark{nullptr, gpu_.currentStream(device_)};
+      interpreter().unlocked([&] {
+        channel->gpu().noteAwaited(ticket_.launch, to.stream, std::move(from.progress),
+                                   std::move(to.progress));
+      });
+    }
+  }
+
+  const std::weak_ptr<Channel> channel_;
+  Gpu& gpu_;
+  const c10::Device device_;
+  const GpuTicket ticket_;
+  std::atomic<bool> awaited_ = false;
+};
+
+}  // namespace checked_nccl
