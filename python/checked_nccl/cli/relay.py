@@ -28,7 +28,8 @@ _TRACEBACK = r"Traceback \(most recent call last\):\n(?:(?:\[rank\d+\]:)?  .*\n)
 _SPAWNS = rf"{_TRACEBACK}[\w.]+\.ProcessRaisedException: \n\n-- Process .*\n"
 # Only torchrun knows which signal has killed a rank, so that line stays.
 _TORCHRUNS = re.compile(
-    r"^[WE]\d{4} [\d:.]+ \d+ \S*torch/distributed/elastic/multiprocessing/api\.py:\d+\] "
+    r"^[WE]\d{4} [\d:.]+ \d+ \S*torch/distributed/elastic/multiprocessing/"
+    r"(?:api|errors/error_handler)\.py:\d+\] "
     r"(?!failed \(exitcode: -).*\n"
     rf"|{_TRACEBACK}[\w.]+\.ChildFailedError: \n=+\n(?:.*\n)+?=+\n",
     re.MULTILINE,

@@ -6,7 +6,7 @@
 #include <torch_features.hpp>
 #include <utility>
 
-#include "c10d/cuda/gpu.hpp"
+#include "c10d/cuda/runtime.hpp"
 #include "c10d/describe/torch_types.hpp"
 #include "os/fork_guard.hpp"
 

@@ -1,6 +1,3 @@
-// The module is built without a CUDA toolkit, so it looks up the few CUDA functions that torch does
-// not offer for any device. docs/nccl.md lists what is assumed of them.
-
 #include "c10d/cuda/gpu.hpp"
 
 #include <ATen/detail/CUDAHooksInterface.h>
@@ -12,77 +9,20 @@
 #include <array>
 #include <mutex>
 
+#include "c10d/cuda/health.hpp"
+#include "c10d/cuda/runtime.hpp"
 #include "core/base/containers.hpp"
 #include "core/base/hash.hpp"
 #include "core/base/text.hpp"
 #include "os/fork_guard.hpp"
-#include "os/hardware.hpp"
-#include "os/threads.hpp"
 #include "transport/link/host.hpp"
 #include "transport/startup/interface_choice.hpp"
 
 namespace checked_nccl {
 namespace {
 
-// From CUDA's driver_types.h.
-constexpr int kRelaxedCaptureMode = 2;
-constexpr int kNotReady = 600;
-constexpr std::uintptr_t kThreadsOwnStream = 2;
-
 /// `TIMING`, which older versions of torch call `BACKEND_DEFAULT`.
 constexpr auto kTimedEvent = c10::EventFlag{1};
-
-/// Of an error after which the process can use the GPU no more. Nothing for any other.
-std::optional<Blame> blameFor(int error) {
-  switch (error) {
-    case 700:  // An illegal address.
-    case 710:  // An assert.
-    case 714:  // From here on: a stack, an instruction or an address that no sound kernel has.
-    case 715:
-    case 716:
-    case 717:
-    case 718:
-      return Blame::Program;
-    case 214:  // ECC.
-    case 220:  // NVLink.
-      return Blame::Gpu;
-    case 46:   // The device is unavailable.
-    case 226:  // A bad access to a peer's memory, or a hardware's error.
-    case 702:  // A kernel has been cut off.
-    case 719:  // A kernel has failed.
-    case 999:
-      return Blame::Unknown;
-    default:
-      return std::nullopt;
-  }
-}
-
-struct Runtime {
-  /// c10::cuda::CUDAStream::stream(). That class consists of a c10::Stream.
-  void* (*handleOf)(const c10::Stream*) =
-      lookUp<void*(const c10::Stream*)>("libc10_cuda.so", "_ZNK3c104cuda10CUDAStream6streamEv");
-  int (*isCapturing)(void*, int*) = lookUp<int(void*, int*)>("libc10_cuda.so",
-                                                             "cudaStreamIsCapturing");
-  /// Its optional results grew from one to five over CUDA's versions. Spare arguments do no harm.
-  using CaptureInfo = int(void*, int*, unsigned long long*, void*, void*, void*, void*);
-  CaptureInfo* captureInfo = lookUp<CaptureInfo>("libc10_cuda.so", "cudaStreamGetCaptureInfo");
-  int (*exchangeCaptureMode)(int*) = lookUp<int(int*)>("libc10_cuda.so",
-                                                       "cudaThreadExchangeStreamCaptureMode");
-  int (*elapsedTime)(float*, void*,
-                     void*) = lookUp<int(float*, void*, void*)>("libc10_cuda.so",
-                                                                "cudaEventElapsedTime");
-  int (*setDevice)(int) = lookUp<int(int)>("libc10_cuda.so", "cudaSetDevice");
-  int (*queryStream)(void*) = lookUp<int(void*)>("libc10_cuda.so", "cudaStreamQuery");
-  int (*takeLastError)() = lookUp<int()>("libc10_cuda.so", "cudaGetLastError");
-  const char* (*errorText)(int) = lookUp<const char*(int)>("libc10_cuda.so", "cudaGetErrorString");
-  int (*pciBusId)(char*, int, int) = lookUp<int(char*, int, int)>("libc10_cuda.so",
-                                                                  "cudaDeviceGetPCIBusId");
-};
-
-const Runtime& runtime() {
-  static const Runtime functions;
-  return functions;
-}
 
 /// The guard comes first: a new thread is on device 0, where a runtime call would make a context.
 template <typename Work>
@@ -186,44 +126,6 @@ struct ResultProgress final : GpuProgress {
   c10::intrusive_ptr<c10::ivalue::Future> result;
 };
 
-/// Asks a `HardwareWatch` on a worker, and waits only a moment for it.
-class HardwareNews {
- public:
-  std::vector<HardwareFact> of(const std::string& pciBusId) {
-    constexpr Time kLife = std::chrono::milliseconds(50);
-    std::unique_lock lock(mutex_);
-    Latest& latest = latest_[pciBusId];
-    if (monotonicNow() >= latest.at + kLife && !std::exchange(latest.asking, true)) {
-      queue_.run(
-          [this, &latest, pciBusId] {
-            latest.watch ? void() : void(latest.watch.emplace(pciBusId));
-            std::vector<HardwareFact> facts = latest.watch->changes();
-            const std::scoped_lock own(mutex_);
-            latest.facts = std::move(facts);
-            latest.at = monotonicNow();
-            latest.asking = false;
-          },
-          2 * kLife);
-    }
-    lock.unlock();
-    queue_.await();
-    lock.lock();
-    return latest.facts;
-  }
-
- private:
-  struct Latest {
-    std::optional<HardwareWatch> watch;  ///< The queue's own.
-    std::vector<HardwareFact> facts;
-    Time at{};
-    bool asking = false;
-  };
-
-  std::mutex mutex_;
-  std::map<std::string, Latest> latest_;
-  SerialQueue queue_{Task::Gpu};
-};
-
 class CudaGpu final : public Gpu {
  public:
   bool isKnown() override {
@@ -294,24 +196,7 @@ class CudaGpu final : public Gpu {
 
   std::uint64_t currentStream(c10::Device device) override { return streamOf(device).hash(); }
 
-  GpuHealth inspect(c10::Device device) override {
-    std::array<char, 32> bus{};
-    runtime().pciBusId(bus.data(), bus.size() - 1, device.index());
-    GpuHealth health{.device = cat(device.str(), bus.front() != 0 ? ", PCI " : "", bus.data())};
-    // The runtime's own function, since torch's would throw the error that is being asked for.
-    int error = runtime().setDevice(device.index());
-    int mode = kRelaxedCaptureMode;
-    runtime().exchangeCaptureMode(&mode);
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    error = error != 0 ? error : runtime().queryStream(reinterpret_cast<void*>(kThreadsOwnStream));
-    runtime().exchangeCaptureMode(&mode);
-    runtime().takeLastError();
-    if (const std::optional<Blame> blame = blameFor(error)) {
-      health.fault = {error, runtime().errorText(error), *blame};
-    }
-    health.facts = perProcess<HardwareNews>().of(bus.data());
-    return health;
-  }
+  GpuHealth inspect(c10::Device device) override { return inspectCuda(device.index()); }
 
   std::string identity(c10::Device device) override {
     const std::string sharing = ncclVariable("NCCL_MULTI_RANK_GPU_ENABLE");

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <c10/core/Device.h>
-#include <dlfcn.h>
 
 #include <memory>
 #include <optional>
@@ -12,13 +11,6 @@
 #include "runtime/gpu/gpu_progress.hpp"
 
 namespace checked_nccl {
-
-/// A function of a library that is loaded already, or of one that it depends on. Else null.
-template <typename Function>
-Function* lookUp(const char* library, const char* name) {
-  void* handle = ::dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
-  return handle != nullptr ? reinterpret_cast<Function*>(::dlsym(handle, name)) : nullptr;
-}
 
 /// All that the checker asks of a GPU. None of it waits for one. Tests have a GPU of their own.
 class Gpu {

@@ -6,6 +6,7 @@
 #include "c10d/checks/tensor_summary.hpp"
 #include "c10d/cuda/flight_recorder.hpp"
 #include "c10d/cuda/gpu.hpp"
+#include "c10d/cuda/runtime.hpp"
 #include "c10d/cuda/watchdog.hpp"
 #include "c10d/launch/awaited_work.hpp"
 #include "c10d/launch/graph_recording.hpp"

@@ -238,8 +238,10 @@ Settings Settings::fromEnvironment() {
   Settings settings = parse(environment);
   // The program may change its working folder before there is anything to report.
   std::error_code error;
-  if (const auto folder = std::filesystem::absolute(settings.reportDir, error); !error) {
-    settings.reportDir = settings.reportDir.empty() ? "" : folder.string();
+  for (std::string* path : {&settings.reportDir, &settings.errorFile}) {
+    if (const auto whole = std::filesystem::absolute(*path, error); !error && !path->empty()) {
+      *path = whole.string();
+    }
   }
   return settings;
 }

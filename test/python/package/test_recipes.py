@@ -32,6 +32,7 @@ import os, socket, torch, torch.distributed as dist
 rank = int(os.environ["RANK"])
 if socket.gethostname() == "b":
     os.environ["SOFTGPU_FAULT"] = f"ecc {rank} 1"
+os.environ["LOCAL_RANK"] = str(rank)  # The hosts share one machine's GPUs.
 torch.cuda.set_device(rank)
 dist.init_process_group("nccl")
 for _ in range(3):

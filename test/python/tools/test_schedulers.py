@@ -15,7 +15,7 @@ def test_torchrun_shows_the_report_as_the_root_cause(tmp_path):
         PRELUDE + "rank, _ = start()\ndist.all_reduce(torch.ones(1 + rank))\n"
     )
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    done = python(*launcher, "--nproc-per-node=2", "train.py", cwd=tmp_path)
+    done = python(*launcher, "--nproc-per-node=2", "train.py", cwd=tmp_path, BACKEND="checked_nccl")
     assert done.returncode == 1, done.stdout
     assert "checked_nccl: mismatch at call 1" in done.stdout.partition("Root Cause")[2], done.stdout
 

@@ -63,7 +63,7 @@ def test_a_thousand_ranks_get_their_straggler_and_users_text_stays_text(stand_in
     job = status_of(pid, tmp_path)
     assert set(job) == {"format", "job", "summary", "text", "stragglers", "a_later_key"}
     place = {"place": "train.py:20", "op": "all_reduce"}
-    times = {"seconds": 40, "span_s": 100, "share": 0.4}
+    times = {"seconds": 40, "span_s": 100, "share": 0.4, "gpu": False}
     assert job["stragglers"] == [{"ranks": [700], "group": "##[x]\n", **place, **times}]
     output = checked("status", "--pid", pid, cwd=tmp_path).stdout
     assert len(output.splitlines()) == 4

@@ -176,7 +176,7 @@ def item_behind_a_collective():
     use(x)
 
 
-@program(kind="deadlock", mentions=["same stream"], plain="hangs")
+@program(kind="deadlock", mentions=["behind one that cannot end"], plain="hangs")
 def two_groups_in_opposite_order():
     rank, _ = start()
     groups = [dist.new_group(), dist.new_group()]
@@ -194,10 +194,10 @@ def two_new_groups_in_opposite_order():
     use(x)
 
 
-@program(kind="deadlock", mentions=[".item()"], plain="hangs")
+@program(kind="deadlock", mentions=["wait for their GPUs"], plain="hangs")
 def items_behind_different_groups():
-    rank, _ = start(timeout_s=8)
-    groups = [dist.group.WORLD, dist.new_group(timeout=timedelta(seconds=8))]
+    rank, _ = start(timeout_s=600)
+    groups = [dist.group.WORLD, dist.new_group()]
     warm(*groups)
     dist.all_reduce(x := full(1), group=groups[rank])  # blame
     use(x)
@@ -206,7 +206,7 @@ def items_behind_different_groups():
 @program(kind="deadlock", mentions=["send first"], ends=(TOLD, TOLD), plain="hangs")
 def both_receive_first():
     """Both are blocked in connecting. The end of one may break that off for the other."""
-    rank, _ = start(timeout_s=8)
+    rank, _ = start(timeout_s=600)
     warm()
     dist.recv(x := full(1), 1 - rank)  # blame
     dist.send(x, 1 - rank)
