@@ -34,8 +34,10 @@ void writeDump(const std::string& backendName, Rank rank, bool stacks, bool only
 void dumpFlightRecorder(const std::string& backendName, Rank rank, const Report& report,
                         bool stacks) {
   auto& last = perProcess<LastDump>();
-  const std::scoped_lock lock(last.mutex);
-  if ((last.made.first == report.id && last.made.second >= stacks) ||
+  // A dump asks CUDA of each call, and so can hang. The program's thread must not wait for that.
+  const auto lock =
+      stacks ? std::unique_lock(last.mutex, std::try_to_lock) : std::unique_lock(last.mutex);
+  if (!lock || (last.made.first == report.id && last.made.second >= stacks) ||
       (stacks && !c10d::getCvarBool({"TORCH_INCLUDE_STACK_TRACE"}, true)) ||
       !c10d::getCvarBool({"TORCH_FR_DUMP_ON_TIMEOUT", "TORCH_NCCL_DUMP_ON_TIMEOUT"}, true) ||
       c10d::getCvarInt({"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"}, 1) <= 0) {

@@ -93,6 +93,7 @@ std::exception_ptr Enforcer::prepare(Lock& lock, const ReportPtr& report) {
   const bool intact =
       std::ranges::none_of(aborts_, [](auto& own) { return own.second.begunAt.has_value(); });
   lock.unlocked([&] {
+    dumps.empty() ? void() : dumps_.await();
     for (const Dump& dump : std::exchange(dumps, {})) {
       intact ? dump(true) : void();
     }

@@ -57,8 +57,8 @@ def kernel_never_ends_and_holds_up_two_groups():
 
 @program(suspects=[1], mentions=["waits for its GPU at"], **STUCK | ALONE)
 def kernel_outlasts_the_timeout_before_a_sync():
-    rank = begin(timeout_s=8)
-    keep_gpu_busy(8 * rank)
+    rank = begin(timeout_s=11)
+    keep_gpu_busy(10 * rank)
     full(1).sum().item()  # blame
     dist.all_reduce(x := full(1))
     use(x)
