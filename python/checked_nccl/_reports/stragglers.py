@@ -129,7 +129,7 @@ def _among(
 
 
 def _likes(groups: dict[str, dict[int, GroupWaiting]]) -> Iterable[dict[int, GroupWaiting]]:
-    """The members of each group that are at one place in a chain of messages, such as a pipeline."""
+    """The members of each group that are at one place in a chain of messages, as in a pipeline."""
     before: dict[int, int] = {}
     for rank, member in (each for members in groups.values() for each in members.items()):
         before[rank] = max([before.get(rank, -1), *(p for p in member.peers if p < rank)])

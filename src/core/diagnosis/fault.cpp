@@ -74,6 +74,9 @@ std::string outcomeOf(const StuckCall& stuck, const Finding& finding) {
   if (finding.severity != Severity::Error) {
     return "The call ran, and the job goes on.";
   }
+  if (finding.kind == Kind::DeviceError) {
+    return mayHaveStarted(true);
+  }
   if (std::ranges::any_of(finding.rows,
                           [](auto& row) { return row.call && row.call->op == Op::Unreduced; })) {
     return "The gradients of this step have not been averaged over the ranks.";

@@ -90,10 +90,35 @@ void noteWhen(const Snapshot& snapshot, const Status& status, Finding& finding) 
     return cat(callAt(call), " (", snapshot.nameOf(status.rank, call.callId), ")");
   };
   if (after != nullptr || before != nullptr) {
-    finding.note("fault_between"_code, "that was ",
-                 after != nullptr ? "after it had reached " + named(*after) : "",
-                 after != nullptr && before != nullptr ? ", and " : "",
-                 before != nullptr ? "before it was seen to finish " + named(*before) : "");
+    finding.note("fault_between"_code,
+                 after != nullptr ? "that was after it had reached " + named(*after) : "",
+                 after != nullptr && before != nullptr ? "; " : "",
+                 before != nullptr
+                     ? cat("it was not seen to finish ", named(*before), " or any later call")
+                     : "");
+  }
+}
+
+/// A failed GPU cannot say which of its calls had ended, so the finding is about the one that the
+/// other members have come to.
+void showPeersCall(const StuckCall& stuck, const Ranks& failed, Finding& finding) {
+  const Ranks others = sorted(without(stuck.lane.members, failed));
+  Wait call = ownWait(stuck);
+  for (const Rank rank : call.callId.p2p ? Ranks{} : others) {
+    if (const LaneStatus* lane = stuck.snapshot.lane(rank, stuck.lane.id)) {
+      finding.seq = call.callId.number =
+          std::max(call.callId.number + 1, std::min(lane->finished + 1, lane->submitted)) - 1;
+    }
+  }
+  if (call.callId == stuck.pending.callId) {
+    finding.rows = stuck.callRows(failed);
+    return;
+  }
+  for (const Rank rank : others) {
+    const Status* status = stuck.snapshot.status(rank);
+    if (const Wait* side = status != nullptr ? sideOf(*status, rank, call) : nullptr) {
+      addRow(finding.rows, {.ranks = {rank}, .call = side->call});
+    }
   }
 }
 
@@ -218,7 +243,7 @@ std::optional<Diagnosis> diagnoseDevice(const StuckCall& stuck) {
   finding.suspects = failed;
   finding.summary =
       cat(gpusOf(failed), agree(failed, " has failed: ", " have failed: "), fault.text);
-  finding.rows = stuck.callRows(failed);
+  showPeersCall(stuck, failed, finding);
   append(finding.rows, stuck.absences(failed));
   for (const Rank rank : failed) {
     const Status& status = *snapshot.status(rank);

@@ -117,8 +117,8 @@ bool blameRoutine(const StuckCall& stuck, Finding& finding) {
       leavers = off;
     }
   }
-  if (std::ranges::none_of(calls,
-                           [&](const Unmet& unmet) { return contains(leavers, unmet.rank); })) {
+  if (std::ranges::none_of(finding.rows,
+                           [&](const Row& row) { return contains(leavers, row.ranks.front()); })) {
     return false;
   }
   const Detour& detour = *detourFrom(snapshot, *usual, leavers.front());

@@ -276,7 +276,8 @@ void Escalation::report(const StuckCall& stuck, Diagnosis diagnosis, Time now) {
   ReportPtr known = diagnosis.known;
   if (!known) {
     Finding& finding = diagnosis.finding;
-    if (finding.kind != Kind::Misuse) {  // That is no matter of the ranks' being in step.
+    // Those are no matter of the ranks' being in step.
+    if (finding.kind != Kind::Misuse && finding.kind != Kind::DeviceError) {
       addHistory(stuck, finding);
       addCause(stuck, finding);
     }

@@ -108,6 +108,14 @@ TEST(Gpus, OneThatHasFailed) {
     fail(s, Blame::Program);
     s.status(1).gpu.lost = hadCalls ? s.status(1).queue : std::vector<Wait>{};
   });
+  Scene scene(2);
+  launchAll(scene, Reach::Unknown);
+  scene.status(0).gpu.health.fault.emplace();
+  scene.launch(1, onGpu(makeCall(Op::AllReduce, {4}, 7)), Scene::kDefault, 1);
+  scene.lane(1).finished = 2;
+  EXPECT_THAT(render(findingIn(scene), 1)->text,
+              testing::AllOf(testing::HasSubstr("device_error at call 2"),
+                             testing::HasSubstr("train.py:7")));
 }
 
 /// Each rank's stream waits for a call that the other has not made.

@@ -229,6 +229,20 @@ def one_stage_runs_another_microbatch():
     use(x)
 
 
+@program(suspects=[1], mentions=["left the routine"], **DEADLOCK)
+def one_rank_skips_the_backward_pass_of_ddp():
+    rank = begin(timeout_s=600)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4).cuda())
+    logging = dist.new_group()
+    for step in range(8):
+        loss = model(full(1 + rank)).sum()
+        if (step, rank) != (6, 1):
+            loss.backward()  # blame
+        dist.all_reduce(x := full(1), group=logging)
+        x.sum().item()
+    use(x)
+
+
 class Reduced(torch.autograd.Function):
     @staticmethod
     def forward(context, x, group):

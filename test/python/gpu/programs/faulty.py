@@ -3,7 +3,6 @@
 import os
 import signal
 import time
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
