@@ -59,7 +59,8 @@ void findGpuWaits(ThreadSample& sample) {
     if (thread.id != 0 && (thread.madeCalls || !thread.daemon)) {
       stream = awaitedStream(thread.id, devices);
     }
-    if ((stream = stream || !thread.inBackward ? stream : ofBackward)) {
+    stream = stream || !thread.inBackward ? stream : ofBackward;
+    if (stream) {
       thread.blockedOn = BlockedOn::Gpu;
       thread.stream = *stream;
     }

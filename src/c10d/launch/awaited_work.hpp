@@ -32,7 +32,7 @@ class AwaitedWork final : public TransparentWork {
     const bool marks = channel && (ticket_.timed() || ticket_.clocked) && !gpu_.capturing(device_);
     GpuMark from = marks && ticket_.timed() ? gpu_.mark(device_, true) : GpuMark{};
     wait();
-    Work::synchronize();  // Takes this Work out of the registry of functional collectives.
+    unregister();
     if (channel && !channel->job()->inherited()) {
       GpuMark to = marks ? gpu_.mark(device_, ticket_.timed())
                          : GpuMark{nullptr, gpu_.currentStream(device_)};

@@ -55,6 +55,8 @@ class TransparentWork : public ForwardingWork {
 
  protected:
   c10d::Work& inner() const { return *inner_; }
+  /// Takes this Work out of the registry of functional collectives, as a wait must.
+  void unregister() { Work::synchronize(); }
 
  private:
   WorkPtr launched() const override { return inner_; }

@@ -44,7 +44,7 @@ class PassThroughWork final : public TransparentWork {
         channel_->cpu().submit(std::make_shared<const Call>(std::move(call)), received, false, {});
       });
     }
-    Work::synchronize();  // Takes this Work out of the registry of functional collectives.
+    unregister();
     return ended;
   }
 

@@ -335,7 +335,7 @@ struct Status {
         return headOf(*earlier, proven);
       }
     }
-    return call;
+    return call;  // NOLINT(bugprone-return-const-ref-from-parameter): it lies in `queue`.
   }
 
   /// How long the GPU has had this call, and finished no other.

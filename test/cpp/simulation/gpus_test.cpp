@@ -64,7 +64,7 @@ TEST(Simulation, TheRightGpuOfAMeshIsBlamedAndNoneInASlowOne) {
 Outcome simulateStuckGpu(Rank size, Rank culprit, Time duration) {
   Scenario scenario = steadyJob(size, 5, 8);
   scenario.timeout = 15s;
-  scenario.untilRaised = duration == kForever;
+  scenario.untilRaised = false;
   std::vector<Step>& program = scenario.programs[static_cast<std::size_t>(culprit)];
   program.insert(program.end() - 1, {.type = Step::Type::Compute, .duration = duration});
   for (std::vector<Step>& own : scenario.programs) {
@@ -79,6 +79,7 @@ TEST(Scale, AStuckGpusReportIsAsShortAmongThousandsAsAmongSixteen) {
   std::vector<std::ptrdiff_t> lines;
   for (const Rank size : {16, largest != nullptr ? std::stoi(largest) : 512}) {
     const Outcome outcome = simulateStuckGpu(size, size - 3, kForever);
+    EXPECT_THAT(outcome.violations, testing::IsEmpty());
     ASSERT_EQ(outcome.reports.size(), 1);
     const std::string& text = outcome.reports.begin()->second->text;
     EXPECT_THAT(text, testing::HasSubstr(cat("for the GPU of rank ", size - 3, "\n")));

@@ -27,7 +27,7 @@ class MeshAuthor {
     for (std::size_t more = 1 + below(4); more > 0; --more) {
       std::ranges::shuffle(all, random_);
       scenario.groups.push_back(
-          {Ranks(all.begin(), all.begin() + 2 + std::ssize(all) * (below(4) / 2) / 3), true});
+          {Ranks(all.begin(), all.begin() + 2 + (below(4) < 2 ? 0 : std::ssize(all) / 3)), true});
     }
     // A pair that it is in, so that it can skip a call of all and then wait for one of those.
     scenario.groups.push_back({{culprit, (culprit + 1) % static_cast<Rank>(all.size())}, true});
