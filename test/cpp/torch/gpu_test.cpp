@@ -173,13 +173,13 @@ TEST_F(OverFakeNccl, ABarrierWaitsForAStuckGpuOnlyUntilItsTimeout) {
   });
 }
 
-TEST_P(EachPolicy, WorksGoBackUntouchedAndNoCallWaitsForTheGpu) {
+TEST_P(EachPolicy, WorksActAsTheBackendsAndNoCallWaitsForTheGpu) {
   run(3, [](Member& member) {
     const FakeStream::Flag released = member.gpu.hold();
     const at::Tensor tensor = at::ones({8});
     EXPECT_EQ(member.a.sum(tensor), nullptr);
     WorkPtr work = member.a.sum(tensor, true);
-    EXPECT_EQ(work, member.a.nccl->lastWork.lock());
+    EXPECT_EQ(work->getFuture(), member.a.nccl->lastWork.lock()->getFuture());
     EXPECT_TRUE(work->getFuture()->completed());
     work->wait();
     work.reset();
