@@ -192,14 +192,25 @@ void Announcer::failGroups(const Announcement& error, bool own) {
 void Announcer::tick(Time now) {
   now_ = now;
   std::vector<Announcement> overdue;
+  std::vector<Proposal> orphaned;
   for (auto entry = proposals_.begin(); entry != proposals_.end();) {
     Proposal& own = entry->second;
     own.deadline = own.deadline.value_or(now - kTick + own.maxWait);
     const bool due = own.fate == Fate::Open && now >= *own.deadline;
+    const bool orphan = !due && failsGroups(own.announcement) && peers_.gone(own.coordinator);
     if (due) {
       overdue.push_back(own.announcement);
+    } else if (orphan) {
+      orphaned.push_back(own);
     }
-    entry = due && !isStall(own.announcement) ? proposals_.erase(entry) : std::next(entry);
+    entry =
+        orphan || (due && !isStall(own.announcement)) ? proposals_.erase(entry) : std::next(entry);
+  }
+  // By the deadline, a round could have found only the fault's consequence.
+  for (Proposal& own : orphaned) {
+    if (!failureOf(own.announcement.groups.back())) {
+      propose(std::move(own.announcement), own.maxWait, now);
+    }
   }
   for (Announcement& own : overdue) {
     if (!failsGroups(own) && !isStall(own)) {

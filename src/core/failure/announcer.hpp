@@ -12,8 +12,9 @@ namespace checked_nccl {
 /// Makes what any number of ranks find into one report, which one rank prints. An error also fails
 /// its groups on every member.
 ///
-/// A finder proposes its report to a coordinator, which drops what it has had already. If that is
-/// silent, the finder goes on without it, and there may then be two reports.
+/// A finder proposes its report to a coordinator, which drops what it has had already. If that has
+/// gone, it proposes again. If it is silent, the finder goes on without it, and there may then be
+/// two reports.
 class Announcer final : public FindingSink {
  public:
   Announcer(Environment& environment, Peers& peers, Lanes& lanes, OwnStatus& own)

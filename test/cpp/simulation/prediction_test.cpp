@@ -36,6 +36,10 @@ std::string violationOfRoutine(std::uint64_t seed) {
 
 TEST(Prediction, NoTwoRanksLaunchDifferentCallsUnderOneNumber) { forEachSeed(violationOfRoutine); }
 
+TEST(Prediction, AMismatchWhoseCoordinatorIsLeavingIsNotReportedAsASkip) {
+  EXPECT_EQ(violationOfRoutine(871583), "");
+}
+
 TEST(Prediction, NoSendMeetsARecvThatItsRankHasGivenUp) {
   Scenario scenario = steadyJob(2, 0, 1);
   scenario.groups.push_back({{0, 1}});
