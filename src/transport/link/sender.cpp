@@ -99,7 +99,7 @@ void Sender::readAcknowledgements() {
                      if (!outbox_.acknowledge(count_)) {  // Another process has the port by now.
                        return giveUp(false);
                      }
-                     heard_ = true;
+                     breaks_ = 0;
                      stage_ = stage_ == Stage::Greeting ? Stage::Open : stage_;
                      readAcknowledgements();
                      write();
@@ -129,7 +129,11 @@ void Sender::write() {
 }
 
 void Sender::fail(const SocketError& error) {
-  const bool atOnce = std::exchange(heard_, false);
+  // A dying process may close its listener last, which then takes one more connection and breaks
+  // it. The death must be known before the launcher's SIGTERM comes.
+  constexpr int kBreaksOfADeath = 2;
+  const bool atOnce = breaks_ < kBreaksOfADeath;
+  breaks_ += atOnce ? 1 : 0;
   if (stage_ == Stage::Connecting) {  // This process may have been stopped in the attempt.
     unreached_ += std::min(monotonicNow() - attemptedAt_, kLongestAttempt) + context_.tickEvery;
   }

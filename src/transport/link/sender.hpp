@@ -57,7 +57,7 @@ class Sender : public std::enable_shared_from_this<Sender> {
   Time attemptedAt_{};
   Time unreached_{};         ///< How long the attempts to connect have taken, since one succeeded.
   std::uint64_t count_ = 0;  ///< The acknowledgement that is being read.
-  bool heard_ = false;       ///< The present connection has brought an acknowledgement.
+  int breaks_ = 0;           ///< Connections that have failed since the last acknowledgement.
   std::size_t written_ = 0;  ///< Bytes of the outbox's next packet.
 };
 

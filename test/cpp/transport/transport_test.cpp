@@ -25,8 +25,8 @@ using testing::IsEmpty;
 /// A Network that keeps what it hears.
 class Listener {
  public:
-  Listener(Rank rank, std::uint64_t host)
-      : network(rank, host, 2ms,
+  Listener(Rank rank, std::uint64_t host, Time tick = 2ms)
+      : network(rank, host, tick,
                 {.message =
                      [this](Rank, const Message& message) {
                        hear(std::get<StatusQuery>(std::get<Question>(message).about));
@@ -375,6 +375,26 @@ TEST(BrokenConnection, IsNoDeathAndLosesOrRepeatsNothingWhereverItBreaks) {
   EXPECT_TRUE(eventually([&] { return pair.a.network.flushed(); }));
   EXPECT_TRUE(pair.b.settled() == sent);
   EXPECT_THAT(pair.a.await(0), IsEmpty());
+}
+
+TEST(BrokenConnection, ShowsADeathWithoutATickAlthoughTheListenerGoesLast) {
+  Listener survivor(0, 0, 1h);
+  unique_fd listener(::socket(AF_INET, SOCK_STREAM, 0));
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t size = sizeof address;
+  const timeval limit{.tv_sec = 30};
+  ::setsockopt(listener.get(), SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
+  ASSERT_EQ(::bind(listener.get(), reinterpret_cast<sockaddr*>(&address), size), 0);
+  ASSERT_EQ(::listen(listener.get(), 1), 0);
+  ::getsockname(listener.get(), reinterpret_cast<sockaddr*>(&address), &size);
+  survivor.network.add(1, {.host = 1, .address = "127.0.0.1", .port = ntohs(address.sin_port)});
+  survivor.network.watch(1);
+  ::close(::accept(listener.get(), nullptr, nullptr));
+  unique_fd second(::accept(listener.get(), nullptr, nullptr));
+  ASSERT_TRUE(second);
+  listener.reset();
+  second.reset();
+  EXPECT_THAT(survivor.await(1), ElementsAre("gone"));
 }
 
 TEST(Packets, AnOversizedOneEndsTheStream) {
