@@ -194,16 +194,32 @@ GpuTimeline::Answers GpuTimeline::ask(bool withStarts) {
           passed(entry, *entry.launched.start.progress) ? Reach::Reached : Reach::NotYet;
     }
   }
-  std::erase_if(polled_, [&](const Entry& entry) {
-    if (entry.call.p2p && passed(entry, *entry.launched.end)) {
-      answers.p2psDone.insert(entry.call);
+  // torch's watchdog can take a second to tell of an async call's end. A stream that has waited for
+  // the call shows it sooner, by reaching a later one.
+  const auto ended = [&](auto entry) {
+    const auto follows = [&, held = entry->heldStream](const Entry& later) {
+      return later.launch > held.since && later.launched.start.stream == held.stream &&
+             later.launched.start.progress;
+    };
+    if (passed(*entry, *entry->launched.end)) {
+      return true;
     }
-    return entry.call.p2p;
-  });
+    const bool awaited =
+        entry->launched.form == GpuLaunch::Form::Async && entry->heldStream.stream != 0;
+    const auto later = awaited ? std::find_if(entry, polled_.end(), follows) : polled_.end();
+    return later != polled_.end() && !answers.failed.contains(entry->call) &&
+           passed(*later, *later->launched.start.progress);
+  };
+  for (auto entry = polled_.begin(); entry != polled_.end(); ++entry) {
+    if (entry->call.p2p && ended(entry)) {
+      answers.p2psDone.insert(entry->call);
+    }
+  }
+  std::erase_if(polled_, [](const Entry& entry) { return entry.call.p2p; });
   // A communicator runs its collectives in order, so the end of one is that of all before it.
   for (auto low = polled_.begin(), high = polled_.end(); low != high;) {
     const auto middle = low + (high - low) / 2;
-    if (passed(*middle, *middle->launched.end)) {
+    if (ended(middle)) {
       answers.collectivesDone = middle->call.number + 1;
       low = middle + 1;
     } else {

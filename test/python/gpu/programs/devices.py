@@ -116,7 +116,7 @@ def look_up(token):
     """An index that is out of range trips an assert."""
     table = torch.ones(10, 4, device="cuda")
     tokens = torch.full((1,), token, device="cuda")
-    keep_gpu_busy(0.3)
+    keep_gpu_busy(1 if token >= len(table) else 0)
     return torch.nn.functional.embedding(tokens, table)
 
 
