@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "core/base/text.hpp"
+#include "os/folders.hpp"
 
 namespace checked_nccl {
 namespace {
@@ -36,16 +37,6 @@ int nvml(const char* name, Arguments... arguments) {
   void* function = library != nullptr ? ::dlsym(library, name) : nullptr;
   return function != nullptr ? reinterpret_cast<int (*)(Arguments...)>(function)(arguments...)
                              : kFunctionNotFound;
-}
-
-std::vector<std::filesystem::path> entriesOf(const std::filesystem::path& folder) {
-  std::vector<std::filesystem::path> entries;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    entries.push_back(entry->path());
-  }
-  return entries;
 }
 
 }  // namespace

@@ -3,7 +3,6 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
-#include <c10/util/ScopeExit.h>
 #include <c10/util/env.h>
 
 #include <array>
@@ -28,10 +27,7 @@ constexpr auto kTimedEvent = c10::EventFlag{1};
 template <typename Work>
 auto onDevice(c10::Device device, const Work& work) {
   const c10::DeviceGuard guard(device);
-  // In the default mode, a query from any thread would invalidate a capture on any other.
-  int mode = kRelaxedCaptureMode;
-  runtime().exchangeCaptureMode(&mode);
-  const auto restore = c10::make_scope_exit([&] { runtime().exchangeCaptureMode(&mode); });
+  const RelaxedCapture relaxed;
   return work();
 }
 

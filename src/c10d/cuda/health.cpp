@@ -79,11 +79,9 @@ GpuHealth inspectCuda(int device) {
   runtime().pciBusId(bus.data(), bus.size() - 1, device);
   GpuHealth health{.device = cat("cuda:", device, bus.front() != 0 ? ", PCI " : "", bus.data())};
   int error = runtime().setDevice(device);
-  int mode = kRelaxedCaptureMode;
-  runtime().exchangeCaptureMode(&mode);
+  const RelaxedCapture relaxed;
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   error = error != 0 ? error : runtime().queryStream(reinterpret_cast<void*>(kThreadsOwnStream));
-  runtime().exchangeCaptureMode(&mode);
   runtime().takeLastError();
   if (const std::optional<Blame> blame = blameFor(error)) {
     health.fault = {error, runtime().errorText(error), *blame};

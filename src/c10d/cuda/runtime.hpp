@@ -47,4 +47,16 @@ inline const Runtime& runtime() {
   return functions;
 }
 
+/// In the default mode, a query from any thread would invalidate a capture on any other.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { runtime().exchangeCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { runtime().exchangeCaptureMode(&mode_); }
+
+ private:
+  int mode_ = kRelaxedCaptureMode;
+};
+
 }  // namespace checked_nccl

@@ -53,7 +53,7 @@ std::map<Blame, Ranks> noteHardware(const Snapshot& snapshot, Finding& finding) 
   for (auto fact = facts.begin(); fact != facts.end() && ++noted <= kMostNotes; ++fact) {
     const auto& [innocent, blame, text] = fact->first;
     finding.note(
-        "hardware"_code, "since the job began, ",
+        "hardware"_code, "since the first GPU call, ",
         blame == Blame::Network ? "the host of " + rankList(fact->second) : gpusOf(fact->second),
         ": ", text);
   }
@@ -241,8 +241,11 @@ std::optional<Diagnosis> diagnoseDevice(const StuckCall& stuck) {
   Finding& finding = diagnosis.finding;
   const GpuFault fault = snapshot.status(failed.front())->gpu.health.fault.value_or(GpuFault{});
   finding.suspects = failed;
-  finding.summary =
-      cat(gpusOf(failed), agree(failed, " has failed: ", " have failed: "), fault.text);
+  const bool alike = std::ranges::all_of(failed, [&](Rank rank) {
+    return snapshot.status(rank)->gpu.health.fault.value_or(fault).code == fault.code;
+  });
+  finding.summary = cat(gpusOf(failed), agree(failed, " has failed", " have failed"),
+                        alike ? ": " + fault.text : ", with different errors");
   showPeersCall(stuck, failed, finding);
   append(finding.rows, stuck.absences(failed));
   for (const Rank rank : failed) {

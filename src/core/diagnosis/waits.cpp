@@ -164,14 +164,14 @@ Diagnosis diagnoseLateness(const StuckCall& stuck, Time waited) {
     known = snapshot.status(finding.suspects.front())->stuckBehind;
   }
   const Ranks late = finding.suspects.empty() ? first : finding.suspects;
-  if (finding.suspects.empty() && blameSilenceOrLinks(stuck, delays, waited, finding)) {
-    // It has its summary and its help.
-  } else if (late.empty()) {
+  const bool explained =
+      finding.suspects.empty() && blameSilenceOrLinks(stuck, delays, waited, finding);
+  if (!explained && late.empty()) {
     finding.summary = cat("every rank made the call, but it has not ended after ", seconds(waited));
     finding.help("call_is_slow"_code, "The calls match. Either the operation is this long, ",
                  pending.call->onGpu ? "a GPU is still at earlier work, " : "",
                  "or the network between the ranks is at fault.");
-  } else {
+  } else if (!explained) {
     finding.summary = cat("waited ", seconds(waited), " for ", rankList(late));
     adviseOnLateness(stuck, without(late, blameGpuWork(stuck, delays, waited, finding)), finding);
   }

@@ -197,7 +197,7 @@ struct GpuFault {
   Blame blame = Blame::Unknown;
 };
 
-/// Something that has changed in a rank's hardware since the job began.
+/// Something that has changed in a rank's hardware since its first GPU call.
 struct HardwareFact {
   Blame blame = Blame::Unknown;  ///< `Network` for one of the host, and not of its GPU.
   std::string text;

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/base/text.hpp"
+#include "os/folders.hpp"
 #include "runtime/monitor/reporter.hpp"
 #include "transport/link/host.hpp"
 
@@ -11,17 +12,6 @@ namespace checked_nccl {
 namespace {
 
 namespace fs = std::filesystem;
-
-/// As far as they can be listed.
-std::vector<fs::directory_entry> entriesOf(const fs::path& folder) {
-  std::vector<fs::directory_entry> entries;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    entries.push_back(*entry);
-  }
-  return entries;
-}
 
 bool isOnlyEvidence(const fs::path& trace) {
   std::string head(1024, '\0');
