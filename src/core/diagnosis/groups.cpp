@@ -74,7 +74,9 @@ const Detour* detourFrom(const Snapshot& snapshot, const Unmet& unmet, Rank rank
     const Detour& detour = status->detours[i];
     const bool meets =
         isP2p(op) ? isP2p(detour.op) && detour.op != op : info(detour.op).family == info(op).family;
-    latest = detour.lane == unmet.id.lane && meets ? &detour : latest;
+    // A rank whose GPU has not got as far as the detour is held up by something else.
+    const bool reached = status->queue.empty() || status->queue.front().launch > detour.activity;
+    latest = detour.lane == unmet.id.lane && meets && reached ? &detour : latest;
   }
   return latest;
 }

@@ -21,7 +21,7 @@ class OwnStatus {
 
   /// The program has made a call, so it has got over whatever went wrong before.
   void noteCall(Id lane, const Call& call) {
-    routine_.note(lane, call);
+    routine_.note(lane, call, activity_);
     ++activity_;
     ++calls_;
     if (!exiting_) {

@@ -10,10 +10,10 @@ namespace checked_nccl {
 /// has left its routine. A call is known by its lane, its op and its lines.
 class Routine {
  public:
-  [[gnu::hot]] void note(Id lane, const Call& call) {
+  [[gnu::hot]] void note(Id lane, const Call& call, std::uint64_t activity) {
     const Key key = keyOf(lane, call);
     const auto known = std::ranges::find(last_->next, key, &Edge::key);
-    Edge& edge = known != last_->next.end() ? *known : branchOff(key, call);
+    Edge& edge = known != last_->next.end() ? *known : branchOff(key, call, activity);
     ++edge.times;
     ++(last_ = edge.to)->times;
   }
@@ -61,7 +61,7 @@ class Routine {
     return calls;
   }
 
-  [[gnu::noinline]] Edge& branchOff(const Key& key, const Call& call) {
+  [[gnu::noinline]] Edge& branchOff(const Key& key, const Call& call, std::uint64_t activity) {
     constexpr std::size_t kMostEdges = 4096;
     constexpr std::size_t kMostFromOnePlace = 64;
     constexpr std::size_t kMostDetours = 4;
@@ -77,7 +77,8 @@ class Routine {
       const auto [path, lane, op] = usual->key;
       taken_.erase(taken_.begin(), taken_.begin() + (taken_.size() == kMostDetours ? 1 : 0));
       taken_.push_back(
-          {{lane, op, usual->to->site, usual->times, call.site, place.times == 0}, callsIn(lane)});
+          {{lane, op, usual->to->site, usual->times, call.site, place.times == 0, activity},
+           callsIn(lane)});
     }
     return last_->next.emplace_back(Edge{key, &place});
   }

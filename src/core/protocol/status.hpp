@@ -227,7 +227,8 @@ struct Detour {
   SitePtr usual;
   std::uint64_t times = 0;  ///< How often that had come next.
   SitePtr taken;
-  bool isNew = false;  ///< It had never made the call at `taken`.
+  bool isNew = false;          ///< It had never made the call at `taken`.
+  std::uint64_t activity = 0;  ///< The rank's, then. Only later calls have a higher `Wait::launch`.
 };
 
 /// What a thread is blocked on that no amount of time is sure to clear.

@@ -156,18 +156,22 @@ TEST(Gpus, ARankThatHasLeftTheRoutine) {
     Routine routine;
     const Call first = makeCall(Op::AllReduce, {4}, 1);
     for (int step = 0; step < steps; ++step) {
-      routine.note(Scene::kOther, first);
-      routine.note(Scene::kDefault, makeCall(Op::AllReduce, {4}, 2));
+      routine.note(Scene::kOther, first, 0);
+      routine.note(Scene::kDefault, makeCall(Op::AllReduce, {4}, 2), 0);
     }
-    routine.note(Scene::kOther, first);
-    routine.note(Scene::kOther, first);
-    madeLater ? routine.note(Scene::kDefault, makeCall(Op::Barrier, {}, 3)) : void();
+    routine.note(Scene::kOther, first, 0);
+    routine.note(Scene::kOther, first, 0);
+    madeLater ? routine.note(Scene::kDefault, makeCall(Op::Barrier, {}, 3), 0) : void();
     cross(s, onGpu(), Reach::Reached);
     s.status(1).detours = routine.detours();
   };
   needs({"left_routine", "skipped_call"}, 2,
         [&](Scene& s, bool given) { skip(s, given ? 3 : 1, false); });
   needs({"left_routine"}, 2, [&](Scene& s, bool given) { skip(s, 3, !given); });
+  needs({"left_routine"}, 2, [&](Scene& s, bool reached) {
+    skip(s, 3, false);
+    s.status(1).detours.front().activity = reached ? 0 : s.status(1).queue.front().launch;
+  });
   needs({"left_routine"}, 2, [&](Scene& s, bool alone) {
     skip(s, 3, false);
     s.status(0).detours = s.status(1).detours;
