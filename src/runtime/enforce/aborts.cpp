@@ -263,6 +263,9 @@ void Enforcer::leave(Guard& guard, bool inError) {
   const Time now = monotonicNow();
   Node& node = monitor_.node();
   const GpuTimeline::Entry* first = firstFrom(guard, 1);
+  if (node.own().gpuHasFailed()) {  // torch's watchdog may learn of that only during the exit.
+    [[maybe_unused]] static const auto* const kept = new auto(process_exit::skipTeardown());
+  }
   if (guard.failed) {
     failLaterLaunches(guard, true);
   } else if (first != nullptr && inError && !node.own().exiting()) {
