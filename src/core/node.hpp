@@ -55,6 +55,12 @@ class Node {
   /// Brings about `Lane::doom` on every member.
   void doom(Lane& lane, const ReportPtr& report, Time now);
 
+  /// The process is about to end without closing its lanes, so this tells the peers why.
+  void announceExit() {
+    own_.noteExiting();
+    peers_.sendFinalStatus(own_.finalStatus());
+  }
+
   /// The checker is at fault, or has lost a message. Fails every group on every rank.
   const ReportPtr& failInternally(const std::string& what, Time now);
 

@@ -194,7 +194,7 @@ PythonSite classify(const Stack& all) {
 void describeFrames(const Stack& all, ThreadState& thread) {
   thread.stack = userFrames(all);
   thread.feature = featureOf(torchFrames(all));
-  thread.inBackward = !all.empty() && all.front().function == kRunsBackward;
+  thread.inBackward = !all.empty() && all.front().function == kEngineFunction;
   // These locks poll, so the system call does not show them.
   if (!all.empty() &&
       ((has(all.front().file, "/filelock/") && has(all.front().function, "acquire")) ||

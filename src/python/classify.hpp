@@ -11,8 +11,6 @@
 namespace checked_nccl {
 
 /// The function of torch in which a thread waits for its backward pass.
-inline constexpr const char* kRunsBackward = "_engine_run_backward";
-
 inline constexpr const char* kEngineFunction = "_engine_run_backward";
 
 /// What a stack shows of the machinery that the call came through.

@@ -46,7 +46,7 @@ bool isNamed(const py::handle& frame, const char* name) {
   return py::str(name).equal(frame.attr("f_code").attr("co_name"));
 }
 
-bool runsBackward(const py::handle& frame) { return isNamed(frame, kRunsBackward); }
+bool runsBackward(const py::handle& frame) { return isNamed(frame, kEngineFunction); }
 
 bool destroysGroups(py::object frame) {
   for (; frame && !frame.is_none(); frame = frame.attr("f_back")) {

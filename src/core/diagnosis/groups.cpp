@@ -43,14 +43,17 @@ std::vector<Unmet> unmetCalls(const StuckCall& stuck, const Finding& finding) {
   return calls;
 }
 
+bool hasMade(const Snapshot& snapshot, Rank member, const CallId& collective) {
+  const LaneStatus* lane = snapshot.lane(member, collective.lane);
+  return lane != nullptr && lane->submitted > collective.number;
+}
+
 /// Whether the call needs that rank, which has not made its side of it.
 bool awaits(const Snapshot& snapshot, const Unmet& unmet, Rank rank) {
   if (unmet.id.p2p) {
     return unmet.call->peer == rank;
   }
-  const LaneStatus* lane = snapshot.lane(rank, unmet.id.lane);
-  return contains(snapshot.members(unmet.id.lane), rank) &&
-         (lane == nullptr || lane->submitted <= unmet.id.number);
+  return contains(snapshot.members(unmet.id.lane), rank) && !hasMade(snapshot, rank, unmet.id);
 }
 
 bool wouldMeet(const Call& a, const Call& b) {
@@ -103,9 +106,7 @@ bool blameRoutine(const StuckCall& stuck, Finding& finding) {
   for (const Unmet& unmet : calls) {
     const Ranks parties = partiesOf(snapshot, unmet.rank, {.callId = unmet.id, .call = unmet.call});
     const Ranks absent = sorted(where(parties, [&](Rank rank) {
-      const LaneStatus* lane = snapshot.lane(rank, unmet.id.lane);
-      return unmet.id.p2p ? rank != unmet.rank
-                          : lane == nullptr || lane->submitted <= unmet.id.number;
+      return unmet.id.p2p ? rank != unmet.rank : !hasMade(snapshot, rank, unmet.id);
     }));
     const Ranks off =
         where(absent, [&](Rank rank) { return detourFrom(snapshot, unmet, rank) != nullptr; });

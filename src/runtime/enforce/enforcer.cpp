@@ -128,8 +128,7 @@ void Enforcer::endProcess(const ReportPtr& report, const std::string& when, Time
                  process_exit::kStatus, " ", when)));
   node.own().noteDelivered(report);
   tellLauncher(report);
-  node.own().noteExiting();
-  node.peers().sendFinalStatus(node.own().finalStatus());
+  node.announceExit();
   exitBy_ = now + kFinalStatusLimit;
 }
 

@@ -66,11 +66,9 @@ class TraceSaver {
   void tick(Time now) {
     for (SignalDelay& delay : delays_) {
       const bool aborting = delay.running() && delay.signal() == SIGABRT;
-      OwnStatus& own = node_.own();
-      if (aborting && own.gpuHasFailed() && now >= delayEnd_ - kHardwareWait &&
+      if (aborting && node_.own().gpuHasFailed() && now >= delayEnd_ - kHardwareWait &&
           !node_.peers().hasLeft()) {
-        own.noteExiting();
-        node_.peers().sendFinalStatus(own.finalStatus());
+        node_.announceExit();
       }
       if (delay.running() &&
           (now >= delayEnd_ || !(reporter_.pending() || (aborting && mayYetReport(now))))) {
